@@ -1,0 +1,129 @@
+//! The command line.
+
+mod client;
+mod server;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use shortwire_measure::Common;
+use shortwire_model::ParseError;
+use shortwire_model::names::{Io, Protocol, Switch, Transport};
+use shortwire_model::units::{Cpus, parse_count, parse_duration};
+
+pub use client::{ClientArgs, LoadArgs, PingArgs};
+pub use server::ServeArgs;
+
+const EXIT_STATUS: &str =
+    "Exit status: 0 done, 1 could not do it or got no reply, 2 bad arguments, 3 a --fail-if condition holds.";
+
+/// Measures round trips and transaction rates of small UDP and TCP messages.
+#[derive(Debug, Parser)]
+#[command(name = "shortwire", version, args_override_self = true, max_term_width = 110, after_help = format!("Start with `shortwire demo`.\n{EXIT_STATUS}"))]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Answer requests, with one pinned worker on each CPU
+    Serve(ServeArgs),
+    /// Measure round trips, with one request in flight
+    Ping(PingArgs),
+    /// Measure transactions per second, and round trips under load
+    Load(LoadArgs),
+    /// Show what spinning and tuning are worth on this machine, with no root and no set-up
+    Demo(OutputArgs),
+    #[command(hide = true)]
+    Agent,
+}
+
+fn parse_quantity(text: &str) -> Result<usize, ParseError> {
+    parse_count(text).map(|count| count.try_into().unwrap_or(usize::MAX))
+}
+
+#[derive(Clone, Debug, Default, Args)]
+#[command(next_help_heading = "Output")]
+pub struct OutputArgs {
+    /// Print one JSON document, and nothing else, on stdout
+    #[arg(long)]
+    pub json: bool,
+    /// Save the JSON document
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Print no progress
+    #[arg(long, short)]
+    pub quiet: bool,
+}
+
+/// The flags of `serve`, `ping` and `load` alike.
+#[derive(Clone, Debug, Args)]
+#[command(next_help_heading = "Network and CPU")]
+pub struct CommonArgs {
+    /// Use TCP instead of UDP
+    #[arg(long)]
+    tcp: bool,
+    /// native, echo or sockperf; for ping and load also dns
+    #[arg(long, value_name = "NAME", default_value_t)]
+    protocol: Protocol,
+    /// The datapath: auto, socket or mmsg
+    #[arg(long, value_name = "NAME", default_value_t)]
+    io: Io,
+    /// Use only this network interface
+    #[arg(long, value_name = "IF")]
+    interface: Option<String>,
+    /// Pin workers to these CPUs, as in 0-3,8, or `none` to leave them unpinned
+    #[arg(long, value_name = "LIST", default_value = "auto")]
+    cpus: Cpus,
+    /// Poll without sleeping: lower latency for a fully busy CPU
+    #[arg(long)]
+    spin: bool,
+    /// Have the kernel poll the device for this long before sleeping, as in 50us
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    busy_poll: Option<Duration>,
+}
+
+/// The flags of the commands that move batches: `serve` and `load`.
+#[derive(Clone, Debug, Default, Args)]
+#[command(next_help_heading = "Optimisations")]
+pub struct BatchArgs {
+    /// The most messages in one system call [default: 64]
+    #[arg(long, value_name = "N", value_parser = parse_quantity)]
+    batch: Option<usize>,
+    /// Send a run of datagrams to one peer as one buffer: auto, on or off
+    #[arg(long, value_name = "STATE", default_value_t)]
+    gso: Switch,
+    /// Receive a run of datagrams from one peer as one buffer: auto, on or off
+    #[arg(long, value_name = "STATE", default_value_t)]
+    gro: Switch,
+}
+
+impl CommonArgs {
+    fn config(&self, workers: Option<usize>, batching: &BatchArgs) -> Common {
+        Common {
+            transport: if self.tcp { Transport::Tcp } else { Transport::Udp },
+            protocol: self.protocol,
+            io: self.io,
+            interface: self.interface.clone(),
+            cpus: self.cpus.clone(),
+            workers,
+            spin: self.spin,
+            busy_poll: self.busy_poll,
+            batch: batching.batch,
+            gso: batching.gso,
+            gro: batching.gro,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_definition_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,93 @@
+//! The flags of `serve`, which `--server-args` takes too.
+
+use std::time::Duration;
+
+use clap::{Args, Parser};
+use shortwire_measure::{Error, Result, serve};
+use shortwire_model::endpoint::Endpoint;
+use shortwire_model::names::{Steer, Switch};
+use shortwire_model::units::{parse_bytes, parse_duration};
+
+use super::{BatchArgs, CommonArgs, OutputArgs, parse_quantity};
+
+const EXAMPLES: &str = "Examples:
+  shortwire serve                               all addresses, port 4321, a worker on each CPU
+  shortwire serve --spin --cpus 2               lowest latency
+  shortwire serve --steer cpu --cpus 0-7        highest throughput, with one RX queue for each CPU
+  shortwire serve --tcp --protocol sockperf     for sockperf's client";
+
+#[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
+pub struct ServeArgs {
+    /// Stop after this long [default: run until SIGINT or SIGTERM]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    pub duration: Option<Duration>,
+    #[command(flatten)]
+    pub server: ServerArgs,
+    #[command(flatten)]
+    pub output: OutputArgs,
+}
+
+#[derive(Debug, Parser)]
+#[command(name = "--server-args", no_binary_name = true, args_override_self = true, disable_help_flag = true, about = None)]
+pub struct ServerArgs {
+    /// host, host:port, [v6]:port or :port [default: all addresses, on port 4321 or the protocol's own]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<Endpoint>,
+    /// The number of workers [default: one for each CPU]
+    #[arg(long, value_name = "N", value_parser = parse_quantity)]
+    workers: Option<usize>,
+    /// Which worker gets a request: shared (one socket), hash (of the flow) or cpu (where the packet arrived)
+    #[arg(long, value_name = "HOW", default_value_t)]
+    steer: Steer,
+    /// Stay busy for this long on each request, as an application would
+    #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "0")]
+    work: Duration,
+    /// Allow replies of up to this size to shorter requests. Over UDP, forged requests can then amplify a flood
+    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
+    max_reply: Option<usize>,
+    /// Close a TCP connection that holds half a message, or reads no replies, for this long [default: 10s]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    stall_timeout: Option<Duration>,
+    #[command(flatten)]
+    common: CommonArgs,
+    #[command(flatten)]
+    batching: BatchArgs,
+    /// Skip the kernel's shared IP ID counter by sending with don't-fragment: auto, on or off
+    #[arg(long, value_name = "STATE", default_value_t, help_heading = "Optimisations")]
+    ip_id_shortcut: Switch,
+}
+
+impl ServerArgs {
+    /// Reads `inherited` flags, then the user's `--server-args`, which can override them.
+    pub fn parse_after(inherited: Vec<String>, text: &str) -> Result<Self> {
+        let words =
+            shlex::split(text).ok_or_else(|| Error::invalid("--server-args has an unfinished quote."))?;
+        Self::try_parse_from(inherited.into_iter().chain(words)).map_err(|error| {
+            let text = error.to_string();
+            let lines = text
+                .lines()
+                .take_while(|line| !line.starts_with("Usage"))
+                .map(str::trim)
+                .filter(|line| !line.is_empty());
+            let cause = lines.collect::<Vec<_>>().join("; ");
+            Error::invalid(format!(
+                "in --server-args: {}. `shortwire serve --help` lists the flags.",
+                cause.trim_start_matches("error: ")
+            ))
+        })
+    }
+
+    pub fn config(&self) -> Result<serve::Config> {
+        let config = serve::Config {
+            common: self.common.config(self.workers, &self.batching),
+            listen: self.listen.clone().unwrap_or_default(),
+            steer: self.steer,
+            work: self.work,
+            max_reply: self.max_reply,
+            ip_id_shortcut: self.ip_id_shortcut,
+            stall_timeout: self.stall_timeout,
+        };
+        config.check().map(|()| config)
+    }
+}

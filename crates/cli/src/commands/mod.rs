@@ -1,0 +1,13 @@
+//! One module for each command.
+
+pub mod demo;
+pub mod measure;
+pub mod serve;
+
+use shortwire_measure::{Context, Result};
+use shortwire_sys::stop::Stop;
+
+/// A stop that SIGINT and SIGTERM raise, so that the command still gives its result.
+fn stop_on_signals() -> Result<Stop> {
+    Stop::new().and_then(|stop| stop.raise_on_signals().map(|()| stop)).doing("handle signals")
+}

@@ -1,0 +1,45 @@
+//! The `shortwire` command.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod commands;
+mod output;
+mod streams;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use shortwire_measure::{ErrorKind, Result};
+
+use args::{Cli, Command};
+
+/// The exit statuses. Scripts depend on them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Status {
+    Done = 0,
+    Failed = 1,
+    BadInput = 2,
+    ConditionHolds = 3,
+}
+
+fn run(command: Command) -> Result<Status> {
+    match command {
+        Command::Serve(args) => commands::serve::run(&args),
+        Command::Ping(args) => commands::measure::run(&args.client, args.config()?),
+        Command::Load(args) => commands::measure::run(&args.client, args.config()?),
+        Command::Demo(args) => commands::demo::run(&args),
+        Command::Agent => {
+            let served = shortwire_experiment::agent::run(std::io::stdin().lock(), std::io::stdout().lock());
+            Ok(if served.is_ok() { Status::Done } else { Status::Failed })
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let status = run(Cli::parse().command).unwrap_or_else(|error| {
+        output::say(&format!("error: {error}"));
+        if error.kind == ErrorKind::Invalid { Status::BadInput } else { Status::Failed }
+    });
+    ExitCode::from(status as u8)
+}

@@ -1,0 +1,125 @@
+//! Where a command's document and messages go.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use shortwire_measure::{Context, Error, Result};
+use shortwire_model::Document;
+use shortwire_report::text;
+use tempfile::NamedTempFile;
+
+use crate::args::OutputArgs;
+
+/// Writes a line on stderr. Having nowhere to say it is no reason to stop.
+pub fn say(line: &str) {
+    let _ = writeln!(io::stderr(), "{}", text::printable(line));
+}
+
+pub fn is_stdout(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+/// A path that can't be written is a bad argument, and is found before the run rather than after it.
+pub fn unwritable(path: &Path, cause: &io::Error) -> Error {
+    Error::invalid(
+        Error::cannot(
+            format_args!("write {path:?}"),
+            cause,
+            "Choose a file in a folder that exists and is writable.",
+        )
+        .message,
+    )
+}
+
+/// A reader that has gone away, such as `head`, has all that it wanted.
+pub fn unless_pipe_closed(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+}
+
+enum Saved {
+    /// Written beside its place and then renamed, so that an earlier result is never half replaced.
+    Replaced(PathBuf),
+    /// A pipe or a device.
+    InPlace(File),
+}
+
+fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    fs::metadata(folder)?;
+    let permissions = fs::metadata(path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
+    let draft = tempfile::Builder::new().prefix(".shortwire").permissions(permissions).tempfile_in(folder);
+    // Its errors name the draft, which means nothing to the user.
+    draft.map_err(|error| error.kind().into())
+}
+
+impl Saved {
+    fn prepare(path: &Path) -> io::Result<Self> {
+        if path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
+        if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
+            return File::create(path).map(Self::InPlace);
+        }
+        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        draft_beside(&path).map(|_| Self::Replaced(path))
+    }
+
+    fn write(self, bytes: &[u8]) -> io::Result<()> {
+        match self {
+            Self::InPlace(mut file) => file.write_all(bytes),
+            Self::Replaced(path) => {
+                let mut draft = draft_beside(&path)?;
+                draft.as_file_mut().write_all(bytes)?;
+                draft.as_file().sync_all()?;
+                draft.persist(path).map(drop).map_err(|error| error.error)
+            }
+        }
+    }
+}
+
+pub struct Output {
+    json: bool,
+    quiet: bool,
+    saved: Option<(PathBuf, Saved)>,
+    /// Set when a stream has stdout, so that the summary goes to stderr.
+    pub stdout_is_taken: bool,
+}
+
+impl Output {
+    pub fn prepare(args: &OutputArgs) -> Result<Self> {
+        let file = args.out.as_deref().filter(|path| !is_stdout(path));
+        let prepare = |path: &Path| {
+            Ok((path.to_owned(), Saved::prepare(path).map_err(|cause| unwritable(path, &cause))?))
+        };
+        let json = args.json || args.out.as_deref().is_some_and(is_stdout);
+        Ok(Self { json, quiet: args.quiet, saved: file.map(prepare).transpose()?, stdout_is_taken: false })
+    }
+
+    pub fn progress(&self, line: &str) {
+        if !self.quiet {
+            say(line);
+        }
+    }
+
+    /// Prints and saves the document, then gives its `notes`. One failing doesn't prevent the other.
+    pub fn deliver(self, document: &Document, notes: &[String]) -> Result<()> {
+        let json =
+            serde_json::to_string_pretty(document).map_err(io::Error::from).doing("encode the result")?
+                + "\n";
+        let shown = if self.json { json.clone() } else { text::document(document) };
+        if !self.json {
+            self.progress("");
+        }
+        let saved = self.saved.map_or(Ok(()), |(path, saved)| {
+            saved.write(json.as_bytes()).doing(format_args!("write {path:?}"))
+        });
+        let printed = match self.stdout_is_taken {
+            true => io::stderr().write_all(shown.as_bytes()),
+            false => io::stdout().write_all(shown.as_bytes()).and_then(|()| io::stdout().flush()),
+        };
+        notes.iter().for_each(|note| say(&format!("note: {note}")));
+        saved.and(unless_pipe_closed(printed).doing("print the result"))
+    }
+}

@@ -1,0 +1,120 @@
+//! The files that grow while a run goes on: CSV, JSON lines and the HdrHistogram log.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{self, Path, PathBuf};
+
+use shortwire_measure::client::Samples;
+use shortwire_measure::{Context, Error, Result, interval_log};
+use shortwire_model::Document;
+use shortwire_model::run::{Interval, Run};
+use shortwire_report::csv::Table;
+
+use crate::args::ClientArgs;
+use crate::output::{is_stdout, unless_pipe_closed, unwritable};
+
+type Sink = Box<dyn Write>;
+
+enum Format {
+    Csv(Box<Table<Sink>>),
+    JsonLines(Sink),
+    HdrLog(Sink),
+}
+
+fn write_line(sink: &mut Sink, document: &Document) -> io::Result<()> {
+    sink.write_all((serde_json::to_string(document)? + "\n").as_bytes())
+}
+
+struct Stream {
+    path: PathBuf,
+    format: Format,
+    /// Nothing more is written after a failure.
+    state: io::Result<()>,
+}
+
+pub struct Streams(Vec<Stream>);
+
+/// Refuses two outputs to one place, and an output over the query file.
+pub fn check_paths(args: &ClientArgs) -> Result<()> {
+    let json = args.output.json.then(|| PathBuf::from("-"));
+    let out = args.output.out.clone().filter(|path| !(args.output.json && is_stdout(path)));
+    let named = [
+        ("--queries", &args.queries),
+        ("--json", &json),
+        ("--out", &out),
+        ("--csv", &args.csv),
+        ("--jsonl", &args.jsonl),
+        ("--hdr-log", &args.hdr_log),
+    ];
+    let identity = |path: &Path| path.canonicalize().or_else(|_| path::absolute(path)).unwrap_or_default();
+    let used: Vec<_> = named
+        .iter()
+        .filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
+        .filter(|(_, path)| *path != Path::new("/dev/null"))
+        .collect();
+    for (index, (flag, path)) in used.iter().enumerate() {
+        if let Some((earlier, _)) = used[..index].iter().find(|(_, other)| identity(other) == identity(path))
+        {
+            let place = if is_stdout(path) { "stdout".into() } else { format!("{path:?}") };
+            return Err(Error::invalid(format!(
+                "{earlier} and {flag} both use {place}. Give each a file of its own."
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl Streams {
+    pub fn open(args: &ClientArgs) -> Result<Self> {
+        let mut streams = Vec::new();
+        let mut open = |path: &Option<PathBuf>, format: &dyn Fn(Sink) -> io::Result<Format>| -> Result<()> {
+            let Some(path) = path else { return Ok(()) };
+            let sink: Sink = match is_stdout(path) {
+                true => Box::new(io::stdout()),
+                false => Box::new(File::create(path).map_err(|cause| unwritable(path, &cause))?),
+            };
+            streams.push(Stream {
+                path: path.clone(),
+                format: format(sink).doing(format_args!("write {path:?}"))?,
+                state: Ok(()),
+            });
+            Ok(())
+        };
+        open(&args.csv, &|sink| Ok(Format::Csv(Box::new(Table::new(sink, &args.percentiles)?))))?;
+        open(&args.jsonl, &|sink| Ok(Format::JsonLines(sink)))?;
+        open(&args.hdr_log, &|sink| Ok(Format::HdrLog(sink)))?;
+        Ok(Self(streams))
+    }
+
+    pub fn use_stdout(&self) -> bool {
+        self.0.iter().any(|stream| is_stdout(&stream.path))
+    }
+
+    /// Returns false once a stream has failed.
+    fn write(&mut self, write: impl Fn(&mut Format) -> io::Result<()>) -> bool {
+        for stream in self.0.iter_mut().filter(|stream| stream.state.is_ok()) {
+            stream.state = write(&mut stream.format);
+        }
+        self.0.iter().all(|stream| stream.state.is_ok())
+    }
+
+    /// Returns false once a stream has failed.
+    pub fn interval(&mut self, interval: &Interval, samples: &Samples<'_>) -> bool {
+        self.write(|format| match format {
+            Format::Csv(table) => table.interval(interval),
+            Format::JsonLines(sink) => write_line(sink, &Document::Interval(Box::new(interval.clone()))),
+            Format::HdrLog(sink) => interval_log::append(sink, interval, samples),
+        })
+    }
+
+    pub fn finish(mut self, run: &Run) -> Result<()> {
+        self.write(|format| match format {
+            Format::Csv(table) => table.total(run),
+            Format::JsonLines(sink) => write_line(sink, &Document::Run(Box::new(run.clone()))),
+            Format::HdrLog(sink) => sink.flush(),
+        });
+        self.0.into_iter().try_for_each(|Stream { path, state, .. }| {
+            unless_pipe_closed(state).doing(format_args!("write {path:?}"))
+        })
+    }
+}

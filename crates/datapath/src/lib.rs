@@ -1,0 +1,20 @@
+//! Internal to shortwire: moves batches of messages, for the server and the client alike.
+//!
+//! [`seam`] holds the traits that every datapath implements, and [`open`] chooses one.
+
+#![forbid(unsafe_code)]
+
+mod error;
+pub mod open;
+mod options;
+mod outbox;
+mod report;
+pub mod seam;
+mod sockets;
+pub mod stream;
+mod udp;
+mod waiter;
+
+pub use error::{Context, Error, ErrorKind, Result};
+pub use options::{Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Steer, max_udp_payload};
+pub use report::{Reasons, Report};

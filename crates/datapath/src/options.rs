@@ -1,0 +1,107 @@
+//! What a caller can ask of a datapath.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::stream::Framing;
+
+/// The largest UDP payload, which only IPv6 reaches.
+pub const MAX_DATAGRAM: usize = 65_527;
+/// The most messages that `sendmmsg` takes (`UIO_MAXIOV`).
+pub const MAX_BATCH: usize = 1024;
+
+/// The largest UDP payload that can be sent to `peer`.
+pub fn max_udp_payload(peer: SocketAddr) -> usize {
+    if peer.ip().to_canonical().is_ipv4() { MAX_DATAGRAM - 20 } else { MAX_DATAGRAM }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Io {
+    /// The fastest that needs no privilege and bypasses no firewall.
+    #[default]
+    Auto,
+    /// One system call for each message.
+    Socket,
+    /// `recvmmsg` and `sendmmsg`, with GSO and GRO.
+    Mmsg,
+}
+
+impl Io {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Socket => "socket",
+            Self::Mmsg => "mmsg",
+        }
+    }
+}
+
+/// How requests are divided among a server's workers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Steer {
+    /// All workers read one socket.
+    Shared,
+    /// A socket each, chosen by a hash of the addresses and ports.
+    #[default]
+    Hash,
+    /// A socket each, chosen by the CPU that received the packet.
+    Cpu,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub io: Io,
+    /// Set for TCP, and `None` for UDP.
+    pub framing: Option<Framing>,
+    pub interface: Option<String>,
+    /// The most messages to receive or send in one go.
+    pub batch: usize,
+    pub busy_poll: Option<Duration>,
+    pub gso: bool,
+    pub gro: bool,
+    /// Lets a UDP server skip the kernel's shared IP ID counter.
+    pub ip_id_shortcut: bool,
+    /// Whether to ask the kernel for each message's receive stamp.
+    pub timestamps: bool,
+    /// Whether to learn each request's TOS, which its reply then keeps.
+    pub tos: bool,
+    /// How long a TCP server lets a connection hold part of a message, or replies that it doesn't read.
+    pub stall_timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            io: Io::Auto,
+            framing: None,
+            interface: None,
+            batch: 64,
+            busy_poll: None,
+            gso: true,
+            gro: true,
+            ip_id_shortcut: true,
+            timestamps: false,
+            tos: false,
+            stall_timeout: Duration::from_secs(10),
+        }
+    }
+}
+
+/// Where a server listens.
+#[derive(Clone, Debug)]
+pub struct Listen {
+    /// `[::]` takes IPv4 too, and falls back to `0.0.0.0` on a host without IPv6.
+    pub address: SocketAddr,
+    /// One entry for each worker: the CPU that it is pinned to, if any.
+    pub cpus: Vec<Option<usize>>,
+    pub steer: Steer,
+}
+
+/// The flows of one client worker.
+#[derive(Clone, Debug)]
+pub struct Flows {
+    pub target: SocketAddr,
+    /// One entry for each flow: its source port, or 0 to let the kernel choose.
+    pub source_ports: Vec<u16>,
+    pub connect_timeout: Duration,
+}

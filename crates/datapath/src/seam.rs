@@ -1,0 +1,94 @@
+//! The traits between the workers and the datapaths. Nothing here allocates per message.
+
+use std::net::SocketAddr;
+
+use crate::{Report, Result};
+
+/// How long [`Datapath::receive`] may sleep. It may return sooner, and does so when the worker is told to stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    No,
+    /// At most this many nanoseconds.
+    For(u64),
+    Forever,
+}
+
+impl Wait {
+    pub(crate) fn timeout_ns(self) -> Option<u64> {
+        match self {
+            Self::No => Some(0),
+            Self::For(ns) => Some(ns),
+            Self::Forever => None,
+        }
+    }
+}
+
+/// A UDP datagram, or one framed message of a TCP stream.
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    pub payload: &'a [u8],
+    /// An IPv4 peer of a dual-stack server appears as IPv4, not as a mapped address.
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+    /// The client's flow that it came in on. Always 0 on a server.
+    pub flow: usize,
+    /// Known if `Options::tos` is set.
+    pub tos: Option<u8>,
+    /// The kernel's receive stamp on `CLOCK_REALTIME`, if `Options::timestamps` is set.
+    pub stamp_ns: Option<u64>,
+}
+
+pub trait Datapath {
+    /// Fetches a batch and says whether it holds anything. If it does, read or answer it before the next call.
+    fn receive(&mut self, wait: Wait) -> Result<bool>;
+
+    /// Starts sending all that is queued. Whether a message left may be known only later.
+    fn flush(&mut self);
+
+    /// Settles the sends that are still open, within a bounded time, and says what happened so far.
+    fn report(&mut self) -> Report;
+}
+
+/// The server's side.
+pub trait Responder: Datapath {
+    /// Offers each message of the batch a buffer for its reply. `respond` returns the reply's length, or declines.
+    /// The reply goes back to the peer, from the address that was asked.
+    fn answer(&mut self, respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>);
+}
+
+/// Whether a flow can take a request now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    Yes,
+    /// Earlier requests are still waiting to be written.
+    Full,
+    /// The connection has ended.
+    Closed,
+}
+
+/// The client's side.
+pub trait Requester: Datapath {
+    /// Visits each message of the batch.
+    fn read(&mut self, visit: impl FnMut(&Message<'_>));
+
+    /// The most requests that one flush hands to the kernel at once.
+    fn batch(&self) -> usize;
+
+    /// Whether one system call can carry requests of different flows.
+    fn batches_across_flows(&self) -> bool {
+        false
+    }
+
+    fn room(&self, flow: usize) -> Room;
+
+    /// Queues a request of `len` bytes, which `fill` writes. The flow must have room.
+    fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8]));
+
+    /// Visits the token of each request that is now known never to have left, with the reason.
+    fn take_failures(&mut self, failed: impl FnMut(u64, &'static str));
+
+    /// Whether an ICMP error has come back.
+    fn saw_icmp(&self) -> bool {
+        false
+    }
+}

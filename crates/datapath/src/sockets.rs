@@ -1,0 +1,199 @@
+//! Opening, binding and connecting kernel sockets, for UDP and TCP alike.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use shortwire_sys::{reuseport, sockopt};
+use socket2::{Domain, Socket, Type};
+
+use crate::waiter::NAP;
+use crate::{Context, Error, ErrorKind, Flows, Listen, Options, Report, Result, Steer};
+
+/// Several thousand small datagrams: enough to ride out a scheduling delay at full rate.
+const UDP_BUFFER_BYTES: usize = 4 << 20;
+
+pub fn transport_name(options: &Options) -> &'static str {
+    if options.framing.is_some() { "TCP" } else { "UDP" }
+}
+
+/// Shows an IPv4 peer of a dual-stack socket as IPv4.
+#[inline]
+pub fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        IpAddr::V4(ip) => (ip, address.port()).into(),
+        IpAddr::V6(_) => address,
+    }
+}
+
+pub fn local_address(socket: &Socket) -> Result<SocketAddr> {
+    let address =
+        socket.local_addr().and_then(|address| address.as_socket().ok_or(io::ErrorKind::Unsupported.into()));
+    address.doing("read a socket's address")
+}
+
+fn has_ipv6() -> bool {
+    let refusal = Socket::new(Domain::IPV6, Type::DGRAM, None).err();
+    refusal.and_then(|error| error.raw_os_error()) != Some(libc::EAFNOSUPPORT)
+}
+
+fn open(address: SocketAddr, options: &Options) -> Result<Socket> {
+    let kind = if options.framing.is_some() { Type::STREAM } else { Type::DGRAM };
+    let socket = Socket::new(Domain::for_address(address), kind, None)
+        .doing(format_args!("open a {} socket for {address}", transport_name(options)))?;
+    if let Some(name) = &options.interface {
+        // The kernel would cut a long name short, and take an empty one as "any interface".
+        let bound = match name.len() {
+            1..libc::IFNAMSIZ => socket.bind_device(Some(name.as_bytes())),
+            _ => Err(io::Error::from_raw_os_error(libc::ENODEV)),
+        };
+        bound.map_err(|cause| {
+            Error::cannot(format_args!("use interface {name:?}"), &cause, "`ip link` lists the interfaces.")
+        })?;
+    }
+    if let Some(duration) = options.busy_poll {
+        sockopt::BUSY_POLL.set(socket.as_fd(), duration.as_micros() as i32).map_err(|cause| {
+            Error::cannot(
+                "turn on busy polling",
+                &cause,
+                "On this kernel it needs CAP_NET_ADMIN. Spinning does not.",
+            )
+        })?;
+    }
+    configure(&socket, address, options).doing("set a socket's options")?;
+    Ok(socket)
+}
+
+fn configure(socket: &Socket, address: SocketAddr, options: &Options) -> io::Result<()> {
+    let fd = socket.as_fd();
+    socket.set_read_timeout(Some(NAP))?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    if options.timestamps {
+        sockopt::TIMESTAMP.set(fd, 1)?;
+    }
+    if options.framing.is_some() {
+        socket.set_reuse_address(true)?;
+        return socket.set_tcp_nodelay(true);
+    }
+    // Without CAP_NET_ADMIN the kernel caps these silently. The report gives the size that we really got.
+    if sockopt::RECEIVE_BUFFER_FORCE.set(fd, UDP_BUFFER_BYTES as i32).is_err() {
+        socket.set_recv_buffer_size(UDP_BUFFER_BYTES)?;
+    }
+    if sockopt::SEND_BUFFER_FORCE.set(fd, UDP_BUFFER_BYTES as i32).is_err() {
+        socket.set_send_buffer_size(UDP_BUFFER_BYTES)?;
+    }
+    // Without these, a datagram that our own qdisc drops looks like a successful send (net/ipv4/udp.c).
+    sockopt::V4_RECEIVE_ERRORS.set(fd, 1)?;
+    if options.tos {
+        sockopt::V4_RECEIVE_TOS.set(fd, 1)?;
+    }
+    if address.is_ipv6() {
+        sockopt::V6_RECEIVE_ERRORS.set(fd, 1)?;
+        if options.tos {
+            sockopt::V6_RECEIVE_TOS.set(fd, 1)?;
+        }
+    }
+    Ok(())
+}
+
+fn bind_error(action: impl std::fmt::Display, cause: &io::Error) -> Error {
+    let fix = match cause.raw_os_error() {
+        Some(libc::EADDRINUSE) => {
+            "Stop the program that holds the port (`ss -tuanp` names it), or choose another port."
+        }
+        Some(libc::EACCES) => "A port below 1024 needs root or CAP_NET_BIND_SERVICE.",
+        Some(libc::EADDRNOTAVAIL) => "No interface of this host has that address: `ip address` lists them.",
+        _ => "",
+    };
+    Error::cannot(action, cause, fix)
+}
+
+/// Binds a socket for each worker, in worker order, and returns them with the address that they got.
+pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Socket>)> {
+    let mut address = listen.address;
+    if address.ip() == Ipv6Addr::UNSPECIFIED && !has_ipv6() {
+        address = (Ipv4Addr::UNSPECIFIED, address.port()).into();
+    }
+    let grouped = listen.steer != Steer::Shared && listen.cpus.len() > 1;
+    let mut sockets: Vec<Socket> = Vec::new();
+    for _ in &listen.cpus {
+        if let (false, Some(first)) = (grouped, sockets.first()) {
+            sockets.push(first.try_clone().doing("share the socket among the workers")?);
+            continue;
+        }
+        let socket = open(address, options)?;
+        // The first socket allows company only once it is bound. So a port that another server holds is refused
+        // even if that server set SO_REUSEPORT, and port 0 can't land on one.
+        let bind = || {
+            socket.set_reuse_port(!sockets.is_empty())?;
+            socket.bind(&address.into())?;
+            socket.set_reuse_port(grouped)?;
+            if options.framing.is_some() { socket.listen(i32::MAX) } else { Ok(()) }
+        };
+        bind().map_err(|cause| {
+            bind_error(format_args!("listen on {} {address}", transport_name(options)), &cause)
+        })?;
+        address = local_address(&socket)?;
+        sockets.push(socket);
+    }
+    if grouped && listen.steer == Steer::Cpu {
+        let cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
+        reuseport::steer_by_cpu(sockets[0].as_fd(), &cpus).doing("attach the program that steers by CPU")?;
+    }
+    Ok((address, sockets))
+}
+
+/// Opens one flow's socket and connects it to the target.
+pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Socket> {
+    let target = flows.target;
+    let socket = open(target, options)?;
+    if source_port != 0 {
+        let any: IpAddr =
+            if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        socket
+            .bind(&SocketAddr::new(any, source_port).into())
+            .map_err(|cause| bind_error(format_args!("use source port {source_port}"), &cause))?;
+        // A normal close would keep the port in TIME_WAIT, and the next run from using it.
+        socket.set_linger(Some(Duration::ZERO)).doing("set a socket's options")?;
+    }
+    let connected = match options.framing {
+        Some(_) => socket.connect_timeout(&target.into(), flows.connect_timeout),
+        None => socket.connect(&target.into()),
+    };
+    connected.map_err(|cause| {
+        let (kind, fix) = match cause.kind() {
+            io::ErrorKind::ConnectionRefused => (
+                ErrorKind::Unreachable,
+                "Nothing listens on that TCP port: check the port, and that the server uses TCP.",
+            ),
+            io::ErrorKind::TimedOut => {
+                (ErrorKind::Unreachable, "Check the address, and any firewall on the way.")
+            }
+            io::ErrorKind::AddrNotAvailable | io::ErrorKind::WouldBlock => (
+                ErrorKind::Failed,
+                "No source port is free: use fewer flows, or widen net.ipv4.ip_local_port_range.",
+            ),
+            _ => (ErrorKind::Unreachable, "Check the address, and this host's routes."),
+        };
+        Error {
+            kind,
+            ..Error::cannot(format_args!("connect to {target} over {}", transport_name(options)), &cause, fix)
+        }
+    })?;
+    // With nothing on a local port, the kernel may pick that very port as the source, and we would time ourselves.
+    if local_address(&socket)? == target {
+        let message = format!("nothing listens on {target}: the port was free to be our own source port.");
+        return Err(Error { kind: ErrorKind::Unreachable, message });
+    }
+    Ok(socket)
+}
+
+/// Fills in what the kernel knows about how packets reach `socket`.
+pub fn describe(socket: &Socket, report: &mut Report) {
+    report.can_busy_poll |= sockopt::INCOMING_NAPI_ID.get(socket.as_fd()).is_ok_and(|id| id != 0);
+    report.incoming_cpu = sockopt::INCOMING_CPU.get(socket.as_fd()).ok().and_then(|cpu| cpu.try_into().ok());
+    report.receive_buffer_bytes = socket.recv_buffer_size().ok();
+}

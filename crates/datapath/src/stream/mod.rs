@@ -1,0 +1,26 @@
+//! TCP: cuts byte streams into messages, so that workers treat them as they treat datagrams.
+
+mod backlog;
+mod client;
+mod framing;
+mod server;
+
+pub(crate) use client::StreamClient;
+pub use framing::{Frame, Framing};
+pub(crate) use server::StreamServer;
+
+/// The largest message on a TCP connection.
+pub const MAX_MESSAGE: usize = 1 << 20;
+/// The most that one read takes from a connection.
+const READ_BYTES: usize = 64 * 1024;
+/// A connection's emptied buffers keep their memory up to this size, so steady traffic allocates nothing.
+const KEPT_BYTES: usize = 4096;
+
+/// The name under which a connection that failed with `error` is counted.
+fn close_reason(error: &std::io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::ECONNRESET | libc::EPIPE) => "reset",
+        Some(libc::ETIMEDOUT) => "timed_out",
+        _ => "error",
+    }
+}

@@ -1,0 +1,339 @@
+//! One worker's TCP listener and connections.
+//!
+//! A connection is either reading, or waiting to write what its peer has not taken. It never does both, so a peer
+//! that sends without reading holds up only itself.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use shortwire_sys::message::receive_into;
+use shortwire_sys::poll::{EXCLUSIVE, READABLE, WRITABLE};
+use shortwire_sys::{clock, stop::Stop};
+use socket2::Socket;
+
+use super::backlog::Backlog;
+use super::framing::{Framing, Inbox};
+use super::{MAX_MESSAGE, READ_BYTES, close_reason};
+use crate::outbox::Outbox;
+use crate::seam::{Datapath, Message, Responder, Wait};
+use crate::sockets::{self, canonical};
+use crate::waiter::{Watch, is_transient};
+use crate::{Context, Options, Report, Result};
+
+const LISTENER: usize = usize::MAX / 2;
+/// The memory that a worker spends on part-read messages and unread replies, over all its connections.
+const BUFFER_BUDGET: usize = 32 << 20;
+/// A spinning worker with one connection reads it directly, and asks epoll about the listener this seldom.
+const READS_PER_EPOLL: u32 = 64;
+
+struct Connection {
+    socket: Socket,
+    peer: SocketAddr,
+    local: SocketAddr,
+    inbox: Inbox,
+    backlog: Backlog,
+    /// The events that epoll watches for, or 0 if it is not in the set.
+    watched: u32,
+    /// Its share of `StreamServer::buffered`.
+    memory: usize,
+    /// Since when it has held bytes without finishing a message.
+    stuck_since: Option<u64>,
+}
+
+pub struct StreamServer {
+    listener: Socket,
+    /// Given up for a moment to accept and close a connection when no descriptor is left.
+    spare: Option<Socket>,
+    watch: Watch,
+    connections: Vec<Option<Connection>>,
+    free_slots: Vec<usize>,
+    /// The only connection, while a spinning worker reads it directly.
+    direct: Option<usize>,
+    direct_reads: u32,
+    framing: Framing,
+    buffer: Box<[u8]>,
+    /// The slot, length and receive stamp of the last read.
+    last_read: (usize, usize, Option<u64>),
+    outbox: Outbox<()>,
+    buffered: usize,
+    stall_ns: u64,
+    /// Set while some connection holds bytes or memory.
+    next_sweep: Option<u64>,
+    stamped: bool,
+    report: Report,
+}
+
+impl StreamServer {
+    pub fn new(listener: Socket, framing: Framing, options: &Options, stop: &Stop) -> Result<Self> {
+        let watch = Watch::new(options, stop).doing("watch the listener")?;
+        listener.set_nonblocking(true).doing("set the listener's options")?;
+        // Accepted sockets inherit this, so a peer that vanished doesn't hold its descriptor for good.
+        listener.set_keepalive(true).doing("set the listener's options")?;
+        watch
+            .epoll
+            .add(listener.as_fd(), LISTENER as u64, READABLE | EXCLUSIVE)
+            .doing("watch the listener")?;
+        Ok(Self {
+            spare: Some(listener.try_clone().doing("reserve a descriptor")?),
+            listener,
+            watch,
+            connections: Vec::new(),
+            free_slots: Vec::new(),
+            direct: None,
+            direct_reads: 0,
+            framing,
+            buffer: vec![0; READ_BYTES].into(),
+            last_read: (0, 0, None),
+            outbox: Outbox::new(options.batch, MAX_MESSAGE),
+            buffered: 0,
+            stall_ns: options.stall_timeout.as_nanos() as u64,
+            next_sweep: None,
+            stamped: options.timestamps,
+            report: Report { io: options.io, ..Report::default() },
+        })
+    }
+
+    /// Takes one connection. The listener stays ready if there are more, for us or for another worker.
+    #[cold]
+    fn accept(&mut self) {
+        let (socket, peer) = match self.listener.accept() {
+            Ok(accepted) => accepted,
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                // Left in the queue, it would keep the listener ready and this worker spinning.
+                self.spare = None;
+                if self.listener.accept().is_ok() {
+                    self.report.connections += 1;
+                    self.report.closed.add("descriptor_limit", 1);
+                }
+                self.spare = self.listener.try_clone().ok();
+                return;
+            }
+            // The connection ended before we got to it, or another worker took it.
+            Err(_) => return,
+        };
+        self.report.connections += 1;
+        let (Some(peer), Ok(local)) = (peer.as_socket(), sockets::local_address(&socket)) else {
+            return self.report.closed.add("error", 1);
+        };
+        let slot = self.free_slots.pop().unwrap_or_else(|| {
+            self.connections.push(None);
+            self.connections.len() - 1
+        });
+        self.connections[slot] = Some(Connection {
+            socket,
+            peer: canonical(peer),
+            local: canonical(local),
+            inbox: Inbox::default(),
+            backlog: Backlog::default(),
+            watched: 0,
+            memory: 0,
+            stuck_since: None,
+        });
+        if let Some(other) = self.direct.take() {
+            self.settle(other, false);
+        }
+        self.settle(slot, false);
+    }
+
+    #[cold]
+    fn close(&mut self, slot: usize, reason: &'static str) {
+        let Some(mut connection) = self.connections[slot].take() else { return };
+        sockets::describe(&connection.socket, &mut self.report);
+        self.report.send_failures.add("connection_closed", connection.backlog.abandon().len() as u64);
+        self.report.closed.add(reason, 1);
+        self.buffered -= connection.memory;
+        self.free_slots.push(slot);
+        self.direct = self.direct.filter(|&direct| direct != slot);
+    }
+
+    /// Brings a connection's epoll events, memory account and stall clock into line with its buffers.
+    #[inline]
+    fn settle(&mut self, slot: usize, progressed: bool) {
+        let Some(connection) = &mut self.connections[slot] else { return };
+        let blocked = !connection.backlog.is_empty();
+        if blocked {
+            self.direct = None;
+        }
+        let events = match (blocked, self.direct) {
+            (true, _) => WRITABLE,
+            // Being in an epoll set would make each arriving packet run a callback.
+            (false, Some(_)) => 0,
+            (false, None) => READABLE,
+        };
+        let (epoll, fd) = (&self.watch.epoll, connection.socket.as_fd());
+        let changed = match (std::mem::replace(&mut connection.watched, events), events) {
+            (old, new) if old == new => Ok(()),
+            (0, _) => epoll.add(fd, slot as u64, events),
+            (_, 0) => epoll.remove(fd),
+            _ => epoll.change(fd, slot as u64, events),
+        };
+        if changed.is_err() {
+            return self.close(slot, "error");
+        }
+
+        let holds_bytes = blocked || !connection.inbox.is_empty();
+        connection.stuck_since = connection.stuck_since.filter(|_| holds_bytes && !progressed);
+        if holds_bytes && connection.stuck_since.is_none() {
+            let now = clock::now_ns();
+            connection.stuck_since = Some(now);
+            self.next_sweep.get_or_insert(now + self.stall_ns / 4);
+        }
+        let memory = connection.inbox.memory() + connection.backlog.memory();
+        self.buffered = self.buffered - std::mem::replace(&mut connection.memory, memory) + memory;
+        if self.buffered > BUFFER_BUDGET {
+            self.free_memory();
+        }
+    }
+
+    fn trim_buffers(&mut self) {
+        self.buffered = 0;
+        for connection in self.connections.iter_mut().flatten() {
+            connection.inbox.trim();
+            connection.backlog.trim();
+            connection.memory = connection.inbox.memory() + connection.backlog.memory();
+            self.buffered += connection.memory;
+        }
+    }
+
+    /// The slots of the connections that hold bytes, each with the time since which it has.
+    fn stuck(&self) -> impl Iterator<Item = (u64, usize)> {
+        let slots = self.connections.iter().enumerate();
+        slots.filter_map(|(slot, connection)| Some((connection.as_ref()?.stuck_since?, slot)))
+    }
+
+    /// Closes the connections that have been stuck longest, until a quarter of the budget is free.
+    #[cold]
+    fn free_memory(&mut self) {
+        self.trim_buffers();
+        let mut stuck: Vec<_> = self.stuck().collect();
+        stuck.sort_unstable();
+        for (_, slot) in stuck {
+            if self.buffered > BUFFER_BUDGET / 4 * 3 {
+                self.close(slot, "buffer_limit");
+            }
+        }
+    }
+
+    #[cold]
+    fn close_stalled(&mut self, now: u64) {
+        for slot in 0..self.connections.len() {
+            let stuck_since = self.connections[slot].as_ref().and_then(|connection| connection.stuck_since);
+            if stuck_since.is_some_and(|since| now - since >= self.stall_ns) {
+                self.close(slot, "stalled");
+            }
+        }
+        self.trim_buffers();
+        let any_stuck = self.stuck().next().is_some();
+        self.next_sweep = any_stuck.then_some(now + self.stall_ns / 4);
+    }
+
+    /// The slot or listener to serve next.
+    #[inline]
+    fn pick(&mut self, mut wait: Wait) -> Result<Option<usize>> {
+        if let Some(due) = self.next_sweep {
+            let now = clock::now_ns();
+            if now >= due {
+                self.close_stalled(now);
+                return Ok(None);
+            }
+            wait = Wait::For(wait.timeout_ns().unwrap_or(u64::MAX).min(due - now));
+        }
+        if let Some(slot) = self.direct {
+            if wait.timeout_ns() != Some(0) {
+                self.direct = None;
+                self.settle(slot, false);
+            } else {
+                self.direct_reads = self.direct_reads.wrapping_add(1);
+                if !self.direct_reads.is_multiple_of(READS_PER_EPOLL) {
+                    return Ok(Some(slot));
+                }
+            }
+        }
+        self.watch.next(wait).doing("wait for requests")
+    }
+}
+
+impl Datapath for StreamServer {
+    #[inline]
+    fn receive(&mut self, wait: Wait) -> Result<bool> {
+        let Some(slot) = self.pick(wait)? else { return Ok(false) };
+        if slot == LISTENER {
+            self.accept();
+            return Ok(false);
+        }
+        let is_alone = self.connections.len() - self.free_slots.len() == 1;
+        let Some(connection) = &mut self.connections[slot] else { return Ok(false) };
+        let fd = connection.socket.as_fd();
+        if !connection.backlog.is_empty() {
+            let resumed = connection.backlog.resume(fd);
+            // Requests may have been left in the inbox when the connection blocked.
+            let unblocked = connection.backlog.is_empty();
+            match resumed {
+                Ok(progressed) => self.settle(slot, progressed),
+                Err(error) => self.close(slot, close_reason(&error)),
+            }
+            self.last_read = (slot, 0, None);
+            return Ok(unblocked);
+        }
+        match receive_into(fd, &mut self.buffer, false, self.stamped) {
+            Ok((0, _)) if connection.inbox.is_empty() => self.close(slot, "by_peer"),
+            Ok((0, _)) => self.close(slot, "truncated"),
+            Ok((len, stamp_ns)) => {
+                self.last_read = (slot, len, stamp_ns);
+                self.direct = (is_alone && wait == Wait::No).then_some(slot);
+                return Ok(true);
+            }
+            Err(error) if is_transient(&error) => {}
+            Err(error) => self.close(slot, close_reason(&error)),
+        }
+        Ok(false)
+    }
+
+    /// [`Responder::answer`] has written everything already.
+    fn flush(&mut self) {}
+
+    fn report(&mut self) -> Report {
+        let mut report = self.report.clone();
+        for connection in self.connections.iter().flatten() {
+            sockets::describe(&connection.socket, &mut report);
+            report.send_failures.add("connection_closed", connection.backlog.len() as u64);
+            let reason = if connection.stuck_since.is_some() { "stalled" } else { "server_stopped" };
+            report.closed.add(reason, 1);
+        }
+        report
+    }
+}
+
+impl Responder for StreamServer {
+    #[inline]
+    fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
+        let (slot, len, stamp_ns) = self.last_read;
+        let Some(Connection { socket, peer, local, inbox, backlog, .. }) = &mut self.connections[slot] else {
+            return;
+        };
+        let mut write = |outbox: &mut Outbox<()>| {
+            let written = backlog.send(socket.as_fd(), outbox, outbox.entries());
+            outbox.clear();
+            written.map(|()| backlog.is_empty()).map_err(|error| close_reason(&error))
+        };
+        let (mut progressed, mut writable) = (false, Ok(true));
+        let framed = inbox.deliver(&self.buffer[..len], self.framing, |payload| {
+            progressed = true;
+            let message = Message { payload, peer: *peer, local: *local, flow: 0, tos: None, stamp_ns };
+            if let Some(len) = respond(&message, self.outbox.space(MAX_MESSAGE)).filter(|&len| len > 0) {
+                self.outbox.commit(len, 0, ());
+            }
+            if self.outbox.is_full() {
+                writable = write(&mut self.outbox);
+            }
+            writable == Ok(true)
+        });
+        if !self.outbox.entries().is_empty() {
+            writable = write(&mut self.outbox);
+        }
+        match framed.and(writable) {
+            Ok(_) => self.settle(slot, progressed),
+            Err(reason) => self.close(slot, reason),
+        }
+    }
+}

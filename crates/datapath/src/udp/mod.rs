@@ -1,0 +1,83 @@
+//! The `socket` and `mmsg` datapaths. `socket` is `mmsg` with batches of one and no offloads.
+
+mod client;
+mod errors;
+mod server;
+mod transmit;
+
+use std::io;
+use std::os::fd::AsFd;
+
+use shortwire_sys::message::{Incoming, Receiver};
+use shortwire_sys::sockopt;
+use socket2::Socket;
+
+pub use client::UdpClient;
+pub use server::UdpServer;
+
+use crate::waiter::{Read, is_transient};
+use crate::{Io, Options, Report};
+
+/// The batch size of `options.io`.
+fn batch(options: &Options) -> usize {
+    if options.io == Io::Socket { 1 } else { options.batch }
+}
+
+/// Turns on the offloads that are both wanted and available, and records which those are.
+fn enable_offloads(socket: &Socket, options: &Options, report: &mut Report) {
+    let batched = batch(options) > 1;
+    report.gro = batched && options.gro && sockopt::UDP_GRO.set(socket.as_fd(), 1).is_ok();
+    report.gso = batched && options.gso && sockopt::UDP_SEGMENT.get(socket.as_fd()).is_ok();
+}
+
+/// Receives one message or `many`, and returns how many came.
+#[inline]
+fn receive(
+    receiver: &mut Receiver,
+    socket: &Socket,
+    read: Read,
+    many: bool,
+    report: &mut Report,
+) -> io::Result<usize> {
+    let (fd, block) = (socket.as_fd(), read == Read::Block);
+    match if many { receiver.receive_many(fd, block) } else { receiver.receive_one(fd, block) } {
+        Ok(count) => Ok(count),
+        Err(error) if is_transient(&error) && read != Read::Ready => Ok(0),
+        // A socket that was ready without data has entries in its error queue, and stays ready until they are read.
+        Err(error) if is_transient(&error) || errors::may_be_icmp(&error) => {
+            errors::drain_queue(fd, &mut report.icmp);
+            Ok(0)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Visits the datagrams of a message: one, or those of a GRO train.
+#[inline]
+fn for_each_datagram<'a>(incoming: &Incoming<'a>, mut visit: impl FnMut(&'a [u8])) {
+    let segment = incoming.ancillary.segment.filter(|&size| size > 0).unwrap_or(usize::MAX);
+    let mut rest = incoming.bytes;
+    loop {
+        let (datagram, later) = rest.split_at(segment.min(rest.len()));
+        visit(datagram);
+        rest = later;
+        if rest.is_empty() {
+            return;
+        }
+    }
+}
+
+/// Follows a socket's 32-bit count of drops.
+#[derive(Clone, Copy, Default)]
+struct DropCounter {
+    last: u32,
+}
+
+impl DropCounter {
+    fn sample(&mut self, socket: &Socket, report: &mut Report) {
+        if let Ok(now) = sockopt::drops(socket.as_fd()) {
+            report.receive_drops.add("socket_buffer_full", now.wrapping_sub(self.last).into());
+            self.last = now;
+        }
+    }
+}

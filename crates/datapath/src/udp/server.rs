@@ -1,0 +1,170 @@
+//! One worker's UDP socket.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+
+use shortwire_sys::message::Receiver;
+use shortwire_sys::{sockopt, stop::Stop};
+use socket2::Socket;
+
+use super::transmit::{Destination, Transmitter};
+use super::{DropCounter, errors};
+use crate::outbox::Outbox;
+use crate::seam::{Datapath, Message, Responder, Wait};
+use crate::sockets::{self, canonical};
+use crate::waiter::{Read, Solo};
+use crate::{Context, MAX_DATAGRAM, Options, Report, Result};
+
+/// Often enough that the kernel's count of drops can't wrap in between.
+const BATCHES_PER_DROP_SAMPLE: u32 = 1 << 14;
+
+pub struct UdpServer {
+    receiver: Receiver,
+    sending: Sending,
+    address: SocketAddr,
+    solo: Solo,
+    batched: bool,
+    last_try_was_empty: bool,
+    batches: u32,
+    /// `None` where another worker counts the drops of a socket that we share.
+    drops: Option<DropCounter>,
+}
+
+/// What sending needs, apart from the received batch that stays borrowed meanwhile.
+struct Sending {
+    socket: Socket,
+    outbox: Outbox<Destination>,
+    transmitter: Transmitter,
+    report: Report,
+}
+
+impl Sending {
+    #[inline]
+    fn flush(&mut self) {
+        self.transmitter.send(
+            self.socket.as_fd(),
+            &self.outbox,
+            self.outbox.entries(),
+            &mut self.report,
+            &mut |_, _| {},
+        );
+        self.outbox.clear();
+    }
+}
+
+impl UdpServer {
+    /// Sets the options that must be in force before the first request can arrive.
+    pub fn prepare(socket: &Socket, address: SocketAddr, options: &Options) -> io::Result<Report> {
+        let mut report = Report { io: options.io, ..Report::default() };
+        if address.ip().is_unspecified() {
+            let option = if address.is_ipv4() { sockopt::V4_PACKET_INFO } else { sockopt::V6_PACKET_INFO };
+            option.set(socket.as_fd(), 1)?;
+        }
+        // With don't-fragment forced, an unconnected socket's packets need no IP ID (ip_select_ident_segs).
+        report.ip_id_shortcut =
+            options.ip_id_shortcut && (canonical(address).is_ipv4() || address.ip().is_unspecified());
+        if report.ip_id_shortcut {
+            sockopt::V4_MTU_DISCOVER.set(socket.as_fd(), libc::IP_PMTUDISC_DO)?;
+        }
+        super::enable_offloads(socket, options, &mut report);
+        Ok(report)
+    }
+
+    /// `report` comes from [`Self::prepare`]. Workers that share the socket share `turn`.
+    pub fn new(
+        socket: Socket,
+        report: Report,
+        turn: Arc<Mutex<()>>,
+        counts_drops: bool,
+        options: &Options,
+        stop: &Stop,
+    ) -> Result<Self> {
+        let address = sockets::local_address(&socket)?;
+        let batch = super::batch(options);
+        let with_ancillary = address.ip().is_unspecified() || report.gro || options.tos || options.timestamps;
+        let transmitter = Transmitter::new(batch, report.ip_id_shortcut.then_some(turn));
+        Ok(Self {
+            receiver: Receiver::new(batch, true, with_ancillary),
+            sending: Sending { socket, outbox: Outbox::new(batch, MAX_DATAGRAM), transmitter, report },
+            address: canonical(address),
+            solo: Solo::new(stop),
+            batched: batch > 1,
+            last_try_was_empty: false,
+            batches: 0,
+            drops: counts_drops.then(DropCounter::default),
+        })
+    }
+
+    fn sample_drops(&mut self) {
+        if let Some(drops) = &mut self.drops {
+            drops.sample(&self.sending.socket, &mut self.sending.report);
+        }
+    }
+}
+
+impl Datapath for UdpServer {
+    #[inline]
+    fn receive(&mut self, wait: Wait) -> Result<bool> {
+        let Sending { socket, report, .. } = &mut self.sending;
+        let Some(read) = self.solo.next(socket.as_fd(), wait).doing("wait for requests")? else {
+            return Ok(false);
+        };
+        // A spinning worker that just found nothing will find one datagram at most. Asking for one spares the
+        // second, fruitless look that recvmmsg takes before it returns.
+        let many = self.batched && !self.last_try_was_empty;
+        let count =
+            super::receive(&mut self.receiver, socket, read, many, report).doing("receive requests")?;
+        self.last_try_was_empty = count == 0 && read == Read::Try;
+        if count > 0 {
+            self.solo.note_traffic();
+            self.batches = self.batches.wrapping_add(1);
+            if self.batches.is_multiple_of(BATCHES_PER_DROP_SAMPLE) {
+                self.sample_drops();
+            }
+        }
+        Ok(count > 0)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.sending.flush();
+    }
+
+    fn report(&mut self) -> Report {
+        self.sample_drops();
+        let Sending { socket, report, .. } = &mut self.sending;
+        errors::drain_queue(socket.as_fd(), &mut report.icmp);
+        sockets::describe(socket, report);
+        report.clone()
+    }
+}
+
+impl Responder for UdpServer {
+    #[inline]
+    fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
+        for incoming in self.receiver.messages() {
+            let about = incoming.ancillary;
+            let to = Destination {
+                flow: 0,
+                peer: Some(incoming.peer),
+                source: about.local,
+                tos: about.tos.unwrap_or(0),
+            };
+            let peer = canonical(incoming.peer);
+            let local =
+                about.local.map_or(self.address, |ip| (ip.to_canonical(), self.address.port()).into());
+            super::for_each_datagram(&incoming, |payload| {
+                if self.sending.outbox.is_full() {
+                    self.sending.flush();
+                }
+                let message =
+                    Message { payload, peer, local, flow: 0, tos: about.tos, stamp_ns: about.stamp_ns };
+                if let Some(len) = respond(&message, self.sending.outbox.space(MAX_DATAGRAM)) {
+                    self.sending.outbox.commit(len, 0, to);
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Sends an outbox, and gives every datagram in it one outcome: it left, or it failed for a reason.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use shortwire_sys::message::{Outgoing, Sender};
+use shortwire_sys::sockopt;
+
+use super::errors;
+use crate::Report;
+use crate::outbox::{Entry, Outbox};
+
+/// `UDP_MAX_SEGMENTS` in include/linux/udp.h, before Linux 6.9 doubled it.
+const MAX_SEGMENTS: usize = 64;
+const MAX_TRAIN_BYTES: usize = 65_000;
+/// GSO can't fragment, so only datagrams that fit Ethernet's MTU over IPv6 are joined.
+const MAX_SEGMENT_BYTES: usize = 1452;
+/// Each ICMP error can fail one send that has nothing to do with it.
+const MAX_ATTEMPTS: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Destination {
+    pub flow: usize,
+    pub peer: Option<SocketAddr>,
+    pub source: Option<IpAddr>,
+    pub tos: u8,
+}
+
+type Datagram = Entry<Destination>;
+
+pub struct Transmitter {
+    sender: Sender,
+    /// Set while the IP ID shortcut is on. Workers that share a socket take turns to suspend it.
+    shortcut: Option<Arc<Mutex<()>>>,
+}
+
+/// Cuts datagrams into the runs that can each be one message.
+#[inline]
+fn trains(mut rest: &[Datagram], gso: bool) -> impl Iterator<Item = &[Datagram]> {
+    std::iter::from_fn(move || {
+        let first = rest.first()?;
+        let mut len = 1;
+        let alike = |other: &Datagram| other.to == first.to && other.len() == first.len();
+        if gso && rest.get(1).is_some_and(alike) && (1..=MAX_SEGMENT_BYTES).contains(&first.len()) {
+            len = rest
+                .iter()
+                .take(MAX_SEGMENTS.min(MAX_TRAIN_BYTES / first.len()))
+                .take_while(|next| alike(next))
+                .count();
+        }
+        let (train, later) = rest.split_at(len);
+        rest = later;
+        Some(train)
+    })
+}
+
+#[inline]
+fn outgoing<'a>(outbox: &'a Outbox<Destination>, train: &[Datagram]) -> Outgoing<'a> {
+    let Destination { peer, source, tos, .. } = train[0].to;
+    Outgoing {
+        bytes: outbox.bytes(train),
+        peer,
+        source,
+        tos,
+        segment: (train.len() > 1).then(|| train[0].len() as u16),
+    }
+}
+
+impl Transmitter {
+    pub fn new(batch: usize, shortcut: Option<Arc<Mutex<()>>>) -> Self {
+        Self { sender: Sender::new(batch), shortcut }
+    }
+
+    /// Sends `datagrams`, which are entries of `outbox`, and passes the token of each that never left to `failed`.
+    #[inline]
+    pub fn send(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        outbox: &Outbox<Destination>,
+        mut datagrams: &[Datagram],
+        report: &mut Report,
+        failed: &mut impl FnMut(u64, &'static str),
+    ) {
+        while !datagrams.is_empty() {
+            let gso = report.gso;
+            let mut offered = 0;
+            let messages =
+                trains(datagrams, gso).inspect(|_| offered += 1).map(|train| outgoing(outbox, train));
+            let done = match self.sender.send(fd, messages) {
+                Ok(sent) if sent == offered => return,
+                Ok(sent) => {
+                    let mut trains = trains(datagrams, gso).map(<[_]>::len);
+                    let done = trains.by_ref().take(sent).sum();
+                    report.send_retries += trains.next().unwrap_or(0) as u64;
+                    done
+                }
+                Err(error) => {
+                    let train = trains(datagrams, gso).next().unwrap_or(datagrams);
+                    self.recover(fd, outbox, train, error, report, failed);
+                    train.len()
+                }
+            };
+            datagrams = &datagrams[done..];
+        }
+    }
+
+    /// Settles one train whose send failed with `error`.
+    #[cold]
+    fn recover(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        outbox: &Outbox<Destination>,
+        train: &[Datagram],
+        error: io::Error,
+        report: &mut Report,
+        failed: &mut impl FnMut(u64, &'static str),
+    ) {
+        let mut fail = |datagram: &Datagram, error: &io::Error, report: &mut Report| {
+            let reason = errors::send_failure(error);
+            report.send_failures.add(reason, 1);
+            failed(datagram.token, reason);
+        };
+        let Err(error) = self.retry(fd, outgoing(outbox, train), error, report) else { return };
+        if train.len() == 1 || !errors::may_be_gso(&error) {
+            return train.iter().for_each(|datagram| fail(datagram, &error, report));
+        }
+        for single in train.chunks(1) {
+            let message = outgoing(outbox, single);
+            match self.send_one(fd, message).or_else(|error| self.retry(fd, message, error, report)) {
+                // What fails as a train and works alone shows that GSO doesn't work here.
+                Ok(()) => report.gso = false,
+                Err(error) => fail(&single[0], &error, report),
+            }
+        }
+    }
+
+    fn send_one(&mut self, fd: BorrowedFd<'_>, message: Outgoing<'_>) -> io::Result<()> {
+        self.sender.send(fd, std::iter::once(message)).map(drop)
+    }
+
+    /// Sends again for as long as the error may belong to an earlier datagram.
+    fn retry(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        message: Outgoing<'_>,
+        mut error: io::Error,
+        report: &mut Report,
+    ) -> io::Result<()> {
+        for attempt in 0..MAX_ATTEMPTS {
+            if !errors::may_be_icmp(&error) || (!errors::drain_queue(fd, &mut report.icmp) && attempt > 0) {
+                break;
+            }
+            let too_large = error.raw_os_error() == Some(libc::EMSGSIZE);
+            match if too_large { self.send_in_fragments(fd, message) } else { self.send_one(fd, message) } {
+                Ok(()) => return Ok(()),
+                Err(again) => error = again,
+            }
+        }
+        Err(error)
+    }
+
+    /// The IP ID shortcut forbids fragments, so it is suspended for a datagram past the MTU.
+    fn send_in_fragments(&mut self, fd: BorrowedFd<'_>, message: Outgoing<'_>) -> io::Result<()> {
+        let Some(shortcut) = self.shortcut.clone() else { return self.send_one(fd, message) };
+        let _turn = shortcut.lock().unwrap_or_else(PoisonError::into_inner);
+        sockopt::V4_MTU_DISCOVER.set(fd, libc::IP_PMTUDISC_WANT)?;
+        let sent = self.send_one(fd, message);
+        // The same call worked when the socket was opened, and must not hide the send's result.
+        let _ = sockopt::V4_MTU_DISCOVER.set(fd, libc::IP_PMTUDISC_DO);
+        sent
+    }
+}

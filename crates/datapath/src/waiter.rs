@@ -1,0 +1,160 @@
+//! Decides which socket to read next, and how to sleep until there is one.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use shortwire_sys::poll::{self, Epoll};
+use shortwire_sys::stop::Stop;
+
+use crate::Options;
+use crate::seam::Wait;
+
+/// The receive timeout of every socket. Sleeping in the receive call itself saves a system call and is where
+/// `SO_BUSY_POLL` acts, but nothing else can end that sleep, so it is kept short.
+pub const NAP: Duration = Duration::from_millis(10);
+/// A nap is counted in scheduler ticks of up to 10 ms, and may overrun by one or two.
+const LONGEST_NAP_NS: u64 = 3 * NAP.as_nanos() as u64;
+
+const STOP_KEY: u64 = u64::MAX;
+
+/// Sleeps on one descriptor, and wakes once for the request to stop.
+pub struct Sleeper {
+    /// Taken once it has woken us: it stays readable, and a client still has replies to wait for.
+    stop: Option<Stop>,
+}
+
+impl Sleeper {
+    pub fn new(stop: &Stop) -> Self {
+        Self { stop: Some(stop.clone()) }
+    }
+
+    /// Returns whether `fd` is readable or has an error.
+    pub fn sleep(&mut self, fd: BorrowedFd<'_>, wait: Wait) -> io::Result<bool> {
+        let [ready, stopped] =
+            poll::wait_readable([Some(fd), self.stop.as_ref().map(Stop::as_fd)], wait.timeout_ns())?;
+        if stopped {
+            self.stop = None;
+        }
+        Ok(ready)
+    }
+}
+
+/// An epoll set that also wakes once for the request to stop.
+pub struct Watch {
+    pub epoll: Epoll,
+    /// Closing its descriptor would take it out of the set.
+    _stop: Stop,
+}
+
+impl Watch {
+    pub fn new(options: &Options, stop: &Stop) -> io::Result<Self> {
+        let epoll = Epoll::new(256)?;
+        epoll.add(stop.as_fd(), STOP_KEY, poll::READABLE | poll::ONCE)?;
+        if let Some(duration) = options.busy_poll {
+            epoll.set_busy_poll(duration.as_micros() as u32).map_err(|cause| {
+                io::Error::other(format!("busy polling on several sockets needs Linux 6.9: {cause}"))
+            })?;
+        }
+        Ok(Self { epoll, _stop: stop.clone() })
+    }
+
+    /// The key of a descriptor that is ready.
+    #[inline]
+    pub fn next(&mut self, wait: Wait) -> io::Result<Option<usize>> {
+        let mut key = self.epoll.next_key();
+        if key.is_none() {
+            self.epoll.wait(wait.timeout_ns())?;
+            key = self.epoll.next_key();
+        }
+        Ok(key.filter(|&key| key != STOP_KEY).map(|key| key as usize))
+    }
+}
+
+/// How to read a socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Read {
+    /// Nothing is known about it.
+    Try,
+    /// It was reported ready.
+    Ready,
+    /// Sleep in the call, for a nap at most.
+    Block,
+}
+
+/// Waits on a single socket.
+pub struct Solo {
+    sleeper: Sleeper,
+    /// After an empty nap we sleep without a timeout, so that an idle worker uses no CPU.
+    idle: bool,
+}
+
+impl Solo {
+    pub fn new(stop: &Stop) -> Self {
+        Self { sleeper: Sleeper::new(stop), idle: false }
+    }
+
+    /// `None` means that there is nothing to read.
+    #[inline]
+    pub fn next(&mut self, fd: BorrowedFd<'_>, wait: Wait) -> io::Result<Option<Read>> {
+        match wait {
+            Wait::No => Ok(Some(Read::Try)),
+            Wait::Forever | Wait::For(LONGEST_NAP_NS..) if !self.idle => {
+                self.idle = true;
+                Ok(Some(Read::Block))
+            }
+            _ => Ok(self.sleeper.sleep(fd, wait)?.then_some(Read::Ready)),
+        }
+    }
+
+    /// Call this when a message has come or gone, so that another is likely soon.
+    #[inline]
+    pub fn note_traffic(&mut self) {
+        self.idle = false;
+    }
+}
+
+/// Waits on a client's flows, in the way that suits their number.
+pub enum Picker {
+    One(Solo),
+    Many(Watch),
+}
+
+impl Picker {
+    pub fn new<'a>(
+        fds: impl ExactSizeIterator<Item = BorrowedFd<'a>>,
+        options: &Options,
+        stop: &Stop,
+    ) -> io::Result<Self> {
+        if fds.len() == 1 {
+            return Ok(Self::One(Solo::new(stop)));
+        }
+        let watch = Watch::new(options, stop)?;
+        for (index, fd) in fds.enumerate() {
+            watch.epoll.add(fd, index as u64, poll::READABLE)?;
+        }
+        Ok(Self::Many(watch))
+    }
+
+    /// The flow to read next and how, given the descriptor of the `first` flow.
+    #[inline]
+    pub fn next(&mut self, first: BorrowedFd<'_>, wait: Wait) -> io::Result<Option<(usize, Read)>> {
+        Ok(match self {
+            Self::One(solo) => solo.next(first, wait)?.map(|read| (0, read)),
+            Self::Many(watch) => watch.next(wait)?.map(|index| (index, Read::Ready)),
+        })
+    }
+
+    #[inline]
+    pub fn note_traffic(&mut self) {
+        if let Self::One(solo) = self {
+            solo.note_traffic();
+        }
+    }
+}
+
+/// Whether a failed call only means "not now".
+#[inline]
+pub fn is_transient(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR))
+}

@@ -1,0 +1,118 @@
+//! Setting up a server.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use shortwire_datapath as datapath;
+
+use crate::internal::{Pinning, Settings};
+use crate::{Error, Handler, Server};
+
+/// How datagrams move between the network and the workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Io {
+    /// The fastest that needs no privilege and bypasses no firewall.
+    Auto,
+    /// One system call for each datagram.
+    Socket,
+    /// `recvmmsg` and `sendmmsg`, with UDP GSO and GRO.
+    Mmsg,
+}
+
+/// How requests are divided among the workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Steer {
+    /// All workers read one socket.
+    Shared,
+    /// A socket each, chosen by a hash of the addresses and ports.
+    Hash,
+    /// A socket each, chosen by the CPU on which the packet arrived.
+    Cpu,
+}
+
+/// A server's settings, from [`Server::builder`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder(pub(crate) Settings);
+
+impl Builder {
+    pub(crate) fn new(address: SocketAddr) -> Self {
+        Self(Settings::new(address))
+    }
+
+    /// The number of workers. The default is one for each CPU.
+    pub fn workers(mut self, workers: usize) -> Self {
+        self.0.workers = Some(workers);
+        self
+    }
+
+    /// The CPUs to pin the workers to, in order. The default is every CPU that the process may use.
+    /// An empty list leaves the workers unpinned.
+    pub fn cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        let cpus: Vec<usize> = cpus.into_iter().collect();
+        self.0.pinning = if cpus.is_empty() { Pinning::None } else { Pinning::To(cpus) };
+        self
+    }
+
+    /// The datapath. The default is [`Io::Auto`]. Any other choice either runs or is an error.
+    pub fn io(mut self, io: Io) -> Self {
+        self.0.options.io = match io {
+            Io::Auto => datapath::Io::Auto,
+            Io::Socket => datapath::Io::Socket,
+            Io::Mmsg => datapath::Io::Mmsg,
+        };
+        self
+    }
+
+    /// The default is [`Steer::Hash`].
+    pub fn steer(mut self, steer: Steer) -> Self {
+        self.0.steer = match steer {
+            Steer::Shared => datapath::Steer::Shared,
+            Steer::Hash => datapath::Steer::Hash,
+            Steer::Cpu => datapath::Steer::Cpu,
+        };
+        self
+    }
+
+    /// Takes requests from this network interface only.
+    pub fn interface(mut self, name: impl Into<String>) -> Self {
+        self.0.options.interface = Some(name.into());
+        self
+    }
+
+    /// Polls without ever sleeping. It lowers latency, and keeps each worker's CPU fully busy.
+    pub fn spin(mut self, spin: bool) -> Self {
+        self.0.spin = spin;
+        self
+    }
+
+    /// Has the kernel poll the device for this long before a worker sleeps.
+    pub fn busy_poll(mut self, duration: Duration) -> Self {
+        self.0.options.busy_poll = Some(duration);
+        self
+    }
+
+    /// The most requests that a worker handles before it sends their replies. The default of 64 suits a handler
+    /// that takes a microsecond or less; a slow one should use fewer.
+    pub fn batch(mut self, requests: usize) -> Self {
+        self.0.options.batch = requests;
+        self
+    }
+
+    /// Allows replies of up to this many bytes even to shorter requests.
+    ///
+    /// By default a reply longer than its request is dropped as `reply_too_large`, because a server that sends more
+    /// than it receives can be used to flood a forged sender.
+    pub fn max_reply(mut self, bytes: usize) -> Self {
+        self.0.max_reply = bytes;
+        self
+    }
+
+    /// Starts the workers, each with the handler that `make_handler` returns for its number.
+    /// When this returns, the server is answering.
+    pub fn start<H: Handler>(self, make_handler: impl FnMut(usize) -> H) -> Result<Server, Error> {
+        Server::start(&self.0, make_handler).map_err(Error)
+    }
+}

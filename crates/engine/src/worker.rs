@@ -1,0 +1,78 @@
+//! The loop that each worker runs.
+
+use shortwire_datapath::Result;
+use shortwire_datapath::seam::{Message, Responder, Wait};
+use shortwire_sys::{clock, stop::Stop};
+
+use crate::internal::Details;
+use crate::{Handler, Request, Verdict};
+
+/// What one worker did. Each request that reached it is a reply or a drop.
+#[derive(Clone, Debug)]
+pub struct WorkerStats(pub(crate) Details);
+
+impl WorkerStats {
+    /// The CPU that the worker was pinned to.
+    pub fn cpu(&self) -> Option<usize> {
+        self.0.cpu
+    }
+
+    /// Requests that the handler saw.
+    pub fn requests(&self) -> u64 {
+        self.0.requests
+    }
+
+    /// Replies that left.
+    pub fn replies(&self) -> u64 {
+        self.0.answered - self.0.report.send_failures.total()
+    }
+
+    /// Counts by reason of the packets that got no reply: those that the kernel dropped before the handler saw
+    /// them, those that the handler declined, and those whose reply could not be sent.
+    pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        let mut drops = self.0.report.receive_drops.clone();
+        drops.merge(&self.0.declined);
+        drops.merge(&self.0.report.send_failures);
+        drops.iter().collect::<Vec<_>>().into_iter()
+    }
+}
+
+pub(crate) struct Worker<H> {
+    pub handler: H,
+    pub max_reply: usize,
+    pub counts: Details,
+}
+
+impl<H: Handler> Worker<H> {
+    /// Gives one request its outcome, and returns the length of the reply to send.
+    #[inline]
+    pub fn respond(&mut self, message: &Message<'_>, received_ns: u64, reply: &mut [u8]) -> Option<usize> {
+        self.counts.requests += 1;
+        self.counts.request_bytes += message.payload.len() as u64;
+        let limit = message.payload.len().max(self.max_reply).min(reply.len());
+        let reason = match self.handler.handle(&Request::from_message(message, received_ns), reply) {
+            Verdict::Reply(len) if len <= limit => {
+                self.counts.answered += 1;
+                return Some(len);
+            }
+            Verdict::Reply(_) => "reply_too_large",
+            Verdict::Drop(reason) => reason,
+        };
+        self.counts.declined.add(reason, 1);
+        None
+    }
+
+    pub fn run(mut self, mut datapath: impl Responder, spin: bool, stop: &Stop) -> Result<WorkerStats> {
+        let wait = if spin { Wait::No } else { Wait::Forever };
+        let cpu_at_start = clock::thread_cpu_ns();
+        while !stop.is_raised() {
+            if datapath.receive(wait)? {
+                let received_ns = clock::now_ns();
+                datapath.answer(|message, reply| self.respond(message, received_ns, reply));
+                datapath.flush();
+            }
+        }
+        let cpu_ns = clock::thread_cpu_ns() - cpu_at_start;
+        Ok(WorkerStats(Details { cpu_ns, report: datapath.report(), ..self.counts }))
+    }
+}

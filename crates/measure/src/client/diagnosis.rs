@@ -1,0 +1,192 @@
+//! Says in words why a run failed, and what a reader should know before trusting its figures.
+
+use shortwire_datapath::Report;
+use shortwire_model::Breakdown;
+use shortwire_model::run::{Ending, Run};
+use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
+
+use super::egress::Egress;
+use super::exchange::Obstacle;
+use super::plan::{AnyProtocol, Plan, with_protocol};
+use super::worker::Account;
+use crate::ledger::MAX_IN_FLIGHT;
+use crate::protocol::Protocol;
+
+/// An open loop must keep within this share of its rate.
+const RATE_TOLERANCE: f64 = 0.01;
+/// A closed loop whose worker is this busy is waiting for itself rather than for the server.
+const SATURATED: f64 = 0.95;
+/// A delay in sending that is worth a mention.
+const NOTABLE_LAG_NS: u64 = 20_000_000;
+const MORE_POWER: &str = "Add --workers, or use a faster --io.";
+
+fn commonest(counts: &Breakdown) -> Option<&str> {
+    counts.iter().max_by_key(|(_, count)| **count).map(|(name, _)| name.as_str())
+}
+
+/// Why the run counts as failed, if it does.
+pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
+    let (counts, target) = (run.figures.counts, &run.target);
+    let closed = || commonest(&run.connections_closed).unwrap_or("closed").replace('_', " ");
+    if counts.received > 0 {
+        return (run.ended == Ending::Disconnected)
+            .then(|| format!("the connection to {target} ended in mid-run ({}).", closed()));
+    }
+    let transport = run.transport.to_string().to_uppercase();
+    let stranger = accounts.iter().find_map(|account| account.seen.stranger.as_deref());
+    let seen = if counts.late > 0 {
+        format!(
+            "replies came, but only after the timeout of {}. Raise --timeout.",
+            show_duration(plan.timeout_ns as f64)
+        )
+    } else if let Some(message) = stranger {
+        let start: Vec<u8> = message.iter().copied().take(24).collect();
+        let explanation = with_protocol!(plan.protocol(), client => client.explain(message));
+        let otherwise =
+            || format!("It starts with \"{}\". Check --protocol and the port.", start.escape_ascii());
+        format!(
+            "what came back is another protocol than {}. {}",
+            run.protocol,
+            explanation.unwrap_or_else(otherwise)
+        )
+    } else if let Some(kind) = commonest(&run.icmp_errors) {
+        let advice = match kind {
+            "port_unreachable" => {
+                "Nothing listens on that UDP port: start the server, and check the port and --tcp."
+            }
+            "packet_too_big" => "Try a smaller --size.",
+            _ => "Check the address, the routes and any firewall on the way.",
+        };
+        format!("ICMP says \"{}\". {advice}", kind.replace('_', " "))
+    } else if let Some(reason) =
+        commonest(&run.send_errors_by_reason).filter(|_| counts.sent == 0 && !plan.is_tcp())
+    {
+        format!("no request could leave this host ({}).", reason.replace('_', " "))
+    } else if !run.connections_closed.is_empty() {
+        format!(
+            "the connection ended ({}). The server may speak another protocol than {}: check --protocol.",
+            closed(),
+            run.protocol
+        )
+    } else if run.ended == Ending::Interrupted {
+        "the run was interrupted before the first counted reply.".into()
+    } else if accounts.iter().any(|account| account.seen.answered) {
+        "it answered during the warm-up, and then fell silent.".into()
+    } else {
+        format!(
+            "only silence. Check that the server runs and speaks {} over {transport}, and that no firewall drops the packets.",
+            run.protocol
+        )
+    };
+    Some(format!("no reply from {target}: {seen}"))
+}
+
+/// Says why the client, and not the server or the network, limited the run, if it did.
+pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
+    let obstacle = accounts.iter().find_map(|account| account.seen.obstacle);
+    let cause = match obstacle {
+        Some(Obstacle::NoFreeId) => {
+            "Every request id was waiting for a reply: add --flows, or lower --timeout.".into()
+        }
+        Some(Obstacle::TooManyInFlight) => {
+            format!(
+                "A worker follows {} requests at most: add --workers, or lower --timeout.",
+                show_count(MAX_IN_FLIGHT as u64)
+            )
+        }
+        _ => MORE_POWER.to_owned(),
+    };
+    let dropped = run.generator.drops.get("socket_buffer_full").copied().unwrap_or(0);
+    if let Some(shortfall) = shortfall(run, accounts).filter(|_| obstacle != Some(Obstacle::Backpressure)) {
+        Some(format!("The generator is the bottleneck: {shortfall} {cause}"))
+    } else if dropped > 0 && run.figures.counts.lost > 0 {
+        Some(format!(
+            "The generator is the bottleneck: it read too slowly, and its own sockets dropped {} replies, which count as lost. \
+             Add --workers, or raise net.core.rmem_max.",
+            show_count(dropped)
+        ))
+    } else if run.setup.window > Some(1) && run.figures.counts.received > 0 {
+        let starved = obstacle == Some(Obstacle::NoFreeId);
+        let busy = run.generator.busy.filter(|&busy| busy >= SATURATED || starved)?;
+        Some(format!(
+            "The generator is the bottleneck, at {} busy, so the server may be able to do more. {cause}",
+            show_share(busy)
+        ))
+    } else {
+        None
+    }
+}
+
+fn shortfall(run: &Run, accounts: &[Account]) -> Option<String> {
+    let asked = run
+        .setup
+        .rate_per_s
+        .filter(|_| run.ended <= Ending::Interrupted && run.figures.counts.attempts() > 0)?;
+    let share =
+        accounts.iter().map(|account| account.shortfall.max(0.0)).sum::<f64>() / accounts.len() as f64;
+    (share > RATE_TOLERANCE).then(|| {
+        format!(
+            "it attempted {} of the {} requests a second that were asked for.",
+            show_rate(asked * (1.0 - share)),
+            show_rate(asked)
+        )
+    })
+}
+
+pub fn notes(
+    run: &Run,
+    plan: &Plan,
+    accounts: &[Account],
+    report: &Report,
+    egress: Option<&Egress>,
+) -> Vec<String> {
+    let counts = run.figures.counts;
+    let mut notes = plan.config.common.notes(report, counts.received > 0);
+    let pushed_back = accounts.iter().any(|account| account.seen.obstacle == Some(Obstacle::Backpressure));
+    if let Some(shortfall) = shortfall(run, accounts).filter(|_| pushed_back) {
+        notes.push(format!(
+            "The server or the network held the client back by filling its buffers: {shortfall}"
+        ));
+    }
+    let lag_ns = accounts.iter().map(|account| account.seen.longest_lag_ns).max().unwrap_or(0);
+    if lag_ns >= NOTABLE_LAG_NS {
+        notes.push(format!(
+            "Requests left up to {} after they were due. The response times include that wait.",
+            show_duration(lag_ns as f64)
+        ));
+    }
+    if let Some((_, reply_size)) = plan.sizes.filter(|_| counts.refused > 0) {
+        notes.push(format!("The server refused to send replies longer than the requests. Start it with --max-reply {reply_size}."));
+    }
+    let closed: u64 = run.connections_closed.values().sum();
+    if closed > 0 && run.ended != Ending::Disconnected {
+        notes.push(format!(
+            "{} of {} connections ended early. If the server ran out of descriptors, raise its `ulimit -n`.",
+            show_count(closed),
+            show_count(plan.flows as u64)
+        ));
+    }
+    if run.abandoned > 0 {
+        notes.push(format!(
+            "{} requests were still in flight when the run was cut short, and are not counted.",
+            show_count(run.abandoned)
+        ));
+    }
+    if let Some(egress) = egress.filter(|_| !plan.is_tcp()) {
+        let name = egress.name().escape_debug();
+        if run.setup.gso && egress.keeps_trains_whole() {
+            notes.push(format!(
+                "GSO is on, and {name} passes a train of datagrams whole: these transactions are not packets."
+            ));
+        }
+        let unreported =
+            egress.qdisc_drops().saturating_sub(report.send_failures.total() + report.send_retries);
+        if unreported > 0 && counts.lost > 0 {
+            notes.push(format!(
+                "The qdisc of {name} dropped {} packets without telling their sender, so that many of the lost may never have left this host.",
+                show_count(unreported)
+            ));
+        }
+    }
+    notes
+}

@@ -1,0 +1,57 @@
+//! What lies between our sockets and the wire, as far as it affects the accounting.
+
+use std::net::SocketAddr;
+
+use shortwire_sys::ethtool::Device;
+use shortwire_sys::netlink::{Link, Netlink};
+
+/// These cut up a GSO train and report success if any piece fits, so their drops would look like network loss.
+const SEGMENTING_QDISCS: [&str; 4] = ["tbf", "cake", "netem", "taprio"];
+
+/// The interface that requests leave by.
+pub struct Egress {
+    netlink: Netlink,
+    link: Link,
+    drops_at_start: u32,
+}
+
+impl Egress {
+    /// `None` where the kernel won't say. The run then goes without these checks.
+    pub fn find(target: SocketAddr, interface: Option<&str>) -> Option<Self> {
+        let netlink = Netlink::open().ok()?;
+        let through = match (interface, target) {
+            (Some(name), _) => Some(netlink.link_named(name).ok()?.index),
+            (None, SocketAddr::V6(target)) => Some(target.scope_id()).filter(|&scope| scope != 0),
+            (None, SocketAddr::V4(_)) => None,
+        };
+        let link = netlink.link(netlink.route(target.ip().to_canonical(), through).ok()?.link_index).ok()?;
+        let mut egress = Self { netlink, link, drops_at_start: 0 };
+        egress.drops_at_start = egress.qdisc_drops() as u32;
+        Some(egress)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.link.name
+    }
+
+    /// Whether the device hands a GSO train to its peer in one piece, so that its datagrams never become packets.
+    pub fn keeps_trains_whole(&self) -> bool {
+        let offloads = || {
+            Device::open(self.name()).and_then(|device| device.feature("tx-udp-segmentation")).unwrap_or(true)
+        };
+        (self.link.is_loopback || matches!(self.link.kind.as_deref(), Some("veth" | "netkit" | "bridge")))
+            && offloads()
+    }
+
+    pub fn splits_trains_in_qdisc(&self) -> bool {
+        let qdiscs = self.netlink.qdiscs(self.link.index).unwrap_or_default();
+        qdiscs.iter().any(|qdisc| SEGMENTING_QDISCS.contains(&qdisc.kind.as_str()))
+    }
+
+    /// Packets of any sender that the qdisc has dropped since [`Self::find`].
+    pub fn qdisc_drops(&self) -> u64 {
+        let qdiscs = self.netlink.qdiscs(self.link.index).unwrap_or_default();
+        let root = qdiscs.iter().find(|qdisc| qdisc.is_root);
+        root.and_then(|qdisc| qdisc.drops.checked_sub(self.drops_at_start)).unwrap_or(0).into()
+    }
+}

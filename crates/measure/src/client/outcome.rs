@@ -1,0 +1,168 @@
+//! Turns the workers' accounts and the total tally into the run's document.
+
+use std::net::SocketAddr;
+use std::time::SystemTime;
+
+use shortwire_datapath::{Reasons, Report};
+use shortwire_model::DOCUMENT_VERSION;
+use shortwire_model::condition::{Condition, Metric, Reading};
+use shortwire_model::run::{Generator, Run, Setup};
+
+use super::egress::Egress;
+use super::plan::Plan;
+use super::worker::Account;
+use super::{Mode, diagnosis};
+use crate::common::{self, breakdown, nanos};
+use crate::distribution::Distribution;
+use crate::ledger::HORIZON_TIMEOUTS;
+use crate::tally::Tally;
+
+/// A finished run, with the samples behind its figures.
+pub struct Outcome {
+    pub run: Run,
+    tally: Tally,
+}
+
+fn merge_reports(plan: &Plan, accounts: &[Account]) -> Report {
+    let Some((first, others)) = accounts.split_first() else {
+        return Report { io: plan.options.io, ..Report::default() };
+    };
+    let mut all = first.report.clone();
+    for report in others.iter().map(|account| &account.report) {
+        all.receive_drops.merge(&report.receive_drops);
+        all.send_failures.merge(&report.send_failures);
+        all.icmp.merge(&report.icmp);
+        all.closed.merge(&report.closed);
+        all.send_retries += report.send_retries;
+        all.gso &= report.gso;
+    }
+    all
+}
+
+fn setup(plan: &Plan, report: &Report) -> Setup {
+    let config = &plan.config;
+    let (rate_per_s, pacing, interval_ns) = match config.mode {
+        Mode::Rate { per_s, pacing } => (Some(per_s), Some(pacing), None),
+        Mode::Ping { interval } => (None, None, Some(nanos(interval))),
+        Mode::Window(_) => (None, None, None),
+    };
+    Setup {
+        size_bytes: plan.sizes.map(|(size, _)| size),
+        reply_size_bytes: plan.sizes.map(|(_, reply_size)| reply_size),
+        flows: plan.flows,
+        workers: plan.cpus.len(),
+        window: plan.window,
+        rate_per_s,
+        pacing,
+        interval_ns,
+        timeout_ns: plan.timeout_ns,
+        horizon_ns: HORIZON_TIMEOUTS * plan.timeout_ns,
+        warmup_ns: nanos(config.warmup),
+        cpus: plan.cpus.iter().copied().collect(),
+        spin: config.common.spin,
+        busy_poll_ns: plan.options.busy_poll.map(nanos),
+        batch: plan.options.batch,
+        gso: report.gso,
+        gro: report.gro,
+        interface: plan.options.interface.clone(),
+        receive_buffer_bytes: report.receive_buffer_bytes,
+    }
+}
+
+impl Outcome {
+    /// `accounts` is empty if the run never started.
+    pub(super) fn new(
+        plan: &Plan,
+        target: SocketAddr,
+        started: SystemTime,
+        accounts: &[Account],
+        tally: Tally,
+        egress: Option<&Egress>,
+    ) -> Self {
+        let report = merge_reports(plan, accounts);
+        let sum = |part: fn(&Account) -> u64| accounts.iter().map(part).sum::<u64>();
+        let start = accounts.iter().map(|account| account.start).min().unwrap_or(0);
+        let span = |end: fn(&Account) -> u64| accounts.iter().map(end).max().unwrap_or(0) - start;
+        let figures =
+            tally.figures(&plan.shape, span(|account| account.end), span(|account| account.sending_end));
+        let counts = figures.counts;
+        let lost = accounts
+            .iter()
+            .map(|account| account.lost_by_direction)
+            .collect::<Option<Vec<_>>>()
+            .filter(|_| counts.sent > 0);
+        let (mut invalid, mut send_errors) = (Reasons::default(), Reasons::default());
+        for account in accounts {
+            invalid.merge(&account.seen.invalid);
+            send_errors.merge(&account.seen.send_errors);
+        }
+        let mut run = Run {
+            version: DOCUMENT_VERSION,
+            command: if matches!(plan.config.mode, Mode::Ping { .. }) { "ping" } else { "load" }.into(),
+            target: target.to_string(),
+            transport: plan.config.common.transport,
+            protocol: plan.config.common.protocol,
+            io: common::io_name(report.io),
+            started_at: common::timestamp(started),
+            ended: accounts.iter().map(|account| account.ended).max().unwrap_or_default(),
+            figures,
+            lost_outbound: lost.as_ref().map(|parts| parts.iter().map(|part| part.0).sum()),
+            lost_inbound: lost.as_ref().map(|parts| parts.iter().map(|part| part.1).sum()),
+            abandoned: sum(|account| account.abandoned),
+            send_errors_by_reason: breakdown(&send_errors),
+            invalid_by_reason: breakdown(&invalid),
+            icmp_errors: breakdown(&report.icmp),
+            connections_closed: breakdown(&report.closed),
+            cpu_ns_per_transaction: (counts.received > 0)
+                .then(|| sum(|account| account.cpu_ns) as f64 / counts.received as f64),
+            incoming_cpu: report.incoming_cpu,
+            generator: Generator {
+                is_bottleneck: false,
+                busy: accounts.iter().map(|account| account.busy).reduce(f64::max),
+                missed: plan.shape.has_response.then(|| sum(|account| account.missed)),
+                drops: breakdown(&report.receive_drops),
+            },
+            rtt_histogram: tally.rtt.with_all(Distribution::bins),
+            setup: setup(plan, &report),
+            host: common::this_host(),
+            ..Run::default()
+        };
+        run.error = diagnosis::error(&run, plan, accounts);
+        let limit = diagnosis::generator_limit(&run, accounts);
+        run.generator.is_bottleneck = limit.is_some();
+        run.notes =
+            limit.into_iter().chain(diagnosis::notes(&run, plan, accounts, &report, egress)).collect();
+        Self { run, tally }
+    }
+
+    /// A metric as a condition sees it. Round trips and response times then include the requests that got no useful
+    /// answer, as slower than any limit.
+    pub fn reading(&self, metric: &Metric) -> Reading {
+        let (run, unanswered) = (&self.run, self.run.figures.counts.failures());
+        let at = |times: &Distribution, percentile| {
+            let rank = shortwire_model::latency::Percentile::rank(percentile, times.count());
+            times.at_rank(rank).map_or(Reading::Missing, |ns| Reading::Value(ns as f64))
+        };
+        match (
+            metric.path().as_slice(),
+            metric.path().last().and_then(|field| field.parse().ok()),
+            run.generator.missed,
+        ) {
+            (["rtt_ns", field], ..) => self.tally.rtt.reading(field, unanswered),
+            (["response_ns", field], _, Some(missed)) => {
+                self.tally.response.reading(field, unanswered + missed)
+            }
+            (["server_time_ns", _], Some(percentile), _) => at(&self.tally.server_time, percentile),
+            (["receive_delay_ns", _], Some(percentile), _) => at(&self.tally.receive_delay, percentile),
+            _ => serde_json::to_value(run).map_or(Reading::Missing, |document| metric.read(&document)),
+        }
+    }
+
+    /// Judges `--fail-if` conditions, and records the verdicts in the document.
+    pub fn check(&mut self, conditions: &[Condition]) {
+        self.run.conditions = conditions
+            .iter()
+            .map(|condition| condition.check_as_failure(self.reading(&condition.metric)))
+            .collect();
+    }
+}

@@ -1,0 +1,349 @@
+//! One worker's run, phase by phase: warm up, measure, wait for what is in flight, then ask where the loss was.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use shortwire_datapath::seam::{Requester, Wait};
+use shortwire_datapath::{Report, Result};
+use shortwire_model::run::{Counts, Ending};
+use shortwire_sys::{clock, stop::Stop};
+
+use super::collector::Courier;
+use super::exchange::{Exchange, Observations, Obstacle};
+use super::plan::Plan;
+use super::schedule::{Next, Schedule};
+use crate::common::nanos;
+use crate::protocol::Protocol;
+
+const MS: u64 = 1_000_000;
+/// How long to go on when nothing has ever answered: with an error to show for it, and in silence.
+/// The second outlasts three lost pings at the default timeout.
+const PATIENCE_WITH_EVIDENCE_NS: u64 = 1500 * MS;
+const PATIENCE_NS: u64 = 3500 * MS;
+const CHECK_EVERY_NS: u64 = 250 * MS;
+/// The pause after an obstacle, or a failed send in a closed loop, unless a reply ends it sooner.
+const BACKOFF_NS: u64 = 100_000;
+/// The longest wait for replies after Ctrl-C.
+const INTERRUPTED_DRAIN_NS: u64 = 1000 * MS;
+/// How long to listen after the last reply, for its duplicate.
+const LINGER_NS: u64 = 10 * MS;
+/// An open loop may overrun by this much, or by 1% if that is less, to send what was due just before its end.
+const OVERRUN_NS: u64 = 10 * MS;
+const CENSUS_TRIES: usize = 3;
+const CENSUS_WAIT_NS: u64 = 250 * MS;
+
+/// What all workers of a run share.
+pub struct Shared<'a> {
+    pub plan: &'a Plan,
+    pub stop: &'a Stop,
+    /// Whether any worker has had an answer. Each writes it once at most.
+    pub answered: AtomicBool,
+}
+
+/// How one worker's run went. Its counts and times have gone to the collector.
+#[derive(Debug, Default)]
+pub struct Account {
+    pub ended: Ending,
+    /// When counting began, when sending ended, and the later of that and the last reply.
+    pub start: u64,
+    pub sending_end: u64,
+    pub end: u64,
+    pub cpu_ns: u64,
+    /// The share of the sending time that was spent working.
+    pub busy: f64,
+    pub missed: u64,
+    /// The share of an open loop's schedule that was not attempted in its time.
+    pub shortfall: f64,
+    pub abandoned: u64,
+    /// Lost on the way out, and on the way back.
+    pub lost_by_direction: Option<(u64, u64)>,
+    pub seen: Observations,
+    pub report: Report,
+}
+
+pub struct Worker<'a, D, P> {
+    shared: &'a Shared<'a>,
+    index: usize,
+    exchange: Exchange<D, P>,
+    courier: Courier,
+    /// The clock as it was after the last receive.
+    now: u64,
+    began: u64,
+    /// Time spent spinning with nothing to do.
+    idle_ns: u64,
+    next_check: u64,
+    /// The counts that have gone to the collector.
+    handed_over: Counts,
+    ended: Ending,
+}
+
+impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
+    pub fn new(shared: &'a Shared<'a>, index: usize, datapath: D, protocol: P, courier: Courier) -> Self {
+        let exchange = Exchange::new(datapath, protocol, shared.plan, index);
+        let (handed_over, ended) = (Counts::default(), Ending::Completed);
+        Self {
+            shared,
+            index,
+            exchange,
+            courier,
+            now: 0,
+            began: 0,
+            idle_ns: 0,
+            next_check: 0,
+            handed_over,
+            ended,
+        }
+    }
+
+    /// Runs from `began`, which is the same moment for all workers.
+    pub fn run(mut self, began: u64) -> Result<Account> {
+        let plan = self.shared.plan;
+        (self.began, self.now) = (began, clock::now_ns());
+        let mut schedule = self.warm_up()?;
+
+        let (start, cpu_at_start) = (self.now, clock::thread_cpu_ns());
+        self.exchange.books.ledger.start_counting();
+        self.exchange.books.counting = true;
+        self.idle_ns = 0;
+        self.now = clock::now_ns();
+        if schedule.pacer().is_some() {
+            schedule = self.fresh_schedule();
+        }
+        let first_slot = schedule.end_of_slot();
+        let deadline = plan.duration_ns.map_or(u64::MAX, |ns| self.now + ns);
+        let overrun =
+            plan.duration_ns.filter(|_| schedule.pacer().is_some()).map_or(0, |ns| OVERRUN_NS.min(ns / 100));
+        let quota = plan.config.count.map_or(u64::MAX, |count| plan.share(count, self.index));
+        self.courier.begin(self.now, deadline);
+        let attempts = self.send_until(&mut schedule, quota, deadline, overrun)?;
+
+        let stopped = clock::now_ns();
+        let idle_while_sending = self.idle_ns;
+        let working_ns = (clock::thread_cpu_ns() - cpu_at_start).saturating_sub(idle_while_sending);
+        let mut account = Account {
+            start,
+            busy: (working_ns as f64 / (stopped - start).max(1) as f64).min(1.0),
+            ..Account::default()
+        };
+        account.sending_end =
+            if attempts == quota { stopped.max(schedule.end_of_slot().min(deadline)) } else { stopped };
+        if let Some(pacer) = schedule.pacer() {
+            account.missed =
+                pacer.missed(if attempts == quota { 0 } else { stopped.min(deadline) }).min(quota - attempts);
+            account.shortfall =
+                1.0 - pacer.covered_ns(first_slot) as f64 / stopped.saturating_sub(first_slot).max(1) as f64;
+        }
+
+        self.drain()?;
+        account.cpu_ns =
+            (clock::thread_cpu_ns() - cpu_at_start).saturating_sub(self.idle_ns - idle_while_sending);
+        let last_received = self.exchange.books.seen.last_received_ns;
+        account.end = account.sending_end.max(last_received.unwrap_or(0));
+        if schedule.pacer().is_none() {
+            // A closed loop sends as replies come, so both rates cover the same time.
+            account.end =
+                account.end.max(if last_received.is_none() && attempts == quota { self.now } else { 0 });
+            account.sending_end = account.end;
+        }
+        account.abandoned = self.exchange.books.ledger.counted_in_flight();
+        if account.abandoned == 0 {
+            self.listen_for(LINGER_NS.min(plan.timeout_ns), |_| false)?;
+            account.lost_by_direction = self.locate_loss()?;
+        }
+
+        account.report = self.exchange.datapath.report();
+        self.exchange.settle_failures();
+        self.courier.finish(self.exchange.books.tally, account.end);
+        Ok(Account { ended: self.ended, seen: self.exchange.books.seen, ..account })
+    }
+
+    /// Workers of an open loop start one gap apart, so that together they send evenly.
+    fn fresh_schedule(&self) -> Schedule {
+        let offset = match self.shared.plan.config.mode {
+            super::Mode::Rate { per_s, .. } => (self.index as f64 * 1e9 / per_s) as u64,
+            _ => 0,
+        };
+        Schedule::new(self.shared.plan, self.index, self.now + offset)
+    }
+
+    /// Returns once the warm-up is over and the schedule lets the first counted request go.
+    fn warm_up(&mut self) -> Result<Schedule> {
+        let mut schedule = self.fresh_schedule();
+        let warmup_ns = nanos(self.shared.plan.config.warmup);
+        if warmup_ns > 0 {
+            self.send_until(&mut schedule, u64::MAX, self.began + warmup_ns, 0)?;
+        }
+        while schedule.pacer().is_none() && self.ended == Ending::Completed {
+            match schedule.next(self.exchange.books.ledger.in_flight()) {
+                Next::At(time) if time <= self.now => break,
+                Next::At(time) => self.poll(time, false)?,
+                // With a long timeout, a silent server would keep us here for all of it.
+                Next::AfterReply => self.poll(self.next_check, false)?,
+            };
+            self.check();
+        }
+        Ok(schedule)
+    }
+
+    /// Receives one batch, sleeping until `until` at most, and says whether there was one.
+    #[inline]
+    fn poll(&mut self, until: u64, just_sent: bool) -> Result<bool> {
+        let spins = self.shared.plan.config.common.spin;
+        let wait = if spins || until <= self.now {
+            Wait::No
+        } else {
+            let until = until.min(self.exchange.books.ledger.next_expiry().unwrap_or(u64::MAX));
+            Wait::For(until.saturating_sub(if just_sent { clock::now_ns() } else { self.now }))
+        };
+        let received = self.exchange.datapath.receive(wait)?;
+        let before = std::mem::replace(&mut self.now, clock::now_ns());
+        if spins && !received && !just_sent {
+            self.idle_ns += self.now - before;
+        }
+        self.exchange.settle_failures();
+        let books = &mut self.exchange.books;
+        books.ledger.expire(self.now, &mut books.tally.counts);
+        if received {
+            self.exchange.read(self.now);
+        }
+        Ok(received)
+    }
+
+    /// Sends up to `quota` requests whose slots start before `end`, for `overrun` past it at most.
+    /// Returns the number attempted.
+    fn send_until(&mut self, schedule: &mut Schedule, quota: u64, end: u64, overrun: u64) -> Result<u64> {
+        let is_open_loop = schedule.pacer().is_some();
+        let (mut attempts, mut not_before) = (0, 0);
+        while attempts < quota && self.ended == Ending::Completed {
+            if self.now >= end && (self.now >= end + overrun || schedule.end_of_slot() >= end) {
+                break;
+            }
+            let mut just_sent = false;
+            if self.now >= not_before {
+                let sent = self.exchange.send(schedule, self.now, quota - attempts, end);
+                attempts += sent.attempts;
+                just_sent = sent.attempts > 0;
+                let failed = self.exchange.settle_failures() && !is_open_loop;
+                if failed || sent.obstacle.is_some() {
+                    not_before = self.now + BACKOFF_NS;
+                    self.note(sent.obstacle);
+                }
+                if attempts == quota {
+                    break;
+                }
+            }
+            let next_send = match schedule.next(self.exchange.books.ledger.in_flight()) {
+                Next::At(time) if schedule.end_of_slot() < end => time.max(not_before),
+                _ => end,
+            };
+            let until = next_send.min(end).min(self.courier.next_cut()).min(self.next_check);
+            if self.poll(until, just_sent)? {
+                not_before = 0;
+                // Read faster than we send, or an open loop at full tilt would never clear a backlog of replies.
+                if is_open_loop && self.exchange.books.ledger.in_flight() > 0 {
+                    self.poll(0, true)?;
+                }
+            }
+            self.check();
+        }
+        Ok(attempts)
+    }
+
+    #[cold]
+    fn note(&mut self, obstacle: Option<Obstacle>) {
+        if obstacle == Some(Obstacle::Disconnected) {
+            self.ended = Ending::Disconnected;
+        }
+        self.exchange.books.seen.obstacle = obstacle.or(self.exchange.books.seen.obstacle);
+    }
+
+    /// The duties beside sending and receiving.
+    #[inline]
+    fn check(&mut self) {
+        if self.shared.stop.is_raised() {
+            self.ended = self.ended.max(Ending::Interrupted);
+        }
+        if self.now >= self.courier.next_cut() {
+            let counts = self.exchange.books.tally.counts;
+            if self.courier.cut(&mut self.exchange.books.tally, self.now) {
+                self.handed_over += counts;
+            }
+        }
+        if self.now >= self.next_check {
+            self.check_for_silence();
+        }
+    }
+
+    #[cold]
+    fn check_for_silence(&mut self) {
+        let seen = &self.exchange.books.seen;
+        if seen.answered || self.shared.answered.load(Ordering::Relaxed) {
+            self.shared.answered.store(true, Ordering::Relaxed);
+            self.next_check = u64::MAX;
+            return;
+        }
+        self.next_check = self.now + CHECK_EVERY_NS;
+        let has_evidence =
+            seen.stranger.is_some() || self.exchange.datapath.saw_icmp() || self.counts().send_errors > 0;
+        // Silence says nothing until a request has had its whole timeout.
+        let patience = if has_evidence {
+            PATIENCE_WITH_EVIDENCE_NS
+        } else {
+            PATIENCE_NS.max(self.shared.plan.timeout_ns)
+        };
+        if self.now - self.began >= patience && self.exchange.books.ledger.next_seq() > 0 {
+            self.ended = Ending::NoAnswer;
+        }
+    }
+
+    fn counts(&self) -> Counts {
+        let mut counts = self.handed_over;
+        counts += self.exchange.books.tally.counts;
+        counts
+    }
+
+    /// Waits until every request has been answered or has timed out, but only briefly in a run that was cut short.
+    fn drain(&mut self) -> Result<()> {
+        let mut deadline = u64::MAX;
+        while self.exchange.books.ledger.in_flight() > 0 && self.now <= deadline {
+            if self.shared.stop.is_raised() || self.ended != Ending::Completed {
+                deadline = deadline.min(clock::now_ns() + INTERRUPTED_DRAIN_NS);
+            }
+            self.poll(deadline.saturating_add(1).min(self.next_check), false)?;
+            if self.now >= self.next_check {
+                self.check_for_silence();
+            }
+        }
+        Ok(())
+    }
+
+    fn listen_for(&mut self, ns: u64, is_done: impl Fn(&Observations) -> bool) -> Result<()> {
+        let deadline = clock::now_ns() + ns;
+        while self.now < deadline && !is_done(&self.exchange.books.seen) {
+            self.poll(deadline, false)?;
+        }
+        Ok(())
+    }
+
+    /// Splits the requests that never had a reply into those that the server didn't see, and the rest.
+    fn locate_loss(&mut self) -> Result<Option<(u64, u64)>> {
+        let counts = self.counts();
+        if counts.lost == counts.late {
+            return Ok(Some((0, 0)));
+        }
+        if self.shared.plan.is_tcp() || self.exchange.books.seen.epoch.is_none() {
+            return Ok(None);
+        }
+        for _ in 0..CENSUS_TRIES {
+            if self.exchange.books.seen.census.is_none() && self.exchange.ask_for_census() {
+                self.listen_for(CENSUS_WAIT_NS, |seen| seen.census.is_some())?;
+            }
+        }
+        let counts = self.counts();
+        // A request that was doubled or damaged on the way out would spoil the server's count.
+        let seen =
+            self.exchange.books.seen.census.flatten().filter(|_| counts.duplicated + counts.invalid == 0);
+        Ok(seen.and_then(|seen| {
+            counts.sent.checked_sub(seen).zip(seen.checked_sub(counts.received + counts.late))
+        }))
+    }
+}

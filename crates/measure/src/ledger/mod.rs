@@ -1,0 +1,244 @@
+//! Decides the fate of each request from ids and times alone.
+//!
+//! A request is counted when its fate is decided, so `sent` equals `received + lost` at every moment.
+//! Memory follows what is in flight or lost, never the length of the run.
+
+mod overdue;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+use shortwire_model::run::Counts;
+
+use overdue::Overdue;
+
+/// A reply counts as late for this many timeouts after its request was sent.
+pub const HORIZON_TIMEOUTS: u64 = 5;
+/// Larger than any batch, and small enough to stay in the cache.
+const RING: usize = 4096;
+/// The most requests that a worker keeps track of at once: 128 MB, if they really are all in flight.
+pub const MAX_IN_FLIGHT: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum State {
+    InFlight,
+    Unsent,
+    /// Answered or lost.
+    #[default]
+    Decided,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Entry {
+    seq: u64,
+    sent_ns: u64,
+    due_ns: u64,
+    flow: u32,
+    state: State,
+}
+
+/// What a reply turned out to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// The first reply to a counted request, in time.
+    Received { rtt_ns: u64, response_ns: u64 },
+    /// Late, a duplicate, or part of the warm-up. There is nothing to time.
+    Noted,
+    /// It matches no request, for this reason. The caller counts it.
+    Unmatched(&'static str),
+}
+
+pub struct Ledger {
+    /// The latest requests, by sequence number.
+    ring: Box<[Entry; RING]>,
+    /// Requests that were still in flight when the ring came round to them, oldest first.
+    stragglers: VecDeque<Entry>,
+    overdue: Overdue,
+    /// The ring's first entry that may be in flight, its first without a send time, and its next free one.
+    oldest: u64,
+    undeparted: u64,
+    next: u64,
+    first_counted: u64,
+    in_flight: usize,
+    /// For each flow, the latest request that has had a reply.
+    latest_answered: Vec<u64>,
+    timeout_ns: u64,
+}
+
+impl Ledger {
+    pub fn new(flows: usize, timeout_ns: u64) -> Self {
+        Self {
+            ring: Box::new([Entry::default(); RING]),
+            stragglers: VecDeque::new(),
+            overdue: Overdue::default(),
+            oldest: 0,
+            undeparted: 0,
+            next: 0,
+            first_counted: u64::MAX,
+            in_flight: 0,
+            latest_answered: vec![0; flows],
+            timeout_ns,
+        }
+    }
+
+    /// Ends the warm-up. Requests from before it are still followed, but never counted.
+    pub fn start_counting(&mut self) {
+        self.first_counted = self.next;
+    }
+
+    #[inline]
+    pub fn next_seq(&self) -> u64 {
+        self.next
+    }
+
+    /// A request's place among the counted ones, or among those of the warm-up.
+    #[inline]
+    pub fn ordinal(&self, seq: u64) -> u64 {
+        seq.checked_sub(self.first_counted).unwrap_or(seq)
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    pub fn counted_in_flight(&self) -> u64 {
+        let all = self.stragglers.iter().chain(self.ring.iter().filter(|entry| entry.seq >= self.oldest));
+        all.filter(|entry| entry.state == State::InFlight && entry.seq >= self.first_counted).count() as u64
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.stragglers.len() >= MAX_IN_FLIGHT
+    }
+
+    /// Records the request numbered [`Self::next_seq`]. Follow each batch with [`Self::depart`].
+    #[inline]
+    pub fn issue(&mut self, flow: usize, due_ns: u64) {
+        let slot = &mut self.ring[self.next as usize % RING];
+        if self.next - self.oldest == RING as u64 {
+            if slot.state == State::InFlight {
+                self.stragglers.push_back(*slot);
+            }
+            self.oldest += 1;
+        }
+        *slot = Entry { seq: self.next, sent_ns: 0, due_ns, flow: flow as u32, state: State::InFlight };
+        self.next += 1;
+        self.in_flight += 1;
+    }
+
+    /// Sets the send time of every request issued since the last call.
+    #[inline]
+    pub fn depart(&mut self, now: u64) {
+        for seq in self.undeparted..self.next {
+            self.ring[seq as usize % RING].sent_ns = now;
+        }
+        self.undeparted = self.next;
+    }
+
+    #[inline]
+    fn entry(&mut self, seq: u64) -> Option<&mut Entry> {
+        if seq < self.next && self.next - seq <= RING as u64 {
+            return Some(&mut self.ring[seq as usize % RING]);
+        }
+        let position = self.stragglers.binary_search_by_key(&seq, |entry| entry.seq).ok()?;
+        self.stragglers.get_mut(position)
+    }
+
+    /// Whether a first reply to this request could still be recognised, so that its id must not be reused.
+    #[inline]
+    pub fn awaits(&mut self, seq: u64) -> bool {
+        self.entry(seq).is_some_and(|entry| entry.state == State::InFlight) || self.overdue.contains(seq)
+    }
+
+    /// Records that a request never left.
+    pub fn fail(&mut self, seq: u64, counts: &mut Counts) {
+        if let Some(entry) = self.entry(seq).filter(|entry| entry.state == State::InFlight) {
+            entry.state = State::Unsent;
+            self.in_flight -= 1;
+            counts.send_errors += u64::from(seq >= self.first_counted);
+        }
+    }
+
+    /// Gives up on the requests whose timeout has passed. Call it before [`Self::reply`], with the same time.
+    #[inline]
+    pub fn expire(&mut self, now: u64, counts: &mut Counts) {
+        loop {
+            let straggling = !self.stragglers.is_empty();
+            let entry = match self.stragglers.front_mut() {
+                Some(entry) => entry,
+                None if self.oldest < self.next => &mut self.ring[self.oldest as usize % RING],
+                None => break,
+            };
+            if entry.state == State::InFlight {
+                if now <= entry.sent_ns + self.timeout_ns {
+                    break;
+                }
+                entry.state = State::Decided;
+                self.in_flight -= 1;
+                self.overdue.insert(entry.seq, entry.sent_ns + HORIZON_TIMEOUTS * self.timeout_ns);
+                let counted = u64::from(entry.seq >= self.first_counted);
+                counts.sent += counted;
+                counts.lost += counted;
+            }
+            if straggling {
+                self.stragglers.pop_front();
+            } else {
+                self.oldest += 1;
+            }
+        }
+        self.overdue.forget(now);
+    }
+
+    /// No request times out before this moment.
+    #[inline]
+    pub fn next_expiry(&self) -> Option<u64> {
+        let in_ring = (self.oldest..self.next).map(|seq| &self.ring[seq as usize % RING]);
+        let mut all =
+            self.stragglers.front().into_iter().chain(in_ring.filter(|entry| entry.state == State::InFlight));
+        all.next().map(|entry| entry.sent_ns + self.timeout_ns + 1)
+    }
+
+    /// Matches a reply that came in on `flow` at `now`.
+    #[inline]
+    pub fn reply(&mut self, seq: u64, flow: usize, now: u64, counts: &mut Counts) -> Fate {
+        if seq >= self.next {
+            return Fate::Unmatched("unknown_id");
+        }
+        let counted = seq >= self.first_counted;
+        let (sent_ns, due_ns) = match self.entry(seq) {
+            Some(entry) if entry.flow as usize != flow || entry.state == State::Unsent => {
+                return Fate::Unmatched("unknown_id");
+            }
+            Some(entry) if entry.state == State::InFlight => {
+                entry.state = State::Decided;
+                (entry.sent_ns, entry.due_ns)
+            }
+            _ => return self.reply_after_decision(seq, counted, counts),
+        };
+        self.in_flight -= 1;
+        let latest = &mut self.latest_answered[flow];
+        let reordered = seq < *latest;
+        *latest = seq.max(*latest);
+        if !counted {
+            return Fate::Noted;
+        }
+        counts.sent += 1;
+        counts.received += 1;
+        counts.reordered += u64::from(reordered);
+        Fate::Received { rtt_ns: now - sent_ns, response_ns: now - due_ns }
+    }
+
+    #[cold]
+    fn reply_after_decision(&mut self, seq: u64, counted: bool, counts: &mut Counts) -> Fate {
+        if self.overdue.remove(seq) {
+            counts.late += u64::from(counted);
+        } else if counted && self.overdue.is_forgotten(seq) {
+            return Fate::Unmatched("past_horizon");
+        } else {
+            counts.duplicated += u64::from(counted);
+        }
+        Fate::Noted
+    }
+}

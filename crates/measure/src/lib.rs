@@ -1,0 +1,23 @@
+//! Internal to shortwire: `serve`, `ping` and `load`.
+
+#![forbid(unsafe_code)]
+
+pub mod client;
+mod common;
+mod distribution;
+mod ids;
+pub mod interval_log;
+mod ledger;
+mod pacer;
+mod protocol;
+pub mod serve;
+mod tally;
+
+pub use common::{Common, Family, resolve};
+pub use protocol::dns::Queries;
+pub use shortwire_datapath::{Context, Error, ErrorKind, Result};
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() }
+}

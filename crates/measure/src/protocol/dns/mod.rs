@@ -1,0 +1,167 @@
+//! DNS queries (RFC 1035), over UDP or TCP.
+
+mod queries;
+mod types;
+
+use std::sync::Arc;
+
+use shortwire_datapath::stream::{Frame, Framing};
+
+pub use queries::Queries;
+
+use super::{Answer, IdSpace, Protocol, Reply, Request, USE_ECHO};
+
+const HEADER: usize = 12;
+const IS_RESPONSE: u8 = 0x80;
+const OPCODE: u8 = 0x78;
+const IS_TRUNCATED: u8 = 0x02;
+const RECURSION_DESIRED: u8 = 0x01;
+
+/// The response codes in order, then one kind for any truncated answer.
+pub const ANSWER_KINDS: [&str; 17] = [
+    "NOERROR",
+    "FORMERR",
+    "SERVFAIL",
+    "NXDOMAIN",
+    "NOTIMP",
+    "REFUSED",
+    "YXDOMAIN",
+    "YXRRSET",
+    "NXRRSET",
+    "NOTAUTH",
+    "NOTZONE",
+    "DSOTYPENI",
+    "RCODE12",
+    "RCODE13",
+    "RCODE14",
+    "RCODE15",
+    "TRUNCATED",
+];
+const NOERROR: usize = 0;
+const NXDOMAIN: usize = 3;
+const TRUNCATED: usize = 16;
+
+pub struct Client {
+    queries: Arc<Queries>,
+    /// Over TCP each message follows its length in two bytes.
+    prefix: usize,
+}
+
+impl Client {
+    pub fn new(queries: Arc<Queries>, over_tcp: bool) -> Self {
+        Self { queries, prefix: if over_tcp { 2 } else { 0 } }
+    }
+
+    #[inline]
+    fn split<'a>(&self, message: &'a [u8]) -> Option<(&'a [u8; HEADER], &'a [u8])> {
+        message.get(self.prefix..)?.split_first_chunk()
+    }
+}
+
+impl Protocol for Client {
+    fn id_space(&self) -> IdSpace {
+        IdSpace::Bits(16)
+    }
+
+    fn framing(&self) -> Framing {
+        Framing::Header(|bytes| {
+            bytes
+                .first_chunk()
+                .map_or(Frame::Unknown, |len| Frame::Length(2 + usize::from(u16::from_be_bytes(*len))))
+        })
+    }
+
+    #[inline]
+    fn request_len(&self, ordinal: u64) -> usize {
+        self.prefix + HEADER + self.queries.question(ordinal).len()
+    }
+
+    #[inline]
+    fn write(&self, request: Request, out: &mut [u8]) {
+        let (prefix, message) = out.split_at_mut(self.prefix);
+        prefix.copy_from_slice(&(message.len() as u16).to_be_bytes()[..self.prefix]);
+        let [high, low] = (request.id as u16).to_be_bytes();
+        message[..HEADER].copy_from_slice(&[high, low, RECURSION_DESIRED, 0, 0, 1, 0, 0, 0, 0, 0, 0]);
+        message[HEADER..].copy_from_slice(self.queries.question(request.ordinal));
+    }
+
+    #[inline]
+    fn read(&self, message: &[u8]) -> Reply {
+        match self.split(message) {
+            None => Reply::Invalid("truncated"),
+            Some(([_, _, flags, ..], _)) if flags & IS_RESPONSE == 0 => Reply::Invalid("not_a_reply"),
+            Some(([_, _, flags, ..], _)) if flags & OPCODE != 0 => Reply::Invalid("malformed"),
+            Some((&[high, low, flags, code, ..], _)) => {
+                let kind = if flags & IS_TRUNCATED != 0 { TRUNCATED } else { usize::from(code & 0x0f) };
+                let id = u16::from_be_bytes([high, low]).into();
+                Reply::Answer(Answer {
+                    id,
+                    kind,
+                    refused: !matches!(kind, NOERROR | NXDOMAIN),
+                    ..Answer::default()
+                })
+            }
+        }
+    }
+
+    #[inline]
+    fn fits(&self, message: &[u8], ordinal: u64) -> bool {
+        let Some((header, body)) = self.split(message) else { return false };
+        if header[4..6] == [0, 0] {
+            // Servers may leave the question out of a refusal.
+            return matches!(self.read(message), Reply::Answer(Answer { refused: true, .. }));
+        }
+        let asked = self.queries.question(ordinal);
+        let name_len = asked.len() - 4;
+        body.get(..asked.len()).is_some_and(|echoed| {
+            echoed == asked
+                || (echoed[..name_len].eq_ignore_ascii_case(&asked[..name_len])
+                    && echoed[name_len..] == asked[name_len..])
+        })
+    }
+
+    fn answer_kinds(&self) -> &'static [&'static str] {
+        &ANSWER_KINDS
+    }
+
+    fn explain(&self, message: &[u8]) -> Option<String> {
+        (self.split(message)?.0[2..6] == [RECURSION_DESIRED, 0, 0, 1]).then(|| USE_ECHO.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn exchange(change: impl Fn(&mut Vec<u8>)) -> (Reply, bool) {
+        let client = Client::new(Arc::new(Queries::parse(&b"a.test A\nb.test A"[..]).unwrap()), false);
+        let mut message = vec![0; client.request_len(1)];
+        client.write(Request { id: 0x1234, ordinal: 1, counted: true }, &mut message);
+        assert_eq!(message, b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x01b\x04test\0\0\x01\0\x01");
+        message[2] |= IS_RESPONSE;
+        change(&mut message);
+        (client.read(&message), client.fits(&message, 1))
+    }
+
+    fn answer(kind: &str, refused: bool) -> Reply {
+        let kind = ANSWER_KINDS.iter().position(|name| *name == kind).unwrap();
+        Reply::Answer(Answer { id: 0x1234, kind, refused, ..Answer::default() })
+    }
+
+    #[test]
+    fn only_noerror_and_nxdomain_in_full_are_useful() {
+        assert_eq!(exchange(|_| {}), (answer("NOERROR", false), true));
+        assert_eq!(exchange(|reply| reply[3] = 3), (answer("NXDOMAIN", false), true));
+        assert_eq!(exchange(|reply| reply[3] = 2), (answer("SERVFAIL", true), true));
+        assert_eq!(exchange(|reply| reply[2] |= IS_TRUNCATED), (answer("TRUNCATED", true), true));
+    }
+
+    #[test]
+    fn the_question_must_be_ours_in_any_letter_case() {
+        assert!(exchange(|reply| reply[13] = b'B').1);
+        assert!(!exchange(|reply| reply[13] = b'a').1);
+        assert!(!exchange(|reply| reply.truncate(15)).1);
+        assert!(!exchange(|reply| reply[5] = 0).1);
+        assert!(exchange(|reply| (reply[3], reply[5]) = (5, 0)).1);
+    }
+}

@@ -1,0 +1,246 @@
+//! Query files in dnsperf's format: a name and a type on each line.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Cursor};
+use std::path::Path;
+
+use shortwire_datapath::{Error, Result};
+
+use super::types;
+
+/// Far more than a name of 255 escaped bytes and a comment need.
+const MAX_LINE: u64 = 16_384;
+const MAX_FILE: u64 = 2 << 30;
+const MAX_LABEL: usize = 63;
+const MAX_NAME: usize = 255;
+const CLASS_IN: u16 = 1;
+
+/// The questions of a file, in wire format and end to end.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Queries {
+    bytes: Vec<u8>,
+    /// Where each question starts, and where the last one ends.
+    bounds: Vec<u32>,
+}
+
+impl Queries {
+    pub fn load(path: &Path) -> Result<Self> {
+        let parsed = File::open(path)
+            .map_err(|cause| cause.to_string())
+            .and_then(|file| Self::parse(BufReader::new(file)));
+        parsed.map_err(|cause| Error::invalid(format!("cannot read the queries in {path:?}: {cause}.")))
+    }
+
+    pub(super) fn parse(reader: impl BufRead) -> std::result::Result<Self, String> {
+        let mut reader = as_utf8(reader.take(MAX_FILE + 1))?;
+        let mut queries = Self { bytes: Vec::new(), bounds: vec![0] };
+        let (mut line, mut size) = (Vec::new(), 0);
+        for number in 1.. {
+            line.clear();
+            let len = read_line(&mut reader, &mut line).map_err(|cause| cause.to_string())? as u64;
+            size += len;
+            match len {
+                0 => break,
+                MAX_LINE.. => {
+                    return Err(format!(
+                        "line {number} is longer than {MAX_LINE} bytes, so this is no query file"
+                    ));
+                }
+                _ if size > MAX_FILE => return Err("the file is larger than 2 GiB".into()),
+                _ => queries.add(&line).map_err(|cause| format!("line {number}: {cause}"))?,
+            }
+        }
+        if queries.bytes.is_empty() {
+            return Err("it holds no queries. Write one on each line, as in `www.example.com A`".into());
+        }
+        Ok(queries)
+    }
+
+    fn add(&mut self, line: &[u8]) -> std::result::Result<(), String> {
+        let line = match line.is_ascii() {
+            true => line,
+            // Joined files have byte order marks in the middle, and pasted text has no-break spaces.
+            false => &String::from_utf8_lossy(line).replace(['\u{feff}', '\u{a0}'], " ").into_bytes(),
+        };
+        let fields = line.split(u8::is_ascii_whitespace).filter(|field| !field.is_empty());
+        let mut fields = fields.take_while(|field| !matches!(field[0], b';' | b'#'));
+        let Some(name) = fields.next() else { return Ok(()) };
+        let mut fields = fields.filter(|field| !field.eq_ignore_ascii_case(b"IN"));
+        let Some(kind) = fields.next() else {
+            return Err(format!(
+                "{} has no type. Write a name, a space and a type, as in `www.example.com A`",
+                quote(name)
+            ));
+        };
+        let commented = kind.iter().position(|byte| matches!(byte, b';' | b'#'));
+        let kind = &kind[..commented.unwrap_or(kind.len())];
+        let code = types::code(kind).ok_or_else(|| {
+            format!("{} is not a record type. Write one such as A, AAAA, MX or TYPE65", quote(kind))
+        })?;
+        if let Some(extra) = fields.next().filter(|_| commented.is_none()) {
+            return Err(format!("{} follows the type. Remove it, or start a comment with ;", quote(extra)));
+        }
+        encode_name(name, &mut self.bytes).map_err(|cause| format!("the name {} {cause}", quote(name)))?;
+        self.bytes.extend(code.to_be_bytes().into_iter().chain(CLASS_IN.to_be_bytes()));
+        self.bounds.push(self.bytes.len().try_into().map_err(|_| "the queries take more than 4 GiB")?);
+        Ok(())
+    }
+
+    /// The question for the `ordinal`th request: the file in order, repeated.
+    #[inline]
+    pub(super) fn question(&self, ordinal: u64) -> &[u8] {
+        let index = (ordinal % (self.bounds.len() as u64 - 1)) as usize;
+        &self.bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize]
+    }
+}
+
+/// Windows PowerShell and Notepad's "Unicode" write UTF-16, which starts with a byte order mark.
+fn as_utf8<'a>(mut reader: impl BufRead + 'a) -> std::result::Result<Box<dyn BufRead + 'a>, String> {
+    let unit: fn([u8; 2]) -> u16 = match reader.fill_buf().map_err(|cause| cause.to_string())? {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return Ok(Box::new(reader)),
+    };
+    let mut bytes = Vec::new();
+    reader.read_to_end(&mut bytes).map_err(|cause| cause.to_string())?;
+    if bytes.len() as u64 > MAX_FILE {
+        return Err("the file is larger than 2 GiB".into());
+    }
+    let characters = char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit));
+    Ok(Box::new(Cursor::new(
+        characters.map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)).collect::<String>(),
+    )))
+}
+
+/// Reads up to and including an LF, a CRLF or a lone CR, but gives up past [`MAX_LINE`].
+fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> std::io::Result<usize> {
+    while (line.len() as u64) < MAX_LINE {
+        let buffer = reader.fill_buf()?;
+        let end = buffer.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+        let taken = end.map_or(buffer.len(), |end| end + 1);
+        line.extend_from_slice(&buffer[..taken]);
+        reader.consume(taken);
+        if line.ends_with(b"\r") && reader.fill_buf()?.starts_with(b"\n") {
+            reader.consume(1);
+        }
+        if end.is_some() || taken == 0 {
+            break;
+        }
+    }
+    Ok(line.len())
+}
+
+/// Shows text from the file, shortened and with its control characters escaped.
+fn quote(text: &[u8]) -> String {
+    format!("{:?}", String::from_utf8_lossy(text).chars().take(70).collect::<String>())
+}
+
+/// Appends a name in wire format. It takes the `\.` and `\DDD` escapes of RFC 1035, section 5.1.
+fn encode_name(text: &[u8], out: &mut Vec<u8>) -> std::result::Result<(), &'static str> {
+    let start = out.len();
+    let mut label_at = start;
+    out.push(0);
+    let mut rest = if text == b"." { &[] } else { text };
+    while !rest.is_empty() {
+        let (byte, used) = match *rest {
+            [b'.', ..] if out[label_at] == 0 => return Err("has an empty label"),
+            [b'.', ..] => {
+                (label_at, rest) = (out.len(), &rest[1..]);
+                out.push(0);
+                continue;
+            }
+            [b'\\', b'0'..=b'9', ..] => {
+                let value = rest.get(1..4).and_then(|digits| str::from_utf8(digits).ok()?.parse().ok());
+                (value.ok_or("has a bad escape: write \\ and three digits, up to 255")?, 4)
+            }
+            [b'\\', escaped @ ..0x80, ..] => (escaped, 2),
+            [b'"', ..] => return Err("is in quotes: remove them"),
+            [byte @ b'!'..=b'~', ..] if byte != b'\\' => (byte, 1),
+            _ => {
+                return Err(
+                    "has a character that DNS can't carry as typed: use its xn-- form, or a \\DDD escape",
+                );
+            }
+        };
+        if usize::from(out[label_at]) == MAX_LABEL {
+            return Err("has a label of more than 63 bytes");
+        }
+        out[label_at] += 1;
+        out.push(byte);
+        rest = &rest[used..];
+    }
+    if out[label_at] != 0 {
+        out.push(0);
+    }
+    if out.len() - start > MAX_NAME { Err("is longer than 255 bytes") } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn parse(text: impl AsRef<[u8]>) -> std::result::Result<Queries, String> {
+        Queries::parse(BufReader::with_capacity(7, text.as_ref()))
+    }
+
+    #[test]
+    fn files_as_people_save_them_read_like_a_clean_one() {
+        let clean = parse("a.test A\nb.test MX\n").unwrap();
+        assert_eq!(clean.question(3), b"\x01b\x04test\0\0\x0f\0\x01");
+        let utf16: Vec<u8> =
+            "\u{feff}a.test A\r\nb.test MX".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for text in [
+            "\u{feff}a.test A\r\nb.test MX\r\n".as_bytes(),
+            b"; caf\xe9\n\n  a.test.\ta  # first\n# b\nb.test mx; second one",
+            b"a.test IN A\rb.test type15\r",
+            "a.test\u{a0}A\n\u{feff}b.test MX".as_bytes(),
+            &utf16,
+        ] {
+            assert_eq!(parse(text).as_ref(), Ok(&clean), "{:?}", String::from_utf8_lossy(text));
+        }
+    }
+
+    #[test]
+    fn escapes_are_decimal_and_the_root_is_a_dot() {
+        assert_eq!(parse("a\\.b\\065.c A").unwrap().question(0), b"\x04a.bA\x01c\0\0\x01\0\x01");
+        assert_eq!(parse(". NS").unwrap().question(0), b"\0\0\x02\0\x01");
+    }
+
+    #[test]
+    fn a_bad_line_is_named_by_its_number() {
+        let long_name = format!("{} A", vec!["a".repeat(63); 4].join("."));
+        for (line, cause) in [
+            ("b.test", "has no type"),
+            ("b.test AAA", "\"AAA\" is not a record type"),
+            ("b.test A 7", "\"7\" follows the type"),
+            ("b..test A", "empty label"),
+            ("b\\256.test A", "bad escape"),
+            ("bücher.test A", "xn--"),
+            ("b\u{1b}[2J A", "\\u{1b}"),
+            (&format!("{} A", "b".repeat(64)), "more than 63"),
+            (&long_name, "longer than 255"),
+        ] {
+            let error = parse(format!("a.test A\r\n\r\n{line}\r\n")).unwrap_err();
+            assert!(error.starts_with("line 3: ") && error.contains(cause), "{error}");
+        }
+        assert!(parse("; nothing\n").unwrap_err().contains("no queries"));
+        assert!(Queries::parse(BufReader::new(std::io::repeat(0))).unwrap_err().contains("line 1 is longer"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn whatever_parses_is_a_well_formed_question(name in "[a-c.\\\\0-9;# \r\n]{0,20}", junk in any::<Vec<u8>>()) {
+            for queries in [parse(format!("{name} A")), parse(junk)].into_iter().flatten() {
+                let mut rest = queries.question(0);
+                while rest[0] != 0 {
+                    rest = &rest[1 + usize::from(rest[0])..];
+                }
+                prop_assert_eq!(rest.len(), 5);
+            }
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Conditions on a document's figures, such as `rtt.p99>200us`.
+
+use std::str::FromStr;
+
+use serde_json::Value;
+
+use crate::ParseError;
+use crate::latency::Percentile;
+use crate::run::{Checked, Run};
+use crate::units::{parse_duration, parse_number, show_duration, show_rate, show_share};
+
+/// The endings of field names that a metric may leave out.
+const UNIT_SUFFIXES: [&str; 5] = ["", "_ns", "_per_s", "_bytes", "_ns_per_transaction"];
+const SHARES: [&str; 3] = ["loss", "failure", "busy"];
+
+/// The full path of a numeric field of a run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Metric(Vec<String>);
+
+/// What a metric turned out to be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reading {
+    Value(f64),
+    /// It falls on a request that got no useful answer, which is slower than any limit.
+    Unanswered,
+    Missing,
+}
+
+impl Metric {
+    pub fn path(&self) -> Vec<&str> {
+        self.0.iter().map(String::as_str).collect()
+    }
+
+    fn is_duration(&self) -> bool {
+        self.0.iter().any(|field| field.contains("_ns"))
+    }
+
+    fn is_share(&self) -> bool {
+        self.0.last().is_some_and(|field| SHARES.contains(&field.as_str()))
+    }
+
+    /// Looks the metric up in a run's JSON. A kind of answer that never came counts as 0.
+    pub fn read(&self, document: &Value) -> Reading {
+        let field = self.0.iter().try_fold(document, |value, name| value.get(name));
+        match field.and_then(Value::as_f64) {
+            Some(value) => Reading::Value(value),
+            None if self.0[0] == "answers" && document["answers"].is_object() => Reading::Value(0.0),
+            None => Reading::Missing,
+        }
+    }
+
+    fn show(&self, value: f64) -> String {
+        match () {
+            () if self.is_duration() => show_duration(value),
+            () if self.is_share() => show_share(value),
+            () if value.fract() == 0.0 => crate::units::show_count(value as u64),
+            () => show_rate(value),
+        }
+    }
+
+    /// Reads a limit in this metric's unit. A bare number is in the field's own unit.
+    fn parse_limit(&self, text: &str) -> Result<f64, ParseError> {
+        let text = text.trim();
+        match text.strip_suffix('%') {
+            // Dividing by 100 would make 0.7% differ from 7 in 1,000.
+            Some(percent) if self.is_share() => parse_number(&format!("{percent}e-2")),
+            Some(_) => Err(ParseError(format!("{} is not a share, so it takes no %", self.0.join(".")))),
+            None if self.is_duration() && text.parse::<f64>().is_err() => {
+                Ok(parse_duration(text)?.as_nanos() as f64)
+            }
+            None => parse_number(text.trim_end_matches("/s")),
+        }
+    }
+}
+
+fn may_be_number(value: &Value) -> bool {
+    value.is_number() || value.is_null()
+}
+
+impl FromStr for Metric {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let specimen =
+            serde_json::to_value(Run::specimen()).map_err(|error| ParseError(error.to_string()))?;
+        let text = text.trim().to_lowercase();
+        let (mut node, mut rest, mut path) = (&specimen, text.as_str(), Vec::<String>::new());
+        while let Some(fields) = node.as_object() {
+            let open_ended = match path.last().map(String::as_str) {
+                Some("answers") if !rest.is_empty() => Some(rest.to_uppercase()),
+                Some(_) if fields.contains_key("p50") && rest.starts_with('p') => {
+                    Some(rest.parse::<Percentile>()?.field())
+                }
+                _ => None,
+            };
+            if let Some(field) = open_ended {
+                path.push(field);
+                return Ok(Self(path));
+            }
+            let (name, later) = rest.split_once('.').unwrap_or((rest, ""));
+            let found =
+                UNIT_SUFFIXES.iter().find_map(|suffix| fields.get_key_value(&format!("{name}{suffix}")));
+            let Some((field, value)) = found else { break };
+            path.push(field.clone());
+            (node, rest) = (value, later);
+        }
+        if rest.is_empty() && may_be_number(node) {
+            return Ok(Self(path));
+        }
+        let fields = node.as_object().filter(|_| !path.is_empty()).into_iter().flatten();
+        let siblings: Vec<String> = fields
+            .filter(|(_, value)| may_be_number(value))
+            .map(|(name, _)| format!("{}.{name}", path.join(".")))
+            .collect();
+        let hint = if siblings.is_empty() {
+            "rtt.p99, response.p99, loss, failure, transactions, counts.lost".into()
+        } else {
+            siblings.join(", ")
+        };
+        Err(ParseError(format!("{text:?} is not a number in the result. Try {hint}")))
+    }
+}
+
+type Comparison = fn(&f64, &f64) -> bool;
+
+/// Longer ones first, so that `>=` is not read as `>`.
+const OPERATORS: [(&str, Comparison); 7] = [
+    (">=", f64::ge),
+    ("<=", f64::le),
+    ("==", f64::eq),
+    ("!=", f64::ne),
+    (">", f64::gt),
+    ("<", f64::lt),
+    ("=", f64::eq),
+];
+
+#[derive(Clone, Debug)]
+pub struct Condition {
+    text: String,
+    pub metric: Metric,
+    compare: Comparison,
+    limit: f64,
+}
+
+impl FromStr for Condition {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let split =
+            OPERATORS.iter().find_map(|(operator, compare)| Some((text.split_once(operator)?, *compare)));
+        let Some(((metric, limit), compare)) = split else {
+            return Err(ParseError(
+                "write a condition such as 'rtt.p99>200us', in quotes so that the shell leaves > alone"
+                    .into(),
+            ));
+        };
+        let metric: Metric = metric.parse()?;
+        let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+        Ok(Self { text, limit: metric.parse_limit(limit)?, metric, compare })
+    }
+}
+
+impl Condition {
+    /// Judges it as a `--fail-if`, for which a missing figure is never good news.
+    pub fn check_as_failure(&self, reading: Reading) -> Checked {
+        let name = self.metric.0.join(".");
+        let (holds, value, explanation) = match reading {
+            Reading::Value(value) => (
+                (self.compare)(&value, &self.limit),
+                Some(value),
+                format!("{name} is {}", self.metric.show(value)),
+            ),
+            Reading::Unanswered => (
+                (self.compare)(&f64::INFINITY, &self.limit),
+                None,
+                format!("{name} falls on a request with no useful answer, which is slower than any limit"),
+            ),
+            Reading::Missing => (true, None, format!("{name} could not be measured in this run")),
+        };
+        Checked { condition: self.text.clone(), holds, value, explanation }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn holds(text: &str, reading: Reading) -> bool {
+        text.parse::<Condition>().unwrap().check_as_failure(reading).holds
+    }
+
+    #[test]
+    fn metrics_may_leave_out_their_unit() {
+        for (text, path) in [
+            ("rtt.p99", "rtt_ns.p99"),
+            ("RTT_ns.P99.9", "rtt_ns.p99_9"),
+            ("response.p99_99", "response_ns.p99_99"),
+            ("transactions", "transactions_per_s"),
+            ("counts.lost", "counts.lost"),
+            ("answers.nxdomain", "answers.NXDOMAIN"),
+            ("cpu", "cpu_ns_per_transaction"),
+            ("server.dropped", "server.dropped"),
+        ] {
+            assert_eq!(text.parse::<Metric>().unwrap().path().join("."), path);
+        }
+        for bad in ["", "rtt", "rtt.p999", "rt.p99", "io", "counts.lots", "loss.x", "answers", "notes"] {
+            assert!(bad.parse::<Metric>().is_err(), "{bad}");
+        }
+        assert!("rtt.avg".parse::<Metric>().unwrap_err().0.contains("rtt_ns.mean"));
+    }
+
+    #[test]
+    fn limits_are_read_in_the_metrics_unit() {
+        assert!(holds("rtt.p99 > 200us", Reading::Value(200_001.0)));
+        assert!(!holds("rtt.p99>200us", Reading::Value(200_000.0)));
+        assert!(holds("rtt.p99>=200000", Reading::Value(200_000.0)));
+        assert!(!holds("loss>0.7%", Reading::Value(7.0 / 1000.0)));
+        assert!(holds("loss>=0.7%", Reading::Value(7.0 / 1000.0)));
+        assert!(holds("transactions<1.5M", Reading::Value(1e6)));
+        for bad in ["loss>1ms", "rtt.p99>1%", "rtt.p99", "rtt.p99>", "loss>nan", "loss>>1"] {
+            assert!(bad.parse::<Condition>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn no_answer_is_slow_and_null_is_bad_news() {
+        assert!(holds("rtt.p99>1h", Reading::Unanswered));
+        assert!(!holds("rtt.p99<1h", Reading::Unanswered));
+        assert!(holds("transactions<1", Reading::Missing) && holds("loss>1%", Reading::Missing));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_condition_that_parses_has_a_real_limit(text in "(rtt|loss|answers|counts|\\PC{0,3})[.a-z0-9_]{0,6}[<>=!]{0,3}[-0-9.a-z%]{0,6}") {
+            prop_assert!(text.parse::<Condition>().map_or(true, |condition| condition.limit.is_finite()));
+        }
+    }
+}

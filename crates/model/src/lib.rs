@@ -1,0 +1,75 @@
+//! Internal to shortwire: plain data. Documents, units and conditions, and no I/O.
+
+#![forbid(unsafe_code)]
+
+pub mod condition;
+pub mod endpoint;
+pub mod latency;
+pub mod names;
+pub mod run;
+pub mod serve;
+pub mod units;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Text that could not be understood. The message gives the right form.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseError(pub String);
+
+/// Counts by name. A name that never occurred is left out.
+pub type Breakdown = BTreeMap<String, u64>;
+
+/// Where a document was made.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    pub shortwire: String,
+    pub kernel: String,
+    pub clock: String,
+    pub clock_source: Option<String>,
+}
+
+/// What every command produces. Text, JSON and CSV are views of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Document {
+    Run(Box<run::Run>),
+    Interval(Box<run::Interval>),
+    Serve(Box<serve::Serve>),
+    Demo(Demo),
+}
+
+/// The version of every kind of document. Adding a field doesn't change it.
+pub const DOCUMENT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Demo {
+    pub version: u32,
+    pub lab: run::LabKind,
+    pub rounds: usize,
+    pub contests: Vec<Contest>,
+    pub notes: Vec<String>,
+}
+
+/// Two ways to do one job, run in alternating rounds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Contest {
+    pub name: String,
+    pub metric: String,
+    pub baseline: Contestant,
+    pub challenger: Contestant,
+    /// The median over the rounds of challenger / baseline.
+    pub ratio: f64,
+    pub ratio_range: [f64; 2],
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Contestant {
+    pub name: String,
+    /// The command that repeats it.
+    pub command: String,
+    /// The median over the rounds, in the metric's unit.
+    pub value: f64,
+}

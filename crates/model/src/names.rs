@@ -1,0 +1,62 @@
+//! Choices that have the same name on the command line and in documents.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ParseError;
+
+macro_rules! named {
+    ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum $name {
+            $($(#[$attribute])* #[serde(rename = $text)] $variant),+
+        }
+
+        impl $name {
+            pub const NAMES: &[&str] = &[$($text),+];
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.pad(match self { $(Self::$variant => $text),+ })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = ParseError;
+
+            fn from_str(text: &str) -> Result<Self, ParseError> {
+                match text.trim().to_lowercase().replace('_', "-").as_str() {
+                    $($text => Ok(Self::$variant),)+
+                    _ => Err(ParseError(format!("choose one of {}", Self::NAMES.join(", ")))),
+                }
+            }
+        }
+    };
+}
+
+named!(Protocol { #[default] Native = "native", Echo = "echo", Sockperf = "sockperf", Dns = "dns" });
+named!(Transport { #[default] Udp = "udp", Tcp = "tcp" });
+named!(Io { #[default] Auto = "auto", Socket = "socket", Mmsg = "mmsg" });
+named!(Steer { Shared = "shared", #[default] Hash = "hash", Cpu = "cpu" });
+named!(
+    /// How the requests of an open loop are spaced.
+    Pacing { #[default] Even = "even", Poisson = "poisson" }
+);
+named!(
+    /// The state of an optimisation.
+    Switch { #[default] Auto = "auto", On = "on", Off = "off" }
+);
+
+impl Protocol {
+    pub fn default_port(self) -> u16 {
+        match self {
+            Self::Native | Self::Echo => 4321,
+            Self::Sockperf => 11111,
+            Self::Dns => 53,
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! The documents of `ping` and `load`. docs/formats.md defines each field.
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+use crate::latency::{Bin, Latency};
+use crate::names::{Io, Pacing, Protocol, Transport};
+use crate::serve::Serve;
+use crate::{Breakdown, Host};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub sent: u64,
+    pub received: u64,
+    pub lost: u64,
+    pub late: u64,
+    pub duplicated: u64,
+    pub reordered: u64,
+    pub invalid: u64,
+    pub send_errors: u64,
+    pub refused: u64,
+}
+
+impl Counts {
+    pub fn named(&self) -> [(&'static str, u64); 9] {
+        [
+            ("sent", self.sent),
+            ("received", self.received),
+            ("lost", self.lost),
+            ("late", self.late),
+            ("duplicated", self.duplicated),
+            ("reordered", self.reordered),
+            ("invalid", self.invalid),
+            ("send_errors", self.send_errors),
+            ("refused", self.refused),
+        ]
+    }
+
+    pub fn attempts(&self) -> u64 {
+        self.sent + self.send_errors
+    }
+
+    /// Attempts that got no useful answer.
+    pub fn failures(&self) -> u64 {
+        self.lost + self.send_errors + self.refused
+    }
+
+    pub fn loss(&self) -> Option<f64> {
+        (self.sent > 0).then(|| self.lost as f64 / self.sent as f64)
+    }
+
+    pub fn failure(&self) -> Option<f64> {
+        (self.attempts() > 0).then(|| self.failures() as f64 / self.attempts() as f64)
+    }
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.sent += other.sent;
+        self.received += other.received;
+        self.lost += other.lost;
+        self.late += other.late;
+        self.duplicated += other.duplicated;
+        self.reordered += other.reordered;
+        self.invalid += other.invalid;
+        self.send_errors += other.send_errors;
+        self.refused += other.refused;
+    }
+}
+
+/// What a whole run and each of its intervals have in common.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Figures {
+    pub duration_ns: u64,
+    pub counts: Counts,
+    pub loss: Option<f64>,
+    pub failure: Option<f64>,
+    pub offered_per_s: Option<f64>,
+    pub transactions_per_s: Option<f64>,
+    pub rtt_ns: Option<Latency>,
+    pub response_ns: Option<Latency>,
+    pub server_time_ns: Option<Latency>,
+    pub receive_delay_ns: Option<Latency>,
+    pub answers: Option<Breakdown>,
+}
+
+impl Figures {
+    /// Each distribution of times, by its field's name without the unit.
+    pub fn latencies(&self) -> [(&'static str, Option<&Latency>); 4] {
+        [
+            ("rtt", self.rtt_ns.as_ref()),
+            ("response", self.response_ns.as_ref()),
+            ("server_time", self.server_time_ns.as_ref()),
+            ("receive_delay", self.receive_delay_ns.as_ref()),
+        ]
+    }
+}
+
+/// About a second of a run. A request belongs to the interval in which its fate was decided.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Interval {
+    pub version: u32,
+    /// From the end of the warm-up.
+    pub start_ns: u64,
+    #[serde(flatten)]
+    pub figures: Figures,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    #[default]
+    Completed,
+    Interrupted,
+    /// Every TCP connection of a worker was closed.
+    Disconnected,
+    /// Nothing had ever answered.
+    NoAnswer,
+}
+
+/// What really ran.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    pub size_bytes: Option<usize>,
+    pub reply_size_bytes: Option<usize>,
+    pub flows: usize,
+    pub workers: usize,
+    pub window: Option<usize>,
+    pub rate_per_s: Option<f64>,
+    pub pacing: Option<Pacing>,
+    pub interval_ns: Option<u64>,
+    pub timeout_ns: u64,
+    pub horizon_ns: u64,
+    pub warmup_ns: u64,
+    pub cpus: Option<Vec<usize>>,
+    pub spin: bool,
+    pub busy_poll_ns: Option<u64>,
+    pub batch: usize,
+    pub gso: bool,
+    pub gro: bool,
+    pub interface: Option<String>,
+    pub receive_buffer_bytes: Option<usize>,
+}
+
+/// How the client itself fared.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Generator {
+    pub is_bottleneck: bool,
+    /// The share of its time that the busiest worker spent working.
+    pub busy: Option<f64>,
+    /// With a rate: requests that were due but never attempted.
+    pub missed: Option<u64>,
+    /// Replies that reached this host and were dropped before the client read them.
+    pub drops: Breakdown,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LabKind {
+    #[default]
+    Namespaces,
+    Loopback,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Lab {
+    pub network: LabKind,
+    /// From the counters of the client's interface, warm-up included.
+    pub packets_sent: Option<u64>,
+    pub packets_received: Option<u64>,
+}
+
+/// The outcome of one `--fail-if`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checked {
+    pub condition: String,
+    pub holds: bool,
+    /// `None` where the metric is missing, or falls on a request with no useful answer.
+    pub value: Option<f64>,
+    pub explanation: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub version: u32,
+    pub command: String,
+    pub target: String,
+    pub transport: Transport,
+    pub protocol: Protocol,
+    pub io: Io,
+    pub started_at: String,
+    pub ended: Ending,
+    #[serde(flatten)]
+    pub figures: Figures,
+    pub lost_outbound: Option<u64>,
+    pub lost_inbound: Option<u64>,
+    /// In flight when an interrupted run ended, before their timeout. They are in no other count.
+    pub abandoned: u64,
+    pub send_errors_by_reason: Breakdown,
+    pub invalid_by_reason: Breakdown,
+    pub icmp_errors: Breakdown,
+    pub connections_closed: Breakdown,
+    pub cpu_ns_per_transaction: Option<f64>,
+    pub incoming_cpu: Option<usize>,
+    pub generator: Generator,
+    pub rtt_histogram: Vec<Bin>,
+    pub setup: Setup,
+    pub host: Host,
+    pub lab: Option<Lab>,
+    /// The server's own report, where we started it.
+    pub server: Option<Serve>,
+    pub conditions: Vec<Checked>,
+    /// Why the run failed, if it did.
+    pub error: Option<String>,
+    /// What a reader should know before trusting the figures.
+    pub notes: Vec<String>,
+}
+
+impl Run {
+    /// A run with every optional part present, against which a metric's name can be checked before running.
+    pub fn specimen() -> Self {
+        let latency = || Some(Latency::default());
+        let figures = Figures {
+            rtt_ns: latency(),
+            response_ns: latency(),
+            server_time_ns: latency(),
+            receive_delay_ns: latency(),
+            answers: Some(Breakdown::new()),
+            ..Figures::default()
+        };
+        Self { figures, lab: Some(Lab::default()), server: Some(Serve::default()), ..Self::default() }
+    }
+}

@@ -1,0 +1,61 @@
+//! The document of `serve`. docs/formats.md defines each field.
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::{Io, Protocol, Steer, Transport};
+use crate::{Breakdown, Host};
+
+/// The counts of one worker, or of all.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Served {
+    /// `None` for echo over TCP, which has no message boundaries.
+    pub requests: Option<u64>,
+    pub replies: Option<u64>,
+    pub request_bytes: u64,
+    pub dropped: u64,
+    pub drops: Breakdown,
+    pub connections: Option<u64>,
+    pub connections_closed: Option<Breakdown>,
+    pub icmp_errors: Breakdown,
+    pub cpu_ns: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Worker {
+    pub cpu: Option<usize>,
+    #[serde(flatten)]
+    pub served: Served,
+}
+
+/// What really ran.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    pub steer: Steer,
+    pub spin: bool,
+    pub busy_poll_ns: Option<u64>,
+    pub work_ns: u64,
+    pub batch: usize,
+    pub gso: bool,
+    pub gro: bool,
+    pub ip_id_shortcut: bool,
+    pub max_reply_bytes: Option<usize>,
+    pub interface: Option<String>,
+    pub receive_buffer_bytes: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Serve {
+    pub version: u32,
+    pub listen: String,
+    pub transport: Transport,
+    pub protocol: Protocol,
+    pub io: Io,
+    pub started_at: String,
+    pub duration_ns: u64,
+    #[serde(flatten)]
+    pub total: Served,
+    pub workers: Vec<Worker>,
+    pub setup: Setup,
+    pub host: Host,
+    pub notes: Vec<String>,
+}

@@ -1,0 +1,6 @@
+//! Internal to shortwire: documents as text and CSV.
+
+#![forbid(unsafe_code)]
+
+pub mod csv;
+pub mod text;

@@ -1,0 +1,104 @@
+//! Documents as text for a terminal.
+
+mod demo;
+mod run;
+mod serve;
+
+use shortwire_model::units::{show_count, show_cpus};
+use shortwire_model::{Breakdown, Document};
+
+pub use run::{interval_header, interval_line};
+
+pub fn document(document: &Document) -> String {
+    let lines = match document {
+        Document::Run(run) => run::lines(run),
+        Document::Interval(interval) => vec![interval_line(interval, false)],
+        Document::Serve(serve) => serve::lines(serve),
+        Document::Demo(demo) => demo::lines(demo),
+    };
+    lines.iter().map(|line| printable(line.trim_end()) + "\n").collect()
+}
+
+/// Escapes control characters, so that text from a user or a host can't steer the terminal.
+pub fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+/// `1 flow`, `2 flows`.
+pub fn quantity(count: usize, noun: &str) -> String {
+    format!("{} {noun}{}", show_count(count as u64), if count == 1 { "" } else { "s" })
+}
+
+/// `1 worker on CPU 0`, `4 workers, unpinned`.
+pub fn workers(count: usize, cpus: Option<&[usize]>) -> String {
+    match cpus {
+        Some(cpus) => format!(
+            "{} on CPU{} {}",
+            quantity(count, "worker"),
+            if cpus.len() == 1 { "" } else { "s" },
+            show_cpus(cpus)
+        ),
+        None => format!("{}, unpinned", quantity(count, "worker")),
+    }
+}
+
+/// The datapath and the options that were on.
+fn datapath(io: impl ToString, spin: bool, busy_poll_ns: Option<u64>, extras: &[(bool, &str)]) -> String {
+    let mut parts = vec![io.to_string(), if spin { "spinning" } else { "blocking" }.into()];
+    parts.extend(
+        busy_poll_ns.map(|ns| format!("busy-poll {}", shortwire_model::units::show_duration(ns as f64))),
+    );
+    parts.extend(extras.iter().filter(|(on, _)| *on).map(|(_, name)| name.to_string()));
+    parts.join(", ")
+}
+
+/// `3 queue drop, 1 firewall`, largest first.
+fn breakdown(counts: &Breakdown) -> String {
+    let mut counts: Vec<_> = counts.iter().collect();
+    counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    counts
+        .iter()
+        .map(|(name, count)| format!("{} {}", show_count(**count), name.replace('_', " ")))
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+/// A line of a two-column summary.
+fn fact(label: &str, text: impl AsRef<str>) -> String {
+    format!("{label:<12}{}", text.as_ref())
+}
+
+/// Lays out rows in columns. The first is flush left and the others flush right.
+fn table(rows: &[Vec<String>]) -> Vec<String> {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+    };
+    let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let lay_out = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).enumerate();
+        cells
+            .map(
+                |(column, (cell, &width))| {
+                    if column == 0 { format!("{cell:<width$}") } else { format!("  {cell:>width$}") }
+                },
+            )
+            .collect()
+    };
+    rows.iter().map(lay_out).collect()
+}
+
+/// A bar whose `share` of `width` cells is filled. Anything above zero shows.
+fn bar(share: f64, width: usize) -> String {
+    let eighths = (share * width as f64 * 8.0).ceil() as usize;
+    "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn control_characters_are_shown_and_not_obeyed() {
+        assert_eq!(super::printable("a\u{1b}[2J\rµ"), "a\\u{1b}[2J\\rµ");
+    }
+}

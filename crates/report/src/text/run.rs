@@ -1,0 +1,208 @@
+//! The lines of `ping` and `load`.
+
+use shortwire_model::latency::{Bin, Latency};
+use shortwire_model::run::{Interval, LabKind, Run};
+use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
+
+use super::{bar, breakdown, datapath, fact, quantity, table, workers};
+
+const ABSENT: &str = "-";
+const MAX_BARS: usize = 10;
+
+fn duration(ns: u64) -> String {
+    show_duration(ns as f64)
+}
+
+fn interval_columns(time: &str, rate: &str, lost: &str, times: [&str; 6]) -> String {
+    format!("{time:>6} {rate:>10} {lost:>6}") + &times.map(|time| format!(" {time:>8}")).concat()
+}
+
+/// With `has_response`, the 99th percentile of the response time takes the deviation's column.
+pub fn interval_header(has_response: bool) -> String {
+    let times = if has_response {
+        ["RTT min", "mean", "p50", "p99", "max", "resp p99"]
+    } else {
+        ["RTT min", "mean", "stddev", "p50", "p99", "max"]
+    };
+    interval_columns("time", "trans/s", "lost", times)
+}
+
+pub fn interval_line(interval: &Interval, has_response: bool) -> String {
+    let figures = &interval.figures;
+    let times = match (&figures.rtt_ns, figures.response_ns.as_ref().filter(|_| has_response)) {
+        (Some(rtt), Some(response)) => {
+            [rtt.min, rtt.mean, rtt.p50, rtt.p99, rtt.max, response.p99].map(duration)
+        }
+        (Some(rtt), None) => [rtt.min, rtt.mean, rtt.stddev, rtt.p50, rtt.p99, rtt.max].map(duration),
+        (None, _) => [ABSENT; 6].map(String::from),
+    };
+    let mut line = interval_columns(
+        &format!("{:.1}s", (interval.start_ns + figures.duration_ns) as f64 / 1e9),
+        &figures.transactions_per_s.map_or(ABSENT.into(), show_rate),
+        &show_count(figures.counts.lost),
+        times.each_ref().map(String::as_str),
+    );
+    for (count, name) in [
+        (figures.counts.send_errors, "unsent"),
+        (figures.counts.refused, "refused"),
+        (figures.counts.invalid, "invalid"),
+    ] {
+        if count > 0 {
+            line += &format!("  {} {name}", show_count(count));
+        }
+    }
+    line
+}
+
+fn setup(run: &Run) -> Vec<String> {
+    let setup = &run.setup;
+    let size = match (setup.size_bytes, setup.reply_size_bytes) {
+        (Some(size), Some(reply)) if size != reply => format!(", {size} bytes out and {reply} back"),
+        (Some(size), _) => format!(", {}", quantity(size, "byte")),
+        _ => String::new(),
+    };
+    let place = match run.lab.as_ref().map(|lab| lab.network) {
+        Some(LabKind::Namespaces) => " (lab, over veth)",
+        Some(LabKind::Loopback) => " (lab, over loopback)",
+        None => "",
+    };
+    let pace = match (setup.rate_per_s.zip(setup.pacing), setup.interval_ns) {
+        (Some((rate, pacing)), _) => format!("{} requests/s, {pacing}", show_rate(rate)),
+        (None, Some(interval @ 1..)) => format!("one every {}", duration(interval)),
+        _ => format!("{} in flight", show_count(setup.window.unwrap_or(1) as u64)),
+    };
+    let client = datapath(run.io, setup.spin, setup.busy_poll_ns, &[(setup.gso, "GSO"), (setup.gro, "GRO")]);
+    let mut lines = vec![
+        fact(
+            "Target",
+            format!(
+                "{}{place}, {} over {}{size}",
+                run.target,
+                run.protocol,
+                run.transport.to_string().to_uppercase()
+            ),
+        ),
+        fact("Traffic", format!("{pace}, {}", quantity(setup.flows, "flow"))),
+        fact("Client", format!("{client}; {}", workers(setup.workers, setup.cpus.as_deref()))),
+    ];
+    lines.extend(run.server.as_ref().map(|server| fact("Server", super::serve::engine(server))));
+    lines
+}
+
+fn counts(run: &Run) -> Vec<String> {
+    let (figures, counts) = (&run.figures, run.figures.counts);
+    let loss = figures.loss.map(|loss| format!(" ({})", show_share(loss))).unwrap_or_default();
+    let [sent, received, lost] = [counts.sent, counts.received, counts.lost].map(show_count);
+    let mut lines = vec![fact("Requests", format!("{sent} sent, {received} received, {lost} lost{loss}"))];
+    let mut list = |label: &str, parts: &[(u64, &str)]| {
+        let parts: Vec<_> = parts
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, name)| format!("{} {name}", show_count(*count)))
+            .collect();
+        lines.extend((!parts.is_empty()).then(|| fact(label, parts.join(", "))));
+    };
+    let (outbound, inbound) = (run.lost_outbound.unwrap_or(0), run.lost_inbound.unwrap_or(0));
+    list(
+        "Lost",
+        &[(outbound, "on the way out"), (inbound, "on the way back"), (counts.late, "answered late")],
+    );
+    list(
+        "Replies",
+        &[(counts.duplicated, "duplicated"), (counts.reordered, "reordered"), (counts.refused, "refused")],
+    );
+    list("Missed", &[(run.generator.missed.unwrap_or(0), "were due but never attempted")]);
+    let breakdowns = [
+        ("Not sent", Some(&run.send_errors_by_reason)),
+        ("Invalid", Some(&run.invalid_by_reason)),
+        ("ICMP", Some(&run.icmp_errors)),
+        ("Dropped", Some(&run.generator.drops)),
+        ("Server drop", run.server.as_ref().map(|server| &server.total.drops)),
+        ("Answers", figures.answers.as_ref()),
+    ];
+    for (label, counts) in breakdowns {
+        lines.extend(counts.filter(|counts| !counts.is_empty()).map(|counts| fact(label, breakdown(counts))));
+    }
+    if let Some((rate, offered)) = figures.transactions_per_s.zip(figures.offered_per_s) {
+        let offered = if show_rate(offered) == show_rate(rate) {
+            String::new()
+        } else {
+            format!(" ({}/s offered)", show_rate(offered))
+        };
+        lines.push(fact(
+            "Rate",
+            format!("{} transactions/s over {}{offered}", show_rate(rate), duration(figures.duration_ns)),
+        ));
+    }
+    if let Some(cpu_ns) = run.cpu_ns_per_transaction {
+        let arrival =
+            run.incoming_cpu.map(|cpu| format!("; replies arrived on CPU {cpu}")).unwrap_or_default();
+        lines.push(fact("Client CPU", format!("{} per transaction{arrival}", show_duration(cpu_ns))));
+    }
+    lines
+}
+
+fn times(run: &Run, rtt: &Latency) -> Vec<String> {
+    let header = rtt.fields().into_iter().map(|(field, _)| field.replace('_', "."));
+    let mut rows = vec![std::iter::once(String::new()).chain(header).collect::<Vec<_>>()];
+    for (label, (_, latency)) in
+        ["Round trip", "From due", "In server", "Rx to app"].into_iter().zip(run.figures.latencies())
+    {
+        let cells = latency.map(|latency| latency.fields().into_iter().map(|(_, ns)| duration(ns)));
+        rows.extend(cells.map(|cells| std::iter::once(label.to_owned()).chain(cells).collect()));
+    }
+    let counts = run.figures.counts;
+    let others = match counts.lost + counts.send_errors {
+        0 => String::new(),
+        missing => format!(", not the {} without a reply", show_count(missing)),
+    };
+    let mut lines = table(&rows);
+    lines.push(format!(
+        "Full round trips (not halved) of the {}{others}.",
+        quantity(counts.received as usize, "answered request")
+    ));
+    lines
+}
+
+/// Joins the bins at both ends, which hold the outliers, until there are few enough.
+fn fewer_bins(bins: &[Bin]) -> Vec<Bin> {
+    let mut bins = bins.to_vec();
+    while bins.len() > MAX_BARS {
+        let last = bins.len() - 2;
+        let at =
+            if bins[0].count + bins[1].count < bins[last].count + bins[last + 1].count { 0 } else { last };
+        let next = bins.remove(at + 1);
+        bins[at] = Bin { from_ns: bins[at].from_ns, to_ns: next.to_ns, count: bins[at].count + next.count };
+    }
+    bins
+}
+
+fn histogram(run: &Run) -> Vec<String> {
+    let bins = fewer_bins(&run.rtt_histogram);
+    let tallest = bins.iter().map(|bin| bin.count).max().unwrap_or(1) as f64;
+    let row = |bin: &Bin| {
+        let share = bin.count as f64 / run.figures.counts.received as f64;
+        vec![
+            format!("{:>8} - {:>7}", duration(bin.from_ns), duration(bin.to_ns)),
+            show_count(bin.count),
+            show_share(share),
+        ]
+    };
+    let lines = table(&bins.iter().map(row).collect::<Vec<_>>());
+    lines
+        .into_iter()
+        .zip(&bins)
+        .map(|(line, bin)| format!("{line}  {}", bar(bin.count as f64 / tallest, 32)))
+        .collect()
+}
+
+pub fn lines(run: &Run) -> Vec<String> {
+    let mut lines = [setup(run), counts(run)].concat();
+    if let Some(rtt) = &run.figures.rtt_ns {
+        lines.push(String::new());
+        lines.extend(times(run, rtt));
+        lines.push(String::new());
+        lines.extend(histogram(run));
+    }
+    lines
+}

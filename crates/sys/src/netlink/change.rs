@@ -1,0 +1,68 @@
+//! Requests that build a network.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::RouteNetlinkMessage::{NewAddress, NewLink, NewNeighbour, SetLink};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::link::{
+    InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
+};
+use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourState};
+
+use super::Netlink;
+use super::query::{family, neighbour_message};
+
+impl Netlink {
+    /// Creates a veth pair from the name and MAC address of each end, with `queues` queues in each direction.
+    pub fn add_veth(&self, ends: [(&str, [u8; 6]); 2], queues: u32) -> io::Result<()> {
+        let [mut first, second] = ends.map(|(name, mac)| {
+            let mut end = LinkMessage::default();
+            end.attributes = vec![
+                LinkAttribute::IfName(name.to_owned()),
+                LinkAttribute::Address(mac.to_vec()),
+                LinkAttribute::NumRxQueues(queues),
+                LinkAttribute::NumTxQueues(queues),
+            ];
+            end
+        });
+        let peer = LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(second)));
+        first.attributes.push(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Veth), peer]));
+        self.request(NewLink(first), NLM_F_CREATE | NLM_F_EXCL).map(drop)
+    }
+
+    /// Moves a link into the network namespace of the process `pid`.
+    pub fn move_link(&self, index: u32, pid: u32) -> io::Result<()> {
+        let mut link = LinkMessage::default();
+        link.header.index = index;
+        link.attributes.push(LinkAttribute::NetNsPid(pid));
+        self.request(SetLink(link), 0).map(drop)
+    }
+
+    pub fn set_up(&self, index: u32) -> io::Result<()> {
+        let mut link = LinkMessage::default();
+        link.header.index = index;
+        link.header.flags = LinkFlags::Up;
+        link.header.change_mask = LinkFlags::Up;
+        self.request(SetLink(link), 0).map(drop)
+    }
+
+    /// Adds an address that can be used at once, with no duplicate detection.
+    pub fn add_address(&self, index: u32, ip: IpAddr, prefix_len: u8) -> io::Result<()> {
+        let mut address = AddressMessage::default();
+        address.header.family = family(ip);
+        address.header.index = index;
+        address.header.prefix_len = prefix_len;
+        address.header.flags = AddressHeaderFlags::Nodad;
+        address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
+        self.request(NewAddress(address), NLM_F_CREATE | NLM_F_EXCL).map(drop)
+    }
+
+    pub fn add_permanent_neighbour(&self, index: u32, ip: IpAddr, mac: [u8; 6]) -> io::Result<()> {
+        let mut neighbour = neighbour_message(index, ip);
+        neighbour.header.state = NeighbourState::Permanent;
+        neighbour.attributes.push(NeighbourAttribute::LinkLocalAddress(mac.to_vec()));
+        self.request(NewNeighbour(neighbour), NLM_F_CREATE | NLM_F_REPLACE).map(drop)
+    }
+}

@@ -1,0 +1,55 @@
+//! Links, addresses, routes and qdiscs, over blocking rtnetlink.
+
+mod change;
+mod query;
+
+use std::io;
+
+use netlink_packet_core::{NLM_F_ACK, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage};
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+
+pub use query::{Link, Qdisc, Route};
+
+/// A connection to the network namespace that the calling thread was in when it was opened.
+pub struct Netlink(Socket);
+
+impl Netlink {
+    pub fn open() -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        socket.connect(&SocketAddr::new(0, 0))?;
+        Ok(Self(socket))
+    }
+
+    /// Sends one request, and returns the body of each answer.
+    fn request(&self, message: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<Vec<u8>>> {
+        let mut message = NetlinkMessage::from(message);
+        message.header.flags = NLM_F_REQUEST | NLM_F_ACK | flags;
+        message.finalize();
+        let mut bytes = vec![0; message.buffer_len()];
+        message.serialize(&mut bytes);
+        self.0.send(&bytes, 0)?;
+
+        let mut bodies = Vec::new();
+        loop {
+            let mut datagram = Vec::with_capacity(65_536);
+            match self.0.recv(&mut datagram, 0) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                other => other?,
+            };
+            let mut rest = &datagram[..];
+            while !rest.is_empty() {
+                let answer = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
+                if matches!(answer.message_type(), NLMSG_DONE | NLMSG_ERROR) {
+                    return match answer.payload().first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
+                        0 => Ok(bodies),
+                        code => Err(io::Error::from_raw_os_error(-code)),
+                    };
+                }
+                bodies.push(answer.payload().to_vec());
+                rest = rest.get((answer.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Waiting for descriptors: `ppoll` and `epoll`. A signal counts as an early return, not as an error.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::{io, ptr};
+
+use crate::check;
+
+pub const READABLE: u32 = libc::EPOLLIN as u32;
+pub const WRITABLE: u32 = libc::EPOLLOUT as u32;
+/// Of several epoll sets that watch one descriptor, wake only one.
+pub const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
+pub const ONCE: u32 = libc::EPOLLONESHOT as u32;
+
+fn count_or_interrupted(returned: libc::c_int) -> io::Result<usize> {
+    match check(returned) {
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(0),
+        other => other.map(|count| count as usize),
+    }
+}
+
+pub(crate) fn timespec(ns: u64) -> libc::timespec {
+    libc::timespec { tv_sec: (ns / 1_000_000_000) as _, tv_nsec: (ns % 1_000_000_000) as _ }
+}
+
+/// Sleeps until one of `fds` is readable or has an error, or `timeout_ns` has passed. Says which are ready.
+pub fn wait_readable<const N: usize>(
+    fds: [Option<BorrowedFd<'_>>; N],
+    timeout_ns: Option<u64>,
+) -> io::Result<[bool; N]> {
+    let mut polled = fds.map(|fd| libc::pollfd {
+        fd: fd.map_or(-1, |fd| fd.as_raw_fd()),
+        events: libc::POLLIN,
+        revents: 0,
+    });
+    let timeout = timeout_ns.map(timespec);
+    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: `polled` holds N entries, and `timeout` is null or points at a live timespec.
+    count_or_interrupted(unsafe { libc::ppoll(polled.as_mut_ptr(), N as _, timeout, ptr::null()) })?;
+    Ok(polled.map(|entry| entry.revents != 0))
+}
+
+/// An epoll set, with room for the events of one wait.
+pub struct Epoll {
+    fd: OwnedFd,
+    events: Box<[libc::epoll_event]>,
+    next: usize,
+    ready: usize,
+}
+
+impl Epoll {
+    pub fn new(events_per_wait: usize) -> io::Result<Self> {
+        // SAFETY: the call takes no pointers, and the descriptor that it returns is ours alone.
+        let fd = unsafe { OwnedFd::from_raw_fd(check(libc::epoll_create1(libc::EPOLL_CLOEXEC))?) };
+        let events = vec![libc::epoll_event { events: 0, u64: 0 }; events_per_wait].into();
+        Ok(Self { fd, events, next: 0, ready: 0 })
+    }
+
+    fn control(&self, operation: libc::c_int, fd: BorrowedFd<'_>, key: u64, events: u32) -> io::Result<()> {
+        let mut event = libc::epoll_event { events, u64: key };
+        // SAFETY: `event` outlives the call.
+        check(unsafe { libc::epoll_ctl(self.fd.as_raw_fd(), operation, fd.as_raw_fd(), &mut event) })
+            .map(drop)
+    }
+
+    pub fn add(&self, fd: BorrowedFd<'_>, key: u64, events: u32) -> io::Result<()> {
+        self.control(libc::EPOLL_CTL_ADD, fd, key, events)
+    }
+
+    pub fn change(&self, fd: BorrowedFd<'_>, key: u64, events: u32) -> io::Result<()> {
+        self.control(libc::EPOLL_CTL_MOD, fd, key, events)
+    }
+
+    pub fn remove(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        self.control(libc::EPOLL_CTL_DEL, fd, 0, 0)
+    }
+
+    /// Makes waits poll the device for up to `micros` before they sleep. Needs Linux 6.9.
+    pub fn set_busy_poll(&self, micros: u32) -> io::Result<()> {
+        // struct epoll_params and EPIOCSPARAMS, from include/uapi/linux/eventpoll.h.
+        #[repr(C)]
+        struct Params {
+            micros: u32,
+            budget: u16,
+            prefer: u8,
+            pad: u8,
+        }
+        const EPIOCSPARAMS: u32 = 0x4008_8a01;
+        let params = Params { micros, budget: 0, prefer: 0, pad: 0 };
+        // SAFETY: this request reads one `Params`, which outlives the call.
+        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), EPIOCSPARAMS as _, &params) }).map(drop)
+    }
+
+    /// Fetches ready events for [`Self::next_key`], sleeping at most `timeout_ns`. It may return early.
+    pub fn wait(&mut self, timeout_ns: Option<u64>) -> io::Result<()> {
+        (self.next, self.ready) = (0, 0);
+        let millis = match timeout_ns {
+            None => -1,
+            Some(0) => 0,
+            // epoll_wait counts in milliseconds, and epoll_pwait2 needs Linux 5.11.
+            Some(short @ ..1_000_000) => match wait_readable([Some(self.fd.as_fd())], Some(short))? {
+                [true] => 0,
+                [false] => return Ok(()),
+            },
+            Some(long) => (long / 1_000_000).min(i32::MAX as u64) as i32,
+        };
+        // SAFETY: the kernel writes at most `events.len()` entries.
+        self.ready = count_or_interrupted(unsafe {
+            libc::epoll_wait(self.fd.as_raw_fd(), self.events.as_mut_ptr(), self.events.len() as _, millis)
+        })?;
+        Ok(())
+    }
+
+    /// The key of the next descriptor that the last wait found ready.
+    #[inline]
+    pub fn next_key(&mut self) -> Option<u64> {
+        let key = self.events[..self.ready].get(self.next)?.u64;
+        self.next += 1;
+        Some(key)
+    }
+}

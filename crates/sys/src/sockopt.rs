@@ -1,0 +1,64 @@
+//! Socket options that `socket2` lacks.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use libc::c_int;
+
+use crate::check;
+
+/// An option whose value is a C `int`.
+#[derive(Clone, Copy, Debug)]
+pub struct IntOption(c_int, c_int);
+
+pub const BUSY_POLL: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_BUSY_POLL);
+pub const INCOMING_CPU: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_INCOMING_CPU);
+pub const INCOMING_NAPI_ID: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID);
+pub const RECEIVE_BUFFER_FORCE: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_RCVBUFFORCE);
+pub const SEND_BUFFER_FORCE: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_SNDBUFFORCE);
+pub const TIMESTAMP: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS);
+pub const V4_MTU_DISCOVER: IntOption = IntOption(libc::SOL_IP, libc::IP_MTU_DISCOVER);
+pub const V4_PACKET_INFO: IntOption = IntOption(libc::SOL_IP, libc::IP_PKTINFO);
+pub const V4_RECEIVE_ERRORS: IntOption = IntOption(libc::SOL_IP, libc::IP_RECVERR);
+pub const V4_RECEIVE_TOS: IntOption = IntOption(libc::SOL_IP, libc::IP_RECVTOS);
+pub const V6_PACKET_INFO: IntOption = IntOption(libc::SOL_IPV6, libc::IPV6_RECVPKTINFO);
+pub const V6_RECEIVE_ERRORS: IntOption = IntOption(libc::SOL_IPV6, libc::IPV6_RECVERR);
+pub const V6_RECEIVE_TOS: IntOption = IntOption(libc::SOL_IPV6, libc::IPV6_RECVTCLASS);
+pub const UDP_GRO: IntOption = IntOption(libc::SOL_UDP, libc::UDP_GRO);
+pub const UDP_SEGMENT: IntOption = IntOption(libc::SOL_UDP, libc::UDP_SEGMENT);
+
+impl IntOption {
+    pub fn set(self, fd: BorrowedFd<'_>, value: c_int) -> io::Result<()> {
+        set(fd, self.0, self.1, &value)
+    }
+
+    pub fn get(self, fd: BorrowedFd<'_>) -> io::Result<c_int> {
+        // SAFETY: any bytes are a valid int.
+        unsafe { get(fd, self.0, self.1, 0) }
+    }
+}
+
+pub(crate) fn set<T>(fd: BorrowedFd<'_>, level: c_int, name: c_int, value: &T) -> io::Result<()> {
+    let pointer = std::ptr::from_ref(value).cast();
+    // SAFETY: the kernel reads at most the given size from `value`, which outlives the call.
+    check(unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, pointer, size_of::<T>() as _) }).map(drop)
+}
+
+/// Reads an option over `value`. An older kernel may fill only the front of it.
+///
+/// # Safety
+/// Any bytes must be a valid `T`.
+pub(crate) unsafe fn get<T>(fd: BorrowedFd<'_>, level: c_int, name: c_int, mut value: T) -> io::Result<T> {
+    let mut len = size_of::<T>() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes into `value`, and the caller vouches for any bytes.
+    check(unsafe { libc::getsockopt(fd.as_raw_fd(), level, name, (&raw mut value).cast(), &mut len) })?;
+    Ok(value)
+}
+
+/// Packets that the kernel dropped at this socket, nearly always for a full buffer. It wraps at 32 bits.
+pub fn drops(fd: BorrowedFd<'_>) -> io::Result<u32> {
+    const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
+    // SAFETY: any bytes are a valid array of integers.
+    let info = unsafe { get(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, [0u32; DROPS + 1]) }?;
+    Ok(info[DROPS])
+}
