@@ -1,0 +1,70 @@
+//! Compares shortwire with its peers in interleaved rounds, and prints the tables of docs/performance.md.
+//!
+//! Arguments: `--rounds N`, and words that a section's title must contain.
+
+mod contestant;
+mod sections;
+
+use shortwire_experiment::statistics::{median, range};
+use shortwire_model::units::{show_duration, show_rate};
+
+use contestant::Metric;
+use sections::Section;
+
+const DEFAULT_ROUNDS: usize = 7;
+
+/// For each contestant, its figure in each round. A round that lost packets has none.
+fn play(section: &Section, rounds: usize) -> Vec<Vec<Option<f64>>> {
+    let count = section.contestants.len();
+    let mut figures = vec![Vec::new(); count];
+    for round in 0..rounds {
+        eprintln!("{}: round {} of {rounds}", section.title, round + 1);
+        // Forwards, then backwards, so that a drift in the machine's speed favours nobody.
+        for place in 0..count {
+            let index = if round % 2 == 0 { place } else { count - 1 - place };
+            let figure = section.contestants[index].measure(section);
+            figures[index].push(figure.inspect_err(|why| eprintln!("  {}: {why}", section.contestants[index].name)).ok());
+        }
+    }
+    figures
+}
+
+fn print(section: &Section, figures: &[Vec<Option<f64>>]) {
+    let middle = |index: usize| median(&figures[index].iter().flatten().copied().collect::<Vec<_>>());
+    let merit = |index: usize| middle(index).map_or(f64::MIN, |value| if section.metric == Metric::RoundTrip { -value } else { value });
+    let references = (0..figures.len()).filter(|&index| section.contestants[index].is_reference);
+    let best = references.max_by(|a, b| merit(*a).total_cmp(&merit(*b))).expect("each section has a reference");
+    let heading = if section.metric == Metric::RoundTrip { "p50" } else { "Per second" };
+    println!("\n### {}\n\n| Contestant | {heading} | Ratio | Range |\n|---|--:|--:|--:|", section.title);
+    for (index, contestant) in section.contestants.iter().enumerate().filter(|(index, contestant)| *index == best || !contestant.is_reference) {
+        let ratios: Vec<f64> = figures[index].iter().zip(&figures[best]).filter_map(|(ours, theirs)| Some((*ours)? / (*theirs)?)).collect();
+        let Some(((value, ratio), [low, high])) = middle(index).zip(median(&ratios)).zip(range(&ratios)) else {
+            println!("| {} | failed | | |", contestant.name);
+            continue;
+        };
+        let value = if section.metric == Metric::RoundTrip { show_duration(value) } else { show_rate((value / 1e3).round() * 1e3) };
+        let void = figures[index].iter().filter(|figure| figure.is_none()).count();
+        let void = if void > 0 { format!(" (void rounds: {void})") } else { String::new() };
+        let comparison = if index == best { "1 |".into() } else { format!("{ratio:.2} | {low:.2}-{high:.2}") };
+        println!("| {}{void} | {value} | {comparison} |", contestant.name);
+    }
+}
+
+fn main() {
+    let (mut rounds, mut filters) = (DEFAULT_ROUNDS, Vec::new());
+    let mut args = std::env::args().skip(1);
+    while let Some(arg) = args.next() {
+        match arg.as_str() {
+            "--rounds" => rounds = args.next().and_then(|text| text.parse().ok()).expect("--rounds takes a number"),
+            "--bench" => {}
+            _ => filters.push(arg.to_lowercase()),
+        }
+    }
+    let mut sections = sections::all();
+    sections.retain(|section| filters.iter().all(|word| section.title.to_lowercase().contains(word)));
+    assert!(!sections.is_empty(), "no section's title contains {filters:?}");
+    println!("Linux {}, {rounds} rounds.", shortwire_sys::kernel_release());
+    for section in &sections {
+        print(section, &play(section, rounds));
+    }
+}

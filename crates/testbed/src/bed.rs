@@ -1,0 +1,120 @@
+//! Two unnamed network namespaces and a veth pair, with no link to this machine's own network.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::process::{Child, Stdio};
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use crate::{Finished, Process, command, require, skip, wait_for};
+
+pub const CLIENT_IP: &str = "198.18.1.1";
+pub const SERVER_IP: &str = "198.18.1.2";
+pub const CLIENT_IPV6: &str = "2001:2:0:1::1";
+pub const SERVER_IPV6: &str = "2001:2:0:1::2";
+
+/// One namespace, with its own sysfs. Its end of the pair is `eth0`.
+pub struct Host {
+    /// Keeps the namespace alive until its input closes, which it also does if the test is killed.
+    holder: Child,
+}
+
+impl Host {
+    fn new() -> Option<Self> {
+        let mut holder = command("unshare --net --mount sh -c 'mount -t sysfs sysfs /sys && echo && exec cat'");
+        let mut host = Self { holder: holder.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()? };
+        host.holder.stdout.as_mut()?.read_exact(&mut [0]).ok()?;
+        Some(host)
+    }
+
+    pub fn spawn(&self, line: &str) -> Process {
+        Process::spawn(&format!("nsenter --target {} --net --mount {line}", self.holder.id()))
+    }
+
+    pub fn run(&self, line: &str) -> Finished {
+        self.spawn(line).finish()
+    }
+
+    /// Runs a command that must succeed, and returns its output.
+    #[track_caller]
+    pub fn must(&self, line: &str) -> String {
+        self.run(line).expect_status(0).stdout
+    }
+
+    /// Runs `work` on a thread in this namespace. Sockets and threads that it creates stay there.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.holder.id())).unwrap();
+        let inside = || {
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    }
+
+    /// One of `eth0`'s counters, such as `tx_packets`.
+    pub fn link_counter(&self, name: &str) -> u64 {
+        self.must(&format!("cat /sys/class/net/eth0/statistics/{name}")).trim().parse().unwrap()
+    }
+
+    /// One of the kernel's protocol counters by its `nstat` name, such as `UdpNoPorts`.
+    pub fn protocol_counter(&self, name: &str) -> u64 {
+        let output = self.must(&format!("nstat --ignore --noupdate --zeros {name}"));
+        output.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok()).expect(name)
+    }
+
+    /// Waits until a UDP or TCP socket listens on `port`.
+    pub fn wait_for_port(&self, port: u16) {
+        wait_for(&format!("port {port}"), || (!self.must(&format!("ss -Htuln sport = {port}")).is_empty()).then_some(()));
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        let _ = self.holder.wait();
+    }
+}
+
+pub struct Bed {
+    pub client: Host,
+    pub server: Host,
+}
+
+impl Bed {
+    /// `None`, reported as a skip, where the bed can't be built.
+    pub fn new() -> Option<Self> {
+        Self::with_queues(1)
+    }
+
+    pub fn with_queues(queues: usize) -> Option<Self> {
+        if !require(&["ip", "ethtool", "unshare", "nsenter"]) {
+            return None;
+        }
+        let Some((client, server)) = Host::new().zip(Host::new()) else {
+            skip("network namespaces need root");
+            return None;
+        };
+        let queues = format!("numrxqueues {queues} numtxqueues {queues}");
+        client.must(&format!("ip link add eth0 {queues} type veth peer name eth0 {queues} netns {}", server.holder.id()));
+        for (host, ip, ipv6) in [(&client, CLIENT_IP, CLIENT_IPV6), (&server, SERVER_IP, SERVER_IPV6)] {
+            // With no link-local address, IPv6 sends no router solicitations to blur the packet counters.
+            host.must(&format!(
+                "sh -ec 'ethtool -K eth0 tso off tx-udp-segmentation off
+                 ip link set eth0 addrgenmode none
+                 ip link set lo up
+                 ip link set eth0 up
+                 ip address add {ip}/24 dev eth0
+                 ip address add {ipv6}/64 dev eth0 nodad'"
+            ));
+        }
+        let bed = Self { client, server };
+        bed.wait_for_link();
+        Some(bed)
+    }
+
+    pub fn wait_for_link(&self) {
+        for host in [&self.client, &self.server] {
+            wait_for("the link", || host.must("ip link show eth0").contains("state UP").then_some(()));
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! A real NSD with one worker, serving the zone `example.test`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use crate::{Host, Process, SERVER_IP};
+
+pub struct Nsd {
+    _process: Process,
+    folder: TempDir,
+}
+
+impl Nsd {
+    /// Serves `records`, which are lines of a zone file, on the server's address. `launcher` may pin it.
+    pub fn start(host: &Host, launcher: &str, records: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().display();
+        let zone = format!("$ORIGIN example.test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\nns A {SERVER_IP}\n{records}\n");
+        let config = format!(
+            "server:\n ip-address: {SERVER_IP}\n server-count: 1\n username: \"\"\n database: \"\"\n pidfile: \"\"\n \
+             zonesdir: {path}\n zonelistfile: {path}/zones\n xfrdfile: \"\"\n xfrdir: {path}\n rrl-ratelimit: 0\n \
+             minimal-responses: yes\n\
+             remote-control:\n control-enable: no\n\
+             zone:\n name: example.test\n zonefile: zone\n"
+        );
+        fs::write(folder.path().join("zone"), zone).unwrap();
+        fs::write(folder.path().join("nsd.conf"), config).unwrap();
+        let mut process = host.spawn(&format!("{launcher} nsd -d -c {path}/nsd.conf"));
+        process.wait_for_output("nsd started");
+        Self { _process: process, folder }
+    }
+
+    /// Writes a file that lasts as long as the server.
+    pub fn file(&self, name: &str, contents: &str) -> PathBuf {
+        let path = self.folder.path().join(name);
+        fs::write(&path, contents).unwrap();
+        path
+    }
+}

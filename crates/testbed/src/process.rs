@@ -1,0 +1,147 @@
+//! Child processes whose output is kept, and which don't outlive their test.
+
+use std::ffi::OsString;
+use std::fs;
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+use crate::wait_for;
+
+/// PATH, with the folders that an ordinary user's lacks.
+pub(crate) fn search_path() -> OsString {
+    let mut path = std::env::var_os("PATH").unwrap_or_default();
+    path.push(":/usr/sbin:/sbin");
+    path
+}
+
+/// Splits a command line as a shell would, with no expansion.
+pub fn words(line: &str) -> Vec<String> {
+    shlex::split(line).expect("the quotes are balanced")
+}
+
+pub fn command(line: &str) -> Command {
+    let words = words(line);
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env("PATH", search_path());
+    command
+}
+
+pub struct Process {
+    child: Child,
+    line: String,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub line: String,
+    /// `None` if a signal ended it.
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+fn read(file: &NamedTempFile) -> String {
+    String::from_utf8_lossy(&fs::read(file.path()).unwrap()).into_owned()
+}
+
+impl Process {
+    pub fn spawn(line: &str) -> Self {
+        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let mut command = command(line);
+        command.stdin(Stdio::null()).stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
+        let child = command.spawn().unwrap_or_else(|error| panic!("cannot run {line}: {error}"));
+        Self { child, line: line.to_owned(), stdout, stderr }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Waits until the process prints `text`, and returns the rest of that line.
+    pub fn wait_for_output(&mut self, text: &str) -> String {
+        wait_for(&format!("{text:?} from {}", self.line), || {
+            let has_ended = self.child.try_wait().unwrap().is_some();
+            let output = read(&self.stdout) + &read(&self.stderr);
+            let rest = output.split_once(text).and_then(|(_, rest)| rest.split_once('\n')).map(|(rest, _)| rest.to_owned());
+            assert!(rest.is_some() || !has_ended, "{} ended early:\n{output}", self.line);
+            rest
+        })
+    }
+
+    /// A number from `/proc/PID/status`, such as `VmHWM` in KiB. `None` once the process has ended.
+    pub fn status_field(&self, name: &str) -> Option<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).ok()?;
+        status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse().ok())
+    }
+
+    /// Waits for the end, and returns the most memory that the process held, in KiB.
+    pub fn finish_with_peak_memory(mut self) -> (Finished, u64) {
+        let mut peak = 0;
+        wait_for(&self.line.clone(), || {
+            peak = peak.max(self.status_field("VmHWM").unwrap_or(0));
+            self.child.try_wait().unwrap()
+        });
+        (self.finish(), peak)
+    }
+
+    pub fn finish(mut self) -> Finished {
+        let status = wait_for(&self.line, || self.child.try_wait().unwrap());
+        self.finished(status.code())
+    }
+
+    /// Like [`Self::finish`], for a benchmark: it has no time limit, but never wakes up to look.
+    pub fn finish_undisturbed(mut self) -> Finished {
+        let status = self.child.wait().unwrap();
+        self.finished(status.code())
+    }
+
+    fn finished(&self, status: Option<i32>) -> Finished {
+        Finished { line: self.line.clone(), status, stdout: read(&self.stdout), stderr: read(&self.stderr) }
+    }
+
+    /// Sends SIGINT, and waits for the end.
+    pub fn interrupt(self) -> Finished {
+        self.signal(Signal::INT);
+        self.finish()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if !matches!(self.child.try_wait(), Ok(None)) {
+            return;
+        }
+        // SIGTERM first, so that a server can take its own children with it.
+        self.signal(Signal::TERM);
+        for _ in 0..200 {
+            if matches!(self.child.try_wait(), Ok(None)) {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+        }
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn expect_status(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "{}\n{}\n{}", self.line, self.stdout, self.stderr);
+        self
+    }
+
+    /// The one JSON document that must be all of stdout.
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{}: {error}\n{}\n{}", self.line, self.stdout, self.stderr))
+    }
+}
