@@ -7,7 +7,7 @@ use shortwire_sys::stop::Stop;
 
 use crate::seam::{Datapath, Message, Requester, Responder, Room, Wait};
 use crate::stream::{StreamClient, StreamServer};
-use crate::udp::{UdpClient, UdpServer};
+use crate::udp::{Sharing, UdpClient, UdpServer};
 use crate::{Context, Error, Flows, Io, Listen, MAX_BATCH, Options, Report, Result, Steer, sockets};
 
 /// Finishes opening a worker's datapath. Call it on that worker's thread, so that the buffers are local to it.
@@ -51,7 +51,7 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
         }
     }
     let (address, sockets) = sockets::listen(listen, &options)?;
-    let shared = listen.steer == Steer::Shared;
+    let shared = listen.steer == Steer::Shared && sockets.len() > 1;
     let shared_turn = Arc::default();
     let mut openers = Vec::<Opener>::new();
     for (worker, socket) in sockets.into_iter().enumerate() {
@@ -62,11 +62,16 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
             }));
             continue;
         }
-        let report = UdpServer::prepare(&socket, address, &options).doing("set a socket's options")?;
+        let report =
+            UdpServer::prepare(&socket, address, shared, &options).doing("set a socket's options")?;
         let turn = if shared { Arc::clone(&shared_turn) } else { Arc::default() };
-        let counts_drops = !shared || worker == 0;
+        let sharing = match (shared, worker) {
+            (false, _) => Sharing::None,
+            (true, 0) => Sharing::First,
+            (true, _) => Sharing::Other,
+        };
         openers.push(Box::new(move || {
-            UdpServer::new(socket, report, turn, counts_drops, &options, &stop).map(AnyResponder::Udp)
+            UdpServer::new(socket, report, turn, sharing, &options, &stop).map(AnyResponder::Udp)
         }));
     }
     Ok((address, openers))

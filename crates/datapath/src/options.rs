@@ -65,6 +65,8 @@ pub struct Options {
     pub timestamps: bool,
     /// Whether to learn each request's TOS, which its reply then keeps.
     pub tos: bool,
+    /// The TCP congestion control, where it is not to be the host's default.
+    pub congestion: Option<String>,
     /// How long a TCP server lets a connection hold part of a message, or replies that it doesn't read.
     pub stall_timeout: Duration,
 }
@@ -82,6 +84,7 @@ impl Default for Options {
             ip_id_shortcut: true,
             timestamps: false,
             tos: false,
+            congestion: None,
             stall_timeout: Duration::from_secs(10),
         }
     }
@@ -104,4 +107,6 @@ pub struct Flows {
     /// One entry for each flow: its source port, or 0 to let the kernel choose.
     pub source_ports: Vec<u16>,
     pub connect_timeout: Duration,
+    /// A hint that a good share of the flows will have a request in flight at all times.
+    pub are_busy: bool,
 }

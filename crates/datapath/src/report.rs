@@ -61,4 +61,5 @@ pub struct Report {
     /// The CPU on which the kernel last handled a packet for the first flow.
     pub incoming_cpu: Option<usize>,
     pub receive_buffer_bytes: Option<usize>,
+    pub congestion: Option<String>,
 }

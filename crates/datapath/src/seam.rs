@@ -52,7 +52,7 @@ pub trait Datapath {
 /// The server's side.
 pub trait Responder: Datapath {
     /// Offers each message of the batch a buffer for its reply. `respond` returns the reply's length, or declines.
-    /// The reply goes back to the peer, from the address that was asked.
+    /// The reply goes back to the peer, from the address that was asked. Follow it with a flush.
     fn answer(&mut self, respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>);
 }
 

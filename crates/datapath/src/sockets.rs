@@ -61,6 +61,12 @@ fn open(address: SocketAddr, options: &Options) -> Result<Socket> {
             )
         })?;
     }
+    if let Some(name) = &options.congestion {
+        socket.set_tcp_congestion(name.as_bytes()).map_err(|cause| {
+            let fix = "net.ipv4.tcp_allowed_congestion_control lists the names that need no privilege.";
+            Error::cannot(format_args!("use the congestion control {name:?}"), &cause, fix)
+        })?;
+    }
     configure(&socket, address, options).doing("set a socket's options")?;
     Ok(socket)
 }
@@ -196,4 +202,8 @@ pub fn describe(socket: &Socket, report: &mut Report) {
     report.can_busy_poll |= sockopt::INCOMING_NAPI_ID.get(socket.as_fd()).is_ok_and(|id| id != 0);
     report.incoming_cpu = sockopt::INCOMING_CPU.get(socket.as_fd()).ok().and_then(|cpu| cpu.try_into().ok());
     report.receive_buffer_bytes = socket.recv_buffer_size().ok();
+    report.congestion = socket
+        .tcp_congestion()
+        .ok()
+        .map(|name| String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned());
 }

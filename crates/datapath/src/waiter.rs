@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use shortwire_sys::poll::{self, Epoll};
+use shortwire_sys::poll::{self, Epoll, PollList};
 use shortwire_sys::stop::Stop;
 
 use crate::Options;
@@ -76,10 +76,20 @@ impl Watch {
 pub enum Read {
     /// Nothing is known about it.
     Try,
+    /// It is likely to have something.
+    Guess,
     /// It was reported ready.
     Ready,
     /// Sleep in the call, for a nap at most.
     Block,
+}
+
+impl Read {
+    /// A spinning worker tries several times before it goes back round its loop, so that it looks more often.
+    #[inline]
+    pub fn tries(self) -> usize {
+        if self == Self::Try { 4 } else { 1 }
+    }
 }
 
 /// Waits on a single socket.
@@ -114,10 +124,71 @@ impl Solo {
     }
 }
 
+/// Waits on many sockets that are all busy, and mostly answered in turn.
+///
+/// It reads the next socket on a guess for as long as that works, and only then asks the kernel which are ready.
+/// At full rate that spares both ends epoll's work for each packet. With little traffic epoll notices a reply sooner.
+pub struct Rota {
+    /// The sockets, then the request to stop.
+    list: PollList,
+    _stop: Stop,
+    flows: usize,
+    last: usize,
+    /// How many more entries to go through before the last poll's findings are used up.
+    unchecked: usize,
+    last_read_worked: bool,
+}
+
+impl Rota {
+    pub fn new<'a>(fds: impl ExactSizeIterator<Item = BorrowedFd<'a>>, stop: &'a Stop) -> Self {
+        let flows = fds.len();
+        let list = PollList::new(fds.chain([stop.as_fd()]));
+        Self { list, _stop: stop.clone(), flows, last: flows - 1, unchecked: 0, last_read_worked: false }
+    }
+
+    #[inline]
+    fn after(&self, flow: usize) -> usize {
+        if flow + 1 == self.flows { 0 } else { flow + 1 }
+    }
+
+    #[inline]
+    fn next_ready(&mut self) -> Option<(usize, Read)> {
+        let mut flow = self.last;
+        while self.unchecked > 0 {
+            (flow, self.unchecked) = (self.after(flow), self.unchecked - 1);
+            if self.list.take_ready(flow) {
+                self.last = flow;
+                return Some((flow, Read::Ready));
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn next(&mut self, wait: Wait) -> io::Result<Option<(usize, Read)>> {
+        let guess = std::mem::take(&mut self.last_read_worked);
+        if let Some(ready) = self.next_ready() {
+            return Ok(Some(ready));
+        }
+        if guess {
+            self.last = self.after(self.last);
+            return Ok(Some((self.last, Read::Guess)));
+        }
+        self.list.wait(wait.timeout_ns())?;
+        if self.list.take_ready(self.flows) {
+            self.list.remove(self.flows);
+        }
+        // Start at the socket where the guess failed, since its reply is the oldest.
+        (self.last, self.unchecked) = (self.last.checked_sub(1).unwrap_or(self.flows - 1), self.flows);
+        Ok(self.next_ready())
+    }
+}
+
 /// Waits on a client's flows, in the way that suits their number.
 pub enum Picker {
     One(Solo),
     Many(Watch),
+    Busy(Rota),
 }
 
 impl Picker {
@@ -142,7 +213,17 @@ impl Picker {
         Ok(match self {
             Self::One(solo) => solo.next(first, wait)?.map(|read| (0, read)),
             Self::Many(watch) => watch.next(wait)?.map(|index| (index, Read::Ready)),
+            Self::Busy(rota) => rota.next(wait)?,
         })
+    }
+
+    /// Call this when the read that [`Self::next`] asked for brought something.
+    #[inline]
+    pub fn note_arrival(&mut self) {
+        match self {
+            Self::Busy(rota) => rota.last_read_worked = true,
+            _ => self.note_traffic(),
+        }
     }
 
     #[inline]

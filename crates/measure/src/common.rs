@@ -25,6 +25,8 @@ pub struct Common {
     pub batch: Option<usize>,
     pub gso: Switch,
     pub gro: Switch,
+    /// `None` for the automatic choice.
+    pub congestion: Option<String>,
 }
 
 impl Common {
@@ -44,6 +46,7 @@ impl Common {
             busy_poll: self.busy_poll.filter(|duration| !duration.is_zero()),
             gso: self.gso != Switch::Off,
             gro: self.gro != Switch::Off,
+            congestion: self.congestion()?,
             ..Options::default()
         })?;
         if options.io == datapath::Io::Socket && self.transport == Transport::Udp {
@@ -60,6 +63,16 @@ impl Common {
             ));
         }
         Ok(options)
+    }
+
+    /// Whoever spins wants the last microsecond, and Reno does the least work for each ACK.
+    fn congestion(&self) -> Result<Option<String>> {
+        match (self.transport, self.congestion.as_deref().map(|name| name.trim().to_lowercase()).as_deref()) {
+            (Transport::Udp, None) | (Transport::Tcp, Some("system")) => Ok(None),
+            (Transport::Udp, Some(_)) => Err(Error::invalid("--congestion needs --tcp.")),
+            (Transport::Tcp, None | Some("auto")) => Ok(self.spin.then(|| "reno".into())),
+            (Transport::Tcp, Some(name)) => Ok(Some(name.into())),
+        }
     }
 
     pub(crate) fn pinning(&self) -> Pinning {

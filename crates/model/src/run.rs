@@ -141,6 +141,7 @@ pub struct Setup {
     pub gro: bool,
     pub interface: Option<String>,
     pub receive_buffer_bytes: Option<usize>,
+    pub congestion: Option<String>,
 }
 
 /// How the client itself fared.

@@ -41,6 +41,7 @@ pub struct Setup {
     pub max_reply_bytes: Option<usize>,
     pub interface: Option<String>,
     pub receive_buffer_bytes: Option<usize>,
+    pub congestion: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

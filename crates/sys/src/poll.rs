@@ -22,21 +22,57 @@ pub(crate) fn timespec(ns: u64) -> libc::timespec {
     libc::timespec { tv_sec: (ns / 1_000_000_000) as _, tv_nsec: (ns % 1_000_000_000) as _ }
 }
 
+fn entry(fd: Option<BorrowedFd<'_>>) -> libc::pollfd {
+    libc::pollfd { fd: fd.map_or(-1, |fd| fd.as_raw_fd()), events: libc::POLLIN, revents: 0 }
+}
+
+#[inline]
+fn poll(entries: &mut [libc::pollfd], timeout_ns: Option<u64>) -> io::Result<()> {
+    let (pointer, len) = (entries.as_mut_ptr(), entries.len() as libc::nfds_t);
+    // SAFETY: the kernel writes within `entries`, and the timeout is null or a live timespec.
+    count_or_interrupted(unsafe {
+        match timeout_ns {
+            Some(0) => libc::poll(pointer, len, 0),
+            Some(ns) => libc::ppoll(pointer, len, &timespec(ns), ptr::null()),
+            None => libc::ppoll(pointer, len, ptr::null(), ptr::null()),
+        }
+    })
+    .map(drop)
+}
+
 /// Sleeps until one of `fds` is readable or has an error, or `timeout_ns` has passed. Says which are ready.
 pub fn wait_readable<const N: usize>(
     fds: [Option<BorrowedFd<'_>>; N],
     timeout_ns: Option<u64>,
 ) -> io::Result<[bool; N]> {
-    let mut polled = fds.map(|fd| libc::pollfd {
-        fd: fd.map_or(-1, |fd| fd.as_raw_fd()),
-        events: libc::POLLIN,
-        revents: 0,
-    });
-    let timeout = timeout_ns.map(timespec);
-    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
-    // SAFETY: `polled` holds N entries, and `timeout` is null or points at a live timespec.
-    count_or_interrupted(unsafe { libc::ppoll(polled.as_mut_ptr(), N as _, timeout, ptr::null()) })?;
+    let mut polled = fds.map(entry);
+    poll(&mut polled, timeout_ns)?;
     Ok(polled.map(|entry| entry.revents != 0))
+}
+
+/// A list of descriptors to poll for reading. Unlike an epoll set, it costs an arriving packet nothing.
+/// It doesn't keep them open: one that was closed is reported as ready.
+pub struct PollList(Box<[libc::pollfd]>);
+
+impl PollList {
+    pub fn new<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>) -> Self {
+        Self(fds.map(|fd| entry(Some(fd))).collect())
+    }
+
+    /// Finds out which are ready, sleeping at most `timeout_ns` until one is.
+    pub fn wait(&mut self, timeout_ns: Option<u64>) -> io::Result<()> {
+        poll(&mut self.0, timeout_ns)
+    }
+
+    /// Whether the last wait found this one ready. It says so only once.
+    #[inline]
+    pub fn take_ready(&mut self, index: usize) -> bool {
+        std::mem::take(&mut self.0[index].revents) != 0
+    }
+
+    pub fn remove(&mut self, index: usize) {
+        self.0[index] = entry(None);
+    }
 }
 
 /// An epoll set, with room for the events of one wait.

@@ -22,8 +22,11 @@ pub struct Host {
 
 impl Host {
     fn new() -> Option<Self> {
-        let mut holder = command("unshare --net --mount sh -c 'mount -t sysfs sysfs /sys && echo && exec cat'");
-        let mut host = Self { holder: holder.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()? };
+        let mut holder =
+            command("unshare --net --mount sh -c 'mount -t sysfs sysfs /sys && echo && exec cat'");
+        let mut host = Self {
+            holder: holder.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?,
+        };
         host.holder.stdout.as_mut()?.read_exact(&mut [0]).ok()?;
         Some(host)
     }
@@ -49,7 +52,9 @@ impl Host {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
             work()
         };
-        std::thread::scope(|scope| scope.spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        std::thread::scope(|scope| {
+            scope.spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 
     /// One of `eth0`'s counters, such as `tx_packets`.
@@ -60,12 +65,17 @@ impl Host {
     /// One of the kernel's protocol counters by its `nstat` name, such as `UdpNoPorts`.
     pub fn protocol_counter(&self, name: &str) -> u64 {
         let output = self.must(&format!("nstat --ignore --noupdate --zeros {name}"));
-        output.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok()).expect(name)
+        output
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+            .expect(name)
     }
 
     /// Waits until a UDP or TCP socket listens on `port`.
     pub fn wait_for_port(&self, port: u16) {
-        wait_for(&format!("port {port}"), || (!self.must(&format!("ss -Htuln sport = {port}")).is_empty()).then_some(()));
+        wait_for(&format!("port {port}"), || {
+            (!self.must(&format!("ss -Htuln sport = {port}")).is_empty()).then_some(())
+        });
     }
 }
 
@@ -95,7 +105,10 @@ impl Bed {
             return None;
         };
         let queues = format!("numrxqueues {queues} numtxqueues {queues}");
-        client.must(&format!("ip link add eth0 {queues} type veth peer name eth0 {queues} netns {}", server.holder.id()));
+        client.must(&format!(
+            "ip link add eth0 {queues} type veth peer name eth0 {queues} netns {}",
+            server.holder.id()
+        ));
         for (host, ip, ipv6) in [(&client, CLIENT_IP, CLIENT_IPV6), (&server, SERVER_IP, SERVER_IPV6)] {
             // With no link-local address, IPv6 sends no router solicitations to blur the packet counters.
             host.must(&format!(

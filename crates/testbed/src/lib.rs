@@ -24,7 +24,8 @@ pub fn skip(reason: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
     assert!(std::env::var_os("SHORTWIRE_NO_SKIP").is_none(), "{test} would be skipped: {reason}");
     // Written past the test harness, which hides what a passing test prints.
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED {test}: {reason}\n").as_bytes());
+    let _ =
+        std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED {test}: {reason}\n").as_bytes());
 }
 
 pub fn is_installed(program: &str) -> bool {

@@ -17,7 +17,9 @@ impl Nsd {
     pub fn start(host: &Host, launcher: &str, records: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
-        let zone = format!("$ORIGIN example.test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\nns A {SERVER_IP}\n{records}\n");
+        let zone = format!(
+            "$ORIGIN example.test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\nns A {SERVER_IP}\n{records}\n"
+        );
         let config = format!(
             "server:\n ip-address: {SERVER_IP}\n server-count: 1\n username: \"\"\n database: \"\"\n pidfile: \"\"\n \
              zonesdir: {path}\n zonelistfile: {path}/zones\n xfrdfile: \"\"\n xfrdir: {path}\n rrl-ratelimit: 0\n \

@@ -71,7 +71,10 @@ impl Process {
         wait_for(&format!("{text:?} from {}", self.line), || {
             let has_ended = self.child.try_wait().unwrap().is_some();
             let output = read(&self.stdout) + &read(&self.stderr);
-            let rest = output.split_once(text).and_then(|(_, rest)| rest.split_once('\n')).map(|(rest, _)| rest.to_owned());
+            let rest = output
+                .split_once(text)
+                .and_then(|(_, rest)| rest.split_once('\n'))
+                .map(|(rest, _)| rest.to_owned());
             assert!(rest.is_some() || !has_ended, "{} ended early:\n{output}", self.line);
             rest
         })
@@ -142,6 +145,7 @@ impl Finished {
     /// The one JSON document that must be all of stdout.
     #[track_caller]
     pub fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{}: {error}\n{}\n{}", self.line, self.stdout, self.stderr))
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|error| panic!("{}: {error}\n{}\n{}", self.line, self.stdout, self.stderr))
     }
 }

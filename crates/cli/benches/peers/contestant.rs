@@ -62,7 +62,12 @@ fn read_sockperf(finished: &Finished) -> Option<Reading> {
 
 fn read_netperf(finished: &Finished) -> Option<Reading> {
     let per_s = number_after(&finished.stdout, "TRANSACTION_RATE=")?;
-    Some(Reading { p50_ns: number_after(&finished.stdout, "P50_LATENCY=")? * 1e3, per_s, sent: per_s, received: per_s })
+    Some(Reading {
+        p50_ns: number_after(&finished.stdout, "P50_LATENCY=")? * 1e3,
+        per_s,
+        sent: per_s,
+        received: per_s,
+    })
 }
 
 impl Contestant {
@@ -71,7 +76,9 @@ impl Contestant {
             name: format!("shortwire, {name}"),
             is_reference: false,
             server: format!("{SHORTWIRE} serve --listen {SERVER_IP}:{PORT} --cpus 1 {server}"),
-            client: format!("{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration 1s --warmup 400ms --json --quiet"),
+            client: format!(
+                "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration 1s --warmup 400ms --json --quiet"
+            ),
             read: read_shortwire,
         }
     }
@@ -79,10 +86,15 @@ impl Contestant {
     /// `flags` go to both ends, and `client` only to that one.
     pub fn sockperf(flags: &str, client: &str, size: usize) -> Self {
         Self {
-            name: format!("sockperf `{}`", format!("pp {flags} {client}").split_whitespace().collect::<Vec<_>>().join(" ")),
+            name: format!(
+                "sockperf `{}`",
+                format!("pp {flags} {client}").split_whitespace().collect::<Vec<_>>().join(" ")
+            ),
             is_reference: true,
             server: format!("sockperf sr -i {SERVER_IP} -p {PORT} {flags}"),
-            client: format!("sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t 1 -m {size} {flags} {client}"),
+            client: format!(
+                "sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t 1 -m {size} {flags} {client}"
+            ),
             read: read_sockperf,
         }
     }
@@ -92,7 +104,9 @@ impl Contestant {
             name: format!("netperf `{}`", format!("{test} {options}").trim_end()),
             is_reference: false,
             server: format!("netserver -D -f -4 -L {SERVER_IP} -p {PORT}"),
-            client: format!("netperf -H {SERVER_IP} -p {PORT} -l 1 -t {test} -- -r {size},{size} {options} -k TRANSACTION_RATE,P50_LATENCY"),
+            client: format!(
+                "netperf -H {SERVER_IP} -p {PORT} -l 1 -t {test} -- -r {size},{size} {options} -k TRANSACTION_RATE,P50_LATENCY"
+            ),
             read: read_netperf,
         }
     }
@@ -103,7 +117,8 @@ impl Contestant {
         let _server = bed.server.spawn(&format!("taskset -c 1 {}", self.server));
         bed.server.wait_for_port(PORT);
         let finished = bed.client.spawn(&format!("taskset -c 0 {}", self.client)).finish_undisturbed();
-        let reading = (self.read)(&finished).ok_or_else(|| format!("no result: {}{}", finished.stdout, finished.stderr))?;
+        let reading = (self.read)(&finished)
+            .ok_or_else(|| format!("no result: {}{}", finished.stdout, finished.stderr))?;
         let packets = bed.client.link_counter("tx_packets").min(bed.client.link_counter("rx_packets"));
         if reading.received < reading.sent * (1.0 - MAX_LOSS) {
             return Err(format!("only {} of {} requests were answered", reading.received, reading.sent));

@@ -23,7 +23,9 @@ fn play(section: &Section, rounds: usize) -> Vec<Vec<Option<f64>>> {
         for place in 0..count {
             let index = if round % 2 == 0 { place } else { count - 1 - place };
             let figure = section.contestants[index].measure(section);
-            figures[index].push(figure.inspect_err(|why| eprintln!("  {}: {why}", section.contestants[index].name)).ok());
+            figures[index].push(
+                figure.inspect_err(|why| eprintln!("  {}: {why}", section.contestants[index].name)).ok(),
+            );
         }
     }
     figures
@@ -31,21 +33,40 @@ fn play(section: &Section, rounds: usize) -> Vec<Vec<Option<f64>>> {
 
 fn print(section: &Section, figures: &[Vec<Option<f64>>]) {
     let middle = |index: usize| median(&figures[index].iter().flatten().copied().collect::<Vec<_>>());
-    let merit = |index: usize| middle(index).map_or(f64::MIN, |value| if section.metric == Metric::RoundTrip { -value } else { value });
+    let merit = |index: usize| {
+        middle(index)
+            .map_or(f64::MIN, |value| if section.metric == Metric::RoundTrip { -value } else { value })
+    };
     let references = (0..figures.len()).filter(|&index| section.contestants[index].is_reference);
-    let best = references.max_by(|a, b| merit(*a).total_cmp(&merit(*b))).expect("each section has a reference");
+    let best =
+        references.max_by(|a, b| merit(*a).total_cmp(&merit(*b))).expect("each section has a reference");
     let heading = if section.metric == Metric::RoundTrip { "p50" } else { "Per second" };
     println!("\n### {}\n\n| Contestant | {heading} | Ratio | Range |\n|---|--:|--:|--:|", section.title);
-    for (index, contestant) in section.contestants.iter().enumerate().filter(|(index, contestant)| *index == best || !contestant.is_reference) {
-        let ratios: Vec<f64> = figures[index].iter().zip(&figures[best]).filter_map(|(ours, theirs)| Some((*ours)? / (*theirs)?)).collect();
-        let Some(((value, ratio), [low, high])) = middle(index).zip(median(&ratios)).zip(range(&ratios)) else {
+    for (index, contestant) in section
+        .contestants
+        .iter()
+        .enumerate()
+        .filter(|(index, contestant)| *index == best || !contestant.is_reference)
+    {
+        let ratios: Vec<f64> = figures[index]
+            .iter()
+            .zip(&figures[best])
+            .filter_map(|(ours, theirs)| Some((*ours)? / (*theirs)?))
+            .collect();
+        let Some(((value, ratio), [low, high])) = middle(index).zip(median(&ratios)).zip(range(&ratios))
+        else {
             println!("| {} | failed | | |", contestant.name);
             continue;
         };
-        let value = if section.metric == Metric::RoundTrip { show_duration(value) } else { show_rate((value / 1e3).round() * 1e3) };
+        let value = if section.metric == Metric::RoundTrip {
+            show_duration(value)
+        } else {
+            show_rate((value / 1e3).round() * 1e3)
+        };
         let void = figures[index].iter().filter(|figure| figure.is_none()).count();
         let void = if void > 0 { format!(" (void rounds: {void})") } else { String::new() };
-        let comparison = if index == best { "1 |".into() } else { format!("{ratio:.2} | {low:.2}-{high:.2}") };
+        let comparison =
+            if index == best { "1 |".into() } else { format!("{ratio:.2} | {low:.2}-{high:.2}") };
         println!("| {}{void} | {value} | {comparison} |", contestant.name);
     }
 }
@@ -55,7 +76,9 @@ fn main() {
     let mut args = std::env::args().skip(1);
     while let Some(arg) = args.next() {
         match arg.as_str() {
-            "--rounds" => rounds = args.next().and_then(|text| text.parse().ok()).expect("--rounds takes a number"),
+            "--rounds" => {
+                rounds = args.next().and_then(|text| text.parse().ok()).expect("--rounds takes a number")
+            }
             "--bench" => {}
             _ => filters.push(arg.to_lowercase()),
         }

@@ -83,6 +83,9 @@ pub struct CommonArgs {
     /// Have the kernel poll the device for this long before sleeping, as in 50us
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     busy_poll: Option<Duration>,
+    /// TCP's congestion control: a name such as cubic, or `system` [default: reno with --spin, otherwise system]
+    #[arg(long, value_name = "NAME")]
+    congestion: Option<String>,
 }
 
 /// The flags of the commands that move batches: `serve` and `load`.
@@ -114,6 +117,7 @@ impl CommonArgs {
             batch: batching.batch,
             gso: batching.gso,
             gro: batching.gro,
+            congestion: self.congestion.clone(),
         }
     }
 }

@@ -3,17 +3,17 @@
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 
-use shortwire_sys::message::receive_into;
 use shortwire_sys::poll::{READABLE, WRITABLE};
 use shortwire_sys::stop::Stop;
 use socket2::Socket;
 
 use super::backlog::Backlog;
 use super::framing::{Framing, Inbox};
-use super::{MAX_MESSAGE, READ_BYTES, close_reason};
+use super::reader::{Outcome, Reader};
+use super::{MAX_MESSAGE, close_reason};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
-use crate::waiter::{Picker, Read, Watch, is_transient};
+use crate::waiter::{Picker, Read, Watch};
 use crate::{Context, Error, Flows, Options, Report, Result, sockets};
 
 struct Connection {
@@ -31,13 +31,10 @@ pub struct StreamClient {
     picker: Picker,
     /// Takes over from a single flow's picker while that flow waits to write, or has closed.
     spare_watch: Watch,
-    buffer: Box<[u8]>,
-    /// The flow, length and receive stamp of the last read.
-    last_read: (usize, usize, Option<u64>),
+    reader: Reader,
     outbox: Outbox<usize>,
     failures: Vec<(u64, &'static str)>,
     batch: usize,
-    stamped: bool,
     report: Report,
 }
 
@@ -66,12 +63,10 @@ impl StreamClient {
             connections,
             target: flows.target,
             framing,
-            buffer: vec![0; READ_BYTES].into(),
-            last_read: (0, 0, None),
+            reader: Reader::new(options.timestamps),
             outbox: Outbox::new(options.batch, MAX_MESSAGE),
             failures: Vec::with_capacity(options.batch),
             batch: options.batch,
-            stamped: options.timestamps,
         })
     }
 
@@ -82,8 +77,8 @@ impl StreamClient {
         let (fd, key) = (connection.socket.as_fd(), flow as u64);
         let blocked = !connection.backlog.is_empty();
         let (epoll, otherwise) = match &self.picker {
-            Picker::One(_) => (&self.spare_watch.epoll, None),
             Picker::Many(watch) => (&watch.epoll, Some(READABLE)),
+            _ => (&self.spare_watch.epoll, None),
         };
         // It is not always in the set.
         let _ = epoll.remove(fd);
@@ -108,6 +103,14 @@ impl StreamClient {
         self.rewatch(flow);
     }
 
+    #[inline]
+    fn consume(&mut self) {
+        let open = |flow: usize| Some(&self.connections[flow]).filter(|connection| connection.is_open);
+        if let Err(error) = self.reader.consume(|flow| Some(open(flow)?.socket.as_fd())) {
+            self.close(self.reader.source, close_reason(&error));
+        }
+    }
+
     #[cold]
     fn resume(&mut self, flow: usize) {
         let connection = &mut self.connections[flow];
@@ -122,6 +125,7 @@ impl StreamClient {
 impl Datapath for StreamClient {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
+        self.consume();
         let first = &self.connections[0];
         let picked = match &mut self.picker {
             Picker::One(_) if !first.is_open || !first.backlog.is_empty() => {
@@ -137,14 +141,13 @@ impl Datapath for StreamClient {
         if !connection.is_open {
             return Ok(false);
         }
-        match receive_into(connection.socket.as_fd(), &mut self.buffer, read == Read::Block, self.stamped) {
-            Ok((0, _)) => self.close(flow, "by_peer"),
-            Ok((len, stamp_ns)) => {
-                self.last_read = (flow, len, stamp_ns);
-                self.picker.note_traffic();
+        match self.reader.read(flow, connection.socket.as_fd(), read) {
+            Ok(Outcome::Bytes) => {
+                self.picker.note_arrival();
                 return Ok(true);
             }
-            Err(error) if is_transient(&error) => {}
+            Ok(Outcome::Nothing) => {}
+            Ok(Outcome::End) => self.close(flow, "by_peer"),
             Err(error) => self.close(flow, close_reason(&error)),
         }
         Ok(false)
@@ -168,6 +171,7 @@ impl Datapath for StreamClient {
     }
 
     fn report(&mut self) -> Report {
+        self.consume();
         sockets::describe(&self.connections[0].socket, &mut self.report);
         self.report.clone()
     }
@@ -176,10 +180,10 @@ impl Datapath for StreamClient {
 impl Requester for StreamClient {
     #[inline]
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
-        let (flow, len, stamp_ns) = self.last_read;
+        let (flow, stamp_ns) = (self.reader.source, self.reader.stamp_ns);
         let Connection { inbox, local, .. } = &mut self.connections[flow];
         let about = Message { payload: &[], peer: self.target, local: *local, flow, tos: None, stamp_ns };
-        let framed = inbox.deliver(&self.buffer[..len], self.framing, |payload| {
+        let framed = inbox.deliver(self.reader.bytes(), self.framing, |payload| {
             visit(&Message { payload, ..about });
             true
         });

@@ -3,6 +3,7 @@
 mod backlog;
 mod client;
 mod framing;
+mod reader;
 mod server;
 
 pub(crate) use client::StreamClient;
@@ -11,8 +12,6 @@ pub(crate) use server::StreamServer;
 
 /// The largest message on a TCP connection.
 pub const MAX_MESSAGE: usize = 1 << 20;
-/// The most that one read takes from a connection.
-const READ_BYTES: usize = 64 * 1024;
 /// A connection's emptied buffers keep their memory up to this size, so steady traffic allocates nothing.
 const KEPT_BYTES: usize = 4096;
 

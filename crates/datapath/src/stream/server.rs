@@ -6,25 +6,25 @@
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
-use shortwire_sys::message::receive_into;
 use shortwire_sys::poll::{EXCLUSIVE, READABLE, WRITABLE};
 use shortwire_sys::{clock, stop::Stop};
 use socket2::Socket;
 
 use super::backlog::Backlog;
 use super::framing::{Framing, Inbox};
-use super::{MAX_MESSAGE, READ_BYTES, close_reason};
+use super::reader::{Outcome, Reader};
+use super::{MAX_MESSAGE, close_reason};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::sockets::{self, canonical};
-use crate::waiter::{Watch, is_transient};
+use crate::waiter::{Read, Watch};
 use crate::{Context, Options, Report, Result};
 
 const LISTENER: usize = usize::MAX / 2;
 /// The memory that a worker spends on part-read messages and unread replies, over all its connections.
 const BUFFER_BUDGET: usize = 32 << 20;
 /// A spinning worker with one connection reads it directly, and asks epoll about the listener this seldom.
-const READS_PER_EPOLL: u32 = 64;
+const READS_PER_EPOLL: u32 = 128;
 
 struct Connection {
     socket: Socket,
@@ -51,15 +51,12 @@ pub struct StreamServer {
     direct: Option<usize>,
     direct_reads: u32,
     framing: Framing,
-    buffer: Box<[u8]>,
-    /// The slot, length and receive stamp of the last read.
-    last_read: (usize, usize, Option<u64>),
+    reader: Reader,
     outbox: Outbox<()>,
     buffered: usize,
     stall_ns: u64,
     /// Set while some connection holds bytes or memory.
     next_sweep: Option<u64>,
-    stamped: bool,
     report: Report,
 }
 
@@ -82,13 +79,11 @@ impl StreamServer {
             direct: None,
             direct_reads: 0,
             framing,
-            buffer: vec![0; READ_BYTES].into(),
-            last_read: (0, 0, None),
+            reader: Reader::new(options.timestamps),
             outbox: Outbox::new(options.batch, MAX_MESSAGE),
             buffered: 0,
             stall_ns: options.stall_timeout.as_nanos() as u64,
             next_sweep: None,
-            stamped: options.timestamps,
             report: Report { io: options.io, ..Report::default() },
         })
     }
@@ -272,28 +267,35 @@ impl Datapath for StreamServer {
                 Ok(progressed) => self.settle(slot, progressed),
                 Err(error) => self.close(slot, close_reason(&error)),
             }
-            self.last_read = (slot, 0, None);
+            self.reader.read_nothing(slot);
             return Ok(unblocked);
         }
-        match receive_into(fd, &mut self.buffer, false, self.stamped) {
-            Ok((0, _)) if connection.inbox.is_empty() => self.close(slot, "by_peer"),
-            Ok((0, _)) => self.close(slot, "truncated"),
-            Ok((len, stamp_ns)) => {
-                self.last_read = (slot, len, stamp_ns);
+        let read = if self.direct == Some(slot) { Read::Try } else { Read::Ready };
+        match self.reader.read(slot, fd, read) {
+            Ok(Outcome::Bytes) => {
                 self.direct = (is_alone && wait == Wait::No).then_some(slot);
                 return Ok(true);
             }
-            Err(error) if is_transient(&error) => {}
+            Ok(Outcome::Nothing) => {}
+            Ok(Outcome::End) if connection.inbox.is_empty() => self.close(slot, "by_peer"),
+            Ok(Outcome::End) => self.close(slot, "truncated"),
             Err(error) => self.close(slot, close_reason(&error)),
         }
         Ok(false)
     }
 
-    /// [`Responder::answer`] has written everything already.
-    fn flush(&mut self) {}
+    /// [`Responder::answer`] has written the replies already. What is left is to finish the read behind them.
+    #[inline]
+    fn flush(&mut self) {
+        if let Err(error) = self.reader.consume(|slot| Some(self.connections[slot].as_ref()?.socket.as_fd()))
+        {
+            self.close(self.reader.source, close_reason(&error));
+        }
+    }
 
     fn report(&mut self) -> Report {
         let mut report = self.report.clone();
+        sockets::describe(&self.listener, &mut report);
         for connection in self.connections.iter().flatten() {
             sockets::describe(&connection.socket, &mut report);
             report.send_failures.add("connection_closed", connection.backlog.len() as u64);
@@ -307,7 +309,7 @@ impl Datapath for StreamServer {
 impl Responder for StreamServer {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
-        let (slot, len, stamp_ns) = self.last_read;
+        let (slot, stamp_ns) = (self.reader.source, self.reader.stamp_ns);
         let Some(Connection { socket, peer, local, inbox, backlog, .. }) = &mut self.connections[slot] else {
             return;
         };
@@ -317,7 +319,7 @@ impl Responder for StreamServer {
             written.map(|()| backlog.is_empty()).map_err(|error| close_reason(&error))
         };
         let (mut progressed, mut writable) = (false, Ok(true));
-        let framed = inbox.deliver(&self.buffer[..len], self.framing, |payload| {
+        let framed = inbox.deliver(self.reader.bytes(), self.framing, |payload| {
             progressed = true;
             let message = Message { payload, peer: *peer, local: *local, flow: 0, tos: None, stamp_ns };
             if let Some(len) = respond(&message, self.outbox.space(MAX_MESSAGE)).filter(|&len| len > 0) {

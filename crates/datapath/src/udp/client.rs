@@ -11,7 +11,7 @@ use super::transmit::{Destination, Transmitter};
 use super::{DropCounter, errors};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
-use crate::waiter::Picker;
+use crate::waiter::{Picker, Rota};
 use crate::{Context, Flows, MAX_DATAGRAM, Options, Report, Result, sockets};
 
 struct Flow {
@@ -51,9 +51,13 @@ impl UdpClient {
             });
         }
         let batch = super::batch(options);
+        let fds = flows.iter().map(|flow| flow.socket.as_fd());
+        let picker = match wanted.are_busy && flows.len() > 1 && options.busy_poll.is_none() {
+            true => Picker::Busy(Rota::new(fds, stop)),
+            false => Picker::new(fds, options, stop).doing("watch the flows")?,
+        };
         Ok(Self {
-            picker: Picker::new(flows.iter().map(|flow| flow.socket.as_fd()), options, stop)
-                .doing("watch the flows")?,
+            picker,
             flows,
             target: wanted.target,
             receiver: Receiver::new(batch, false, report.gro || options.tos || options.timestamps),
@@ -79,7 +83,7 @@ impl Datapath for UdpClient {
         if count > 0 {
             flow.owed = flow.owed.saturating_sub(count);
             self.current = index;
-            self.picker.note_traffic();
+            self.picker.note_arrival();
         }
         Ok(count > 0)
     }

@@ -13,7 +13,7 @@ use shortwire_sys::sockopt;
 use socket2::Socket;
 
 pub use client::UdpClient;
-pub use server::UdpServer;
+pub use server::{Sharing, UdpServer};
 
 use crate::waiter::{Read, is_transient};
 use crate::{Io, Options, Report};
@@ -40,7 +40,15 @@ fn receive(
     report: &mut Report,
 ) -> io::Result<usize> {
     let (fd, block) = (socket.as_fd(), read == Read::Block);
-    match if many { receiver.receive_many(fd, block) } else { receiver.receive_one(fd, block) } {
+    let mut attempt =
+        || if many { receiver.receive_many(fd, block) } else { receiver.receive_one(fd, block) };
+    let mut result = attempt();
+    for _ in 1..read.tries() {
+        if !many && result.as_ref().is_err_and(is_transient) {
+            result = attempt();
+        }
+    }
+    match result {
         Ok(count) => Ok(count),
         Err(error) if is_transient(&error) && read != Read::Ready => Ok(0),
         // A socket that was ready without data has entries in its error queue, and stays ready until they are read.

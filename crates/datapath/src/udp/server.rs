@@ -20,6 +20,17 @@ use crate::{Context, MAX_DATAGRAM, Options, Report, Result};
 /// Often enough that the kernel's count of drops can't wrap in between.
 const BATCHES_PER_DROP_SAMPLE: u32 = 1 << 14;
 
+/// A batch of this many shows that requests are queueing up.
+const BACKLOG: usize = 8;
+
+/// Whether other workers read the same socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    None,
+    First,
+    Other,
+}
+
 pub struct UdpServer {
     receiver: Receiver,
     sending: Sending,
@@ -27,6 +38,9 @@ pub struct UdpServer {
     solo: Solo,
     batched: bool,
     last_try_was_empty: bool,
+    last_count: usize,
+    /// GRO makes each receive dearer and helps only under load, so it starts with the first backlog.
+    gro_is_deferred: bool,
     batches: u32,
     /// `None` where another worker counts the drops of a socket that we share.
     drops: Option<DropCounter>,
@@ -56,7 +70,12 @@ impl Sending {
 
 impl UdpServer {
     /// Sets the options that must be in force before the first request can arrive.
-    pub fn prepare(socket: &Socket, address: SocketAddr, options: &Options) -> io::Result<Report> {
+    pub fn prepare(
+        socket: &Socket,
+        address: SocketAddr,
+        is_shared: bool,
+        options: &Options,
+    ) -> io::Result<Report> {
         let mut report = Report { io: options.io, ..Report::default() };
         if address.ip().is_unspecified() {
             let option = if address.is_ipv4() { sockopt::V4_PACKET_INFO } else { sockopt::V6_PACKET_INFO };
@@ -69,6 +88,9 @@ impl UdpServer {
             sockopt::V4_MTU_DISCOVER.set(socket.as_fd(), libc::IP_PMTUDISC_DO)?;
         }
         super::enable_offloads(socket, options, &mut report);
+        if report.gro && !is_shared {
+            sockopt::UDP_GRO.set(socket.as_fd(), 0)?;
+        }
         Ok(report)
     }
 
@@ -77,13 +99,17 @@ impl UdpServer {
         socket: Socket,
         report: Report,
         turn: Arc<Mutex<()>>,
-        counts_drops: bool,
+        sharing: Sharing,
         options: &Options,
         stop: &Stop,
     ) -> Result<Self> {
         let address = sockets::local_address(&socket)?;
         let batch = super::batch(options);
-        let with_ancillary = address.ip().is_unspecified() || report.gro || options.tos || options.timestamps;
+        let gro_is_deferred = report.gro && sharing == Sharing::None;
+        let with_ancillary = address.ip().is_unspecified()
+            || (report.gro && !gro_is_deferred)
+            || options.tos
+            || options.timestamps;
         let transmitter = Transmitter::new(batch, report.ip_id_shortcut.then_some(turn));
         Ok(Self {
             receiver: Receiver::new(batch, true, with_ancillary),
@@ -93,7 +119,9 @@ impl UdpServer {
             batched: batch > 1,
             last_try_was_empty: false,
             batches: 0,
-            drops: counts_drops.then(DropCounter::default),
+            gro_is_deferred,
+            last_count: 0,
+            drops: (sharing != Sharing::Other).then(DropCounter::default),
         })
     }
 
@@ -108,6 +136,11 @@ impl Datapath for UdpServer {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
         let Sending { socket, report, .. } = &mut self.sending;
+        if self.gro_is_deferred && self.last_count >= BACKLOG {
+            self.gro_is_deferred = false;
+            self.receiver.add_ancillary();
+            report.gro = sockopt::UDP_GRO.set(socket.as_fd(), 1).is_ok();
+        }
         let Some(read) = self.solo.next(socket.as_fd(), wait).doing("wait for requests")? else {
             return Ok(false);
         };
@@ -117,6 +150,7 @@ impl Datapath for UdpServer {
         let count =
             super::receive(&mut self.receiver, socket, read, many, report).doing("receive requests")?;
         self.last_try_was_empty = count == 0 && read == Read::Try;
+        self.last_count = count;
         if count > 0 {
             self.solo.note_traffic();
             self.batches = self.batches.wrapping_add(1);

@@ -66,6 +66,7 @@ fn setup(plan: &Plan, report: &Report) -> Setup {
         gro: report.gro,
         interface: plan.options.interface.clone(),
         receive_buffer_bytes: report.receive_buffer_bytes,
+        congestion: report.congestion.clone(),
     }
 }
 

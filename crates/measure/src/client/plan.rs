@@ -21,6 +21,8 @@ pub const DEFAULT_SIZE: usize = 32;
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// For each worker: two batches, so that one is with the server while the client handles the other.
 const DEFAULT_WINDOW: usize = 128;
+/// With this many in flight for each worker, replies queue up anyway, so noticing one sooner gains nothing.
+const BUSY_WINDOW: usize = 32;
 const MAX_FLOWS: usize = 65_535;
 const TIMEOUTS: std::ops::RangeInclusive<Duration> = Duration::from_micros(1)..=Duration::from_secs(600);
 /// Under load, one request in this many asks for the server's time. A prime never falls in step with the batches.
@@ -170,6 +172,9 @@ impl Plan {
         plan.shape.answer_kinds = kinds;
         plan.options = config.common.options(framing, if is_ping { 1 } else { Options::default().batch })?;
         plan.options.timestamps = config.timestamps;
+        // With one request in flight on each flow there is nothing to join, and GRO makes each read dearer.
+        plan.options.gro &=
+            config.common.gro == Switch::On || plan.window.is_none_or(|window| window > flows);
         if let Some(window) = plan.window {
             let most = Ids::capacity(space, flows / workers).min(MAX_IN_FLIGHT) * workers;
             require(window >= workers, || {
@@ -232,6 +237,9 @@ impl Plan {
         Flows {
             target,
             source_ports: own.map(|flow| first_port.map_or(0, |first| first + flow as u16)).collect(),
+            are_busy: self
+                .window
+                .is_some_and(|window| window >= BUSY_WINDOW * self.cpus.len() && 4 * window >= self.flows),
             connect_timeout: self.config.timeout.max(MIN_CONNECT_TIMEOUT),
         }
     }

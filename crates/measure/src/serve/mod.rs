@@ -212,6 +212,7 @@ impl Serving {
                 max_reply_bytes: config.max_reply,
                 interface: options.interface,
                 receive_buffer_bytes: report.receive_buffer_bytes,
+                congestion: report.congestion.clone(),
             },
             host: common::this_host(),
             notes,

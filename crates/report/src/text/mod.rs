@@ -45,12 +45,19 @@ pub fn workers(count: usize, cpus: Option<&[usize]>) -> String {
 }
 
 /// The datapath and the options that were on.
-fn datapath(io: impl ToString, spin: bool, busy_poll_ns: Option<u64>, extras: &[(bool, &str)]) -> String {
+fn datapath(
+    io: impl ToString,
+    spin: bool,
+    busy_poll_ns: Option<u64>,
+    extras: &[(bool, &str)],
+    congestion: Option<&str>,
+) -> String {
     let mut parts = vec![io.to_string(), if spin { "spinning" } else { "blocking" }.into()];
     parts.extend(
         busy_poll_ns.map(|ns| format!("busy-poll {}", shortwire_model::units::show_duration(ns as f64))),
     );
     parts.extend(extras.iter().filter(|(on, _)| *on).map(|(_, name)| name.to_string()));
+    parts.extend(congestion.map(String::from));
     parts.join(", ")
 }
 

@@ -71,7 +71,13 @@ fn setup(run: &Run) -> Vec<String> {
         (None, Some(interval @ 1..)) => format!("one every {}", duration(interval)),
         _ => format!("{} in flight", show_count(setup.window.unwrap_or(1) as u64)),
     };
-    let client = datapath(run.io, setup.spin, setup.busy_poll_ns, &[(setup.gso, "GSO"), (setup.gro, "GRO")]);
+    let client = datapath(
+        run.io,
+        setup.spin,
+        setup.busy_poll_ns,
+        &[(setup.gso, "GSO"), (setup.gro, "GRO")],
+        setup.congestion.as_deref(),
+    );
     let mut lines = vec![
         fact(
             "Target",

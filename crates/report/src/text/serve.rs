@@ -15,7 +15,13 @@ pub fn engine(serve: &Serve) -> String {
     } else {
         String::new()
     };
-    let path = datapath(serve.io, setup.spin, setup.busy_poll_ns, &[(setup.gso, "GSO"), (setup.gro, "GRO")]);
+    let path = datapath(
+        serve.io,
+        setup.spin,
+        setup.busy_poll_ns,
+        &[(setup.gso, "GSO"), (setup.gro, "GRO")],
+        setup.congestion.as_deref(),
+    );
     format!("{path}; {}{steer}{work}", workers(serve.workers.len(), cpus.as_deref()))
 }
 

@@ -6,7 +6,7 @@ mod receive;
 mod send;
 
 pub use control::Ancillary;
-pub use receive::{Incoming, QueuedError, Receiver, receive_into, take_queued_error};
+pub use receive::{Incoming, QueuedError, Receiver, Take, discard, receive_into, take_queued_error};
 pub use send::{Outgoing, Sender, send_bytes};
 
 /// `mmsghdr` has private padding on some C libraries, so it can't be built field by field.

@@ -63,17 +63,21 @@ impl Receiver {
             if with_peers {
                 header.msg_name = new.peers.as_mut_ptr().wrapping_add(slot).cast();
             }
-            if with_ancillary {
-                header.msg_control = new.controls.as_mut_ptr().wrapping_add(slot).cast();
-            }
+            header.msg_control = new.controls.as_mut_ptr().wrapping_add(slot).cast();
         }
         new.clear();
         new
     }
 
+    /// Asks for ancillary data from now on, and forgets the last batch.
+    pub fn add_ancillary(&mut self) {
+        (self.control_len, self.filled) = (Control::LEN, self.headers.len());
+        self.clear();
+    }
+
     /// Forgets the last batch.
     #[inline]
-    pub fn clear(&mut self) {
+    fn clear(&mut self) {
         for entry in &mut self.headers[..self.filled] {
             entry.msg_hdr.msg_namelen = self.peer_len;
             entry.msg_hdr.msg_controllen = self.control_len as _;
@@ -150,15 +154,40 @@ fn receive_with_control(
     Ok((len as usize, header.msg_controllen as _))
 }
 
+/// How to read from a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Take {
+    Now,
+    Blocking,
+    /// As `Now`, but the bytes stay in the socket until they are [`discard`]ed.
+    Peek,
+}
+
+/// Takes as many bytes as `scratch` holds off a stream. They must have been peeked at.
+#[inline]
+pub fn discard(fd: BorrowedFd<'_>, mut scratch: &mut [u8]) -> io::Result<()> {
+    while !scratch.is_empty() {
+        match receive_into(fd, scratch, Take::Now, false)? {
+            (0, _) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            (len, _) => scratch = &mut scratch[len..],
+        }
+    }
+    Ok(())
+}
+
 /// Reads from a stream. Returns the length, and the kernel's receive stamp if `stamped` asks for it.
 #[inline]
 pub fn receive_into(
     fd: BorrowedFd<'_>,
     buffer: &mut [u8],
-    block: bool,
+    take: Take,
     stamped: bool,
 ) -> io::Result<(usize, Option<u64>)> {
-    let flags = if block { 0 } else { libc::MSG_DONTWAIT };
+    let flags = match take {
+        Take::Now => libc::MSG_DONTWAIT,
+        Take::Blocking => 0,
+        Take::Peek => libc::MSG_DONTWAIT | libc::MSG_PEEK,
+    };
     if stamped {
         let mut control = Control::BLANK;
         let (len, control_len) = receive_with_control(fd, buffer, &mut control, flags)?;
