@@ -1,0 +1,13 @@
+//! Runs the real binary against real peers, planted faults and a real kernel.
+
+mod accounting;
+mod arguments;
+mod lab;
+mod local_drops;
+mod outputs;
+mod pacing;
+mod peers;
+mod server_tcp;
+mod server_udp;
+mod silence;
+mod support;

@@ -1,0 +1,182 @@
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use serde_json::Value;
+use shortwire_testbed::{Finished, Host, Process};
+
+pub const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
+
+pub fn spawn(args: &str) -> Process {
+    Process::spawn(&format!("{SHORTWIRE} {args}"))
+}
+
+pub fn shortwire(args: &str) -> Finished {
+    spawn(args).finish()
+}
+
+/// The document of a run that must succeed.
+#[track_caller]
+pub fn run(args: &str) -> Value {
+    shortwire(&format!("{args} --json")).expect_status(0).json()
+}
+
+#[track_caller]
+pub fn run_in(host: &Host, args: &str) -> Value {
+    host.run(&format!("{SHORTWIRE} {args} --json")).expect_status(0).json()
+}
+
+#[track_caller]
+pub fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
+}
+
+/// Checks the named counts, and that every other one is 0.
+#[track_caller]
+pub fn assert_counts(run: &Value, expected: &[(&str, u64)]) {
+    for (name, count) in run["counts"].as_object().unwrap() {
+        let wanted = expected.iter().find(|(known, _)| known == name).map_or(0, |(_, count)| *count);
+        assert_eq!(number(count), wanted, "{name} in {}", run["counts"]);
+    }
+}
+
+#[track_caller]
+pub fn assert_all_answered(run: &Value, count: u64) {
+    assert_counts(run, &[("sent", count), ("received", count)]);
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in: {text}");
+    }
+}
+
+pub struct Server {
+    pub process: Process,
+    pub address: SocketAddr,
+}
+
+impl Server {
+    /// On loopback, with one worker unless `args` say otherwise.
+    pub fn start(args: &str) -> Self {
+        Self::await_port(spawn(&format!("serve --json --listen 127.0.0.1:0 --workers 1 {args}")))
+    }
+
+    pub fn start_in(host: &Host, args: &str) -> Self {
+        Self::await_port(host.spawn(&format!("{SHORTWIRE} serve --json {args}")))
+    }
+
+    pub fn await_port(mut process: Process) -> Self {
+        let address = process.wait_for_output("listening on ").split(' ').next().unwrap().parse().unwrap();
+        Self { process, address }
+    }
+
+    pub fn stop(self) -> Value {
+        self.process.interrupt().expect_status(0).json()
+    }
+}
+
+/// A UDP peer on loopback that does what a test tells it to with each datagram.
+pub struct Peer {
+    pub address: SocketAddr,
+    done: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// One datagram that a [`Peer`] got, numbered from 0.
+pub struct Arrival<'a> {
+    pub number: usize,
+    pub bytes: &'a [u8],
+    pub from: SocketAddr,
+    socket: &'a UdpSocket,
+}
+
+impl Arrival<'_> {
+    pub fn reply(&self, bytes: &[u8]) {
+        self.socket.send_to(bytes, self.from).unwrap();
+    }
+}
+
+impl Peer {
+    pub fn start(mut behave: impl FnMut(&Arrival<'_>) + Send + 'static) -> Self {
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        socket.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
+        let (address, done) = (socket.local_addr().unwrap(), Arc::new(AtomicBool::new(false)));
+        let stop = Arc::clone(&done);
+        let thread = thread::spawn(move || {
+            let (mut buffer, mut number) = (vec![0; 65_536], 0);
+            while !stop.load(Ordering::Relaxed) {
+                if let Ok((len, from)) = socket.recv_from(&mut buffer) {
+                    behave(&Arrival { number, bytes: &buffer[..len], from, socket: &socket });
+                    number += 1;
+                }
+            }
+        });
+        Self { address, done, thread: Some(thread) }
+    }
+
+    /// An echo server that ignores the datagrams whose number `drops` picks.
+    pub fn dropping(drops: impl Fn(usize) -> bool + Send + 'static) -> Self {
+        Self::start(move |got| {
+            if !drops(got.number) {
+                got.reply(got.bytes);
+            }
+        })
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.done.store(true, Ordering::Relaxed);
+        self.thread.take().unwrap().join().unwrap();
+    }
+}
+
+/// A socket that talks to `server`, and doesn't wait for ever.
+pub fn udp_to(server: SocketAddr) -> UdpSocket {
+    let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).unwrap();
+    socket.connect(server).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+    socket
+}
+
+/// A request of the native protocol, built from docs/protocol.md rather than by our own code.
+pub fn native_request(len: u32, reply_len: u32) -> Vec<u8> {
+    let mut message = [
+        &[0xf5, 0x57, 1, 0],
+        &len.to_be_bytes(),
+        &[0, 0, 0, 7],
+        &reply_len.to_be_bytes(),
+        &[0; 4],
+        &[0, 0, 0, 9],
+    ]
+    .map(|part| *part)
+    .concat();
+    message.resize(len as usize, b'p');
+    message
+}
+
+/// The user and system time that a process has used, in clock ticks.
+pub fn cpu_ticks(process: &Process) -> u64 {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
+    stat.rsplit_once(')')
+        .unwrap()
+        .1
+        .split_whitespace()
+        .skip(11)
+        .take(2)
+        .map(|ticks| ticks.parse::<u64>().unwrap())
+        .sum()
+}
+
+/// The first two CPUs that we may use. With only one, the test is reported as skipped.
+pub fn two_cpus() -> Option<[usize; 2]> {
+    let cpus = shortwire_sys::cpu::allowed().unwrap().first_chunk().copied();
+    if cpus.is_none() {
+        shortwire_testbed::skip("it needs two CPUs");
+    }
+    cpus
+}
