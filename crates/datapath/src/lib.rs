@@ -4,7 +4,9 @@
 
 #![forbid(unsafe_code)]
 
+mod bypass;
 mod error;
+pub mod frame;
 pub mod open;
 mod options;
 mod outbox;
@@ -15,6 +17,7 @@ pub mod stream;
 mod udp;
 mod waiter;
 
+pub use bypass::{CpuCounts, Reflector};
 pub use error::{Context, Error, ErrorKind, Result};
-pub use options::{Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Steer, max_udp_payload};
+pub use options::{Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Steer, XdpMode, max_udp_payload};
 pub use report::{Reasons, Report};

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use shortwire_sys::stop::Stop;
 
+use crate::bypass::{self, FrameClient, FrameServer, PacketWire, XdpWire};
 use crate::seam::{Datapath, Message, Requester, Responder, Room, Wait};
 use crate::stream::{StreamClient, StreamServer};
-use crate::udp::{Sharing, UdpClient, UdpServer};
+use crate::udp::{Listener, Sharing, UdpClient, UdpServer, Uring};
 use crate::{Context, Error, Flows, Io, Listen, MAX_BATCH, Options, Report, Result, Steer, sockets};
 
 /// Finishes opening a worker's datapath. Call it on that worker's thread, so that the buffers are local to it.
@@ -36,12 +37,35 @@ pub fn resolve(options: &Options) -> Result<Options> {
         (Io::Auto, None) => Io::Mmsg,
         (io, None) => io,
     };
+    if options.timestamps && io == Io::AfXdp {
+        return Err(Error::invalid(
+            "af-xdp takes packets before the kernel stamps them, so it has no timestamps.",
+        ));
+    }
+    if options.busy_poll.is_some() && io == Io::AfPacket {
+        return Err(Error::invalid("the kernel can't busy-poll for af-packet. Spin instead, or use af-xdp."));
+    }
     Ok(Options { io, ..options.clone() })
+}
+
+/// As [`resolve`], for a datapath that workers drive.
+pub fn resolve_for_workers(options: &Options) -> Result<Options> {
+    match options.io {
+        Io::Xdp => {
+            Err(Error::invalid("xdp answers inside the kernel, so only `serve` can use it. Use af-xdp."))
+        }
+        _ => resolve(options),
+    }
+}
+
+/// The most workers that a server can keep busy, where the datapath sets a limit.
+pub fn max_workers(address: SocketAddr, options: &Options) -> Result<Option<usize>> {
+    (options.io == Io::AfXdp).then(|| bypass::receive_queues(address, options)).transpose()
 }
 
 /// Takes the port, and returns its address with an opener for each worker.
 pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(SocketAddr, Vec<Opener>)> {
-    let options = resolve(options)?;
+    let options = resolve_for_workers(options)?;
     if listen.steer == Steer::Cpu {
         let mut cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
         cpus.sort_unstable();
@@ -49,6 +73,9 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
         if cpus.len() < listen.cpus.len() {
             return Err(Error::invalid("steering by CPU needs each worker pinned to a CPU of its own."));
         }
+    }
+    if options.io.is_bypass() {
+        return bypass::listen(listen, &options, stop);
     }
     let (address, sockets) = sockets::listen(listen, &options)?;
     let shared = listen.steer == Steer::Shared && sockets.len() > 1;
@@ -62,16 +89,17 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
             }));
             continue;
         }
-        let report =
-            UdpServer::prepare(&socket, address, shared, &options).doing("set a socket's options")?;
         let turn = if shared { Arc::clone(&shared_turn) } else { Arc::default() };
         let sharing = match (shared, worker) {
             (false, _) => Sharing::None,
             (true, 0) => Sharing::First,
             (true, _) => Sharing::Other,
         };
-        openers.push(Box::new(move || {
-            UdpServer::new(socket, report, turn, sharing, &options, &stop).map(AnyResponder::Udp)
+        let listener =
+            Listener::new(socket, address, sharing, turn, &options).doing("set a socket's options")?;
+        openers.push(Box::new(move || match options.io {
+            Io::IoUring => Uring::serve(listener, &options, &stop).map(AnyResponder::Uring),
+            _ => UdpServer::new(listener, &options, &stop).map(AnyResponder::Udp),
         }));
     }
     Ok((address, openers))
@@ -79,9 +107,11 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
 
 /// Opens one client worker's flows.
 pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyRequester> {
-    let options = resolve(options)?;
+    let options = resolve_for_workers(options)?;
     match options.framing {
         Some(framing) => StreamClient::connect(flows, framing, &options, stop).map(AnyRequester::Tcp),
+        None if options.io.is_bypass() => bypass::connect(flows, &options, stop),
+        None if options.io == Io::IoUring => Uring::connect(flows, &options, stop).map(AnyRequester::Uring),
         None => UdpClient::connect(flows, &options, stop).map(AnyRequester::Udp),
     }
 }
@@ -121,8 +151,24 @@ macro_rules! any_datapath {
     };
 }
 
-any_datapath!(AnyResponder, each_responder, Udp(UdpServer), Tcp(StreamServer));
-any_datapath!(AnyRequester, each_requester, Udp(UdpClient), Tcp(StreamClient));
+any_datapath!(
+    AnyResponder,
+    each_responder,
+    Udp(UdpServer),
+    Tcp(StreamServer),
+    Uring(Uring),
+    AfPacket(FrameServer<PacketWire>),
+    AfXdp(FrameServer<XdpWire>)
+);
+any_datapath!(
+    AnyRequester,
+    each_requester,
+    Udp(UdpClient),
+    Tcp(StreamClient),
+    Uring(Uring),
+    AfPacket(FrameClient<PacketWire>),
+    AfXdp(FrameClient<XdpWire>)
+);
 
 impl Responder for AnyResponder {
     #[inline]
@@ -158,6 +204,11 @@ impl Requester for AnyRequester {
     #[inline]
     fn take_failures(&mut self, failed: impl FnMut(u64, &'static str)) {
         each_requester!(self, datapath => datapath.take_failures(failed));
+    }
+
+    #[inline]
+    fn take_closed(&mut self) -> Option<usize> {
+        each_requester!(self, datapath => datapath.take_closed())
     }
 
     fn saw_icmp(&self) -> bool {

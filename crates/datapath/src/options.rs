@@ -24,6 +24,33 @@ pub enum Io {
     Socket,
     /// `recvmmsg` and `sendmmsg`, with GSO and GRO.
     Mmsg,
+    IoUring,
+    AfPacket,
+    AfXdp,
+    /// A server inside the kernel: see [`crate::Reflector`].
+    Xdp,
+}
+
+/// Where an XDP program runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum XdpMode {
+    /// Native where the driver has it, except on veth.
+    #[default]
+    Auto,
+    /// In the driver.
+    Native,
+    /// In the kernel's own receive path, with any driver.
+    Generic,
+}
+
+impl XdpMode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Native => "native",
+            Self::Generic => "generic",
+        }
+    }
 }
 
 impl Io {
@@ -32,7 +59,16 @@ impl Io {
             Self::Auto => "auto",
             Self::Socket => "socket",
             Self::Mmsg => "mmsg",
+            Self::IoUring => "io-uring",
+            Self::AfPacket => "af-packet",
+            Self::AfXdp => "af-xdp",
+            Self::Xdp => "xdp",
         }
+    }
+
+    /// Whether it goes past the kernel's UDP stack, and so past the firewall.
+    pub fn is_bypass(self) -> bool {
+        matches!(self, Self::AfPacket | Self::AfXdp | Self::Xdp)
     }
 }
 
@@ -65,6 +101,11 @@ pub struct Options {
     pub timestamps: bool,
     /// Whether to learn each request's TOS, which its reply then keeps.
     pub tos: bool,
+    pub xdp_mode: XdpMode,
+    /// Whether `af-xdp` uses zero-copy where the driver has it.
+    pub zero_copy: bool,
+    /// Whether `af-packet` hands frames straight to the driver.
+    pub qdisc_bypass: bool,
     /// The TCP congestion control, where it is not to be the host's default.
     pub congestion: Option<String>,
     /// How long a TCP server lets a connection hold part of a message, or replies that it doesn't read.
@@ -84,6 +125,9 @@ impl Default for Options {
             ip_id_shortcut: true,
             timestamps: false,
             tos: false,
+            xdp_mode: XdpMode::Auto,
+            zero_copy: true,
+            qdisc_bypass: true,
             congestion: None,
             stall_timeout: Duration::from_secs(10),
         }
@@ -104,9 +148,19 @@ pub struct Listen {
 #[derive(Clone, Debug)]
 pub struct Flows {
     pub target: SocketAddr,
-    /// One entry for each flow: its source port, or 0 to let the kernel choose.
-    pub source_ports: Vec<u16>,
+    pub count: usize,
+    /// The source port of the first flow, which the others follow. `None` takes any that are free.
+    pub first_port: Option<u16>,
+    /// The longest request or reply to expect.
+    pub largest_message: usize,
     pub connect_timeout: Duration,
     /// A hint that a good share of the flows will have a request in flight at all times.
     pub are_busy: bool,
+}
+
+impl Flows {
+    /// Each flow's source port, or 0 for any.
+    pub(crate) fn source_ports(&self) -> impl Iterator<Item = u16> {
+        (0..self.count).map(|flow| self.first_port.map_or(0, |first| first + flow as u16))
+    }
 }

@@ -62,4 +62,42 @@ pub struct Report {
     pub incoming_cpu: Option<usize>,
     pub receive_buffer_bytes: Option<usize>,
     pub congestion: Option<String>,
+    pub xdp_mode: Option<crate::XdpMode>,
+    pub zero_copy: Option<bool>,
+    pub qdisc_bypass: Option<bool>,
+    /// The device queues that have a socket.
+    pub queues: Option<usize>,
+    /// The kernel's own counters for the rings, zeros included. The drops among them are in `receive_drops` too.
+    pub rings: Vec<(&'static str, u64)>,
+}
+
+impl Report {
+    /// Adds the report of another worker on the same datapath.
+    pub fn merge(&mut self, other: &Self) {
+        self.receive_drops.merge(&other.receive_drops);
+        self.send_failures.merge(&other.send_failures);
+        self.icmp.merge(&other.icmp);
+        self.closed.merge(&other.closed);
+        self.send_retries += other.send_retries;
+        self.connections += other.connections;
+        self.gso &= other.gso;
+        self.can_busy_poll |= other.can_busy_poll;
+        self.queues = self.queues.zip(other.queues).map(|(ours, theirs)| ours + theirs);
+        self.rings.iter_mut().zip(&other.rings).for_each(|(ours, theirs)| ours.1 += theirs.1);
+    }
+}
+
+/// Says when to read one of the kernel's 32-bit counts of drops: often enough that it can't wrap in between.
+#[derive(Default)]
+pub(crate) struct DropSampler {
+    batches: u32,
+}
+
+impl DropSampler {
+    /// Call it once for each batch.
+    #[inline]
+    pub fn is_due(&mut self) -> bool {
+        self.batches = self.batches.wrapping_add(1);
+        self.batches.is_multiple_of(1 << 14)
+    }
 }

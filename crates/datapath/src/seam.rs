@@ -87,6 +87,11 @@ pub trait Requester: Datapath {
     /// Visits the token of each request that is now known never to have left, with the reason.
     fn take_failures(&mut self, failed: impl FnMut(u64, &'static str));
 
+    /// A flow whose connection has ended, so that no more replies can come on it. Each is given once.
+    fn take_closed(&mut self) -> Option<usize> {
+        None
+    }
+
     /// Whether an ICMP error has come back.
     fn saw_icmp(&self) -> bool {
         false

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use shortwire_sys::{reuseport, sockopt};
+use shortwire_sys::{filter, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use crate::waiter::NAP;
@@ -88,9 +88,7 @@ fn configure(socket: &Socket, address: SocketAddr, options: &Options) -> io::Res
     if sockopt::RECEIVE_BUFFER_FORCE.set(fd, UDP_BUFFER_BYTES as i32).is_err() {
         socket.set_recv_buffer_size(UDP_BUFFER_BYTES)?;
     }
-    if sockopt::SEND_BUFFER_FORCE.set(fd, UDP_BUFFER_BYTES as i32).is_err() {
-        socket.set_send_buffer_size(UDP_BUFFER_BYTES)?;
-    }
+    enlarge_send_buffer(socket)?;
     // Without these, a datagram that our own qdisc drops looks like a successful send (net/ipv4/udp.c).
     sockopt::V4_RECEIVE_ERRORS.set(fd, 1)?;
     if options.tos {
@@ -105,7 +103,13 @@ fn configure(socket: &Socket, address: SocketAddr, options: &Options) -> io::Res
     Ok(())
 }
 
-fn bind_error(action: impl std::fmt::Display, cause: &io::Error) -> Error {
+pub fn enlarge_send_buffer(socket: &Socket) -> io::Result<()> {
+    sockopt::SEND_BUFFER_FORCE
+        .set(socket.as_fd(), UDP_BUFFER_BYTES as i32)
+        .or_else(|_| socket.set_send_buffer_size(UDP_BUFFER_BYTES))
+}
+
+pub fn bind_error(action: impl std::fmt::Display, cause: &io::Error) -> Error {
     let fix = match cause.raw_os_error() {
         Some(libc::EADDRINUSE) => {
             "Stop the program that holds the port (`ss -tuanp` names it), or choose another port."
@@ -147,7 +151,7 @@ pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Soc
     }
     if grouped && listen.steer == Steer::Cpu {
         let cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
-        reuseport::steer_by_cpu(sockets[0].as_fd(), &cpus).doing("attach the program that steers by CPU")?;
+        filter::steer_by_cpu(sockets[0].as_fd(), &cpus).doing("attach the program that steers by CPU")?;
     }
     Ok((address, sockets))
 }
@@ -197,9 +201,14 @@ pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Soc
     Ok(socket)
 }
 
+/// Whether its packets come from a device queue that can be busy-polled.
+pub fn has_napi(socket: &Socket) -> bool {
+    sockopt::INCOMING_NAPI_ID.get(socket.as_fd()).is_ok_and(|id| id != 0)
+}
+
 /// Fills in what the kernel knows about how packets reach `socket`.
 pub fn describe(socket: &Socket, report: &mut Report) {
-    report.can_busy_poll |= sockopt::INCOMING_NAPI_ID.get(socket.as_fd()).is_ok_and(|id| id != 0);
+    report.can_busy_poll |= has_napi(socket);
     report.incoming_cpu = sockopt::INCOMING_CPU.get(socket.as_fd()).ok().and_then(|cpu| cpu.try_into().ok());
     report.receive_buffer_bytes = socket.recv_buffer_size().ok();
     report.congestion = socket

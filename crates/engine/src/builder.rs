@@ -1,6 +1,7 @@
 //! Setting up a server.
 
 use std::net::SocketAddr;
+use std::str::FromStr;
 use std::time::Duration;
 
 use shortwire_datapath as datapath;
@@ -18,6 +19,56 @@ pub enum Io {
     Socket,
     /// `recvmmsg` and `sendmmsg`, with UDP GSO and GRO.
     Mmsg,
+    /// io_uring, with multishot receives. It needs Linux 6.1.
+    IoUring,
+    /// A packet socket with mapped rings. It needs `CAP_NET_RAW`, and bypasses the firewall.
+    AfPacket,
+    /// An AF_XDP socket on each queue, with at most one worker for each. It needs `CAP_NET_RAW`, `CAP_NET_ADMIN` and
+    /// `CAP_BPF`, and bypasses the firewall.
+    AfXdp,
+}
+
+impl Io {
+    fn datapath(self) -> datapath::Io {
+        match self {
+            Self::Auto => datapath::Io::Auto,
+            Self::Socket => datapath::Io::Socket,
+            Self::Mmsg => datapath::Io::Mmsg,
+            Self::IoUring => datapath::Io::IoUring,
+            Self::AfPacket => datapath::Io::AfPacket,
+            Self::AfXdp => datapath::Io::AfXdp,
+        }
+    }
+}
+
+/// Reads the names of `shortwire --io`, such as `af-xdp`.
+impl FromStr for Io {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let all = [Self::Auto, Self::Socket, Self::Mmsg, Self::IoUring, Self::AfPacket, Self::AfXdp];
+        let names = all.map(|io| io.datapath().name());
+        let found = names.iter().position(|name| name.eq_ignore_ascii_case(&text.trim().replace('_', "-")));
+        let unknown = || {
+            Error(datapath::Error::invalid(format!(
+                "{text:?} is no datapath: choose one of {}.",
+                names.join(", ")
+            )))
+        };
+        found.map(|position| all[position]).ok_or_else(unknown)
+    }
+}
+
+/// Where the XDP program of [`Io::AfXdp`] runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum XdpMode {
+    /// Native where the driver has it, except on veth, and otherwise generic.
+    Auto,
+    /// In the driver.
+    Native,
+    /// In the kernel's own receive path, with any driver.
+    Generic,
 }
 
 /// How requests are divided among the workers.
@@ -58,10 +109,16 @@ impl Builder {
 
     /// The datapath. The default is [`Io::Auto`]. Any other choice either runs or is an error.
     pub fn io(mut self, io: Io) -> Self {
-        self.0.options.io = match io {
-            Io::Auto => datapath::Io::Auto,
-            Io::Socket => datapath::Io::Socket,
-            Io::Mmsg => datapath::Io::Mmsg,
+        self.0.options.io = io.datapath();
+        self
+    }
+
+    /// The default is [`XdpMode::Auto`].
+    pub fn xdp_mode(mut self, mode: XdpMode) -> Self {
+        self.0.options.xdp_mode = match mode {
+            XdpMode::Auto => datapath::XdpMode::Auto,
+            XdpMode::Native => datapath::XdpMode::Native,
+            XdpMode::Generic => datapath::XdpMode::Generic,
         };
         self
     }
@@ -76,7 +133,8 @@ impl Builder {
         self
     }
 
-    /// Takes requests from this network interface only.
+    /// Takes requests from this network interface only. [`Io::AfPacket`] and [`Io::AfXdp`] need it unless the
+    /// address belongs to one interface.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.0.options.interface = Some(name.into());
         self

@@ -11,7 +11,8 @@ pub trait Handler: Send + 'static {
     /// Writes the reply to `request` at the start of `reply`, or declines.
     ///
     /// `reply` is at least as long as the request, and holds leftovers of earlier replies: write every byte that
-    /// you send. A reply longer than its request is sent only within [`crate::Builder::max_reply`].
+    /// you send. A reply longer than its request is sent only within [`crate::Builder::max_reply`]. On the datapaths
+    /// that can't fragment, `reply` ends where the MTU does.
     fn handle(&mut self, request: &Request<'_>, reply: &mut [u8]) -> Verdict;
 }
 

@@ -2,10 +2,12 @@
 
 use std::net::SocketAddr;
 
-use shortwire_datapath::{Context, Error, Options, Report, Result, Steer};
+use shortwire_datapath::{Context, Error, Options, Report, Result, Steer, open};
 use shortwire_sys::{cpu, stop::Stop};
 
 use crate::{Handler, Request, Server, WorkerStats};
+
+pub use crate::worker::Worker;
 
 pub const MAX_WORKERS: usize = 4096;
 
@@ -61,6 +63,15 @@ impl Settings {
             stop: None,
         }
     }
+
+    /// The CPU of each worker.
+    pub fn cpus(&self) -> Result<Vec<Option<usize>>> {
+        let mut cpus = self.pinning.assign(self.workers)?;
+        if let (None, Some(most)) = (self.workers, open::max_workers(self.address, &self.options)?) {
+            cpus.truncate(most);
+        }
+        Ok(cpus)
+    }
 }
 
 pub fn start<H: Handler>(settings: &Settings, make_handler: impl FnMut(usize) -> H) -> Result<Server> {
@@ -82,10 +93,10 @@ pub struct Details {
     /// Replies that the handler gave, whether or not they left.
     pub answered: u64,
     pub declined: shortwire_datapath::Reasons,
-    pub cpu_ns: u64,
+    pub cpu_ns: Option<u64>,
     pub report: Report,
 }
 
-pub fn details(stats: &WorkerStats) -> &Details {
-    &stats.0
+pub fn details(stats: WorkerStats) -> Details {
+    stats.0
 }

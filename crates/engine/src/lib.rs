@@ -36,7 +36,7 @@ pub mod internal;
 mod server;
 mod worker;
 
-pub use builder::{Builder, Io, Steer};
+pub use builder::{Builder, Io, Steer, XdpMode};
 pub use error::Error;
 pub use handler::{Handler, Request, Verdict};
 pub use server::Server;

@@ -47,7 +47,7 @@ impl Server {
         mut make_handler: impl FnMut(usize) -> H,
     ) -> Result<Self> {
         let stop = settings.stop.clone().map_or_else(Stop::new, Ok).doing("create the stop signal")?;
-        let cpus = settings.pinning.assign(settings.workers)?;
+        let cpus = settings.cpus()?;
         let listen = Listen { address: settings.address, cpus, steer: settings.steer };
         let (address, openers) = open::listen(&listen, &settings.options, &stop)?;
         let mut server = Self { address, stop, workers: Vec::new() };

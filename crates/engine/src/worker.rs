@@ -37,7 +37,8 @@ impl WorkerStats {
     }
 }
 
-pub(crate) struct Worker<H> {
+#[doc(hidden)]
+pub struct Worker<H> {
     pub handler: H,
     pub max_reply: usize,
     pub counts: Details,
@@ -62,7 +63,12 @@ impl<H: Handler> Worker<H> {
         None
     }
 
-    pub fn run(mut self, mut datapath: impl Responder, spin: bool, stop: &Stop) -> Result<WorkerStats> {
+    pub(crate) fn run(
+        mut self,
+        mut datapath: impl Responder,
+        spin: bool,
+        stop: &Stop,
+    ) -> Result<WorkerStats> {
         let wait = if spin { Wait::No } else { Wait::Forever };
         let cpu_at_start = clock::thread_cpu_ns();
         while !stop.is_raised() {
@@ -72,7 +78,7 @@ impl<H: Handler> Worker<H> {
                 datapath.flush();
             }
         }
-        let cpu_ns = clock::thread_cpu_ns() - cpu_at_start;
+        let cpu_ns = Some(clock::thread_cpu_ns() - cpu_at_start);
         Ok(WorkerStats(Details { cpu_ns, report: datapath.report(), ..self.counts }))
     }
 }

@@ -7,10 +7,30 @@ use serde::{Deserialize, Serialize};
 use shortwire_datapath::stream::Framing;
 use shortwire_datapath::{self as datapath, Error, Options, Reasons, Report, Result, open};
 use shortwire_engine::internal::Pinning;
-use shortwire_model::names::{Io, Protocol, Switch, Transport};
+use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
 use shortwire_model::units::Cpus;
-use shortwire_model::{Breakdown, Host};
+use shortwire_model::{Breakdown, DatapathSetup, Host};
 use shortwire_sys::clock;
+
+/// The documents and the datapath crate each have their own type for these, since neither knows the other.
+const DATAPATHS: [(Io, datapath::Io); 7] = [
+    (Io::Auto, datapath::Io::Auto),
+    (Io::Socket, datapath::Io::Socket),
+    (Io::Mmsg, datapath::Io::Mmsg),
+    (Io::IoUring, datapath::Io::IoUring),
+    (Io::AfPacket, datapath::Io::AfPacket),
+    (Io::AfXdp, datapath::Io::AfXdp),
+    (Io::Xdp, datapath::Io::Xdp),
+];
+const XDP_MODES: [(XdpMode, datapath::XdpMode); 3] = [
+    (XdpMode::Auto, datapath::XdpMode::Auto),
+    (XdpMode::Native, datapath::XdpMode::Native),
+    (XdpMode::Generic, datapath::XdpMode::Generic),
+];
+
+fn paired<A: PartialEq, B: Copy>(pairs: &[(A, B)], key: A) -> B {
+    pairs.iter().find(|pair| pair.0 == key).expect("every variant is listed").1
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Common {
@@ -25,6 +45,9 @@ pub struct Common {
     pub batch: Option<usize>,
     pub gso: Switch,
     pub gro: Switch,
+    pub xdp_mode: XdpMode,
+    pub zero_copy: Switch,
+    pub qdisc_bypass: Switch,
     /// `None` for the automatic choice.
     pub congestion: Option<String>,
 }
@@ -35,11 +58,10 @@ impl Common {
         let batch = self.batch.unwrap_or(batch);
         let wants_offload = self.gso == Switch::On || self.gro == Switch::On;
         let mut options = open::resolve(&Options {
-            io: match self.io {
-                Io::Auto => datapath::Io::Auto,
-                Io::Socket => datapath::Io::Socket,
-                Io::Mmsg => datapath::Io::Mmsg,
-            },
+            io: paired(&DATAPATHS, self.io),
+            xdp_mode: paired(&XDP_MODES, self.xdp_mode),
+            zero_copy: self.zero_copy != Switch::Off,
+            qdisc_bypass: self.qdisc_bypass != Switch::Off,
             framing: (self.transport == Transport::Tcp).then_some(framing),
             interface: self.interface.clone(),
             batch,
@@ -57,11 +79,21 @@ impl Common {
             }
             options.batch = 1;
         }
-        if wants_offload && (options.io != datapath::Io::Mmsg || options.batch == 1) {
-            return Err(Error::invalid(
-                "--gso on and --gro on need UDP, --io mmsg and a --batch of more than 1.",
-            ));
-        }
+        let has_offloads =
+            matches!(options.io, datapath::Io::Mmsg | datapath::Io::IoUring) && options.batch > 1;
+        refuse(&[
+            (
+                wants_offload && !has_offloads,
+                "--gso on and --gro on need UDP, --io mmsg or io-uring, and a --batch of more than 1.",
+            ),
+            (self.xdp_mode != XdpMode::Auto && !self.io.uses_xdp(), "--xdp-mode needs --io af-xdp or xdp."),
+            (self.zero_copy == Switch::On && self.io != Io::AfXdp, "--zero-copy needs --io af-xdp."),
+            (self.qdisc_bypass == Switch::On && !self.io.is_bypass(), "--qdisc-bypass needs --io af-packet."),
+            (
+                self.qdisc_bypass == Switch::Off && self.io.uses_xdp(),
+                "XDP has no way through the qdisc: use --io af-packet.",
+            ),
+        ])?;
         Ok(options)
     }
 
@@ -83,6 +115,24 @@ impl Common {
         }
     }
 
+    pub(crate) fn setup(&self, options: &Options, report: &Report) -> DatapathSetup {
+        let has_workers = self.io != Io::Xdp;
+        DatapathSetup {
+            spin: self.spin && has_workers,
+            busy_poll_ns: options.busy_poll.filter(|_| has_workers).map(nanos),
+            batch: has_workers.then_some(options.batch),
+            gso: report.gso,
+            gro: report.gro,
+            interface: options.interface.clone(),
+            receive_buffer_bytes: report.receive_buffer_bytes,
+            congestion: report.congestion.clone(),
+            xdp_mode: report.xdp_mode.map(|mode| paired(&XDP_MODES.map(|(name, mode)| (mode, name)), mode)),
+            zero_copy: report.zero_copy,
+            qdisc_bypass: report.qdisc_bypass,
+            queues: report.queues,
+        }
+    }
+
     /// Says where something that the user asked for had no effect.
     pub(crate) fn notes(&self, report: &Report, had_traffic: bool) -> Vec<String> {
         let mut notes = Vec::new();
@@ -90,9 +140,13 @@ impl Common {
         {
             notes.push("--busy-poll had no effect: the packets came from a device with no queue to poll, such as loopback or a plain veth.".into());
         }
-        for (name, wanted, ran) in [("GSO", self.gso, report.gso), ("GRO", self.gro, report.gro)] {
+        for (name, wanted, ran) in [
+            ("UDP GSO", self.gso, report.gso),
+            ("UDP GRO", self.gro, report.gro),
+            ("Zero-copy", self.zero_copy, report.zero_copy == Some(true)),
+        ] {
             if wanted == Switch::On && !ran {
-                notes.push(format!("UDP {name} was off: this kernel or device refused it."));
+                notes.push(format!("{name} was off: this kernel or device refused it."));
             }
         }
         notes
@@ -119,11 +173,25 @@ pub fn resolve(host: &str, port: u16, family: Family) -> Result<SocketAddr> {
 }
 
 pub(crate) fn io_name(io: datapath::Io) -> Io {
-    match io {
-        datapath::Io::Auto => Io::Auto,
-        datapath::Io::Socket => Io::Socket,
-        datapath::Io::Mmsg => Io::Mmsg,
-    }
+    paired(&DATAPATHS.map(|(name, io)| (io, name)), io)
+}
+
+/// `None` on a datapath that has no rings.
+pub(crate) fn rings(report: &Report) -> Option<Breakdown> {
+    (!report.rings.is_empty())
+        .then(|| report.rings.iter().map(|(name, count)| (name.to_string(), *count)).collect())
+}
+
+/// The reports of all workers as one.
+pub(crate) fn merged<'a>(mut reports: impl Iterator<Item = &'a Report>) -> Option<Report> {
+    let mut all = reports.next()?.clone();
+    reports.for_each(|report| all.merge(report));
+    Some(all)
+}
+
+/// Fails with the first of `problems` that applies.
+pub(crate) fn refuse(problems: &[(bool, &str)]) -> Result<()> {
+    problems.iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, problem)| Err(Error::invalid(*problem)))
 }
 
 pub(crate) fn breakdown(reasons: &Reasons) -> Breakdown {

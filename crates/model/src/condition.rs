@@ -58,14 +58,14 @@ impl Metric {
         }
     }
 
-    /// Reads a limit in this metric's unit. A bare number is in the field's own unit.
-    fn parse_limit(&self, text: &str) -> Result<f64, ParseError> {
+    /// Reads a limit in this metric's unit. A duration needs its own, unless the metric as written `names_unit`.
+    fn parse_limit(&self, text: &str, names_unit: bool) -> Result<f64, ParseError> {
         let text = text.trim();
         match text.strip_suffix('%') {
             // Dividing by 100 would make 0.7% differ from 7 in 1,000.
             Some(percent) if self.is_share() => parse_number(&format!("{percent}e-2")),
             Some(_) => Err(ParseError(format!("{} is not a share, so it takes no %", self.0.join(".")))),
-            None if self.is_duration() && text.parse::<f64>().is_err() => {
+            None if self.is_duration() && !(names_unit && text.parse::<f64>().is_ok()) => {
                 Ok(parse_duration(text)?.as_nanos() as f64)
             }
             None => parse_number(text.trim_end_matches("/s")),
@@ -154,9 +154,16 @@ impl FromStr for Condition {
                     .into(),
             ));
         };
+        let names_unit = metric.to_lowercase().contains("_ns");
         let metric: Metric = metric.parse()?;
+        let limit = metric.parse_limit(limit, names_unit)?;
+        if metric.is_share() && limit >= 1.0 && !compare(&1.0, &limit) && !compare(&0.0, &limit) {
+            return Err(ParseError(
+                "a share is between 0 and 1, so that can never hold. For a percentage, add %".into(),
+            ));
+        }
         let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
-        Ok(Self { text, limit: metric.parse_limit(limit)?, metric, compare })
+        Ok(Self { text, limit, metric, compare })
     }
 }
 
@@ -215,11 +222,13 @@ mod tests {
     fn limits_are_read_in_the_metrics_unit() {
         assert!(holds("rtt.p99 > 200us", Reading::Value(200_001.0)));
         assert!(!holds("rtt.p99>200us", Reading::Value(200_000.0)));
-        assert!(holds("rtt.p99>=200000", Reading::Value(200_000.0)));
+        assert!(holds("rtt_ns.p99>=200000", Reading::Value(200_000.0)));
         assert!(!holds("loss>0.7%", Reading::Value(7.0 / 1000.0)));
         assert!(holds("loss>=0.7%", Reading::Value(7.0 / 1000.0)));
         assert!(holds("transactions<1.5M", Reading::Value(1e6)));
-        for bad in ["loss>1ms", "rtt.p99>1%", "rtt.p99", "rtt.p99>", "loss>nan", "loss>>1"] {
+        for bad in
+            ["rtt.p99>200", "loss>1", "loss>1ms", "rtt.p99>1%", "rtt.p99", "rtt.p99>", "loss>nan", "loss>>1"]
+        {
             assert!(bad.parse::<Condition>().is_err(), "{bad}");
         }
     }

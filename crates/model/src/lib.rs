@@ -31,6 +31,23 @@ pub struct Host {
     pub clock_source: Option<String>,
 }
 
+/// How a datapath really ran. What doesn't apply to it is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DatapathSetup {
+    pub spin: bool,
+    pub busy_poll_ns: Option<u64>,
+    pub batch: Option<usize>,
+    pub gso: bool,
+    pub gro: bool,
+    pub interface: Option<String>,
+    pub receive_buffer_bytes: Option<usize>,
+    pub congestion: Option<String>,
+    pub xdp_mode: Option<names::XdpMode>,
+    pub zero_copy: Option<bool>,
+    pub qdisc_bypass: Option<bool>,
+    pub queues: Option<usize>,
+}
+
 /// What every command produces. Text, JSON and CSV are views of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]

@@ -40,7 +40,12 @@ macro_rules! named {
 
 named!(Protocol { #[default] Native = "native", Echo = "echo", Sockperf = "sockperf", Dns = "dns" });
 named!(Transport { #[default] Udp = "udp", Tcp = "tcp" });
-named!(Io { #[default] Auto = "auto", Socket = "socket", Mmsg = "mmsg" });
+named!(Io { #[default] Auto = "auto", Socket = "socket", Mmsg = "mmsg", IoUring = "io-uring", AfPacket = "af-packet", AfXdp = "af-xdp", Xdp = "xdp" });
+named!(XdpMode { #[default] Auto = "auto", Native = "native", Generic = "generic" });
+named!(
+    /// Where the lab's server end does its receive work: on the sender's CPU, or on a thread of its own.
+    Napi { #[default] Auto = "auto", Inline = "inline", Threaded = "threaded" }
+);
 named!(Steer { Shared = "shared", #[default] Hash = "hash", Cpu = "cpu" });
 named!(
     /// How the requests of an open loop are spaced.
@@ -50,6 +55,17 @@ named!(
     /// The state of an optimisation.
     Switch { #[default] Auto = "auto", On = "on", Off = "off" }
 );
+
+impl Io {
+    pub fn uses_xdp(self) -> bool {
+        matches!(self, Self::AfXdp | Self::Xdp)
+    }
+
+    /// Whether it goes past the kernel's UDP stack.
+    pub fn is_bypass(self) -> bool {
+        self.uses_xdp() || self == Self::AfPacket
+    }
+}
 
 impl Protocol {
     pub fn default_port(self) -> u16 {

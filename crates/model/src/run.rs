@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::latency::{Bin, Latency};
 use crate::names::{Io, Pacing, Protocol, Transport};
 use crate::serve::Serve;
-use crate::{Breakdown, Host};
+use crate::{Breakdown, DatapathSetup, Host};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts {
@@ -134,14 +134,8 @@ pub struct Setup {
     pub horizon_ns: u64,
     pub warmup_ns: u64,
     pub cpus: Option<Vec<usize>>,
-    pub spin: bool,
-    pub busy_poll_ns: Option<u64>,
-    pub batch: usize,
-    pub gso: bool,
-    pub gro: bool,
-    pub interface: Option<String>,
-    pub receive_buffer_bytes: Option<usize>,
-    pub congestion: Option<String>,
+    #[serde(flatten)]
+    pub datapath: DatapathSetup,
 }
 
 /// How the client itself fared.
@@ -154,6 +148,8 @@ pub struct Generator {
     pub missed: Option<u64>,
     /// Replies that reached this host and were dropped before the client read them.
     pub drops: Breakdown,
+    /// The kernel's counters for the rings of `af-packet` and `af-xdp`.
+    pub rings: Option<Breakdown>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -170,6 +166,9 @@ pub struct Lab {
     /// From the counters of the client's interface, warm-up included.
     pub packets_sent: Option<u64>,
     pub packets_received: Option<u64>,
+    /// Whether the server's end received on a NAPI thread, and the CPU that this was pinned to.
+    pub threaded_napi: bool,
+    pub napi_cpu: Option<usize>,
 }
 
 /// The outcome of one `--fail-if`.

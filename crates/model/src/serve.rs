@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::names::{Io, Protocol, Steer, Transport};
-use crate::{Breakdown, Host};
+use crate::{Breakdown, DatapathSetup, Host};
 
 /// The counts of one worker, or of all.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,6 +17,8 @@ pub struct Served {
     pub connections: Option<u64>,
     pub connections_closed: Option<Breakdown>,
     pub icmp_errors: Breakdown,
+    /// The kernel's counters for the rings of `af-packet` and `af-xdp`.
+    pub rings: Option<Breakdown>,
     pub cpu_ns: Option<u64>,
 }
 
@@ -31,17 +33,11 @@ pub struct Worker {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub steer: Steer,
-    pub spin: bool,
-    pub busy_poll_ns: Option<u64>,
     pub work_ns: u64,
-    pub batch: usize,
-    pub gso: bool,
-    pub gro: bool,
     pub ip_id_shortcut: bool,
     pub max_reply_bytes: Option<usize>,
-    pub interface: Option<String>,
-    pub receive_buffer_bytes: Option<usize>,
-    pub congestion: Option<String>,
+    #[serde(flatten)]
+    pub datapath: DatapathSetup,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

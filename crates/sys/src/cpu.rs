@@ -18,9 +18,9 @@ fn affinity() -> io::Result<Mask> {
     Ok(mask)
 }
 
-fn set_affinity(mask: &Mask) -> io::Result<()> {
+fn set_affinity(thread: libc::pid_t, mask: &Mask) -> io::Result<()> {
     // SAFETY: the kernel reads at most the given size, which is the size of `mask`.
-    check(unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), mask.as_ptr().cast()) }).map(drop)
+    check(unsafe { libc::sched_setaffinity(thread, size_of::<Mask>(), mask.as_ptr().cast()) }).map(drop)
 }
 
 /// The CPUs that the calling thread may run on, in rising order.
@@ -31,16 +31,21 @@ pub fn allowed() -> io::Result<Vec<usize>> {
 
 /// Confines the calling thread to one CPU.
 pub fn pin(cpu: usize) -> io::Result<()> {
+    pin_thread(0, cpu)
+}
+
+/// Confines the thread with this id to one CPU.
+pub fn pin_thread(thread: u32, cpu: usize) -> io::Result<()> {
     let mut mask: Mask = [0; _];
     *mask.get_mut(cpu / WORD_BITS).ok_or(io::ErrorKind::InvalidInput)? = 1 << (cpu % WORD_BITS);
-    set_affinity(&mask)
+    set_affinity(thread as libc::pid_t, &mask)
 }
 
 /// Whether a thread could be pinned to `cpu`. This is wider than [`allowed`]: an isolated CPU is in nobody's
 /// default mask, yet it is the best place for a worker.
 pub fn is_usable(cpu: usize) -> bool {
     // Tried on this very thread and then undone, because a process with a second thread can't enter the lab.
-    affinity().is_ok_and(|before| pin(cpu).is_ok() && set_affinity(&before).is_ok())
+    affinity().is_ok_and(|before| pin(cpu).is_ok() && set_affinity(0, &before).is_ok())
 }
 
 /// The CPU that the calling thread is on right now.

@@ -11,6 +11,7 @@ const GET_STRINGS: u32 = 0x1b;
 const GET_STRING_SET_INFO: u32 = 0x37;
 const GET_FEATURES: u32 = 0x3a;
 const SET_FEATURES: u32 = 0x3b;
+const GET_CHANNELS: u32 = 0x3c;
 const FEATURE_STRINGS: u32 = 4;
 const STRING_WORDS: usize = 8;
 
@@ -39,6 +40,14 @@ impl Device {
         request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
         // SAFETY: `request` and `words` outlive the call, and the caller vouches for the length of `words`.
         check(unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) }).map(drop)
+    }
+
+    /// The number of receive queues in use, if the driver says.
+    pub fn receive_queues(&self) -> io::Result<u32> {
+        let mut channels = [GET_CHANNELS, 0, 0, 0, 0, 0, 0, 0, 0];
+        // SAFETY: ethtool_channels: the command, four maxima, then the rx, tx, other and combined counts.
+        unsafe { self.request(&mut channels) }?;
+        Ok(channels[5] + channels[8])
     }
 
     /// The bit number of a feature, and the number of 32-bit blocks that hold all features.

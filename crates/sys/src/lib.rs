@@ -2,17 +2,22 @@
 //!
 //! The packet path calls libc and not the kernel directly, so that a preloaded network stack can intercept it.
 
+pub mod capability;
 pub mod clock;
 pub mod cpu;
 pub mod ethtool;
+pub mod filter;
 pub mod limits;
+mod mapping;
 pub mod message;
 pub mod namespace;
 pub mod netlink;
+pub mod packet;
 pub mod poll;
-pub mod reuseport;
 pub mod sockopt;
 pub mod stop;
+pub mod xdp;
+pub mod xsk;
 
 use std::io;
 

@@ -12,6 +12,8 @@ use crate::check;
 pub struct IntOption(c_int, c_int);
 
 pub const BUSY_POLL: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_BUSY_POLL);
+pub const BUSY_POLL_BUDGET: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET);
+pub const PREFER_BUSY_POLL: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_PREFER_BUSY_POLL);
 pub const INCOMING_CPU: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_INCOMING_CPU);
 pub const INCOMING_NAPI_ID: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID);
 pub const RECEIVE_BUFFER_FORCE: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_RCVBUFFORCE);

@@ -11,7 +11,7 @@ use shortwire_measure::{Common, Error, Family, Queries, Result, serve};
 use shortwire_model::condition::Condition;
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::latency::Percentile;
-use shortwire_model::names::Pacing;
+use shortwire_model::names::{Napi, Pacing};
 use shortwire_model::units::{parse_bytes, parse_count, parse_duration, parse_ports, parse_rate};
 
 use super::server::ServerArgs;
@@ -77,6 +77,10 @@ pub struct ClientArgs {
     /// Flags for the lab's server, as in '--spin --work 50us'
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, conflicts_with = "target")]
     server_args: Option<String>,
+    /// Where the lab's server end receives: inline (on the client's CPU) or threaded (on the server's) [default:
+    /// threaded for a window against xdp, otherwise inline]
+    #[arg(long, value_name = "HOW", conflicts_with = "target")]
+    pub lab_napi: Option<Napi>,
     /// Attempt exactly this many requests after the warm-up
     #[arg(long, value_name = "N", value_parser = parse_count)]
     count: Option<u64>,

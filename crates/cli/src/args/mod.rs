@@ -9,7 +9,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 use shortwire_measure::Common;
 use shortwire_model::ParseError;
-use shortwire_model::names::{Io, Protocol, Switch, Transport};
+use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
 use shortwire_model::units::{Cpus, parse_count, parse_duration};
 
 pub use client::{ClientArgs, LoadArgs, PingArgs};
@@ -68,7 +68,7 @@ pub struct CommonArgs {
     /// native, echo or sockperf; for ping and load also dns
     #[arg(long, value_name = "NAME", default_value_t)]
     protocol: Protocol,
-    /// The datapath: auto, socket or mmsg
+    /// The datapath: auto, socket, mmsg, io-uring, af-packet or af-xdp; for serve also xdp
     #[arg(long, value_name = "NAME", default_value_t)]
     io: Io,
     /// Use only this network interface
@@ -86,6 +86,15 @@ pub struct CommonArgs {
     /// TCP's congestion control: a name such as cubic, or `system` [default: reno with --spin, otherwise system]
     #[arg(long, value_name = "NAME")]
     congestion: Option<String>,
+    /// Where the program of af-xdp and xdp runs: auto, native (in the driver) or generic
+    #[arg(long, value_name = "MODE", default_value_t)]
+    xdp_mode: XdpMode,
+    /// With af-xdp, let the device use our frames directly: auto, on or off
+    #[arg(long, value_name = "STATE", default_value_t, help_heading = "Optimisations")]
+    zero_copy: Switch,
+    /// With af-packet, hand frames straight to the driver: auto, on or off
+    #[arg(long, value_name = "STATE", default_value_t, help_heading = "Optimisations")]
+    qdisc_bypass: Switch,
 }
 
 /// The flags of the commands that move batches: `serve` and `load`.
@@ -117,6 +126,9 @@ impl CommonArgs {
             batch: batching.batch,
             gso: batching.gso,
             gro: batching.gro,
+            xdp_mode: self.xdp_mode,
+            zero_copy: self.zero_copy,
+            qdisc_bypass: self.qdisc_bypass,
             congestion: self.congestion.clone(),
         }
     }

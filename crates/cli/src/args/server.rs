@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clap::{Args, Parser};
+use clap::{Args, Command, FromArgMatches};
 use shortwire_measure::{Error, Result, serve};
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::names::{Steer, Switch};
@@ -14,6 +14,7 @@ const EXAMPLES: &str = "Examples:
   shortwire serve                               all addresses, port 4321, a worker on each CPU
   shortwire serve --spin --cpus 2               lowest latency
   shortwire serve --steer cpu --cpus 0-7        highest throughput, with one RX queue for each CPU
+  shortwire serve --io xdp --interface eth0     answer inside the kernel
   shortwire serve --tcp --protocol sockperf     for sockperf's client";
 
 #[derive(Debug, Args)]
@@ -28,8 +29,7 @@ pub struct ServeArgs {
     pub output: OutputArgs,
 }
 
-#[derive(Debug, Parser)]
-#[command(name = "--server-args", no_binary_name = true, args_override_self = true, disable_help_flag = true, about = None)]
+#[derive(Debug, Args)]
 pub struct ServerArgs {
     /// host, host:port, [v6]:port or :port [default: all addresses, on port 4321 or the protocol's own]
     #[arg(long, value_name = "ADDR")]
@@ -63,7 +63,10 @@ impl ServerArgs {
     pub fn parse_after(inherited: Vec<String>, text: &str) -> Result<Self> {
         let words =
             shlex::split(text).ok_or_else(|| Error::invalid("--server-args has an unfinished quote."))?;
-        Self::try_parse_from(inherited.into_iter().chain(words)).map_err(|error| {
+        let command =
+            Command::new("serve").no_binary_name(true).args_override_self(true).disable_help_flag(true);
+        let matches = Self::augment_args(command).try_get_matches_from(inherited.into_iter().chain(words));
+        matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
             let text = error.to_string();
             let lines = text
                 .lines()

@@ -59,7 +59,7 @@ fn measure(lab: &mut Lab, command: &str, metric: &Metric, stop: &Stop) -> Result
         _ => unreachable!("the demo runs only ping and load"),
     };
     let client = super::measure::prepare(&args, config)?;
-    let target = lab.serve(args.server_config()?, client.cpus())?;
+    let target = lab.serve(args.server_config()?, &client, args.lab_napi.unwrap_or_default())?;
     let mut outcome = client.run(target, stop, |_, _| {})?;
     lab.finish(&mut outcome.run);
     match (outcome.reading(metric), outcome.run.error) {

@@ -35,7 +35,7 @@ pub fn run(args: &ClientArgs, config: Config) -> Result<Status> {
         None => {
             let server = args.server_config()?;
             let mut lab = Lab::enter(args.family() == Family::V6)?;
-            (lab.serve(server, client.cpus())?, Some(lab))
+            (lab.serve(server, &client, args.lab_napi.unwrap_or_default())?, Some(lab))
         }
     };
     client.check_target(target)?;

@@ -24,7 +24,11 @@ pub fn run(args: &ServeArgs) -> Result<Status> {
         config.common.protocol,
         config.common.transport.to_string().to_uppercase(),
         serving.io(),
-        text::workers(serving.cpus().len(), cpus.as_deref()),
+        if serving.cpus().is_empty() {
+            "inside the kernel".into()
+        } else {
+            text::workers(serving.cpus().len(), cpus.as_deref())
+        },
     ));
 
     let started = Instant::now();

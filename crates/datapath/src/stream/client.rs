@@ -34,6 +34,7 @@ pub struct StreamClient {
     reader: Reader,
     outbox: Outbox<usize>,
     failures: Vec<(u64, &'static str)>,
+    newly_closed: Vec<usize>,
     batch: usize,
     report: Report,
 }
@@ -41,7 +42,7 @@ pub struct StreamClient {
 impl StreamClient {
     pub fn connect(flows: &Flows, framing: Framing, options: &Options, stop: &Stop) -> Result<Self> {
         let mut connections = Vec::new();
-        for &port in &flows.source_ports {
+        for port in flows.source_ports() {
             if stop.is_raised() {
                 return Err(Error::failed(format!("interrupted while connecting to {}.", flows.target)));
             }
@@ -66,6 +67,7 @@ impl StreamClient {
             reader: Reader::new(options.timestamps),
             outbox: Outbox::new(options.batch, MAX_MESSAGE),
             failures: Vec::with_capacity(options.batch),
+            newly_closed: Vec::new(),
             batch: options.batch,
         })
     }
@@ -100,6 +102,7 @@ impl StreamClient {
         self.report.send_failures.add("connection_closed", unsent.len() as u64);
         self.failures.extend(unsent.map(|token| (token, "connection_closed")));
         self.report.closed.add(reason, 1);
+        self.newly_closed.push(flow);
         self.rewatch(flow);
     }
 
@@ -218,5 +221,10 @@ impl Requester for StreamClient {
         while let Some((token, reason)) = self.failures.pop() {
             failed(token, reason);
         }
+    }
+
+    #[inline]
+    fn take_closed(&mut self) -> Option<usize> {
+        self.newly_closed.pop()
     }
 }

@@ -38,18 +38,16 @@ pub struct UdpClient {
 
 impl UdpClient {
     pub fn connect(wanted: &Flows, options: &Options, stop: &Stop) -> Result<Self> {
-        let mut report = Report { io: options.io, ..Report::default() };
-        let mut flows = Vec::new();
-        for &port in &wanted.source_ports {
-            let socket = sockets::connect(wanted, port, options)?;
-            super::enable_offloads(&socket, options, &mut report);
-            flows.push(Flow {
+        let (sockets, report) = super::connect_all(wanted, options)?;
+        let flow = |socket| {
+            Ok(Flow {
                 local: sockets::local_address(&socket)?,
                 socket,
                 owed: 0,
                 drops: DropCounter::default(),
-            });
-        }
+            })
+        };
+        let flows: Vec<Flow> = sockets.into_iter().map(flow).collect::<Result<_>>()?;
         let batch = super::batch(options);
         let fds = flows.iter().map(|flow| flow.socket.as_fd());
         let picker = match wanted.are_busy && flows.len() > 1 && options.busy_poll.is_none() {

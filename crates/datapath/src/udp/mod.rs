@@ -1,9 +1,11 @@
-//! The `socket` and `mmsg` datapaths. `socket` is `mmsg` with batches of one and no offloads.
+//! The datapaths on kernel UDP sockets: `socket`, `mmsg` and `io-uring`.
+//! `socket` is `mmsg` with batches of one and no offloads.
 
 mod client;
 mod errors;
 mod server;
 mod transmit;
+mod uring;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -13,21 +15,32 @@ use shortwire_sys::sockopt;
 use socket2::Socket;
 
 pub use client::UdpClient;
-pub use server::{Sharing, UdpServer};
+pub use errors::send_failure;
+pub use server::{Listener, Sharing, UdpServer};
+pub use uring::Uring;
 
 use crate::waiter::{Read, is_transient};
-use crate::{Io, Options, Report};
+use crate::{Flows, Io, Options, Report, Result, sockets};
 
 /// The batch size of `options.io`.
 fn batch(options: &Options) -> usize {
     if options.io == Io::Socket { 1 } else { options.batch }
 }
 
-/// Turns on the offloads that are both wanted and available, and records which those are.
-fn enable_offloads(socket: &Socket, options: &Options, report: &mut Report) {
+/// Records which of the wanted offloads are available, and turns GRO on unless that is `deferred`.
+fn enable_offloads(socket: &Socket, options: &Options, deferred: bool, report: &mut Report) {
     let batched = batch(options) > 1;
-    report.gro = batched && options.gro && sockopt::UDP_GRO.set(socket.as_fd(), 1).is_ok();
+    report.gro = batched && options.gro && sockopt::UDP_GRO.set(socket.as_fd(), i32::from(!deferred)).is_ok();
     report.gso = batched && options.gso && sockopt::UDP_SEGMENT.get(socket.as_fd()).is_ok();
+}
+
+/// Opens a connected socket for each flow.
+fn connect_all(flows: &Flows, options: &Options) -> Result<(Vec<Socket>, Report)> {
+    let mut report = Report { io: options.io, ..Report::default() };
+    let sockets: Vec<Socket> =
+        flows.source_ports().map(|port| sockets::connect(flows, port, options)).collect::<Result<_>>()?;
+    sockets.iter().for_each(|socket| enable_offloads(socket, options, false, &mut report));
+    Ok((sockets, report))
 }
 
 /// Receives one message or `many`, and returns how many came.

@@ -5,20 +5,18 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 
-use shortwire_sys::message::Receiver;
+use shortwire_sys::message::{Ancillary, Incoming, Receiver};
 use shortwire_sys::{sockopt, stop::Stop};
 use socket2::Socket;
 
 use super::transmit::{Destination, Transmitter};
 use super::{DropCounter, errors};
 use crate::outbox::Outbox;
+use crate::report::DropSampler;
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::sockets::{self, canonical};
 use crate::waiter::{Read, Solo};
-use crate::{Context, MAX_DATAGRAM, Options, Report, Result};
-
-/// Often enough that the kernel's count of drops can't wrap in between.
-const BATCHES_PER_DROP_SAMPLE: u32 = 1 << 14;
+use crate::{Context, Io, MAX_DATAGRAM, Options, Report, Result};
 
 /// A batch of this many shows that requests are queueing up.
 const BACKLOG: usize = 8;
@@ -41,7 +39,7 @@ pub struct UdpServer {
     last_count: usize,
     /// GRO makes each receive dearer and helps only under load, so it starts with the first backlog.
     gro_is_deferred: bool,
-    batches: u32,
+    sampler: DropSampler,
     /// `None` where another worker counts the drops of a socket that we share.
     drops: Option<DropCounter>,
 }
@@ -68,14 +66,25 @@ impl Sending {
     }
 }
 
-impl UdpServer {
-    /// Sets the options that must be in force before the first request can arrive.
-    pub fn prepare(
-        socket: &Socket,
+/// A worker's socket, with the options that must be in force before the first request can arrive.
+pub struct Listener {
+    pub(super) socket: Socket,
+    pub(super) sharing: Sharing,
+    /// Set while the IP ID shortcut is on.
+    pub(super) shortcut: Option<Arc<Mutex<()>>>,
+    gro_is_deferred: bool,
+    pub(super) report: Report,
+}
+
+impl Listener {
+    /// Workers that share the socket must share `turn`.
+    pub fn new(
+        socket: Socket,
         address: SocketAddr,
-        is_shared: bool,
+        sharing: Sharing,
+        turn: Arc<Mutex<()>>,
         options: &Options,
-    ) -> io::Result<Report> {
+    ) -> io::Result<Self> {
         let mut report = Report { io: options.io, ..Report::default() };
         if address.ip().is_unspecified() {
             let option = if address.is_ipv4() { sockopt::V4_PACKET_INFO } else { sockopt::V6_PACKET_INFO };
@@ -87,30 +96,37 @@ impl UdpServer {
         if report.ip_id_shortcut {
             sockopt::V4_MTU_DISCOVER.set(socket.as_fd(), libc::IP_PMTUDISC_DO)?;
         }
-        super::enable_offloads(socket, options, &mut report);
-        if report.gro && !is_shared {
-            sockopt::UDP_GRO.set(socket.as_fd(), 0)?;
-        }
-        Ok(report)
+        let defers = sharing == Sharing::None && options.io == Io::Mmsg;
+        super::enable_offloads(&socket, options, defers, &mut report);
+        Ok(Self {
+            socket,
+            sharing,
+            shortcut: report.ip_id_shortcut.then_some(turn),
+            gro_is_deferred: defers && report.gro,
+            report,
+        })
     }
+}
 
-    /// `report` comes from [`Self::prepare`]. Workers that share the socket share `turn`.
-    pub fn new(
-        socket: Socket,
-        report: Report,
-        turn: Arc<Mutex<()>>,
-        sharing: Sharing,
-        options: &Options,
-        stop: &Stop,
-    ) -> Result<Self> {
+/// Describes a message that came to a socket bound to `bound`, and says where its reply goes.
+#[inline]
+pub(super) fn addresses(incoming: &Incoming<'_>, bound: SocketAddr) -> (Message<'static>, Destination) {
+    let Ancillary { local, tos, stamp_ns, .. } = incoming.ancillary;
+    let to = Destination { flow: 0, peer: Some(incoming.peer), source: local, tos: tos.unwrap_or(0) };
+    let local = local.map_or(bound, |ip| (ip.to_canonical(), bound.port()).into());
+    (Message { payload: &[], peer: canonical(incoming.peer), local, flow: 0, tos, stamp_ns }, to)
+}
+
+impl UdpServer {
+    pub fn new(listener: Listener, options: &Options, stop: &Stop) -> Result<Self> {
+        let Listener { socket, sharing, shortcut, gro_is_deferred, report } = listener;
         let address = sockets::local_address(&socket)?;
         let batch = super::batch(options);
-        let gro_is_deferred = report.gro && sharing == Sharing::None;
         let with_ancillary = address.ip().is_unspecified()
             || (report.gro && !gro_is_deferred)
             || options.tos
             || options.timestamps;
-        let transmitter = Transmitter::new(batch, report.ip_id_shortcut.then_some(turn));
+        let transmitter = Transmitter::new(batch, shortcut);
         Ok(Self {
             receiver: Receiver::new(batch, true, with_ancillary),
             sending: Sending { socket, outbox: Outbox::new(batch, MAX_DATAGRAM), transmitter, report },
@@ -118,7 +134,7 @@ impl UdpServer {
             solo: Solo::new(stop),
             batched: batch > 1,
             last_try_was_empty: false,
-            batches: 0,
+            sampler: DropSampler::default(),
             gro_is_deferred,
             last_count: 0,
             drops: (sharing != Sharing::Other).then(DropCounter::default),
@@ -153,8 +169,7 @@ impl Datapath for UdpServer {
         self.last_count = count;
         if count > 0 {
             self.solo.note_traffic();
-            self.batches = self.batches.wrapping_add(1);
-            if self.batches.is_multiple_of(BATCHES_PER_DROP_SAMPLE) {
+            if self.sampler.is_due() {
                 self.sample_drops();
             }
         }
@@ -179,23 +194,14 @@ impl Responder for UdpServer {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
         for incoming in self.receiver.messages() {
-            let about = incoming.ancillary;
-            let to = Destination {
-                flow: 0,
-                peer: Some(incoming.peer),
-                source: about.local,
-                tos: about.tos.unwrap_or(0),
-            };
-            let peer = canonical(incoming.peer);
-            let local =
-                about.local.map_or(self.address, |ip| (ip.to_canonical(), self.address.port()).into());
+            let (about, to) = addresses(&incoming, self.address);
             super::for_each_datagram(&incoming, |payload| {
                 if self.sending.outbox.is_full() {
                     self.sending.flush();
                 }
-                let message =
-                    Message { payload, peer, local, flow: 0, tos: about.tos, stamp_ns: about.stamp_ns };
-                if let Some(len) = respond(&message, self.sending.outbox.space(MAX_DATAGRAM)) {
+                if let Some(len) =
+                    respond(&Message { payload, ..about }, self.sending.outbox.space(MAX_DATAGRAM))
+                {
                     self.sending.outbox.commit(len, 0, to);
                 }
             });

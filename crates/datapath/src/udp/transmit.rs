@@ -2,11 +2,12 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use shortwire_sys::message::{Outgoing, Sender};
+use shortwire_sys::message::{Outgoing, RingSender, Sender};
 use shortwire_sys::sockopt;
+use socket2::Socket;
 
 use super::errors;
 use crate::Report;
@@ -32,6 +33,8 @@ type Datagram = Entry<Destination>;
 
 pub struct Transmitter {
     sender: Sender,
+    /// The trains that a ring failed to send, by their position.
+    refused: Vec<(usize, io::Error)>,
     /// Set while the IP ID shortcut is on. Workers that share a socket take turns to suspend it.
     shortcut: Option<Arc<Mutex<()>>>,
 }
@@ -70,7 +73,7 @@ fn outgoing<'a>(outbox: &'a Outbox<Destination>, train: &[Datagram]) -> Outgoing
 
 impl Transmitter {
     pub fn new(batch: usize, shortcut: Option<Arc<Mutex<()>>>) -> Self {
-        Self { sender: Sender::new(batch), shortcut }
+        Self { sender: Sender::new(batch), refused: Vec::with_capacity(batch), shortcut }
     }
 
     /// Sends `datagrams`, which are entries of `outbox`, and passes the token of each that never left to `failed`.
@@ -104,6 +107,33 @@ impl Transmitter {
             };
             datagrams = &datagrams[done..];
         }
+    }
+
+    /// As [`Self::send`], for all of `outbox` and with each flow on its own socket. It fails only if the ring does.
+    #[inline]
+    pub fn send_by_ring(
+        &mut self,
+        ring: &mut RingSender,
+        sockets: &[Socket],
+        outbox: &Outbox<Destination>,
+        report: &mut Report,
+        failed: &mut impl FnMut(u64, &'static str),
+    ) -> io::Result<()> {
+        let all = || trains(outbox.entries(), report.gso);
+        ring.send(
+            all().map(|train| (&sockets[train[0].to.flow], outgoing(outbox, train))),
+            |position, error| self.refused.push((position, error)),
+        )?;
+        if !self.refused.is_empty() {
+            let (gso, mut refused) = (report.gso, std::mem::take(&mut self.refused));
+            for (position, error) in refused.drain(..) {
+                if let Some(train) = trains(outbox.entries(), gso).nth(position) {
+                    self.recover(sockets[train[0].to.flow].as_fd(), outbox, train, error, report, failed);
+                }
+            }
+            self.refused = refused;
+        }
+        Ok(())
     }
 
     /// Settles one train whose send failed with `error`.

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use shortwire_measure::serve;
 use shortwire_model::serve::Serve;
 
+use crate::lab::network::Preparation;
 pub(crate) use link::Agent;
 pub use service::run;
 
@@ -34,6 +35,11 @@ pub(crate) enum Request {
         ipv6: bool,
     },
     AwaitLink,
+    Prepare(Preparation),
+    /// Move the receive work to threads, once the server has attached its program.
+    ThreadNapi {
+        cpu: Option<usize>,
+    },
     Serve(Box<serve::Config>),
     StopServing,
 }
@@ -43,6 +49,7 @@ pub(crate) enum Request {
 pub(crate) enum Response {
     Isolated { in_user_namespace: bool },
     Done,
+    Threaded { cpu: Option<usize> },
     Listening(SocketAddr),
     Served(Box<Serve>),
     Error { is_invalid: bool, message: String },

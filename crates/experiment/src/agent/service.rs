@@ -32,13 +32,20 @@ impl Service {
                 self.is_isolated = true;
                 Ok(Response::Isolated { in_user_namespace })
             }
-            Request::Connect { .. } | Request::AwaitLink if !self.is_isolated => {
+            Request::Connect { .. }
+            | Request::AwaitLink
+            | Request::Prepare(_)
+            | Request::ThreadNapi { .. }
+                if !self.is_isolated =>
+            {
                 Err(Error::invalid("there is no lab yet."))
             }
             Request::Connect { client_pid, ipv6 } => {
                 network::connect_server(client_pid, ipv6).map(|()| Response::Done)
             }
             Request::AwaitLink => SERVER.await_link().map(|()| Response::Done),
+            Request::Prepare(preparation) => SERVER.prepare(preparation).map(|()| Response::Done),
+            Request::ThreadNapi { cpu } => SERVER.thread_napi(cpu).map(|cpu| Response::Threaded { cpu }),
             Request::Serve(config) => {
                 self.serving = None;
                 let serving = serve::start(&config, &Stop::new().doing("create the stop signal")?)?;

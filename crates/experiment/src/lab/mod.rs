@@ -6,13 +6,15 @@ pub(crate) mod network;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use shortwire_measure::{Context, Result, serve};
+use shortwire_measure::client::{self, Client, Mode};
+use shortwire_measure::{Common, Context, Error, Result, serve};
+use shortwire_model::names::{Io, Napi, XdpMode};
 use shortwire_model::run::{self, LabKind, Run};
 use shortwire_model::units::Cpus;
 use shortwire_sys::{cpu, namespace};
 
 use crate::agent::{Agent, Request, Response};
-use network::{CLIENT, SERVER};
+use network::{CLIENT, Preparation, SERVER};
 
 pub struct Lab {
     agent: Agent,
@@ -21,6 +23,8 @@ pub struct Lab {
     fallback: Option<String>,
     /// The client interface's packet counters when the server started.
     packets_at_start: Option<(u64, u64)>,
+    /// Set once NAPI is threaded, to the CPU that its thread is pinned to.
+    napi: Option<Option<usize>>,
 }
 
 /// The agent goes first, because a refusal can leave a process in a namespace that is of no use.
@@ -43,8 +47,7 @@ pub fn client_cpus(workers: usize) -> Result<Cpus> {
 }
 
 /// Unless told otherwise, the lab's server has one worker, and keeps off the client's CPUs while it can.
-fn place(config: &mut serve::Config, client_cpus: &[Option<usize>]) -> Result<()> {
-    let common = &mut config.common;
+fn place(common: &mut Common, client_cpus: &[Option<usize>]) -> Result<()> {
     if !matches!(common.cpus, Cpus::List(_)) {
         common.workers.get_or_insert(1);
     }
@@ -68,6 +71,7 @@ impl Lab {
                     server_ip,
                     fallback: Some(refusal.message),
                     packets_at_start: None,
+                    napi: None,
                 });
             }
         };
@@ -76,7 +80,7 @@ impl Lab {
         CLIENT.configure(&SERVER, ipv6)?;
         CLIENT.await_link()?;
         agent.tell(&Request::AwaitLink)?;
-        Ok(Self { agent, server_ip: SERVER.ip(ipv6), fallback: None, packets_at_start: None })
+        Ok(Self { agent, server_ip: SERVER.ip(ipv6), fallback: None, packets_at_start: None, napi: None })
     }
 
     pub fn kind(&self) -> LabKind {
@@ -93,9 +97,43 @@ impl Lab {
         Some((link.packets_sent, link.packets_received))
     }
 
-    /// Starts a server, and returns the address to measure.
-    pub fn serve(&mut self, mut config: serve::Config, client_cpus: &[Option<usize>]) -> Result<SocketAddr> {
-        place(&mut config, client_cpus)?;
+    /// Sets the veth pair up for the datapaths of both ends, and says whether NAPI is to be threaded.
+    fn prepare(&mut self, server: &mut Common, client: &client::Config, napi: Napi) -> Result<bool> {
+        // An xdp server has no thread of its own, so the client's CPU would do its work too.
+        let is_threaded = napi == Napi::Threaded
+            || (napi == Napi::Auto && server.io == Io::Xdp && matches!(client.mode, Mode::Window(_)));
+        let finish_checksums = server.io.is_bypass() || client.common.io.is_bypass();
+        if let Some(cause) = &self.fallback {
+            return match is_threaded || finish_checksums {
+                true => Err(Error::failed(format!("this run needs the lab's veth pair, but {cause}"))),
+                false => Ok(false),
+            };
+        }
+        if is_threaded && server.io.uses_xdp() && server.xdp_mode == XdpMode::Auto {
+            server.xdp_mode = XdpMode::Native;
+        }
+        let is_native = server.xdp_mode == XdpMode::Native;
+        CLIENT.prepare(Preparation { finish_checksums, gro: is_native && server.io == Io::Xdp })?;
+        self.agent
+            .tell(&Request::Prepare(Preparation { finish_checksums, gro: is_threaded && !is_native }))?;
+        Ok(is_threaded)
+    }
+
+    /// Starts a server for `client`, and returns the address to measure.
+    pub fn serve(&mut self, mut config: serve::Config, client: &Client, napi: Napi) -> Result<SocketAddr> {
+        let is_threaded = self.prepare(&mut config.common, client.config(), napi)?;
+        let mut placed = config.common.clone();
+        place(&mut placed, client.cpus())?;
+        let server_cpu = if let Cpus::List(cpus) = &placed.cpus { cpus.first().copied() } else { None };
+        match config.common.io {
+            // It has no workers to place. With threaded NAPI, its CPU is that of the thread.
+            Io::Xdp if is_threaded => config.common.cpus = Cpus::Auto,
+            Io::Xdp => {}
+            _ => config.common = placed,
+        }
+        if self.fallback.is_none() && config.common.io.is_bypass() {
+            config.common.interface.get_or_insert_with(|| SERVER.name.into());
+        }
         // On loopback we share the host's addresses and ports, so we take only what is ours alone.
         if config.listen.host.is_empty() || self.fallback.is_some() {
             config.listen.host = self.server_ip.to_string();
@@ -107,6 +145,16 @@ impl Lab {
             Response::Listening(address) => Some(address),
             _ => None,
         })?;
+        if is_threaded {
+            self.napi =
+                Some(self.agent.ask(
+                    &Request::ThreadNapi { cpu: server_cpu },
+                    |response| match response {
+                        Response::Threaded { cpu } => Some(cpu),
+                        _ => None,
+                    },
+                )?);
+        }
         self.packets_at_start = self.packets();
         Ok((self.server_ip, listening.port()).into())
     }
@@ -118,6 +166,8 @@ impl Lab {
             network: self.kind(),
             packets_sent: packets.map(|(now, then)| now.0 - then.0),
             packets_received: packets.map(|(now, then)| now.1 - then.1),
+            threaded_napi: self.napi.is_some(),
+            napi_cpu: self.napi.flatten(),
         });
         run.notes.extend(self.fallback_note());
         let served = self.agent.ask(&Request::StopServing, |response| match response {
@@ -127,7 +177,8 @@ impl Lab {
         match served {
             Ok(server) => {
                 let shares = |cpu: usize| run.setup.cpus.iter().flatten().any(|&ours| ours == cpu);
-                if (run.setup.spin || server.setup.spin)
+                if (run.setup.datapath.spin || server.setup.datapath.spin)
+                    && server.io != Io::Xdp
                     && server.workers.iter().filter_map(|worker| worker.cpu).any(shares)
                 {
                     run.notes.push("Client and server share a CPU while one spins, so they mostly wait for each other's time slices.".into());

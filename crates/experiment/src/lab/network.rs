@@ -2,12 +2,13 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
-use std::{io, thread};
+use std::{fs, io, thread};
 
+use serde::{Deserialize, Serialize};
 use shortwire_measure::{Context, Error, Result};
 use shortwire_sys::ethtool::Device;
-use shortwire_sys::namespace;
-use shortwire_sys::netlink::{Link, Netlink};
+use shortwire_sys::netlink::{Link, Netlink, napi_threads};
+use shortwire_sys::{cpu, namespace};
 
 /// With these on, veth would pass a train of segments whole, and we would count transactions that are not packets.
 const SEGMENTATION_OFFLOADS: [&str; 3] =
@@ -21,6 +22,15 @@ pub struct End {
 
 pub const CLIENT: End = End { name: "sw-client", number: 1 };
 pub const SERVER: End = End { name: "sw-server", number: 2 };
+
+/// What an end needs for the datapaths that will run.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Preparation {
+    /// veth leaves checksums unfinished, which a real wire never shows to a bypass datapath.
+    pub finish_checksums: bool,
+    /// GRO gives veth a NAPI instance. It needs one to be threaded, and to take frames from its peer's XDP program.
+    pub gro: bool,
+}
 
 fn netlink() -> Result<Netlink> {
     Netlink::open().doing("open a netlink socket")
@@ -54,6 +64,25 @@ impl End {
             netlink.add_permanent_neighbour(index, peer.ip(ipv6), peer.mac())
         };
         configure().doing(format_args!("set up {} with {}", self.name, self.ip(ipv6)))
+    }
+
+    pub fn prepare(&self, preparation: Preparation) -> Result<()> {
+        let prepare = || {
+            let device = Device::open(self.name)?;
+            device.set_feature("tx-checksum-ip-generic", !preparation.finish_checksums)?;
+            device.set_feature("rx-gro", preparation.gro)
+        };
+        prepare().doing(format_args!("set the offloads of {}", self.name))
+    }
+
+    /// Moves this end's receive work to a thread. Returns the CPU that it could be pinned to, if that was wanted.
+    pub fn thread_napi(&self, cpu: Option<usize>) -> Result<Option<usize>> {
+        fs::write(format!("/sys/class/net/{}/threaded", self.name), "1")
+            .doing(format_args!("turn on threaded NAPI for {}", self.name))?;
+        let threads = napi_threads(self.link()?.index).unwrap_or_default();
+        Ok(cpu.filter(|&cpu| {
+            !threads.is_empty() && threads.iter().all(|&thread| cpu::pin_thread(thread, cpu).is_ok())
+        }))
     }
 
     /// The kernel starts a link's queues a moment after both ends are up, and drops packets until then.

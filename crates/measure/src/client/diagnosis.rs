@@ -2,6 +2,7 @@
 
 use shortwire_datapath::Report;
 use shortwire_model::Breakdown;
+use shortwire_model::names::Io;
 use shortwire_model::run::{Ending, Run};
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 
@@ -74,7 +75,7 @@ pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
         "it answered during the warm-up, and then fell silent.".into()
     } else {
         format!(
-            "only silence. Check that the server runs and speaks {} over {transport}, and that no firewall drops the packets.",
+            "only silence. Check that the server runs and speaks {} over {transport}, that no firewall drops the packets, and that --timeout is long enough.",
             run.protocol
         )
     };
@@ -94,15 +95,19 @@ pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
                 show_count(MAX_IN_FLIGHT as u64)
             )
         }
+        _ if run.io == Io::AfXdp => "Run several clients to go further.".into(),
         _ => MORE_POWER.to_owned(),
     };
-    let dropped = run.generator.drops.get("socket_buffer_full").copied().unwrap_or(0);
+    let dropped = ["socket_buffer_full", "rx_ring_full"]
+        .iter()
+        .filter_map(|reason| run.generator.drops.get(*reason))
+        .sum::<u64>();
     if let Some(shortfall) = shortfall(run, accounts).filter(|_| obstacle != Some(Obstacle::Backpressure)) {
         Some(format!("The generator is the bottleneck: {shortfall} {cause}"))
     } else if dropped > 0 && run.figures.counts.lost > 0 {
         Some(format!(
-            "The generator is the bottleneck: it read too slowly, and its own sockets dropped {} replies, which count as lost. \
-             Add --workers, or raise net.core.rmem_max.",
+            "The generator is the bottleneck: it read too slowly, and its own buffers dropped {} replies, which count as lost. \
+             Lower the load, or on sockets add --workers or raise net.core.rmem_max.",
             show_count(dropped)
         ))
     } else if run.setup.window > Some(1) && run.figures.counts.received > 0 {
@@ -166,6 +171,11 @@ pub fn notes(
             show_count(plan.flows as u64)
         ));
     }
+    if run.generator.drops.contains_key("reached_kernel") {
+        notes.push(
+            "Some replies were fragmented, or came by another interface, so af-xdp never saw them.".into(),
+        );
+    }
     if run.abandoned > 0 {
         notes.push(format!(
             "{} requests were still in flight when the run was cut short, and are not counted.",
@@ -174,7 +184,7 @@ pub fn notes(
     }
     if let Some(egress) = egress.filter(|_| !plan.is_tcp()) {
         let name = egress.name().escape_debug();
-        if run.setup.gso && egress.keeps_trains_whole() {
+        if run.setup.datapath.gso && egress.keeps_trains_whole() {
             notes.push(format!(
                 "GSO is on, and {name} passes a train of datagrams whole: these transactions are not packets."
             ));

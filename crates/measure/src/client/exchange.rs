@@ -252,7 +252,7 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
         sent
     }
 
-    /// Takes the requests that turned out never to have left off the books, and says whether there were any.
+    /// Settles the requests that never left, and those of connections that have ended. Says whether any never left.
     #[inline]
     pub fn settle_failures(&mut self) -> bool {
         let mut any = false;
@@ -263,6 +263,9 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
             seen.send_errors.add(reason, tally.counts.send_errors - before);
             any = true;
         });
+        while let Some(flow) = self.datapath.take_closed() {
+            self.books.ledger.lose_flow(flow, &mut self.books.tally.counts);
+        }
         any
     }
 

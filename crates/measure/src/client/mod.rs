@@ -42,6 +42,10 @@ impl Client {
         Ok(Self { plan: Plan::new(config)? })
     }
 
+    pub fn config(&self) -> &Config {
+        &self.plan.config
+    }
+
     /// The CPU of each worker.
     pub fn cpus(&self) -> &[Option<usize>] {
         &self.plan.cpus

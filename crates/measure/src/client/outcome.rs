@@ -23,22 +23,6 @@ pub struct Outcome {
     tally: Tally,
 }
 
-fn merge_reports(plan: &Plan, accounts: &[Account]) -> Report {
-    let Some((first, others)) = accounts.split_first() else {
-        return Report { io: plan.options.io, ..Report::default() };
-    };
-    let mut all = first.report.clone();
-    for report in others.iter().map(|account| &account.report) {
-        all.receive_drops.merge(&report.receive_drops);
-        all.send_failures.merge(&report.send_failures);
-        all.icmp.merge(&report.icmp);
-        all.closed.merge(&report.closed);
-        all.send_retries += report.send_retries;
-        all.gso &= report.gso;
-    }
-    all
-}
-
 fn setup(plan: &Plan, report: &Report) -> Setup {
     let config = &plan.config;
     let (rate_per_s, pacing, interval_ns) = match config.mode {
@@ -59,14 +43,7 @@ fn setup(plan: &Plan, report: &Report) -> Setup {
         horizon_ns: HORIZON_TIMEOUTS * plan.timeout_ns,
         warmup_ns: nanos(config.warmup),
         cpus: plan.cpus.iter().copied().collect(),
-        spin: config.common.spin,
-        busy_poll_ns: plan.options.busy_poll.map(nanos),
-        batch: plan.options.batch,
-        gso: report.gso,
-        gro: report.gro,
-        interface: plan.options.interface.clone(),
-        receive_buffer_bytes: report.receive_buffer_bytes,
-        congestion: report.congestion.clone(),
+        datapath: config.common.setup(&plan.options, report),
     }
 }
 
@@ -80,12 +57,16 @@ impl Outcome {
         tally: Tally,
         egress: Option<&Egress>,
     ) -> Self {
-        let report = merge_reports(plan, accounts);
+        let report = common::merged(accounts.iter().map(|account| &account.report))
+            .unwrap_or_else(|| Report { io: plan.options.io, ..Report::default() });
         let sum = |part: fn(&Account) -> u64| accounts.iter().map(part).sum::<u64>();
         let start = accounts.iter().map(|account| account.start).min().unwrap_or(0);
         let span = |end: fn(&Account) -> u64| accounts.iter().map(end).max().unwrap_or(0) - start;
-        let figures =
+        let mut figures =
             tally.figures(&plan.shape, span(|account| account.end), span(|account| account.sending_end));
+        if figures.counts.attempts() == 0 {
+            (figures.offered_per_s, figures.transactions_per_s) = (None, None);
+        }
         let counts = figures.counts;
         let lost = accounts
             .iter()
@@ -119,9 +100,14 @@ impl Outcome {
             incoming_cpu: report.incoming_cpu,
             generator: Generator {
                 is_bottleneck: false,
-                busy: accounts.iter().map(|account| account.busy).reduce(f64::max),
+                busy: accounts
+                    .iter()
+                    .map(|account| account.busy)
+                    .reduce(f64::max)
+                    .filter(|_| counts.attempts() > 0),
                 missed: plan.shape.has_response.then(|| sum(|account| account.missed)),
                 drops: breakdown(&report.receive_drops),
+                rings: common::rings(&report),
             },
             rtt_histogram: tally.rtt.with_all(Distribution::bins),
             setup: setup(plan, &report),

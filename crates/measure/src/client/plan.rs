@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use shortwire_datapath::stream::MAX_MESSAGE;
-use shortwire_datapath::{Context, Error, Flows, Options, Result, max_udp_payload};
+use shortwire_datapath::{Context, Error, Flows, Options, Result, max_udp_payload, open};
 use shortwire_engine::internal::Pinning;
-use shortwire_model::names::{Protocol as Name, Switch, Transport};
+use shortwire_model::names::{Io, Protocol as Name, Switch, Transport};
 use shortwire_model::units::Cpus;
 use shortwire_sys::cpu;
 
@@ -130,6 +130,9 @@ impl Plan {
         let is_ping = matches!(config.mode, Mode::Ping { .. });
         let ports = config.source_ports.as_ref().map(ExactSizeIterator::len);
         let flows = if is_ping { 1 } else { config.flows.or(ports).unwrap_or(workers) };
+        require(workers == 1 || config.common.io != Io::AfXdp, || {
+            "an af-xdp client has one worker, since a reply may come in on any queue. Give one CPU.".into()
+        })?;
         require(flows <= MAX_FLOWS, || {
             format!("--flows can be {MAX_FLOWS} at most: each needs a source port.")
         })?;
@@ -171,7 +174,7 @@ impl Plan {
         let (framing, space, kinds) = with_protocol!(plan.protocol(), client => (client.framing(), client.id_space(), client.answer_kinds()));
         plan.shape.answer_kinds = kinds;
         plan.options = config.common.options(framing, if is_ping { 1 } else { Options::default().batch })?;
-        plan.options.timestamps = config.timestamps;
+        plan.options = open::resolve_for_workers(&Options { timestamps: config.timestamps, ..plan.options })?;
         // With one request in flight on each flow there is nothing to join, and GRO makes each read dearer.
         plan.options.gro &=
             config.common.gro == Switch::On || plan.window.is_none_or(|window| window > flows);
@@ -232,11 +235,12 @@ impl Plan {
     }
 
     pub fn flows_of(&self, worker: usize, target: SocketAddr) -> Flows {
-        let first_port = self.config.source_ports.as_ref().map(|ports| *ports.start());
-        let own = (worker..self.flows).step_by(self.cpus.len());
+        let earlier: u64 = (0..worker).map(|other| self.share(self.flows as u64, other)).sum();
         Flows {
             target,
-            source_ports: own.map(|flow| first_port.map_or(0, |first| first + flow as u16)).collect(),
+            count: self.share(self.flows as u64, worker) as usize,
+            first_port: self.config.source_ports.as_ref().map(|ports| ports.start() + earlier as u16),
+            largest_message: self.sizes.map_or(0, |(size, reply_size)| size.max(reply_size)),
             are_busy: self
                 .window
                 .is_some_and(|window| window >= BUSY_WINDOW * self.cpus.len() && 4 * window >= self.flows),

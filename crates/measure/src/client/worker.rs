@@ -98,16 +98,14 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
     pub fn run(mut self, began: u64) -> Result<Account> {
         let plan = self.shared.plan;
         (self.began, self.now) = (began, clock::now_ns());
-        let mut schedule = self.warm_up()?;
+        self.warm_up()?;
 
         let (start, cpu_at_start) = (self.now, clock::thread_cpu_ns());
         self.exchange.books.ledger.start_counting();
         self.exchange.books.counting = true;
         self.idle_ns = 0;
         self.now = clock::now_ns();
-        if schedule.pacer().is_some() {
-            schedule = self.fresh_schedule();
-        }
+        let mut schedule = self.fresh_schedule();
         let first_slot = schedule.end_of_slot();
         let deadline = plan.duration_ns.map_or(u64::MAX, |ns| self.now + ns);
         let overrun =
@@ -124,13 +122,16 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             busy: (working_ns as f64 / (stopped - start).max(1) as f64).min(1.0),
             ..Account::default()
         };
-        account.sending_end =
-            if attempts == quota { stopped.max(schedule.end_of_slot().min(deadline)) } else { stopped };
+        // A worker's own slots are as many times longer than the run's as there are workers.
+        let last_slot_end =
+            schedule.end_of_slot().saturating_sub(self.gaps_ns(plan.cpus.len() - 1)).min(deadline);
+        account.sending_end = if attempts == quota { stopped.max(last_slot_end) } else { stopped };
         if let Some(pacer) = schedule.pacer() {
             account.missed =
                 pacer.missed(if attempts == quota { 0 } else { stopped.min(deadline) }).min(quota - attempts);
-            account.shortfall =
-                1.0 - pacer.covered_ns(first_slot) as f64 / stopped.saturating_sub(first_slot).max(1) as f64;
+            if quota > 0 && stopped > first_slot {
+                account.shortfall = 1.0 - pacer.covered_ns(first_slot) as f64 / (stopped - first_slot) as f64;
+            }
         }
 
         self.drain()?;
@@ -156,32 +157,34 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         Ok(Account { ended: self.ended, seen: self.exchange.books.seen, ..account })
     }
 
-    /// Workers of an open loop start one gap apart, so that together they send evenly.
-    fn fresh_schedule(&self) -> Schedule {
-        let offset = match self.shared.plan.config.mode {
-            super::Mode::Rate { per_s, .. } => (self.index as f64 * 1e9 / per_s) as u64,
+    /// The time that an open loop takes for this many requests, over all workers.
+    fn gaps_ns(&self, requests: usize) -> u64 {
+        match self.shared.plan.config.mode {
+            super::Mode::Rate { per_s, .. } => (requests as f64 * 1e9 / per_s) as u64,
             _ => 0,
-        };
-        Schedule::new(self.shared.plan, self.index, self.now + offset)
+        }
     }
 
-    /// Returns once the warm-up is over and the schedule lets the first counted request go.
-    fn warm_up(&mut self) -> Result<Schedule> {
+    /// Workers of an open loop start one gap apart, so that together they send evenly.
+    fn fresh_schedule(&self) -> Schedule {
+        Schedule::new(self.shared.plan, self.index, self.now + self.gaps_ns(self.index))
+    }
+
+    /// Returns once the warm-up is over and there is room for the first counted request.
+    fn warm_up(&mut self) -> Result<()> {
         let mut schedule = self.fresh_schedule();
         let warmup_ns = nanos(self.shared.plan.config.warmup);
         if warmup_ns > 0 {
             self.send_until(&mut schedule, u64::MAX, self.began + warmup_ns, 0)?;
         }
-        while schedule.pacer().is_none() && self.ended == Ending::Completed {
-            match schedule.next(self.exchange.books.ledger.in_flight()) {
-                Next::At(time) if time <= self.now => break,
-                Next::At(time) => self.poll(time, false)?,
-                // With a long timeout, a silent server would keep us here for all of it.
-                Next::AfterReply => self.poll(self.next_check, false)?,
-            };
+        while self.ended == Ending::Completed
+            && schedule.next(self.exchange.books.ledger.in_flight()) == Next::AfterReply
+        {
+            // With a long timeout, a silent server would keep us here for all of it.
+            self.poll(self.next_check, false)?;
             self.check();
         }
-        Ok(schedule)
+        Ok(())
     }
 
     /// Receives one batch, sleeping until `until` at most, and says whether there was one.
@@ -252,6 +255,8 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
     fn note(&mut self, obstacle: Option<Obstacle>) {
         if obstacle == Some(Obstacle::Disconnected) {
             self.ended = Ending::Disconnected;
+            // The other workers alone would offer less than was asked.
+            self.shared.stop.raise();
         }
         self.exchange.books.seen.obstacle = obstacle.or(self.exchange.books.seen.obstacle);
     }
@@ -290,7 +295,10 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         } else {
             PATIENCE_NS.max(self.shared.plan.timeout_ns)
         };
-        if self.now - self.began >= patience && self.exchange.books.ledger.next_seq() > 0 {
+        // One lost packet is no silence, however long the next is in coming.
+        let ledger = &self.exchange.books.ledger;
+        let has_tried = has_evidence || ledger.next_seq() >= 2 + u64::from(ledger.in_flight() > 0);
+        if self.now - self.began >= patience && has_tried {
             self.ended = Ending::NoAnswer;
         }
     }

@@ -161,6 +161,21 @@ impl Ledger {
         }
     }
 
+    /// Gives up at once on the requests of a connection that has ended.
+    #[cold]
+    pub fn lose_flow(&mut self, flow: usize, counts: &mut Counts) {
+        let in_ring = self.ring.iter_mut().filter(|entry| entry.seq >= self.oldest);
+        for entry in self.stragglers.iter_mut().chain(in_ring) {
+            if entry.state == State::InFlight && entry.flow as usize == flow {
+                entry.state = State::Decided;
+                self.in_flight -= 1;
+                let counted = u64::from(entry.seq >= self.first_counted);
+                counts.sent += counted;
+                counts.lost += counted;
+            }
+        }
+    }
+
     /// Gives up on the requests whose timeout has passed. Call it before [`Self::reply`], with the same time.
     #[inline]
     pub fn expire(&mut self, now: u64, counts: &mut Counts) {

@@ -1,119 +1,51 @@
-//! `serve`: the engine with one of our protocols as its handler.
+//! `serve`: the engine with one of our protocols as its handler, or the same protocols inside the kernel.
 
+mod config;
+mod document;
 mod handlers;
 mod sessions;
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
-use shortwire_datapath::stream::{Framing, MAX_MESSAGE};
-use shortwire_datapath::{self as datapath, Error, Options, Reasons, Result};
-use shortwire_engine::internal::{self, Settings};
-use shortwire_engine::{Server, WorkerStats};
-use shortwire_model::DOCUMENT_VERSION;
-use shortwire_model::endpoint::Endpoint;
-use shortwire_model::names::{Protocol, Steer, Switch, Transport};
-use shortwire_model::serve::{Serve, Served, Setup, Worker};
-use shortwire_model::units::show_count;
-use shortwire_sys::{clock, limits, stop::Stop};
+use shortwire_datapath::{self as datapath, CpuCounts, Error, Options, Reflector, Report, Result};
+use shortwire_engine::Server;
+use shortwire_engine::internal::{self, Details, Settings};
+use shortwire_model::names::{Io, Protocol, Steer, Transport};
+use shortwire_model::serve::Serve;
+use shortwire_sys::{clock, limits, stop::Stop, xdp};
 
-use crate::common::{self, Common, Family, breakdown, nanos};
-use crate::protocol::{native, sockperf};
+pub use config::Config;
+
+use crate::common::{self, nanos};
 use sessions::Sessions;
 
-/// A worker can't be stopped in the middle of a request.
-const MAX_WORK: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Config {
-    pub common: Common,
-    /// An empty host means all addresses, and no port the protocol's own.
-    pub listen: Endpoint,
-    pub steer: Steer,
-    pub work: Duration,
-    pub max_reply: Option<usize>,
-    pub ip_id_shortcut: Switch,
-    pub stall_timeout: Option<Duration>,
-}
-
-impl Config {
-    /// Finds what is wrong with the settings on any host.
-    pub fn check(&self) -> Result<()> {
-        self.options().map(drop)
-    }
-
-    fn options(&self) -> Result<Options> {
-        let Common { protocol, transport, .. } = self.common;
-        let framing = match protocol {
-            Protocol::Native => native::FRAMING,
-            Protocol::Echo => Framing::Any,
-            Protocol::Sockperf => sockperf::FRAMING,
-            Protocol::Dns => {
-                return Err(Error::invalid(
-                    "shortwire has no DNS server: --protocol dns is for measuring yours. It serves native, echo and sockperf.",
-                ));
-            }
-        };
-        let is_tcp = transport == Transport::Tcp;
-        let problems = [
-            (self.work > MAX_WORK, "--work can be 1s at most."),
-            (
-                self.max_reply.is_some() && protocol != Protocol::Native,
-                "--max-reply needs --protocol native: other replies are as long as their requests.",
-            ),
-            (self.max_reply > Some(MAX_MESSAGE), "--max-reply can be 1MiB at most."),
-            (
-                self.stall_timeout.is_some() && !is_tcp,
-                "--stall-timeout applies to connections, so it needs --tcp.",
-            ),
-            (
-                self.stall_timeout.is_some_and(|timeout| timeout < Duration::from_millis(1)),
-                "--stall-timeout must be at least 1ms.",
-            ),
-            (self.ip_id_shortcut == Switch::On && is_tcp, "--ip-id-shortcut applies only to UDP."),
-        ];
-        if let Some((_, problem)) = problems.iter().find(|(applies, _)| *applies) {
-            return Err(Error::invalid(*problem));
-        }
-        // In a batch, each reply would wait for the work on all the others.
-        let batch = if self.work.is_zero() { Options::default().batch } else { 1 };
-        let options = self.common.options(framing, batch)?;
-        Ok(Options {
-            ip_id_shortcut: self.ip_id_shortcut != Switch::Off,
-            stall_timeout: self.stall_timeout.unwrap_or(options.stall_timeout),
-            ..options
-        })
-    }
-
-    fn address(&self) -> Result<SocketAddr> {
-        let port = self.listen.port.unwrap_or(self.common.protocol.default_port());
-        match self.listen.host.as_str() {
-            "" => Ok((Ipv6Addr::UNSPECIFIED, port).into()),
-            host => common::resolve(host, port, Family::Any),
-        }
-    }
+enum Answering {
+    Workers(Server),
+    Kernel(Reflector),
 }
 
 /// A server that is answering.
 pub struct Serving {
-    server: Server,
+    answering: Answering,
     config: Config,
     options: Options,
     cpus: Vec<Option<usize>>,
     started: (SystemTime, u64),
 }
 
-/// Starts a server. It runs until `stop` is raised, and raises `stop` if a worker fails.
-pub fn start(config: &Config, stop: &Stop) -> Result<Serving> {
-    limits::raise_descriptor_limit();
+/// The native protocol's handler for each of `workers`.
+pub fn native_handlers(workers: usize, max_reply: usize, work_ns: u64) -> impl Fn(usize) -> handlers::Native {
+    let sessions = Arc::new(Sessions::new(workers));
+    move |worker| handlers::Native { sessions: Arc::clone(&sessions), worker, max_reply, work_ns }
+}
+
+fn start_workers(config: &Config, options: &Options, stop: &Stop) -> Result<(Server, Vec<Option<usize>>)> {
     let common = &config.common;
-    let options = config.options()?;
-    let cpus = common.pinning().assign(common.workers)?;
     let (work_ns, max_reply) = (nanos(config.work), config.max_reply.unwrap_or(0));
     let settings = Settings {
-        workers: Some(cpus.len()),
+        workers: common.workers,
         pinning: common.pinning(),
         steer: match config.steer {
             Steer::Shared => datapath::Steer::Shared,
@@ -126,24 +58,38 @@ pub fn start(config: &Config, stop: &Stop) -> Result<Serving> {
         stop: Some(stop.clone()),
         ..Settings::new(config.address()?)
     };
+    let cpus = settings.cpus()?;
+    let settings = Settings { workers: Some(cpus.len()), ..settings };
+    let guards_against_loops = common.transport == Transport::Udp;
     let server = match common.protocol {
-        Protocol::Echo => {
-            let guards_against_loops = common.transport == Transport::Udp;
-            internal::start(&settings, |_| handlers::Echo { guards_against_loops, work_ns })
-        }
+        Protocol::Echo => internal::start(&settings, |_| handlers::Echo { guards_against_loops, work_ns }),
         Protocol::Sockperf => internal::start(&settings, |_| handlers::Sockperf { work_ns }),
+        _ => internal::start(&settings, native_handlers(cpus.len(), max_reply, work_ns)),
+    };
+    Ok((server?, cpus))
+}
+
+fn start_in_kernel(config: &Config, options: &Options) -> Result<Reflector> {
+    let protocol = match config.common.protocol {
+        Protocol::Echo => xdp::Protocol::Echo,
+        Protocol::Sockperf => xdp::Protocol::Sockperf,
+        _ => xdp::Protocol::Native,
+    };
+    Reflector::start(config.address()?, options, protocol, config.max_reply.unwrap_or(0))
+}
+
+/// Starts a server. Its workers run until `stop` is raised, and raise it if one of them fails.
+pub fn start(config: &Config, stop: &Stop) -> Result<Serving> {
+    limits::raise_descriptor_limit();
+    let options = config.options()?;
+    let (answering, cpus) = match config.common.io {
+        Io::Xdp => (Answering::Kernel(start_in_kernel(config, &options)?), Vec::new()),
         _ => {
-            let sessions = Arc::new(Sessions::new(cpus.len()));
-            internal::start(&settings, |worker| handlers::Native {
-                sessions: Arc::clone(&sessions),
-                worker,
-                max_reply,
-                work_ns,
-            })
+            start_workers(config, &options, stop).map(|(server, cpus)| (Answering::Workers(server), cpus))?
         }
-    }?;
+    };
     Ok(Serving {
-        server,
+        answering,
         config: config.clone(),
         options,
         cpus,
@@ -153,92 +99,48 @@ pub fn start(config: &Config, stop: &Stop) -> Result<Serving> {
 
 impl Serving {
     pub fn address(&self) -> SocketAddr {
-        self.server.local_addr()
+        match &self.answering {
+            Answering::Workers(server) => server.local_addr(),
+            Answering::Kernel(reflector) => reflector.address(),
+        }
     }
 
-    pub fn io(&self) -> shortwire_model::names::Io {
+    pub fn io(&self) -> Io {
         common::io_name(self.options.io)
     }
 
-    /// The CPU of each worker.
+    /// The CPU of each worker. A server inside the kernel has none.
     pub fn cpus(&self) -> &[Option<usize>] {
         &self.cpus
     }
 
     /// Stops the server, and returns its report.
     pub fn finish(self) -> Result<Serve> {
-        let (listen, io) = (self.address().to_string(), self.io());
-        let Self { server, config, options, started, .. } = self;
-        let workers = server.stop().map_err(|error| Error::failed(error.to_string()))?;
-        let common = &config.common;
-        let mut report = internal::details(&workers[0]).report.clone();
-        for other in workers.iter().map(|worker| &internal::details(worker).report) {
-            report.gso &= other.gso;
-            report.can_busy_poll |= other.can_busy_poll;
-        }
-        let total = served(&workers, common);
-        let mut notes = common.notes(&report, total.request_bytes > 0);
-        if let Some(refused) =
-            total.connections_closed.as_ref().and_then(|closed| closed.get("descriptor_limit"))
-        {
-            notes.push(format!(
-                "{} connections were closed at once, because this process may have only {} descriptors open. Raise the limit with `ulimit -n`.",
-                show_count(*refused),
-                limits::descriptor_limit()
-            ));
-        }
+        let address = self.address();
+        let (report, workers): (Report, Vec<Details>) = match self.answering {
+            Answering::Workers(server) => {
+                let stats = server.stop().map_err(|error| Error::failed(error.to_string()))?;
+                let workers: Vec<Details> = stats.into_iter().map(internal::details).collect();
+                (common::merged(workers.iter().map(|worker| &worker.report)).unwrap_or_default(), workers)
+            }
+            Answering::Kernel(reflector) => {
+                let (report, cpus) = reflector.finish()?;
+                let as_worker = |CpuCounts { cpu, requests, request_bytes, replies, drops }| Details {
+                    cpu: Some(cpu),
+                    requests,
+                    request_bytes,
+                    answered: replies,
+                    declined: drops,
+                    ..Details::default()
+                };
+                (report, cpus.into_iter().map(as_worker).collect())
+            }
+        };
         Ok(Serve {
-            version: DOCUMENT_VERSION,
-            listen,
-            transport: common.transport,
-            protocol: common.protocol,
-            io,
-            started_at: common::timestamp(started.0),
-            duration_ns: clock::now_ns() - started.1,
-            total,
-            workers: workers
-                .chunks(1)
-                .map(|one| Worker { cpu: one[0].cpu(), served: served(one, common) })
-                .collect(),
-            setup: Setup {
-                steer: config.steer,
-                spin: common.spin,
-                busy_poll_ns: options.busy_poll.map(nanos),
-                work_ns: nanos(config.work),
-                batch: options.batch,
-                gso: report.gso,
-                gro: report.gro,
-                ip_id_shortcut: report.ip_id_shortcut,
-                max_reply_bytes: config.max_reply,
-                interface: options.interface,
-                receive_buffer_bytes: report.receive_buffer_bytes,
-                congestion: report.congestion.clone(),
-            },
-            host: common::this_host(),
-            notes,
+            listen: address.to_string(),
+            started_at: common::timestamp(self.started.0),
+            duration_ns: clock::now_ns() - self.started.1,
+            ..document::describe(&self.config, &self.options, &report, &workers)
         })
-    }
-}
-
-fn served(workers: &[WorkerStats], common: &Common) -> Served {
-    let sum = |count: fn(&WorkerStats) -> u64| workers.iter().map(count).sum();
-    let (mut drops, mut closed, mut icmp) = (Reasons::default(), Reasons::default(), Reasons::default());
-    for worker in workers {
-        worker.drops().for_each(|(reason, count)| drops.add(reason, count));
-        closed.merge(&internal::details(worker).report.closed);
-        icmp.merge(&internal::details(worker).report.icmp);
-    }
-    let is_tcp = common.transport == Transport::Tcp;
-    let has_messages = !(is_tcp && common.protocol == Protocol::Echo);
-    Served {
-        requests: has_messages.then(|| sum(WorkerStats::requests)),
-        replies: has_messages.then(|| sum(WorkerStats::replies)),
-        request_bytes: sum(|worker| internal::details(worker).request_bytes),
-        dropped: drops.total(),
-        drops: breakdown(&drops),
-        connections: is_tcp.then(|| sum(|worker| internal::details(worker).report.connections)),
-        connections_closed: is_tcp.then(|| breakdown(&closed)),
-        icmp_errors: breakdown(&icmp),
-        cpu_ns: Some(sum(|worker| internal::details(worker).cpu_ns)),
     }
 }

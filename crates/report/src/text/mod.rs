@@ -4,8 +4,9 @@ mod demo;
 mod run;
 mod serve;
 
-use shortwire_model::units::{show_count, show_cpus};
-use shortwire_model::{Breakdown, Document};
+use shortwire_model::names::Io;
+use shortwire_model::units::{show_count, show_cpus, show_duration};
+use shortwire_model::{Breakdown, DatapathSetup, Document};
 
 pub use run::{interval_header, interval_line};
 
@@ -45,19 +46,23 @@ pub fn workers(count: usize, cpus: Option<&[usize]>) -> String {
 }
 
 /// The datapath and the options that were on.
-fn datapath(
-    io: impl ToString,
-    spin: bool,
-    busy_poll_ns: Option<u64>,
-    extras: &[(bool, &str)],
-    congestion: Option<&str>,
-) -> String {
-    let mut parts = vec![io.to_string(), if spin { "spinning" } else { "blocking" }.into()];
+fn datapath(io: Io, setup: &DatapathSetup) -> String {
+    let mut parts = vec![io.to_string()];
+    parts.extend(setup.xdp_mode.map(|mode| format!("{mode} mode")));
+    parts.extend(setup.zero_copy.map(|zero_copy| if zero_copy { "zero-copy" } else { "copying" }.into()));
+    parts.extend(setup.queues.filter(|&queues| queues > 1).map(|queues| quantity(queues, "queue")));
     parts.extend(
-        busy_poll_ns.map(|ns| format!("busy-poll {}", shortwire_model::units::show_duration(ns as f64))),
+        setup.qdisc_bypass.map(|bypass| if bypass { "past the qdisc" } else { "through the qdisc" }.into()),
     );
-    parts.extend(extras.iter().filter(|(on, _)| *on).map(|(_, name)| name.to_string()));
-    parts.extend(congestion.map(String::from));
+    parts.extend((io != Io::Xdp).then(|| if setup.spin { "spinning" } else { "blocking" }.into()));
+    parts.extend(setup.busy_poll_ns.map(|ns| format!("busy-poll {}", show_duration(ns as f64))));
+    parts.extend(
+        [(setup.gso, "GSO"), (setup.gro, "GRO")]
+            .iter()
+            .filter(|(on, _)| *on)
+            .map(|(_, name)| name.to_string()),
+    );
+    parts.extend(setup.congestion.clone());
     parts.join(", ")
 }
 

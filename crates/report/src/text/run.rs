@@ -69,15 +69,12 @@ fn setup(run: &Run) -> Vec<String> {
     let pace = match (setup.rate_per_s.zip(setup.pacing), setup.interval_ns) {
         (Some((rate, pacing)), _) => format!("{} requests/s, {pacing}", show_rate(rate)),
         (None, Some(interval @ 1..)) => format!("one every {}", duration(interval)),
-        _ => format!("{} in flight", show_count(setup.window.unwrap_or(1) as u64)),
+        _ if setup.window > Some(1) => {
+            format!("up to {} in flight", show_count(setup.window.unwrap_or(1) as u64))
+        }
+        _ => "1 in flight".into(),
     };
-    let client = datapath(
-        run.io,
-        setup.spin,
-        setup.busy_poll_ns,
-        &[(setup.gso, "GSO"), (setup.gro, "GRO")],
-        setup.congestion.as_deref(),
-    );
+    let client = datapath(run.io, &setup.datapath);
     let mut lines = vec![
         fact(
             "Target",
@@ -92,6 +89,10 @@ fn setup(run: &Run) -> Vec<String> {
         fact("Client", format!("{client}; {}", workers(setup.workers, setup.cpus.as_deref()))),
     ];
     lines.extend(run.server.as_ref().map(|server| fact("Server", super::serve::engine(server))));
+    if let Some(lab) = run.lab.as_ref().filter(|lab| lab.threaded_napi) {
+        let place = lab.napi_cpu.map_or("unpinned".into(), |cpu| format!("on CPU {cpu}"));
+        lines.push(fact("Lab", format!("threaded NAPI at the server's end, {place}")));
+    }
     lines
 }
 

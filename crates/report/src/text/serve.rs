@@ -1,5 +1,6 @@
 //! The lines of `serve`.
 
+use shortwire_model::names::Io;
 use shortwire_model::serve::{Serve, Served};
 use shortwire_model::units::{show_count, show_duration};
 
@@ -15,13 +16,10 @@ pub fn engine(serve: &Serve) -> String {
     } else {
         String::new()
     };
-    let path = datapath(
-        serve.io,
-        setup.spin,
-        setup.busy_poll_ns,
-        &[(setup.gso, "GSO"), (setup.gro, "GRO")],
-        setup.congestion.as_deref(),
-    );
+    let path = datapath(serve.io, &setup.datapath);
+    if serve.io == Io::Xdp {
+        return format!("{path}; inside the kernel");
+    }
     format!("{path}; {}{steer}{work}", workers(serve.workers.len(), cpus.as_deref()))
 }
 
@@ -70,7 +68,7 @@ pub fn lines(serve: &Serve) -> Vec<String> {
         rows.push(row(index.to_string(), worker.cpu, &worker.served));
         reasons.push(breakdown(&worker.served.drops));
     }
-    if serve.workers.len() > 1 {
+    if serve.workers.len() != 1 || serve.workers[0].served != *total {
         rows.push(row("all".into(), None, total));
         reasons.push(breakdown(&total.drops));
     }

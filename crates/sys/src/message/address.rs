@@ -14,6 +14,15 @@ impl RawAddress {
     // SAFETY: all zeros is valid for both members.
     pub const BLANK: Self = unsafe { std::mem::zeroed() };
 
+    #[inline]
+    pub fn from_bytes(bytes: &[u8]) -> Self {
+        let mut raw = [0; size_of::<Self>()];
+        let len = bytes.len().min(raw.len());
+        raw[..len].copy_from_slice(&bytes[..len]);
+        // SAFETY: both members are plain integers, so any bytes are valid.
+        unsafe { std::mem::transmute(raw) }
+    }
+
     /// Stores `address`, and returns its length for the kernel.
     #[inline]
     pub fn set(&mut self, address: SocketAddr) -> libc::socklen_t {

@@ -45,19 +45,24 @@ impl Control {
         }
     }
 
-    /// The level, type and data of each entry in the first `len` bytes.
+    /// The part that the kernel filled.
     #[inline]
-    pub fn entries(&self, len: usize) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
-        let mut rest = &self.0[..len.min(Self::LEN)];
-        std::iter::from_fn(move || {
-            let len = usize::from_ne_bytes(field(rest, 0)?);
-            let (level, kind) =
-                (c_int::from_ne_bytes(field(rest, WORD)?), c_int::from_ne_bytes(field(rest, WORD + 4)?));
-            let data = rest.get(HEADER..len)?;
-            rest = rest.get(len.next_multiple_of(WORD)..).unwrap_or_default();
-            Some((level, kind, data))
-        })
+    pub fn filled(&self, len: usize) -> &[u8] {
+        &self.0[..len.min(Self::LEN)]
     }
+}
+
+/// The level, type and data of each entry.
+#[inline]
+pub(super) fn entries(mut rest: &[u8]) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
+    std::iter::from_fn(move || {
+        let len = usize::from_ne_bytes(field(rest, 0)?);
+        let (level, kind) =
+            (c_int::from_ne_bytes(field(rest, WORD)?), c_int::from_ne_bytes(field(rest, WORD + 4)?));
+        let data = rest.get(HEADER..len)?;
+        rest = rest.get(len.next_multiple_of(WORD)..).unwrap_or_default();
+        Some((level, kind, data))
+    })
 }
 
 #[inline]
@@ -79,9 +84,9 @@ pub struct Ancillary {
 
 impl Ancillary {
     #[inline]
-    pub(super) fn parse(control: &Control, len: usize) -> Self {
+    pub(super) fn parse(control: &[u8]) -> Self {
         let mut found = Self::default();
-        for (level, kind, data) in control.entries(len) {
+        for (level, kind, data) in entries(control) {
             let int = || field(data, 0).map(c_int::from_ne_bytes);
             match (level, kind) {
                 // ipi_spec_dst: for a broadcast it is an address of ours, where ipi_addr is not.

@@ -4,10 +4,12 @@ mod address;
 mod control;
 mod receive;
 mod send;
+mod uring;
 
 pub use control::Ancillary;
 pub use receive::{Incoming, QueuedError, Receiver, Take, discard, receive_into, take_queued_error};
 pub use send::{Outgoing, Sender, send_bytes};
+pub use uring::{RingReceiver, RingSender};
 
 /// `mmsghdr` has private padding on some C libraries, so it can't be built field by field.
 fn blank_header() -> libc::mmsghdr {

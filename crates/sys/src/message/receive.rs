@@ -5,12 +5,12 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{io, ptr};
 
 use super::address::RawAddress;
-use super::control::{Ancillary, Control, field};
+use super::control::{Ancillary, Control, entries, field};
 use super::{BLANK_IOVEC, blank_header};
 use crate::check;
 
 /// Holds the largest datagram or GRO train, so nothing is ever cut short.
-const BUFFER: usize = 65_536;
+pub(super) const BUFFER: usize = 65_536;
 /// Buffers a power of two apart would all share a few cache sets.
 const STRIDE: usize = BUFFER + 192;
 
@@ -131,7 +131,7 @@ impl Receiver {
         self.headers[..self.filled].iter().enumerate().map(|(slot, entry)| Incoming {
             bytes: &self.bytes[slot * STRIDE..][..entry.msg_len as usize],
             peer: self.peers[slot].get(),
-            ancillary: Ancillary::parse(&self.controls[slot], entry.msg_hdr.msg_controllen as _),
+            ancillary: Ancillary::parse(self.controls[slot].filled(entry.msg_hdr.msg_controllen as _)),
         })
     }
 }
@@ -191,7 +191,7 @@ pub fn receive_into(
     if stamped {
         let mut control = Control::BLANK;
         let (len, control_len) = receive_with_control(fd, buffer, &mut control, flags)?;
-        return Ok((len, Ancillary::parse(&control, control_len).stamp_ns));
+        return Ok((len, Ancillary::parse(control.filled(control_len)).stamp_ns));
     }
     // SAFETY: the kernel writes at most `buffer.len()` bytes.
     let len = check(unsafe { libc::recv(fd.as_raw_fd(), buffer.as_mut_ptr().cast(), buffer.len(), flags) })?;
@@ -211,7 +211,7 @@ pub fn take_queued_error(fd: BorrowedFd<'_>) -> Option<QueuedError> {
     let mut control = Control::BLANK;
     let (_, len) =
         receive_with_control(fd, &mut [], &mut control, libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT).ok()?;
-    let error = control.entries(len).find_map(|(level, kind, data)| match (level, kind) {
+    let error = entries(control.filled(len)).find_map(|(level, kind, data)| match (level, kind) {
         // struct sock_extended_err starts with the errno and the origin.
         (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR) => Some(QueuedError {
             errno: i32::from_ne_bytes(field(data, 0)?),

@@ -9,7 +9,7 @@ use super::control::Control;
 use super::{BLANK_IOVEC, blank_header};
 use crate::check;
 
-const FLAGS: libc::c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+pub(super) const FLAGS: libc::c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
 /// One message to send: a datagram, or a train of them if `segment` is set.
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,14 +46,9 @@ impl Sender {
         }
     }
 
-    /// Sends up to a batch of `messages` in one call, and returns how many left.
-    /// It fails only if the first one does: the kernel discards the error of a later one (net/socket.c).
+    /// Points a header at each of up to a batch of `messages`. They are valid while those are borrowed.
     #[inline]
-    pub fn send<'a>(
-        &mut self,
-        fd: BorrowedFd<'_>,
-        messages: impl Iterator<Item = Outgoing<'a>>,
-    ) -> io::Result<usize> {
+    pub(super) fn prepare<'a>(&mut self, messages: impl Iterator<Item = Outgoing<'a>>) -> &[libc::mmsghdr] {
         let mut count = 0;
         let slots =
             self.headers.iter_mut().zip(&mut self.iovecs).zip(&mut self.peers).zip(&mut self.controls);
@@ -73,6 +68,18 @@ impl Sender {
             header.msg_control = ptr::from_mut(control).cast();
             count += 1;
         }
+        &self.headers[..count]
+    }
+
+    /// Sends up to a batch of `messages` in one call, and returns how many left.
+    /// It fails only if the first one does: the kernel discards the error of a later one (net/socket.c).
+    #[inline]
+    pub fn send<'a>(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        messages: impl Iterator<Item = Outgoing<'a>>,
+    ) -> io::Result<usize> {
+        let count = self.prepare(messages).len() as libc::c_uint;
         let fd = fd.as_raw_fd();
         let first = self.headers[0].msg_hdr;
         // SAFETY: the first `count` headers were just pointed at buffers of `self` and at bytes that are borrowed

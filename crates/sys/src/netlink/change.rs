@@ -9,7 +9,7 @@ use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, Addres
 use netlink_packet_route::link::{
     InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
 };
-use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourState};
+use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourState};
 
 use super::Netlink;
 use super::query::{family, neighbour_message};
@@ -57,6 +57,13 @@ impl Netlink {
         address.header.flags = AddressHeaderFlags::Nodad;
         address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
         self.request(NewAddress(address), NLM_F_CREATE | NLM_F_EXCL).map(drop)
+    }
+
+    /// Has the kernel ask for a neighbour's MAC address, as it would before sending to it.
+    pub fn resolve_neighbour(&self, index: u32, ip: IpAddr) -> io::Result<()> {
+        let mut neighbour = neighbour_message(index, ip);
+        neighbour.header.flags = NeighbourFlags::Use;
+        self.request(NewNeighbour(neighbour), NLM_F_CREATE).map(drop)
     }
 
     pub fn add_permanent_neighbour(&self, index: u32, ip: IpAddr, mac: [u8; 6]) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! Links, addresses, routes and qdiscs, over blocking rtnetlink.
 
 mod change;
+mod napi;
 mod query;
 
 use std::io;
@@ -9,6 +10,7 @@ use netlink_packet_core::{NLM_F_ACK, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, Net
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
+pub use napi::napi_threads;
 pub use query::{Link, Qdisc, Route};
 
 /// A connection to the network namespace that the calling thread was in when it was opened.
@@ -16,7 +18,11 @@ pub struct Netlink(Socket);
 
 impl Netlink {
     pub fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        Self::open_for(NETLINK_ROUTE)
+    }
+
+    fn open_for(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         socket.connect(&SocketAddr::new(0, 0))?;
         Ok(Self(socket))
@@ -29,8 +35,11 @@ impl Netlink {
         message.finalize();
         let mut bytes = vec![0; message.buffer_len()];
         message.serialize(&mut bytes);
-        self.0.send(&bytes, 0)?;
+        self.exchange(&bytes)
+    }
 
+    fn exchange(&self, request: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        self.0.send(request, 0)?;
         let mut bodies = Vec::new();
         loop {
             let mut datagram = Vec::with_capacity(65_536);

@@ -8,7 +8,10 @@ use std::net::IpAddr;
 
 use netlink_packet_core::{NLM_F_DUMP, NlasIterator};
 use netlink_packet_route::AddressFamily;
-use netlink_packet_route::RouteNetlinkMessage::{GetLink, GetQueueDiscipline, GetRoute};
+use netlink_packet_route::RouteNetlinkMessage::{
+    GetAddress, GetLink, GetNeighbour, GetQueueDiscipline, GetRoute,
+};
+use netlink_packet_route::address::AddressMessage;
 use netlink_packet_route::link::{LinkAttribute, LinkMessage};
 use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage};
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
@@ -20,6 +23,9 @@ use super::Netlink;
 const IFINFOMSG: usize = 16;
 const RTMSG: usize = 12;
 const TCMSG: usize = 20;
+const IFADDRMSG: usize = 8;
+const NDMSG: usize = 12;
+const RTA_VIA: u16 = 18;
 
 #[derive(Clone, Debug)]
 pub struct Link {
@@ -28,6 +34,11 @@ pub struct Link {
     /// `veth`, `vlan`, `bond` and so on; `None` for hardware and loopback.
     pub kind: Option<String>,
     pub is_loopback: bool,
+    /// Set on an Ethernet link.
+    pub mac: Option<[u8; 6]>,
+    pub mtu: usize,
+    /// The number of receive queues that it was created with. Fewer may be in use.
+    pub max_queues: u32,
     /// Up, with a carrier, and with its queues started.
     pub is_running: bool,
     pub packets_received: u64,
@@ -38,6 +49,8 @@ pub struct Link {
 #[derive(Clone, Debug)]
 pub struct Route {
     pub link_index: u32,
+    pub gateway: Option<IpAddr>,
+    pub source: Option<IpAddr>,
 }
 
 #[derive(Clone, Debug)]
@@ -63,12 +76,12 @@ pub(super) fn neighbour_message(index: u32, ip: IpAddr) -> NeighbourMessage {
     neighbour
 }
 
-fn attribute(body: &[u8], skip: usize, kind: u16) -> Option<Vec<u8>> {
+pub(super) fn attribute(body: &[u8], skip: usize, kind: u16) -> Option<Vec<u8>> {
     let mut attributes = NlasIterator::new(body.get(skip..)?).map_while(Result::ok);
     attributes.find(|found| found.kind() == kind).map(|found| found.value().to_vec())
 }
 
-fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
+pub(super) fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
@@ -80,6 +93,11 @@ fn text(bytes: Vec<u8>) -> String {
     String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned()
 }
 
+fn ip(bytes: Vec<u8>) -> Option<IpAddr> {
+    let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
+    v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()
+}
+
 fn parse_link(body: &[u8]) -> Option<Link> {
     let flags = u32_at(body, 8)?;
     let statistics = attribute(body, IFINFOMSG, libc::IFLA_STATS64)?;
@@ -89,6 +107,13 @@ fn parse_link(body: &[u8]) -> Option<Link> {
         name: text(attribute(body, IFINFOMSG, libc::IFLA_IFNAME)?),
         kind: info.and_then(|info| attribute(&info, 0, libc::IFLA_INFO_KIND)).map(text),
         is_loopback: flags & libc::IFF_LOOPBACK as u32 != 0,
+        mac: attribute(body, IFINFOMSG, libc::IFLA_ADDRESS)
+            .filter(|_| body[2..4] == libc::ARPHRD_ETHER.to_ne_bytes())
+            .and_then(|mac| mac.try_into().ok()),
+        mtu: u32_at(&attribute(body, IFINFOMSG, libc::IFLA_MTU)?, 0)? as usize,
+        max_queues: attribute(body, IFINFOMSG, libc::IFLA_NUM_RX_QUEUES)
+            .and_then(|count| u32_at(&count, 0))
+            .unwrap_or(1),
         is_running: flags & libc::IFF_RUNNING as u32 != 0,
         packets_received: u64_at(&statistics, 0)?,
         packets_sent: u64_at(&statistics, 8)?,
@@ -126,8 +151,35 @@ impl Netlink {
         route.attributes.push(RouteAttribute::Destination(destination.into()));
         route.attributes.extend(link_index.map(RouteAttribute::Oif));
         only(&self.request(GetRoute(route), 0)?, |body| {
-            Some(Route { link_index: u32_at(&attribute(body, RTMSG, libc::RTA_OIF)?, 0)? })
+            // An IPv4 route may go by an IPv6 gateway, which follows two bytes that give its family.
+            let via = attribute(body, RTMSG, RTA_VIA).and_then(|via| ip(via.get(2..)?.to_vec()));
+            Some(Route {
+                link_index: u32_at(&attribute(body, RTMSG, libc::RTA_OIF)?, 0)?,
+                gateway: attribute(body, RTMSG, libc::RTA_GATEWAY).and_then(ip).or(via),
+                source: attribute(body, RTMSG, libc::RTA_PREFSRC).and_then(ip),
+            })
         })
+    }
+
+    /// Every address of this host, each with the index of its link.
+    pub fn addresses(&self) -> io::Result<Vec<(u32, IpAddr)>> {
+        let parse = |body: &Vec<u8>| {
+            // On a point-to-point link, IFA_ADDRESS is the peer's.
+            let own = attribute(body, IFADDRMSG, libc::IFA_LOCAL)
+                .or_else(|| attribute(body, IFADDRMSG, libc::IFA_ADDRESS));
+            Some((u32_at(body, 4)?, ip(own?)?))
+        };
+        Ok(self
+            .request(GetAddress(AddressMessage::default()), NLM_F_DUMP)?
+            .iter()
+            .filter_map(parse)
+            .collect())
+    }
+
+    /// A neighbour's MAC address, if the kernel knows it.
+    pub fn neighbour(&self, link_index: u32, ip: IpAddr) -> Option<[u8; 6]> {
+        let bodies = self.request(GetNeighbour(neighbour_message(link_index, ip)), 0).ok()?;
+        attribute(bodies.first()?, NDMSG, libc::NDA_LLADDR)?.try_into().ok()
     }
 
     pub fn qdiscs(&self, link_index: u32) -> io::Result<Vec<Qdisc>> {

@@ -1,0 +1,241 @@
+//! The `af-xdp` wire: a socket on each of a worker's queues, fed by our redirecting program.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
+
+use shortwire_sys::poll::PollList;
+use shortwire_sys::xsk::{self, Binding, FRAME_SIZES, HEADROOM, XskReceiver, XskSender};
+use shortwire_sys::{clock, sockopt, stop::Stop};
+
+use super::nic::Nic;
+use super::port::Ports;
+use super::program::Attached;
+use super::wire::{Failures, Outlet, Wire};
+use crate::frame::{Frame, MAX_LINK_HEADER};
+use crate::seam::Wait;
+use crate::udp::send_failure;
+use crate::{Context, Error, Io, Options, Report, Result, XdpMode, sockets};
+
+/// The receive frames of a worker, over all its queues, and the fewest that one queue gets.
+const RX_FRAMES: u32 = 2048;
+const MIN_RX_FRAMES: u32 = 512;
+/// The kernel frees a closed socket's queue in the background, so a run that follows another has to wait for it.
+const BIND_TRIES: u32 = 1000;
+const BIND_PAUSE: Duration = Duration::from_millis(5);
+/// How soon to try again when the kernel has not taken all our frames.
+const RETRY_NS: u64 = 1_000_000;
+
+pub struct XskOutlet {
+    sender: XskSender,
+    /// Set while the kernel refuses to send. A frame can't be taken back out of the ring, so no more are put in.
+    refusal: Option<&'static str>,
+}
+
+/// What all workers' wires have in common. The program stays attached until the last of them is closed.
+pub struct Shared {
+    pub nic: Nic,
+    pub attached: Attached,
+    pub ports: Ports,
+}
+
+pub struct XdpWire {
+    queues: Vec<(XskReceiver, XskOutlet)>,
+    /// The queue that the current batch came from.
+    current: usize,
+    /// The queues, then the request to stop.
+    list: PollList,
+    _stop: Stop,
+    busy_poll_ns: Option<u64>,
+    mtu: usize,
+    is_virtual: bool,
+    /// One wire reports what all share.
+    is_first: bool,
+    shared: Arc<Shared>,
+}
+
+fn bind(binding: Binding, nic: &Nic) -> Result<(XskReceiver, XskSender)> {
+    let mut result = xsk::bind(binding);
+    for _ in 0..BIND_TRIES {
+        if result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY)) {
+            thread::sleep(BIND_PAUSE);
+            result = xsk::bind(binding);
+        }
+    }
+    result.map_err(|cause| {
+        let fix = match cause.raw_os_error() {
+            Some(libc::EBUSY) => "Another program has an AF_XDP socket on it: `ss --xdp` names it.",
+            Some(libc::ENOBUFS | libc::ENOMEM) => {
+                "Its frames are locked in memory: raise `ulimit -l`, or grant CAP_IPC_LOCK."
+            }
+            Some(libc::EAFNOSUPPORT) => {
+                "This kernel was built without CONFIG_XDP_SOCKETS: use --io af-packet."
+            }
+            _ => "",
+        };
+        Error::cannot(format_args!("open an AF_XDP socket on queue {} of {nic}", binding.queue), &cause, fix)
+    })
+}
+
+impl XdpWire {
+    pub(super) fn open(
+        shared: &Arc<Shared>,
+        queue_ids: &[u32],
+        options: &Options,
+        stop: &Stop,
+    ) -> Result<Self> {
+        let nic = &shared.nic;
+        let holds = |frame_size: usize| frame_size - HEADROOM - MAX_LINK_HEADER;
+        let frame_size = FRAME_SIZES[usize::from(nic.link.mtu > holds(FRAME_SIZES[0]))];
+        let rx_frames = (RX_FRAMES / (queue_ids.len() as u32).next_power_of_two()).max(MIN_RX_FRAMES);
+        let force_copy = shared.attached.mode == XdpMode::Generic || !options.zero_copy;
+        let mut queues = Vec::new();
+        for &queue in queue_ids {
+            let (receiver, sender) =
+                bind(Binding { link_index: nic.link.index, queue, frame_size, rx_frames, force_copy }, nic)?;
+            sockets::enlarge_send_buffer(receiver.socket()).doing("set a socket's options")?;
+            if let Some(duration) = options.busy_poll {
+                let values = [
+                    (sockopt::PREFER_BUSY_POLL, 1),
+                    (sockopt::BUSY_POLL, duration.as_micros() as i32),
+                    (sockopt::BUSY_POLL_BUDGET, options.batch as i32),
+                ];
+                values
+                    .into_iter()
+                    .try_for_each(|(option, value)| option.set(receiver.as_fd(), value))
+                    .doing("turn on preferred busy polling")?;
+            }
+            shared
+                .attached
+                .program
+                .set_socket(queue, receiver.as_fd())
+                .doing(format_args!("send queue {queue} to its socket"))?;
+            queues.push((receiver, XskOutlet { sender, refusal: None }));
+        }
+        Ok(Self {
+            list: PollList::new(queues.iter().map(|(receiver, _)| receiver.as_fd()).chain([stop.as_fd()])),
+            _stop: stop.clone(),
+            queues,
+            current: 0,
+            busy_poll_ns: options.busy_poll.map(|duration| duration.as_nanos() as u64),
+            mtu: nic.link.mtu.min(holds(frame_size)),
+            is_virtual: nic.is_veth(),
+            is_first: queue_ids.contains(&0),
+            shared: Arc::clone(shared),
+        })
+    }
+
+    /// Looks at each queue once, starting after the last that had frames.
+    #[inline]
+    fn look(&mut self, most: usize) -> bool {
+        for _ in 0..self.queues.len() {
+            self.current = if self.current + 1 == self.queues.len() { 0 } else { self.current + 1 };
+            let receiver = &mut self.queues[self.current].0;
+            if receiver.fetch(most) > 0 {
+                return true;
+            }
+            if self.busy_poll_ns.is_some() || receiver.needs_prod() {
+                receiver.prod();
+            }
+        }
+        false
+    }
+
+    fn sleep(&mut self, most: usize, mut timeout_ns: Option<u64>) -> io::Result<bool> {
+        if let Some(ns) = self.busy_poll_ns.map(|ns| ns.min(timeout_ns.unwrap_or(u64::MAX))) {
+            let end = clock::now_ns() + ns;
+            while clock::now_ns() < end {
+                if self.look(most) {
+                    return Ok(true);
+                }
+            }
+            timeout_ns = timeout_ns.map(|timeout| timeout - ns);
+        }
+        self.list.wait(timeout_ns)?;
+        if self.list.take_ready(self.queues.len()) {
+            self.list.remove(self.queues.len());
+        }
+        Ok(self.look(most))
+    }
+}
+
+impl Outlet for XskOutlet {
+    #[inline]
+    fn space(&mut self) -> std::result::Result<&mut [u8], &'static str> {
+        match self.refusal {
+            Some(reason) => Err(reason),
+            None => self.sender.space().ok_or("tx_ring_full"),
+        }
+    }
+
+    #[inline]
+    fn commit(&mut self, len: usize, token: u64) {
+        self.sender.commit(len, token);
+    }
+}
+
+impl Wire for XdpWire {
+    type Outlet = XskOutlet;
+
+    #[inline]
+    fn fetch(&mut self, most: usize, wait: Wait, failures: &mut Failures) -> io::Result<bool> {
+        self.queues[self.current].0.release();
+        let mut timeout_ns = wait.timeout_ns();
+        if self.queues.iter().any(|(_, outlet)| outlet.sender.has_unsent()) {
+            self.flush(failures);
+            timeout_ns = Some(timeout_ns.map_or(RETRY_NS, |ns| ns.min(RETRY_NS)));
+        }
+        Ok(self.look(most) || (timeout_ns != Some(0) && self.sleep(most, timeout_ns)?))
+    }
+
+    #[inline]
+    fn visit(&mut self, mut visit: impl FnMut(Frame<'_>, &mut XskOutlet)) {
+        let (receiver, outlet) = &mut self.queues[self.current];
+        for bytes in receiver.frames() {
+            visit(Frame { may_be_unfinished: self.is_virtual, ..Frame::new(bytes) }, outlet);
+        }
+    }
+
+    #[inline]
+    fn outlet(&mut self, flow: usize) -> &mut XskOutlet {
+        let queue = if self.queues.len() == 1 { 0 } else { flow % self.queues.len() };
+        &mut self.queues[queue].1
+    }
+
+    #[inline]
+    fn flush(&mut self, failures: &mut Failures) {
+        for (_, outlet) in self.queues.iter_mut().filter(|(_, outlet)| outlet.sender.has_unsent()) {
+            let flushed = outlet.sender.flush(|token| failures.add(token, "queue_drop"));
+            outlet.refusal = flushed.err().map(|error| send_failure(&error));
+        }
+    }
+
+    #[inline]
+    fn mtu(&self) -> usize {
+        self.mtu
+    }
+
+    fn describe(&mut self, report: &mut Report) {
+        let statistics: Vec<_> =
+            self.queues.iter().filter_map(|(receiver, _)| receiver.statistics().ok()).collect();
+        let sum = |field: fn(&libc::xdp_statistics) -> u64| statistics.iter().map(field).sum();
+        report.rings = vec![
+            ("rx_dropped", sum(|counts| counts.rx_dropped)),
+            ("rx_ring_full", sum(|counts| counts.rx_ring_full)),
+            ("rx_fill_ring_empty", sum(|counts| counts.rx_fill_ring_empty_descs)),
+            ("rx_invalid", sum(|counts| counts.rx_invalid_descs)),
+            ("tx_invalid", sum(|counts| counts.tx_invalid_descs)),
+        ];
+        // The kernel's rx_dropped is packets that found no free frame, or didn't fit in one.
+        report.receive_drops.add("rx_ring_full", sum(|counts| counts.rx_dropped + counts.rx_ring_full));
+        if self.is_first {
+            report.receive_drops.add("reached_kernel", self.shared.ports.reached_kernel());
+        }
+        report.io = Io::AfXdp;
+        report.xdp_mode = Some(self.shared.attached.mode);
+        report.zero_copy = Some(self.queues.iter().all(|(_, outlet)| outlet.sender.is_zero_copy()));
+        report.queues = Some(self.queues.len());
+        report.can_busy_poll = self.queues.iter().any(|(receiver, _)| sockets::has_napi(receiver.socket()));
+    }
+}

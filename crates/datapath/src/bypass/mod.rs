@@ -1,0 +1,22 @@
+//! The datapaths that go past the kernel's UDP stack: `af-packet`, `af-xdp` and `xdp`.
+//!
+//! The first two differ only in how frames reach the device, which is the [`wire`] seam. One server and one client
+//! turn those frames into messages.
+
+mod af_packet;
+mod af_xdp;
+mod client;
+mod nic;
+mod open;
+mod port;
+mod program;
+mod reflector;
+mod server;
+mod wire;
+
+pub(crate) use af_packet::PacketWire;
+pub(crate) use af_xdp::XdpWire;
+pub(crate) use client::FrameClient;
+pub(crate) use open::{connect, listen, receive_queues};
+pub use reflector::{CpuCounts, Reflector};
+pub(crate) use server::FrameServer;

@@ -1,0 +1,191 @@
+//! The interface that a bypass datapath runs on, and what the kernel's tables say about the way out of it.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::time::Duration;
+use std::{fmt, thread};
+
+use shortwire_sys::capability::Capability;
+use shortwire_sys::ethtool::Device;
+use shortwire_sys::netlink::{Link, Netlink};
+
+use crate::{Context, Error, ErrorKind, Io, Options, Result};
+
+/// The kernel asks for a neighbour three times, a second apart.
+const NEIGHBOUR_TRIES: u32 = 3500;
+const NEIGHBOUR_PAUSE: Duration = Duration::from_millis(1);
+const DISCARD_PORT: u16 = 9;
+
+pub struct Nic {
+    pub link: Link,
+    pub mac: [u8; 6],
+}
+
+impl fmt::Display for Nic {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.link.name)
+    }
+}
+
+/// Names exactly the privileges that `io` needs and this process lacks.
+fn check_privileges(io: Io) -> Result<()> {
+    use Capability::{Bpf, NetAdmin, NetRaw};
+    let needed: &[Capability] = match io {
+        Io::AfXdp => &[NetRaw, NetAdmin, Bpf],
+        Io::Xdp => &[NetAdmin, Bpf],
+        _ => &[NetRaw],
+    };
+    let missing: Vec<&str> = needed
+        .iter()
+        .filter(|capability| !capability.is_held())
+        .map(|capability| capability.name())
+        .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let (names, list) = (missing.join(" and "), missing.join(",").to_lowercase());
+    Err(Error::failed(format!(
+        "the {} datapath needs {names}. Run it as root, or grant the program that with `setcap {list}+ep`.",
+        io.name()
+    )))
+}
+
+fn netlink() -> Result<Netlink> {
+    Netlink::open().doing("open a netlink socket")
+}
+
+fn named(netlink: &Netlink, name: &str) -> Result<Link> {
+    netlink.link_named(name).map_err(|cause| {
+        Error::cannot(format_args!("use interface {name:?}"), &cause, "`ip link` lists the interfaces.")
+    })
+}
+
+fn unreachable(message: String) -> Error {
+    Error { kind: ErrorKind::Unreachable, message }
+}
+
+/// How a client's packets leave.
+pub struct Path {
+    pub source: IpAddr,
+    pub next_hop: [u8; 6],
+}
+
+impl Nic {
+    fn new(link: Link, io: Io) -> Result<Self> {
+        let (name, io) = (&link.name, io.name());
+        match link.mac {
+            None => Err(Error::failed(format!(
+                "the {io} datapath needs an Ethernet interface, and {name} is not one. Use --lab to try it on one machine, or --io auto."
+            ))),
+            Some(_) if !link.is_running => {
+                Err(Error::failed(format!("cannot use {name}: its link is down.")))
+            }
+            Some(mac) => Ok(Self { link, mac }),
+        }
+    }
+
+    /// The interface that was named, or else the one that has the server's address. Also returns the addresses to
+    /// answer on, sorted: as in the kernel, a wildcard stands for those of every interface.
+    pub fn for_server(address: SocketAddr, options: &Options) -> Result<(Self, Vec<IpAddr>)> {
+        check_privileges(options.io)?;
+        let (netlink, ip) = (netlink()?, address.ip().to_canonical());
+        let all = netlink.addresses().doing("list this host's addresses")?;
+        let link = match (&options.interface, all.iter().find(|(_, own)| *own == ip)) {
+            (Some(name), _) => named(&netlink, name)?,
+            (None, Some((index, _))) => netlink.link(*index).doing("find the interface")?,
+            (None, None) if ip.is_unspecified() => {
+                return Err(Error::invalid(format!(
+                    "the {} datapath runs on one interface: give --interface, or an address of it to listen on.",
+                    options.io.name()
+                )));
+            }
+            (None, None) => {
+                return Err(Error::failed(format!(
+                    "no interface of this host has the address {ip}: `ip address` lists them."
+                )));
+            }
+        };
+        let is_wanted = |own: &IpAddr| {
+            *own == ip || ip == Ipv6Addr::UNSPECIFIED || (ip.is_unspecified() && own.is_ipv4())
+        };
+        let mut addresses: Vec<IpAddr> =
+            all.into_iter().map(|(_, own)| own).filter(|own| is_wanted(own) && !own.is_loopback()).collect();
+        addresses.sort_unstable();
+        addresses.dedup();
+        Ok((Self::new(link, options.io)?, addresses))
+    }
+
+    /// The interface that leads to `target`, and the way out of it.
+    pub fn for_client(target: SocketAddr, options: &Options) -> Result<(Self, Path)> {
+        check_privileges(options.io)?;
+        let netlink = netlink()?;
+        let through = match (&options.interface, target) {
+            (Some(name), _) => Some(named(&netlink, name)?.index),
+            (None, SocketAddr::V6(target)) => Some(target.scope_id()).filter(|&scope| scope != 0),
+            (None, SocketAddr::V4(_)) => None,
+        };
+        let ip = target.ip().to_canonical();
+        let no_route = |cause| {
+            unreachable(
+                Error::cannot(
+                    format_args!("find a route to {ip}"),
+                    &cause,
+                    "Check the address, and this host's routes.",
+                )
+                .message,
+            )
+        };
+        let route = netlink.route(ip, through).map_err(no_route)?;
+        let nic = Self::new(netlink.link(route.link_index).doing("find the interface")?, options.io)?;
+
+        let all = netlink.addresses().doing("list this host's addresses")?;
+        let own = all
+            .into_iter()
+            .filter(|(index, own)| *index == nic.link.index && own.is_ipv4() == ip.is_ipv4())
+            .map(|(_, own)| own);
+        // The kernel's choice, unless it belongs to another interface.
+        let source = own.min_by_key(|own| Some(*own) != route.source).ok_or_else(|| {
+            Error::failed(format!(
+                "{nic} has no IPv{} address of its own to send from.",
+                if ip.is_ipv4() { 4 } else { 6 }
+            ))
+        })?;
+        let next_hop = nic.resolve(&netlink, route.gateway.unwrap_or(ip))?;
+        Ok((nic, Path { source, next_hop }))
+    }
+
+    /// Our own frames never make the kernel look a neighbour up, so we ask it to.
+    fn resolve(&self, netlink: &Netlink, neighbour: IpAddr) -> Result<[u8; 6]> {
+        let index = self.link.index;
+        if netlink.neighbour(index, neighbour).is_none()
+            && netlink.resolve_neighbour(index, neighbour).is_err()
+        {
+            // Without CAP_NET_ADMIN, only a packet for the neighbour has that effect.
+            let (any, discard): (_, SocketAddr) = match neighbour {
+                IpAddr::V4(ip) => ("0.0.0.0:0", (ip, DISCARD_PORT).into()),
+                IpAddr::V6(ip) => ("[::]:0", SocketAddrV6::new(ip, DISCARD_PORT, 0, index).into()),
+            };
+            UdpSocket::bind(any)
+                .and_then(|socket| socket.send_to(&[], discard))
+                .doing(format_args!("look up {neighbour}"))?;
+        }
+        for _ in 0..NEIGHBOUR_TRIES {
+            if let Some(mac) = netlink.neighbour(index, neighbour) {
+                return Ok(mac);
+            }
+            thread::sleep(NEIGHBOUR_PAUSE);
+        }
+        Err(unreachable(format!(
+            "{neighbour} does not answer ARP or neighbour discovery on {self}. Check the address, and that the host is up."
+        )))
+    }
+
+    pub fn is_veth(&self) -> bool {
+        self.link.kind.as_deref() == Some("veth")
+    }
+
+    /// The number of receive queues in use.
+    pub fn queues(&self) -> u32 {
+        let reported = Device::open(&self.link.name).and_then(|device| device.receive_queues());
+        reported.ok().filter(|&queues| queues > 0).unwrap_or(self.link.max_queues)
+    }
+}

@@ -1,0 +1,119 @@
+//! Opening `af-packet` and `af-xdp`.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use shortwire_sys::stop::Stop;
+use shortwire_sys::xdp::{Program, Selection};
+
+use super::af_xdp::Shared;
+use super::nic::Nic;
+use super::port::Ports;
+use super::program::Attached;
+use super::wire::Wire;
+use super::{FrameClient, FrameServer, PacketWire, XdpWire};
+use crate::frame::Template;
+use crate::open::{AnyRequester, AnyResponder, Opener};
+use crate::{Error, Flows, Io, Listen, Options, Result, Steer};
+
+/// Attaches the redirecting program. Until a queue has its socket, our packets on it go to the kernel.
+fn redirect(nic: Nic, addresses: Vec<IpAddr>, ports: Ports, options: &Options) -> Result<Arc<Shared>> {
+    let selection = Selection { mac: nic.mac, addresses, ports: ports.range() };
+    let attached = Attached::new(Program::redirect(&selection, nic.link.max_queues), &nic, options.xdp_mode)?;
+    Ok(Arc::new(Shared { nic, attached, ports }))
+}
+
+/// The number of queues that an `af-xdp` server would serve.
+pub fn receive_queues(address: SocketAddr, options: &Options) -> Result<usize> {
+    Ok(Nic::for_server(address, options)?.0.queues() as usize)
+}
+
+pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(SocketAddr, Vec<Opener>)> {
+    let (workers, io) = (listen.cpus.len(), options.io);
+    if listen.steer == Steer::Shared || (listen.steer == Steer::Cpu && io == Io::AfXdp) {
+        let choices = if io == Io::AfXdp {
+            "the NIC picks the queue, and so the worker: use hash"
+        } else {
+            "each worker has its own ring: use hash or cpu"
+        };
+        return Err(Error::invalid(format!(
+            "that way of steering can't be had with {}, where {choices}.",
+            io.name()
+        )));
+    }
+    let (nic, addresses) = Nic::for_server(listen.address, options)?;
+    let ports = Ports::listen(listen.address)?;
+    let (address, ours): (_, Arc<[IpAddr]>) = (ports.first, addresses.as_slice().into());
+    let mut openers = Vec::<Opener>::new();
+
+    if io == Io::AfPacket {
+        let ports = Arc::new(ports);
+        let mut wires = (0..workers)
+            .map(|_| PacketWire::open(&nic, Arc::clone(&ports), options, stop))
+            .collect::<Result<Vec<_>>>()?;
+        if workers > 1 {
+            let cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
+            PacketWire::share(&mut wires, (listen.steer == Steer::Cpu).then_some(&cpus))?;
+        }
+        for wire in wires {
+            let (ours, options) = (Arc::clone(&ours), options.clone());
+            openers
+                .push(Box::new(move || Ok(AnyResponder::AfPacket(FrameServer::new(wire, ours, &options)))));
+        }
+        return Ok((address, openers));
+    }
+
+    let shared = redirect(nic, addresses, ports, options)?;
+    // Attaching can change the number of queues.
+    let (nic, queues) = (&shared.nic, shared.nic.queues());
+    if workers > queues as usize {
+        return Err(Error::invalid(format!(
+            "af-xdp has at most one worker for each queue, and {nic} has {queues}. Use fewer workers, or add queues with `ethtool -L`."
+        )));
+    }
+    for worker in 0..workers as u32 {
+        let own: Vec<u32> = (worker..queues).step_by(workers).collect();
+        let (shared, ours, options, stop) =
+            (Arc::clone(&shared), Arc::clone(&ours), options.clone(), stop.clone());
+        openers.push(Box::new(move || {
+            Ok(AnyResponder::AfXdp(FrameServer::new(
+                XdpWire::open(&shared, &own, &options, &stop)?,
+                ours,
+                &options,
+            )))
+        }));
+    }
+    Ok((address, openers))
+}
+
+pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyRequester> {
+    let (nic, path) = Nic::for_client(flows.target, options)?;
+    let target = SocketAddr::new(flows.target.ip().to_canonical(), flows.target.port());
+    let ports = Ports::reserve(path.source, nic.link.index, flows.first_port, flows.count)?;
+    let (first, name) = (ports.first, nic.to_string());
+    let template = Template::new(nic.mac, path.next_hop, path.source, target);
+    let check_size = |mtu: usize| match template.max_payload(mtu) {
+        most if most < flows.largest_message => Err(Error::invalid(format!(
+            "the {} datapath can't fragment, and a frame on {name} holds {most} bytes of payload. Use a smaller size, or --io auto.",
+            options.io.name()
+        ))),
+        _ => Ok(()),
+    };
+    if options.io == Io::AfPacket {
+        let wire = PacketWire::open(&nic, Arc::new(ports), options, stop)?;
+        check_size(wire.mtu())?;
+        return Ok(AnyRequester::AfPacket(FrameClient::new(
+            wire,
+            template,
+            target,
+            first,
+            flows.count,
+            options,
+        )));
+    }
+    // A reply may come in on any queue, so one worker serves them all.
+    let shared = redirect(nic, vec![path.source], ports, options)?;
+    let wire = XdpWire::open(&shared, &(0..shared.nic.queues()).collect::<Vec<_>>(), options, stop)?;
+    check_size(wire.mtu())?;
+    Ok(AnyRequester::AfXdp(FrameClient::new(wire, template, target, first, flows.count, options)))
+}

@@ -1,0 +1,76 @@
+//! Attaching one of our XDP programs in the right mode.
+
+use std::io;
+
+use shortwire_sys::xdp::{Attachment, Program};
+
+use super::nic::Nic;
+use crate::{Error, Result, XdpMode};
+
+pub struct Attached {
+    /// First, so that it is detached before anything else is closed.
+    _attachment: Attachment,
+    pub program: Program,
+    /// Never `Auto`.
+    pub mode: XdpMode,
+}
+
+fn load_error(cause: &io::Error) -> Error {
+    let fix = match cause.raw_os_error() {
+        Some(libc::EPERM) => {
+            "It needs CAP_BPF and CAP_NET_ADMIN on the host itself: root in a user namespace or a container is not enough."
+        }
+        _ => "af-xdp needs Linux 5.11, and xdp 5.18.",
+    };
+    Error::cannot("load the XDP program", cause, fix)
+}
+
+fn is_taken(cause: &io::Error) -> bool {
+    matches!(cause.raw_os_error(), Some(libc::EBUSY | libc::EEXIST))
+}
+
+fn attach_error(nic: &Nic, mode: XdpMode, cause: &io::Error) -> Error {
+    if is_taken(cause) {
+        return Error::failed(format!(
+            "cannot attach XDP to {nic}: it has a program already, which shortwire never replaces. `ip link show {nic}` names it. Use --io af-packet instead."
+        ));
+    }
+    let fix = match (mode, cause.raw_os_error()) {
+        (XdpMode::Native, Some(libc::EOPNOTSUPP)) => {
+            "Its driver has no native mode, or none with its present settings: pass --xdp-mode generic."
+                .into()
+        }
+        (XdpMode::Native, _) => format!(
+            "Its driver refuses native mode at MTU {} with {} queues. Lower the MTU or the queue count, or pass --xdp-mode generic.",
+            nic.link.mtu,
+            nic.queues()
+        ),
+        _ => String::new(),
+    };
+    Error::cannot(format_args!("attach XDP to {nic} in {} mode", mode.name()), cause, &fix)
+}
+
+impl Attached {
+    pub fn new(loaded: io::Result<Program>, nic: &Nic, wanted: XdpMode) -> Result<Self> {
+        let program = loaded.map_err(|cause| load_error(&cause))?;
+        // On veth, generic mode is the quicker, and native mode drops our replies unless the peer was prepared.
+        let mut mode = match wanted {
+            XdpMode::Auto if nic.is_veth() => XdpMode::Generic,
+            XdpMode::Auto => XdpMode::Native,
+            chosen => chosen,
+        };
+        let mut attached = program.attach(nic.link.index, mode == XdpMode::Native);
+        if wanted == XdpMode::Auto
+            && mode == XdpMode::Native
+            && attached.as_ref().is_err_and(|cause| !is_taken(cause))
+        {
+            (mode, attached) = (XdpMode::Generic, program.attach(nic.link.index, false));
+        }
+        let attachment = attached.map_err(|cause| attach_error(nic, mode, &cause))?;
+        Ok(Self { _attachment: attachment, program, mode })
+    }
+
+    pub fn detach(self) -> Program {
+        self.program
+    }
+}

@@ -1,0 +1,72 @@
+//! The `xdp` datapath: a server that answers inside the kernel, on the CPU that takes each packet.
+
+use std::net::SocketAddr;
+
+use shortwire_sys::xdp::{Answers, COUNTERS, Program, Protocol, Selection};
+
+use super::nic::Nic;
+use super::port::Ports;
+use super::program::Attached;
+use crate::{Context, Io, Options, Reasons, Report, Result};
+
+/// A frame is a page at most, less the kernel's own use of it.
+const MAX_MTU: usize = 3498;
+
+pub struct Reflector {
+    attached: Attached,
+    ports: Ports,
+}
+
+#[derive(Clone, Debug)]
+pub struct CpuCounts {
+    pub cpu: usize,
+    pub requests: u64,
+    pub request_bytes: u64,
+    /// Handed to the driver, which doesn't say whether they left.
+    pub replies: u64,
+    pub drops: Reasons,
+}
+
+impl Reflector {
+    /// Answers from now until it is dropped.
+    pub fn start(
+        address: SocketAddr,
+        options: &Options,
+        protocol: Protocol,
+        max_reply: usize,
+    ) -> Result<Self> {
+        let (nic, addresses) = Nic::for_server(address, options)?;
+        let ports = Ports::listen(address)?;
+        let selection = Selection { mac: nic.mac, addresses, ports: ports.range() };
+        let answers = Answers {
+            protocol,
+            max_reply: max_reply as u32,
+            mtu: nic.link.mtu.min(MAX_MTU) as u32,
+            finishes_checksums: nic.is_veth(),
+        };
+        Ok(Self {
+            attached: Attached::new(Program::reflect(&selection, answers), &nic, options.xdp_mode)?,
+            ports,
+        })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.ports.first
+    }
+
+    /// Stops answering. Returns what ran, and the counts of each CPU that saw a packet.
+    pub fn finish(self) -> Result<(Report, Vec<CpuCounts>)> {
+        let mut report = Report { io: Io::Xdp, xdp_mode: Some(self.attached.mode), ..Report::default() };
+        report.receive_drops.add("reached_kernel", self.ports.reached_kernel());
+        let counters = self.attached.detach().counters().doing("read the XDP program's counters")?;
+        let busy =
+            counters.into_iter().enumerate().filter(|(_, counts)| counts.iter().any(|&count| count > 0));
+        let describe = |(cpu, counts): (usize, [u64; COUNTERS.len()])| {
+            let [requests, request_bytes, replies, ..] = counts;
+            let mut drops = Reasons::default();
+            COUNTERS.into_iter().zip(counts).skip(3).for_each(|(reason, count)| drops.add(reason, count));
+            CpuCounts { cpu, requests, request_bytes, replies, drops }
+        };
+        Ok((report, busy.map(describe).collect()))
+    }
+}

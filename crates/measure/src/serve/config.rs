@@ -1,0 +1,87 @@
+//! What the user asked of `serve`.
+
+use std::net::{Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use shortwire_datapath::stream::{Framing, MAX_MESSAGE};
+use shortwire_datapath::{Error, Options, Result};
+use shortwire_model::endpoint::Endpoint;
+use shortwire_model::names::{Io, Protocol, Steer, Switch, Transport};
+
+use crate::common::{self, Common, Family};
+use crate::protocol::{native, sockperf};
+
+/// A worker can't be stopped in the middle of a request.
+const MAX_WORK: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Config {
+    pub common: Common,
+    /// An empty host means all addresses, and no port the protocol's own.
+    pub listen: Endpoint,
+    pub steer: Steer,
+    pub work: Duration,
+    pub max_reply: Option<usize>,
+    pub ip_id_shortcut: Switch,
+    pub stall_timeout: Option<Duration>,
+}
+
+impl Config {
+    /// Finds what is wrong with the settings on any host.
+    pub fn check(&self) -> Result<()> {
+        self.options().map(drop)
+    }
+
+    pub(super) fn options(&self) -> Result<Options> {
+        let Common { protocol, transport, .. } = self.common;
+        let framing = match protocol {
+            Protocol::Native => native::FRAMING,
+            Protocol::Echo => Framing::Any,
+            Protocol::Sockperf => sockperf::FRAMING,
+            Protocol::Dns => {
+                return Err(Error::invalid(
+                    "shortwire has no DNS server: --protocol dns is for measuring yours. It serves native, echo and sockperf.",
+                ));
+            }
+        };
+        let is_tcp = transport == Transport::Tcp;
+        common::refuse(&[
+            (self.work > MAX_WORK, "--work can be 1s at most."),
+            (
+                self.max_reply.is_some() && protocol != Protocol::Native,
+                "--max-reply needs --protocol native: other replies are as long as their requests.",
+            ),
+            (self.max_reply > Some(MAX_MESSAGE), "--max-reply can be 1MiB at most."),
+            (
+                self.stall_timeout.is_some() && !is_tcp,
+                "--stall-timeout applies to connections, so it needs --tcp.",
+            ),
+            (
+                self.stall_timeout.is_some_and(|timeout| timeout < Duration::from_millis(1)),
+                "--stall-timeout must be at least 1ms.",
+            ),
+            (self.ip_id_shortcut == Switch::On && is_tcp, "--ip-id-shortcut applies only to UDP."),
+            (
+                !self.work.is_zero() && self.common.io == Io::Xdp,
+                "--work needs a worker to keep busy, and xdp has none: use --io af-xdp.",
+            ),
+        ])?;
+        // In a batch, each reply would wait for the work on all the others.
+        let batch = if self.work.is_zero() { Options::default().batch } else { 1 };
+        let options = self.common.options(framing, batch)?;
+        Ok(Options {
+            ip_id_shortcut: self.ip_id_shortcut != Switch::Off,
+            stall_timeout: self.stall_timeout.unwrap_or(options.stall_timeout),
+            ..options
+        })
+    }
+
+    pub(super) fn address(&self) -> Result<SocketAddr> {
+        let port = self.listen.port.unwrap_or(self.common.protocol.default_port());
+        match self.listen.host.as_str() {
+            "" => Ok((Ipv6Addr::UNSPECIFIED, port).into()),
+            host => common::resolve(host, port, Family::Any),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Turns the workers' counts into the server's document.
+
+use shortwire_datapath::{Options, Report};
+use shortwire_engine::internal::Details;
+use shortwire_model::DOCUMENT_VERSION;
+use shortwire_model::names::{Io, Protocol, Steer, Transport};
+use shortwire_model::serve::{Serve, Served, Setup, Worker};
+use shortwire_model::units::{Cpus, show_count};
+use shortwire_sys::limits;
+
+use super::Config;
+use crate::common::{self, Common, breakdown, nanos};
+
+/// `report` covers the same workers.
+fn served(workers: &[Details], report: &Report, common: &Common) -> Served {
+    let sum = |count: fn(&Details) -> u64| workers.iter().map(count).sum::<u64>();
+    let mut drops = report.receive_drops.clone();
+    drops.merge(&report.send_failures);
+    workers.iter().for_each(|worker| drops.merge(&worker.declined));
+    let is_tcp = common.transport == Transport::Tcp;
+    let has_messages = !(is_tcp && common.protocol == Protocol::Echo);
+    Served {
+        requests: has_messages.then(|| sum(|worker| worker.requests)),
+        replies: has_messages.then(|| sum(|worker| worker.answered) - report.send_failures.total()),
+        request_bytes: sum(|worker| worker.request_bytes),
+        dropped: drops.total(),
+        drops: breakdown(&drops),
+        connections: is_tcp.then_some(report.connections),
+        connections_closed: is_tcp.then(|| breakdown(&report.closed)),
+        icmp_errors: breakdown(&report.icmp),
+        rings: common::rings(report),
+        cpu_ns: workers.iter().filter_map(|worker| worker.cpu_ns).reduce(|a, b| a + b),
+    }
+}
+
+/// The flags about workers that were given to a server which has none.
+fn idle_flags(config: &Config) -> Vec<&'static str> {
+    let common = &config.common;
+    let flags = [
+        (common.spin, "--spin"),
+        (common.cpus != Cpus::Auto, "--cpus"),
+        (common.workers.is_some(), "--workers"),
+        (common.busy_poll.is_some(), "--busy-poll"),
+        (common.batch.is_some(), "--batch"),
+        (config.steer != Steer::Hash, "--steer"),
+    ];
+    flags.into_iter().filter(|(given, _)| *given && common.io == Io::Xdp).map(|(_, flag)| flag).collect()
+}
+
+fn notes(config: &Config, report: &Report, total: &Served) -> Vec<String> {
+    let mut notes = config.common.notes(report, total.request_bytes > 0 && config.common.io != Io::Xdp);
+    let idle = idle_flags(config);
+    if !idle.is_empty() {
+        notes.push(format!(
+            "{} had no effect: xdp has no workers, and answers on the CPU that takes each packet.",
+            idle.join(", ")
+        ));
+    }
+    if let refused @ 1.. = report.closed.get("descriptor_limit") {
+        notes.push(format!(
+            "{} connections were closed at once, because this process may have only {} descriptors open. Raise the limit with `ulimit -n`.",
+            show_count(refused),
+            limits::descriptor_limit()
+        ));
+    }
+    if let missed @ 1.. = report.receive_drops.get("reached_kernel") {
+        notes.push(format!("{} requests went unanswered because they were fragmented, had IP options or came by another interface.", show_count(missed)));
+    }
+    notes
+}
+
+/// Everything but where and when the server ran.
+pub fn describe(config: &Config, options: &Options, report: &Report, workers: &[Details]) -> Serve {
+    let common = &config.common;
+    let total = served(workers, report, common);
+    Serve {
+        version: DOCUMENT_VERSION,
+        transport: common.transport,
+        protocol: common.protocol,
+        io: common::io_name(report.io),
+        workers: workers
+            .chunks(1)
+            .map(|one| Worker { cpu: one[0].cpu, served: served(one, &one[0].report, common) })
+            .collect(),
+        setup: Setup {
+            steer: config.steer,
+            work_ns: nanos(config.work),
+            ip_id_shortcut: report.ip_id_shortcut,
+            max_reply_bytes: config.max_reply,
+            datapath: common.setup(options, report),
+        },
+        host: common::this_host(),
+        notes: notes(config, report, &total),
+        total,
+        ..Serve::default()
+    }
+}

@@ -1,0 +1,165 @@
+/* What both XDP programs share: the few kernel definitions that they need, and the test for "is this ours?".
+ * It includes no system header, so the objects depend on nothing but the compiler. Little-endian only. */
+
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define SECTION(name) __attribute__((section(name), used))
+#define INLINE static inline __attribute__((always_inline))
+#define BE16(value) __builtin_bswap16(value)
+#define BE32(value) __builtin_bswap32(value)
+
+/* From include/uapi/linux/bpf.h. */
+enum xdp_action { XDP_DROP = 1, XDP_PASS = 2, XDP_TX = 3 };
+enum map_type { MAP_HASH = 1, MAP_PERCPU_ARRAY = 6, MAP_XSKMAP = 17 };
+
+struct xdp_md {
+	u32 data, data_end, data_meta, ingress_ifindex, rx_queue_index;
+};
+
+struct map {
+	u32 type, key_size, value_size, max_entries, flags;
+};
+
+static void *(*const map_lookup_elem)(void *map, const void *key) = (void *)1;
+
+struct ethernet {
+	u16 destination[3], source[3], type;
+};
+
+struct ipv4 {
+	u8 version_and_length, tos;
+	u16 length, id, fragment;
+	u8 ttl, protocol;
+	u16 checksum;
+	u32 source, destination;
+};
+
+struct ipv6 {
+	u32 version_class_label;
+	u16 payload_length;
+	u8 next_header, hop_limit;
+	u32 source[4], destination[4];
+};
+
+struct udp {
+	u16 source, destination, length, checksum;
+};
+
+enum {
+	TYPE_IPV4 = 0x0800,
+	TYPE_IPV6 = 0x86dd,
+	TYPE_VLAN = 0x8100,
+	TYPE_OUTER_VLAN = 0x88a8,
+	PROTOCOL_UDP = 17,
+	IPV4_WITHOUT_OPTIONS = 0x45,
+	/* "More fragments", and the offset. */
+	FRAGMENT_BITS = 0x3fff,
+	MAX_TAGS = 2,
+};
+
+/* The loader fills this in: see `settings` in src/xdp/mod.rs. */
+struct settings {
+	/* The first address of each family, which is found without a look-up. */
+	u32 ipv6[4], ipv4;
+	u32 max_reply, mtu;
+	u16 first_port, last_port;
+	u16 mac[3];
+	u8 protocol, finishes_checksums;
+};
+
+const volatile struct settings settings = {};
+
+/* Every address of ours, with IPv4 mapped into IPv6. */
+struct map addresses SECTION("maps") = { MAP_HASH, 16, 1, 1, 0 };
+
+char object_license[] SECTION("license") = "MIT OR Apache-2.0";
+
+struct packet {
+	struct ethernet *ethernet;
+	union {
+		struct ipv4 *ipv4;
+		struct ipv6 *ipv6;
+	};
+	int is_ipv6;
+	struct udp *udp;
+	void *end;
+	u32 udp_offset;
+};
+
+INLINE int is_our_address(const struct packet *packet)
+{
+	u32 key[4] = { 0, 0, BE32(0xffff), 0 };
+
+	if (packet->is_ipv6) {
+		u32 difference = 0;
+
+		for (int i = 0; i < 4; i++) {
+			key[i] = packet->ipv6->destination[i];
+			difference |= key[i] ^ settings.ipv6[i];
+		}
+		if (!difference && key[0] != ~0u)
+			return 1;
+	} else {
+		key[3] = packet->ipv4->destination;
+		if (key[3] == settings.ipv4 && key[3] != ~0u)
+			return 1;
+	}
+	return map_lookup_elem(&addresses, key) != 0;
+}
+
+/* True for a whole UDP datagram to our MAC address, IP address and port. A fragment, or a packet with IPv4 options
+ * or IPv6 extension headers, is left to the kernel. */
+INLINE int find_ours(struct xdp_md *context, struct packet *packet)
+{
+	void *start = (void *)(u64)context->data, *end = (void *)(u64)context->data_end;
+	struct ethernet *ethernet = start;
+	u32 offset = sizeof(*ethernet);
+
+	if (start + offset > end)
+		return 0;
+	for (int i = 0; i < 3; i++)
+		if (ethernet->destination[i] != settings.mac[i])
+			return 0;
+	u16 type = ethernet->type;
+
+#pragma unroll
+	for (int i = 0; i < MAX_TAGS; i++) {
+		if (type != BE16(TYPE_VLAN) && type != BE16(TYPE_OUTER_VLAN))
+			break;
+		if (start + offset + 4 > end)
+			return 0;
+		type = *(u16 *)(start + offset + 2);
+		offset += 4;
+	}
+
+	*packet = (struct packet){ .ethernet = ethernet, .end = end };
+	if (type == BE16(TYPE_IPV4)) {
+		struct ipv4 *ip = start + offset;
+
+		packet->udp = (void *)(ip + 1);
+		if ((void *)(packet->udp + 1) > end || ip->version_and_length != IPV4_WITHOUT_OPTIONS ||
+		    ip->protocol != PROTOCOL_UDP || ip->fragment & BE16(FRAGMENT_BITS))
+			return 0;
+		packet->ipv4 = ip;
+		packet->udp_offset = offset + sizeof(*ip);
+	} else if (type == BE16(TYPE_IPV6)) {
+		struct ipv6 *ip = start + offset;
+
+		packet->udp = (void *)(ip + 1);
+		if ((void *)(packet->udp + 1) > end || ip->next_header != PROTOCOL_UDP)
+			return 0;
+		packet->ipv6 = ip;
+		packet->is_ipv6 = 1;
+		packet->udp_offset = offset + sizeof(*ip);
+	} else {
+		return 0;
+	}
+	u16 port = BE16(packet->udp->destination);
+
+	return port >= settings.first_port && port <= settings.last_port && is_our_address(packet);
+}

@@ -1,0 +1,143 @@
+//! The `bpf` system call. Each structure is the start of `union bpf_attr` for one command (include/uapi/linux/bpf.h).
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_insn, bpf_map_type, bpf_prog_type};
+
+use crate::check;
+
+/// The kernel's largest `NR_CPUS`.
+const MAX_CPUS: usize = 8192;
+
+/// # Safety
+/// `attributes` must have the layout of `command`, without padding, and its pointers must be valid for it.
+unsafe fn bpf<T>(command: bpf_cmd, attributes: &T) -> io::Result<libc::c_int> {
+    // SAFETY: the caller's conditions. The kernel writes only to fields past those that we pass.
+    check(unsafe {
+        libc::syscall(libc::SYS_bpf, command as libc::c_int, std::ptr::from_ref(attributes), size_of::<T>())
+    })
+    .map(|value| value as _)
+}
+
+/// # Safety
+/// As [`bpf`], for a command that returns a new descriptor.
+unsafe fn create<T>(command: bpf_cmd, attributes: &T) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's conditions, and the descriptor is ours alone.
+    unsafe { bpf(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+pub struct Map {
+    pub fd: OwnedFd,
+    key_size: usize,
+    value_size: usize,
+    is_per_cpu: bool,
+}
+
+#[repr(C)]
+struct Element {
+    map: u32,
+    pad: u32,
+    key: u64,
+    value: u64,
+    flags: u64,
+}
+
+impl Map {
+    pub fn create(definition: &aya_obj::Map, max_entries: u32, flags: u32) -> io::Result<Self> {
+        let (kind, key_size, value_size) =
+            (definition.map_type(), definition.key_size(), definition.value_size());
+        // SAFETY: these are the first five fields for this command, and none is a pointer.
+        let fd =
+            unsafe { create(bpf_cmd::BPF_MAP_CREATE, &[kind, key_size, value_size, max_entries, flags]) }?;
+        let is_per_cpu = kind == bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY as u32;
+        Ok(Self { fd, key_size: key_size as usize, value_size: value_size as usize, is_per_cpu })
+    }
+
+    fn element(&self, key: &[u8], value: u64) -> Element {
+        assert_eq!(key.len(), self.key_size);
+        Element { map: self.fd.as_raw_fd() as u32, pad: 0, key: key.as_ptr() as u64, value, flags: 0 }
+    }
+
+    pub fn set(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        assert!(value.len() == self.value_size && !self.is_per_cpu);
+        // SAFETY: the key and the value have the map's sizes.
+        unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &self.element(key, value.as_ptr() as u64)) }.map(drop)
+    }
+
+    /// A per-CPU array's first value, for each CPU number that Linux allows. Absent CPUs read as zero.
+    pub fn first_for_each_cpu<const N: usize>(&self) -> io::Result<Vec<[u64; N]>> {
+        assert!(self.value_size == N * 8 && self.is_per_cpu);
+        let mut values = vec![[0; N]; MAX_CPUS];
+        // SAFETY: the key has the map's size, and there is room for a value for every possible CPU.
+        unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &self.element(&[0; 4], values.as_mut_ptr() as u64)) }?;
+        Ok(values)
+    }
+
+    /// Forbids further changes, which lets the verifier treat the contents as constants.
+    pub fn freeze(&self) -> io::Result<()> {
+        // SAFETY: the descriptor is this command's only field.
+        unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, &self.fd.as_raw_fd()) }.map(drop)
+    }
+}
+
+/// Loads an XDP program. If the verifier rejects it, the error holds the end of its log.
+pub fn load_xdp(instructions: &[bpf_insn], license: &CStr) -> io::Result<OwnedFd> {
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        count: u32,
+        instructions: u64,
+        license: u64,
+        log_level: u32,
+        log_size: u32,
+        log: u64,
+        kernel_version: u32,
+        flags: u32,
+        name: [u8; 16],
+        link_index: u32,
+        attach_type: u32,
+    }
+    let load = |log: &mut [u8]| {
+        let attributes = Load {
+            kind: bpf_prog_type::BPF_PROG_TYPE_XDP as u32,
+            count: instructions.len() as u32,
+            instructions: instructions.as_ptr() as u64,
+            license: license.as_ptr() as u64,
+            log_level: u32::from(!log.is_empty()),
+            log_size: log.len() as u32,
+            log: if log.is_empty() { 0 } else { log.as_mut_ptr() as u64 },
+            kernel_version: 0,
+            flags: 0,
+            name: *b"shortwire\0\0\0\0\0\0\0",
+            link_index: 0,
+            attach_type: bpf_attach_type::BPF_XDP as u32,
+        };
+        // SAFETY: each pointer is valid for the length beside it, and the license ends with a NUL.
+        unsafe { create(bpf_cmd::BPF_PROG_LOAD, &attributes) }
+    };
+    load(&mut []).or_else(|error| match error.raw_os_error() {
+        Some(libc::EACCES | libc::EINVAL | libc::E2BIG) => {
+            let mut log = vec![0; 1 << 20];
+            load(&mut log).map_err(|_| {
+                let log = String::from_utf8_lossy(&log);
+                let mut last: Vec<&str> = log.trim_end_matches('\0').lines().rev().skip(1).take(3).collect();
+                last.reverse();
+                io::Error::other(format!("the verifier says: {}", last.join(" / ")))
+            })
+        }
+        _ => Err(error),
+    })
+}
+
+/// Attaches a program for as long as the returned descriptor is open. It never replaces another program.
+pub fn link_xdp(program: &OwnedFd, link_index: u32, flags: u32) -> io::Result<OwnedFd> {
+    // SAFETY: these are the first four fields for this command, and none is a pointer.
+    unsafe {
+        create(
+            bpf_cmd::BPF_LINK_CREATE,
+            &[program.as_raw_fd() as u32, link_index, bpf_attach_type::BPF_XDP as u32, flags],
+        )
+    }
+}
