@@ -17,7 +17,7 @@ pub mod stream;
 mod udp;
 mod waiter;
 
-pub use bypass::{CpuCounts, Reflector};
+pub use bypass::{CpuCounts, FrameServer, Reflector, wire};
 pub use error::{Context, Error, ErrorKind, Result};
 pub use options::{Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Steer, XdpMode, max_udp_payload};
 pub use report::{Reasons, Report};

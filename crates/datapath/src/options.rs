@@ -34,7 +34,7 @@ pub enum Io {
 /// Where an XDP program runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum XdpMode {
-    /// Native where the driver has it, except on veth.
+    /// Native where the driver has it. On veth, whichever is faster and safe.
     #[default]
     Auto,
     /// In the driver.

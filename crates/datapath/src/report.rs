@@ -12,6 +12,7 @@ impl Default for Reasons {
 }
 
 impl Reasons {
+    #[cold]
     pub fn add(&mut self, reason: &'static str, count: u64) {
         match self.0.iter_mut().find(|(known, _)| *known == reason) {
             Some((_, total)) => *total += count,

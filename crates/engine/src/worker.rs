@@ -46,13 +46,14 @@ pub struct Worker<H> {
 
 impl<H: Handler> Worker<H> {
     /// Gives one request its outcome, and returns the length of the reply to send.
-    #[inline]
-    pub fn respond(&mut self, message: &Message<'_>, received_ns: u64, reply: &mut [u8]) -> Option<usize> {
+    #[inline(always)]
+    fn respond(&mut self, message: &Message<'_>, received_ns: u64, reply: &mut [u8]) -> Option<usize> {
         self.counts.requests += 1;
         self.counts.request_bytes += message.payload.len() as u64;
-        let limit = message.payload.len().max(self.max_reply).min(reply.len());
         let reason = match self.handler.handle(&Request::from_message(message, received_ns), reply) {
-            Verdict::Reply(len) if len <= limit => {
+            Verdict::Reply(len)
+                if (len <= message.payload.len() || len <= self.max_reply) && len <= reply.len() =>
+            {
                 self.counts.answered += 1;
                 return Some(len);
             }
@@ -61,6 +62,16 @@ impl<H: Handler> Worker<H> {
         };
         self.counts.declined.add(reason, 1);
         None
+    }
+
+    /// Answers the batch that `datapath` has just received.
+    #[inline]
+    pub fn answer(&mut self, datapath: &mut impl Responder) {
+        let received_ns = clock::now_ns();
+        datapath.answer(
+            #[inline(always)]
+            |message, reply| self.respond(message, received_ns, reply),
+        );
     }
 
     pub(crate) fn run(
@@ -73,8 +84,7 @@ impl<H: Handler> Worker<H> {
         let cpu_at_start = clock::thread_cpu_ns();
         while !stop.is_raised() {
             if datapath.receive(wait)? {
-                let received_ns = clock::now_ns();
-                datapath.answer(|message, reply| self.respond(message, received_ns, reply));
+                self.answer(&mut datapath);
                 datapath.flush();
             }
         }

@@ -8,6 +8,7 @@ use shortwire_measure::client::{Client, Config, Mode};
 use shortwire_measure::{Common, serve};
 use shortwire_model::names::{Io, Pacing, Protocol, Transport};
 use shortwire_sys::stop::Stop;
+use shortwire_testbed::{Bed, SERVER_IP};
 
 struct Counting;
 
@@ -31,14 +32,15 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 /// The allocations of both ends over a whole run, set-up and report included.
-fn allocations(common: &Common, mode: Mode, flows: usize, count: u64) -> u64 {
+fn allocations(bed: Option<&Bed>, common: &Common, mode: Mode, flows: usize, count: u64) -> u64 {
     let before = ALLOCATIONS.load(Ordering::Relaxed);
     let server = serve::Config {
         common: common.clone(),
-        listen: "127.0.0.1:0".parse().unwrap(),
+        listen: if bed.is_some() { SERVER_IP } else { "127.0.0.1:0" }.parse().unwrap(),
         ..serve::Config::default()
     };
-    let server = serve::start(&server, &Stop::new().unwrap()).unwrap();
+    let start = || serve::start(&server, &Stop::new().unwrap()).unwrap();
+    let server = bed.map_or_else(start, |bed| bed.server.enter(start));
     let config = Config {
         common: common.clone(),
         mode,
@@ -54,8 +56,9 @@ fn allocations(common: &Common, mode: Mode, flows: usize, count: u64) -> u64 {
         timestamps: true,
         percentiles: Vec::new(),
     };
-    let outcome =
-        Client::new(&config).unwrap().run(server.address(), &Stop::new().unwrap(), |_, _| {}).unwrap();
+    let run =
+        || Client::new(&config).unwrap().run(server.address(), &Stop::new().unwrap(), |_, _| {}).unwrap();
+    let outcome = bed.map_or_else(run, |bed| bed.client.enter(run));
     assert_eq!(outcome.run.figures.counts.received, count);
     server.finish().unwrap();
     ALLOCATIONS.load(Ordering::Relaxed) - before
@@ -70,11 +73,18 @@ fn twenty_thousand_more_transactions_allocate_nothing_more() {
         (Transport::Udp, Io::Mmsg, Protocol::Native, Mode::Window(None), 1),
         (Transport::Udp, Io::Mmsg, Protocol::Echo, Mode::Window(None), 64),
         (Transport::Udp, Io::Mmsg, Protocol::Sockperf, open_loop, 8),
+        (Transport::Udp, Io::IoUring, Protocol::Native, Mode::Window(None), 16),
         (Transport::Tcp, Io::Auto, Protocol::Native, Mode::Window(None), 4),
         (Transport::Tcp, Io::Auto, Protocol::Echo, ping, 1),
+        (Transport::Udp, Io::AfPacket, Protocol::Native, Mode::Window(None), 16),
+        (Transport::Udp, Io::AfXdp, Protocol::Native, Mode::Window(None), 16),
     ] {
+        let bed = io.is_bypass().then(Bed::new).flatten();
+        if io.is_bypass() && bed.is_none() {
+            continue;
+        }
         let common = Common { transport, io, protocol, workers: Some(1), ..Common::default() };
-        let [few, many] = [1000, 21_000].map(|count| allocations(&common, mode, flows, count));
+        let [few, many] = [1000, 21_000].map(|count| allocations(bed.as_ref(), &common, mode, flows, count));
         // The margin is for the report's notes, and for each second's summary. One for each batch would be 300.
         assert!(many < few + 60, "{few}, then {many}, with {common:?}");
     }

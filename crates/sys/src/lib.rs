@@ -16,6 +16,7 @@ pub mod packet;
 pub mod poll;
 pub mod sockopt;
 pub mod stop;
+pub mod vector;
 pub mod xdp;
 pub mod xsk;
 

@@ -17,6 +17,8 @@ use crate::{check, sockopt};
 pub const HEADROOM: usize = 256;
 /// A frame can't be larger than a page.
 pub const FRAME_SIZES: [usize; 2] = [2048, 4096];
+/// We start each packet this far into its frame, which puts a UDP payload over IPv4 at the start of a cache line.
+pub const TX_OFFSET: usize = 22;
 const TX_FRAMES: u32 = 1024;
 /// The most that copy mode sends for one kick (`TX_BATCH_SIZE` in net/xdp/xsk.c).
 const SENDS_PER_KICK: u32 = 32;
@@ -289,11 +291,12 @@ impl XskSender {
         if self.free.is_empty() {
             self.reclaim();
         }
-        let size = self.shared.frame_size;
+        let (start, len) = (
+            *self.free.last()? as usize * self.shared.frame_size + TX_OFFSET,
+            self.shared.frame_size - TX_OFFSET,
+        );
         // SAFETY: the frame is in the mapping, and is ours while it is on the free list.
-        Some(unsafe {
-            slice::from_raw_parts_mut(self.shared.frames.at(*self.free.last()? as usize * size, size), size)
-        })
+        Some(unsafe { slice::from_raw_parts_mut(self.shared.frames.at(start, len), len) })
     }
 
     /// Queues the first `len` bytes of the last [`Self::space`].
@@ -304,7 +307,7 @@ impl XskSender {
             self.unsent += 1;
             self.labels[frame as usize] = (self.queued, token);
             self.tx.push(xdp_desc {
-                addr: u64::from(frame) * self.shared.frame_size as u64,
+                addr: (frame as usize * self.shared.frame_size + TX_OFFSET) as u64,
                 len: len as u32,
                 options: 0,
             });

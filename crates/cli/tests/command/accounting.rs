@@ -12,9 +12,14 @@ const ECHO: &str = "--protocol echo --warmup 0 --timeout 300ms";
 
 #[test]
 fn three_drops_five_duplicates_and_ten_swaps_give_exactly_those_counts() {
-    for mode in
-        ["--window 8", "--window 8 --io socket", "--window 8 --spin", "--rate 2k", "--window 8 --size 2"]
-    {
+    for mode in [
+        "--window 8",
+        "--window 8 --io socket",
+        "--window 8 --spin",
+        "--window 8 --io io-uring",
+        "--rate 2k",
+        "--window 8 --size 2",
+    ] {
         let mut held = None;
         let peer = Peer::start(move |got| match got.number {
             100 | 500 | 998 => {}

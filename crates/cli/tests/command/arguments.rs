@@ -34,8 +34,15 @@ fn bad_arguments_are_refused_before_anything_runs() {
         ("load --lab --flows 9 --source-port 5000-5001", "widen --source-port"),
         ("load --lab --workers 4 --flows 2", "flow of its own"),
         ("load --lab --workers 1000000000000", "4096"),
-        ("load --lab --io socket --gso on", "--io mmsg"),
+        ("load --lab --io socket --gso on", "--io mmsg or io-uring"),
         ("load --lab --protocol echo --size 1 --window 300", "only 256"),
+        ("ping --lab --tcp --io af-xdp", "only UDP"),
+        ("ping --lab --io xdp", "only `serve`"),
+        ("ping --lab --io af-xdp --timestamps", "no timestamps"),
+        ("ping --lab --xdp-mode native", "needs --io af-xdp"),
+        ("ping --lab --fail-if rtt.p99>200", "add a unit"),
+        ("load --lab --io af-xdp --workers 2", "one worker"),
+        ("serve --listen 127.0.0.1:0 --io xdp --work 1us", "--work needs a worker"),
         ("serve --listen 127.0.0.1:0 --protocol dns", "no DNS server"),
         ("serve --listen 127.0.0.1:0 --steer cpu --cpus none", "CPU of its own"),
         ("serve --listen 127.0.0.1:0 --batch 5000", "1 to 1024"),
@@ -64,5 +71,15 @@ fn what_this_host_cannot_do_is_status_1() {
         ("serve --listen 198.18.200.1", "No interface of this host"),
     ] {
         assert_mentions(&shortwire(args).expect_status(1).stderr, &[message]);
+    }
+}
+
+#[test]
+fn every_command_has_help() {
+    for command in ["", "serve", "ping", "load", "demo"] {
+        assert_mentions(
+            &shortwire(&format!("{command} --help")).expect_status(0).stdout,
+            &[&format!("Usage: shortwire {command}")],
+        );
     }
 }

@@ -2,6 +2,9 @@
 
 mod accounting;
 mod arguments;
+mod bypass;
+mod datapaths;
+mod frames;
 mod lab;
 mod local_drops;
 mod outputs;

@@ -75,3 +75,16 @@ fn an_interval_spaces_the_pings() {
     assert_all_answered(&run, 10);
     assert!(run["transactions_per_s"].as_f64().unwrap() <= 20.01, "{run}");
 }
+
+#[test]
+fn several_workers_at_a_low_rate_are_timed_as_one_run() {
+    let server = Server::start("");
+    for count in [1, 5] {
+        let run = run(&format!("load {} --rate 5 --count {count} --workers 4 --warmup 0", server.address));
+        assert!(
+            (4.5..=5.01).contains(&run["offered_per_s"].as_f64().unwrap())
+                && run["generator"]["is_bottleneck"] == false,
+            "{run}"
+        );
+    }
+}

@@ -78,9 +78,19 @@ fn replies_that_all_come_too_late() {
 #[test]
 fn a_server_that_goes_away_ends_a_tcp_run_with_its_result() {
     let server = Server::start("--tcp");
-    let mut client = spawn(&format!("load --tcp {} --flows 3 --duration 1h --json", server.address));
+    let mut client = spawn(&format!(
+        "load --tcp {} --flows 3 --window 2 --timeout 10m --duration 1h --json",
+        server.address
+    ));
     client.wait_for_output("1.0s");
     server.stop();
     let run = client.finish().expect_status(1).json();
     assert!(run["ended"] == "disconnected" && number(&run["counts"]["received"]) > 0, "{run}");
+}
+
+#[test]
+fn one_lost_ping_before_a_long_interval_is_no_silence() {
+    let peer = Peer::dropping(|number| number == 0);
+    let run = run(&format!("ping {} --protocol echo --interval 4s --count 2 --warmup 0", peer.address));
+    assert_counts(&run, &[("sent", 2), ("received", 1), ("lost", 1)]);
 }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::wire::{Failures, Outlet, Wire};
-use crate::frame::Template;
+use crate::frame::{Address, Datagram, Template, Visitor};
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::{Context, Options, Reasons, Report, Result};
 
@@ -67,21 +67,33 @@ impl<W: Wire> Datapath for FrameClient<W> {
     }
 }
 
+/// Turns a datagram into a message for `take`.
+struct Read<F> {
+    take: F,
+    with_tos: bool,
+}
+
+impl<F: FnOnce(Message<'_>) -> std::result::Result<(), &'static str>> Visitor for Read<F> {
+    #[inline(always)]
+    fn visit<A: Address>(self, datagram: Datagram<'_, A>) -> std::result::Result<(), &'static str> {
+        (self.take)(datagram.message(self.with_tos))
+    }
+}
+
 impl<W: Wire> Requester for FrameClient<W> {
     #[inline]
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
-        self.wire.visit(|frame, _| match frame.parse() {
-            Ok(datagram) => {
-                let message = datagram.message(self.wants_tos);
-                let flow = usize::from(message.local.port().wrapping_sub(self.first.port()));
-                // As a connected socket would, we take replies from the target alone.
-                if message.peer == self.target && message.local.ip() == self.first.ip() && flow < self.flows {
-                    visit(&Message { flow, ..message });
-                } else {
-                    self.drops.add("other_sender", 1);
-                }
+        let (target, first, flows) = (self.target, self.first, self.flows);
+        let mut take = |message: Message<'_>| {
+            let flow = usize::from(message.local.port().wrapping_sub(first.port()));
+            // As a connected socket would, we take replies from the target alone.
+            let is_ours = message.peer == target && message.local.ip() == first.ip() && flow < flows;
+            is_ours.then(|| visit(&Message { flow, ..message })).ok_or("other_sender")
+        };
+        self.wire.visit(|frame, _| {
+            if let Err(reason) = frame.parse(Read { take: &mut take, with_tos: self.wants_tos }) {
+                self.drops.add(reason, 1);
             }
-            Err(reason) => self.drops.add(reason, 1),
         });
     }
 

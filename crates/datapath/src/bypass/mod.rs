@@ -12,11 +12,11 @@ mod port;
 mod program;
 mod reflector;
 mod server;
-mod wire;
+pub mod wire;
 
 pub(crate) use af_packet::PacketWire;
 pub(crate) use af_xdp::XdpWire;
 pub(crate) use client::FrameClient;
 pub(crate) use open::{connect, listen, receive_queues};
 pub use reflector::{CpuCounts, Reflector};
-pub(crate) use server::FrameServer;
+pub use server::FrameServer;

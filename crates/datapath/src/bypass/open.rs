@@ -17,9 +17,20 @@ use crate::open::{AnyRequester, AnyResponder, Opener};
 use crate::{Error, Flows, Io, Listen, Options, Result, Steer};
 
 /// Attaches the redirecting program. Until a queue has its socket, our packets on it go to the kernel.
-fn redirect(nic: Nic, addresses: Vec<IpAddr>, ports: Ports, options: &Options) -> Result<Arc<Shared>> {
+fn redirect(
+    nic: Nic,
+    addresses: Vec<IpAddr>,
+    ports: Ports,
+    options: &Options,
+    is_client: bool,
+) -> Result<Arc<Shared>> {
     let selection = Selection { mac: nic.mac, addresses, ports: ports.range() };
-    let attached = Attached::new(Program::redirect(&selection, nic.link.max_queues), &nic, options.xdp_mode)?;
+    let attached = Attached::new(
+        Program::redirect(&selection, nic.link.max_queues),
+        &nic,
+        options.xdp_mode,
+        is_client && options.batch > 1,
+    )?;
     Ok(Arc::new(Shared { nic, attached, ports }))
 }
 
@@ -63,7 +74,7 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
         return Ok((address, openers));
     }
 
-    let shared = redirect(nic, addresses, ports, options)?;
+    let shared = redirect(nic, addresses, ports, options, false)?;
     // Attaching can change the number of queues.
     let (nic, queues) = (&shared.nic, shared.nic.queues());
     if workers > queues as usize {
@@ -112,7 +123,7 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
         )));
     }
     // A reply may come in on any queue, so one worker serves them all.
-    let shared = redirect(nic, vec![path.source], ports, options)?;
+    let shared = redirect(nic, vec![path.source], ports, options, true)?;
     let wire = XdpWire::open(&shared, &(0..shared.nic.queues()).collect::<Vec<_>>(), options, stop)?;
     check_size(wire.mtu())?;
     Ok(AnyRequester::AfXdp(FrameClient::new(wire, template, target, first, flows.count, options)))

@@ -51,11 +51,17 @@ fn attach_error(nic: &Nic, mode: XdpMode, cause: &io::Error) -> Error {
 }
 
 impl Attached {
-    pub fn new(loaded: io::Result<Program>, nic: &Nic, wanted: XdpMode) -> Result<Self> {
+    pub fn new(
+        loaded: io::Result<Program>,
+        nic: &Nic,
+        wanted: XdpMode,
+        is_loading_client: bool,
+    ) -> Result<Self> {
         let program = loaded.map_err(|cause| load_error(&cause))?;
-        // On veth, generic mode is the quicker, and native mode drops our replies unless the peer was prepared.
+        // On veth, generic mode has the shorter round trip, and native mode drops an xdp server's replies unless the
+        // peer was prepared. Only a client that takes replies in batches gains from native mode there.
         let mut mode = match wanted {
-            XdpMode::Auto if nic.is_veth() => XdpMode::Generic,
+            XdpMode::Auto if nic.is_veth() && !is_loading_client => XdpMode::Generic,
             XdpMode::Auto => XdpMode::Native,
             chosen => chosen,
         };

@@ -45,7 +45,7 @@ impl Reflector {
             finishes_checksums: nic.is_veth(),
         };
         Ok(Self {
-            attached: Attached::new(Program::reflect(&selection, answers), &nic, options.xdp_mode)?,
+            attached: Attached::new(Program::reflect(&selection, answers), &nic, options.xdp_mode, false)?,
             ports,
         })
     }

@@ -4,13 +4,39 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::wire::{Failures, Outlet, Wire};
+use crate::frame::{Address, Datagram, Visitor};
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::{Context, Options, Reasons, Report, Result};
 
+/// The addresses that we answer on. A wire may also bring packets that are only passing through this host.
+struct Addresses {
+    sorted: Arc<[IpAddr]>,
+    /// The length and bytes of the last that matched, which the next packet nearly always has too.
+    last: (usize, [u8; 16]),
+}
+
+impl Addresses {
+    #[inline(always)]
+    fn contain<A: Address>(&mut self, address: &A) -> bool {
+        let bytes = address.as_ref();
+        (self.last.0 == bytes.len() && self.last.1.starts_with(bytes))
+            || self.look_up((*address).into(), bytes)
+    }
+
+    #[cold]
+    fn look_up(&mut self, address: IpAddr, bytes: &[u8]) -> bool {
+        let is_ours = self.sorted.binary_search(&address).is_ok();
+        if is_ours {
+            self.last.0 = bytes.len();
+            self.last.1[..bytes.len()].copy_from_slice(bytes);
+        }
+        is_ours
+    }
+}
+
 pub struct FrameServer<W> {
     wire: W,
-    /// Sorted. The wire may also bring packets that are only passing through this host.
-    addresses: Arc<[IpAddr]>,
+    addresses: Addresses,
     batch: usize,
     keeps_tos: bool,
     drops: Reasons,
@@ -18,10 +44,11 @@ pub struct FrameServer<W> {
 }
 
 impl<W: Wire> FrameServer<W> {
+    /// `addresses` must be sorted.
     pub fn new(wire: W, addresses: Arc<[IpAddr]>, options: &Options) -> Self {
         Self {
             wire,
-            addresses,
+            addresses: Addresses { sorted: addresses, last: (0, [0; 16]) },
             batch: options.batch,
             keeps_tos: options.tos,
             drops: Reasons::default(),
@@ -53,29 +80,44 @@ impl<W: Wire> Datapath for FrameServer<W> {
     }
 }
 
+/// What answering one frame takes.
+struct Answer<'a, O, F> {
+    addresses: &'a mut Addresses,
+    outlet: &'a mut O,
+    respond: &'a mut F,
+    mtu: usize,
+    keeps_tos: bool,
+}
+
+impl<O: Outlet, F: FnMut(&Message<'_>, &mut [u8]) -> Option<usize>> Visitor for Answer<'_, O, F> {
+    #[inline(always)]
+    fn visit<A: Address>(self, datagram: Datagram<'_, A>) -> std::result::Result<(), &'static str> {
+        if self.addresses.contain(datagram.destination()) {
+            let message = datagram.message(self.keeps_tos);
+            // With nowhere to put a reply, the request never reaches the handler.
+            if let Some(len) = datagram.reply(
+                self.outlet.space()?,
+                self.mtu,
+                self.keeps_tos,
+                #[inline(always)]
+                |reply| (self.respond)(&message, reply),
+            ) {
+                self.outlet.commit(len, 0);
+            }
+        }
+        Ok(())
+    }
+}
+
 impl<W: Wire> Responder for FrameServer<W> {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
-        let mtu = self.wire.mtu();
+        let (mtu, keeps_tos) = (self.wire.mtu(), self.keeps_tos);
         self.wire.visit(|frame, outlet| {
-            let datagram = match frame.parse() {
-                Ok(datagram) => datagram,
-                Err(reason) => return self.drops.add(reason, 1),
-            };
-            let message = datagram.message(self.keeps_tos);
-            if self.addresses.binary_search(&message.local.ip()).is_err() {
-                return;
-            }
-            match outlet.space() {
-                Ok(out) => {
-                    if let Some(len) =
-                        datagram.reply(out, mtu, self.keeps_tos, |reply| respond(&message, reply))
-                    {
-                        outlet.commit(len, 0);
-                    }
-                }
-                // With nowhere to put a reply, the request never reaches the handler.
-                Err(reason) => self.drops.add(reason, 1),
+            let answer =
+                Answer { addresses: &mut self.addresses, outlet, respond: &mut respond, mtu, keeps_tos };
+            if let Err(reason) = frame.parse(answer) {
+                self.drops.add(reason, 1);
             }
         });
     }

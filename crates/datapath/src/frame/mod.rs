@@ -1,29 +1,26 @@
 //! Ethernet, IP and UDP headers, for the datapaths that go past the kernel's.
 
 mod checksum;
+mod ip;
 #[cfg(test)]
 mod tests;
 
 use std::net::{IpAddr, SocketAddr};
 
-use checksum::{field, fold, sum};
+use checksum::{field, fold, sum, sum_payload};
+pub use ip::Address;
 
 use crate::seam::Message;
 
 const MACS: usize = 12;
+const TYPE: usize = 2;
+const TYPE_VLAN: u16 = 0x8100;
+const TYPE_OUTER_VLAN: u16 = 0x88a8;
 const MAX_TAGS: usize = 2;
-const IPV4_HEADER: usize = 20;
-const IPV6_HEADER: usize = 40;
 const UDP_HEADER: usize = 8;
 /// The most that stands before the IP header.
-pub const MAX_LINK_HEADER: usize = MACS + 4 * MAX_TAGS + 2;
-
-const TYPE_IPV4: [u8; 2] = [0x08, 0x00];
-const TYPE_IPV6: [u8; 2] = [0x86, 0xdd];
-const UDP: u8 = 17;
-const TTL: u8 = 64;
-const DONT_FRAGMENT: u16 = 0x4000;
-const FRAGMENT_BITS: u16 = 0x3fff;
+pub const MAX_LINK_HEADER: usize = MACS + 4 * MAX_TAGS + TYPE;
+const BAD_FRAME: &str = "bad_frame";
 
 /// A frame as it came from the device.
 #[derive(Clone, Copy, Debug)]
@@ -37,30 +34,30 @@ pub struct Frame<'a> {
     pub stamp_ns: Option<u64>,
 }
 
-/// The source and destination, as they stand in a header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Addresses<'a> {
-    V4(&'a [u8; 4], &'a [u8; 4]),
-    V6(&'a [u8; 16], &'a [u8; 16]),
-}
-
 /// The IP and UDP headers of one datagram.
 #[derive(Clone, Copy, Debug)]
-struct Headers<'a> {
-    addresses: Addresses<'a>,
-    ports: (u16, u16),
+struct Headers<'a, A> {
+    source: &'a A,
+    destination: &'a A,
+    addresses_sum: u64,
+    /// The source's, then the destination's, as they stand in the header.
+    ports: [u8; 4],
     tos: u8,
 }
 
 /// A frame that has passed every check.
 #[derive(Clone, Copy, Debug)]
-pub struct Datagram<'a> {
-    macs: &'a [u8; MACS],
-    outer_tag: Option<[u8; 4]>,
-    tags: &'a [u8],
-    headers: Headers<'a>,
+pub struct Datagram<'a, A> {
+    frame: &'a Frame<'a>,
+    /// Where the Ethernet type stands, after any tags.
+    type_at: usize,
+    headers: Headers<'a, A>,
     payload: &'a [u8],
-    stamp_ns: Option<u64>,
+}
+
+/// Takes a datagram of either IP version.
+pub trait Visitor {
+    fn visit<A: Address>(self, datagram: Datagram<'_, A>) -> Result<(), &'static str>;
 }
 
 #[inline(always)]
@@ -68,103 +65,59 @@ fn be16(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([bytes[at], bytes[at + 1]])
 }
 
-/// Splits an IP packet into its addresses, its TOS and its payload, and says whether its header is intact.
-#[inline(always)]
-fn split_ip(kind: [u8; 2], packet: &[u8]) -> Option<(Addresses<'_>, u8, &[u8], bool)> {
-    if kind == TYPE_IPV4 {
-        let (header, rest) = packet.split_first_chunk::<IPV4_HEADER>()?;
-        (header[0] == 0x45 && header[9] == UDP && be16(header, 6) & FRAGMENT_BITS == 0).then_some(())?;
-        let addresses = Addresses::V4(header[12..].first_chunk()?, header.last_chunk()?);
-        let payload = rest.get(..usize::from(be16(header, 2)).checked_sub(IPV4_HEADER)?)?;
-        Some((addresses, header[1], payload, fold(sum(header)) == 0xffff))
-    } else {
-        let (header, rest) = packet.split_first_chunk::<IPV6_HEADER>()?;
-        (kind == TYPE_IPV6 && header[0] >> 4 == 6 && header[6] == UDP).then_some(())?;
-        let addresses = Addresses::V6(header[8..].first_chunk()?, header.last_chunk()?);
-        Some((addresses, (be16(header, 0) >> 4) as u8, rest.get(..be16(header, 4).into())?, true))
-    }
-}
-
-impl Addresses<'_> {
-    /// The sum of the pseudo-header.
-    #[inline(always)]
-    fn sum(self, udp_len: usize) -> u64 {
-        let addresses = match self {
-            Self::V4(source, destination) => sum(source) + sum(destination),
-            Self::V6(source, destination) => sum(source) + sum(destination),
-        };
-        addresses + field(UDP.into()) + field(udp_len as u16)
-    }
-
-    #[inline(always)]
-    fn ips(self) -> (IpAddr, IpAddr) {
-        match self {
-            Self::V4(source, destination) => ((*source).into(), (*destination).into()),
-            Self::V6(source, destination) => ((*source).into(), (*destination).into()),
-        }
-    }
-
-    /// Whether the source is one that the kernel would refuse. A reply to it would reach many hosts, or none.
-    #[inline(always)]
-    fn has_bad_source(self) -> bool {
-        match self {
-            Self::V4(source, _) => matches!(source, [0 | 127 | 224..=239, ..] | [255, 255, 255, 255]),
-            Self::V6(source, _) => {
-                let bits = u128::from_be_bytes(*source);
-                source[0] == 0xff || bits <= 1 || bits >> 32 == 0xffff
-            }
-        }
-    }
-}
-
 impl<'a> Frame<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
         Self { bytes, tag: None, may_be_unfinished: false, stamp_ns: None }
     }
 
-    /// Checks every length and checksum, or gives the reason under which the frame is dropped.
+    /// Checks every length and checksum, then shows the datagram to `visitor`.
+    /// An error is the reason under which the frame is dropped.
     #[inline(always)]
-    pub fn parse(&self) -> Result<Datagram<'a>, &'static str> {
-        const BAD_FRAME: &str = "bad_frame";
-        let (macs, rest) = self.bytes.split_first_chunk::<MACS>().ok_or(BAD_FRAME)?;
-        let (mut tags_len, most) = (0, 4 * (MAX_TAGS - usize::from(self.tag.is_some())));
-        while tags_len < most && matches!(rest[tags_len..], [0x81, 0x00, _, _, ..] | [0x88, 0xa8, _, _, ..]) {
-            tags_len += 4;
+    pub fn parse(&self, visitor: impl Visitor) -> Result<(), &'static str> {
+        let mut type_at = MACS;
+        loop {
+            match be16(self.bytes.get(type_at..type_at + TYPE).ok_or(BAD_FRAME)?, 0) {
+                <[u8; 4]>::ETHERNET_TYPE => return visitor.visit(self.datagram::<[u8; 4]>(type_at)?),
+                <[u8; 16]>::ETHERNET_TYPE => return visitor.visit(self.datagram::<[u8; 16]>(type_at)?),
+                TYPE_VLAN | TYPE_OUTER_VLAN
+                    if (type_at - MACS) / 4 + usize::from(self.tag.is_some()) < MAX_TAGS =>
+                {
+                    type_at += 4
+                }
+                _ => return Err(BAD_FRAME),
+            }
         }
-        let (tags, rest) = rest.split_at(tags_len);
-        let (kind, packet) = rest.split_first_chunk().ok_or(BAD_FRAME)?;
-        let (addresses, tos, udp, is_intact) = split_ip(*kind, packet).ok_or(BAD_FRAME)?;
-        let header = udp.first_chunk::<UDP_HEADER>().ok_or(BAD_FRAME)?;
-        let payload = udp.get(UDP_HEADER..be16(header, 4).into()).ok_or(BAD_FRAME)?;
+    }
 
-        let (checksum, pseudo) =
-            (u16::from_ne_bytes([header[6], header[7]]), addresses.sum(UDP_HEADER + payload.len()));
-        let is_right = match checksum {
-            0 => matches!(addresses, Addresses::V4(..)),
-            _ => {
-                fold(pseudo + sum(header) + sum(payload)) == 0xffff
+    #[inline(always)]
+    fn datagram<A: Address>(&self, type_at: usize) -> Result<Datagram<'_, A>, &'static str> {
+        let ip::Packet { source, destination, tos, payload: udp, header_is_intact } =
+            A::parse(&self.bytes[type_at + TYPE..]).ok_or(BAD_FRAME)?;
+        let header = udp.first_chunk::<UDP_HEADER>().ok_or(BAD_FRAME)?;
+        let udp_len = be16(header, 4);
+        let payload = udp.get(UDP_HEADER..udp_len.into()).ok_or(BAD_FRAME)?;
+
+        let addresses_sum = sum(source.as_ref()) + sum(destination.as_ref());
+        let pseudo = addresses_sum + field(ip::UDP.into()) + field(udp_len);
+        let is_right = match u16::from_ne_bytes([header[6], header[7]]) {
+            0 => A::CHECKSUM_IS_OPTIONAL,
+            checksum => {
+                fold(pseudo + sum_payload(&udp[..udp_len.into()])) == 0xffff
                     || (self.may_be_unfinished && checksum == fold(pseudo))
             }
         };
-        if !(is_intact && is_right) {
+        if !(header_is_intact && is_right) {
             return Err("bad_checksum");
         }
-        let ports = (be16(header, 0), be16(header, 2));
-        if macs[6] & 1 != 0 || ports.0 == 0 || addresses.has_bad_source() {
+        if self.bytes[6] & 1 != 0 || be16(header, 0) == 0 || source.is_bad_source() {
             return Err("bad_source");
         }
-        Ok(Datagram {
-            macs,
-            outer_tag: self.tag,
-            tags,
-            headers: Headers { addresses, ports, tos },
-            payload,
-            stamp_ns: self.stamp_ns,
-        })
+        let headers = Headers { source, destination, addresses_sum, ports: header.as_chunks().0[0], tos };
+        Ok(Datagram { frame: self, type_at, headers, payload })
     }
 }
 
-impl Headers<'_> {
+impl<A: Address> Headers<'_, A> {
     /// Writes these headers from the Ethernet type on, around the payload that `fill` writes in the buffer that it
     /// gets. Returns the length of it all. The buffer is cut to `mtu`, or to `at_least` if that is more.
     #[inline(always)]
@@ -175,56 +128,60 @@ impl Headers<'_> {
         at_least: usize,
         fill: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) -> Option<usize> {
-        let ip_len = if matches!(self.addresses, Addresses::V4(..)) { IPV4_HEADER } else { IPV6_HEADER };
-        let (headers, body) = out.split_at_mut(2 + ip_len + UDP_HEADER);
-        let room = mtu.saturating_sub(ip_len + UDP_HEADER).max(at_least).min(body.len());
+        let (headers, body) = out.split_at_mut(TYPE + A::HEADER + UDP_HEADER);
+        let room = mtu.saturating_sub(A::HEADER + UDP_HEADER).max(at_least).min(body.len());
         let len = fill(&mut body[..room])?;
-        let udp_len = UDP_HEADER + len;
-        match self.addresses {
-            Addresses::V4(source, destination) => {
-                let words = [
-                    0x4500 | u16::from(self.tos),
-                    (IPV4_HEADER + udp_len) as u16,
-                    0,
-                    DONT_FRAGMENT,
-                    u16::from_be_bytes([TTL, UDP]),
-                ];
-                let checksum =
-                    !fold(words.into_iter().map(field).sum::<u64>() + sum(source) + sum(destination));
-                headers[..2].copy_from_slice(&TYPE_IPV4);
-                headers[2..12].copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
-                headers[12..14].copy_from_slice(&checksum.to_ne_bytes());
-                headers[14..18].copy_from_slice(source);
-                headers[18..22].copy_from_slice(destination);
-            }
-            Addresses::V6(source, destination) => {
-                let words =
-                    [0x6000 | u16::from(self.tos) << 4, 0, udp_len as u16, u16::from_be_bytes([UDP, TTL])];
-                headers[..2].copy_from_slice(&TYPE_IPV6);
-                headers[2..10].copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
-                headers[10..26].copy_from_slice(source);
-                headers[26..42].copy_from_slice(destination);
-            }
-        }
-        let words = [self.ports.0, self.ports.1, udp_len as u16];
-        let checksum = !fold(
-            self.addresses.sum(udp_len) + words.into_iter().map(field).sum::<u64>() + sum(&body[..len]),
+        let udp_len = (UDP_HEADER + len) as u16;
+        headers[..TYPE].copy_from_slice(&A::ETHERNET_TYPE.to_be_bytes());
+        A::write_header(
+            &mut headers[TYPE..],
+            self.source,
+            self.destination,
+            self.addresses_sum,
+            self.tos,
+            udp_len,
         );
-        let udp = &mut headers[2 + ip_len..];
-        udp[..6].copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
+        // The length counts twice: in the pseudo-header, and in the real one.
+        let fixed = self.addresses_sum + field(ip::UDP.into()) + 2 * field(udp_len) + sum(&self.ports);
         // Zero means "no checksum", so it is sent as its other form.
-        udp[6..].copy_from_slice(&if checksum == 0 { 0xffff } else { checksum }.to_ne_bytes());
+        let checksum = match !fold(fixed + sum(&body[..len])) {
+            0 => 0xffff,
+            other => other,
+        };
+        let udp = &mut headers[TYPE + A::HEADER..];
+        udp[..4].copy_from_slice(&self.ports);
+        udp[4..6].copy_from_slice(&udp_len.to_be_bytes());
+        udp[6..].copy_from_slice(&checksum.to_ne_bytes());
         Some(headers.len() + len)
     }
 }
 
-impl<'a> Datagram<'a> {
+impl<'a, A: Address> Datagram<'a, A> {
+    #[inline(always)]
+    pub fn destination(&self) -> &'a A {
+        self.headers.destination
+    }
+
     #[inline(always)]
     pub fn message(&self, with_tos: bool) -> Message<'a> {
-        let (Headers { addresses, ports, tos }, payload) = (self.headers, self.payload);
-        let (peer, local) = addresses.ips();
-        let (peer, local) = (SocketAddr::new(peer, ports.0), SocketAddr::new(local, ports.1));
-        Message { payload, peer, local, flow: 0, tos: with_tos.then_some(tos), stamp_ns: self.stamp_ns }
+        let Headers { source, destination, ports, tos, .. } = self.headers;
+        Message {
+            payload: self.payload,
+            peer: SocketAddr::new((*source).into(), be16(&ports, 0)),
+            local: SocketAddr::new((*destination).into(), be16(&ports, 2)),
+            flow: 0,
+            tos: with_tos.then_some(tos),
+            stamp_ns: self.frame.stamp_ns,
+        }
+    }
+
+    #[inline]
+    fn write_tags(&self, out: &mut [u8]) -> usize {
+        let tags = self.frame.tag.iter().chain(self.frame.bytes[MACS..self.type_at].as_chunks::<4>().0);
+        tags.fold(0, |at, tag| {
+            out[at..at + 4].copy_from_slice(tag);
+            at + 4
+        })
     }
 
     /// Builds the reply in `out`, with the payload that `fill` writes, and returns the frame's length.
@@ -237,55 +194,59 @@ impl<'a> Datagram<'a> {
         keep_tos: bool,
         fill: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) -> Option<usize> {
-        out[..6].copy_from_slice(&self.macs[6..]);
-        out[6..MACS].copy_from_slice(&self.macs[..6]);
+        let request = self.frame.bytes;
+        out[..6].copy_from_slice(&request[6..MACS]);
+        out[6..MACS].copy_from_slice(&request[..6]);
         let mut at = MACS;
-        for tag in self.outer_tag.iter().chain(self.tags.as_chunks::<4>().0) {
-            out[at..at + 4].copy_from_slice(tag);
-            at += 4;
+        if self.frame.tag.is_some() || self.type_at > MACS {
+            at += self.write_tags(&mut out[MACS..]);
         }
-        let Headers { addresses, ports, tos } = self.headers;
-        let addresses = match addresses {
-            Addresses::V4(source, destination) => Addresses::V4(destination, source),
-            Addresses::V6(source, destination) => Addresses::V6(destination, source),
+        let Headers { source, destination, addresses_sum, ports, tos } = self.headers;
+        let ports = u32::from_ne_bytes(ports).rotate_left(16).to_ne_bytes();
+        let headers = Headers {
+            source: destination,
+            destination: source,
+            addresses_sum,
+            ports,
+            tos: if keep_tos { tos } else { 0 },
         };
-        let headers = Headers { addresses, ports: (ports.1, ports.0), tos: if keep_tos { tos } else { 0 } };
         Some(at + headers.write(&mut out[at..], mtu, self.payload.len(), fill)?)
     }
+}
+
+/// The source and the destination.
+#[derive(Clone, Copy, Debug)]
+enum Ends {
+    V4([[u8; 4]; 2]),
+    V6([[u8; 16]; 2]),
 }
 
 /// What all the requests of a client have in common.
 #[derive(Clone, Debug)]
 pub struct Template {
-    macs: [u8; MACS],
-    /// IPv4 addresses are mapped into IPv6.
-    source: [u8; 16],
-    destination: [u8; 16],
-    is_ipv4: bool,
+    macs: [[u8; 6]; 2],
+    ends: Ends,
     port: u16,
 }
 
 impl Template {
     /// `source` must be of the same IP version as `target`.
     pub fn new(own_mac: [u8; 6], next_hop: [u8; 6], source: IpAddr, target: SocketAddr) -> Self {
-        let octets = |ip| match ip {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-            IpAddr::V6(ip) => ip.octets(),
+        let ends = match (source, target.ip()) {
+            (IpAddr::V4(source), IpAddr::V4(target)) => Ends::V4([source.octets(), target.octets()]),
+            (IpAddr::V6(source), IpAddr::V6(target)) => Ends::V6([source.octets(), target.octets()]),
+            _ => panic!("{source} can't send to {target}"),
         };
-        let mut macs = [0; MACS];
-        macs.copy_from_slice([next_hop, own_mac].as_flattened());
-        Self {
-            macs,
-            source: octets(source),
-            destination: octets(target.ip()),
-            is_ipv4: target.is_ipv4(),
-            port: target.port(),
-        }
+        Self { macs: [next_hop, own_mac], ends, port: target.port() }
     }
 
     /// The largest payload in an IP packet of `mtu` bytes.
+    #[inline]
     pub fn max_payload(&self, mtu: usize) -> usize {
-        mtu.saturating_sub(UDP_HEADER + if self.is_ipv4 { IPV4_HEADER } else { IPV6_HEADER })
+        mtu.saturating_sub(
+            UDP_HEADER
+                + if matches!(self.ends, Ends::V4(_)) { <[u8; 4]>::HEADER } else { <[u8; 16]>::HEADER },
+        )
     }
 
     /// Builds a request of `len` bytes, which `fill` writes, and returns the frame's length. It must fit `out`.
@@ -297,20 +258,27 @@ impl Template {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> usize {
-        let addresses = match self.is_ipv4 {
-            true => Addresses::V4(&self.source.as_chunks().0[3], &self.destination.as_chunks().0[3]),
-            false => Addresses::V6(&self.source, &self.destination),
+        #[inline(always)]
+        fn headers<A: Address>([source, destination]: &[A; 2], ports: [u8; 4]) -> Headers<'_, A> {
+            Headers {
+                source,
+                destination,
+                addresses_sum: sum(source.as_ref()) + sum(destination.as_ref()),
+                ports,
+                tos: 0,
+            }
+        }
+        let (macs, rest) = out.split_at_mut(MACS);
+        macs.copy_from_slice(self.macs.as_flattened());
+        let ports = (u32::from(source_port) << 16 | u32::from(self.port)).to_be_bytes();
+        let fill = |payload: &mut [u8]| {
+            fill(payload);
+            Some(len)
         };
-        out[..MACS].copy_from_slice(&self.macs);
-        let written = Headers { addresses, ports: (source_port, self.port), tos: 0 }.write(
-            &mut out[MACS..],
-            0,
-            len,
-            |payload| {
-                fill(payload);
-                Some(len)
-            },
-        );
+        let written = match &self.ends {
+            Ends::V4(ends) => headers(ends, ports).write(rest, 0, len, fill),
+            Ends::V6(ends) => headers(ends, ports).write(rest, 0, len, fill),
+        };
         MACS + written.unwrap_or(0)
     }
 }

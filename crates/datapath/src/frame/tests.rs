@@ -3,7 +3,29 @@
 use etherparse::{IpHeaders, IpNumber, Ipv4Header, Ipv6Header, PacketBuilder, VlanId};
 use proptest::prelude::*;
 
+use super::ip::TTL;
 use super::*;
+
+/// A frame's payload, peer and local address, and its reply with `answer` as the payload.
+type Seen = ((Vec<u8>, SocketAddr, SocketAddr), Vec<u8>);
+
+fn see(frame: Frame<'_>, answer: &[u8]) -> Result<Seen, &'static str> {
+    struct Look<'a>(&'a [u8], &'a mut Option<Seen>);
+    impl Visitor for Look<'_> {
+        fn visit<A: Address>(self, datagram: Datagram<'_, A>) -> Result<(), &'static str> {
+            let (message, mut out) = (datagram.message(false), [0xee; 1600]);
+            let len = datagram.reply(&mut out, 1500, false, |room| {
+                room[..self.0.len()].copy_from_slice(self.0);
+                Some(self.0.len())
+            });
+            *self.1 =
+                Some(((message.payload.to_vec(), message.peer, message.local), out[..len.unwrap()].to_vec()));
+            Ok(())
+        }
+    }
+    let mut seen = None;
+    frame.parse(Look(answer, &mut seen)).map(|()| seen.unwrap())
+}
 
 const CLIENT_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const SERVER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
@@ -67,15 +89,9 @@ proptest! {
         let mut bytes = oracle([CLIENT_MAC, SERVER_MAC], tags, client, server, &asked);
         bytes.extend(std::iter::repeat_n(0x55, padding));
         let tag = (stripped && tags > 0).then(|| bytes.drain(MACS..MACS + 4).collect::<Vec<_>>().try_into().unwrap());
-        let datagram = Frame { tag, ..Frame::new(&bytes) }.parse().unwrap();
-        let message = datagram.message(false);
-        prop_assert_eq!((message.payload, message.peer, message.local), (&asked[..], client, server));
-        let mut out = [0xee; 1600];
-        let len = datagram.reply(&mut out, 1500, false, |room| {
-            room[..answer.len()].copy_from_slice(&answer);
-            Some(answer.len())
-        });
-        prop_assert_eq!(&out[..len.unwrap()], oracle([SERVER_MAC, CLIENT_MAC], tags, server, client, &answer));
+        let (message, reply) = see(Frame { tag, ..Frame::new(&bytes) }, &answer).unwrap();
+        prop_assert_eq!(message, (asked, client, server));
+        prop_assert_eq!(reply, oracle([SERVER_MAC, CLIENT_MAC], tags, server, client, &answer));
     }
 
     #[test]
@@ -84,11 +100,10 @@ proptest! {
     ) {
         let mut bytes = oracle([CLIENT_MAC, SERVER_MAC], tags, client, server, &payload);
         let at = at.index(bytes.len());
-        prop_assert_eq!(Frame::new(&bytes[..at]).parse().err(), Some("bad_frame"));
+        prop_assert_eq!(see(Frame::new(&bytes[..at]), b"").err(), Some("bad_frame"));
         bytes[at] ^= 1u8 << bit;
-        if let Ok(datagram) = Frame::new(&bytes).parse() {
-            let message = datagram.message(false);
-            prop_assert_eq!((message.payload, message.peer, message.local), (&payload[..], client, server));
+        if let Ok((message, _)) = see(Frame::new(&bytes), b"") {
+            prop_assert_eq!(message, (payload, client, server));
         }
     }
 
@@ -96,9 +111,8 @@ proptest! {
     fn whatever_parses_can_be_answered((client, server) in ends(), damage in prop::collection::vec((0usize..70, any::<u8>()), 0..6)) {
         let mut bytes = oracle([CLIENT_MAC, SERVER_MAC], 1, client, server, &[0; 30]);
         damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-        if let Ok(datagram) = Frame::new(&bytes).parse() {
-            let len = datagram.reply(&mut [0; 200], 0, true, |room| Some(room.len()));
-            prop_assert!(len.unwrap() <= bytes.len());
+        if let Ok((_, reply)) = see(Frame::new(&bytes), &[0; 30]) {
+            prop_assert!(reply.len() <= bytes.len() + 30 && etherparse::SlicedPacket::from_ethernet(&reply).is_ok());
         }
     }
 }
@@ -111,7 +125,7 @@ fn parse(
 ) -> Result<(), &'static str> {
     let mut bytes = oracle([CLIENT_MAC, SERVER_MAC], 0, from.parse().unwrap(), to.parse().unwrap(), b"");
     change(&mut bytes);
-    Frame { may_be_unfinished, ..Frame::new(&bytes) }.parse().map(drop)
+    see(Frame { may_be_unfinished, ..Frame::new(&bytes) }, b"").map(drop)
 }
 
 #[test]

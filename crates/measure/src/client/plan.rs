@@ -26,7 +26,9 @@ const BUSY_WINDOW: usize = 32;
 const MAX_FLOWS: usize = 65_535;
 const TIMEOUTS: std::ops::RangeInclusive<Duration> = Duration::from_micros(1)..=Duration::from_secs(600);
 /// Under load, one request in this many asks for the server's time. A prime never falls in step with the batches.
-const TIMED_EVERY: u64 = 17;
+const TIMED_EVERY: u64 = 61;
+/// Below this rate the server can afford to time them all.
+const TIMED_RATE: f64 = 50e3;
 /// A sender that is further behind than this, and than the horizon, skips requests.
 const MIN_MAX_LAG: Duration = Duration::from_secs(5);
 /// Long enough for one lost SYN, which the kernel repeats after a second.
@@ -222,7 +224,9 @@ impl Plan {
             (None, Name::Echo) => AnyProtocol::Echo(echo::Client::new(size)),
             (None, Name::Sockperf) => AnyProtocol::Sockperf(sockperf::Client::new(size)),
             (None, _) => {
-                let timed_every = if self.window == Some(1) { 1 } else { TIMED_EVERY };
+                let is_light = self.window == Some(1)
+                    || matches!(self.config.mode, Mode::Rate { per_s, .. } if per_s <= TIMED_RATE);
+                let timed_every = if is_light { 1 } else { TIMED_EVERY };
                 AnyProtocol::Native(native::Client::new(size, reply_size, timed_every))
             }
         }

@@ -36,38 +36,44 @@ pub struct Header {
 
 impl Header {
     /// Reads the header of a whole message, or says why it has none.
-    #[inline]
+    #[inline(always)]
     pub fn parse(message: &[u8]) -> Result<Self, &'static str> {
-        if !message.starts_with(&MAGIC) {
-            return Err("malformed");
-        }
-        let len = be_u32(message, 4).ok_or("truncated")?;
-        if message[2] != VERSION {
-            return Err("other_version");
-        }
-        check_length(message.len(), len as usize)?;
-        match (be_u32(message, 8), be_u32(message, 12), be_u64(message, 16)) {
-            (Some(session_or_epoch), Some(size_or_time), Some(id)) => {
-                Ok(Self { flags: message[3], len, session_or_epoch, size_or_time, id })
-            }
-            _ => Err("truncated"),
+        let header = message
+            .first_chunk::<HEADER>()
+            .filter(|header| header.starts_with(&[MAGIC[0], MAGIC[1], VERSION]));
+        let parsed = header.and_then(|header| {
+            let (len, session_or_epoch, size_or_time) =
+                (be_u32(header, 4)?, be_u32(header, 8)?, be_u32(header, 12)?);
+            Some(Self { flags: header[3], len, session_or_epoch, size_or_time, id: be_u64(header, 16)? })
+        });
+        parsed.filter(|header| header.len as usize == message.len()).ok_or_else(|| Self::fault(message))
+    }
+
+    #[cold]
+    fn fault(message: &[u8]) -> &'static str {
+        match be_u32(message, 4) {
+            _ if !message.starts_with(&MAGIC) => "malformed",
+            Some(_) if message[2] != VERSION => "other_version",
+            Some(len) => check_length(message.len(), len as usize).err().unwrap_or("truncated"),
+            None => "truncated",
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, out: &mut [u8]) {
-        let out = &mut out[..HEADER];
-        write_prefix(self.flags, self.len, out);
-        out[8..12].copy_from_slice(&self.session_or_epoch.to_be_bytes());
-        out[12..16].copy_from_slice(&self.size_or_time.to_be_bytes());
-        out[16..].copy_from_slice(&self.id.to_be_bytes());
+        // Whole words, so that a checksum can read them back without waiting for smaller stores to land.
+        let middle = u64::from(self.session_or_epoch) << 32 | u64::from(self.size_or_time);
+        for (to, word) in
+            out[..HEADER].as_chunks_mut().0.iter_mut().zip([prefix(self.flags, self.len), middle, self.id])
+        {
+            *to = word.to_be_bytes();
+        }
     }
 }
 
 #[inline]
-pub fn write_prefix(flags: u8, len: u32, out: &mut [u8]) {
-    out[..4].copy_from_slice(&[MAGIC[0], MAGIC[1], VERSION, flags]);
-    out[4..PREFIX].copy_from_slice(&len.to_be_bytes());
+pub fn prefix(flags: u8, len: u32) -> u64 {
+    u64::from(u32::from_be_bytes([MAGIC[0], MAGIC[1], VERSION, flags])) << 32 | u64::from(len)
 }
 
 pub const FRAMING: Framing = Framing::Header(|bytes| match be_u32(bytes, 4) {

@@ -13,11 +13,15 @@ use crate::protocol::sockperf;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 /// Keeps the CPU busy, as an application would.
-#[inline]
+#[inline(always)]
 fn work_for(ns: u64) {
-    if ns > 0 {
+    #[cold]
+    fn spin(ns: u64) {
         let end = clock::now_ns() + ns;
         while clock::now_ns() < end {}
+    }
+    if ns > 0 {
+        spin(ns);
     }
 }
 
@@ -29,7 +33,7 @@ pub struct Native {
 }
 
 impl Handler for Native {
-    #[inline]
+    #[inline(always)]
     fn handle(&mut self, request: &Request<'_>, reply: &mut [u8]) -> Verdict {
         let message = request.payload();
         let asked = match Header::parse(message) {
@@ -37,7 +41,7 @@ impl Handler for Native {
             Ok(header) if (header.size_or_time as usize) < HEADER => return Verdict::Drop("malformed"),
             Ok(header) => header,
             Err("other_version") => {
-                native::write_prefix(REPLY, PREFIX as u32, reply);
+                reply[..PREFIX].copy_from_slice(&native::prefix(REPLY, PREFIX as u32).to_be_bytes());
                 return Verdict::Reply(PREFIX);
             }
             Err(reason) => return Verdict::Drop(reason),
@@ -57,11 +61,11 @@ impl Handler for Native {
         }
 
         let (mut len, mut flags) = (asked.size_or_time as usize, REPLY);
-        if len > message.len().max(self.max_reply).min(reply.len()) {
+        if len > message.len() && len > self.max_reply.min(reply.len()) {
             (len, flags) = (message.len(), REPLY | SHORTENED);
         }
         let shared = len.min(message.len());
-        reply[..shared].copy_from_slice(&message[..shared]);
+        reply[HEADER..shared].copy_from_slice(&message[HEADER..shared]);
         if len > shared {
             reply[shared..len].fill(0);
         }

@@ -23,7 +23,7 @@ struct Row([Counter; SLOTS]);
 
 pub struct Sessions {
     /// The session in the high half and its epoch in the low one. Epoch 0 marks a free slot.
-    directory: Box<[AtomicU64]>,
+    directory: [AtomicU64; SLOTS],
     /// Starts at random, so that a restarted server doesn't repeat an epoch.
     next_epoch: AtomicU32,
     rows: Vec<Row>,
@@ -32,14 +32,14 @@ pub struct Sessions {
 impl Sessions {
     pub fn new(workers: usize) -> Self {
         Self {
-            directory: (0..SLOTS).map(|_| AtomicU64::new(0)).collect(),
+            directory: [const { AtomicU64::new(0) }; SLOTS],
             next_epoch: AtomicU32::new(fastrand::u32(..)),
             rows: (0..workers).map(|_| Row(std::array::from_fn(|_| Counter::default()))).collect(),
         }
     }
 
     /// The session's slot and epoch, or else the entries of its bucket as they were read.
-    #[inline]
+    #[inline(always)]
     fn find(&self, session: u32) -> Result<(usize, u32), [(usize, u64); WAYS]> {
         let first = session as usize % (SLOTS / WAYS) * WAYS;
         let mut bucket = [(0, 0); WAYS];
@@ -58,7 +58,8 @@ impl Sessions {
     fn try_insert(&self, session: u32, bucket: [(usize, u64); WAYS]) {
         let epoch = self.next_epoch.fetch_add(1, Relaxed);
         let age = |entry: u64| if entry as u32 == 0 { u32::MAX } else { epoch.wrapping_sub(entry as u32) };
-        if let Some((slot, old)) = bucket.into_iter().max_by_key(|(_, entry)| age(*entry)) {
+        // Among free slots this takes the first, which is found soonest.
+        if let Some((slot, old)) = bucket.into_iter().rev().max_by_key(|(_, entry)| age(*entry)) {
             let _ = self.directory[slot].compare_exchange(
                 old,
                 u64::from(session) << 32 | u64::from(epoch),
@@ -69,7 +70,7 @@ impl Sessions {
     }
 
     /// Counts one request, and returns the session's epoch.
-    #[inline]
+    #[inline(always)]
     pub fn count(&self, worker: usize, session: u32) -> u32 {
         let (slot, epoch) = loop {
             match self.find(session) {
