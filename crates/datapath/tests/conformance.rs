@@ -87,7 +87,12 @@ fn send(client: &mut AnyRequester, requests: &[(usize, Vec<u8>)]) {
 fn collect(client: &mut AnyRequester, count: usize, is_stamped: bool) -> Vec<(usize, Vec<u8>)> {
     let (started, mut replies) = (Instant::now(), Vec::new());
     while replies.len() < count {
-        assert!(started.elapsed() < Duration::from_secs(10), "{} of {count} replies came", replies.len());
+        assert!(
+            started.elapsed() < Duration::from_secs(10),
+            "{} of {count} replies came: {:?}",
+            replies.len(),
+            client.report()
+        );
         if client.receive(Wait::For(100_000_000)).unwrap() {
             client.read(|message| {
                 assert_eq!(
@@ -164,7 +169,8 @@ fn each_request_either_arrives_or_is_named_as_failed() {
     let Some(bed) = Bed::new() else { return };
     // veth drops a frame that is too long for its peer, and says so to the sender.
     bed.server.must("ip link set eth0 mtu 1280");
-    let requests: Vec<_> = (0..40).map(|at| (0, vec![at; if at % 3 == 1 { 1400 } else { 30 }])).collect();
+    let requests: Vec<_> =
+        (0..40).map(|at| (0, vec![0x80 | at; if at % 3 == 1 { 1400 } else { 30 }])).collect();
     with_server(&bed, Io::Mmsg, || {
         for io in ALL {
             let mut client = connect(io, SERVER_IP, &Stop::new().unwrap());

@@ -53,7 +53,7 @@ fn allocations(bed: Option<&Bed>, common: &Common, mode: Mode, flows: usize, cou
         duration: None,
         warmup: Duration::ZERO,
         timeout: Duration::from_secs(5),
-        timestamps: true,
+        timestamps: common.io != Io::AfXdp,
         percentiles: Vec::new(),
     };
     let run =

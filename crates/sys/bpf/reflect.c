@@ -7,6 +7,7 @@
 
 static long long (*const csum_diff)(void *from, u32 from_size, void *to, u32 to_size, u32 seed) = (void *)28;
 static long (*const adjust_tail)(struct xdp_md *context, int delta) = (void *)65;
+static u64 (*const frame_length)(struct xdp_md *context) = (void *)188;
 static long (*const load_bytes)(struct xdp_md *context, u32 offset, void *to, u32 length) = (void *)189;
 static long (*const store_bytes)(struct xdp_md *context, u32 offset, void *from, u32 length) = (void *)190;
 
@@ -87,7 +88,7 @@ INLINE enum counter compare_lengths(u32 length, u32 declared)
 	return length < declared ? TRUNCATED : length > declared ? OVERSIZE : REPLIES;
 }
 
-INLINE enum counter answer_native(struct packet *packet, struct reply *reply)
+INLINE enum counter answer_native(struct packet *packet, int can_grow, struct reply *reply)
 {
 	struct native *message = (void *)(packet->udp + 1);
 	u32 length = reply->length;
@@ -114,7 +115,6 @@ INLINE enum counter answer_native(struct packet *packet, struct reply *reply)
 	if (message->flags & REPLY)
 		return IS_REPLY;
 	u32 wanted = BE32(message->size_or_time);
-	u32 fits = settings.mtu - sizeof(struct udp) - (packet->is_ipv6 ? sizeof(struct ipv6) : sizeof(struct ipv4));
 
 	if (wanted < sizeof(*message))
 		return MALFORMED;
@@ -124,7 +124,7 @@ INLINE enum counter answer_native(struct packet *packet, struct reply *reply)
 		message->flags = REPLY | CENSUS;
 		message->id[0] = message->id[1] = 0;
 		reply->length = sizeof(*message);
-	} else if (wanted > length && (wanted > settings.max_reply || wanted > fits)) {
+	} else if (wanted > length && !can_grow) {
 		message->flags = REPLY | SHORTENED;
 	} else {
 		message->flags = REPLY;
@@ -168,7 +168,8 @@ INLINE enum counter answer_sockperf(struct packet *packet, struct reply *reply)
 INLINE enum counter check_headers(struct xdp_md *context, struct packet *packet)
 {
 	u32 length = BE16(packet->udp->length), in_ip;
-	u32 in_frame = context->data_end - context->data - packet->udp_offset;
+	/* Subtracting the two pointers would need CAP_PERFMON. */
+	u32 in_frame = frame_length(context) - packet->udp_offset;
 	int is_bad_source = (packet->ethernet->source[0] & 1) || !packet->udp->source;
 
 	if (packet->is_ipv6) {
@@ -229,7 +230,7 @@ INLINE u16 finish(u64 sum)
 	return (u16)~fold(sum) ?: 0xffff;
 }
 
-INLINE enum counter answer(struct xdp_md *context, struct packet *packet, u64 *counts)
+INLINE enum counter answer(struct xdp_md *context, struct packet *packet, int can_grow, u64 *counts)
 {
 	enum counter outcome = check_headers(context, packet);
 
@@ -243,7 +244,7 @@ INLINE enum counter answer(struct xdp_md *context, struct packet *packet, u64 *c
 
 	counts[REQUESTS]++;
 	counts[REQUEST_BYTES] += reply.length;
-	outcome = settings.protocol == NATIVE ? answer_native(packet, &reply) :
+	outcome = settings.protocol == NATIVE ? answer_native(packet, can_grow, &reply) :
 		  settings.protocol == ECHO   ? answer_echo(packet) :
 						answer_sockperf(packet, &reply);
 	if (outcome != REPLIES)
@@ -267,7 +268,7 @@ INLINE enum counter answer(struct xdp_md *context, struct packet *packet, u64 *c
 			return BAD_CHECKSUM;
 	}
 	/* Any padding goes first, so that what is added is all zeros. */
-	int padding = context->data_end - context->data - offset - old_length;
+	int padding = frame_length(context) - offset - old_length;
 	u16 blank = 0;
 
 	if (adjust_tail(context, -padding) || adjust_tail(context, length - old_length))
@@ -278,6 +279,29 @@ INLINE enum counter answer(struct xdp_md *context, struct packet *packet, u64 *c
 	return REPLIES;
 }
 
+/* The length that a native request's frame must grow to for a reply that we may send, or 0. */
+INLINE u32 longer_frame_wanted(struct packet *packet)
+{
+	struct native *message = (void *)(packet->udp + 1);
+
+	if (settings.protocol != NATIVE || !settings.max_reply || (void *)(message + 1) > packet->end)
+		return 0;
+	u32 wanted = BE32(message->size_or_time);
+	u32 fits = settings.mtu - sizeof(struct udp) - (packet->is_ipv6 ? sizeof(struct ipv6) : sizeof(struct ipv4));
+
+	if (wanted <= BE32(message->length) || wanted > settings.max_reply || wanted > fits)
+		return 0;
+	return packet->udp_offset + sizeof(struct udp) + wanted;
+}
+
+/* Only trying shows whether a frame has the room, and in generic mode it seldom has much. */
+INLINE int has_room_for(struct xdp_md *context, u32 length)
+{
+	int growth = length - frame_length(context);
+
+	return growth <= 0 || (!adjust_tail(context, growth) && !adjust_tail(context, -growth));
+}
+
 SECTION("xdp") int reflect(struct xdp_md *context)
 {
 	struct packet packet;
@@ -285,11 +309,20 @@ SECTION("xdp") int reflect(struct xdp_md *context)
 
 	if (!find_ours(context, &packet))
 		return XDP_PASS;
+	u32 longer = longer_frame_wanted(&packet);
+	int can_grow = 0;
+
+	if (longer) {
+		can_grow = has_room_for(context, longer);
+		/* Changing the length makes every pointer into the frame invalid. */
+		if (!find_ours(context, &packet))
+			return XDP_PASS;
+	}
 	u64 *counts = map_lookup_elem(&counters, &first);
 
 	if (!counts)
 		return XDP_PASS;
-	u64 outcome = answer(context, &packet, counts);
+	u64 outcome = answer(context, &packet, can_grow, counts);
 
 	if (outcome < COUNTERS)
 		counts[outcome]++;

@@ -13,15 +13,20 @@ pub struct Nsd {
 }
 
 impl Nsd {
-    /// Serves `records`, which are lines of a zone file, on the server's address. `launcher` may pin it.
-    pub fn start(host: &Host, launcher: &str, records: &str) -> Self {
+    /// Serves `records`, which are lines of a zone file, on the server's address.
+    pub fn start(host: &Host, records: &str) -> Self {
+        Self::start_on(host, "", 53, records)
+    }
+
+    /// `launcher` goes before the command, to pin it.
+    pub fn start_on(host: &Host, launcher: &str, port: u16, records: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
         let zone = format!(
             "$ORIGIN example.test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\nns A {SERVER_IP}\n{records}\n"
         );
         let config = format!(
-            "server:\n ip-address: {SERVER_IP}\n server-count: 1\n username: \"\"\n database: \"\"\n pidfile: \"\"\n \
+            "server:\n ip-address: {SERVER_IP}@{port}\n server-count: 1\n username: \"\"\n database: \"\"\n pidfile: \"\"\n \
              zonesdir: {path}\n zonelistfile: {path}/zones\n xfrdfile: \"\"\n xfrdir: {path}\n rrl-ratelimit: 0\n \
              minimal-responses: yes\n\
              remote-control:\n control-enable: no\n\

@@ -1,12 +1,20 @@
 //! Running one contestant once, on a fresh bed, and checking its figure against the interface's counters.
 
-use shortwire_testbed::{Bed, Finished, SERVER_IP};
+use std::any::Any;
+use std::fs;
+use std::path::Path;
+
+use shortwire_sys::cpu;
+use shortwire_sys::netlink::{Netlink, napi_threads};
+use shortwire_testbed::{Bed, Finished, Nsd, SERVER_IP};
 
 use crate::sections::Section;
 
 const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
 const PORT: u16 = 11111;
 const MAX_LOSS: f64 = 0.001;
+const NSD: &str = "nsd";
+const DNS_NAMES: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Metric {
@@ -26,6 +34,8 @@ pub struct Contestant {
     pub name: String,
     /// Ratios are taken to the reference with the best median.
     pub is_reference: bool,
+    /// Whether the server's end of the veth pair receives on a NAPI thread, pinned to the server's CPU.
+    pub threaded_napi: bool,
     pub server: String,
     pub client: String,
     pub read: fn(&Finished) -> Option<Reading>,
@@ -44,7 +54,7 @@ fn read_shortwire(finished: &Finished) -> Option<Reading> {
         p50_ns: number(&run["rtt_ns"]["p50"])?,
         per_s: number(&run["transactions_per_s"])?,
         sent: number(&counts["sent"])? + number(&counts["send_errors"])?,
-        received: number(&counts["received"])?,
+        received: number(&counts["received"])? - number(&counts["refused"])?,
     })
 }
 
@@ -70,11 +80,23 @@ fn read_netperf(finished: &Finished) -> Option<Reading> {
     })
 }
 
+/// The example's hosts file, and a query for each name in it.
+fn dns_files() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    for (file, before, after) in [("hosts", "192.0.2.1 ", ""), ("queries", "", " A")] {
+        let lines: String =
+            (0..DNS_NAMES).map(|name| format!("{before}host{name}.example.test{after}\n")).collect();
+        fs::write(folder.path().join(file), lines).expect("room for a small file");
+    }
+    folder
+}
+
 impl Contestant {
     pub fn shortwire(name: &str, client: &str, server: &str) -> Self {
         Self {
             name: format!("shortwire, {name}"),
             is_reference: false,
+            threaded_napi: false,
             server: format!("{SHORTWIRE} serve --listen {SERVER_IP}:{PORT} --cpus 1 {server}"),
             client: format!(
                 "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration 1s --warmup 400ms --json --quiet"
@@ -91,6 +113,7 @@ impl Contestant {
                 format!("pp {flags} {client}").split_whitespace().collect::<Vec<_>>().join(" ")
             ),
             is_reference: true,
+            threaded_napi: false,
             server: format!("sockperf sr -i {SERVER_IP} -p {PORT} {flags}"),
             client: format!(
                 "sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t 1 -m {size} {flags} {client}"
@@ -103,6 +126,7 @@ impl Contestant {
         Self {
             name: format!("netperf `{}`", format!("{test} {options}").trim_end()),
             is_reference: false,
+            threaded_napi: false,
             server: format!("netserver -D -f -4 -L {SERVER_IP} -p {PORT}"),
             client: format!(
                 "netperf -H {SERVER_IP} -p {PORT} -l 1 -t {test} -- -r {size},{size} {options} -k TRANSACTION_RATE,P50_LATENCY"
@@ -111,12 +135,57 @@ impl Contestant {
         }
     }
 
+    /// NSD with one worker, or our DNS example on a datapath. Both get the same client.
+    pub fn dns(example_io: Option<&str>) -> Self {
+        let example = Path::new(SHORTWIRE).with_file_name("examples").join("dns");
+        let client =
+            "load --protocol dns --queries FOLDER/queries --io af-xdp --xdp-mode generic --spin --flows 256";
+        Self {
+            name: example_io.map_or("NSD, one worker".into(), |io| format!("DNS example, `{io}`, spinning")),
+            is_reference: example_io.is_none(),
+            server: example_io.map_or(NSD.into(), |io| {
+                format!("{} {SERVER_IP}:{PORT} {io} FOLDER/hosts spin", example.display())
+            }),
+            ..Self::shortwire("", client, "")
+        }
+    }
+
+    fn start_server(&self, bed: &Bed, folder: &str) -> Box<dyn Any> {
+        if self.server == NSD {
+            let records: String = (0..DNS_NAMES).map(|name| format!("host{name} A 192.0.2.1\n")).collect();
+            return Box::new(Nsd::start_on(&bed.server, "taskset -c 1", PORT, &records));
+        }
+        let mut server = bed.server.spawn(&format!("taskset -c 1 {}", self.server.replace("FOLDER", folder)));
+        if self.server.starts_with("sockperf") || self.server.starts_with("netserver") {
+            bed.server.wait_for_port(PORT);
+        } else {
+            server.wait_for_output("listening on");
+        }
+        Box::new(server)
+    }
+
     /// The section's figure, or why this round is void.
     pub fn measure(&self, section: &Section) -> Result<f64, String> {
         let bed = Bed::new().expect("the benchmark needs root");
-        let _server = bed.server.spawn(&format!("taskset -c 1 {}", self.server));
-        bed.server.wait_for_port(PORT);
-        let finished = bed.client.spawn(&format!("taskset -c 0 {}", self.client)).finish_undisturbed();
+        let folder = dns_files();
+        let path = folder.path().display().to_string();
+        if self.threaded_napi {
+            // GRO gives each end a NAPI instance, as an XDP program does.
+            [&bed.client, &bed.server].into_iter().for_each(|host| _ = host.must("ethtool -K eth0 gro on"));
+        }
+        let _server = self.start_server(&bed, &path);
+        if self.threaded_napi {
+            bed.server.must("sh -c 'echo 1 > /sys/class/net/eth0/threaded'");
+            let threads = bed
+                .server
+                .enter(|| napi_threads(Netlink::open()?.link_named("eth0")?.index))
+                .expect("it needs Linux 6.8");
+            threads.into_iter().for_each(|thread| cpu::pin_thread(thread, 1).expect("CPU 1 exists"));
+        }
+        let finished = bed
+            .client
+            .spawn(&format!("taskset -c 0 {}", self.client.replace("FOLDER", &path)))
+            .finish_undisturbed();
         let reading = (self.read)(&finished)
             .ok_or_else(|| format!("no result: {}{}", finished.stdout, finished.stderr))?;
         let packets = bed.client.link_counter("tx_packets").min(bed.client.link_counter("rx_packets"));

@@ -14,48 +14,71 @@ fn netperf(test: &str, options: &str, size: usize) -> Option<Contestant> {
     (is_installed("netperf") && is_installed("netserver")).then(|| Contestant::netperf(test, options, size))
 }
 
-fn round_trip(title: &'static str, transport: &str, netperf_test: &str) -> Section {
-    let ours = |name, flags| {
-        Contestant::shortwire(name, &format!("ping {transport} {flags}"), &format!("{transport} {flags}"))
-    };
+/// The same flags at both ends.
+fn ours(name: &str, client: &str, both: &str) -> Contestant {
+    Contestant::shortwire(name, &format!("{client} {both}"), both)
+}
+
+fn round_trip(title: &'static str, transport: &str, netperf_test: &str, others: Vec<Contestant>) -> Section {
     let mut contestants = vec![
+        Contestant { is_reference: false, ..Contestant::sockperf(transport, "", 32) },
+        ours("blocking", "ping", transport),
         Contestant::sockperf(&format!("{transport} --nonblocked"), "", 32),
-        ours("spinning", "--spin"),
-        ours("blocking", ""),
+        ours("spinning", "ping", &format!("{transport} --spin")),
     ];
-    if !transport.is_empty() {
-        contestants.push(ours("spinning, `--congestion system`", "--spin --congestion system"));
-    }
-    contestants.push(Contestant { is_reference: false, ..Contestant::sockperf(transport, "", 32) });
-    contestants.extend(netperf(netperf_test, "", 32));
+    contestants.extend(others.into_iter().chain(netperf(netperf_test, "", 32)));
     Section { title, metric: Metric::RoundTrip, contestants }
 }
 
-fn throughput() -> Section {
-    let ours = |name, client, both| {
-        Contestant::shortwire(
-            name,
-            &format!("load --size 100 --spin {client} {both}"),
-            &format!("--spin {both}"),
-        )
-    };
-    let mut contestants = Vec::from(
-        [16, 64, 192].map(|burst| Contestant::sockperf("--nonblocked", &format!("--burst {burst}"), 100)),
+fn udp_round_trip() -> Section {
+    let mut others = Vec::from(
+        ["io-uring", "af-packet", "af-xdp"]
+            .map(|io| ours(&format!("`{io}`, spinning"), "ping", &format!("--spin --io {io}"))),
     );
-    contestants.extend([
-        ours("`mmsg`, 1 flow", "", "--io mmsg"),
-        ours("`mmsg`, 1 flow, no GSO", "", "--io mmsg --gso off"),
-        ours("`mmsg`, 256 flows", "--flows 256", "--io mmsg"),
-        ours("`socket`, 1 flow", "", "--io socket"),
-    ]);
+    others.push(Contestant::shortwire("`af-xdp` to `xdp`", "ping --spin --io af-xdp", "--io xdp"));
+    round_trip("UDP round trip, 32 bytes", "", "UDP_RR", others)
+}
+
+fn tcp_round_trip() -> Section {
+    let system = ours("spinning, `--congestion system`", "ping", "--tcp --spin --congestion system");
+    round_trip("TCP round trip, 32 bytes", "--tcp", "TCP_RR", vec![system])
+}
+
+fn transactions() -> Section {
+    let sockperf = |burst| Contestant::sockperf("--nonblocked", &format!("--burst {burst}"), 100);
+    let spinning = |io: &str, flows: usize| {
+        let name = format!("`{io}`, {flows} flow{}", if flows == 1 { "" } else { "s" });
+        ours(&name, &format!("load --size 100 --flows {flows}"), &format!("--spin --io {io}"))
+    };
+    let to_xdp = |flows: usize| {
+        let client = format!("load --size 100 --spin --io af-xdp --flows {flows}");
+        let name =
+            format!("`af-xdp` to `xdp`, threaded NAPI, {flows} flow{}", if flows == 1 { "" } else { "s" });
+        Contestant {
+            threaded_napi: true,
+            ..Contestant::shortwire(&name, &client, "--io xdp --xdp-mode native")
+        }
+    };
+    let mut contestants =
+        vec![spinning("socket", 1), spinning("mmsg", 1), sockperf(32), spinning("mmsg", 256), sockperf(128)];
+    contestants.extend(
+        ["io-uring", "af-packet", "af-xdp"].into_iter().flat_map(|io| [spinning(io, 1), spinning(io, 256)]),
+    );
+    contestants.extend([to_xdp(1), to_xdp(256)]);
+    contestants.push(Contestant {
+        threaded_napi: true,
+        name: "sockperf, threaded NAPI".into(),
+        ..sockperf(128)
+    });
     contestants.extend(netperf("UDP_RR", "-b 64", 100));
     Section { title: "UDP transactions, 100 bytes", metric: Metric::Transactions, contestants }
 }
 
+fn dns() -> Section {
+    let contestants = [None, Some("mmsg"), Some("af-xdp")].map(Contestant::dns).into();
+    Section { title: "DNS queries, 256 flows", metric: Metric::Transactions, contestants }
+}
+
 pub fn all() -> Vec<Section> {
-    vec![
-        round_trip("UDP round trip, 32 bytes", "", "UDP_RR"),
-        round_trip("TCP round trip, 32 bytes", "--tcp", "TCP_RR"),
-        throughput(),
-    ]
+    vec![udp_round_trip(), tcp_round_trip(), transactions(), dns()]
 }

@@ -62,19 +62,26 @@ fn a_plain_socket_that_verifies_checksums_accepts_every_reply() {
                 Server::start_in(&bed.server, &format!("--io {io} --interface eth0 --max-reply 1400"));
             for ip in [SERVER_IP, SERVER_IPV6] {
                 let socket = bed.client.enter(|| udp_to(SocketAddr::new(ip.parse().unwrap(), 4321)));
-                for (len, reply_len) in
-                    (24..300).map(|len| (len, len)).chain([(1400, 1400), (301, 24), (33, 1399), (1400, 129)])
-                {
+                for (len, reply_len) in (24..300).map(|len| (len, len)).chain([
+                    (1400, 1400),
+                    (301, 24),
+                    (33, 1399),
+                    (33, 40),
+                    (1400, 129),
+                ]) {
                     let (request, mut reply) = (native_request(len, reply_len), [0; 1500]);
                     socket.send(&request).unwrap();
-                    assert_eq!(
-                        socket.recv(&mut reply).ok(),
-                        Some(reply_len as usize),
-                        "{io} at {ip}, {len} bytes"
-                    );
+                    let got = socket.recv(&mut reply).ok();
+                    // On veth a frame has little room to grow, and the reply then says that it was shortened.
+                    let (reply_len, flags) = if io.starts_with("xdp") && reply_len > len + 1000 {
+                        (len, 0x11)
+                    } else {
+                        (reply_len, 1)
+                    };
+                    assert_eq!(got, Some(reply_len as usize), "{io} at {ip}, {len} bytes");
                     let shared = len.min(reply_len) as usize;
                     assert!(
-                        reply[3] == 1
+                        reply[3] == flags
                             && reply[16..shared] == request[16..shared]
                             && reply[shared..].iter().all(|&byte| byte == 0)
                     );

@@ -140,8 +140,10 @@ fn xdp_refuses_what_the_user_space_server_refuses() {
         }
         requests.extend([4321, 53, 1023, 1024].map(|port| (port, good.clone())));
         let [user_space, kernel]: [(Vec<_>, Value); 2] = ["af-xdp", "xdp"].map(|io| {
-            let server =
-                Server::start_in(&bed.server, &format!("--io {io} --interface eth0 --protocol {protocol}"));
+            let server = Server::start_in(
+                &bed.server,
+                &format!("--io {io} --interface eth0 --listen :4321 --protocol {protocol}"),
+            );
             requests.iter().chain([&(9999, good.clone())]).for_each(|(port, payload)| {
                 let frame = tap.frame(0, *port, payload);
                 tap.send(&frame);

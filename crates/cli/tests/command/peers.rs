@@ -62,7 +62,7 @@ fn a_plain_echo_server_down_to_one_byte() {
 fn nsd_gives_the_answers_that_its_zone_implies() {
     let Some(bed) = bed_with("nsd") else { return };
     let big: String = (0..8).map(|line| format!("big TXT {line}{}\n", "x".repeat(200))).collect();
-    let nsd = Nsd::start(&bed.server, "", &format!("www A 192.0.2.1\nmail MX 10 www\n{big}"));
+    let nsd = Nsd::start(&bed.server, &format!("www A 192.0.2.1\nmail MX 10 www\n{big}"));
     let saved_on_windows = "\u{feff}; names\r\nwww.example.test A\r\n\r\nWWW.Example.TEST.\taaaa\r\nno.example.test a # absent\r\nmail.example.test mx\r\nno.www.example.test TXT";
     let queries = nsd.file("queries", saved_on_windows);
     let dns = format!("{SERVER_IP} --protocol dns --queries {}", queries.display());

@@ -161,7 +161,7 @@ pub fn notes(
         ));
     }
     if let Some((_, reply_size)) = plan.sizes.filter(|_| counts.refused > 0) {
-        notes.push(format!("The server refused to send replies longer than the requests. Start it with --max-reply {reply_size}."));
+        notes.push(format!("The server refused to send replies longer than the requests. Start it with --max-reply {reply_size}. Past the kernel, a reply must also fit its frame."));
     }
     let closed: u64 = run.connections_closed.values().sum();
     if closed > 0 && run.ended != Ending::Disconnected {

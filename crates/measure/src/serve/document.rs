@@ -64,7 +64,10 @@ fn notes(config: &Config, report: &Report, total: &Served) -> Vec<String> {
         ));
     }
     if let missed @ 1.. = report.receive_drops.get("reached_kernel") {
-        notes.push(format!("{} requests went unanswered because they were fragmented, had IP options or came by another interface.", show_count(missed)));
+        notes.push(format!(
+            "Requests that were fragmented, had IP options or came by another interface went unanswered: {}.",
+            show_count(missed)
+        ));
     }
     notes
 }

@@ -120,16 +120,27 @@ impl Program {
         let definitions = std::mem::take(&mut object.maps);
         let mut maps = HashMap::new();
         for (name, definition) in &definitions {
-            let (entries, flags) = match name.as_str() {
-                "addresses" => (selection.addresses.len().max(1) as u32, 0),
-                "sockets" => (max_queues, 0),
-                ".rodata" => (1, BPF_F_RDONLY_PROG),
-                _ => (definition.max_entries(), 0),
+            let entries = match name.as_str() {
+                "addresses" => selection.addresses.len().max(1) as u32,
+                "sockets" => max_queues,
+                _ => definition.max_entries(),
             };
-            maps.insert(name.clone(), Map::create(definition, entries, flags)?);
+            // Besides the settings, the compiler may put constants of its own in sections like `.rodata.cst16`.
+            let is_constant = name.starts_with(".rodata");
+            let map = Map::create(definition, entries, if is_constant { BPF_F_RDONLY_PROG } else { 0 })?;
+            if is_constant {
+                map.set(
+                    &[0; 4],
+                    &if name == ".rodata" {
+                        settings(selection, answers)
+                    } else {
+                        definition.data().to_vec()
+                    },
+                )?;
+                map.freeze()?;
+            }
+            maps.insert(name.clone(), map);
         }
-        maps[".rodata"].set(&[0; 4], &settings(selection, answers))?;
-        maps[".rodata"].freeze()?;
         selection.addresses.iter().try_for_each(|&ip| maps["addresses"].set(&as_v6(ip), &[0]))?;
 
         let text_sections: HashSet<usize> = object.functions.keys().map(|(section, _)| *section).collect();
