@@ -23,12 +23,17 @@ install_packages() {
   if [[ ! -e $hook ]]; then
     printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$hook"
     own_hook=true
+    # Left behind, it would keep every later package from starting its service.
+    trap 'as_root rm -f /usr/sbin/policy-rc.d' EXIT
   fi
   {
     as_root apt-get update -qq &&
       as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
   } >&2 || status=$?
-  if $own_hook; then as_root rm "$hook"; fi
+  if $own_hook; then
+    as_root rm "$hook"
+    trap - EXIT
+  fi
   return "$status"
 }
 

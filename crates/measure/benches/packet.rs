@@ -11,6 +11,7 @@ use shortwire_datapath::seam::Wait;
 use shortwire_datapath::wire::{Failures, Outlet, Wire};
 use shortwire_datapath::{FrameServer, Options, Report};
 use shortwire_engine::internal::{Details, Worker};
+use shortwire_engine::{Handler, Request, Verdict};
 use shortwire_measure::serve::native_handlers;
 use shortwire_sys::xsk::TX_OFFSET;
 
@@ -86,28 +87,36 @@ fn requests(client: SocketAddr, server: SocketAddr) -> Vec<Vec<u8>> {
     (0..BATCH).map(request).collect()
 }
 
-fn packet(criterion: &mut Criterion) {
-    for (name, client, server) in
-        [("IPv4", "198.18.0.1:40000", "198.18.0.2:4321"), ("IPv6", "[2001:2::1]:40000", "[2001:2::2]:4321")]
-    {
-        let (client, server): (SocketAddr, SocketAddr) = (client.parse().unwrap(), server.parse().unwrap());
-        let wire = Memory {
-            requests: requests(client, server),
-            replies: Replies { frames: vec![Buffer([0; FRAME]); BATCH], count: 0 },
-        };
-        let mut datapath = FrameServer::new(wire, [server.ip()].into(), &Options::default());
-        let mut worker =
-            Worker { handler: native_handlers(1, 0, 0)(0), max_reply: 0, counts: Details::default() };
-        criterion.bench_function(&format!("one {SIZE}-byte packet over {name}"), |bencher| {
-            bencher.iter_custom(|packets| {
-                let (batches, started) = (packets.div_ceil(BATCH as u64), Instant::now());
-                for _ in 0..batches {
-                    worker.answer(&mut datapath);
-                }
-                started.elapsed().mul_f64(packets as f64 / (batches * BATCH as u64) as f64)
-            });
+fn echo(request: &Request<'_>, reply: &mut [u8]) -> Verdict {
+    reply[..request.payload().len()].copy_from_slice(request.payload());
+    Verdict::Reply(request.payload().len())
+}
+
+fn measure(criterion: &mut Criterion, name: &str, [client, server]: [SocketAddr; 2], handler: impl Handler) {
+    let replies = Replies { frames: vec![Buffer([0; FRAME]); BATCH], count: 0 };
+    let wire = Memory { requests: requests(client, server), replies };
+    let mut datapath = FrameServer::new(wire, [server.ip()].into(), &Options::default());
+    let mut worker = Worker { handler, max_reply: 0, counts: Details::default() };
+    criterion.bench_function(name, |bencher| {
+        bencher.iter_custom(|packets| {
+            let (batches, started) = (packets.div_ceil(BATCH as u64), Instant::now());
+            for _ in 0..batches {
+                worker.answer(&mut datapath);
+            }
+            started.elapsed().mul_f64(packets as f64 / (batches * BATCH as u64) as f64)
         });
-        assert_eq!(worker.counts.answered, worker.counts.requests, "every request must get its reply");
+    });
+    assert_eq!(worker.counts.answered, worker.counts.requests, "every request must get its reply");
+}
+
+fn packet(criterion: &mut Criterion) {
+    for (version, ends) in [
+        ("IPv4", ["198.18.0.1:40000", "198.18.0.2:4321"]),
+        ("IPv6", ["[2001:2::1]:40000", "[2001:2::2]:4321"]),
+    ] {
+        let ends = ends.map(|end| end.parse().unwrap());
+        measure(criterion, &format!("echo {version}"), ends, echo);
+        measure(criterion, &format!("native {version}"), ends, native_handlers(1, 0, 0)(0));
     }
 }
 
