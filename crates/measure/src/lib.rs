@@ -5,6 +5,7 @@
 pub mod client;
 mod common;
 mod distribution;
+mod egress;
 mod ids;
 pub mod interval_log;
 mod ledger;

@@ -167,7 +167,9 @@ fn a_link_that_goes_down_in_mid_run_is_counted_and_survived() {
         client.wait_for_output("1.0s");
         for host in [&bed.client, &bed.server] {
             host.must("ip link set eth0 down");
+            let ticks = cpu_ticks(&server.process);
             sleep(Duration::from_millis(200));
+            assert!(cpu_ticks(&server.process) < ticks + 5, "{server_io} spins while the link is down");
             host.must("ip link set eth0 up");
         }
         let lines: Vec<serde_json::Value> = client
@@ -180,7 +182,6 @@ fn a_link_that_goes_down_in_mid_run_is_counted_and_survived() {
         let [sent, received, unsent] =
             ["sent", "received", "send_errors"].map(|name| number(&lines.last().unwrap()["counts"][name]));
         assert!(sent + unsent == 5000 && (2000..4500).contains(&received), "{io}: {}", lines.last().unwrap());
-        assert!(cpu_ticks(&server.process) < 30, "{server_io} spun");
         bed.wait_for_link();
         assert_all_answered(&run_in(&bed.client, &format!("ping {SERVER_IP} --io {io} --count 5")), 5);
     }
@@ -230,4 +231,24 @@ fn the_lab_prepares_itself_for_each_datapath_and_says_how() {
     let (finished, peak_kib) =
         spawn("load --lab --io af-xdp --flows 256 --duration 500ms").finish_with_peak_memory();
     assert!(finished.status == Some(0) && peak_kib < 20_000, "{peak_kib} KiB");
+}
+
+#[test]
+fn a_veth_with_its_offloads_left_on_still_carries_single_datagrams() {
+    let Some(bed) = Bed::new() else { return };
+    for host in [&bed.client, &bed.server] {
+        host.must("ethtool -K eth0 tso on tx-udp-segmentation on");
+    }
+    for (client_io, server_io) in [
+        ("af-packet", "mmsg"),
+        ("af-xdp --xdp-mode generic", "io-uring"),
+        ("mmsg", "af-packet"),
+        ("io-uring", "xdp"),
+    ] {
+        let _server = Server::start_in(&bed.server, &format!("--io {server_io} --interface eth0"));
+        assert_all_answered(
+            &run_in(&bed.client, &format!("load {SERVER_IP} --io {client_io} --count 5000")),
+            5000,
+        );
+    }
 }

@@ -6,10 +6,10 @@ use shortwire_model::names::Io;
 use shortwire_model::run::{Ending, Run};
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 
-use super::egress::Egress;
 use super::exchange::Obstacle;
 use super::plan::{AnyProtocol, Plan, with_protocol};
 use super::worker::Account;
+use crate::egress::Egress;
 use crate::ledger::MAX_IN_FLIGHT;
 use crate::protocol::Protocol;
 

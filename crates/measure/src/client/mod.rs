@@ -3,7 +3,6 @@
 mod collector;
 mod config;
 mod diagnosis;
-mod egress;
 mod exchange;
 mod outcome;
 mod plan;
@@ -26,9 +25,9 @@ pub use config::{Config, Mode};
 pub use outcome::Outcome;
 pub use plan::DEFAULT_SIZE;
 
+use crate::egress::Egress;
 use crate::tally::Tally;
 use collector::{Collector, Courier};
-use egress::Egress;
 use plan::{AnyProtocol, Plan, with_protocol};
 use worker::{Account, Shared, Worker};
 

@@ -8,12 +8,12 @@ use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::condition::{Condition, Metric, Reading};
 use shortwire_model::run::{Generator, Run, Setup};
 
-use super::egress::Egress;
 use super::plan::Plan;
 use super::worker::Account;
 use super::{Mode, diagnosis};
 use crate::common::{self, breakdown, nanos};
 use crate::distribution::Distribution;
+use crate::egress::Egress;
 use crate::ledger::HORIZON_TIMEOUTS;
 use crate::tally::Tally;
 

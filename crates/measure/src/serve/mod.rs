@@ -12,13 +12,14 @@ use std::time::SystemTime;
 use shortwire_datapath::{self as datapath, CpuCounts, Error, Options, Reflector, Report, Result};
 use shortwire_engine::Server;
 use shortwire_engine::internal::{self, Details, Settings};
-use shortwire_model::names::{Io, Protocol, Steer, Transport};
+use shortwire_model::names::{Io, Protocol, Steer, Switch, Transport};
 use shortwire_model::serve::Serve;
 use shortwire_sys::{clock, limits, stop::Stop, xdp};
 
 pub use config::Config;
 
 use crate::common::{self, nanos};
+use crate::egress;
 use sessions::Sessions;
 
 enum Answering {
@@ -44,6 +45,11 @@ pub fn native_handlers(workers: usize, max_reply: usize, work_ns: u64) -> impl F
 fn start_workers(config: &Config, options: &Options, stop: &Stop) -> Result<(Server, Vec<Option<usize>>)> {
     let common = &config.common;
     let (work_ns, max_reply) = (nanos(config.work), config.max_reply.unwrap_or(0));
+    let address = config.address()?;
+    let gso = match common.gso {
+        Switch::Auto => !egress::replies_may_stay_joined(address.ip(), common.interface.as_deref()),
+        _ => options.gso,
+    };
     let settings = Settings {
         workers: common.workers,
         pinning: common.pinning(),
@@ -54,9 +60,9 @@ fn start_workers(config: &Config, options: &Options, stop: &Stop) -> Result<(Ser
         },
         spin: common.spin,
         max_reply,
-        options: options.clone(),
+        options: Options { gso, ..options.clone() },
         stop: Some(stop.clone()),
-        ..Settings::new(config.address()?)
+        ..Settings::new(address)
     };
     let cpus = settings.cpus()?;
     let settings = Settings { workers: Some(cpus.len()), ..settings };

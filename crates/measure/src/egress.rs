@@ -1,12 +1,34 @@
 //! What lies between our sockets and the wire, as far as it affects the accounting.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use shortwire_sys::ethtool::Device;
 use shortwire_sys::netlink::{Link, Netlink};
 
 /// These cut up a GSO train and report success if any piece fits, so their drops would look like network loss.
 const SEGMENTING_QDISCS: [&str; 4] = ["tbf", "cake", "netem", "taprio"];
+
+fn keeps_trains_whole(link: &Link) -> bool {
+    let offloads =
+        || Device::open(&link.name).and_then(|device| device.feature("tx-udp-segmentation")).unwrap_or(true);
+    (link.is_loopback || matches!(link.kind.as_deref(), Some("veth" | "netkit" | "bridge"))) && offloads()
+}
+
+/// Whether a server's replies may leave by a veth that keeps GSO trains whole. A bypass client at its other end would
+/// take such a train for one datagram.
+pub fn replies_may_stay_joined(listen: IpAddr, interface: Option<&str>) -> bool {
+    let Ok(netlink) = Netlink::open() else { return false };
+    // A host's end of a container's veth has only a link-local address, and carries few replies.
+    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let addresses = netlink.addresses().unwrap_or_default().into_iter();
+    let served = addresses.filter(|(_, ip)| *ip == listen || (listen.is_unspecified() && !is_link_local(ip)));
+    let mut links = served.filter_map(|(index, _)| netlink.link(index).ok());
+    links.any(|link| {
+        link.kind.as_deref() == Some("veth")
+            && interface.is_none_or(|name| name == link.name)
+            && keeps_trains_whole(&link)
+    })
+}
 
 /// The interface that requests leave by.
 pub struct Egress {
@@ -36,11 +58,7 @@ impl Egress {
 
     /// Whether the device hands a GSO train to its peer in one piece, so that its datagrams never become packets.
     pub fn keeps_trains_whole(&self) -> bool {
-        let offloads = || {
-            Device::open(self.name()).and_then(|device| device.feature("tx-udp-segmentation")).unwrap_or(true)
-        };
-        (self.link.is_loopback || matches!(self.link.kind.as_deref(), Some("veth" | "netkit" | "bridge")))
-            && offloads()
+        keeps_trains_whole(&self.link)
     }
 
     pub fn splits_trains_in_qdisc(&self) -> bool {
