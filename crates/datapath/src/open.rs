@@ -65,7 +65,9 @@ pub fn max_workers(address: SocketAddr, options: &Options) -> Result<Option<usiz
 
 /// Takes the port, and returns its address with an opener for each worker.
 pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(SocketAddr, Vec<Opener>)> {
-    let options = resolve_for_workers(options)?;
+    let mut options = resolve_for_workers(options)?;
+    // A further socket would change which worker of a group gets each flow.
+    options.peer_socket &= listen.cpus.len() == 1;
     if listen.steer == Steer::Cpu {
         let mut cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
         cpus.sort_unstable();

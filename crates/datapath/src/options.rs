@@ -97,6 +97,8 @@ pub struct Options {
     pub gro: bool,
     /// Lets a UDP server skip the kernel's shared IP ID counter.
     pub ip_id_shortcut: bool,
+    /// Lets a sole UDP worker connect a second socket to a peer that sends alone. That worker must spin.
+    pub peer_socket: bool,
     /// Whether to ask the kernel for each message's receive stamp.
     pub timestamps: bool,
     /// Whether to learn each request's TOS, which its reply then keeps.
@@ -123,6 +125,7 @@ impl Default for Options {
             gso: true,
             gro: true,
             ip_id_shortcut: true,
+            peer_socket: false,
             timestamps: false,
             tos: false,
             xdp_mode: XdpMode::Auto,

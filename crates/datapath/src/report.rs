@@ -57,6 +57,8 @@ pub struct Report {
     pub gso: bool,
     pub gro: bool,
     pub ip_id_shortcut: bool,
+    /// Whether a peer got a connected socket of its own.
+    pub peer_socket: bool,
     /// Whether packets came from a device queue that can be busy-polled.
     pub can_busy_poll: bool,
     /// The CPU on which the kernel last handled a packet for the first flow.

@@ -156,6 +156,16 @@ pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Soc
     Ok((address, sockets))
 }
 
+/// Binds a second socket to the port of `listener`, which allows that only for the moment.
+pub fn bind_beside(listener: &Socket, address: SocketAddr, options: &Options) -> Option<Socket> {
+    let socket = open(address, options).ok()?;
+    let share = |allowed| listener.set_reuse_port(allowed).and(socket.set_reuse_port(allowed));
+    let bound = share(true).and_then(|()| socket.bind(&address.into()));
+    // The same calls have just worked, and a socket that is bound must not be dropped with requests in it.
+    let _ = share(false);
+    bound.ok().map(|()| socket)
+}
+
 /// Opens one flow's socket and connects it to the target.
 pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Socket> {
     let target = flows.target;

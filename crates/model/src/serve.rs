@@ -35,6 +35,8 @@ pub struct Setup {
     pub steer: Steer,
     pub work_ns: u64,
     pub ip_id_shortcut: bool,
+    /// Whether a peer got a connected socket of its own.
+    pub peer_socket: bool,
     pub max_reply_bytes: Option<usize>,
     #[serde(flatten)]
     pub datapath: DatapathSetup,

@@ -1,6 +1,7 @@
 //! Compares shortwire with its peers in interleaved rounds, and prints the tables of docs/performance.md.
 //!
-//! Arguments: `--rounds N`, and words that a section's title must contain.
+//! Arguments: `--rounds N`, `--only TEXT` to keep the references and the contestants with TEXT in their name, and
+//! words that a section's title must contain.
 
 mod contestant;
 mod sections;
@@ -72,13 +73,14 @@ fn print(section: &Section, figures: &[Vec<Option<f64>>]) {
 }
 
 fn main() {
-    let (mut rounds, mut filters) = (DEFAULT_ROUNDS, Vec::new());
+    let (mut rounds, mut filters, mut only) = (DEFAULT_ROUNDS, Vec::new(), String::new());
     let mut args = std::env::args().skip(1);
     while let Some(arg) = args.next() {
         match arg.as_str() {
             "--rounds" => {
                 rounds = args.next().and_then(|text| text.parse().ok()).expect("--rounds takes a number")
             }
+            "--only" => only = args.next().expect("--only takes a part of a name"),
             "--bench" => {}
             _ => filters.push(arg.to_lowercase()),
         }
@@ -87,7 +89,8 @@ fn main() {
     sections.retain(|section| filters.iter().all(|word| section.title.to_lowercase().contains(word)));
     assert!(!sections.is_empty(), "no section's title contains {filters:?}");
     println!("Linux {}, {rounds} rounds.", shortwire_sys::kernel_release());
-    for section in &sections {
+    for section in &mut sections {
+        section.contestants.retain(|contestant| contestant.is_reference || contestant.name.contains(&only));
         print(section, &play(section, rounds));
     }
 }

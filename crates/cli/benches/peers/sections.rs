@@ -31,7 +31,12 @@ fn round_trip(title: &'static str, transport: &str, netperf_test: &str, others: 
 }
 
 fn udp_round_trip() -> Section {
-    let mut others = Vec::from(
+    let mut others = vec![Contestant::shortwire(
+        "spinning, `--peer-socket off`",
+        "ping --spin",
+        "--spin --peer-socket off",
+    )];
+    others.extend(
         ["io-uring", "af-packet", "af-xdp"]
             .map(|io| ours(&format!("`{io}`, spinning"), "ping", &format!("--spin --io {io}"))),
     );

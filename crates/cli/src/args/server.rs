@@ -56,6 +56,9 @@ pub struct ServerArgs {
     /// Skip the kernel's shared IP ID counter by sending with don't-fragment: auto, on or off
     #[arg(long, value_name = "STATE", default_value_t, help_heading = "Optimisations")]
     ip_id_shortcut: Switch,
+    /// With --spin and one worker, connect a socket to a client that sends alone: auto, on or off
+    #[arg(long, value_name = "STATE", default_value_t, help_heading = "Optimisations")]
+    peer_socket: Switch,
 }
 
 impl ServerArgs {
@@ -89,6 +92,7 @@ impl ServerArgs {
             work: self.work,
             max_reply: self.max_reply,
             ip_id_shortcut: self.ip_id_shortcut,
+            peer_socket: self.peer_socket,
             stall_timeout: self.stall_timeout,
         };
         config.check().map(|()| config)

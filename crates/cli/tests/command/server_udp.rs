@@ -242,3 +242,50 @@ fn busy_polling_says_when_it_had_nothing_to_poll() {
         assert_mentions(&notes.to_string(), &["--busy-poll had no effect"]);
     }
 }
+
+#[test]
+fn a_lone_peer_gets_a_connected_socket_and_others_are_still_served() {
+    let (Some(bed), Some([client_cpu, server_cpu])) = (Bed::new(), two_cpus()) else { return };
+    bed.server.must("ip address add 198.18.1.3/24 dev eth0");
+    let targets =
+        [("198.18.1.3", "198.18.1.3"), ("::", "198.18.1.3"), ("0.0.0.0", "198.18.1.3"), ("::", SERVER_IPV6)];
+    for (listen, target) in targets {
+        let server = Server::start_in(&bed.server, &format!("--listen {listen} --spin --cpus {server_cpu}"));
+        let client = |command: &str| {
+            run_in(&bed.client, &format!("{command} {target} --count 5000 --warmup 0 --cpus {client_cpu}"))
+        };
+        for port in [5001, 5002] {
+            assert_all_answered(&client(&format!("ping --source-port {port}")), 5000);
+            assert_mentions(&bed.server.must("ss -Hun state established"), &[&format!(":{port}")]);
+        }
+        // One of these flows has the connected socket, and the others have the listener.
+        assert_all_answered(&client("load --source-port 5000-5003"), 5000);
+        let rival = bed.server.run("socat -u UDP6-RECV:4321,so-reuseport,ipv6only=0 -");
+        assert_mentions(&rival.stderr, &["Address already in use"]);
+        let served = server.stop();
+        assert_eq!((number(&served["replies"]), &served["setup"]["peer_socket"]), (15_000, &json!(true)));
+    }
+    let server = Server::start_in(&bed.server, &format!("--spin --cpus {server_cpu} --peer-socket off"));
+    run_in(&bed.client, &format!("ping {SERVER_IP} --count 5000 --cpus {client_cpu}"));
+    assert_eq!(server.stop()["setup"]["peer_socket"], json!(false));
+}
+
+#[test]
+fn a_burst_across_the_move_to_the_peer_socket_keeps_its_order() {
+    for lone_requests in 254..262_u32 {
+        let server = Server::start("--spin --protocol echo");
+        let (socket, mut reply) = (udp_to(server.address), [0; 4]);
+        let mut exchange = |numbers: std::ops::Range<u32>| {
+            numbers.clone().for_each(|number| _ = socket.send(&number.to_be_bytes()).unwrap());
+            for number in numbers {
+                socket.recv(&mut reply).unwrap();
+                assert_eq!(u32::from_be_bytes(reply), number);
+            }
+        };
+        for number in 0..lone_requests {
+            sleep(Duration::from_micros(50));
+            exchange(number..number + 1);
+        }
+        exchange(1000..1100);
+    }
+}

@@ -3,6 +3,7 @@
 
 mod client;
 mod errors;
+mod peer_socket;
 mod server;
 mod transmit;
 mod uring;

@@ -9,6 +9,7 @@ use shortwire_sys::message::{Ancillary, Incoming, Receiver};
 use shortwire_sys::{sockopt, stop::Stop};
 use socket2::Socket;
 
+use super::peer_socket::{PeerSocket, Source, Streak};
 use super::transmit::{Destination, Transmitter};
 use super::{DropCounter, errors};
 use crate::outbox::Outbox;
@@ -36,27 +37,41 @@ pub struct UdpServer {
     solo: Solo,
     batched: bool,
     last_try_was_empty: bool,
+    /// Whether the batch is one request that the listener was waiting for.
+    is_lone_request: bool,
     last_count: usize,
     /// GRO makes each receive dearer and helps only under load, so it starts with the first backlog.
     gro_is_deferred: bool,
     sampler: DropSampler,
     /// `None` where another worker counts the drops of a socket that we share.
     drops: Option<DropCounter>,
+    peer_drops: DropCounter,
+    streak: Streak,
+    /// Set while a peer socket may be opened.
+    peer_options: Option<Options>,
 }
 
 /// What sending needs, apart from the received batch that stays borrowed meanwhile.
 struct Sending {
     socket: Socket,
+    peer_socket: Option<PeerSocket>,
+    /// Replies leave by the socket that their requests came to.
+    source: Source,
     outbox: Outbox<Destination>,
     transmitter: Transmitter,
     report: Report,
+}
+
+#[inline]
+fn choose<'a>(listener: &'a Socket, peer: &'a Option<PeerSocket>, source: Source) -> &'a Socket {
+    peer.as_ref().filter(|_| source == Source::Peer).map_or(listener, |peer| &peer.socket)
 }
 
 impl Sending {
     #[inline]
     fn flush(&mut self) {
         self.transmitter.send(
-            self.socket.as_fd(),
+            choose(&self.socket, &self.peer_socket, self.source).as_fd(),
             &self.outbox,
             self.outbox.entries(),
             &mut self.report,
@@ -129,15 +144,26 @@ impl UdpServer {
         let transmitter = Transmitter::new(batch, shortcut);
         Ok(Self {
             receiver: Receiver::new(batch, true, with_ancillary),
-            sending: Sending { socket, outbox: Outbox::new(batch, MAX_DATAGRAM), transmitter, report },
+            sending: Sending {
+                socket,
+                peer_socket: None,
+                source: Source::Listener,
+                outbox: Outbox::new(batch, MAX_DATAGRAM),
+                transmitter,
+                report,
+            },
             address: canonical(address),
             solo: Solo::new(stop),
             batched: batch > 1,
             last_try_was_empty: false,
+            is_lone_request: false,
             sampler: DropSampler::default(),
             gro_is_deferred,
             last_count: 0,
             drops: (sharing != Sharing::Other).then(DropCounter::default),
+            peer_drops: DropCounter::default(),
+            streak: Streak::default(),
+            peer_options: options.peer_socket.then(|| options.clone()),
         })
     }
 
@@ -145,27 +171,57 @@ impl UdpServer {
         if let Some(drops) = &mut self.drops {
             drops.sample(&self.sending.socket, &mut self.sending.report);
         }
+        if let Some(peer) = &self.sending.peer_socket {
+            self.peer_drops.sample(&peer.socket, &mut self.sending.report);
+        }
+    }
+
+    /// Connects the peer socket to `to`. If the kernel refuses, the listener goes on serving that peer.
+    #[cold]
+    fn favour(&mut self, to: Destination) {
+        let Sending { socket, peer_socket, report, .. } = &mut self.sending;
+        let (Some(peer), Ok(mut local)) = (to.peer, sockets::local_address(socket)) else { return };
+        if let Some(ip) = to.source {
+            local.set_ip(ip);
+        }
+        if let Some(options) = self.peer_options.take() {
+            *peer_socket = PeerSocket::open(socket, local, &options);
+        }
+        if let Some(connected) = peer_socket.as_mut().filter(|connected| connected.local == local) {
+            report.peer_socket |= connected.connect(peer);
+        }
     }
 }
 
 impl Datapath for UdpServer {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
-        let Sending { socket, report, .. } = &mut self.sending;
+        let Sending { socket, peer_socket, source, report, .. } = &mut self.sending;
         if self.gro_is_deferred && self.last_count >= BACKLOG {
             self.gro_is_deferred = false;
             self.receiver.add_ancillary();
             report.gro = sockopt::UDP_GRO.set(socket.as_fd(), 1).is_ok();
         }
-        let Some(read) = self.solo.next(socket.as_fd(), wait).doing("wait for requests")? else {
-            return Ok(false);
+        let read = match peer_socket {
+            Some(peer) => {
+                let is_likely;
+                (*source, is_likely) = peer.next();
+                Some(if is_likely { Read::Try } else { Read::Guess })
+            }
+            None => self.solo.next(socket.as_fd(), wait).doing("wait for requests")?,
         };
+        let Some(read) = read else { return Ok(false) };
+        let socket = choose(socket, peer_socket, *source);
         // A spinning worker that just found nothing will find one datagram at most. Asking for one spares the
         // second, fruitless look that recvmmsg takes before it returns.
         let many = self.batched && !self.last_try_was_empty;
         let count =
             super::receive(&mut self.receiver, socket, read, many, report).doing("receive requests")?;
-        self.last_try_was_empty = count == 0 && read == Read::Try;
+        if let Some(peer) = peer_socket {
+            peer.note(*source, count > 0);
+        }
+        self.is_lone_request = count == 1 && self.last_try_was_empty && *source == Source::Listener;
+        self.last_try_was_empty = count == 0 && wait == Wait::No;
         self.last_count = count;
         if count > 0 {
             self.solo.note_traffic();
@@ -178,13 +234,21 @@ impl Datapath for UdpServer {
 
     #[inline]
     fn flush(&mut self) {
+        let sender =
+            self.sending.outbox.entries().first().filter(|_| self.is_lone_request).map(|reply| reply.to);
         self.sending.flush();
+        if let Some(to) = self.streak.extend(sender) {
+            self.favour(to);
+        }
     }
 
     fn report(&mut self) -> Report {
         self.sample_drops();
-        let Sending { socket, report, .. } = &mut self.sending;
+        let Sending { socket, peer_socket, report, .. } = &mut self.sending;
         errors::drain_queue(socket.as_fd(), &mut report.icmp);
+        if let Some(peer) = peer_socket {
+            errors::drain_queue(peer.socket.as_fd(), &mut report.icmp);
+        }
         sockets::describe(socket, report);
         report.clone()
     }
@@ -193,8 +257,14 @@ impl Datapath for UdpServer {
 impl Responder for UdpServer {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
+        let connected = self.sending.peer_socket.as_ref().filter(|_| self.sending.source == Source::Peer);
+        let (address, connected_to) =
+            connected.map_or((self.address, None), |socket| (canonical(socket.local), Some(socket.peer)));
         for incoming in self.receiver.messages() {
-            let (about, to) = addresses(&incoming, self.address);
+            let (about, mut to) = addresses(&incoming, address);
+            if to.peer == connected_to {
+                to.peer = None;
+            }
             super::for_each_datagram(&incoming, |payload| {
                 if self.sending.outbox.is_full() {
                     self.sending.flush();

@@ -24,6 +24,7 @@ pub struct Config {
     pub work: Duration,
     pub max_reply: Option<usize>,
     pub ip_id_shortcut: Switch,
+    pub peer_socket: Switch,
     pub stall_timeout: Option<Duration>,
 }
 
@@ -70,8 +71,15 @@ impl Config {
         // In a batch, each reply would wait for the work on all the others.
         let batch = if self.work.is_zero() { Options::default().batch } else { 1 };
         let options = self.common.options(framing, batch)?;
+        let is_on_sockets = matches!(self.common.io, Io::Auto | Io::Socket | Io::Mmsg);
+        let peer_socket = self.peer_socket != Switch::Off && self.common.spin && is_on_sockets && !is_tcp;
+        common::refuse(&[(
+            self.peer_socket == Switch::On && !peer_socket,
+            "--peer-socket needs UDP, --spin, and --io socket or mmsg.",
+        )])?;
         Ok(Options {
             ip_id_shortcut: self.ip_id_shortcut != Switch::Off,
+            peer_socket,
             stall_timeout: self.stall_timeout.unwrap_or(options.stall_timeout),
             ..options
         })
