@@ -28,6 +28,9 @@ fn run(command: Command) -> Result<Status> {
         Command::Serve(args) => commands::serve::run(&args),
         Command::Ping(args) => commands::measure::run(&args.client, args.config()?),
         Command::Load(args) => commands::measure::run(&args.client, args.config()?),
+        Command::Explain(args) => commands::explain::run(&args),
+        Command::Profile(args) => commands::profile::run(&args),
+        Command::Budget(args) => commands::budget::run(&args),
         Command::Demo(args) => commands::demo::run(&args),
         Command::Agent => {
             let served = shortwire_experiment::agent::run(std::io::stdin().lock(), std::io::stdout().lock());

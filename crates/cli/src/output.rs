@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use shortwire_measure::{Context, Error, Result};
 use shortwire_model::Document;
@@ -38,11 +38,35 @@ pub fn unless_pipe_closed(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
-enum Saved {
+/// Refuses two outputs to one place, and an output over an input. `files` are the flags besides `args`.
+pub fn check_paths(args: &OutputArgs, files: &[(&str, &Option<PathBuf>)]) -> Result<()> {
+    let json = args.json.then(|| PathBuf::from("-"));
+    let out = args.out.clone().filter(|path| !(args.json && is_stdout(path)));
+    let named = [&[("--json", &json), ("--out", &out)], files].concat();
+    let identity = |path: &Path| path.canonicalize().or_else(|_| path::absolute(path)).unwrap_or_default();
+    let used: Vec<_> = named
+        .iter()
+        .filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
+        .filter(|(_, path)| *path != Path::new("/dev/null"))
+        .collect();
+    for (index, (flag, path)) in used.iter().enumerate() {
+        if let Some((earlier, _)) = used[..index].iter().find(|(_, other)| identity(other) == identity(path))
+        {
+            let place = if is_stdout(path) { "stdout".into() } else { format!("{path:?}") };
+            return Err(Error::invalid(format!(
+                "{earlier} and {flag} both use {place}. Give each a file of its own."
+            )));
+        }
+    }
+    Ok(())
+}
+
+enum Destination {
     /// Written beside its place and then renamed, so that an earlier result is never half replaced.
     Replaced(PathBuf),
     /// A pipe or a device.
     InPlace(File),
+    Stdout,
 }
 
 fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
@@ -54,8 +78,11 @@ fn draft_beside(path: &Path) -> io::Result<NamedTempFile> {
     draft.map_err(|error| error.kind().into())
 }
 
-impl Saved {
+impl Destination {
     fn prepare(path: &Path) -> io::Result<Self> {
+        if is_stdout(path) {
+            return Ok(Self::Stdout);
+        }
         if path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return Err(io::ErrorKind::IsADirectory.into());
         }
@@ -68,6 +95,9 @@ impl Saved {
 
     fn write(self, bytes: &[u8]) -> io::Result<()> {
         match self {
+            Self::Stdout => {
+                unless_pipe_closed(io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()))
+            }
             Self::InPlace(mut file) => file.write_all(bytes),
             Self::Replaced(path) => {
                 let mut draft = draft_beside(&path)?;
@@ -79,10 +109,23 @@ impl Saved {
     }
 }
 
+/// A file that is written whole at the end, and known to be writable from the start.
+pub struct Saved(PathBuf, Destination);
+
+impl Saved {
+    pub fn prepare(path: &Path) -> Result<Self> {
+        Ok(Self(path.to_owned(), Destination::prepare(path).map_err(|cause| unwritable(path, &cause))?))
+    }
+
+    pub fn write(self, bytes: &[u8]) -> Result<()> {
+        self.1.write(bytes).doing(format_args!("write {:?}", self.0))
+    }
+}
+
 pub struct Output {
     json: bool,
     quiet: bool,
-    saved: Option<(PathBuf, Saved)>,
+    saved: Option<Saved>,
     /// Set when a stream has stdout, so that the summary goes to stderr.
     pub stdout_is_taken: bool,
 }
@@ -90,11 +133,14 @@ pub struct Output {
 impl Output {
     pub fn prepare(args: &OutputArgs) -> Result<Self> {
         let file = args.out.as_deref().filter(|path| !is_stdout(path));
-        let prepare = |path: &Path| {
-            Ok((path.to_owned(), Saved::prepare(path).map_err(|cause| unwritable(path, &cause))?))
-        };
+
         let json = args.json || args.out.as_deref().is_some_and(is_stdout);
-        Ok(Self { json, quiet: args.quiet, saved: file.map(prepare).transpose()?, stdout_is_taken: false })
+        Ok(Self {
+            json,
+            quiet: args.quiet,
+            saved: file.map(Saved::prepare).transpose()?,
+            stdout_is_taken: false,
+        })
     }
 
     pub fn progress(&self, line: &str) {
@@ -112,9 +158,7 @@ impl Output {
         if !self.json {
             self.progress("");
         }
-        let saved = self.saved.map_or(Ok(()), |(path, saved)| {
-            saved.write(json.as_bytes()).doing(format_args!("write {path:?}"))
-        });
+        let saved = self.saved.map_or(Ok(()), |saved| saved.write(json.as_bytes()));
         let printed = match self.stdout_is_taken {
             true => io::stderr().write_all(shown.as_bytes()),
             false => io::stdout().write_all(shown.as_bytes()).and_then(|()| io::stdout().flush()),

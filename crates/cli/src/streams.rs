@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::{self, Path, PathBuf};
+use std::path::PathBuf;
 
 use shortwire_measure::client::Samples;
-use shortwire_measure::{Context, Error, Result, interval_log};
+use shortwire_measure::{Context, Result, interval_log};
 use shortwire_model::Document;
 use shortwire_model::run::{Interval, Run};
 use shortwire_report::csv::Table;
@@ -33,36 +33,6 @@ struct Stream {
 }
 
 pub struct Streams(Vec<Stream>);
-
-/// Refuses two outputs to one place, and an output over the query file.
-pub fn check_paths(args: &ClientArgs) -> Result<()> {
-    let json = args.output.json.then(|| PathBuf::from("-"));
-    let out = args.output.out.clone().filter(|path| !(args.output.json && is_stdout(path)));
-    let named = [
-        ("--queries", &args.queries),
-        ("--json", &json),
-        ("--out", &out),
-        ("--csv", &args.csv),
-        ("--jsonl", &args.jsonl),
-        ("--hdr-log", &args.hdr_log),
-    ];
-    let identity = |path: &Path| path.canonicalize().or_else(|_| path::absolute(path)).unwrap_or_default();
-    let used: Vec<_> = named
-        .iter()
-        .filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
-        .filter(|(_, path)| *path != Path::new("/dev/null"))
-        .collect();
-    for (index, (flag, path)) in used.iter().enumerate() {
-        if let Some((earlier, _)) = used[..index].iter().find(|(_, other)| identity(other) == identity(path))
-        {
-            let place = if is_stdout(path) { "stdout".into() } else { format!("{path:?}") };
-            return Err(Error::invalid(format!(
-                "{earlier} and {flag} both use {place}. Give each a file of its own."
-            )));
-        }
-    }
-    Ok(())
-}
 
 impl Streams {
     pub fn open(args: &ClientArgs) -> Result<Self> {

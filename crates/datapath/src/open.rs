@@ -9,7 +9,7 @@ use crate::bypass::{self, FrameClient, FrameServer, PacketWire, XdpWire};
 use crate::seam::{Datapath, Message, Requester, Responder, Room, Wait};
 use crate::stream::{StreamClient, StreamServer};
 use crate::udp::{Listener, Sharing, UdpClient, UdpServer, Uring};
-use crate::{Context, Error, Flows, Io, Listen, MAX_BATCH, Options, Report, Result, Steer, sockets};
+use crate::{Context, Error, Flows, Io, Listen, MAX_BATCH, Options, Report, Result, Stamps, Steer, sockets};
 
 /// Finishes opening a worker's datapath. Call it on that worker's thread, so that the buffers are local to it.
 pub type Opener = Box<dyn FnOnce() -> Result<AnyResponder> + Send>;
@@ -211,6 +211,18 @@ impl Requester for AnyRequester {
     #[inline]
     fn take_closed(&mut self) -> Option<usize> {
         each_requester!(self, datapath => datapath.take_closed())
+    }
+
+    fn source_port(&self) -> Option<u16> {
+        each_requester!(self, datapath => datapath.source_port())
+    }
+
+    fn set_stamping(&mut self, on: bool) -> Result<()> {
+        each_requester!(self, datapath => datapath.set_stamping(on))
+    }
+
+    fn take_stamps(&mut self) -> Stamps {
+        each_requester!(self, datapath => datapath.take_stamps())
     }
 
     fn saw_icmp(&self) -> bool {

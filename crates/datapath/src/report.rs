@@ -50,6 +50,8 @@ pub struct Report {
     pub send_retries: u64,
     /// ICMP errors that came back.
     pub icmp: Reasons,
+    /// Those of the current request, while a client asks for them.
+    pub stamps: crate::Stamps,
     /// TCP connections that were opened, and those that ended, by cause.
     pub connections: u64,
     pub closed: Reasons,

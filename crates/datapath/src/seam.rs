@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::{Report, Result};
+use crate::{Error, Report, Result, Stamps};
 
 /// How long [`Datapath::receive`] may sleep. It may return sooner, and does so when the worker is told to stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +90,21 @@ pub trait Requester: Datapath {
     /// A flow whose connection has ended, so that no more replies can come on it. Each is given once.
     fn take_closed(&mut self) -> Option<usize> {
         None
+    }
+
+    /// The first flow's source port, on kernel sockets.
+    fn source_port(&self) -> Option<u16> {
+        None
+    }
+
+    /// Turns the stamping of the first flow on or off.
+    fn set_stamping(&mut self, _on: bool) -> Result<()> {
+        Err(Error::failed("only --io socket and mmsg can ask the kernel for timestamps."))
+    }
+
+    /// The stamps since the last call. With one request in flight, they are those of its round trip.
+    fn take_stamps(&mut self) -> Stamps {
+        Stamps::default()
     }
 
     /// Whether an ICMP error has come back.

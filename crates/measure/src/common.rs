@@ -198,15 +198,15 @@ pub(crate) fn breakdown(reasons: &Reasons) -> Breakdown {
     reasons.iter().map(|(reason, count)| (reason.to_owned(), count)).collect()
 }
 
-pub(crate) fn nanos(duration: Duration) -> u64 {
+pub fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-pub(crate) fn timestamp(time: SystemTime) -> String {
+pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
-pub(crate) fn this_host() -> Host {
+pub fn this_host() -> Host {
     Host {
         shortwire: env!("CARGO_PKG_VERSION").into(),
         kernel: shortwire_sys::kernel_release(),

@@ -14,9 +14,10 @@ mod protocol;
 pub mod serve;
 mod tally;
 
-pub use common::{Common, Family, resolve};
+pub use common::{Common, Family, nanos, resolve, this_host, timestamp};
+pub use distribution::Distribution;
 pub use protocol::dns::Queries;
-pub use shortwire_datapath::{Context, Error, ErrorKind, Result};
+pub use shortwire_datapath::{Context, Error, ErrorKind, Result, Stamps};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -2,10 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+pub mod budget;
 pub mod condition;
 pub mod endpoint;
+pub mod explain;
 pub mod latency;
 pub mod names;
+pub mod profile;
 pub mod run;
 pub mod serve;
 pub mod units;
@@ -56,6 +59,9 @@ pub enum Document {
     Interval(Box<run::Interval>),
     Serve(Box<serve::Serve>),
     Demo(Demo),
+    Explain(Box<explain::Explain>),
+    Profile(Box<profile::Profile>),
+    Budget(Box<budget::Budget>),
 }
 
 /// The version of every kind of document. Adding a field doesn't change it.

@@ -56,6 +56,16 @@ named!(
     Switch { #[default] Auto = "auto", On = "on", Off = "off" }
 );
 
+named!(Side { #[default] Client = "client", Server = "server", Network = "network" });
+named!(
+    /// The part of the path that a stage belongs to.
+    Group { #[default] Application = "application", Send = "send", Queue = "queue", Network = "network", Receive = "receive", Wakeup = "wakeup" }
+);
+named!(
+    /// How `explain` saw the stages.
+    Method { #[default] Bpf = "bpf", Timestamps = "timestamps" }
+);
+
 impl Io {
     pub fn uses_xdp(self) -> bool {
         matches!(self, Self::AfXdp | Self::Xdp)

@@ -57,6 +57,18 @@ pub fn parse_rate(text: &str) -> Result<f64, ParseError> {
     }
 }
 
+/// Reads bits per second, such as `10G`, `2.5Gbit/s`, `100 Mbps` or `10GbE`.
+pub fn parse_link_speed(text: &str) -> Result<f64, ParseError> {
+    let text = tidy(text);
+    let number = ["bit/s", "bits/s", "bit", "bps", "b/s", "be", "b", "e"]
+        .iter()
+        .find_map(|unit| text.strip_suffix(unit));
+    match parse_number(number.unwrap_or(&text)) {
+        Ok(speed @ 1e3..=1e15) => Ok(speed),
+        _ => error("write bits per second with k, M or G, such as 100M or 10G"),
+    }
+}
+
 /// Reads a whole number from 1 upwards, such as `256` or `10k`.
 pub fn parse_count(text: &str) -> Result<u64, ParseError> {
     match parse_number(text)? {

@@ -22,6 +22,16 @@ pub fn wall_ns() -> u64 {
     read(ClockId::Realtime)
 }
 
+/// How far [`wall_ns`] is ahead of [`now_ns`].
+pub fn wall_offset_ns() -> u64 {
+    // An interrupt between two readings would spoil it, so the quickest of a few tries is taken.
+    let attempt = |_| {
+        let (before, wall, after) = (now_ns(), wall_ns(), now_ns());
+        (after - before, wall.wrapping_sub(before.midpoint(after)))
+    };
+    (0..3).map(attempt).min().map_or(0, |(_, offset)| offset)
+}
+
 /// User and system time of the calling thread.
 pub fn thread_cpu_ns() -> u64 {
     read(ClockId::ThreadCPUTime)

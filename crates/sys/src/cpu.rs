@@ -52,3 +52,9 @@ pub fn is_usable(cpu: usize) -> bool {
 pub fn current() -> usize {
     rustix::thread::sched_getcpu()
 }
+
+/// The cheapest call into the kernel.
+#[inline]
+pub fn null_call() {
+    std::hint::black_box(rustix::process::getppid());
+}

@@ -2,6 +2,7 @@
 //!
 //! The packet path calls libc and not the kernel directly, so that a preloaded network stack can intercept it.
 
+mod bpf;
 pub mod capability;
 pub mod clock;
 pub mod cpu;
@@ -13,19 +14,29 @@ pub mod message;
 pub mod namespace;
 pub mod netlink;
 pub mod packet;
+pub mod perf;
 pub mod poll;
 pub mod sockopt;
 pub mod stop;
+pub mod trace;
 pub mod vector;
 pub mod xdp;
 pub mod xsk;
 
 use std::io;
+use std::net::IpAddr;
 
 /// Turns libc's "negative means look at errno" into a `Result`.
 #[inline]
 fn check<T: Default + PartialOrd>(returned: T) -> io::Result<T> {
     if returned < T::default() { Err(io::Error::last_os_error()) } else { Ok(returned) }
+}
+
+fn as_v6(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
 }
 
 /// The running kernel's release, as `uname -r` prints it.

@@ -1,11 +1,14 @@
-//! Network, mount and user namespaces. The process must have one thread when it calls any of these.
+//! Network, mount and user namespaces. The process must have one thread when it creates or joins one.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::process::{getegid, geteuid};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::check;
 
@@ -43,4 +46,49 @@ pub fn mount_own_sysfs() -> io::Result<()> {
     // In a user namespace, a new sysfs may be no more writable than the one that is already visible.
     Ok(mount("sysfs", "/sys", "sysfs", flags, None)
         .or_else(|_| mount("sysfs", "/sys", "sysfs", flags | MountFlags::RDONLY, None))?)
+}
+
+/// A network namespace, held open.
+#[derive(Debug)]
+pub struct Network {
+    file: File,
+    pub inode: u32,
+}
+
+impl Network {
+    fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        let file = File::open(path)?;
+        Ok(Self { inode: file.metadata()?.ino() as u32, file })
+    }
+
+    /// That of the calling thread.
+    pub fn own() -> io::Result<Self> {
+        Self::open("/proc/thread-self/ns/net")
+    }
+
+    pub fn of_process(pid: u32) -> io::Result<Self> {
+        Self::open(format!("/proc/{pid}/ns/net"))
+    }
+
+    /// One that `ip netns` lists.
+    pub fn named(name: &str) -> io::Result<Self> {
+        if name.contains('/') || matches!(name, "" | "." | "..") {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Self::open(Path::new("/run/netns").join(name))
+    }
+
+    /// Runs `work` on a new thread in this namespace.
+    pub fn visit<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+        let inside = || {
+            if Self::own()?.inode != self.inode {
+                move_into_link_name_space(self.file.as_fd(), Some(LinkNameSpaceType::Network))?;
+            }
+            Ok(work())
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
 }

@@ -19,6 +19,7 @@ pub const INCOMING_NAPI_ID: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_INC
 pub const RECEIVE_BUFFER_FORCE: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_RCVBUFFORCE);
 pub const SEND_BUFFER_FORCE: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_SNDBUFFORCE);
 pub const TIMESTAMP: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS);
+pub const TIMESTAMPING: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_TIMESTAMPING);
 pub const V4_MTU_DISCOVER: IntOption = IntOption(libc::SOL_IP, libc::IP_MTU_DISCOVER);
 pub const V4_PACKET_INFO: IntOption = IntOption(libc::SOL_IP, libc::IP_PKTINFO);
 pub const V4_RECEIVE_ERRORS: IntOption = IntOption(libc::SOL_IP, libc::IP_RECVERR);

@@ -62,6 +62,10 @@ impl Process {
         self.child.id()
     }
 
+    pub fn is_running(&mut self) -> bool {
+        matches!(self.child.try_wait(), Ok(None))
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
@@ -120,13 +124,13 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        if !matches!(self.child.try_wait(), Ok(None)) {
+        if !self.is_running() {
             return;
         }
         // SIGTERM first, so that a server can take its own children with it.
         self.signal(Signal::TERM);
         for _ in 0..200 {
-            if matches!(self.child.try_wait(), Ok(None)) {
+            if self.is_running() {
                 std::thread::sleep(std::time::Duration::from_millis(10));
             }
         }

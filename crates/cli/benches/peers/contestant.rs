@@ -1,14 +1,12 @@
 //! Running one contestant once, on a fresh bed, and checking its figure against the interface's counters.
 
-use std::any::Any;
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use shortwire_sys::cpu;
 use shortwire_sys::netlink::{Netlink, napi_threads};
-use shortwire_testbed::{Bed, Finished, Nsd, SERVER_IP};
-
-use crate::sections::Section;
+use shortwire_testbed::{Bed, Finished, Nsd, Process, SERVER_IP, Signal};
 
 const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
 const PORT: u16 = 11111;
@@ -99,7 +97,7 @@ impl Contestant {
             threaded_napi: false,
             server: format!("{SHORTWIRE} serve --listen {SERVER_IP}:{PORT} --cpus 1 {server}"),
             client: format!(
-                "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration 1s --warmup 400ms --json --quiet"
+                "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration SECONDSs --warmup 400ms --json --quiet"
             ),
             read: read_shortwire,
         }
@@ -116,7 +114,7 @@ impl Contestant {
             threaded_napi: false,
             server: format!("sockperf sr -i {SERVER_IP} -p {PORT} {flags}"),
             client: format!(
-                "sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t 1 -m {size} {flags} {client}"
+                "sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t SECONDS -m {size} {flags} {client}"
             ),
             read: read_sockperf,
         }
@@ -129,7 +127,7 @@ impl Contestant {
             threaded_napi: false,
             server: format!("netserver -D -f -4 -L {SERVER_IP} -p {PORT}"),
             client: format!(
-                "netperf -H {SERVER_IP} -p {PORT} -l 1 -t {test} -- -r {size},{size} {options} -k TRANSACTION_RATE,P50_LATENCY"
+                "netperf -H {SERVER_IP} -p {PORT} -l SECONDS -t {test} -- -r {size},{size} {options} -k TRANSACTION_RATE,P50_LATENCY"
             ),
             read: read_netperf,
         }
@@ -150,30 +148,31 @@ impl Contestant {
         }
     }
 
-    fn start_server(&self, bed: &Bed, folder: &str) -> Box<dyn Any> {
-        if self.server == NSD {
-            let records: String = (0..DNS_NAMES).map(|name| format!("host{name} A 192.0.2.1\n")).collect();
-            return Box::new(Nsd::start_on(&bed.server, "taskset -c 1", PORT, &records));
-        }
-        let mut server = bed.server.spawn(&format!("taskset -c 1 {}", self.server.replace("FOLDER", folder)));
-        if self.server.starts_with("sockperf") || self.server.starts_with("netserver") {
-            bed.server.wait_for_port(PORT);
-        } else {
-            server.wait_for_output("listening on");
-        }
-        Box::new(server)
+    /// How long its client idles before it sends.
+    pub fn delay(&self) -> Duration {
+        Duration::from_secs(if self.client.starts_with("sockperf") { 2 } else { 0 })
     }
 
-    /// The section's figure, or why this round is void.
-    pub fn measure(&self, section: &Section) -> Result<f64, String> {
-        let bed = Bed::new().expect("the benchmark needs root");
-        let folder = dns_files();
-        let path = folder.path().display().to_string();
+    /// Starts its server on a fresh bed.
+    pub fn prepare(&self) -> Heat<'_> {
+        let (bed, folder) = (Bed::new().expect("the benchmark needs root"), dns_files());
         if self.threaded_napi {
             // GRO gives each end a NAPI instance, as an XDP program does.
             [&bed.client, &bed.server].into_iter().for_each(|host| _ = host.must("ethtool -K eth0 gro on"));
         }
-        let _server = self.start_server(&bed, &path);
+        let (mut nsd, mut server) = (None, None);
+        if self.server == NSD {
+            let records: String = (0..DNS_NAMES).map(|name| format!("host{name} A 192.0.2.1\n")).collect();
+            nsd = Some(Nsd::start_on(&bed.server, "taskset -c 1", PORT, &records));
+        } else {
+            let line = self.server.replace("FOLDER", &folder.path().display().to_string());
+            let server = server.insert(bed.server.spawn(&format!("taskset -c 1 {line}")));
+            if line.starts_with("sockperf") || line.starts_with("netserver") {
+                bed.server.wait_for_port(PORT);
+            } else {
+                server.wait_for_output("listening on");
+            }
+        }
         if self.threaded_napi {
             bed.server.must("sh -c 'echo 1 > /sys/class/net/eth0/threaded'");
             let threads = bed
@@ -182,19 +181,53 @@ impl Contestant {
                 .expect("it needs Linux 6.8");
             threads.into_iter().for_each(|thread| cpu::pin_thread(thread, 1).expect("CPU 1 exists"));
         }
-        let finished = bed
-            .client
-            .spawn(&format!("taskset -c 0 {}", self.client.replace("FOLDER", &path)))
-            .finish_undisturbed();
-        let reading = (self.read)(&finished)
+        Heat { contestant: self, client: None, server, _nsd: nsd, folder, bed }
+    }
+}
+
+/// One contestant in one round.
+pub struct Heat<'a> {
+    pub contestant: &'a Contestant,
+    client: Option<Process>,
+    server: Option<Process>,
+    _nsd: Option<Nsd>,
+    folder: tempfile::TempDir,
+    bed: Bed,
+}
+
+impl Heat<'_> {
+    pub fn start(&mut self, seconds: u32) {
+        let line = self.contestant.client.replace("FOLDER", &self.folder.path().display().to_string());
+        let line = line.replace("SECONDS", &seconds.to_string());
+        self.client = Some(self.bed.client.spawn(&format!("taskset -c 0 {line}")));
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.client.as_mut().is_some_and(Process::is_running)
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        for process in [&mut self.client, &mut self.server].into_iter().flatten() {
+            if process.is_running() {
+                process.signal(signal);
+            }
+        }
+    }
+
+    /// The figure, or why this round is void.
+    pub fn finish(mut self, metric: Metric) -> Result<f64, String> {
+        self.signal(Signal::CONT);
+        let finished = self.client.take().expect("it was started").finish_undisturbed();
+        let reading = (self.contestant.read)(&finished)
             .ok_or_else(|| format!("no result: {}{}", finished.stdout, finished.stderr))?;
-        let packets = bed.client.link_counter("tx_packets").min(bed.client.link_counter("rx_packets"));
+        let [sent, received] = ["tx_packets", "rx_packets"].map(|name| self.bed.client.link_counter(name));
+        let packets = sent.min(received);
         if reading.received < reading.sent * (1.0 - MAX_LOSS) {
             return Err(format!("only {} of {} requests were answered", reading.received, reading.sent));
         }
         if (packets as f64) < reading.received * (1.0 - MAX_LOSS) {
             return Err(format!("{} transactions took only {packets} packets each way", reading.received));
         }
-        Ok(if section.metric == Metric::RoundTrip { reading.p50_ns } else { reading.per_s })
+        Ok(if metric == Metric::RoundTrip { reading.p50_ns } else { reading.per_s })
     }
 }

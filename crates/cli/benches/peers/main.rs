@@ -4,6 +4,7 @@
 //! words that a section's title must contain.
 
 mod contestant;
+mod rounds;
 mod sections;
 
 use shortwire_experiment::statistics::{median, range};
@@ -20,13 +21,9 @@ fn play(section: &Section, rounds: usize) -> Vec<Vec<Option<f64>>> {
     let mut figures = vec![Vec::new(); count];
     for round in 0..rounds {
         eprintln!("{}: round {} of {rounds}", section.title, round + 1);
-        // Forwards, then backwards, so that a drift in the machine's speed favours nobody.
-        for place in 0..count {
-            let index = if round % 2 == 0 { place } else { count - 1 - place };
-            let figure = section.contestants[index].measure(section);
-            figures[index].push(
-                figure.inspect_err(|why| eprintln!("  {}: {why}", section.contestants[index].name)).ok(),
-            );
+        let results = rounds::play(&section.contestants, section.metric);
+        for ((figures, result), contestant) in figures.iter_mut().zip(results).zip(&section.contestants) {
+            figures.push(result.inspect_err(|why| eprintln!("  {}: {why}", contestant.name)).ok());
         }
     }
     figures

@@ -86,7 +86,7 @@ pub struct ClientArgs {
     count: Option<u64>,
     /// Send for this long after the warm-up [default: 10s, or until --count is reached]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
-    duration: Option<Duration>,
+    pub duration: Option<Duration>,
     /// The UDP or TCP payload of a request [default: 32]
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     size: Option<usize>,
@@ -98,7 +98,7 @@ pub struct ClientArgs {
     pub queries: Option<PathBuf>,
     /// A request is lost if its reply takes longer
     #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "1s")]
-    timeout: Duration,
+    pub timeout: Duration,
     /// Send without counting for this long first
     #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "200ms")]
     warmup: Duration,
@@ -106,7 +106,7 @@ pub struct ClientArgs {
     #[arg(long, value_name = "COND")]
     pub fail_if: Vec<Condition>,
     #[command(flatten)]
-    common: CommonArgs,
+    pub common: CommonArgs,
     /// Send from this port, or one flow from each port of a range such as 5000-5255
     #[arg(long, value_name = "PORTS", value_parser = parse_ports, help_heading = "Network and CPU")]
     source_port: Option<RangeInclusive<u16>>,

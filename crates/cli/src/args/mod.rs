@@ -2,18 +2,20 @@
 
 mod client;
 mod server;
+mod trace;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use shortwire_measure::Common;
+use shortwire_measure::{Common, Error};
 use shortwire_model::ParseError;
 use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
 use shortwire_model::units::{Cpus, parse_count, parse_duration};
 
 pub use client::{ClientArgs, LoadArgs, PingArgs};
 pub use server::ServeArgs;
+pub use trace::{BudgetArgs, ExplainArgs, ProfileArgs};
 
 const EXIT_STATUS: &str =
     "Exit status: 0 done, 1 could not do it or got no reply, 2 bad arguments, 3 a --fail-if condition holds.";
@@ -34,6 +36,12 @@ pub enum Command {
     Ping(PingArgs),
     /// Measure transactions per second, and round trips under load
     Load(LoadArgs),
+    /// Show which kernel stage takes the time: of our own round trips, or inside a running server
+    Explain(ExplainArgs),
+    /// Show where the CPU time of the packet path goes
+    Profile(ProfileArgs),
+    /// Work out the packet rate and the time for each packet that a link allows
+    Budget(BudgetArgs),
     /// Show what spinning and tuning are worth on this machine, with no root and no set-up
     Demo(OutputArgs),
     #[command(hide = true)]
@@ -42,6 +50,14 @@ pub enum Command {
 
 fn parse_quantity(text: &str) -> Result<usize, ParseError> {
     parse_count(text).map(|count| count.try_into().unwrap_or(usize::MAX))
+}
+
+pub fn not_zero(duration: Duration, flag: &str) -> Result<Duration, Error> {
+    if duration.is_zero() {
+        Err(Error::invalid(format!("{flag} must be more than 0.")))
+    } else {
+        Ok(duration)
+    }
 }
 
 #[derive(Clone, Debug, Default, Args)]
@@ -113,9 +129,13 @@ pub struct BatchArgs {
 }
 
 impl CommonArgs {
+    pub fn transport(&self) -> Transport {
+        if self.tcp { Transport::Tcp } else { Transport::Udp }
+    }
+
     fn config(&self, workers: Option<usize>, batching: &BatchArgs) -> Common {
         Common {
-            transport: if self.tcp { Transport::Tcp } else { Transport::Udp },
+            transport: self.transport(),
             protocol: self.protocol,
             io: self.io,
             interface: self.interface.clone(),

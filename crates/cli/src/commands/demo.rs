@@ -1,19 +1,17 @@
 //! `shortwire demo`: two contests in the lab, run through the same command lines that it prints.
 
-use clap::Parser;
 use shortwire_experiment::lab::Lab;
 use shortwire_experiment::statistics::{median, range};
-use shortwire_measure::{Error, Result};
-use shortwire_model::condition::{Metric, Reading};
+use shortwire_measure::Result;
+
 use shortwire_model::{Contest, Contestant, DOCUMENT_VERSION, Demo, Document};
 use shortwire_sys::{cpu, stop::Stop};
 
 use crate::Status;
-use crate::args::{Cli, Command, OutputArgs};
+use crate::args::OutputArgs;
 use crate::output::Output;
 
 const ROUNDS: usize = 5;
-const ONE_ROUND: &str = "--duration 300ms --warmup 50ms";
 
 struct Match {
     name: &'static str,
@@ -51,34 +49,12 @@ const MATCHES_ON_ONE_CPU: &[Match] = &[Match {
     sides: [NAIVE, ("tuned", "shortwire load --lab --size 100")],
 }];
 
-fn measure(lab: &mut Lab, command: &str, metric: &Metric, stop: &Stop) -> Result<f64> {
-    let words = shlex::split(&format!("{command} {ONE_ROUND}")).unwrap_or_default();
-    let (config, args) = match Cli::parse_from(words).command {
-        Command::Ping(ping) => (ping.config()?, ping.client),
-        Command::Load(load) => (load.config()?, load.client),
-        _ => unreachable!("the demo runs only ping and load"),
-    };
-    let client = super::measure::prepare(&args, config)?;
-    let target = lab.serve(args.server_config()?, &client, args.lab_napi.unwrap_or_default())?;
-    let mut outcome = client.run(target, stop, |_, _| {})?;
-    lab.finish(&mut outcome.run);
-    match (outcome.reading(metric), outcome.run.error) {
-        _ if stop.is_raised() => Err(Error::failed("the demo was interrupted.")),
-        (Reading::Value(value), None) => Ok(value),
-        (_, error) => Err(Error::failed(format!(
-            "`{command}` gave no result: {}",
-            error.unwrap_or("most requests were lost.".into())
-        ))),
-    }
-}
-
 fn play(lab: &mut Lab, game: &Match, stop: &Stop) -> Result<Contest> {
-    let metric: Metric = game.metric.parse().map_err(|error| Error::failed(format!("{error}")))?;
     let mut values = [Vec::new(), Vec::new()];
     for round in 0..ROUNDS {
         // Each side goes first in turn, so that a drift in the machine's speed favours neither.
         for side in [round % 2, 1 - round % 2] {
-            values[side].push(measure(lab, game.sides[side].1, &metric, stop)?);
+            values[side].push(super::trial::run(lab, game.sides[side].1, game.metric, stop)?);
         }
     }
     let ratios: Vec<f64> =

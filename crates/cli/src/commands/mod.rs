@@ -1,8 +1,12 @@
 //! One module for each command.
 
+pub mod budget;
 pub mod demo;
+pub mod explain;
 pub mod measure;
+pub mod profile;
 pub mod serve;
+mod trial;
 
 use shortwire_measure::{Context, Result};
 use shortwire_sys::stop::Stop;

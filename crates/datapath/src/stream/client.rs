@@ -14,7 +14,7 @@ use super::{MAX_MESSAGE, close_reason};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::waiter::{Picker, Read, Watch};
-use crate::{Context, Error, Flows, Options, Report, Result, sockets};
+use crate::{Context, Error, Flows, Options, Report, Result, Stamps, sockets, stamps, udp};
 
 struct Connection {
     socket: Socket,
@@ -149,6 +149,10 @@ impl Datapath for StreamClient {
                 self.picker.note_arrival();
                 return Ok(true);
             }
+            // Stamps in its error queue keep a socket ready.
+            Ok(Outcome::Nothing) if read == Read::Ready && self.reader.stamped => {
+                udp::drain_queue(connection.socket.as_fd(), &mut self.report);
+            }
             Ok(Outcome::Nothing) => {}
             Ok(Outcome::End) => self.close(flow, "by_peer"),
             Err(error) => self.close(flow, close_reason(&error)),
@@ -183,7 +187,7 @@ impl Datapath for StreamClient {
 impl Requester for StreamClient {
     #[inline]
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
-        let (flow, stamp_ns) = (self.reader.source, self.reader.stamp_ns);
+        let (flow, stamp_ns) = (self.reader.source, self.reader.stamp.software_ns);
         let Connection { inbox, local, .. } = &mut self.connections[flow];
         let about = Message { payload: &[], peer: self.target, local: *local, flow, tos: None, stamp_ns };
         let framed = inbox.deliver(self.reader.bytes(), self.framing, |payload| {
@@ -221,6 +225,20 @@ impl Requester for StreamClient {
         while let Some((token, reason)) = self.failures.pop() {
             failed(token, reason);
         }
+    }
+
+    fn source_port(&self) -> Option<u16> {
+        Some(self.connections[0].local.port())
+    }
+
+    fn set_stamping(&mut self, on: bool) -> Result<()> {
+        self.reader.stamped = true;
+        stamps::switch(self.connections[0].socket.as_fd(), on).doing("ask for timestamps")
+    }
+
+    fn take_stamps(&mut self) -> Stamps {
+        udp::drain_queue(self.connections[0].socket.as_fd(), &mut self.report);
+        Stamps { received: self.reader.stamp, ..std::mem::take(&mut self.report.stamps) }
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use shortwire_sys::message::{Take, discard, receive_into};
+use shortwire_sys::message::{Stamp, Take, discard, receive_into};
 
 use crate::waiter::{Read, is_transient};
 
@@ -24,8 +24,8 @@ pub struct Reader {
     len: usize,
     /// The connection that the buffer was filled from.
     pub source: usize,
-    pub stamp_ns: Option<u64>,
-    stamped: bool,
+    pub stamp: Stamp,
+    pub stamped: bool,
     was_idle: bool,
     only_peeked: bool,
 }
@@ -36,7 +36,7 @@ impl Reader {
             buffer: vec![0; READ_BYTES].into(),
             len: 0,
             source: 0,
-            stamp_ns: None,
+            stamp: Stamp::default(),
             stamped,
             was_idle: false,
             only_peeked: false,
@@ -50,7 +50,7 @@ impl Reader {
 
     /// Acts as a read from `source` that brought nothing new.
     pub fn read_nothing(&mut self, source: usize) {
-        (self.source, self.len, self.stamp_ns) = (source, 0, None);
+        (self.source, self.len, self.stamp) = (source, 0, Stamp::default());
     }
 
     /// Call [`Self::consume`] first.
@@ -66,9 +66,9 @@ impl Reader {
             self.was_idle = result.is_err();
             match result {
                 Ok((0, _)) => return Ok(Outcome::End),
-                Ok((len, stamp_ns)) => {
-                    (self.source, self.len, self.stamp_ns, self.only_peeked) =
-                        (source, len, stamp_ns, take == Take::Peek);
+                Ok((len, stamp)) => {
+                    (self.source, self.len, self.stamp, self.only_peeked) =
+                        (source, len, stamp, take == Take::Peek);
                     return Ok(Outcome::Bytes);
                 }
                 Err(error) if is_transient(&error) => {}

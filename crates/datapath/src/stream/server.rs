@@ -309,7 +309,7 @@ impl Datapath for StreamServer {
 impl Responder for StreamServer {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
-        let (slot, stamp_ns) = (self.reader.source, self.reader.stamp_ns);
+        let (slot, stamp_ns) = (self.reader.source, self.reader.stamp.software_ns);
         let Some(Connection { socket, peer, local, inbox, backlog, .. }) = &mut self.connections[slot] else {
             return;
         };

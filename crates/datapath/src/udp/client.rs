@@ -12,7 +12,7 @@ use super::{DropCounter, errors};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::waiter::{Picker, Rota};
-use crate::{Context, Flows, MAX_DATAGRAM, Options, Report, Result, sockets};
+use crate::{Context, Flows, MAX_DATAGRAM, Options, Report, Result, Stamps, sockets, stamps};
 
 struct Flow {
     socket: Socket,
@@ -101,7 +101,7 @@ impl Datapath for UdpClient {
     fn report(&mut self) -> Report {
         for flow in &mut self.flows {
             flow.drops.sample(&flow.socket, &mut self.report);
-            errors::drain_queue(flow.socket.as_fd(), &mut self.report.icmp);
+            errors::drain_queue(flow.socket.as_fd(), &mut self.report);
         }
         sockets::describe(&self.flows[0].socket, &mut self.report);
         self.report.clone()
@@ -140,6 +140,20 @@ impl Requester for UdpClient {
         while let Some((token, reason)) = self.failures.pop() {
             failed(token, reason);
         }
+    }
+
+    fn source_port(&self) -> Option<u16> {
+        Some(self.flows[0].local.port())
+    }
+
+    fn set_stamping(&mut self, on: bool) -> Result<()> {
+        self.receiver.add_ancillary();
+        stamps::switch(self.flows[0].socket.as_fd(), on).doing("ask for timestamps")
+    }
+
+    fn take_stamps(&mut self) -> Stamps {
+        errors::drain_queue(self.flows[0].socket.as_fd(), &mut self.report);
+        Stamps { received: self.receiver.stamp(), ..std::mem::take(&mut self.report.stamps) }
     }
 
     fn saw_icmp(&self) -> bool {

@@ -3,9 +3,9 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use shortwire_sys::message::take_queued_error;
+use shortwire_sys::message::{Queued, take_queued_error};
 
-use crate::Reasons;
+use crate::Report;
 
 /// Whether an ICMP message can leave this error on a socket, to fail its next and unrelated call.
 /// The lists are `icmp_err_convert` in net/ipv4/icmp.c and `icmpv6_err_convert` in net/ipv6/icmp.c.
@@ -50,13 +50,17 @@ pub fn send_failure(error: &io::Error) -> &'static str {
     }
 }
 
-/// Empties the error queue, counts its ICMP errors, and says whether it had any.
+/// Empties the error queue, keeps its stamps, counts its ICMP errors, and says whether it had any.
 #[cold]
-pub fn drain_queue(fd: BorrowedFd<'_>, icmp: &mut Reasons) -> bool {
-    let before = icmp.total();
+pub fn drain_queue(fd: BorrowedFd<'_>, report: &mut Report) -> bool {
+    let before = report.icmp.total();
     // Bounded, since a flood could refill the queue as fast as we read it.
-    for error in std::iter::from_fn(|| take_queued_error(fd)).take(4096).filter(|error| error.from_icmp) {
-        let kind = match error.errno {
+    for queued in std::iter::from_fn(|| take_queued_error(fd)).take(4096) {
+        let Queued::Icmp(errno) = queued else {
+            report.stamps.note(queued);
+            continue;
+        };
+        let kind = match errno {
             libc::ECONNREFUSED => "port_unreachable",
             libc::EHOSTUNREACH | libc::EHOSTDOWN => "host_unreachable",
             libc::ENETUNREACH => "network_unreachable",
@@ -64,7 +68,7 @@ pub fn drain_queue(fd: BorrowedFd<'_>, icmp: &mut Reasons) -> bool {
             libc::EMSGSIZE => "packet_too_big",
             _ => "other",
         };
-        icmp.add(kind, 1);
+        report.icmp.add(kind, 1);
     }
-    icmp.total() > before
+    report.icmp.total() > before
 }

@@ -16,7 +16,7 @@ use shortwire_sys::sockopt;
 use socket2::Socket;
 
 pub use client::UdpClient;
-pub use errors::send_failure;
+pub use errors::{drain_queue, send_failure};
 pub use server::{Listener, Sharing, UdpServer};
 pub use uring::Uring;
 
@@ -67,7 +67,7 @@ fn receive(
         Err(error) if is_transient(&error) && read != Read::Ready => Ok(0),
         // A socket that was ready without data has entries in its error queue, and stays ready until they are read.
         Err(error) if is_transient(&error) || errors::may_be_icmp(&error) => {
-            errors::drain_queue(fd, &mut report.icmp);
+            errors::drain_queue(fd, report);
             Ok(0)
         }
         Err(error) => Err(error),

@@ -245,9 +245,9 @@ impl Datapath for UdpServer {
     fn report(&mut self) -> Report {
         self.sample_drops();
         let Sending { socket, peer_socket, report, .. } = &mut self.sending;
-        errors::drain_queue(socket.as_fd(), &mut report.icmp);
+        errors::drain_queue(socket.as_fd(), report);
         if let Some(peer) = peer_socket {
-            errors::drain_queue(peer.socket.as_fd(), &mut report.icmp);
+            errors::drain_queue(peer.socket.as_fd(), report);
         }
         sockets::describe(socket, report);
         report.clone()

@@ -179,7 +179,7 @@ impl Transmitter {
         report: &mut Report,
     ) -> io::Result<()> {
         for attempt in 0..MAX_ATTEMPTS {
-            if !errors::may_be_icmp(&error) || (!errors::drain_queue(fd, &mut report.icmp) && attempt > 0) {
+            if !errors::may_be_icmp(&error) || (!errors::drain_queue(fd, report) && attempt > 0) {
                 break;
             }
             let too_large = error.raw_os_error() == Some(libc::EMSGSIZE);

@@ -132,7 +132,7 @@ impl Datapath for Uring {
         broken.take().map_or(Ok(()), Err).doing("send through io_uring")?;
         let on_error = |index: usize, error| match errors::may_be_icmp(&error) {
             true => {
-                errors::drain_queue(sockets[index].as_fd(), &mut report.icmp);
+                errors::drain_queue(sockets[index].as_fd(), report);
                 Ok(())
             }
             false => Err(error),
@@ -152,7 +152,7 @@ impl Datapath for Uring {
     fn report(&mut self) -> Report {
         self.sample_drops();
         let Sending { sockets, report, .. } = &mut self.sending;
-        sockets.iter().for_each(|socket| _ = errors::drain_queue(socket.as_fd(), &mut report.icmp));
+        sockets.iter().for_each(|socket| _ = errors::drain_queue(socket.as_fd(), report));
         sockets::describe(&sockets[0], report);
         report.clone()
     }
@@ -213,6 +213,10 @@ impl Requester for Uring {
         while let Some((token, reason)) = self.sending.failures.as_mut().and_then(Vec::pop) {
             failed(token, reason);
         }
+    }
+
+    fn source_port(&self) -> Option<u16> {
+        crate::sockets::local_address(&self.sending.sockets[0]).ok().map(|address| address.port())
     }
 
     fn saw_icmp(&self) -> bool {

@@ -83,6 +83,11 @@ impl Lab {
         Ok(Self { agent, server_ip: SERVER.ip(ipv6), fallback: None, packets_at_start: None, napi: None })
     }
 
+    /// The process that the server runs in.
+    pub fn server_pid(&self) -> u32 {
+        self.agent.pid()
+    }
+
     pub fn kind(&self) -> LabKind {
         if self.fallback.is_some() { LabKind::Loopback } else { LabKind::Namespaces }
     }

@@ -32,6 +32,7 @@ pub struct Observations {
     /// Whether any reply ever matched a request, also late or in the warm-up.
     pub answered: bool,
     pub last_received_ns: Option<u64>,
+    pub last_server_time_ns: Option<u64>,
     pub invalid: Reasons,
     pub send_errors: Reasons,
     /// The start of the first invalid message.
@@ -107,6 +108,7 @@ impl<P: Protocol> Books<P> {
             tally.response.record(response_ns, answer.refused);
             self.seen.longest_lag_ns = self.seen.longest_lag_ns.max(response_ns - rtt_ns);
         }
+        self.seen.last_server_time_ns = answer.server_time_ns;
         if let Some(ns) = answer.server_time_ns {
             tally.server_time.record(ns, 1);
         }
@@ -128,6 +130,7 @@ impl<P: Protocol> Books<P> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sent {
     pub attempts: u64,
+    pub departed_ns: u64,
     pub obstacle: Option<Obstacle>,
 }
 
@@ -246,7 +249,8 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
             }
         }
         if sent.attempts > 0 {
-            self.books.ledger.depart(clock::now_ns());
+            sent.departed_ns = clock::now_ns();
+            self.books.ledger.depart(sent.departed_ns);
             self.datapath.flush();
         }
         sent

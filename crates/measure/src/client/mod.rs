@@ -4,6 +4,7 @@ mod collector;
 mod config;
 mod diagnosis;
 mod exchange;
+mod observer;
 mod outcome;
 mod plan;
 mod schedule;
@@ -22,12 +23,14 @@ use shortwire_sys::{clock, cpu, limits, stop::Stop};
 
 pub use collector::Samples;
 pub use config::{Config, Mode};
+pub use observer::{Observer, Trip};
 pub use outcome::Outcome;
 pub use plan::DEFAULT_SIZE;
 
 use crate::egress::Egress;
 use crate::tally::Tally;
 use collector::{Collector, Courier};
+use observer::Observed;
 use plan::{AnyProtocol, Plan, with_protocol};
 use worker::{Account, Shared, Worker};
 
@@ -69,9 +72,20 @@ impl Client {
 
     /// Measures `target` until the run ends or `stop` is raised, and shows each interval to `observe`.
     pub fn run(
+        self,
+        target: SocketAddr,
+        stop: &Stop,
+        observe: impl FnMut(&Interval, &Samples<'_>),
+    ) -> Result<Outcome> {
+        self.run_observed(target, stop, None, observe)
+    }
+
+    /// As [`Self::run`]. The observer is for a ping, which has one request in flight.
+    pub fn run_observed(
         mut self,
         target: SocketAddr,
         stop: &Stop,
+        observer: Option<&mut dyn Observer>,
         observe: impl FnMut(&Interval, &Samples<'_>),
     ) -> Result<Outcome> {
         self.plan.check_target(target)?;
@@ -83,7 +97,7 @@ impl Client {
             self.plan.options.gso = !egress.keeps_trains_whole() && !egress.splits_trains_in_qdisc();
         }
         let (plan, started) = (&self.plan, SystemTime::now());
-        match run_workers(plan, target, stop, observe) {
+        match run_workers(plan, target, stop, observer, observe) {
             Ok((accounts, tally)) => {
                 Ok(Outcome::new(plan, target, started, &accounts, tally, egress.as_ref()))
             }
@@ -110,6 +124,7 @@ fn work(
     target: SocketAddr,
     courier: Courier,
     gate: Gate,
+    observer: Option<&mut dyn Observer>,
 ) -> Result<Option<Account>> {
     let plan = shared.plan;
     if let Some(cpu) = plan.cpus[index] {
@@ -117,8 +132,9 @@ fn work(
     }
     clock::sharpen_timers().doing("turn off timer slack")?;
     let datapath = open::connect(&plan.flows_of(index, target), &plan.options, shared.stop)?;
+    let observed = observer.map(|observer| Observed::new(observer, &datapath)).transpose()?;
     with_protocol!(plan.protocol(), protocol => {
-        let worker = Worker::new(shared, index, datapath, protocol, courier);
+        let worker = Worker::new(shared, index, datapath, protocol, courier, observed);
         let Gate { ready, start } = gate;
         let _ = ready.send(());
         drop(ready);
@@ -131,6 +147,7 @@ fn run_workers(
     plan: &Plan,
     target: SocketAddr,
     stop: &Stop,
+    mut observer: Option<&mut dyn Observer>,
     observe: impl FnMut(&Interval, &Samples<'_>),
 ) -> Result<(Vec<Account>, Tally)> {
     let shared = Shared { plan, stop, answered: AtomicBool::new(false) };
@@ -141,10 +158,11 @@ fn run_workers(
         for (index, courier) in couriers.into_iter().enumerate() {
             let (starter, start) = channel();
             let (shared, gate) = (&shared, Gate { ready: ready.clone(), start });
+            let observer = observer.take();
             let thread = thread::Builder::new().name(format!("sw-client-{index}"));
             workers.push(
                 thread
-                    .spawn_scoped(scope, move || work(shared, index, target, courier, gate))
+                    .spawn_scoped(scope, move || work(shared, index, target, courier, gate, observer))
                     .doing("start a worker thread")?,
             );
             starters.push(starter);

@@ -8,7 +8,8 @@ use shortwire_model::run::{Counts, Ending};
 use shortwire_sys::{clock, stop::Stop};
 
 use super::collector::Courier;
-use super::exchange::{Exchange, Observations, Obstacle};
+use super::exchange::{Exchange, Observations, Obstacle, Sent};
+use super::observer::Observed;
 use super::plan::Plan;
 use super::schedule::{Next, Schedule};
 use crate::common::nanos;
@@ -65,6 +66,7 @@ pub struct Worker<'a, D, P> {
     index: usize,
     exchange: Exchange<D, P>,
     courier: Courier,
+    observed: Option<Observed<'a>>,
     /// The clock as it was after the last receive.
     now: u64,
     began: u64,
@@ -77,7 +79,14 @@ pub struct Worker<'a, D, P> {
 }
 
 impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
-    pub fn new(shared: &'a Shared<'a>, index: usize, datapath: D, protocol: P, courier: Courier) -> Self {
+    pub fn new(
+        shared: &'a Shared<'a>,
+        index: usize,
+        datapath: D,
+        protocol: P,
+        courier: Courier,
+        observed: Option<Observed<'a>>,
+    ) -> Self {
         let exchange = Exchange::new(datapath, protocol, shared.plan, index);
         let (handed_over, ended) = (Counts::default(), Ending::Completed);
         Self {
@@ -85,6 +94,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             index,
             exchange,
             courier,
+            observed,
             now: 0,
             began: 0,
             idle_ns: 0,
@@ -147,6 +157,9 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         }
         account.abandoned = self.exchange.books.ledger.counted_in_flight();
         if account.abandoned == 0 {
+            if let Some(observed) = &mut self.observed {
+                observed.settle(&mut self.exchange.datapath, &self.exchange.books.seen);
+            }
             self.listen_for(LINGER_NS.min(plan.timeout_ns), |_| false)?;
             account.lost_by_direction = self.locate_loss()?;
         }
@@ -222,7 +235,10 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             }
             let mut just_sent = false;
             if self.now >= not_before {
-                let sent = self.exchange.send(schedule, self.now, quota - attempts, end);
+                let sent = match self.observed.is_some() && self.exchange.books.counting {
+                    true => self.send_observed(schedule, end)?,
+                    false => self.exchange.send(schedule, self.now, quota - attempts, end),
+                };
                 attempts += sent.attempts;
                 just_sent = sent.attempts > 0;
                 let failed = self.exchange.settle_failures() && !is_open_loop;
@@ -249,6 +265,21 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             self.check();
         }
         Ok(attempts)
+    }
+
+    fn send_observed(&mut self, schedule: &mut Schedule, end: u64) -> Result<Sent> {
+        let Some(observed) = self.observed.as_mut().filter(|_| self.exchange.books.ledger.in_flight() == 0)
+        else {
+            return Ok(Sent::default());
+        };
+        observed.settle(&mut self.exchange.datapath, &self.exchange.books.seen);
+        observed.prepare(&mut self.exchange.datapath)?;
+        self.now = clock::now_ns();
+        let sent = self.exchange.send(schedule, self.now, 1, end);
+        if sent.attempts > 0 {
+            observed.note_departure(sent.departed_ns);
+        }
+        Ok(sent)
     }
 
     #[cold]

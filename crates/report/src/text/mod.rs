@@ -1,6 +1,9 @@
 //! Documents as text for a terminal.
 
+mod budget;
 mod demo;
+mod explain;
+mod profile;
 mod run;
 mod serve;
 
@@ -16,6 +19,9 @@ pub fn document(document: &Document) -> String {
         Document::Interval(interval) => vec![interval_line(interval, false)],
         Document::Serve(serve) => serve::lines(serve),
         Document::Demo(demo) => demo::lines(demo),
+        Document::Explain(explain) => explain::lines(explain),
+        Document::Profile(profile) => profile::lines(profile),
+        Document::Budget(budget) => budget::lines(budget),
     };
     lines.iter().map(|line| printable(line.trim_end()) + "\n").collect()
 }
@@ -75,6 +81,25 @@ fn breakdown(counts: &Breakdown) -> String {
         .map(|(name, count)| format!("{} {}", show_count(**count), name.replace('_', " ")))
         .collect::<Vec<_>>()
         .join(", ")
+}
+
+fn duration(ns: u64) -> String {
+    show_duration(ns as f64)
+}
+
+/// Breaks prose into lines that fit a terminal. All but the first get `indent`.
+fn wrap(text: &str, indent: &str) -> Vec<String> {
+    const WIDTH: usize = 100;
+    let (lead, text) = text.split_at(text.len() - text.trim_start().len());
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        match lines.last_mut() {
+            Some(line) if line.chars().count() + word.chars().count() < WIDTH => *line += &format!(" {word}"),
+            Some(_) => lines.push(format!("{indent}{word}")),
+            None => lines.push(format!("{lead}{word}")),
+        }
+    }
+    lines
 }
 
 /// A line of a two-column summary.

@@ -4,14 +4,10 @@ use shortwire_model::latency::{Bin, Latency};
 use shortwire_model::run::{Interval, LabKind, Run};
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 
-use super::{bar, breakdown, datapath, fact, quantity, table, workers};
+use super::{bar, breakdown, datapath, duration, fact, quantity, table, workers};
 
 const ABSENT: &str = "-";
 const MAX_BARS: usize = 10;
-
-fn duration(ns: u64) -> String {
-    show_duration(ns as f64)
-}
 
 fn interval_columns(time: &str, rate: &str, lost: &str, times: [&str; 6]) -> String {
     format!("{time:>6} {rate:>10} {lost:>6}") + &times.map(|time| format!(" {time:>8}")).concat()
@@ -54,7 +50,7 @@ pub fn interval_line(interval: &Interval, has_response: bool) -> String {
     line
 }
 
-fn setup(run: &Run) -> Vec<String> {
+pub fn setup(run: &Run) -> Vec<String> {
     let setup = &run.setup;
     let size = match (setup.size_bytes, setup.reply_size_bytes) {
         (Some(size), Some(reply)) if size != reply => format!(", {size} bytes out and {reply} back"),
@@ -96,7 +92,7 @@ fn setup(run: &Run) -> Vec<String> {
     lines
 }
 
-fn counts(run: &Run) -> Vec<String> {
+pub fn outcomes(run: &Run) -> Vec<String> {
     let (figures, counts) = (&run.figures, run.figures.counts);
     let loss = figures.loss.map(|loss| format!(" ({})", show_share(loss))).unwrap_or_default();
     let [sent, received, lost] = [counts.sent, counts.received, counts.lost].map(show_count);
@@ -130,6 +126,11 @@ fn counts(run: &Run) -> Vec<String> {
     for (label, counts) in breakdowns {
         lines.extend(counts.filter(|counts| !counts.is_empty()).map(|counts| fact(label, breakdown(counts))));
     }
+    lines
+}
+
+fn rates(run: &Run) -> Vec<String> {
+    let (figures, mut lines) = (&run.figures, Vec::new());
     if let Some((rate, offered)) = figures.transactions_per_s.zip(figures.offered_per_s) {
         let offered = if show_rate(offered) == show_rate(rate) {
             String::new()
@@ -204,7 +205,7 @@ fn histogram(run: &Run) -> Vec<String> {
 }
 
 pub fn lines(run: &Run) -> Vec<String> {
-    let mut lines = [setup(run), counts(run)].concat();
+    let mut lines = [setup(run), outcomes(run), rates(run)].concat();
     if let Some(rtt) = &run.figures.rtt_ns {
         lines.push(String::new());
         lines.extend(times(run, rtt));

@@ -99,14 +99,48 @@ impl Ancillary {
                 (libc::SOL_IP, libc::IP_TOS) => found.tos = data.first().copied(),
                 (libc::SOL_IPV6, libc::IPV6_TCLASS) => found.tos = int().map(|class| class as u8),
                 (libc::SOL_UDP, libc::UDP_GRO) => found.segment = int().map(|size| size as usize),
-                (libc::SOL_SOCKET, libc::SCM_TIMESTAMPNS) => {
-                    let part = |at| field(data, at).map(|bytes| usize::from_ne_bytes(bytes) as u64);
-                    found.stamp_ns =
-                        part(0).zip(part(WORD)).map(|(seconds, nanos)| seconds * 1_000_000_000 + nanos);
-                }
+                (libc::SOL_SOCKET, libc::SCM_TIMESTAMPNS) => found.stamp_ns = nanoseconds(data),
                 _ => {}
             }
         }
         found
+    }
+}
+
+/// What `SO_TIMESTAMPING` says about a packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    /// On `CLOCK_REALTIME`.
+    pub software_ns: Option<u64>,
+    /// On the NIC's own clock.
+    pub hardware_ns: Option<u64>,
+}
+
+impl Stamp {
+    pub(super) fn parse(control: &[u8]) -> Self {
+        let stamps = entries(control)
+            .find(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_TIMESTAMPING));
+        let time = |index: usize| nanoseconds(stamps?.2.get(2 * WORD * index..)?).filter(|&ns| ns != 0);
+        Self { software_ns: time(0).or(Ancillary::parse(control).stamp_ns), hardware_ns: time(2) }
+    }
+}
+
+#[inline]
+fn nanoseconds(timespec: &[u8]) -> Option<u64> {
+    let part = |at| field(timespec, at).map(|bytes| usize::from_ne_bytes(bytes) as u64);
+    Some(part(0)? * 1_000_000_000 + part(WORD)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hardware_stamp_is_the_third_time() {
+        let times: Vec<u8> = [1, 2, 0, 0, 3, 4].into_iter().flat_map(usize::to_ne_bytes).collect();
+        let mut control = Control::BLANK;
+        let len = control.put(0, libc::SOL_SOCKET, libc::SCM_TIMESTAMPING, &times);
+        let stamp = Stamp::parse(control.filled(len));
+        assert_eq!((stamp.software_ns, stamp.hardware_ns), (Some(1_000_000_002), Some(3_000_000_004)));
     }
 }

@@ -6,8 +6,8 @@ mod receive;
 mod send;
 mod uring;
 
-pub use control::Ancillary;
-pub use receive::{Incoming, QueuedError, Receiver, Take, discard, receive_into, take_queued_error};
+pub use control::{Ancillary, Stamp};
+pub use receive::{Incoming, Queued, Receiver, Take, discard, receive_into, take_queued_error};
 pub use send::{Outgoing, Sender, send_bytes};
 pub use uring::{RingReceiver, RingSender};
 

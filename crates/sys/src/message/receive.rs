@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{io, ptr};
 
 use super::address::RawAddress;
-use super::control::{Ancillary, Control, entries, field};
+use super::control::{Ancillary, Control, Stamp, entries, field};
 use super::{BLANK_IOVEC, blank_header};
 use crate::check;
 
@@ -125,6 +125,14 @@ impl Receiver {
         Ok(self.filled)
     }
 
+    /// The stamp of the last message received.
+    pub fn stamp(&self) -> Stamp {
+        let last = self.headers[..self.filled].iter().zip(&self.controls).next_back();
+        last.map_or_else(Stamp::default, |(entry, control)| {
+            Stamp::parse(control.filled(entry.msg_hdr.msg_controllen as _))
+        })
+    }
+
     /// The messages of the last receive.
     #[inline]
     pub fn messages(&self) -> impl Iterator<Item = Incoming<'_>> {
@@ -182,7 +190,7 @@ pub fn receive_into(
     buffer: &mut [u8],
     take: Take,
     stamped: bool,
-) -> io::Result<(usize, Option<u64>)> {
+) -> io::Result<(usize, Stamp)> {
     let flags = match take {
         Take::Now => libc::MSG_DONTWAIT,
         Take::Blocking => 0,
@@ -191,33 +199,48 @@ pub fn receive_into(
     if stamped {
         let mut control = Control::BLANK;
         let (len, control_len) = receive_with_control(fd, buffer, &mut control, flags)?;
-        return Ok((len, Ancillary::parse(control.filled(control_len)).stamp_ns));
+        return Ok((len, Stamp::parse(control.filled(control_len))));
     }
     // SAFETY: the kernel writes at most `buffer.len()` bytes.
     let len = check(unsafe { libc::recv(fd.as_raw_fd(), buffer.as_mut_ptr().cast(), buffer.len(), flags) })?;
-    Ok((len as usize, None))
+    Ok((len as usize, Stamp::default()))
 }
 
 /// An entry of a socket's error queue.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct QueuedError {
-    pub errno: i32,
-    /// Whether an ICMP message brought it, rather than a failure on this host.
-    pub from_icmp: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queued {
+    /// An ICMP message came back, which means this errno.
+    Icmp(i32),
+    /// A packet of ours was about to enter the device's queue.
+    Scheduled(Stamp),
+    /// It reached the driver, or left the NIC.
+    Sent(Stamp),
+    /// A failure on this host, which the send has reported already.
+    Other,
 }
 
-/// Takes the oldest entry of the error queue that `IP_RECVERR` fills, if there is one.
-pub fn take_queued_error(fd: BorrowedFd<'_>) -> Option<QueuedError> {
+/// Takes the oldest entry of the error queue that `IP_RECVERR` and `SO_TIMESTAMPING` fill, if there is one.
+pub fn take_queued_error(fd: BorrowedFd<'_>) -> Option<Queued> {
+    const SCM_TSTAMP_SCHED: u32 = 1;
     let mut control = Control::BLANK;
     let (_, len) =
         receive_with_control(fd, &mut [], &mut control, libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT).ok()?;
-    let error = entries(control.filled(len)).find_map(|(level, kind, data)| match (level, kind) {
-        // struct sock_extended_err starts with the errno and the origin.
-        (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR) => Some(QueuedError {
-            errno: i32::from_ne_bytes(field(data, 0)?),
-            from_icmp: matches!(*data.get(4)?, libc::SO_EE_ORIGIN_ICMP | libc::SO_EE_ORIGIN_ICMP6),
-        }),
+    let control = control.filled(len);
+    let queued = entries(control).find_map(|(level, kind, data)| match (level, kind) {
+        // struct sock_extended_err: the errno, the origin, three more bytes, and the kind of stamp.
+        (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR) => {
+            Some(match (*data.get(4)?, u32::from_ne_bytes(field(data, 8)?)) {
+                (libc::SO_EE_ORIGIN_ICMP | libc::SO_EE_ORIGIN_ICMP6, _) => {
+                    Queued::Icmp(i32::from_ne_bytes(field(data, 0)?))
+                }
+                (libc::SO_EE_ORIGIN_TIMESTAMPING, SCM_TSTAMP_SCHED) => {
+                    Queued::Scheduled(Stamp::parse(control))
+                }
+                (libc::SO_EE_ORIGIN_TIMESTAMPING, _) => Queued::Sent(Stamp::parse(control)),
+                _ => Queued::Other,
+            })
+        }
         _ => None,
     });
-    Some(error.unwrap_or_default())
+    Some(queued.unwrap_or(Queued::Other))
 }

@@ -30,6 +30,7 @@ unsafe fn create<T>(command: bpf_cmd, attributes: &T) -> io::Result<OwnedFd> {
 
 pub struct Map {
     pub fd: OwnedFd,
+    pub max_entries: u32,
     key_size: usize,
     value_size: usize,
     is_per_cpu: bool,
@@ -52,7 +53,7 @@ impl Map {
         let fd =
             unsafe { create(bpf_cmd::BPF_MAP_CREATE, &[kind, key_size, value_size, max_entries, flags]) }?;
         let is_per_cpu = kind == bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY as u32;
-        Ok(Self { fd, key_size: key_size as usize, value_size: value_size as usize, is_per_cpu })
+        Ok(Self { fd, max_entries, key_size: key_size as usize, value_size: value_size as usize, is_per_cpu })
     }
 
     fn element(&self, key: &[u8], value: u64) -> Element {
@@ -64,6 +65,32 @@ impl Map {
         assert!(value.len() == self.value_size && !self.is_per_cpu);
         // SAFETY: the key and the value have the map's sizes.
         unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &self.element(key, value.as_ptr() as u64)) }.map(drop)
+    }
+
+    pub fn get(&self, key: &[u8]) -> io::Result<Vec<u8>> {
+        assert!(!self.is_per_cpu);
+        let mut value = vec![0; self.value_size];
+        // SAFETY: the key and the value have the map's sizes.
+        unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &self.element(key, value.as_mut_ptr() as u64)) }?;
+        Ok(value)
+    }
+
+    /// Every key and value of a hash map from which nothing is deleted.
+    pub fn entries(&self) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        let mut entries: Vec<(Vec<u8>, Vec<u8>)> = Vec::new();
+        loop {
+            let mut key = vec![0; self.key_size];
+            let after = entries.last().map_or(0, |(key, _)| key.as_ptr() as u64);
+            let attributes = [self.fd.as_raw_fd() as u64, after, key.as_mut_ptr() as u64];
+            // SAFETY: these are the map, the last key or null, and room for the next. Both have the map's size.
+            match unsafe { bpf(bpf_cmd::BPF_MAP_GET_NEXT_KEY, &attributes) } {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(entries),
+                result => {
+                    let value = result.and_then(|_| self.get(&key))?;
+                    entries.push((key, value));
+                }
+            }
+        }
     }
 
     /// A per-CPU array's first value, for each CPU number that Linux allows. Absent CPUs read as zero.
@@ -82,8 +109,16 @@ impl Map {
     }
 }
 
-/// Loads an XDP program. If the verifier rejects it, the error holds the end of its log.
-pub fn load_xdp(instructions: &[bpf_insn], license: &CStr) -> io::Result<OwnedFd> {
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Xdp,
+    /// With the tracepoint's id in the kernel's BTF.
+    Tracepoint(u32),
+    Netfilter,
+}
+
+/// Loads a program. If the verifier rejects it, the error holds the end of its log.
+pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result<OwnedFd> {
     #[repr(C)]
     struct Load {
         kind: u32,
@@ -98,10 +133,18 @@ pub fn load_xdp(instructions: &[bpf_insn], license: &CStr) -> io::Result<OwnedFd
         name: [u8; 16],
         link_index: u32,
         attach_type: u32,
+        /// Our program's own type information, of which it has none.
+        debug_info: [u32; 9],
+        attach_id: u32,
     }
+    let (kind, attach_type, attach_id) = match kind {
+        Kind::Xdp => (bpf_prog_type::BPF_PROG_TYPE_XDP, bpf_attach_type::BPF_XDP, 0),
+        Kind::Tracepoint(id) => (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_TRACE_RAW_TP, id),
+        Kind::Netfilter => (bpf_prog_type::BPF_PROG_TYPE_NETFILTER, bpf_attach_type::BPF_NETFILTER, 0),
+    };
     let load = |log: &mut [u8]| {
         let attributes = Load {
-            kind: bpf_prog_type::BPF_PROG_TYPE_XDP as u32,
+            kind: kind as u32,
             count: instructions.len() as u32,
             instructions: instructions.as_ptr() as u64,
             license: license.as_ptr() as u64,
@@ -112,7 +155,9 @@ pub fn load_xdp(instructions: &[bpf_insn], license: &CStr) -> io::Result<OwnedFd
             flags: 0,
             name: *b"shortwire\0\0\0\0\0\0\0",
             link_index: 0,
-            attach_type: bpf_attach_type::BPF_XDP as u32,
+            attach_type: attach_type as u32,
+            debug_info: [0; 9],
+            attach_id,
         };
         // SAFETY: each pointer is valid for the length beside it, and the license ends with a NUL.
         unsafe { create(bpf_cmd::BPF_PROG_LOAD, &attributes) }
@@ -140,4 +185,16 @@ pub fn link_xdp(program: &OwnedFd, link_index: u32, flags: u32) -> io::Result<Ow
             &[program.as_raw_fd() as u32, link_index, bpf_attach_type::BPF_XDP as u32, flags],
         )
     }
+}
+
+pub fn link_tracepoint(program: &OwnedFd) -> io::Result<OwnedFd> {
+    // SAFETY: these are the name, which is null since the program knows its tracepoint, and the program.
+    unsafe { create(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &[0, 0, program.as_raw_fd()]) }
+}
+
+pub fn link_netfilter(program: &OwnedFd, family: i32, hook: i32, priority: i32) -> io::Result<OwnedFd> {
+    let attributes =
+        [program.as_raw_fd(), 0, bpf_attach_type::BPF_NETFILTER as i32, 0, family, hook, priority, 0];
+    // SAFETY: these are the first eight fields for this command, and none is a pointer.
+    unsafe { create(bpf_cmd::BPF_LINK_CREATE, &attributes) }
 }

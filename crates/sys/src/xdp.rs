@@ -1,27 +1,19 @@
 //! Our two XDP programs. Their sources and objects are in `bpf/`.
-//!
-//! aya's object parser does the relocation, but not its loader: that reads the kernel's whole BTF, which would
-//! triple a client's memory, and falls back to an attachment that replaces other programs and outlives a crash.
 
-mod syscall;
-
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-use aya_obj::Object;
-use aya_obj::generated::{BPF_F_RDONLY_PROG, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
+use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE};
 
-use syscall::Map;
+use crate::as_v6;
+use crate::bpf::syscall::{self, Kind, Map};
+use crate::bpf::{Aligned, Object};
 
-/// The ELF parser needs its input aligned.
-#[repr(align(8))]
-struct Aligned<T: ?Sized>(T);
-
-static REDIRECT: &Aligned<[u8]> = &Aligned(*include_bytes!("../../bpf/redirect.o"));
-static REFLECT: &Aligned<[u8]> = &Aligned(*include_bytes!("../../bpf/reflect.o"));
+static REDIRECT: &Aligned<[u8]> = &Aligned(*include_bytes!("../bpf/redirect.o"));
+static REFLECT: &Aligned<[u8]> = &Aligned(*include_bytes!("../bpf/reflect.o"));
 
 /// `enum counter` of bpf/reflect.c. Those after the first three are reasons for drops.
 pub const COUNTERS: [&str; 14] = [
@@ -70,13 +62,6 @@ pub struct Answers {
     pub finishes_checksums: bool,
 }
 
-fn as_v6(ip: IpAddr) -> [u8; 16] {
-    match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-        IpAddr::V6(ip) => ip.octets(),
-    }
-}
-
 /// `struct settings` of bpf/ours.h.
 fn settings(selection: &Selection, answers: Answers) -> Vec<u8> {
     let first = |is_v4: bool| {
@@ -107,50 +92,25 @@ pub struct Attachment(#[expect(dead_code, reason = "it is only held open")] Owne
 impl Program {
     /// Hands our packets to the AF_XDP socket of the queue that they arrive on.
     pub fn redirect(selection: &Selection, max_queues: u32) -> io::Result<Self> {
-        Self::load(&REDIRECT.0, selection, Answers::default(), max_queues)
+        Self::load(REDIRECT, "redirect", selection, Answers::default(), max_queues)
     }
 
     /// Answers our packets where they arrive.
     pub fn reflect(selection: &Selection, answers: Answers) -> io::Result<Self> {
-        Self::load(&REFLECT.0, selection, answers, 0)
+        Self::load(REFLECT, "reflect", selection, answers, 0)
     }
 
-    fn load(elf: &[u8], selection: &Selection, answers: Answers, max_queues: u32) -> io::Result<Self> {
-        let mut object = Object::parse(elf).map_err(io::Error::other)?;
-        let definitions = std::mem::take(&mut object.maps);
-        let mut maps = HashMap::new();
-        for (name, definition) in &definitions {
-            let entries = match name.as_str() {
-                "addresses" => selection.addresses.len().max(1) as u32,
-                "sockets" => max_queues,
-                _ => definition.max_entries(),
-            };
-            // Besides the settings, the compiler may put constants of its own in sections like `.rodata.cst16`.
-            let is_constant = name.starts_with(".rodata");
-            let map = Map::create(definition, entries, if is_constant { BPF_F_RDONLY_PROG } else { 0 })?;
-            if is_constant {
-                map.set(
-                    &[0; 4],
-                    &if name == ".rodata" {
-                        settings(selection, answers)
-                    } else {
-                        definition.data().to_vec()
-                    },
-                )?;
-                map.freeze()?;
-            }
-            maps.insert(name.clone(), map);
-        }
-        selection.addresses.iter().try_for_each(|&ip| maps["addresses"].set(&as_v6(ip), &[0]))?;
-
-        let text_sections: HashSet<usize> = object.functions.keys().map(|(section, _)| *section).collect();
-        let placed = definitions
-            .iter()
-            .map(|(name, definition)| (name.as_str(), maps[name].fd.as_raw_fd(), definition));
-        object.relocate_maps(placed, &text_sections).map_err(io::Error::other)?;
-        let main = object.programs.values().next().ok_or(io::ErrorKind::InvalidData)?;
-        let fd = syscall::load_xdp(&object.functions[&main.function_key()].instructions, &object.license)?;
-        Ok(Self { fd, maps })
+    fn load(
+        elf: &Aligned<[u8]>,
+        name: &str,
+        selection: &Selection,
+        answers: Answers,
+        max_queues: u32,
+    ) -> io::Result<Self> {
+        let sizes = [("addresses", selection.addresses.len().max(1) as u32), ("sockets", max_queues)];
+        let object = Object::open(elf, &settings(selection, answers), &sizes)?;
+        selection.addresses.iter().try_for_each(|&ip| object.maps["addresses"].set(&as_v6(ip), &[0]))?;
+        Ok(Self { fd: object.load(name, Kind::Xdp)?, maps: object.maps })
     }
 
     /// Attaches it in the driver if `native`, and otherwise in the kernel's generic code.

@@ -1,0 +1,45 @@
+//! The kernel's and the NIC's stamps on one request and its reply, from `SO_TIMESTAMPING`.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use shortwire_sys::message::{Queued, Stamp};
+use shortwire_sys::sockopt;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamps {
+    /// When the request first and last came to the device's queue. TCP may send it more than once.
+    pub scheduled_ns: Option<(u64, u64)>,
+    pub sent: Stamp,
+    pub received: Stamp,
+}
+
+impl Stamps {
+    pub(crate) fn note(&mut self, queued: Queued) {
+        match queued {
+            Queued::Scheduled(Stamp { software_ns: Some(ns), .. }) => {
+                self.scheduled_ns = Some((self.scheduled_ns.map_or(ns, |(first, _)| first), ns));
+            }
+            // The driver's stamp and the NIC's come one after the other.
+            Queued::Sent(stamp) => {
+                self.sent.software_ns = stamp.software_ns.or(self.sent.software_ns);
+                self.sent.hardware_ns = stamp.hardware_ns.or(self.sent.hardware_ns);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Hardware stamps come only if someone has turned them on for the NIC: we never do.
+pub(crate) fn switch(fd: BorrowedFd<'_>, on: bool) -> io::Result<()> {
+    let reported = libc::SOF_TIMESTAMPING_TX_SCHED
+        | libc::SOF_TIMESTAMPING_TX_SOFTWARE
+        | libc::SOF_TIMESTAMPING_TX_HARDWARE
+        | libc::SOF_TIMESTAMPING_RX_HARDWARE
+        | libc::SOF_TIMESTAMPING_SOFTWARE
+        | libc::SOF_TIMESTAMPING_RAW_HARDWARE
+        | libc::SOF_TIMESTAMPING_OPT_TSONLY
+        | libc::SOF_TIMESTAMPING_OPT_TX_SWHW;
+    // The kernel takes a while to start stamping arrivals (net_enable_timestamp), so that part stays on.
+    sockopt::TIMESTAMPING.set(fd, (libc::SOF_TIMESTAMPING_RX_SOFTWARE | if on { reported } else { 0 }) as i32)
+}

@@ -1,0 +1,136 @@
+//! The document of `explain`. docs/explain.md defines each field.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Host;
+use crate::latency::{Bin, Latency};
+use crate::names::{Group, Method, Side, Transport};
+use crate::run::{Counts, Run};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Explain {
+    pub version: u32,
+    pub method: Method,
+    pub probes: Vec<String>,
+    pub transport: Transport,
+    pub started_at: String,
+    /// These four are `None` with `--port`.
+    pub counts: Option<Counts>,
+    pub rtt_ns: Option<Latency>,
+    pub unprobed_rtt_ns: Option<Latency>,
+    /// The share that the probes add to the median round trip.
+    pub overhead: Option<f64>,
+    /// The share of the probed messages that were followed through every stage.
+    pub matched: Option<f64>,
+    /// The number of messages that the stages are taken from.
+    pub samples: u64,
+    pub stages: Vec<Stage>,
+    /// The sums of the stages' two columns.
+    pub typical_ns: Option<u64>,
+    pub tail_ns: Option<u64>,
+    /// How often a message moved to another CPU within a host, on average.
+    pub cpu_changes: Option<f64>,
+    pub tail: Option<Tail>,
+    pub drops: Vec<KernelDrop>,
+    pub port: Option<Port>,
+    /// Probed and unprobed round trips together.
+    pub run: Option<Run>,
+    pub host: Host,
+    pub error: Option<String>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    pub name: String,
+    pub side: Side,
+    pub group: Group,
+    /// The finest steps that it is made of.
+    pub covers: Vec<String>,
+    /// Its mean over the messages around the median, and around p99.
+    pub typical_ns: u64,
+    pub tail_ns: u64,
+    /// The CPU that it most often ended on, and the share of messages that had been on another just before.
+    pub cpu: Option<usize>,
+    pub cpu_change: Option<f64>,
+    /// The stage's own distribution.
+    pub time_ns: Option<Latency>,
+    pub histogram: Vec<Bin>,
+}
+
+/// The stage that grows most from the typical message to the p99 one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tail {
+    pub stage: String,
+    pub side: Side,
+    pub excess_ns: u64,
+    /// Who had the CPU, where the stage is a wait for it.
+    pub holder: Option<Process>,
+    pub summary: String,
+    pub fix: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Process {
+    pub name: String,
+    pub pid: u32,
+    pub cgroup: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KernelDrop {
+    /// The kernel's name for it, such as `NO_SOCKET`.
+    pub reason: String,
+    pub meaning: Option<String>,
+    /// The kernel function that dropped it.
+    pub place: Option<String>,
+    /// If not, it was a reply.
+    pub is_request: bool,
+    pub count: u64,
+}
+
+/// A server that was running already.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Port {
+    pub number: u16,
+    pub duration_ns: u64,
+    /// Every packet is in these, sampled or not.
+    pub arrived: u64,
+    pub read: Option<u64>,
+    pub sent: u64,
+    pub unanswered: Option<u64>,
+    /// The share of the time for which messages were followed.
+    pub sampled: f64,
+    pub is_paired: bool,
+    /// From a request's arrival until the driver gets its reply.
+    pub time_ns: Option<Latency>,
+    pub sockets: Vec<Socket>,
+    pub cpus: Vec<Cpu>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Socket {
+    /// `None` for TCP, whose connections count as one.
+    pub inode: Option<u64>,
+    pub readers: Vec<Process>,
+    pub read: Option<u64>,
+    pub sent: u64,
+    pub stages: Vec<StageTime>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cpu {
+    pub id: usize,
+    pub arrived: u64,
+    pub read: Option<u64>,
+    pub sent: u64,
+    /// Of the requests that arrived on it.
+    pub stages: Vec<StageTime>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StageTime {
+    pub name: String,
+    pub typical_ns: u64,
+    pub tail_ns: u64,
+}

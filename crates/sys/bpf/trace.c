@@ -1,0 +1,461 @@
+/* The probes of `explain`. Each reports one point on the path of a watched message, and user space joins them up.
+ * A program's section names its tracepoint. */
+
+#include "trace.h"
+
+/* The kernel keeps its tracing helpers for programs that may be used under the GPL. */
+char licence[] SECTION("license") = "Dual MIT/GPL";
+
+/* A thread that has used a watched socket. */
+struct thread {
+	/* Keeps what one CPU writes out of the cache line that all CPUs read to find the entry. */
+	char apart[72];
+	u64 off_cpu_ns, waking_ns, woken_ns, sending_call_ns;
+};
+
+struct sighting {
+	u64 buffer;
+	u32 device, mark;
+};
+
+struct cpu {
+	struct sighting arrived, queued;
+	u64 switch_ns, transmitting;
+	u32 reader;
+	u16 reader_flags, transmitting_flags;
+};
+
+enum counter { COUNT_ARRIVED, COUNT_TRAINS, COUNT_READ, COUNT_SENT, COUNTERS };
+
+struct key {
+	u64 socket_or_place;
+	u32 cpu_or_reason, is_request;
+};
+
+/* With one ring, moving its lock between two CPUs would cost more than all the rest of a probe. */
+#define EACH_RING(apply) apply(0) apply(1) apply(2) apply(3) apply(4) apply(5) apply(6) apply(7)
+#define DEFINE_RING(number) struct map ring##number SECTION("maps") = { MAP_RINGBUF, 0, 0, 4 << 20, 0 };
+EACH_RING(DEFINE_RING)
+
+struct map threads SECTION("maps") = { MAP_LRU_HASH, 4, sizeof(struct thread), 1 << 14, 0 };
+struct map cpus SECTION("maps") = { MAP_PERCPU_ARRAY, 4, sizeof(struct cpu), 1, 0 };
+struct map counts SECTION("maps") = { MAP_HASH, sizeof(struct key), 8 * COUNTERS, 1 << 16, 0 };
+struct map drops SECTION("maps") = { MAP_HASH, sizeof(struct key), 8 * COUNTERS, 1 << 10, 0 };
+
+enum { MSG_PEEK = 2, MSG_ERRQUEUE = 0x2000 };
+
+INLINE struct cpu *this_cpu(void)
+{
+	u32 zero = 0;
+
+	return map_lookup_elem(&cpus, &zero);
+}
+
+INLINE struct thread *watch_thread(u32 id)
+{
+	struct thread *thread = map_lookup_elem(&threads, &id), blank = {};
+
+	/* Every CPU's idle task has id 0. */
+	if (!thread && id)
+		map_update_elem(&threads, &id, &blank, ONLY_IF_NEW);
+	return thread;
+}
+
+INLINE void emit(enum point point, struct event *event)
+{
+	struct map *ring = 0;
+
+	event->point = point;
+	event->cpu = get_smp_processor_id();
+	if (!event->ns)
+		event->ns = ktime_get_ns();
+#define USE_RING(number) \
+	if (event->cpu % 8 == number) \
+		ring = &ring##number;
+	EACH_RING(USE_RING)
+	if (ring && ringbuf_output(ring, event, sizeof(*event), NO_WAKEUP))
+		control.is_paused = 1;
+}
+
+/* These go on while the events are paused. */
+INLINE void count(struct map *map, struct key key, enum counter counter, u64 amount)
+{
+	u64 *counters = map_lookup_elem(map, &key), blank[COUNTERS] = {};
+
+	if (!counters) {
+		map_update_elem(map, &key, blank, ONLY_IF_NEW);
+		counters = map_lookup_elem(map, &key);
+	}
+	if (counters)
+		__sync_fetch_and_add(&counters[counter], amount);
+}
+
+INLINE void count_here(u64 socket, enum counter counter, u64 amount)
+{
+	count(&counts, (struct key){ socket, get_smp_processor_id(), 0 }, counter, amount);
+}
+
+/* The number that `ss -e` shows. TCP has a socket for each connection, so those are counted as one. */
+INLINE u64 inode_of(void *sk)
+{
+	if (!sk || settings.watches_client || settings.protocol == PROTOCOL_TCP)
+		return 0;
+	return FIELD(u64, FIELD(void *, FIELD(void *, FIELD(void *, sk, sk_socket), socket_file), file_inode), inode_number);
+}
+
+INLINE u16 datagrams_in(void *skb)
+{
+	u16 segments = 0;
+
+	if (settings.protocol != PROTOCOL_TCP)
+		probe_read_kernel(&segments, 2,
+				  FIELD(char *, skb, skb_head) + FIELD(u32, skb, skb_end) + settings.at.shared_segments);
+	return segments ?: 1;
+}
+
+INLINE void describe_task(void *task, struct event *event)
+{
+	event->process = FIELD(u32, task, task_process);
+	probe_read_kernel(event->name, sizeof(event->name), (char *)task + settings.at.task_name);
+}
+
+INLINE int match_packet(enum point point, void *skb, struct packet *packet, struct event *event)
+{
+	int is_received = point >= INTERRUPT;
+
+	if (!skb)
+		return 0;
+
+	void *device = FIELD(void *, skb, skb_dev);
+	/* Before it is routed, a packet has only its socket. */
+	u32 namespace = device ? namespace_of_device(device) : namespace_of_socket(FIELD(void *, skb, skb_sk));
+
+	if (!is_watched_namespace(namespace))
+		return 0;
+
+	const char *start = is_received && point != LOCAL_IN ? received_header(skb) : network_header(skb);
+
+	if (!start || !parse(skb, start, is_received, packet))
+		return 0;
+	event->flags = packet->is_request == (u32)is_received ? AT_SERVER : 0;
+	event->buffer = (u64)skb;
+	event->number = device ? FIELD(u32, device, dev_ifindex) : 0;
+	return event->flags ? settings.watches_server : settings.watches_client;
+}
+
+/* With a VLAN, a bond or a bridge, a packet passes the same point again at once, on another device. */
+INLINE int is_repeat(struct sighting *last, const struct packet *packet, const struct event *event)
+{
+	const struct transport *header = &packet->transport;
+	u32 mark = header->source + header->destination + header->sequence + header->acknowledged;
+
+	if (last->buffer == event->buffer && last->mark == mark && last->device != event->number)
+		return 1;
+	*last = (struct sighting){ event->buffer, event->number, mark };
+	return 0;
+}
+
+INLINE int packet_point(enum point point, void *skb, struct event *event)
+{
+	struct packet packet;
+
+	if (control.is_paused || !match_packet(point, skb, &packet, event))
+		return 0;
+	emit(point, event);
+	return 1;
+}
+
+/* The first or last buffer of a UDP socket's two queues, or 0 if both are empty (net/ipv4/udp.c). */
+INLINE u64 queue_end(void *sk, int is_last)
+{
+	char *fresh = (char *)sk + settings.at.sk_queue, *older = (char *)sk + settings.at.udp_reader_queue;
+	char *near = is_last ? fresh : older, *far = is_last ? older : fresh, *end;
+
+	if (settings.watches_client || settings.protocol == PROTOCOL_TCP)
+		return 0;
+	if (!probe_read_kernel(&end, 8, near + 8 * is_last) && end != near)
+		return (u64)end;
+	if (!probe_read_kernel(&end, 8, far + 8 * is_last) && end != far)
+		return (u64)end;
+	return 0;
+}
+
+SECTION("tp_btf/sys_enter") int sys_enter(u64 *arguments)
+{
+	u64 call = arguments[1];
+
+	if (call >= sizeof(settings.is_sending_call) || !settings.is_sending_call[call] || control.is_paused)
+		return 0;
+
+	u32 id = get_current_pid_tgid();
+	struct thread *thread = map_lookup_elem(&threads, &id);
+
+	if (thread)
+		thread->sending_call_ns = ktime_get_ns();
+	return 0;
+}
+
+SECTION("tp_btf/net_dev_queue") int net_dev_queue(void **arguments)
+{
+	void *skb = arguments[0];
+	struct event event = {};
+	struct packet packet;
+
+	if (!match_packet(QUEUE, skb, &packet, &event))
+		return 0;
+	if (!settings.watches_client) {
+		struct cpu *cpu = this_cpu();
+		
+		if (!cpu || is_repeat(&cpu->queued, &packet, &event))
+			return 0;
+		event.socket = inode_of(FIELD(void *, skb, skb_sk));
+		count_here(event.socket, COUNT_SENT, datagrams_in(skb));
+	}
+	if (control.is_paused)
+		return 0;
+	identify(skb, &packet, &event);
+	event.thread = get_current_pid_tgid();
+	event.sleeps = FIELD(u64, get_current_task_btf(), task_sleeps);
+
+	struct thread *thread = watch_thread(event.thread);
+
+	event.since_ns = thread ? thread->sending_call_ns : 0;
+	emit(QUEUE, &event);
+	return 0;
+}
+
+SECTION("tp_btf/net_dev_start_xmit") int net_dev_start_xmit(void **arguments)
+{
+	struct event event = {};
+
+	if (packet_point(TRANSMIT, arguments[0], &event)) {
+		struct cpu *cpu = this_cpu();
+
+		if (cpu)
+			cpu->transmitting = event.buffer, cpu->transmitting_flags = event.flags;
+	}
+	return 0;
+}
+
+/* The buffer may have been freed by now, so only its address is used. */
+SECTION("tp_btf/net_dev_xmit") int net_dev_xmit(u64 *arguments)
+{
+	struct cpu *cpu = this_cpu();
+
+	if (cpu && cpu->transmitting == arguments[0]) {
+		cpu->transmitting = 0;
+		emit(TRANSMITTED, &(struct event){ .flags = cpu->transmitting_flags });
+	}
+	return 0;
+}
+
+SECTION("tp_btf/netif_rx") int netif_rx(void **arguments)
+{
+	packet_point(INTERRUPT, arguments[0], &(struct event){});
+	return 0;
+}
+
+SECTION("tp_btf/napi_gro_receive_entry") int napi_gro_receive_entry(void **arguments)
+{
+	packet_point(INTERRUPT, arguments[0], &(struct event){});
+	return 0;
+}
+
+SECTION("tp_btf/netif_receive_skb") int netif_receive_skb(void **arguments)
+{
+	void *skb = arguments[0];
+	struct event event = {};
+	struct packet packet;
+
+	if (!match_packet(ARRIVE, skb, &packet, &event))
+		return 0;
+	if (!settings.watches_client) {
+		struct cpu *cpu = this_cpu();
+		u16 datagrams = datagrams_in(skb);
+
+		if (!cpu || is_repeat(&cpu->arrived, &packet, &event))
+			return 0;
+		count_here(0, COUNT_ARRIVED, datagrams);
+		if (datagrams > 1)
+			count_here(0, COUNT_TRAINS, 1);
+	}
+	if (!control.is_paused) {
+		identify(skb, &packet, &event);
+		emit(ARRIVE, &event);
+	}
+	return 0;
+}
+
+SECTION("tp_btf/sk_data_ready") int sk_data_ready(void **arguments)
+{
+	struct event event = {};
+	void *sk = arguments[0];
+
+	if (control.is_paused || !match_socket(sk, &event))
+		return 0;
+	event.ns = ktime_get_ns();
+	event.thread = get_current_pid_tgid();
+	event.socket = inode_of(sk);
+	event.buffer = queue_end(sk, 1);
+	emit(ENQUEUE, &event);
+	return 0;
+}
+
+SECTION("tp_btf/sched_waking") int sched_waking(void **arguments)
+{
+	if (control.is_paused || !arguments[0])
+		return 0;
+
+	u32 id = FIELD(u32, arguments[0], task_thread);
+	struct thread *thread = map_lookup_elem(&threads, &id);
+
+	if (thread)
+		thread->waking_ns = ktime_get_ns();
+	return 0;
+}
+
+SECTION("tp_btf/sched_wakeup") int sched_wakeup(void **arguments)
+{
+	if (!arguments[0])
+		return 0;
+
+	u32 id = FIELD(u32, arguments[0], task_thread);
+	struct thread *thread = map_lookup_elem(&threads, &id);
+
+	if (thread)
+		thread->woken_ns = ktime_get_ns();
+	return 0;
+}
+
+SECTION("tp_btf/sched_switch") int sched_switch(void **arguments)
+{
+	void *previous = arguments[1], *next = arguments[2];
+	struct cpu *cpu = this_cpu();
+
+	if (control.is_paused || !cpu || !previous || !next)
+		return 0;
+
+	u32 previous_id = FIELD(u32, previous, task_thread), next_id = FIELD(u32, next, task_thread);
+	u64 now = ktime_get_ns(), held_since = cpu->switch_ns;
+	struct thread *thread = previous_id ? map_lookup_elem(&threads, &previous_id) : 0;
+
+	cpu->switch_ns = now;
+	if (thread)
+		thread->off_cpu_ns = now;
+	thread = next_id ? map_lookup_elem(&threads, &next_id) : 0;
+	if (!thread)
+		return 0;
+
+	/* With no wake-up since it left, the thread was preempted, or woken on its way out. */
+	int slept = thread->waking_ns > thread->off_cpu_ns;
+	struct event event = {
+		.ns = now,
+		.thread = next_id,
+		.flags = slept ? SLEPT : 0,
+		.since_ns = slept ? thread->waking_ns : thread->off_cpu_ns,
+		.buffer = thread->woken_ns,
+		.socket = held_since,
+		.number = previous_id,
+	};
+
+	if (previous_id)
+		describe_task(previous, &event);
+	emit(RUN, &event);
+	return 0;
+}
+
+SECTION("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments)
+{
+	int length = arguments[1], flags = arguments[2];
+
+	if (length < (settings.protocol == PROTOCOL_TCP) || flags & MSG_ERRQUEUE)
+		return 0;
+	if (flags & MSG_PEEK && settings.protocol != PROTOCOL_TCP)
+		return 0;
+
+	struct event event = {};
+	void *sk = (void *)arguments[0];
+
+	if (!match_socket(sk, &event))
+		return 0;
+	event.socket = inode_of(sk);
+	if (!settings.watches_client && !(flags & MSG_PEEK))
+		count_here(event.socket, COUNT_READ, 1);
+	if (control.is_paused)
+		return 0;
+	/* The time is taken first, so that whatever was queued before it shows in the queue. */
+	event.ns = ktime_get_ns();
+	event.thread = get_current_pid_tgid();
+	watch_thread(event.thread);
+	if (settings.watches_client) {
+		struct cpu *cpu = this_cpu();
+
+		if (cpu)
+			cpu->reader = event.thread, cpu->reader_flags = event.flags;
+	} else {
+		void *task = get_current_task_btf();
+
+		event.buffer = queue_end(sk, 0);
+		event.sleeps = FIELD(u64, task, task_sleeps);
+		describe_task(task, &event);
+	}
+	event.flags |= flags & MSG_PEEK ? PEEKED : 0;
+	emit(READ, &event);
+	return 0;
+}
+
+SECTION("tp_btf/sys_exit") int sys_exit(void)
+{
+	struct cpu *cpu = this_cpu();
+
+	if (cpu && cpu->reader && cpu->reader == (u32)get_current_pid_tgid()) {
+		cpu->reader = 0;
+		emit(RETURN, &(struct event){ .flags = cpu->reader_flags });
+	}
+	return 0;
+}
+
+SECTION("tp_btf/kfree_skb") int kfree_skb(u64 *arguments)
+{
+	void *skb = (void *)arguments[0];
+	struct packet packet = {};
+
+	if (!skb)
+		return 0;
+	if (!parse(skb, network_header(skb), FIELD(u32, skb, skb_iif), &packet) &&
+	    !(packet.is_request && packet.transport.flags & TCP_SYN))
+		return 0;
+
+	struct event event = {
+		.buffer = (u64)skb,
+		.socket = arguments[1],
+		.number = arguments[2],
+		.flags = packet.is_request ? AT_SERVER : 0,
+	};
+
+	/* The client's flow is followed into every namespace. A queued packet may no longer say which it is in. */
+	if (!settings.watches_client) {
+		u32 namespace = namespace_of_device(FIELD(void *, skb, skb_dev)) ?:
+					namespace_of_socket(FIELD(void *, skb, skb_sk));
+
+		if (namespace && !is_watched_namespace(namespace))
+			return 0;
+		count(&drops, (struct key){ event.socket, event.number, packet.is_request }, 0, datagrams_in(skb));
+	}
+	if (!control.is_paused)
+		emit(DROP, &event);
+	return 0;
+}
+
+/* These two are netfilter programs, whose context is the hook's state and the packet. They accept every packet. */
+SECTION("tp_btf/local_out") int local_out(void **context)
+{
+	packet_point(LOCAL_OUT, context[1], &(struct event){});
+	return 1;
+}
+
+SECTION("tp_btf/local_in") int local_in(void **context)
+{
+	packet_point(LOCAL_IN, context[1], &(struct event){});
+	return 1;
+}

@@ -1,0 +1,240 @@
+/* What the probes of trace.c share with src/trace/, and how they tell our packets and sockets from others. */
+
+#pragma once
+
+#include "kernel.h"
+
+static long (*const map_update_elem)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
+static u64 (*const ktime_get_ns)(void) = (void *)5;
+static u32 (*const get_smp_processor_id)(void) = (void *)8;
+static u64 (*const get_current_pid_tgid)(void) = (void *)14;
+static long (*const probe_read_kernel)(void *to, u32 size, const void *from) = (void *)113;
+static long (*const ringbuf_output)(void *map, const void *data, u64 size, u64 flags) = (void *)130;
+static void *(*const get_current_task_btf)(void) = (void *)158;
+
+enum { ONLY_IF_NEW = 1, NO_WAKEUP = 1 };
+
+/* Where this kernel keeps each field, from its BTF. In the order of FIELDS in src/trace/settings.rs. */
+struct offsets {
+	u32 skb_head, skb_data, skb_tail, skb_end, skb_len, skb_network_header, skb_protocol, skb_dev, skb_sk, skb_iif;
+	u32 shared_segments, dev_ifindex, dev_net, net_inode;
+	u32 sk_port, sk_peer_port, sk_peer_address, sk_family, sk_net, sk_protocol, sk_queue, sk_socket;
+	u32 udp_reader_queue, socket_file, file_inode, inode_number;
+	u32 task_thread, task_process, task_name, task_sleeps, sk_peer_address6;
+};
+
+enum id_place { ID_AT_START, ID_RADIUS, ID_NTP };
+
+/* The verifier treats these as constants, so it checks each field's access as it would with a fixed offset. */
+const volatile struct {
+	struct offsets at;
+	/* The server's address, as IPv6. It counts only if the client is watched. */
+	u32 address[4];
+	u32 namespaces[2];
+	u32 salt;
+	u16 port;
+	u8 protocol, id_place;
+	u8 watches_client, watches_server, unused[2];
+	u8 is_sending_call[512];
+} settings SECTION(".rodata");
+
+volatile struct {
+	/* Zero until the client has a port. */
+	u32 client_port;
+	/* Set when the ring fills up. Only the counters go on until user space clears it. */
+	u32 is_paused;
+} control SECTION(".bss");
+
+#define FIELD(type, object, name) (*(type *)((char *)(object) + settings.at.name))
+
+enum point { LOCAL_OUT, QUEUE, TRANSMIT, TRANSMITTED, INTERRUPT, ARRIVE, LOCAL_IN, ENQUEUE, RUN, READ, RETURN, DROP };
+enum flag { AT_SERVER = 1, PEEKED = 2, SLEPT = 4 };
+
+/* src/trace/event.rs says what each field means at each point. */
+struct event {
+	u64 ns, buffer, socket, since_ns;
+	u32 thread, process, flow, id, digest, number, sleeps;
+	u16 cpu;
+	u8 point, flags;
+	char name[16];
+};
+
+enum { PROTOCOL_TCP = 6, IPV6_FRAGMENT = 44, FAMILY_IPV6 = 10, TCP_SYN = 2, NATIVE_MAGIC = 0x57f5 };
+
+struct transport {
+	u16 source, destination;
+	u32 sequence, acknowledged;
+	u8 header_words, flags;
+};
+
+struct packet {
+	u32 source[4], destination[4];
+	struct transport transport;
+	const char *payload;
+	u32 is_request;
+};
+
+INLINE u64 mix(u64 hash, u64 word)
+{
+	hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+	return hash ^ hash >> 29;
+}
+
+INLINE int is_server_address(const u32 *address)
+{
+	return !((address[0] ^ settings.address[0]) | (address[1] ^ settings.address[1]) |
+		 (address[2] ^ settings.address[2]) | (address[3] ^ settings.address[3]));
+}
+
+INLINE int is_watched_namespace(u32 inode)
+{
+	return inode == settings.namespaces[0] || inode == settings.namespaces[1];
+}
+
+INLINE u32 namespace_of_device(void *device)
+{
+	return device ? FIELD(u32, FIELD(void *, device, dev_net), net_inode) : 0;
+}
+
+INLINE u32 namespace_of_socket(void *sk)
+{
+	return sk ? FIELD(u32, FIELD(void *, sk, sk_net), net_inode) : 0;
+}
+
+INLINE int goes_between(u16 client_port, const u32 *server, u16 server_port)
+{
+	if (BE16(server_port) != settings.port)
+		return 0;
+	if (!settings.watches_client)
+		return 1;
+	return is_server_address(server) && (!control.client_port || BE16(client_port) == control.client_port);
+}
+
+/* Reads the IP header at `start`. `likely_request` settles a packet with our port at both ends. */
+INLINE int parse(void *skb, const char *start, int likely_request, struct packet *packet)
+{
+	struct {
+		union {
+			struct ipv4 v4;
+			struct ipv6 v6;
+		};
+		u8 after_fragment, unused;
+		u16 fragment;
+	} ip;
+	u32 header, protocol;
+
+	if (probe_read_kernel(&ip, sizeof(ip), start))
+		return 0;
+	if (ip.v4.version_and_length >> 4 == 4 && !(ip.v4.fragment & BE16(0x1fff))) {
+		header = (ip.v4.version_and_length & 15) * 4;
+		protocol = ip.v4.protocol;
+		*packet = (struct packet){ .source = { 0, 0, BE32(0xffff), ip.v4.source },
+					   .destination = { 0, 0, BE32(0xffff), ip.v4.destination } };
+	} else if (ip.v4.version_and_length >> 4 == 6) {
+		int is_first_fragment = ip.v6.next_header == IPV6_FRAGMENT && !(ip.fragment & BE16(0xfff8));
+
+		header = is_first_fragment ? 48 : 40;
+		protocol = is_first_fragment ? ip.after_fragment : ip.v6.next_header;
+		__builtin_memcpy(packet->source, ip.v6.source, 16);
+		__builtin_memcpy(packet->destination, ip.v6.destination, 16);
+	} else {
+		return 0;
+	}
+	if (protocol != settings.protocol || probe_read_kernel(&packet->transport, sizeof(struct transport), start + header))
+		return 0;
+
+	struct transport *ports = &packet->transport;
+	int is_request = goes_between(ports->source, packet->destination, ports->destination);
+	int is_reply = goes_between(ports->destination, packet->source, ports->source);
+
+	packet->is_request = is_request && (likely_request || !is_reply);
+	packet->payload = start + header + (protocol == PROTOCOL_TCP ? (ports->header_words >> 4) * 4 : sizeof(struct udp));
+	if (!is_request && !is_reply)
+		return 0;
+	/* A bare ACK is no message. */
+	return protocol != PROTOCOL_TCP || FIELD(const char *, skb, skb_data) + FIELD(u32, skb, skb_len) > packet->payload;
+}
+
+INLINE const char *network_header(void *skb)
+{
+	return FIELD(const char *, skb, skb_head) + FIELD(u16, skb, skb_network_header);
+}
+
+/* A received packet has no network header yet, and may still have its VLAN tag. */
+INLINE const char *received_header(void *skb)
+{
+	u16 type = BE16(FIELD(u16, skb, skb_protocol));
+
+	if (type != TYPE_IPV4 && type != TYPE_IPV6 && type != TYPE_VLAN)
+		return 0;
+	return FIELD(const char *, skb, skb_data) + (type == TYPE_VLAN ? 4 : 0);
+}
+
+/* Only the end of the address, so that a connected socket gives the same as its packets. */
+INLINE u32 connection(u32 address_end, u16 port)
+{
+	return mix(settings.salt, (u64)address_end << 16 | port);
+}
+
+/* Fills in what pairs a reply with its request. Only salted hashes leave the kernel, never the payload. */
+INLINE void identify(void *skb, const struct packet *packet, struct event *event)
+{
+	const u32 *client = packet->is_request ? packet->source : packet->destination;
+	u16 port = packet->is_request ? packet->transport.source : packet->transport.destination;
+
+	if (settings.protocol == PROTOCOL_TCP) {
+		event->flow = connection(client[3], port);
+		event->id = packet->transport.sequence;
+		return;
+	}
+	if (settings.watches_client)
+		return;
+	event->flow = mix(mix(connection(client[3], port), client[2]), (u64)client[0] << 32 | client[1]);
+
+	u64 words[8] = {}, id, digest = settings.salt;
+	long linear = FIELD(const char *, skb, skb_head) + FIELD(u32, skb, skb_tail) - packet->payload;
+	/* The UDP length, since a short frame may have been padded. */
+	u64 size = (u16)(BE16((u16)packet->transport.sequence) - sizeof(struct udp));
+
+	if (size > sizeof(words))
+		size = sizeof(words);
+	if (linear < (long)size)
+		return;
+	__asm__ volatile("" : "+r"(size));
+	if (size > sizeof(words) || probe_read_kernel(words, size, packet->payload))
+		return;
+	if ((u16)words[0] == NATIVE_MAGIC)
+		id = words[2];
+	else if (settings.id_place == ID_NTP)
+		id = packet->is_request ? words[5] : words[3];
+	else
+		id = words[0] & (settings.id_place == ID_RADIUS ? 0xff00 : 0xffff);
+	for (int word = 0; word < 8; word++)
+		digest = mix(digest, words[word]);
+	event->id = mix(settings.salt, id) | 1;
+	event->digest = digest | 1;
+}
+
+/* Returns whether the socket is watched, and then sets its side and flow. */
+INLINE int match_socket(void *sk, struct event *event)
+{
+	if (!sk || FIELD(u16, sk, sk_protocol) != settings.protocol)
+		return 0;
+
+	u16 port = FIELD(u16, sk, sk_port), peer_port = FIELD(u16, sk, sk_peer_port);
+
+	if (settings.watches_client && port == control.client_port && BE16(peer_port) == settings.port)
+		event->flags = 0;
+	else if (settings.watches_server && port == settings.port && (peer_port || settings.protocol != PROTOCOL_TCP))
+		event->flags = AT_SERVER;
+	else
+		return 0;
+	if (settings.protocol == PROTOCOL_TCP) {
+		u32 address_end = FIELD(u32, sk, sk_peer_address);
+
+		if (settings.at.sk_peer_address6 && FIELD(u16, sk, sk_family) == FAMILY_IPV6)
+			probe_read_kernel(&address_end, 4, (char *)sk + settings.at.sk_peer_address6 + 12);
+		event->flow = connection(address_end, peer_port);
+	}
+	return is_watched_namespace(namespace_of_socket(sk));
+}

@@ -1,0 +1,170 @@
+//! The probes of `explain`, whose source is bpf/trace.c.
+//!
+//! Each is attached by a link, so the kernel removes it when the process ends, however it ends.
+
+mod event;
+mod settings;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+
+pub use event::{Event, Point, Task, Wake};
+pub use settings::Filter;
+
+use crate::bpf::btf::Btf;
+use crate::bpf::ring::Ring;
+use crate::bpf::syscall::{self, Kind};
+use crate::bpf::{Aligned, Object};
+
+static TRACE: &Aligned<[u8]> = &Aligned(*include_bytes!("../../bpf/trace.o"));
+
+/// The two probes that are netfilter hooks. All others have the name of their tracepoint.
+pub const LOCAL_OUT: &str = "local_out";
+pub const LOCAL_IN: &str = "local_in";
+
+pub struct Tracer {
+    object: Object,
+    rings: Vec<Ring>,
+    btf: Btf,
+    client_port: u16,
+    is_ipv6: bool,
+}
+
+/// A program that the kernel has accepted.
+pub struct Probe {
+    pub name: &'static str,
+    program: OwnedFd,
+    is_ipv6: bool,
+}
+
+impl Probe {
+    /// The probe fires for as long as the result is open. A netfilter hook is in the calling thread's namespace.
+    pub fn attach(&self) -> io::Result<OwnedFd> {
+        let family = if self.is_ipv6 { libc::NFPROTO_IPV6 } else { libc::NFPROTO_IPV4 };
+        // Before the firewall on the way out and after it on the way in, so that its time counts as IP's.
+        // No two programs may share a priority, and another `explain` may be running.
+        let hook = |hook, priority: fn(i32) -> i32| {
+            let mut tries =
+                (0..64).map(|rank| syscall::link_netfilter(&self.program, family, hook, priority(rank)));
+            tries.find(|tried| !tried.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY)))
+        };
+        match self.name {
+            LOCAL_OUT => hook(libc::NF_INET_LOCAL_OUT, |rank| -100_000 - rank),
+            LOCAL_IN => hook(libc::NF_INET_LOCAL_IN, |rank| 100_000 + rank),
+            _ => Some(syscall::link_tracepoint(&self.program)),
+        }
+        .unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EBUSY)))
+    }
+}
+
+/// What one CPU did for one socket. Arrivals belong to no socket yet, and nor does anything over TCP.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Count {
+    pub socket: u64,
+    pub cpu: u32,
+    pub arrived: u64,
+    /// Arrivals that held several datagrams.
+    pub trains: u64,
+    pub read: u64,
+    pub sent: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DropCount {
+    /// As [`Event::cause`].
+    pub cause: (u32, u64),
+    pub is_request: bool,
+    pub count: u64,
+}
+
+impl Tracer {
+    pub fn new(filter: &Filter) -> io::Result<Self> {
+        let btf = Btf::of_kernel()
+            .map_err(|cause| io::Error::other(format!("this kernel has no BTF ({})", cause.kind())))?;
+        let sizes: &[_] = if filter.target.is_some() { &[("counts", 1), ("drops", 1)] } else { &[] };
+        let object = Object::open(TRACE, &settings::encode(filter, &btf)?, sizes)?;
+        let is_ipv6 = filter.target.is_some_and(|ip| ip.to_canonical().is_ipv6());
+        let rings =
+            object.maps.iter().filter(|(name, _)| name.starts_with("ring")).map(|(_, map)| Ring::new(map));
+        Ok(Self { rings: rings.collect::<io::Result<_>>()?, object, btf, client_port: 0, is_ipv6 })
+    }
+
+    pub fn has_tracepoint(&self, name: &str) -> bool {
+        self.btf.tracepoint(name).is_some()
+    }
+
+    /// Fails with `NotFound` if the kernel has no such tracepoint.
+    pub fn load(&self, name: &'static str) -> io::Result<Probe> {
+        let kind = match name {
+            LOCAL_OUT | LOCAL_IN => Kind::Netfilter,
+            _ => Kind::Tracepoint(self.btf.tracepoint(name).ok_or(io::ErrorKind::NotFound)?),
+        };
+        Ok(Probe { name, program: self.object.load(name, kind)?, is_ipv6: self.is_ipv6 })
+    }
+
+    /// Narrows the filter to the client that has this source port.
+    pub fn set_client_port(&mut self, port: u16) -> io::Result<()> {
+        self.client_port = port;
+        self.resume()
+    }
+
+    /// Lets events flow again after a ring was full.
+    pub fn resume(&self) -> io::Result<()> {
+        self.object.maps[".bss"].set(&[0; 4], &[u32::from(self.client_port).to_ne_bytes(), [0; 4]].concat())
+    }
+
+    /// Whether a ring has filled up, so that events are missing from then on.
+    pub fn is_paused(&self) -> io::Result<bool> {
+        Ok(self.object.maps[".bss"].get(&[0; 4])?[4..] != [0; 4])
+    }
+
+    /// Adds the waiting events to `events`, and sorts all of those by time.
+    pub fn drain(&mut self, events: &mut Vec<Event>) {
+        for ring in &mut self.rings {
+            ring.drain(|record| events.extend(Event::parse(record)));
+        }
+        events.sort_by_key(|event| event.ns);
+    }
+
+    fn entries(&self, map: &str) -> io::Result<impl Iterator<Item = (u64, [u32; 2], [u64; 4])>> {
+        Ok(self.object.maps[map].entries()?.into_iter().map(|(key, value)| {
+            let half = |index: usize| u32::from_ne_bytes(key.as_chunks().0[index]);
+            let counters = std::array::from_fn(|index| u64::from_ne_bytes(value.as_chunks().0[index]));
+            (u64::from_ne_bytes(key.as_chunks().0[0]), [half(2), half(3)], counters)
+        }))
+    }
+
+    /// Totals since the probes were attached. They cover every packet, also while events are paused.
+    pub fn counts(&self) -> io::Result<Vec<Count>> {
+        let count = |(socket, [cpu, _], [arrived, trains, read, sent]): (u64, [u32; 2], [u64; 4])| Count {
+            socket,
+            cpu,
+            arrived,
+            trains,
+            read,
+            sent,
+        };
+        Ok(self.entries("counts")?.map(count).collect())
+    }
+
+    /// Whether `counts` ran out of room, and so leaves sockets out.
+    pub fn is_full(&self, counts: &[Count]) -> bool {
+        counts.len() >= self.object.maps["counts"].max_entries as usize
+    }
+
+    pub fn drops(&self) -> io::Result<Vec<DropCount>> {
+        let count = |(place, [reason, is_request], [count, ..]): (u64, [u32; 2], [u64; 4])| DropCount {
+            cause: (reason, place),
+            is_request: is_request != 0,
+            count,
+        };
+        Ok(self.entries("drops")?.map(count).collect())
+    }
+
+    /// The kernel's names for its reasons to drop a packet, such as `NO_SOCKET`.
+    pub fn drop_reasons(&self) -> HashMap<u32, String> {
+        let names = self.btf.enumeration("skb_drop_reason").into_iter();
+        names.map(|(code, name)| (code, name.trim_start_matches("SKB_DROP_REASON_").to_owned())).collect()
+    }
+}

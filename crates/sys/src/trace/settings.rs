@@ -1,0 +1,88 @@
+//! The probes' constants: `settings` of bpf/trace.h.
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr};
+
+use crate::bpf::btf::Btf;
+
+/// In the order of `struct offsets`.
+const FIELDS: [&str; 30] = [
+    "sk_buff.head",
+    "sk_buff.data",
+    "sk_buff.tail",
+    "sk_buff.end",
+    "sk_buff.len",
+    "sk_buff.network_header",
+    "sk_buff.protocol",
+    "sk_buff.dev",
+    "sk_buff.sk",
+    "sk_buff.skb_iif",
+    "skb_shared_info.gso_segs",
+    "net_device.ifindex",
+    "net_device.nd_net.net",
+    "net.ns.inum",
+    "sock.__sk_common.skc_num",
+    "sock.__sk_common.skc_dport",
+    "sock.__sk_common.skc_daddr",
+    "sock.__sk_common.skc_family",
+    "sock.__sk_common.skc_net.net",
+    "sock.sk_protocol",
+    "sock.sk_receive_queue",
+    "sock.sk_socket",
+    "udp_sock.reader_queue",
+    "socket.file",
+    "file.f_inode",
+    "inode.i_ino",
+    "task_struct.pid",
+    "task_struct.tgid",
+    "task_struct.comm",
+    "task_struct.nvcsw",
+];
+
+const SENDING_CALLS: [libc::c_long; 8] = [
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_sendmmsg,
+    libc::SYS_sendfile,
+    libc::SYS_splice,
+    libc::SYS_io_uring_enter,
+];
+
+/// Which traffic the probes report.
+#[derive(Clone, Copy, Debug)]
+pub struct Filter {
+    pub is_tcp: bool,
+    pub port: u16,
+    /// With our own client, the server's address. Without, every client of the port is watched.
+    pub target: Option<IpAddr>,
+    pub watches_server: bool,
+    /// The inodes of the network namespaces to look in.
+    pub namespaces: [u32; 2],
+    /// Goes into every hash of an address or a payload.
+    pub salt: u32,
+}
+
+pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    for field in FIELDS {
+        let offset =
+            btf.offset(field).ok_or_else(|| io::Error::other(format!("this kernel has no field {field}")))?;
+        bytes.extend(offset.to_ne_bytes());
+    }
+    // A kernel without IPv6 lacks it.
+    bytes.extend(btf.offset("sock.__sk_common.skc_v6_daddr").unwrap_or(0).to_ne_bytes());
+    bytes.extend(crate::as_v6(filter.target.unwrap_or(Ipv6Addr::UNSPECIFIED.into())));
+    bytes.extend(filter.namespaces.into_iter().chain([filter.salt]).flat_map(u32::to_ne_bytes));
+    bytes.extend(filter.port.to_ne_bytes());
+    let id_place = match filter.port {
+        1645 | 1646 | 1812 | 1813 | 3799 => 1,
+        123 => 2,
+        _ => 0,
+    };
+    let protocol = if filter.is_tcp { libc::IPPROTO_TCP } else { libc::IPPROTO_UDP } as u8;
+    bytes.extend([protocol, id_place, filter.target.is_some().into(), filter.watches_server.into(), 0, 0]);
+    bytes.extend((0..512).map(|call| u8::from(SENDING_CALLS.contains(&call))));
+    Ok(bytes)
+}

@@ -1,0 +1,22 @@
+//! Internal to shortwire: `explain`, `profile` and `budget`.
+
+#![forbid(unsafe_code)]
+
+pub mod budget;
+mod drops;
+mod layout;
+pub mod port;
+mod probes;
+mod processes;
+pub mod profile;
+mod step;
+mod symbols;
+mod tail;
+mod timeline;
+pub mod trips;
+mod waterfall;
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() }
+}

@@ -1,0 +1,181 @@
+//! `explain --port`: the stages inside a server that is already running.
+//!
+//! Counters see every packet. Events flow until their ring is full, and again after it is next read, about once a
+//! second. That bounds their cost whatever the traffic.
+
+mod connections;
+mod follower;
+mod pairing;
+mod request;
+mod sockets;
+mod summary;
+#[cfg(test)]
+mod tests;
+
+use std::os::fd::AsFd;
+use std::time::{Duration, SystemTime};
+
+use shortwire_measure::{Context, Error, Result, nanos, this_host, timestamp};
+use shortwire_model::DOCUMENT_VERSION;
+use shortwire_model::explain::Explain;
+use shortwire_model::names::Transport;
+use shortwire_sys::namespace::Network;
+use shortwire_sys::stop::Stop;
+use shortwire_sys::trace::{Count, DropCount, Event, Filter, Point};
+use shortwire_sys::{clock, poll};
+
+use crate::drops;
+use crate::probes::{self, Probes};
+use crate::processes::Processes;
+use follower::Follower;
+use summary::Totals;
+
+const MS: u64 = 1_000_000;
+/// It varies, so that the windows don't keep step with the server's own timers.
+const PERIOD_NS: std::ops::Range<u64> = 750 * MS..1250 * MS;
+/// Events from different CPUs reach the ring slightly out of order, so the newest wait for the next reading.
+const HELD_BACK_NS: u64 = 2 * MS;
+
+pub struct Config {
+    pub port: u16,
+    pub transport: Transport,
+    pub network: Network,
+    pub duration: Duration,
+    /// How long a request may wait for its reply.
+    pub timeout: Duration,
+}
+
+pub struct Watch {
+    probes: Probes,
+    follower: Follower,
+    processes: Processes,
+    events: Vec<Event>,
+    port: u16,
+    transport: Transport,
+    duration_ns: u64,
+    timeout_ns: u64,
+    /// When events last began to flow, and the time so far in which they didn't.
+    resumed_ns: u64,
+    missed_ns: u64,
+}
+
+impl Watch {
+    pub fn attach(config: Config) -> Result<Self> {
+        let is_tcp = config.transport == Transport::Tcp;
+        let namespaces = [config.network.inode; 2];
+        let filter = Filter {
+            is_tcp,
+            port: config.port,
+            target: None,
+            watches_server: true,
+            namespaces,
+            salt: fastrand::u32(..),
+        };
+        let mut probes = Probes::load(&filter, vec![config.network], &probes::DEFAULT).map_err(|error| {
+            Error::failed(format!(
+                "cannot watch port {}, because {}. Without that, `shortwire explain TARGET` still shows the client's side.",
+                config.port,
+                probes::refusal(&error)
+            ))
+        })?;
+        probes.attach()?;
+        Ok(Self {
+            follower: Follower::new(is_tcp, probes.has("sk_data_ready") && probes.has("sock_recv_length")),
+            probes,
+            processes: Processes::default(),
+            events: Vec::new(),
+            port: config.port,
+            transport: config.transport,
+            duration_ns: nanos(config.duration),
+            timeout_ns: nanos(config.timeout),
+            resumed_ns: 0,
+            missed_ns: 0,
+        })
+    }
+
+    fn counters(&self) -> Result<(Vec<Count>, Vec<DropCount>)> {
+        let tracer = &self.probes.tracer;
+        tracer.counts().and_then(|counts| Ok((counts, tracer.drops()?))).doing("read the probes' counters")
+    }
+
+    /// Follows the events so far. Requests that arrived after `end_ns` give no sample.
+    fn read_events(&mut self, end_ns: u64) -> Result<()> {
+        let (now, tracer) = (clock::now_ns(), &mut self.probes.tracer);
+        tracer.drain(&mut self.events);
+        // Asked after the ring has room again, so that no gap goes unnoticed.
+        let is_cut_short = tracer.is_paused().doing("read the probes' state")?;
+        if is_cut_short {
+            tracer.drain(&mut self.events);
+        }
+        let last_ns = self.events.last().map_or(now, |event| event.ns);
+        // A slow request in the second half of a window would outlast it, and only the quick ones would be seen.
+        let first_ns = self.events.first().map_or(now, |event| event.ns);
+        let cut_ns = if is_cut_short { first_ns.midpoint(last_ns).min(end_ns) } else { end_ns };
+        let ready = self.events.partition_point(|event| is_cut_short || event.ns + HELD_BACK_NS < now);
+        for event in self.events.drain(..ready).filter(|event| event.ns >= self.resumed_ns) {
+            if matches!(event.point, Point::Run | Point::Read) {
+                self.processes.meet(
+                    event.task,
+                    if event.point == Point::Run { event.wake.holder } else { event.thread },
+                );
+            }
+            self.follower.take(&event, cut_ns);
+        }
+        if is_cut_short {
+            self.follower.start_over();
+            self.resumed_ns = clock::now_ns();
+            self.missed_ns += self.resumed_ns.min(end_ns).saturating_sub(cut_ns);
+            self.probes.tracer.resume().doing("restart the probes")?;
+        } else {
+            self.follower.tidy(now, self.timeout_ns);
+        }
+        Ok(())
+    }
+
+    /// Watches until the time is up or `stop` is raised. `begun` is called once it does.
+    pub fn run(mut self, stop: &Stop, begun: impl FnOnce()) -> Result<Explain> {
+        let sleep = |ns| poll::wait_readable([Some(stop.as_fd())], Some(ns)).doing("wait");
+        // The probes went on one by one, so only what follows this moment was seen by all.
+        let (started, before) = (SystemTime::now(), self.counters()?);
+        self.resumed_ns = clock::now_ns();
+        let (began_ns, deadline_ns) = (self.resumed_ns, self.resumed_ns.saturating_add(self.duration_ns));
+        begun();
+        loop {
+            sleep(fastrand::u64(PERIOD_NS).min(deadline_ns.saturating_sub(clock::now_ns())))?;
+            if stop.is_raised() || clock::now_ns() >= deadline_ns {
+                break;
+            }
+            self.read_events(u64::MAX)?;
+        }
+        let (end_ns, after) = (clock::now_ns(), self.counters()?);
+        // The last requests get their time to be answered, unless the count is taken from the counters anyway.
+        let last_ns =
+            end_ns + if stop.is_raised() { self.timeout_ns.min(1000 * MS) } else { self.timeout_ns };
+        loop {
+            std::thread::sleep(Duration::from_nanos(5 * HELD_BACK_NS));
+            self.read_events(end_ns)?;
+            if self.missed_ns > 0 || clock::now_ns() > last_ns || !self.follower.pairing.awaits_measured() {
+                break;
+            }
+        }
+        self.probes.detach();
+        self.follower.start_over();
+
+        let totals = Totals::between(&before, &after, self.probes.tracer.is_full(&after.0));
+        let document = Explain {
+            version: DOCUMENT_VERSION,
+            probes: self.probes.names(),
+            transport: self.transport,
+            started_at: timestamp(started),
+            drops: drops::describe(&self.probes.tracer, &totals.drops),
+            host: this_host(),
+            notes: self.probes.notes,
+            ..Explain::default()
+        };
+        let duration_ns = end_ns - began_ns;
+        let sampled = 1.0 - (self.missed_ns as f64 / duration_ns.max(1) as f64).min(1.0);
+        let port =
+            shortwire_model::explain::Port { number: self.port, duration_ns, sampled, ..Default::default() };
+        Ok(summary::complete(document, port, &self.follower, &totals, &self.processes))
+    }
+}

@@ -1,0 +1,229 @@
+//! Turns a port's samples and counters into its document.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::RangeInclusive;
+
+use shortwire_measure::Distribution;
+use shortwire_model::explain::{Cpu, Explain, Port, Socket, StageTime};
+use shortwire_model::units::show_share;
+use shortwire_sys::trace::{Count, DropCount};
+
+use super::follower::Follower;
+use crate::layout::Layout;
+use crate::processes::Processes;
+use crate::step::{Leg, Slot, Step};
+use crate::tail;
+use crate::timeline::Sample;
+use crate::waterfall::{self, Waterfall};
+
+/// What the counters gained while we watched.
+#[derive(Default)]
+pub struct Totals {
+    pub counts: Vec<Count>,
+    pub drops: Vec<DropCount>,
+    pub is_partial: bool,
+}
+
+type Counters = (Vec<Count>, Vec<DropCount>);
+
+impl Totals {
+    pub fn between(before: &Counters, after: &Counters, is_partial: bool) -> Self {
+        let earlier: HashMap<_, _> =
+            before.0.iter().map(|count| ((count.socket, count.cpu), *count)).collect();
+        let count = |now: &Count| {
+            let then = earlier.get(&(now.socket, now.cpu)).copied().unwrap_or_default();
+            Count {
+                arrived: now.arrived - then.arrived,
+                trains: now.trains - then.trains,
+                read: now.read - then.read,
+                sent: now.sent - then.sent,
+                ..*now
+            }
+        };
+        let drop = |now: &DropCount| {
+            let then =
+                before.1.iter().find(|then| (then.cause, then.is_request) == (now.cause, now.is_request));
+            DropCount { count: now.count - then.map_or(0, |then| then.count), ..*now }
+        };
+        Self {
+            counts: after.0.iter().map(count).collect(),
+            drops: after.1.iter().map(drop).collect(),
+            is_partial,
+        }
+    }
+
+    fn sum(&self, part: fn(&Count) -> u64) -> u64 {
+        self.counts.iter().map(part).sum()
+    }
+
+    fn by<K: Ord>(&self, key: impl Fn(&Count) -> K) -> BTreeMap<K, [u64; 3]> {
+        let mut sums: BTreeMap<K, [u64; 3]> = BTreeMap::new();
+        for count in &self.counts {
+            let [arrived, read, sent] = sums.entry(key(count)).or_default();
+            (*arrived, *read, *sent) = (*arrived + count.arrived, *read + count.read, *sent + count.sent);
+        }
+        sums
+    }
+}
+
+/// Whether the server's packets are replies to single requests.
+pub fn is_paired(follower: &Follower) -> bool {
+    let (found, tally) = (&follower.found, follower.pairing.tally);
+    if follower.is_tcp {
+        return found.whole.offered > 0 && 2 * found.whole.offered >= found.handled;
+    }
+    let paired = tally.by_id + tally.by_flow;
+    let doubtful = tally.ambiguous + tally.orphans.saturating_sub(found.strangers);
+    // With no id to go by, a server that sends less than it reads is more likely streaming than ignoring requests.
+    let is_credible = 2 * tally.proven >= paired || 4 * found.unanswered <= found.handled;
+    found.whole.offered > 0 && paired >= 9 * doubtful && is_credible
+}
+
+/// Requests that were read and never answered. `None` where that can't be told.
+pub fn unanswered(follower: &Follower, totals: &Totals, sampled: f64) -> Option<u64> {
+    let (found, sent) = (&follower.found, totals.sum(|count| count.sent));
+    // A train of datagrams is read as one.
+    if follower.is_tcp
+        || totals.is_partial
+        || totals.sum(|count| count.trains) > 0
+        || !(is_paired(follower) || sent == 0)
+    {
+        return None;
+    }
+    if sampled == 1.0 {
+        return Some(found.unanswered + found.strangers.saturating_sub(follower.pairing.tally.orphans));
+    }
+    let dropped = totals.drops.iter().filter(|drop| drop.is_request).map(|drop| drop.count).sum();
+    let taken = match follower.sees_reads {
+        true => totals.sum(|count| count.read),
+        false => totals.sum(|count| count.arrived).saturating_sub(dropped),
+    };
+    // The counters also differ by the requests that the server had in hand at the end.
+    let difference = taken.saturating_sub(sent);
+    Some(if found.unanswered == 0 && difference <= 2 * found.most_in_hand as u64 { 0 } else { difference })
+}
+
+fn layout(steps: RangeInclusive<Step>, samples: &[Sample]) -> Layout {
+    let at = |step| Leg::Server.at(step);
+    let carved = [vec![at(Step::Wakeup), at(Step::ContextSwitch)], vec![at(Step::Retransmission)]];
+    Layout::new(at(*steps.start())..=at(*steps.end()), &carved, samples)
+}
+
+/// The stages of each group of samples.
+fn stages_by<K: Ord>(
+    parts: &[(Layout, &[Sample])],
+    key: impl Fn(&Sample) -> Option<K>,
+) -> BTreeMap<K, Vec<StageTime>> {
+    let mut stages: BTreeMap<K, Vec<StageTime>> = BTreeMap::new();
+    for (layout, samples) in parts {
+        let mut groups: BTreeMap<K, Vec<&Sample>> = BTreeMap::new();
+        samples
+            .iter()
+            .filter_map(|sample| Some((key(sample)?, sample)))
+            .for_each(|(key, sample)| groups.entry(key).or_default().push(sample));
+        for (key, group) in groups {
+            stages.entry(key).or_default().extend(Waterfall::new(layout, group.into_iter(), None).times());
+        }
+    }
+    stages
+}
+
+fn notes(port: &Port, follower: &Follower, totals: &Totals) -> Vec<String> {
+    let notes = [
+        (!port.is_paired && port.arrived > 0 && port.sent > 0).then(|| {
+            "What this server sends doesn't pair up with what it reads, so the receiving and sending sides stand alone.".into()
+        }),
+        (port.sampled < 1.0).then(|| {
+            format!(
+                "To bound the overhead, messages were followed for {} of the time. The counts cover all of it.",
+                show_share(port.sampled)
+            )
+        }),
+        (totals.sum(|count| count.trains) > 0 && !follower.is_tcp).then(|| {
+            "Datagrams came in trains (GRO or GSO). The stages follow the first of each, a read may take a whole train, \
+             and unanswered requests can't be counted.".into()
+        }),
+        totals.is_partial.then(|| "There were more than 65,536 pairs of socket and CPU, and the counts leave the rest out.".into()),
+    ];
+    notes.into_iter().flatten().collect()
+}
+
+pub fn complete(
+    mut document: Explain,
+    mut port: Port,
+    follower: &Follower,
+    totals: &Totals,
+    processes: &Processes,
+) -> Explain {
+    let found = &follower.found;
+    port.is_paired = is_paired(follower);
+    let parts: Vec<(Layout, &[Sample])> = match port.is_paired {
+        true => vec![(Step::IpInput..=Step::Qdisc, &found.whole)],
+        false => vec![
+            (Step::IpInput..=Step::Copy, &found.receiving),
+            (Step::TransportOutput..=Step::Qdisc, &found.sending),
+        ],
+    }
+    .into_iter()
+    .map(|(steps, reservoir)| (layout(steps, &reservoir.samples), &reservoir.samples[..]))
+    .collect();
+
+    let waterfalls: Vec<Waterfall<'_>> =
+        parts.iter().map(|(layout, samples)| Waterfall::new(layout, samples.iter(), None)).collect();
+    let (first, kept) = (&waterfalls[0], parts[0].1.len());
+    document.stages = waterfalls.iter().flat_map(Waterfall::stages).collect();
+    document.samples = waterfalls.iter().map(|waterfall| waterfall.matched.len() as u64).max().unwrap_or(0);
+    document.tail = tail::find(&document.stages, &first.tail, processes, false);
+    // An unanswered request was followed as far as it went.
+    let followed = if port.is_paired { found.whole.offered + found.unanswered } else { found.handled };
+    let fitting = first.matched.len() as f64 / kept.max(1) as f64;
+    document.matched =
+        (found.arrived > 0 && kept > 0).then(|| (followed as f64 / found.arrived as f64).min(1.0) * fitting);
+    waterfall::add_up(&mut document, port.is_paired);
+    if let Some(slowest) = first.matched.last().filter(|_| port.is_paired) {
+        let mut times = Distribution::new(slowest.total_ns);
+        first.matched.iter().for_each(|sample| times.record(sample.total_ns, 1));
+        port.time_ns = times.summary(&[]);
+    }
+
+    let reads = |count| follower.sees_reads.then_some(count);
+    (port.arrived, port.sent) = (totals.sum(|count| count.arrived), totals.sum(|count| count.sent));
+    port.read = reads(totals.sum(|count| count.read));
+    port.unanswered = unanswered(follower, totals, port.sampled);
+    let mut stages = stages_by(&parts, |sample| Some(sample.socket));
+    for (socket, [_, read, sent]) in
+        totals.by(|count| count.socket).into_iter().filter(|(_, [_, read, sent])| read + sent > 0)
+    {
+        let readers = found.readers.get(&socket).into_iter().flatten().map(|&task| processes.describe(task));
+        port.sockets.push(Socket {
+            inode: (socket != 0).then_some(socket),
+            readers: readers.collect::<BTreeSet<_>>().into_iter().collect(),
+            read: reads(read),
+            sent,
+            stages: stages.remove(&socket).unwrap_or_default(),
+        });
+    }
+    let (arrival, sending): (Slot, Slot) = (Leg::Server.at(Step::Softirq), Leg::Server.at(Step::IpOutput));
+    let mut stages = stages_by(&parts, |sample| sample.cpu(arrival).or(sample.cpu(sending)).map(u32::from));
+    for (cpu, [arrived, read, sent]) in
+        totals.by(|count| count.cpu).into_iter().filter(|(_, counts)| *counts != [0; 3])
+    {
+        port.cpus.push(Cpu {
+            id: cpu as usize,
+            arrived,
+            read: reads(read),
+            sent,
+            stages: stages.remove(&cpu).unwrap_or_default(),
+        });
+    }
+
+    if port.arrived + port.sent == 0 && document.drops.is_empty() {
+        document.error = Some(format!(
+            "no {} packet came to port {} or left it. Check the port and --tcp, and use --pid or --netns for a server in a container.",
+            document.transport.to_string().to_uppercase(),
+            port.number
+        ));
+    }
+    document.notes.extend(notes(&port, follower, totals).into_iter().chain(waterfall::caveat(&document)));
+    Explain { port: Some(port), ..document }
+}

@@ -1,0 +1,60 @@
+//! What /proc says about the processes that the probes and the profiler meet.
+
+use std::collections::HashMap;
+use std::fs;
+
+use shortwire_model::explain::Process;
+use shortwire_sys::trace::Task;
+
+/// A host that forks without pause must not make us grow for ever.
+const MAX_REMEMBERED: usize = 1 << 16;
+
+fn read(path: String) -> Option<String> {
+    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+}
+
+pub fn name(pid: u32) -> Option<String> {
+    read(format!("/proc/{pid}/comm")).map(|name| name.trim_end_matches('\n').to_owned())
+}
+
+pub fn parent(pid: u32) -> Option<u32> {
+    // The name before it may hold anything, a bracket too.
+    read(format!("/proc/{pid}/stat"))?.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+}
+
+/// The numbers in a folder of /proc.
+pub fn numbers_in(folder: &str) -> Vec<u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// The cgroup that its CPU time is charged to. `thread` proves that the kernel's number means the same here, as it
+/// may not inside a container.
+fn cgroup(task: Task, thread: u32) -> Option<String> {
+    let folder = format!("/proc/{}/task/{thread}", task.process);
+    read(format!("{folder}/comm")).filter(|name| name.trim_end_matches('\n') == task.name())?;
+    let text = read(format!("{folder}/cgroup"))?;
+    let with = |wanted: &str| {
+        text.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            controllers.split(',').any(|name| name == wanted).then(|| path.to_owned())
+        })
+    };
+    with("cpu").or_else(|| with(""))
+}
+
+/// Looks each process up when it is first seen, since it may be gone by the end.
+#[derive(Default)]
+pub struct Processes(HashMap<Task, Option<String>>);
+
+impl Processes {
+    pub fn meet(&mut self, task: Task, thread: u32) {
+        if task.process != 0 && self.0.len() < MAX_REMEMBERED {
+            self.0.entry(task).or_insert_with(|| cgroup(task, thread));
+        }
+    }
+
+    pub fn describe(&self, task: Task) -> Process {
+        Process { name: task.name(), pid: task.process, cgroup: self.0.get(&task).cloned().flatten() }
+    }
+}

@@ -1,0 +1,199 @@
+//! `profile`: samples kernel stacks on a timer, and sorts the time into groups.
+
+mod counters;
+mod groups;
+mod stacks;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, SystemTime};
+
+use shortwire_measure::{Context, Error, Result, nanos, this_host, timestamp};
+use shortwire_model::DOCUMENT_VERSION;
+use shortwire_model::profile::Profile;
+use shortwire_model::units::Cpus;
+use shortwire_sys::perf::{Countable, Sampler, Scope};
+use shortwire_sys::{clock, cpu, limits, poll, stop::Stop};
+
+pub use stacks::Stacks;
+
+use crate::processes;
+use crate::symbols::Symbols;
+use counters::Total;
+
+pub const MAX_FREQUENCY: f64 = 20_000.0;
+/// Fewer than this are background chatter, and dividing the host's time by them would mean nothing.
+const FEWEST_TRANSACTIONS_PER_S: f64 = 100.0;
+/// Past this many different stacks, a new one is kept only by its innermost functions.
+const MOST_STACKS: usize = 1 << 18;
+
+pub struct Config {
+    /// Only this process and its descendants.
+    pub pid: Option<u32>,
+    pub cpus: Option<Vec<usize>>,
+    pub duration: Duration,
+    pub frequency: f64,
+}
+
+fn online_cpus() -> Result<Vec<usize>> {
+    match std::fs::read_to_string("/sys/devices/system/cpu/online").map(|text| text.parse()) {
+        Ok(Ok(Cpus::List(cpus))) => Ok(cpus),
+        _ => cpu::allowed().doing("list the CPUs"),
+    }
+}
+
+fn is_descendant(pid: u32, ancestor: u32) -> bool {
+    std::iter::successors(Some(pid), |&pid| processes::parent(pid).filter(|&parent| parent != 0))
+        .take(256)
+        .any(|pid| pid == ancestor)
+}
+
+fn open_samplers(cpus: &[usize], period_ns: u64) -> Result<Vec<Sampler>> {
+    let open = |&cpu: &usize| {
+        Sampler::open(cpu, period_ns).map_err(|cause| {
+            let fix = match cause.kind() {
+                io::ErrorKind::PermissionDenied => {
+                    "Sampling the kernel needs root, CAP_PERFMON, or kernel.perf_event_paranoid at 0."
+                }
+                _ => "Check that the CPU is online, and that the kernel has perf events.",
+            };
+            Error::cannot(format_args!("sample CPU {cpu}"), &cause, fix)
+        })
+    };
+    cpus.iter().map(open).collect()
+}
+
+fn counter_scopes(pid: Option<u32>, cpus: &[usize]) -> Vec<Scope> {
+    let Some(ancestor) = pid else { return cpus.iter().map(|&cpu| Scope::Cpu(cpu)).collect() };
+    let family = processes::numbers_in("/proc").into_iter().filter(|&pid| is_descendant(pid, ancestor));
+    family.flat_map(|pid| processes::numbers_in(&format!("/proc/{pid}/task"))).map(Scope::Thread).collect()
+}
+
+/// Raw stacks by process. Processes are looked up as they appear, since they may be gone by the end.
+#[derive(Default)]
+struct Collected {
+    /// `None` for a process that is not wanted.
+    names: HashMap<u32, Option<String>>,
+    counts: HashMap<(u32, Vec<u64>), u64>,
+}
+
+impl Collected {
+    fn drain(&mut self, sampler: &mut Sampler, wanted: Option<u32>) {
+        sampler.drain(|sample| {
+            let pid = sample.process;
+            let name = self.names.entry(pid).or_insert_with(|| {
+                let name = || {
+                    processes::name(pid)
+                        .unwrap_or_else(|| if pid == 0 { "kernel".into() } else { format!("pid-{pid}") })
+                };
+                wanted.is_none_or(|ancestor| is_descendant(pid, ancestor)).then(name)
+            });
+            if name.is_some() {
+                let depth = if self.counts.len() < MOST_STACKS { usize::MAX } else { 4 };
+                *self.counts.entry((pid, sample.stack.iter().take(depth).copied().collect())).or_default() +=
+                    1;
+            }
+        });
+    }
+
+    fn into_stacks(self, symbols: &Symbols) -> Stacks {
+        let mut stacks = Stacks::default();
+        for ((pid, addresses), count) in self.counts {
+            // A return address may lie just past the end of its function.
+            let name = |(depth, address): (usize, &u64)| {
+                symbols.name(address - u64::from(depth > 0 && *address > 0)).unwrap_or("[unknown]")
+            };
+            let functions: Vec<&str> = addresses.iter().enumerate().map(name).collect();
+            stacks.add(self.names[&pid].as_deref().unwrap_or_default(), &functions, count);
+        }
+        stacks
+    }
+}
+
+/// Samples until the time is up or `stop` is raised. `begun` is called once it does.
+pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profile, Stacks)> {
+    if let Some(pid) = config.pid.filter(|&pid| processes::name(pid).is_none()) {
+        return Err(Error::invalid(format!(
+            "there is no process {pid}. `ss -tuanp` names the one that holds a port."
+        )));
+    }
+    limits::raise_descriptor_limit();
+    let cpus = config.cpus.clone().map_or_else(online_cpus, Ok)?;
+    let period_ns = (1e9 / config.frequency) as u64;
+    // Tried first, so that a missing privilege is named before the symbols that it hides.
+    drop(open_samplers(&cpus[..1], period_ns)?);
+    let symbols = Symbols::of_kernel();
+    if symbols.is_empty() {
+        return Err(Error::failed(
+            "the kernel hides its symbols. Use root or CAP_SYSLOG, with kernel.kptr_restrict at 1 or less.",
+        ));
+    }
+    // A thread's counter covers every CPU, so it would not match samples from only some.
+    let scopes = if config.pid.is_some() && config.cpus.is_some() {
+        Vec::new()
+    } else {
+        counter_scopes(config.pid, &cpus)
+    };
+    let counters = [Countable::Cycles, Countable::Instructions, Countable::CacheMisses]
+        .map(|what| Total::open(what, &scopes));
+    let mut samplers = open_samplers(&cpus, period_ns)?;
+    let (started, began_ns, transactions_before) =
+        (SystemTime::now(), clock::now_ns(), counters::transactions(config.pid));
+    begun();
+
+    let (mut collected, deadline_ns) =
+        (Collected::default(), began_ns.saturating_add(nanos(config.duration)));
+    while !stop.is_raised() && clock::now_ns() < deadline_ns {
+        let pause_ns = (100 * period_ns).min(100_000_000).min(deadline_ns.saturating_sub(clock::now_ns()));
+        poll::wait_readable([Some(stop.as_fd())], Some(pause_ns)).doing("wait")?;
+        samplers.iter_mut().for_each(|sampler| collected.drain(sampler, config.pid));
+    }
+    let duration_ns = (clock::now_ns() - began_ns).max(1);
+    let counted = counters.each_ref().map(Total::read);
+    let transactions = counters::transactions(config.pid)
+        .zip(transactions_before)
+        .and_then(|(now, then)| now.checked_sub(then));
+    let lost_samples = samplers.into_iter().map(|sampler| sampler.lost).sum();
+
+    let stacks = collected.into_stacks(&symbols);
+    let busy_ns = stacks.samples() * period_ns;
+    let divisor =
+        transactions.filter(|&count| count as f64 * 1e9 / duration_ns as f64 >= FEWEST_TRANSACTIONS_PER_S);
+    let each = |total: Option<u64>| Some(total? as f64 / divisor? as f64);
+    let notes = [
+        (
+            divisor.is_none(),
+            "This network namespace had next to no traffic, so there are no figures per transaction. For a container, use --pid.",
+        ),
+        (
+            divisor.is_some() && counted[0].is_none(),
+            "There are no cycles, instructions or cache misses: the CPU's counters are not available, as in most virtual machines.",
+        ),
+        (
+            stacks.samples() < 200,
+            "There are few samples, so the shares are rough. Profile under load, or for longer.",
+        ),
+        (lost_samples > 0, "Some samples were lost: lower --frequency."),
+    ];
+    let profile = Profile {
+        version: DOCUMENT_VERSION,
+        started_at: timestamp(started),
+        duration_ns,
+        pid: config.pid,
+        cpus,
+        frequency_per_s: config.frequency,
+        samples: stacks.samples(),
+        lost_samples,
+        busy_cpus: busy_ns as f64 / duration_ns as f64,
+        groups: stacks.groups(),
+        transactions,
+        cpu_ns_per_transaction: each((busy_ns > 0).then_some(busy_ns)),
+        cycles_per_transaction: each(counted[0]),
+        instructions_per_transaction: each(counted[1]),
+        cache_misses_per_transaction: each(counted[2]),
+        host: this_host(),
+        notes: notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect(),
+    };
+    Ok((profile, stacks))
+}

@@ -1,0 +1,113 @@
+//! Named stacks and their counts: as groups, as folded text and as a flame graph.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+
+use inferno::flamegraph::{self, color::Color, color::PaletteMap};
+use shortwire_model::profile::{Cost, Hot};
+
+use super::groups::{self, Group};
+
+const HOTTEST: usize = 3;
+
+#[derive(Default)]
+pub struct Stacks {
+    /// A process's name, then its kernel functions from the outermost in. Each has its group and its count.
+    counts: BTreeMap<Vec<String>, (&'static str, u64)>,
+    groups: HashMap<&'static str, &'static Group>,
+}
+
+/// Any process can choose its name, and these characters would break the format or steer a terminal.
+fn frame(name: &str) -> String {
+    let name: String =
+        name.chars().map(|c| if c == ';' || c.is_whitespace() || c.is_control() { '_' } else { c }).collect();
+    if name.is_empty() || name.starts_with('#') { format!("_{name}") } else { name }
+}
+
+impl Stacks {
+    /// `functions` has the innermost first. An idle CPU is left out.
+    pub fn add(&mut self, process: &str, functions: &[&str], count: u64) {
+        let group = groups::classify(functions);
+        if group.name != groups::IDLE.name {
+            let frames = [process].into_iter().chain(functions.iter().rev().copied()).map(frame).collect();
+            self.counts.entry(frames).or_insert((group.name, 0)).1 += count;
+            self.groups.insert(group.name, group);
+        }
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.counts.values().map(|(_, count)| count).sum()
+    }
+
+    pub fn groups(&self) -> Vec<Cost> {
+        let share = |samples: u64| samples as f64 / self.samples() as f64;
+        let cost = |group: &&Group| {
+            let mut places: BTreeMap<&String, u64> = BTreeMap::new();
+            for (frames, (_, count)) in self.counts.iter().filter(|(_, (name, _))| *name == group.name) {
+                *places.entry(&frames[frames.len() - 1]).or_default() += count;
+            }
+            let samples = places.values().sum();
+            let mut places: Vec<_> = places.into_iter().collect();
+            places.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+            let hottest = places
+                .into_iter()
+                .take(HOTTEST)
+                .map(|(name, count)| Hot { name: name.clone(), share: share(count) });
+            Cost {
+                name: group.name.into(),
+                samples,
+                share: share(samples),
+                hottest: hottest.collect(),
+                fix: group.fix.map(Into::into),
+            }
+        };
+        let mut costs: Vec<Cost> = self.groups.values().map(cost).collect();
+        costs.sort_by(|a, b| b.samples.cmp(&a.samples).then(a.name.cmp(&b.name)));
+        costs
+    }
+
+    /// The format of Brendan Gregg's FlameGraph tools.
+    pub fn folded(&self) -> String {
+        self.counts.iter().map(|(frames, (_, count))| format!("{} {count}\n", frames.join(";"))).collect()
+    }
+
+    /// Each function has the colour of its group.
+    pub fn flame_graph(&self, title: &str) -> io::Result<Vec<u8>> {
+        let mut palette = PaletteMap::default();
+        for frames in self.counts.keys() {
+            let inner_first: Vec<&str> = frames[1..].iter().rev().map(String::as_str).collect();
+            for depth in 0..frames.len() {
+                if palette.get(&frames[depth]).is_none() {
+                    let [r, g, b] = groups::classify(&inner_first[inner_first.len() - depth..]).colour;
+                    palette.insert(&frames[depth], Color { r, g, b });
+                }
+            }
+        }
+        let legend = self
+            .groups()
+            .into_iter()
+            .take(6)
+            .map(|cost| format!("{} {:.0}%", cost.name.replace('_', " "), 100.0 * cost.share));
+        let mut options = flamegraph::Options::default();
+        (options.title, options.subtitle) = (title.into(), Some(legend.collect::<Vec<_>>().join(", ")));
+        options.palette_map = Some(&mut palette);
+        let mut svg = Vec::new();
+        flamegraph::from_lines(&mut options, self.folded().lines(), &mut svg)?;
+        Ok(svg)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hostile_process_name_stays_text() {
+        let mut stacks = Stacks::default();
+        stacks.add("<a>;x 9\n", &["nft_do_chain", "ip_rcv"], 3);
+        stacks.add("idle", &["do_idle"], 5);
+        assert_eq!(stacks.folded(), "<a>_x_9_;ip_rcv;nft_do_chain 3\n");
+        let svg = String::from_utf8(stacks.flame_graph("title").unwrap()).unwrap();
+        assert!(svg.contains("&lt;a&gt;_x_9_") && !svg.contains("<a>"));
+    }
+}

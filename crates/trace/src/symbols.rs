@@ -1,0 +1,65 @@
+//! The names of kernel functions, from /proc/kallsyms.
+
+use std::fs;
+
+#[derive(Default)]
+pub struct Symbols(Vec<(u64, Box<str>)>);
+
+impl Symbols {
+    /// It is empty where the kernel hides its addresses from us.
+    pub fn of_kernel() -> Self {
+        Self::parse(&String::from_utf8_lossy(&fs::read("/proc/kallsyms").unwrap_or_default()))
+    }
+
+    fn parse(text: &str) -> Self {
+        let symbol = |line: &str| {
+            let mut words = line.split_whitespace();
+            let address = u64::from_str_radix(words.next()?, 16).ok().filter(|&address| address != 0)?;
+            let name =
+                words.next().filter(|kind| matches!(*kind, "t" | "T" | "w" | "W")).and(words.next())?;
+            // Compilers add suffixes such as `.isra.0` and `.cold`.
+            Some((address, name.split('.').find(|part| !part.is_empty())?.into()))
+        };
+        let mut symbols: Vec<(u64, Box<str>)> = text.lines().filter_map(symbol).collect();
+        symbols.sort_by_key(|(address, _)| *address);
+        Self(symbols)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn name(&self, address: u64) -> Option<&str> {
+        // Code far past the last symbol before it has no name of its own, as a BPF program may not.
+        const LONGEST_FUNCTION: u64 = 1 << 17;
+        let (start, name) = self.0[..self.0.partition_point(|(start, _)| *start <= address)].last()?;
+        (address - start < LONGEST_FUNCTION).then_some(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn an_address_belongs_to_the_function_before_it() {
+        let symbols = Symbols::parse(
+            "2000 t nft_do_chain.cold\t[nf_tables]\n1000 T udp_rcv\n1800 D data\n0 T hidden\n",
+        );
+        assert_eq!(
+            [0xfff, 0x1000, 0x1900, 0x2001, 0x90_0000].map(|address| symbols.name(address)),
+            [None, Some("udp_rcv"), Some("udp_rcv"), Some("nft_do_chain"), None]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_text_gives_names_that_it_holds(text in "([0-9a-f]{0,17} [tTd] [a-z.]{0,5}[ \t\n]?\n?){0,9}", address: u64) {
+            prop_assert!(Symbols::parse(&text).name(address % 4096).is_none_or(|name| !name.is_empty() && text.contains(name)));
+        }
+    }
+}
