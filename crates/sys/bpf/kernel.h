@@ -15,7 +15,7 @@ typedef unsigned long long u64;
 
 /* From include/uapi/linux/bpf.h. */
 enum xdp_action { XDP_DROP = 1, XDP_PASS = 2, XDP_TX = 3 };
-enum map_type { MAP_HASH = 1, MAP_PERCPU_ARRAY = 6, MAP_LRU_HASH = 9, MAP_XSKMAP = 17, MAP_RINGBUF = 27 };
+enum map_type { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_LRU_HASH = 9, MAP_XSKMAP = 17 };
 
 struct xdp_md {
 	u32 data, data_end, data_meta, ingress_ifindex, rx_queue_index;

@@ -21,8 +21,10 @@ struct sighting {
 struct cpu {
 	struct sighting arrived, queued;
 	u64 switch_ns, transmitting;
+	/* The packet that was queued last, and whether it is ours. Most go to the driver at once. */
+	u64 just_queued;
 	u32 reader;
-	u16 reader_flags, transmitting_flags;
+	u8 just_queued_is_ours, just_queued_flags, reader_flags, transmitting_flags;
 };
 
 enum counter { COUNT_ARRIVED, COUNT_TRAINS, COUNT_READ, COUNT_SENT, COUNTERS };
@@ -32,11 +34,17 @@ struct key {
 	u32 cpu_or_reason, is_request;
 };
 
-/* With one ring, moving its lock between two CPUs would cost more than all the rest of a probe. */
-#define EACH_RING(apply) apply(0) apply(1) apply(2) apply(3) apply(4) apply(5) apply(6) apply(7)
-#define DEFINE_RING(number) struct map ring##number SECTION("maps") = { MAP_RINGBUF, 0, 0, 4 << 20, 0 };
-EACH_RING(DEFINE_RING)
+/* CPUs share a ring only where there are more than this many, so that its lines seldom move between them.
+ * Each CPU that is between the test for room and its claim may overshoot by one, hence the spare slots. */
+enum { RINGS = 8, SLOTS = 1 << 16, SPARE_SLOTS = 4096 };
 
+struct ring {
+	u64 written, read;
+	char apart[112];
+};
+
+struct map rings SECTION("maps") = { MAP_ARRAY, 4, sizeof(struct ring), RINGS, MAPPABLE };
+struct map events SECTION("maps") = { MAP_ARRAY, 4, sizeof(struct event), RINGS * SLOTS, MAPPABLE };
 struct map threads SECTION("maps") = { MAP_LRU_HASH, 4, sizeof(struct thread), 1 << 14, 0 };
 struct map cpus SECTION("maps") = { MAP_PERCPU_ARRAY, 4, sizeof(struct cpu), 1, 0 };
 struct map counts SECTION("maps") = { MAP_HASH, sizeof(struct key), 8 * COUNTERS, 1 << 16, 0 };
@@ -63,18 +71,34 @@ INLINE struct thread *watch_thread(u32 id)
 
 INLINE void emit(enum point point, struct event *event)
 {
-	struct map *ring = 0;
+	u64 ns = event->ns ?: ktime_get_ns();
+	u32 cpu = get_smp_processor_id(), index = cpu % RINGS;
+	struct ring *ring = map_lookup_elem(&rings, &index);
 
-	event->point = point;
-	event->cpu = get_smp_processor_id();
-	if (!event->ns)
-		event->ns = ktime_get_ns();
-#define USE_RING(number) \
-	if (event->cpu % 8 == number) \
-		ring = &ring##number;
-	EACH_RING(USE_RING)
-	if (ring && ringbuf_output(ring, event, sizeof(*event), NO_WAKEUP))
+	if (!ring || ring->written - ring->read >= SLOTS - SPARE_SLOTS) {
 		control.is_paused = 1;
+		return;
+	}
+	index = index * SLOTS + __sync_fetch_and_add(&ring->written, 1) % SLOTS;
+
+	struct event *slot = map_lookup_elem(&events, &index);
+
+	if (!slot)
+		return;
+	event->point = point, event->cpu = cpu, event->ns = 0;
+	*slot = *event;
+	/* The time tells the reader that the rest is there. */
+	__asm__ volatile("" ::: "memory");
+	if (settings.keeps_store_order)
+		slot->ns = ns;
+	else
+		__sync_lock_test_and_set(&slot->ns, ns);
+}
+
+/* A call costs more than these loads, and the kernel inlines this one. */
+INLINE u32 current_thread(void)
+{
+	return FIELD(u32, get_current_task_btf(), task_thread);
 }
 
 /* These go on while the events are paused. */
@@ -155,14 +179,13 @@ INLINE int is_repeat(struct sighting *last, const struct packet *packet, const s
 	return 0;
 }
 
-INLINE int packet_point(enum point point, void *skb, struct event *event)
+INLINE void packet_point(enum point point, void *skb)
 {
+	struct event event = {};
 	struct packet packet;
 
-	if (control.is_paused || !match_packet(point, skb, &packet, event))
-		return 0;
-	emit(point, event);
-	return 1;
+	if (!control.is_paused && match_packet(point, skb, &packet, &event))
+		emit(point, &event);
 }
 
 /* The first or last buffer of a UDP socket's two queues, or 0 if both are empty (net/ipv4/udp.c). */
@@ -187,7 +210,7 @@ SECTION("tp_btf/sys_enter") int sys_enter(u64 *arguments)
 	if (call >= sizeof(settings.is_sending_call) || !settings.is_sending_call[call] || control.is_paused)
 		return 0;
 
-	u32 id = get_current_pid_tgid();
+	u32 id = current_thread();
 	struct thread *thread = map_lookup_elem(&threads, &id);
 
 	if (thread)
@@ -200,13 +223,18 @@ SECTION("tp_btf/net_dev_queue") int net_dev_queue(void **arguments)
 	void *skb = arguments[0];
 	struct event event = {};
 	struct packet packet;
+	struct cpu *cpu = this_cpu();
 
-	if (!match_packet(QUEUE, skb, &packet, &event))
+	if (!cpu)
+		return 0;
+
+	int is_ours = match_packet(QUEUE, skb, &packet, &event);
+
+	cpu->just_queued = (u64)skb, cpu->just_queued_is_ours = is_ours, cpu->just_queued_flags = event.flags;
+	if (!is_ours)
 		return 0;
 	if (!settings.watches_client) {
-		struct cpu *cpu = this_cpu();
-		
-		if (!cpu || is_repeat(&cpu->queued, &packet, &event))
+		if (is_repeat(&cpu->queued, &packet, &event))
 			return 0;
 		event.socket = inode_of(FIELD(void *, skb, skb_sk));
 		count_here(event.socket, COUNT_SENT, datagrams_in(skb));
@@ -214,7 +242,7 @@ SECTION("tp_btf/net_dev_queue") int net_dev_queue(void **arguments)
 	if (control.is_paused)
 		return 0;
 	identify(skb, &packet, &event);
-	event.thread = get_current_pid_tgid();
+	event.thread = current_thread();
 	event.sleeps = FIELD(u64, get_current_task_btf(), task_sleeps);
 
 	struct thread *thread = watch_thread(event.thread);
@@ -226,14 +254,21 @@ SECTION("tp_btf/net_dev_queue") int net_dev_queue(void **arguments)
 
 SECTION("tp_btf/net_dev_start_xmit") int net_dev_start_xmit(void **arguments)
 {
-	struct event event = {};
+	struct cpu *cpu = this_cpu();
+	struct event event = { .buffer = (u64)arguments[0] };
+	struct packet packet;
 
-	if (packet_point(TRANSMIT, arguments[0], &event)) {
-		struct cpu *cpu = this_cpu();
+	if (!cpu)
+		return 0;
 
-		if (cpu)
-			cpu->transmitting = event.buffer, cpu->transmitting_flags = event.flags;
-	}
+	int is_known = cpu->just_queued == event.buffer;
+
+	cpu->just_queued = 0;
+	event.flags = cpu->just_queued_flags;
+	if (control.is_paused || !(is_known ? cpu->just_queued_is_ours : match_packet(TRANSMIT, arguments[0], &packet, &event)))
+		return 0;
+	cpu->transmitting = event.buffer, cpu->transmitting_flags = event.flags;
+	emit(TRANSMIT, &event);
 	return 0;
 }
 
@@ -251,13 +286,13 @@ SECTION("tp_btf/net_dev_xmit") int net_dev_xmit(u64 *arguments)
 
 SECTION("tp_btf/netif_rx") int netif_rx(void **arguments)
 {
-	packet_point(INTERRUPT, arguments[0], &(struct event){});
+	packet_point(INTERRUPT, arguments[0]);
 	return 0;
 }
 
 SECTION("tp_btf/napi_gro_receive_entry") int napi_gro_receive_entry(void **arguments)
 {
-	packet_point(INTERRUPT, arguments[0], &(struct event){});
+	packet_point(INTERRUPT, arguments[0]);
 	return 0;
 }
 
@@ -294,7 +329,7 @@ SECTION("tp_btf/sk_data_ready") int sk_data_ready(void **arguments)
 	if (control.is_paused || !match_socket(sk, &event))
 		return 0;
 	event.ns = ktime_get_ns();
-	event.thread = get_current_pid_tgid();
+	event.thread = current_thread();
 	event.socket = inode_of(sk);
 	event.buffer = queue_end(sk, 1);
 	emit(ENQUEUE, &event);
@@ -385,8 +420,7 @@ SECTION("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments)
 		return 0;
 	/* The time is taken first, so that whatever was queued before it shows in the queue. */
 	event.ns = ktime_get_ns();
-	event.thread = get_current_pid_tgid();
-	watch_thread(event.thread);
+	event.thread = current_thread();
 	if (settings.watches_client) {
 		struct cpu *cpu = this_cpu();
 
@@ -395,6 +429,7 @@ SECTION("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments)
 	} else {
 		void *task = get_current_task_btf();
 
+		watch_thread(event.thread);
 		event.buffer = queue_end(sk, 0);
 		event.sleeps = FIELD(u64, task, task_sleeps);
 		describe_task(task, &event);
@@ -408,7 +443,7 @@ SECTION("tp_btf/sys_exit") int sys_exit(void)
 {
 	struct cpu *cpu = this_cpu();
 
-	if (cpu && cpu->reader && cpu->reader == (u32)get_current_pid_tgid()) {
+	if (cpu && cpu->reader && cpu->reader == current_thread()) {
 		cpu->reader = 0;
 		emit(RETURN, &(struct event){ .flags = cpu->reader_flags });
 	}
@@ -450,12 +485,12 @@ SECTION("tp_btf/kfree_skb") int kfree_skb(u64 *arguments)
 /* These two are netfilter programs, whose context is the hook's state and the packet. They accept every packet. */
 SECTION("tp_btf/local_out") int local_out(void **context)
 {
-	packet_point(LOCAL_OUT, context[1], &(struct event){});
+	packet_point(LOCAL_OUT, context[1]);
 	return 1;
 }
 
 SECTION("tp_btf/local_in") int local_in(void **context)
 {
-	packet_point(LOCAL_IN, context[1], &(struct event){});
+	packet_point(LOCAL_IN, context[1]);
 	return 1;
 }

@@ -7,12 +7,10 @@
 static long (*const map_update_elem)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
 static u64 (*const ktime_get_ns)(void) = (void *)5;
 static u32 (*const get_smp_processor_id)(void) = (void *)8;
-static u64 (*const get_current_pid_tgid)(void) = (void *)14;
 static long (*const probe_read_kernel)(void *to, u32 size, const void *from) = (void *)113;
-static long (*const ringbuf_output)(void *map, const void *data, u64 size, u64 flags) = (void *)130;
 static void *(*const get_current_task_btf)(void) = (void *)158;
 
-enum { ONLY_IF_NEW = 1, NO_WAKEUP = 1 };
+enum { ONLY_IF_NEW = 1, MAPPABLE = 1 << 10 };
 
 /* Where this kernel keeps each field, from its BTF. In the order of FIELDS in src/trace/settings.rs. */
 struct offsets {
@@ -34,7 +32,7 @@ const volatile struct {
 	u32 salt;
 	u16 port;
 	u8 protocol, id_place;
-	u8 watches_client, watches_server, unused[2];
+	u8 watches_client, watches_server, keeps_store_order, unused;
 	u8 is_sending_call[512];
 } settings SECTION(".rodata");
 
@@ -113,14 +111,17 @@ INLINE int goes_between(u16 client_port, const u32 *server, u16 server_port)
 /* Reads the IP header at `start`. `likely_request` settles a packet with our port at both ends. */
 INLINE int parse(void *skb, const char *start, int likely_request, struct packet *packet)
 {
-	struct {
-		union {
+	union {
+		struct {
 			struct ipv4 v4;
-			struct ipv6 v6;
+			struct transport after_v4;
 		};
-		u8 after_fragment, unused;
-		u16 fragment;
-	} ip;
+		struct {
+			struct ipv6 v6;
+			u8 after_fragment, unused;
+			u16 fragment;
+		};
+	} ip __attribute__((aligned(8)));
 	u32 header, protocol;
 
 	if (probe_read_kernel(&ip, sizeof(ip), start))
@@ -140,7 +141,11 @@ INLINE int parse(void *skb, const char *start, int likely_request, struct packet
 	} else {
 		return 0;
 	}
-	if (protocol != settings.protocol || probe_read_kernel(&packet->transport, sizeof(struct transport), start + header))
+	if (protocol != settings.protocol)
+		return 0;
+	if (header == sizeof(struct ipv4))
+		packet->transport = ip.after_v4;
+	else if (probe_read_kernel(&packet->transport, sizeof(struct transport), start + header))
 		return 0;
 
 	struct transport *ports = &packet->transport;

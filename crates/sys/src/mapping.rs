@@ -30,17 +30,9 @@ impl Mapping {
     }
 
     pub fn of(fd: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
-        Self::shared(fd, offset, len, READ_WRITE)
-    }
-
-    pub fn read_only(fd: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
-        Self::shared(fd, offset, len, ProtFlags::READ)
-    }
-
-    fn shared(fd: BorrowedFd<'_>, offset: u64, len: usize, access: ProtFlags) -> io::Result<Self> {
         // SAFETY: with a null address the kernel picks an unused range.
         let start = unsafe {
-            mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED | MapFlags::POPULATE, fd, offset)
+            mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED | MapFlags::POPULATE, fd, offset)
         }?;
         Self::new(start.cast(), len)
     }

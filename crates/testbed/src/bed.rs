@@ -31,6 +31,11 @@ impl Host {
         Some(host)
     }
 
+    /// A process in this namespace.
+    pub fn pid(&self) -> u32 {
+        self.holder.id()
+    }
+
     pub fn spawn(&self, line: &str) -> Process {
         Process::spawn(&format!("nsenter --target {} --net --mount {line}", self.holder.id()))
     }

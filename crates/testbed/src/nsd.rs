@@ -1,14 +1,14 @@
-//! A real NSD with one worker, serving the zone `example.test`.
+//! A real NSD serving the zone `example.test`.
 
 use std::fs;
 use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use crate::{Host, Process, SERVER_IP};
+use crate::{Host, Process, SERVER_IP, Signal};
 
 pub struct Nsd {
-    _process: Process,
+    process: Process,
     folder: TempDir,
 }
 
@@ -20,6 +20,11 @@ impl Nsd {
 
     /// `launcher` goes before the command, to pin it.
     pub fn start_on(host: &Host, launcher: &str, port: u16, records: &str) -> Self {
+        Self::start_with(host, launcher, port, records, "")
+    }
+
+    /// `settings` are lines of its `server` section. Without them it has one worker and no rate limit.
+    pub fn start_with(host: &Host, launcher: &str, port: u16, records: &str, settings: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
         let zone = format!(
@@ -28,7 +33,7 @@ impl Nsd {
         let config = format!(
             "server:\n ip-address: {SERVER_IP}@{port}\n server-count: 1\n username: \"\"\n database: \"\"\n pidfile: \"\"\n \
              zonesdir: {path}\n zonelistfile: {path}/zones\n xfrdfile: \"\"\n xfrdir: {path}\n rrl-ratelimit: 0\n \
-             minimal-responses: yes\n\
+             minimal-responses: yes\n {settings}\n\
              remote-control:\n control-enable: no\n\
              zone:\n name: example.test\n zonefile: zone\n"
         );
@@ -36,7 +41,15 @@ impl Nsd {
         fs::write(folder.path().join("nsd.conf"), config).unwrap();
         let mut process = host.spawn(&format!("{launcher} nsd -d -c {path}/nsd.conf"));
         process.wait_for_output("nsd started");
-        Self { _process: process, folder }
+        Self { process, folder }
+    }
+
+    /// Adds records and reloads the zone, which replaces the workers.
+    pub fn reload(&self, records: &str) {
+        let path = self.folder.path().join("zone");
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace("admin 1 ", "admin 2 ") + records + "\n")
+            .unwrap();
+        self.process.signal(Signal::HUP);
     }
 
     /// Writes a file that lasts as long as the server.

@@ -8,7 +8,7 @@ use shortwire_sys::cpu;
 use shortwire_sys::netlink::{Netlink, napi_threads};
 use shortwire_testbed::{Bed, Finished, Nsd, Process, SERVER_IP, Signal};
 
-const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
+pub const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
 const PORT: u16 = 11111;
 const MAX_LOSS: f64 = 0.001;
 const NSD: &str = "nsd";

@@ -4,6 +4,7 @@
 //! words that a section's title must contain.
 
 mod contestant;
+mod probes;
 mod rounds;
 mod sections;
 
@@ -14,6 +15,10 @@ use contestant::Metric;
 use sections::Section;
 
 const DEFAULT_ROUNDS: usize = 7;
+
+/// A section with no peer, which prints its own table for a number of rounds.
+type Solo = (&'static str, fn(usize));
+const SOLOS: [Solo; 1] = [("Probe overhead", probes::run)];
 
 /// For each contestant, its figure in each round. A round that lost packets has none.
 fn play(section: &Section, rounds: usize) -> Vec<Vec<Option<f64>>> {
@@ -83,11 +88,17 @@ fn main() {
         }
     }
     let mut sections = sections::all();
-    sections.retain(|section| filters.iter().all(|word| section.title.to_lowercase().contains(word)));
-    assert!(!sections.is_empty(), "no section's title contains {filters:?}");
+    let is_wanted = |title: &str| filters.iter().all(|word| title.to_lowercase().contains(word));
+    sections.retain(|section| is_wanted(section.title));
+    let solos: Vec<Solo> = SOLOS.into_iter().filter(|(title, _)| is_wanted(title)).collect();
+    assert!(sections.len() + solos.len() > 0, "no section's title contains {filters:?}");
     println!("Linux {}, {rounds} rounds.", shortwire_sys::kernel_release());
     for section in &mut sections {
         section.contestants.retain(|contestant| contestant.is_reference || contestant.name.contains(&only));
         print(section, &play(section, rounds));
+    }
+    for (title, run) in solos {
+        println!("\n### {title}\n");
+        run(rounds);
     }
 }

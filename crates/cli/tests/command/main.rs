@@ -2,14 +2,18 @@
 
 mod accounting;
 mod arguments;
+mod budget;
 mod bypass;
 mod datapaths;
+mod explain;
+mod explain_port;
 mod frames;
 mod lab;
 mod local_drops;
 mod outputs;
 mod pacing;
 mod peers;
+mod profile;
 mod server_tcp;
 mod server_udp;
 mod silence;

@@ -180,3 +180,46 @@ pub fn two_cpus() -> Option<[usize; 2]> {
     }
     cpus
 }
+
+/// The stage of an `explain` document with this side and name.
+#[track_caller]
+pub fn stage<'a>(explained: &'a Value, side: &str, name: &str) -> &'a Value {
+    let stages = explained["stages"].as_array().unwrap();
+    let found = stages.iter().find(|stage| stage["side"] == side && stage["name"] == name);
+    found.unwrap_or_else(|| panic!("no {side} {name} in {}", stage_table(explained)))
+}
+
+pub fn stage_table(explained: &Value) -> String {
+    let row = |stage: &Value| {
+        format!("{} {} {} {}\n", stage["side"], stage["name"], stage["typical_ns"], stage["tail_ns"])
+    };
+    explained["stages"].as_array().unwrap().iter().map(row).collect()
+}
+
+/// Checks that one stage has a planted delay to within 15%, and that no other has taken it.
+#[track_caller]
+pub fn assert_planted(explained: &Value, column: &str, side: &str, name: &str, planted_ns: u64) {
+    let (planted, table) = (stage(explained, side, name), stage_table(explained));
+    assert!(
+        number(&planted[column]).abs_diff(planted_ns) <= planted_ns * 15 / 100,
+        "{side} {name}, {column}:\n{table}"
+    );
+    for other in explained["stages"].as_array().unwrap().iter().filter(|other| *other != planted) {
+        // A virtual CPU that the delay leaves idle is really slower to wake.
+        let limit = if other["group"] == "wakeup" { planted_ns / 2 } else { planted_ns * 15 / 100 };
+        assert!(number(&other[column]) < limit, "{column} of {}:\n{table}", other["name"]);
+    }
+}
+
+/// Checks that a document reports drops for this one reason, and returns their number.
+#[track_caller]
+pub fn only_drops(explained: &Value, reason: &str, place: &str) -> u64 {
+    let [drop] = &explained["drops"].as_array().unwrap()[..] else { panic!("{}", explained["drops"]) };
+    assert!(drop["reason"] == reason && drop["place"].as_str().unwrap().contains(place), "{drop}");
+    number(&drop["count"])
+}
+
+/// The command that runs a Python program.
+pub fn python(program: &str) -> String {
+    format!("python3 -u -c {}", shlex::try_quote(program).unwrap())
+}

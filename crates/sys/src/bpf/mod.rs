@@ -4,7 +4,7 @@
 //! triple a client's memory, and falls back to an attachment that replaces other programs and outlives a crash.
 
 pub mod btf;
-pub mod ring;
+
 pub mod syscall;
 
 use std::collections::{HashMap, HashSet};
@@ -36,7 +36,11 @@ impl Object {
             let entries = size.map_or(definition.max_entries(), |(_, entries)| *entries);
             // Besides the settings, the compiler may put constants of its own in sections like `.rodata.cst16`.
             let is_constant = name.starts_with(".rodata");
-            let map = Map::create(definition, entries, if is_constant { BPF_F_RDONLY_PROG } else { 0 })?;
+            let map = Map::create(
+                definition,
+                entries,
+                if is_constant { BPF_F_RDONLY_PROG } else { definition.map_flags() },
+            )?;
             if is_constant {
                 map.set(&[0; 4], if name == ".rodata" { settings } else { definition.data() })?;
                 map.freeze()?;

@@ -87,8 +87,10 @@ pub struct Wake {
     pub held_since_ns: u64,
 }
 
+pub(super) const WORDS: usize = 10;
+
 impl Event {
-    pub(super) fn parse(record: &[u8]) -> Option<Self> {
+    pub(super) fn parse(words: [u64; WORDS]) -> Option<Self> {
         use Point::*;
         const POINTS: [Point; 12] = [
             LocalOut,
@@ -104,9 +106,8 @@ impl Event {
             Return,
             Drop,
         ];
-        let record: &[u8; 80] = record.try_into().ok()?;
-        let [ns, buffer, socket, since_ns] =
-            std::array::from_fn(|index| u64::from_ne_bytes(record.as_chunks().0[index]));
+        let ([ns, buffer, socket, since_ns, ..], bytes) = (words, words.map(u64::to_ne_bytes));
+        let record = bytes.as_flattened();
         let [thread, process, flow, id, digest, number, sleeps] =
             std::array::from_fn(|index| u32::from_ne_bytes(record.as_chunks().0[8 + index]));
         let (point, flags) = (*POINTS.get(usize::from(record[62]))?, record[63]);

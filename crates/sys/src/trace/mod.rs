@@ -3,6 +3,7 @@
 //! Each is attached by a link, so the kernel removes it when the process ends, however it ends.
 
 mod event;
+mod rings;
 mod settings;
 
 use std::collections::HashMap;
@@ -13,9 +14,10 @@ pub use event::{Event, Point, Task, Wake};
 pub use settings::Filter;
 
 use crate::bpf::btf::Btf;
-use crate::bpf::ring::Ring;
+
 use crate::bpf::syscall::{self, Kind};
 use crate::bpf::{Aligned, Object};
+use rings::Rings;
 
 static TRACE: &Aligned<[u8]> = &Aligned(*include_bytes!("../../bpf/trace.o"));
 
@@ -25,7 +27,7 @@ pub const LOCAL_IN: &str = "local_in";
 
 pub struct Tracer {
     object: Object,
-    rings: Vec<Ring>,
+    rings: Rings,
     btf: Btf,
     client_port: u16,
     is_ipv6: bool,
@@ -85,9 +87,13 @@ impl Tracer {
         let sizes: &[_] = if filter.target.is_some() { &[("counts", 1), ("drops", 1)] } else { &[] };
         let object = Object::open(TRACE, &settings::encode(filter, &btf)?, sizes)?;
         let is_ipv6 = filter.target.is_some_and(|ip| ip.to_canonical().is_ipv6());
-        let rings =
-            object.maps.iter().filter(|(name, _)| name.starts_with("ring")).map(|(_, map)| Ring::new(map));
-        Ok(Self { rings: rings.collect::<io::Result<_>>()?, object, btf, client_port: 0, is_ipv6 })
+        Ok(Self {
+            rings: Rings::new(&object.maps["rings"], &object.maps["events"])?,
+            object,
+            btf,
+            client_port: 0,
+            is_ipv6,
+        })
     }
 
     pub fn has_tracepoint(&self, name: &str) -> bool {
@@ -121,9 +127,7 @@ impl Tracer {
 
     /// Adds the waiting events to `events`, and sorts all of those by time.
     pub fn drain(&mut self, events: &mut Vec<Event>) {
-        for ring in &mut self.rings {
-            ring.drain(|record| events.extend(Event::parse(record)));
-        }
+        self.rings.drain(|words| events.extend(Event::parse(words)));
         events.sort_by_key(|event| event.ns);
     }
 

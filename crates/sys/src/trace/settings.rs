@@ -82,7 +82,9 @@ pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
         _ => 0,
     };
     let protocol = if filter.is_tcp { libc::IPPROTO_TCP } else { libc::IPPROTO_UDP } as u8;
-    bytes.extend([protocol, id_place, filter.target.is_some().into(), filter.watches_server.into(), 0, 0]);
+    bytes.extend([protocol, id_place, filter.target.is_some().into(), filter.watches_server.into()]);
+    // On x86 other CPUs see stores in the order in which they were made.
+    bytes.extend([cfg!(target_arch = "x86_64").into(), 0]);
     bytes.extend((0..512).map(|call| u8::from(SENDING_CALLS.contains(&call))));
     Ok(bytes)
 }

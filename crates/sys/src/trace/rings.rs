@@ -1,0 +1,60 @@
+//! The reading side of the probes' rings: `struct ring` and `emit` of bpf/trace.c.
+//!
+//! They are plain arrays, since the calls and the lock of the kernel's own ring buffer cost more than all the rest
+//! of a probe.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::event::WORDS;
+use crate::bpf::syscall::Map;
+use crate::mapping::Mapping;
+
+/// Each has its two positions at the start of a block of this size.
+const RING_BYTES: usize = 128;
+
+pub struct Rings {
+    positions: Mapping,
+    events: Mapping,
+    count: usize,
+    slots: usize,
+}
+
+fn word(mapping: &Mapping, offset: usize) -> &AtomicU64 {
+    assert!(offset.is_multiple_of(8));
+    // SAFETY: it is aligned and inside the mapping, which outlives it. The probes write whole aligned fields.
+    unsafe { AtomicU64::from_ptr(mapping.at(offset, 8)) }
+}
+
+impl Rings {
+    pub fn new(positions: &Map, events: &Map) -> io::Result<Self> {
+        let (count, all_slots) = (positions.max_entries as usize, events.max_entries as usize);
+        Ok(Self {
+            positions: Mapping::of(positions.fd.as_fd(), 0, count * RING_BYTES)?,
+            events: Mapping::of(events.fd.as_fd(), 0, all_slots * WORDS * 8)?,
+            count,
+            slots: all_slots / count,
+        })
+    }
+
+    /// Visits and frees the events that are complete now.
+    pub fn drain(&mut self, mut visit: impl FnMut([u64; WORDS])) {
+        for ring in 0..self.count {
+            let [written, read] = [0, 8].map(|offset| word(&self.positions, ring * RING_BYTES + offset));
+            let (mut position, end) = (read.load(Ordering::Relaxed), written.load(Ordering::Acquire));
+            while position < end {
+                let slot = ring * self.slots + position as usize % self.slots;
+                let field = |index: usize| word(&self.events, (slot * WORDS + index) * 8);
+                // An event's time is written last, and is zero until then.
+                if field(0).load(Ordering::Acquire) == 0 {
+                    break;
+                }
+                visit(std::array::from_fn(|index| field(index).load(Ordering::Relaxed)));
+                field(0).store(0, Ordering::Relaxed);
+                position += 1;
+            }
+            read.store(position, Ordering::Release);
+        }
+    }
+}
