@@ -31,6 +31,9 @@ fn run(command: Command) -> Result<Status> {
         Command::Explain(args) => commands::explain::run(&args),
         Command::Profile(args) => commands::profile::run(&args),
         Command::Budget(args) => commands::budget::run(&args),
+        Command::Doctor(args) => commands::host::doctor(&args),
+        Command::Top(args) => commands::top::run(&args),
+        Command::Snapshot(args) => commands::host::snapshot(&args),
         Command::Demo(args) => commands::demo::run(&args),
         Command::Agent => {
             let served = shortwire_experiment::agent::run(std::io::stdin().lock(), std::io::stdout().lock());

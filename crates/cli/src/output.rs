@@ -122,6 +122,10 @@ impl Saved {
     }
 }
 
+fn encode(document: &Document) -> Result<String> {
+    Ok(serde_json::to_string_pretty(document).map_err(io::Error::from).doing("encode the result")? + "\n")
+}
+
 pub struct Output {
     json: bool,
     quiet: bool,
@@ -149,17 +153,19 @@ impl Output {
         }
     }
 
+    /// Only saves the document, if that was asked for.
+    pub fn save(self, document: &Document) -> Result<()> {
+        self.saved.map_or(Ok(()), |saved| saved.write(encode(document)?.as_bytes()))
+    }
+
     /// Prints and saves the document, then gives its `notes`. One failing doesn't prevent the other.
     pub fn deliver(self, document: &Document, notes: &[String]) -> Result<()> {
-        let json =
-            serde_json::to_string_pretty(document).map_err(io::Error::from).doing("encode the result")?
-                + "\n";
-        let shown = if self.json { json.clone() } else { text::document(document) };
+        let shown = if self.json { encode(document)? } else { text::document(document) };
         if !self.json {
             self.progress("");
         }
-        let saved = self.saved.map_or(Ok(()), |saved| saved.write(json.as_bytes()));
-        let printed = match self.stdout_is_taken {
+        let (stdout_is_taken, saved) = (self.stdout_is_taken, self.save(document));
+        let printed = match stdout_is_taken {
             true => io::stderr().write_all(shown.as_bytes()),
             false => io::stdout().write_all(shown.as_bytes()).and_then(|()| io::stdout().flush()),
         };

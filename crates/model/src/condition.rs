@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::ParseError;
@@ -11,9 +12,10 @@ use crate::units::{parse_duration, parse_number, show_duration, show_rate, show_
 
 /// The endings of field names that a metric may leave out.
 const UNIT_SUFFIXES: [&str; 5] = ["", "_ns", "_per_s", "_bytes", "_ns_per_transaction"];
+const RUN_EXAMPLES: &str = "rtt.p99, response.p99, loss, failure, transactions, counts.lost";
 const SHARES: [&str; 3] = ["loss", "failure", "busy"];
 
-/// The full path of a numeric field of a run.
+/// The full path of a numeric field of a document.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Metric(Vec<String>);
 
@@ -81,8 +83,14 @@ impl FromStr for Metric {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let specimen =
-            serde_json::to_value(Run::specimen()).map_err(|error| ParseError(error.to_string()))?;
+        Self::find(text, &Run::specimen(), RUN_EXAMPLES)
+    }
+}
+
+impl Metric {
+    /// Looks for it in a document that has every optional part.
+    fn find(text: &str, specimen: &impl Serialize, examples: &str) -> Result<Self, ParseError> {
+        let specimen = serde_json::to_value(specimen).map_err(|error| ParseError(error.to_string()))?;
         let text = text.trim().to_lowercase();
         let (mut node, mut rest, mut path) = (&specimen, text.as_str(), Vec::<String>::new());
         while let Some(fields) = node.as_object() {
@@ -112,11 +120,7 @@ impl FromStr for Metric {
             .filter(|(_, value)| may_be_number(value))
             .map(|(name, _)| format!("{}.{name}", path.join(".")))
             .collect();
-        let hint = if siblings.is_empty() {
-            "rtt.p99, response.p99, loss, failure, transactions, counts.lost".into()
-        } else {
-            siblings.join(", ")
-        };
+        let hint = if siblings.is_empty() { examples.into() } else { siblings.join(", ") };
         Err(ParseError(format!("{text:?} is not a number in the result. Try {hint}")))
     }
 }
@@ -146,6 +150,13 @@ impl FromStr for Condition {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
+        Self::on(text, &Run::specimen(), RUN_EXAMPLES)
+    }
+}
+
+impl Condition {
+    /// Reads a condition on documents like `specimen`. An error offers `examples` of their metrics.
+    pub fn on(text: &str, specimen: &impl Serialize, examples: &str) -> Result<Self, ParseError> {
         let split =
             OPERATORS.iter().find_map(|(operator, compare)| Some((text.split_once(operator)?, *compare)));
         let Some(((metric, limit), compare)) = split else {
@@ -155,7 +166,7 @@ impl FromStr for Condition {
             ));
         };
         let names_unit = metric.to_lowercase().contains("_ns");
-        let metric: Metric = metric.parse()?;
+        let metric = Metric::find(metric, specimen, examples)?;
         let limit = metric.parse_limit(limit, names_unit)?;
         if metric.is_share() && limit >= 1.0 && !compare(&1.0, &limit) && !compare(&0.0, &limit) {
             return Err(ParseError(
@@ -165,9 +176,7 @@ impl FromStr for Condition {
         let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
         Ok(Self { text, limit, metric, compare })
     }
-}
 
-impl Condition {
     /// Judges it as a `--fail-if`, for which a missing figure is never good news.
     pub fn check_as_failure(&self, reading: Reading) -> Checked {
         let name = self.metric.0.join(".");

@@ -4,6 +4,8 @@
 
 pub mod budget;
 pub mod condition;
+pub mod cpu_set;
+pub mod doctor;
 pub mod endpoint;
 pub mod explain;
 pub mod latency;
@@ -11,6 +13,8 @@ pub mod names;
 pub mod profile;
 pub mod run;
 pub mod serve;
+pub mod snapshot;
+pub mod top;
 pub mod units;
 
 use std::collections::BTreeMap;
@@ -62,6 +66,9 @@ pub enum Document {
     Explain(Box<explain::Explain>),
     Profile(Box<profile::Profile>),
     Budget(Box<budget::Budget>),
+    Snapshot(Box<snapshot::Snapshot>),
+    Doctor(Box<doctor::Doctor>),
+    Top(Box<top::Top>),
 }
 
 /// The version of every kind of document. Adding a field doesn't change it.

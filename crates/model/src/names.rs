@@ -66,6 +66,8 @@ named!(
     Method { #[default] Bpf = "bpf", Timestamps = "timestamps" }
 );
 
+named!(Goal { #[default] Throughput = "throughput", Latency = "latency" });
+
 impl Io {
     pub fn uses_xdp(self) -> bool {
         matches!(self, Self::AfXdp | Self::Xdp)

@@ -11,7 +11,7 @@ use crate::ParseError;
 
 const LONGEST: Duration = Duration::from_secs(10 * 366 * 86_400);
 /// One more than the highest CPU number that Linux allows.
-const CPU_LIMIT: usize = 8192;
+pub const CPU_LIMIT: usize = 8192;
 
 fn error<T>(message: impl Into<String>) -> Result<T, ParseError> {
     Err(ParseError(message.into()))
@@ -113,6 +113,12 @@ pub enum Cpus {
     List(Vec<usize>),
 }
 
+impl Cpus {
+    pub(crate) fn range(text: &str) -> Option<RangeInclusive<usize>> {
+        parse_range(text).filter(|range| *range.end() < CPU_LIMIT)
+    }
+}
+
 impl FromStr for Cpus {
     type Err = ParseError;
 
@@ -124,7 +130,7 @@ impl FromStr for Cpus {
         }
         let (mut list, mut seen) = (Vec::new(), HashSet::new());
         for part in text.split(',') {
-            let Some(range) = parse_range::<usize>(part).filter(|range| *range.end() < CPU_LIMIT) else {
+            let Some(range) = Self::range(part) else {
                 return error(format!(
                     "write CPUs below {CPU_LIMIT} as in 0-3,8, or `none` to leave threads unpinned"
                 ));

@@ -3,4 +3,5 @@
 #![forbid(unsafe_code)]
 
 pub mod csv;
+pub mod prometheus;
 pub mod text;

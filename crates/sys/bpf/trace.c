@@ -470,8 +470,7 @@ SECTION("tp_btf/kfree_skb") int kfree_skb(u64 *arguments)
 
 	/* The client's flow is followed into every namespace. A queued packet may no longer say which it is in. */
 	if (!settings.watches_client) {
-		u32 namespace = namespace_of_device(FIELD(void *, skb, skb_dev)) ?:
-					namespace_of_socket(FIELD(void *, skb, skb_sk));
+		u32 namespace = namespace_of_packet(skb);
 
 		if (namespace && !is_watched_namespace(namespace))
 			return 0;
@@ -493,4 +492,14 @@ SECTION("tp_btf/local_in") int local_in(void **context)
 {
 	packet_point(LOCAL_IN, context[1]);
 	return 1;
+}
+
+/* For `doctor`: counts every drop in the namespace, whatever its port. It attaches to kfree_skb. */
+SECTION("tp_btf/every_drop") int every_drop(u64 *arguments)
+{
+	void *skb = (void *)arguments[0];
+
+	if (skb && is_watched_namespace(namespace_of_packet(skb)))
+		count(&drops, (struct key){ arguments[1], arguments[2], FIELD(u32, skb, skb_iif) != 0 }, 0, 1);
+	return 0;
 }

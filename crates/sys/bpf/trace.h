@@ -99,6 +99,11 @@ INLINE u32 namespace_of_socket(void *sk)
 	return sk ? FIELD(u32, FIELD(void *, sk, sk_net), net_inode) : 0;
 }
 
+INLINE u32 namespace_of_packet(void *skb)
+{
+	return namespace_of_device(FIELD(void *, skb, skb_dev)) ?: namespace_of_socket(FIELD(void *, skb, skb_sk));
+}
+
 INLINE int goes_between(u16 client_port, const u32 *server, u16 server_port)
 {
 	if (BE16(server_port) != settings.port)

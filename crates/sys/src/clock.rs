@@ -47,3 +47,8 @@ pub fn source() -> Option<String> {
     let name = fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource").ok()?;
     Some(name.trim().to_owned())
 }
+
+/// The time since boot, which /proc/uptime gives only to a hundredth of a second.
+pub fn uptime_ns() -> u64 {
+    read(ClockId::Boottime)
+}

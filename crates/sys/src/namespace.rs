@@ -2,11 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, fsconfig_create, fsmount,
+    fsopen, mount, mount_change,
+};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
@@ -46,6 +49,13 @@ pub fn mount_own_sysfs() -> io::Result<()> {
     // In a user namespace, a new sysfs may be no more writable than the one that is already visible.
     Ok(mount("sysfs", "/sys", "sysfs", flags, None)
         .or_else(|_| mount("sysfs", "/sys", "sysfs", flags | MountFlags::RDONLY, None))?)
+}
+
+/// A read-only sysfs of this thread's network namespace that is mounted nowhere, and goes with its descriptor.
+pub fn detached_sysfs() -> io::Result<OwnedFd> {
+    let context = fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?)
 }
 
 /// A network namespace, held open.
@@ -90,5 +100,11 @@ impl Network {
             let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
+    }
+}
+
+impl AsFd for Network {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 }

@@ -22,7 +22,16 @@ impl Stop {
 
     /// Makes SIGINT and SIGTERM raise this flag instead of ending the process.
     pub fn raise_on_signals(&self) -> io::Result<()> {
-        for signal in [libc::SIGINT, libc::SIGTERM] {
+        self.raise_on([libc::SIGINT, libc::SIGTERM])
+    }
+
+    /// The same for the other two signals that a terminal ends a program with.
+    pub fn raise_on_terminal_signals(&self) -> io::Result<()> {
+        self.raise_on([libc::SIGHUP, libc::SIGQUIT])
+    }
+
+    fn raise_on(&self, signals: [libc::c_int; 2]) -> io::Result<()> {
+        for signal in signals {
             // Actions run in this order, so a woken thread always finds the flag set.
             signal_hook::flag::register(signal, Arc::clone(&self.raised))?;
             signal_hook::low_level::pipe::register(signal, self.ends.1.try_clone()?)?;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsFd;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
@@ -21,7 +21,7 @@ pub struct Host {
 }
 
 impl Host {
-    fn new() -> Option<Self> {
+    pub(crate) fn new() -> Option<Self> {
         let mut holder =
             command("unshare --net --mount sh -c 'mount -t sysfs sysfs /sys && echo && exec cat'");
         let mut host = Self {
@@ -36,8 +36,16 @@ impl Host {
         self.holder.id()
     }
 
+    fn inside(&self, line: &str) -> String {
+        format!("nsenter --target {} --net --mount {line}", self.holder.id())
+    }
+
+    pub fn command(&self, line: &str) -> Command {
+        command(&self.inside(line))
+    }
+
     pub fn spawn(&self, line: &str) -> Process {
-        Process::spawn(&format!("nsenter --target {} --net --mount {line}", self.holder.id()))
+        Process::spawn(&self.inside(line))
     }
 
     pub fn run(&self, line: &str) -> Finished {

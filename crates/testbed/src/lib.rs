@@ -1,4 +1,4 @@
-//! Internal to shortwire: network namespaces and child processes for tests and benchmarks.
+//! Internal to shortwire: network namespaces, a QEMU guest and child processes for tests and benchmarks.
 //!
 //! It builds its networks with iproute2 and util-linux rather than with the code under test, and panics on any
 //! failure.
@@ -6,12 +6,16 @@
 #![forbid(unsafe_code)]
 
 mod bed;
+mod guest;
+mod large_host;
 mod nsd;
 mod process;
 
 use std::time::{Duration, Instant};
 
 pub use bed::{Bed, CLIENT_IP, CLIENT_IPV6, Host, SERVER_IP, SERVER_IPV6};
+pub use guest::{E1000E_IP, Guest, VIRTIO_IP};
+pub use large_host::write_large_host;
 pub use nsd::Nsd;
 pub use process::{Finished, Process, command, words};
 pub use rustix::process::Signal;

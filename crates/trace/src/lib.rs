@@ -16,6 +16,8 @@ mod timeline;
 pub mod trips;
 mod waterfall;
 
+pub use drops::DropWatch;
+
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() }

@@ -4,6 +4,7 @@
 //! words that a section's title must contain.
 
 mod contestant;
+mod large_host;
 mod probes;
 mod rounds;
 mod sections;
@@ -18,7 +19,7 @@ const DEFAULT_ROUNDS: usize = 7;
 
 /// A section with no peer, which prints its own table for a number of rounds.
 type Solo = (&'static str, fn(usize));
-const SOLOS: [Solo; 1] = [("Probe overhead", probes::run)];
+const SOLOS: [Solo; 2] = [("Probe overhead", probes::run), ("A large host", large_host::run)];
 
 /// For each contestant, its figure in each round. A round that lost packets has none.
 fn play(section: &Section, rounds: usize) -> Vec<Vec<Option<f64>>> {

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod client;
+mod host;
 mod server;
 mod trace;
 
@@ -14,6 +15,7 @@ use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
 use shortwire_model::units::{Cpus, parse_count, parse_duration};
 
 pub use client::{ClientArgs, LoadArgs, PingArgs};
+pub use host::{DoctorArgs, SnapshotArgs, TopArgs};
 pub use server::ServeArgs;
 pub use trace::{BudgetArgs, ExplainArgs, ProfileArgs};
 
@@ -42,6 +44,12 @@ pub enum Command {
     Profile(ProfileArgs),
     /// Work out the packet rate and the time for each packet that a link allows
     Budget(BudgetArgs),
+    /// Find where this host loses packets and time, with the evidence and the fix
+    Doctor(DoctorArgs),
+    /// Show queues, IRQs, CPUs and sockets live
+    Top(TopArgs),
+    /// Read a host's CPUs, NICs, sockets and counters
+    Snapshot(SnapshotArgs),
     /// Show what spinning and tuning are worth on this machine, with no root and no set-up
     Demo(OutputArgs),
     #[command(hide = true)]

@@ -111,12 +111,7 @@ impl Measured {
             [self.streamed, delivered].into_iter().filter_map(|result| Some(result.err()?.message));
         let errors: Vec<String> = self.run.error.into_iter().chain(failures).collect();
         errors.iter().for_each(|error| say(&format!("error: {error}")));
-        let mut status = if errors.is_empty() { Status::Done } else { Status::Failed };
-        for checked in self.run.conditions.iter().filter(|checked| checked.holds) {
-            say(&format!("failed: {}: {}", checked.condition, checked.explanation));
-            status = Status::ConditionHolds;
-        }
-        status
+        super::judge(&self.run.conditions, if errors.is_empty() { Status::Done } else { Status::Failed })
     }
 }
 

@@ -3,15 +3,30 @@
 pub mod budget;
 pub mod demo;
 pub mod explain;
+pub mod host;
 pub mod measure;
 pub mod profile;
 pub mod serve;
+pub mod top;
 mod trial;
 
 use shortwire_measure::{Context, Result};
+use shortwire_model::run::Checked;
 use shortwire_sys::stop::Stop;
+
+use crate::Status;
+use crate::output::say;
 
 /// A stop that SIGINT and SIGTERM raise, so that the command still gives its result.
 fn stop_on_signals() -> Result<Stop> {
     Stop::new().and_then(|stop| stop.raise_on_signals().map(|()| stop)).doing("handle signals")
+}
+
+/// Names the `--fail-if` conditions that hold. Any that does wins over `status`.
+fn judge(conditions: &[Checked], mut status: Status) -> Status {
+    for checked in conditions.iter().filter(|checked| checked.holds) {
+        say(&format!("failed: {}: {}", checked.condition, checked.explanation));
+        status = Status::ConditionHolds;
+    }
+    status
 }

@@ -223,3 +223,14 @@ pub fn only_drops(explained: &Value, reason: &str, place: &str) -> u64 {
 pub fn python(program: &str) -> String {
     format!("python3 -u -c {}", shlex::try_quote(program).unwrap())
 }
+
+/// The finding of a `doctor` document with this id.
+#[track_caller]
+pub fn finding<'a>(doctor: &'a Value, id: &str) -> &'a Value {
+    let found = doctor["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id);
+    found.unwrap_or_else(|| panic!("no {id} in {:#}\n{}", doctor["findings"], doctor["checks_skipped"]))
+}
+
+pub fn has_finding(doctor: &Value, id: &str) -> bool {
+    doctor["findings"].as_array().unwrap().iter().any(|finding| finding["id"] == id)
+}

@@ -43,7 +43,9 @@ pub fn lines(budget: &Budget) -> Vec<String> {
             .map(time)
             .into_iter()
             .chain(cost.share.map(|share| format!("{}%", show_rate(100.0 * share))));
-        ([cost.name.replace('_', " ")].into_iter().chain(figures).collect(), cost.skipped.clone())
+        let name = cost.name.replace('_', " ");
+        let name = if name.ends_with(" hit") { name.replacen('l', "L", 1) } else { name };
+        ([name].into_iter().chain(figures).collect(), cost.skipped.clone())
     };
     lines.extend(
         budget.costs.iter().flat_map(|costs| {

@@ -2,16 +2,23 @@
 
 mod budget;
 mod demo;
+mod doctor;
 mod explain;
 mod profile;
 mod run;
 mod serve;
+mod snapshot;
+mod top;
 
 use shortwire_model::names::Io;
 use shortwire_model::units::{show_count, show_cpus, show_duration};
 use shortwire_model::{Breakdown, DatapathSetup, Document};
 
 pub use run::{interval_header, interval_line};
+pub use top::screen;
+
+/// The lines of a frame of `top` that goes to a file.
+const PLAIN_HEIGHT: usize = 100;
 
 pub fn document(document: &Document) -> String {
     let lines = match document {
@@ -22,6 +29,11 @@ pub fn document(document: &Document) -> String {
         Document::Explain(explain) => explain::lines(explain),
         Document::Profile(profile) => profile::lines(profile),
         Document::Budget(budget) => budget::lines(budget),
+        Document::Snapshot(snapshot) => snapshot::lines(snapshot),
+        Document::Doctor(doctor) => doctor::lines(doctor),
+        Document::Top(top) => {
+            screen(top, usize::MAX, PLAIN_HEIGHT).into_iter().map(|(line, _)| line).collect()
+        }
     };
     lines.iter().map(|line| printable(line.trim_end()) + "\n").collect()
 }
@@ -92,9 +104,19 @@ fn wrap(text: &str, indent: &str) -> Vec<String> {
     const WIDTH: usize = 100;
     let (lead, text) = text.split_at(text.len() - text.trim_start().len());
     let mut lines: Vec<String> = Vec::new();
-    for word in text.split(' ') {
+    let mut is_in_command = false;
+    // What is between backquotes is pasted into a shell, so it stays on one line.
+    let breaks = |c: char| {
+        is_in_command ^= c == '`';
+        c == ' ' && !is_in_command
+    };
+    for word in text.split(breaks) {
         match lines.last_mut() {
-            Some(line) if line.chars().count() + word.chars().count() < WIDTH => *line += &format!(" {word}"),
+            Some(line)
+                if line.chars().count() + word.chars().count() < WIDTH || line.len() < indent.len() =>
+            {
+                *line += &format!(" {word}")
+            }
             Some(_) => lines.push(format!("{indent}{word}")),
             None => lines.push(format!("{lead}{word}")),
         }

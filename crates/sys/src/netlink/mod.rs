@@ -1,7 +1,9 @@
-//! Links, addresses, routes and qdiscs, over blocking rtnetlink.
+//! Links, addresses, routes, qdiscs, queues, the firewall and audit, over blocking netlink.
 
+mod audit;
 mod change;
-mod napi;
+mod netdev;
+mod nftables;
 mod query;
 
 use std::io;
@@ -10,8 +12,23 @@ use netlink_packet_core::{NLM_F_ACK, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, Net
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
-pub use napi::napi_threads;
+pub use audit::{Audit, audit};
+pub use netdev::{DeviceQueue, device_queues, napi_threads};
+pub use nftables::{Chain, Rule, nftables};
 pub use query::{Link, Qdisc, Route};
+
+/// A request of a family that has no crate here: a header of its own, then attributes.
+fn raw_request(kind: u16, flags: u16, header: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
+    let mut bytes =
+        [&[0; 4][..], &kind.to_ne_bytes(), &(NLM_F_REQUEST | flags).to_ne_bytes(), &[0; 8], header].concat();
+    for (kind, value) in attributes {
+        bytes.extend([&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), *value].concat());
+        bytes.resize(bytes.len().next_multiple_of(4), 0);
+    }
+    let len = bytes.len() as u32;
+    bytes[..4].copy_from_slice(&len.to_ne_bytes());
+    bytes
+}
 
 /// A connection to the network namespace that the calling thread was in when it was opened.
 pub struct Netlink(Socket);

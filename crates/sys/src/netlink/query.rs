@@ -5,8 +5,9 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd};
 
-use netlink_packet_core::{NLM_F_DUMP, NlasIterator};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NlasIterator};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{
     GetAddress, GetLink, GetNeighbour, GetQueueDiscipline, GetRoute,
@@ -17,7 +18,8 @@ use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, Neig
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 use netlink_packet_route::tc::TcMessage;
 
-use super::Netlink;
+use super::{Netlink, raw_request};
+use crate::namespace::Network;
 
 // The sizes of the structures in include/uapi/linux/rtnetlink.h that precede an answer's attributes.
 const IFINFOMSG: usize = 16;
@@ -43,7 +45,32 @@ pub struct Link {
     pub is_running: bool,
     pub packets_received: u64,
     pub packets_sent: u64,
+    /// The start of `struct rtnl_link_stats64`, by the names that sysfs gives them.
+    pub statistics: Vec<(&'static str, u64)>,
+    /// The bond or bridge that it is part of.
+    pub master: Option<u32>,
+    /// The link under a VLAN, or a veth's peer, and the id of its namespace if that is another.
+    pub parent: Option<(u32, Option<u32>)>,
 }
+
+const STATISTICS: [&str; 16] = [
+    "rx_packets",
+    "tx_packets",
+    "rx_bytes",
+    "tx_bytes",
+    "rx_errors",
+    "tx_errors",
+    "rx_dropped",
+    "tx_dropped",
+    "multicast",
+    "collisions",
+    "rx_length_errors",
+    "rx_over_errors",
+    "rx_crc_errors",
+    "rx_frame_errors",
+    "rx_fifo_errors",
+    "rx_missed_errors",
+];
 
 /// The kernel's choice for one destination.
 #[derive(Clone, Debug)]
@@ -55,10 +82,12 @@ pub struct Route {
 
 #[derive(Clone, Debug)]
 pub struct Qdisc {
+    pub link_index: u32,
     pub kind: String,
     pub is_root: bool,
     /// Includes the drops of its children, and wraps at 32 bits.
     pub drops: u32,
+    pub backlog_bytes: u32,
 }
 
 pub(super) fn family(ip: IpAddr) -> AddressFamily {
@@ -85,11 +114,11 @@ pub(super) fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-fn u64_at(bytes: &[u8], at: usize) -> Option<u64> {
+pub(super) fn u64_at(bytes: &[u8], at: usize) -> Option<u64> {
     Some(u64::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-fn text(bytes: Vec<u8>) -> String {
+pub(super) fn text(bytes: Vec<u8>) -> String {
     String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned()
 }
 
@@ -100,6 +129,7 @@ fn ip(bytes: Vec<u8>) -> Option<IpAddr> {
 
 fn parse_link(body: &[u8]) -> Option<Link> {
     let flags = u32_at(body, 8)?;
+    let number = |kind| u32_at(&attribute(body, IFINFOMSG, kind)?, 0);
     let statistics = attribute(body, IFINFOMSG, libc::IFLA_STATS64)?;
     let info = attribute(body, IFINFOMSG, libc::IFLA_LINKINFO);
     Some(Link {
@@ -117,6 +147,12 @@ fn parse_link(body: &[u8]) -> Option<Link> {
         is_running: flags & libc::IFF_RUNNING as u32 != 0,
         packets_received: u64_at(&statistics, 0)?,
         packets_sent: u64_at(&statistics, 8)?,
+        statistics: STATISTICS
+            .into_iter()
+            .zip((0..).map_while(|index| u64_at(&statistics, 8 * index)))
+            .collect(),
+        master: number(libc::IFLA_MASTER),
+        parent: number(libc::IFLA_LINK).map(|index| (index, number(libc::IFLA_LINK_NETNSID))),
     })
 }
 
@@ -132,6 +168,28 @@ impl Netlink {
         let mut link = LinkMessage::default();
         link.header.index = index;
         only(&self.request(GetLink(link), 0)?, parse_link)
+    }
+
+    pub fn links(&self) -> io::Result<Vec<Link>> {
+        Ok(self
+            .request(GetLink(LinkMessage::default()), NLM_F_DUMP)?
+            .iter()
+            .filter_map(|body| parse_link(body))
+            .collect())
+    }
+
+    /// The id by which this namespace's links refer to another, if they do.
+    pub fn namespace_id(&self, other: &Network) -> Option<u32> {
+        const NETNSA_NSID: u16 = 1;
+        const NETNSA_FD: u16 = 3;
+        let request = raw_request(
+            libc::RTM_GETNSID,
+            NLM_F_ACK,
+            &[0; 4],
+            &[(NETNSA_FD, &other.as_fd().as_raw_fd().to_ne_bytes())],
+        );
+        u32_at(&attribute(self.exchange(&request).ok()?.first()?, 4, NETNSA_NSID)?, 0)
+            .filter(|&id| id != u32::MAX)
     }
 
     pub fn link_named(&self, name: &str) -> io::Result<Link> {
@@ -183,13 +241,19 @@ impl Netlink {
     }
 
     pub fn qdiscs(&self, link_index: u32) -> io::Result<Vec<Qdisc>> {
+        Ok(self.all_qdiscs()?.into_iter().filter(|qdisc| qdisc.link_index == link_index).collect())
+    }
+
+    pub fn all_qdiscs(&self) -> io::Result<Vec<Qdisc>> {
         let parse = |body: &Vec<u8>| {
-            (u32_at(body, 4)? == link_index).then_some(())?;
+            let statistics = attribute(body, TCMSG, libc::TCA_STATS)?;
             Some(Qdisc {
+                link_index: u32_at(body, 4)?,
                 kind: text(attribute(body, TCMSG, libc::TCA_KIND)?),
                 is_root: u32_at(body, 12)? == u32::MAX,
                 // struct tc_stats: 64 bits of bytes, 32 of packets, then the drops.
-                drops: u32_at(&attribute(body, TCMSG, libc::TCA_STATS)?, 12)?,
+                drops: u32_at(&statistics, 12)?,
+                backlog_bytes: u32_at(&statistics, 32)?,
             })
         };
         Ok(self

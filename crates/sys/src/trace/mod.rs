@@ -25,6 +25,9 @@ static TRACE: &Aligned<[u8]> = &Aligned(*include_bytes!("../../bpf/trace.o"));
 pub const LOCAL_OUT: &str = "local_out";
 pub const LOCAL_IN: &str = "local_in";
 
+/// Counts all drops in the namespaces, and needs only a [`Filter::for_drops`].
+pub const EVERY_DROP: &str = "every_drop";
+
 pub struct Tracer {
     object: Object,
     rings: Rings,
@@ -84,7 +87,11 @@ impl Tracer {
     pub fn new(filter: &Filter) -> io::Result<Self> {
         let btf = Btf::of_kernel()
             .map_err(|cause| io::Error::other(format!("this kernel has no BTF ({})", cause.kind())))?;
-        let sizes: &[_] = if filter.target.is_some() { &[("counts", 1), ("drops", 1)] } else { &[] };
+        let sizes: &[_] = match (filter.target, filter.watches_server) {
+            (Some(_), _) => &[("counts", 1), ("drops", 1)],
+            (None, true) => &[],
+            (None, false) => &[("counts", 1), ("events", 8), ("threads", 1)],
+        };
         let object = Object::open(TRACE, &settings::encode(filter, &btf)?, sizes)?;
         let is_ipv6 = filter.target.is_some_and(|ip| ip.to_canonical().is_ipv6());
         Ok(Self {
@@ -104,6 +111,7 @@ impl Tracer {
     pub fn load(&self, name: &'static str) -> io::Result<Probe> {
         let kind = match name {
             LOCAL_OUT | LOCAL_IN => Kind::Netfilter,
+            EVERY_DROP => Kind::Tracepoint(self.btf.tracepoint("kfree_skb").ok_or(io::ErrorKind::NotFound)?),
             _ => Kind::Tracepoint(self.btf.tracepoint(name).ok_or(io::ErrorKind::NotFound)?),
         };
         Ok(Probe { name, program: self.object.load(name, kind)?, is_ipv6: self.is_ipv6 })

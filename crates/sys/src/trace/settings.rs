@@ -64,6 +64,19 @@ pub struct Filter {
     pub salt: u32,
 }
 
+impl Filter {
+    pub fn for_drops(namespace: u32) -> Self {
+        Self {
+            is_tcp: false,
+            port: 0,
+            target: None,
+            watches_server: false,
+            namespaces: [namespace; 2],
+            salt: 0,
+        }
+    }
+}
+
 pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for field in FIELDS {

@@ -40,14 +40,9 @@ impl Totals {
                 ..*now
             }
         };
-        let drop = |now: &DropCount| {
-            let then =
-                before.1.iter().find(|then| (then.cause, then.is_request) == (now.cause, now.is_request));
-            DropCount { count: now.count - then.map_or(0, |then| then.count), ..*now }
-        };
         Self {
             counts: after.0.iter().map(count).collect(),
-            drops: after.1.iter().map(drop).collect(),
+            drops: crate::drops::since(&before.1, &after.1),
             is_partial,
         }
     }

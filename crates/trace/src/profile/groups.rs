@@ -35,7 +35,6 @@ static LOCKS: [Group; 2] = [
             "release_sock",
             "^tcp_v4_rcv",
             "^tcp_v6_rcv",
-            "^sock_def_readable",
             "^first_packet_length",
         ],
     ),
@@ -54,7 +53,7 @@ static LOCKS: [Group; 2] = [
     ),
 ];
 const LOCKING: &[&str] =
-    &["_spin_lock", "_spin_trylock", "_spin_unlock", "^pv_wait", "^kvm_wait", "_safe_halt$", "^__lock_sock$"];
+    &["_spin_lock", "_spin_trylock", "^pv_wait", "^kvm_wait", "_safe_halt$", "^__lock_sock$"];
 
 pub static APPLICATION: Group = group("application", [140, 205, 140], "", &[]);
 pub static IDLE: Group = group(
@@ -201,6 +200,7 @@ static GROUPS: [&Group; 14] = [
             "^sched_",
             "^pick_next_task",
             "^__wake_up",
+            "^sock_def_readable",
             "^switch_mm",
             "^__switch_to",
         ],

@@ -74,6 +74,8 @@ impl Stacks {
     /// Each function has the colour of its group.
     pub fn flame_graph(&self, title: &str) -> io::Result<Vec<u8>> {
         let mut palette = PaletteMap::default();
+        // The frame under all others has no name.
+        palette.insert("", Color { r: 215, g: 215, b: 215 });
         for frames in self.counts.keys() {
             let inner_first: Vec<&str> = frames[1..].iter().rev().map(String::as_str).collect();
             for depth in 0..frames.len() {

@@ -1,0 +1,33 @@
+//! The time and memory that a very large host's saved tree takes.
+
+use std::time::Instant;
+
+use shortwire_experiment::statistics::median;
+use shortwire_testbed::{Process, write_large_host};
+
+use crate::contestant::SHORTWIRE;
+
+pub fn run(rounds: usize) {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let [first, second] = [1, 2].map(|second| {
+        let root = folder.path().join(second.to_string());
+        write_large_host(&root, 1152, 4000, second);
+        root.display().to_string()
+    });
+    println!("| 1,152 CPUs and 4,000 IRQs | Time | Peak memory |\n|---|--:|--:|");
+    for (name, args) in [
+        ("snapshot --from DIR --json", format!("snapshot --from {first}")),
+        ("doctor --from DIR LATER", format!("doctor --from {first} {second}")),
+    ] {
+        let round = |_| {
+            let started = Instant::now();
+            let (finished, peak_kib) =
+                Process::spawn(&format!("{SHORTWIRE} {args} --json")).finish_with_peak_memory();
+            finished.expect_status(0);
+            (started.elapsed().as_secs_f64(), peak_kib as f64 * 1024.0 / 1e6)
+        };
+        let (seconds, megabytes): (Vec<f64>, Vec<f64>) = (0..rounds).map(round).unzip();
+        let [seconds, megabytes] = [seconds, megabytes].map(|values| median(&values).unwrap_or(f64::NAN));
+        println!("| `{name}` | {seconds:.2} s | {megabytes:.0} MB |");
+    }
+}

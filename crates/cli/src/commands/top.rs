@@ -1,0 +1,139 @@
+//! `shortwire top`.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use crossterm::style::{Attribute, Print, SetAttribute};
+use crossterm::{cursor, execute, queue, terminal};
+use shortwire_host::doctor::Extras;
+use shortwire_measure::{Context, Result, nanos};
+use shortwire_model::Document;
+use shortwire_model::top::Top;
+use shortwire_report::text;
+use shortwire_sys::{clock, stop::Stop};
+use shortwire_trace::DropWatch;
+
+use super::host::{failure, sleep_until};
+use crate::Status;
+use crate::args::TopArgs;
+use crate::output::{Output, is_stdout};
+
+/// How soon a signal is noticed while we wait for a key.
+const GLANCE: Duration = Duration::from_millis(100);
+
+/// Has the terminal until it is dropped, which also happens on an error or a panic.
+struct Screen;
+
+impl Screen {
+    fn enter() -> io::Result<Self> {
+        terminal::enable_raw_mode()?;
+        let screen = Self;
+        execute!(
+            io::stdout(),
+            terminal::EnterAlternateScreen,
+            terminal::DisableLineWrap,
+            cursor::Hide,
+            cursor::MoveTo(0, 0),
+            Print("sampling ... (q leaves)")
+        )?;
+        Ok(screen)
+    }
+
+    fn draw(&self, top: &Top) -> io::Result<()> {
+        // A serial console may not know its size.
+        let (width, height) =
+            terminal::size().ok().filter(|&(width, height)| width > 0 && height > 0).unwrap_or((80, 24));
+        let (mut frame, lines) = (Vec::new(), text::screen(top, width.into(), height.into()));
+        for row in 0..height {
+            let (line, is_heading) = lines.get(usize::from(row)).cloned().unwrap_or_default();
+            let (style, padding) =
+                if is_heading { (Attribute::Reverse, usize::from(width)) } else { (Attribute::Reset, 0) };
+            queue!(
+                frame,
+                cursor::MoveTo(0, row),
+                terminal::Clear(terminal::ClearType::UntilNewLine),
+                SetAttribute(style),
+                Print(format!("{line:<padding$}")),
+                SetAttribute(Attribute::Reset)
+            )?;
+        }
+        io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())
+    }
+
+    fn wait(&self, deadline_ns: u64, shown: Option<&Top>, stop: &Stop) -> io::Result<()> {
+        while let Some(ns @ 1..) = deadline_ns.checked_sub(clock::now_ns()).filter(|_| !stop.is_raised()) {
+            match event::poll(GLANCE.min(Duration::from_nanos(ns)))?.then(event::read).transpose()? {
+                Some(Event::Key(key)) if matches!(key.code, KeyCode::Char('q' | 'Q') | KeyCode::Esc) => {
+                    stop.raise()
+                }
+                Some(Event::Key(key))
+                    if key.modifiers == KeyModifiers::CONTROL
+                        && matches!(key.code, KeyCode::Char('c' | 'd' | '4')) =>
+                {
+                    stop.raise()
+                }
+                Some(Event::Resize(..)) => shown.map_or(Ok(()), |top| self.draw(top))?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        // These fail only if the terminal has gone.
+        let _ =
+            execute!(io::stdout(), cursor::Show, terminal::EnableLineWrap, terminal::LeaveAlternateScreen);
+        let _ = terminal::disable_raw_mode();
+    }
+}
+
+pub fn run(args: &TopArgs) -> Result<Status> {
+    let (output, place, stop) =
+        (Output::prepare(&args.output)?, args.scope.place()?, super::stop_on_signals()?);
+    stop.raise_on_terminal_signals().doing("handle signals")?;
+    let is_json = args.output.json || args.output.out.as_deref().is_some_and(is_stdout);
+    let frames = args.count.unwrap_or(if is_json && args.duration.is_none() { 1 } else { u64::MAX });
+    let mut drops = DropWatch::start(&place.network);
+    let mut before = place.snapshot().map_err(failure)?;
+    let is_interactive =
+        !is_json && io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
+    let screen = is_interactive.then(Screen::enter).and_then(io::Result::ok);
+    let end_ns = args.duration.map_or(u64::MAX, |duration| clock::now_ns().saturating_add(nanos(duration)));
+    let mut last: Option<Top> = None;
+    for _ in 0..frames {
+        let deadline_ns = clock::now_ns().saturating_add(nanos(args.interval)).min(end_ns);
+        match &screen {
+            Some(screen) => screen.wait(deadline_ns, last.as_ref(), &stop).doing("use the terminal")?,
+            None => sleep_until(deadline_ns, &stop)?,
+        }
+        if stop.is_raised() && last.is_some() {
+            break;
+        }
+        let kernel_drops = Some(drops.as_mut().map_err(|reason| reason.clone()).and_then(DropWatch::take));
+        let now = place.snapshot().map_err(failure)?;
+        let top = last.insert(
+            shortwire_host::top::frame(&before, &now, args.goal, Extras { kernel_drops, profile: None })
+                .map_err(failure)?,
+        );
+        before = now;
+        let shown = match &screen {
+            Some(screen) => screen.draw(top),
+            None if is_json => Ok(()),
+            None => writeln!(io::stdout(), "{}", text::document(&Document::Top(Box::new(top.clone())))),
+        };
+        match shown {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+            other => other.doing("print the frame")?,
+        }
+        // A last frame of a few milliseconds would be only noise.
+        if stop.is_raised() || clock::now_ns().saturating_add(nanos(args.interval) / 2) >= end_ns {
+            break;
+        }
+    }
+    drop(screen);
+    let document = Document::Top(Box::new(last.unwrap_or_default()));
+    if is_json { output.deliver(&document, &[]) } else { output.save(&document) }.map(|()| Status::Done)
+}

@@ -1,0 +1,74 @@
+//! A live snapshot of one network namespace, with the way out of it if that is a container's.
+
+use std::collections::BTreeSet;
+
+use shortwire_model::snapshot::{Nic, Snapshot};
+use shortwire_sys::namespace::Network;
+use shortwire_sys::netlink::{Link, Netlink};
+
+use super::tree::Tree;
+use super::{failed, from_kernel, live, narrow, processes, sysctls};
+use crate::{Error, Result};
+
+pub struct Place {
+    pub network: Network,
+    /// A process to include, whether it has a socket or not.
+    pub pid: Option<u32>,
+    pub interface: Option<String>,
+}
+
+/// Our own namespace's part of the path: the peers of the container's veths, their bridges, and the hardware.
+fn way_out(network: &Network, inner: &[Link]) -> Result<Option<Box<Snapshot>>> {
+    let netlink = Netlink::open().map_err(|error| failed("open a netlink socket", &error))?;
+    // Listing the links is what gives their peers' namespaces an id.
+    let links = netlink.links().map_err(|error| failed("list the interfaces", &error))?;
+    let Some(id) = netlink.namespace_id(network) else { return Ok(None) };
+    let is_peer = |link: &&Link| {
+        link.parent
+            .is_some_and(|(index, there)| there == Some(id) && inner.iter().any(|link| link.index == index))
+    };
+    let path: BTreeSet<u32> =
+        links.iter().filter(is_peer).flat_map(|link| [Some(link.index), link.master]).flatten().collect();
+    if path.is_empty() {
+        return Ok(None);
+    }
+    let is_on_path = |nic: &Nic| {
+        nic.index.is_some_and(|index| path.contains(&index))
+            || (nic.kind.is_none() && nic.is_up == Some(true))
+    };
+    let (tree, outer, _) = from_kernel(|nics| {
+        nics.retain(is_on_path);
+        Ok(())
+    })?;
+    Ok(Some(Box::new(Snapshot { sockets: None, absent: tree.into_absent(), ..outer })))
+}
+
+impl Place {
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        let read = || {
+            let (tree, mut snapshot, links) =
+                from_kernel(|nics| self.interface.as_ref().map_or(Ok(()), |name| narrow(nics, name)))?;
+            processes::read(&tree, &mut snapshot, self.pid);
+            snapshot.audit = live::audit(&tree);
+            Ok((Snapshot { absent: tree.into_absent(), ..snapshot }, links))
+        };
+        let entered = self.network.visit(read);
+        let (mut snapshot, mut links) = entered.map_err(|error| {
+            Error::Failed(format!(
+                "cannot enter the network namespace: {}. That needs root.",
+                crate::cause(&error)
+            ))
+        })??;
+        if Network::own().is_ok_and(|own| own.inode != self.network.inode) {
+            // The sysctls that are the whole host's don't show inside a namespace.
+            for (name, value) in
+                sysctls(&Tree::live()).into_iter().filter(|(name, _)| name.starts_with("net.core."))
+            {
+                snapshot.sysctls.entry(name).or_insert(value);
+            }
+            links.retain(|link| snapshot.nics.iter().any(|nic| nic.name == link.name));
+            snapshot.outer = way_out(&self.network, &links)?;
+        }
+        Ok(snapshot)
+    }
+}

@@ -1,0 +1,274 @@
+//! Takes a snapshot: of this host, of a container on it, of a saved tree, or from a file.
+
+mod container;
+mod cpus;
+mod ethtool_text;
+mod interrupts;
+mod live;
+mod nics;
+mod processes;
+mod saved;
+mod tables;
+mod tree;
+mod vectors;
+
+use std::collections::{BTreeSet, HashMap};
+use std::os::fd::AsRawFd;
+use std::time::SystemTime;
+
+use shortwire_model::DOCUMENT_VERSION;
+use shortwire_model::cpu_set::CpuSet;
+use shortwire_model::names::Transport;
+use shortwire_model::snapshot::{Conntrack, Irq, Nic, Snapshot, Socket, Values};
+use shortwire_sys::namespace::{self, Network};
+use shortwire_sys::netlink::{Link, Netlink};
+
+pub use container::Place;
+pub use saved::open;
+
+use crate::{Error, Result, cause};
+use tree::Tree;
+use vectors::{Identity, Vectors};
+
+const SYSCTLS: [&str; 17] = [
+    "net.core.busy_poll",
+    "net.core.busy_read",
+    "net.core.netdev_budget",
+    "net.core.netdev_budget_usecs",
+    "net.core.netdev_max_backlog",
+    "net.core.rmem_default",
+    "net.core.rmem_max",
+    "net.core.rps_sock_flow_entries",
+    "net.core.somaxconn",
+    "net.core.wmem_default",
+    "net.core.wmem_max",
+    "net.ipv4.tcp_fack",
+    "net.ipv4.tcp_low_latency",
+    "net.ipv4.tcp_tw_recycle",
+    "net.netfilter.nf_conntrack_count",
+    "net.netfilter.nf_conntrack_max",
+    "net.netfilter.nf_conntrack_udp_timeout",
+];
+const COUNTER_FAMILIES: [&str; 7] = [
+    "Udp",
+    "TcpIn",
+    "TcpOut",
+    "TcpRetrans",
+    "TcpExtListen",
+    "TcpExtTCPBacklogDrop",
+    "TcpExtIPReversePathFilter",
+];
+
+fn sysctls(tree: &Tree) -> Values {
+    SYSCTLS
+        .iter()
+        .filter_map(|&name| {
+            Some((name.to_owned(), tree.value(&format!("proc/sys/{}", name.replace('.', "/")))?))
+        })
+        .collect()
+}
+
+fn counters(tree: &Tree) -> Values {
+    let path = |name: &str| format!("{}/{name}", tree.net);
+    let optional = |name: &str, parse: fn(tables::Lines<'_>) -> Option<Values>| {
+        parse(&mut tree.lines(&path(name)).ok()?)
+    };
+    let all = [
+        tree.parse("protocol counters", &path("snmp"), tables::named_rows),
+        optional("netstat", tables::named_rows),
+        optional("snmp6", tables::pairs),
+    ];
+    let is_wanted = |name: &str| {
+        COUNTER_FAMILIES.iter().any(|family| name.starts_with(family)) && !name.starts_with("UdpLite")
+    };
+    all.into_iter().flatten().flatten().filter(|(name, _)| is_wanted(name)).collect()
+}
+
+/// `None` on a live host means that conntrack is not loaded.
+fn conntrack(tree: &Tree, sysctls: &Values) -> Option<Conntrack> {
+    let [entries, max_entries] =
+        ["count", "max"].map(|name| sysctls.get(&format!("net.netfilter.nf_conntrack_{name}")).copied());
+    let path = format!("{}/stat/nf_conntrack", tree.net);
+    let sums = (entries.is_some() || !tree.is_live)
+        .then(|| tree.parse("conntrack", &path, tables::conntrack))
+        .flatten();
+    let sum = |name: &str| sums.as_ref()?.get(name).copied();
+    let entries = entries.or(sum("entries"));
+    entries.map(|_| Conntrack { entries, max_entries, drops: sum("drop"), evictions: sum("early_drop") })
+}
+
+fn sockets(tree: &Tree) -> Option<Vec<Socket>> {
+    let path = |name: &str| format!("{}/{name}", tree.net);
+    let mut sockets = tree.parse("sockets", &path("udp"), |lines| tables::sockets(lines, Transport::Udp))?;
+    for (name, transport) in [("udp6", Transport::Udp), ("tcp", Transport::Tcp), ("tcp6", Transport::Tcp)] {
+        sockets.extend(
+            tree.lines(&path(name))
+                .ok()
+                .and_then(|mut lines| tables::sockets(&mut lines, transport))
+                .unwrap_or_default(),
+        );
+    }
+    // The kernel's list can repeat an entry while sockets come and go.
+    sockets.sort_by_key(|socket| socket.inode);
+    sockets.dedup_by_key(|socket| socket.inode);
+    let (key, mut groups) =
+        (|socket: &Socket| (socket.transport == Transport::Tcp, socket.address), HashMap::<_, usize>::new());
+    sockets
+        .iter()
+        .filter(|socket| !socket.is_connected)
+        .for_each(|socket| *groups.entry(key(socket)).or_default() += 1);
+    sockets
+        .iter_mut()
+        .for_each(|socket| socket.group_size = if socket.is_connected { 1 } else { groups[&key(socket)] });
+    Some(sockets)
+}
+
+fn affinity(tree: &Tree, irq: u32, name: &str) -> Option<CpuSet> {
+    let mask = || CpuSet::from_mask(&tree.text(&format!("proc/irq/{irq}/{name}")).ok()?);
+    tree.value(&format!("proc/irq/{irq}/{name}_list")).or_else(mask).filter(|cpus| !cpus.is_empty())
+}
+
+/// Completes the interfaces with their queues and IRQs. Where a tree lists none, the IRQs' names reveal them.
+fn join_irqs(tree: &Tree, nics: &mut Vec<Nic>, irqs: Vec<Irq>) -> Vec<Irq> {
+    let mut vectors = Vectors::new(&irqs);
+    let mut identities: Vec<Identity> = nics.iter_mut().map(|nic| nics::add_details(tree, nic)).collect();
+    // Without sysfs, virtio NICs can still be told apart if their order on the bus accounts for all of them.
+    let mut unnamed: Vec<usize> = (0..nics.len())
+        .filter(|&at| nics[at].driver.as_deref() == Some("virtio_net") && identities[at].virtio.is_none())
+        .collect();
+    unnamed.sort_by_key(|&at| nics[at].bus_address.clone());
+    if vectors.virtio_nics().len() == unnamed.len() {
+        unnamed
+            .into_iter()
+            .zip(vectors.virtio_nics())
+            .for_each(|(at, name)| identities[at].virtio = Some(name));
+    }
+    for (nic, identity) in nics.iter_mut().zip(&identities).filter(|(nic, _)| nic.kind.is_none()) {
+        if tree.is_live {
+            live::ask_queues(nic);
+        }
+        vectors.assign(nic, identity);
+    }
+    for name in
+        vectors.unclaimed().into_iter().filter(|_| !tree.is_live && tree.list("sys/class/net").is_empty())
+    {
+        let mut nic = Nic { bus_address: name.strip_prefix("pci:").map(Into::into), name, ..Nic::default() };
+        vectors.assign(&mut nic, &Identity::default());
+        nics.push(nic);
+    }
+    nics.iter_mut().for_each(nics::add_queue_counts);
+    let used: BTreeSet<u32> = nics
+        .iter()
+        .flat_map(|nic| &nic.queues)
+        .flat_map(|queue| [queue.rx_irq, queue.tx_irq])
+        .flatten()
+        .collect();
+    let complete = |irq: Irq| {
+        let [affinity, effective_affinity, affinity_hint] =
+            ["smp_affinity", "effective_affinity", "affinity_hint"]
+                .map(|name| affinity(tree, irq.number, name));
+        Irq { affinity, effective_affinity, affinity_hint, ..irq }
+    };
+    irqs.into_iter().filter(|irq| used.contains(&irq.number)).map(complete).collect()
+}
+
+/// All that comes from files.
+fn from_tree(tree: &Tree, mut nics: Vec<Nic>) -> Snapshot {
+    let uptime_s =
+        tree.text("proc/uptime").ok().and_then(|text| text.split_whitespace().next()?.parse::<f64>().ok());
+    // The counters of a live host come first and together, so that they describe one moment.
+    let (counters, sysctls, sockets) = (counters(tree), sysctls(tree), sockets(tree));
+    let conntrack = conntrack(tree, &sysctls);
+    let aimed = |irq| {
+        affinity(tree, irq, "effective_affinity")
+            .filter(|cpus| cpus.len() <= 8)
+            .unwrap_or_default()
+            .iter()
+            .collect()
+    };
+    let interrupts = tree
+        .parse("interrupts", "proc/interrupts", |lines| interrupts::parse(lines, aimed))
+        .unwrap_or_default();
+    let release = || Some(tree.text("proc/version").ok()?.split_whitespace().nth(2)?.to_owned());
+    Snapshot {
+        version: DOCUMENT_VERSION,
+        uptime_ns: uptime_s
+            .filter(|seconds| (0.0..1e10).contains(seconds))
+            .map(|seconds| (seconds * 1e9) as u64),
+        boot_id: tree.value("proc/sys/kernel/random/boot_id"),
+        hostname: tree.value("proc/sys/kernel/hostname").or_else(|| tree.value("hostname")),
+        kernel: tree.value("proc/sys/kernel/osrelease").or_else(release),
+        cpus: cpus::read(tree, &interrupts.cpus),
+        offline_cpus: tree.value(&format!("{}/offline", cpus::FOLDER)),
+        irqs: join_irqs(tree, &mut nics, interrupts.irqs),
+        nics,
+        counters,
+        conntrack,
+        sockets,
+        sysctls,
+        ..Snapshot::default()
+    }
+}
+
+/// Keeps one interface and those under it.
+fn narrow(nics: &mut Vec<Nic>, interface: &str) -> Result<()> {
+    if !nics.iter().any(|nic| nic.name == interface) {
+        let names: Vec<&str> = nics.iter().map(|nic| nic.name.as_str()).take(20).collect();
+        return Err(Error::Invalid(format!(
+            "there is no interface {interface:?}. Choose from: {}.",
+            names.join(", ")
+        )));
+    }
+    let (mut kept, mut next) = (BTreeSet::new(), vec![interface.to_owned()]);
+    while let Some(name) = next.pop() {
+        next.extend(
+            nics.iter()
+                .filter(|nic| nic.name == name && !kept.contains(&name))
+                .flat_map(|nic| nic.lower.clone()),
+        );
+        kept.insert(name);
+    }
+    nics.retain(|nic| kept.contains(&nic.name));
+    Ok(())
+}
+
+fn failed(action: &str, error: &std::io::Error) -> Error {
+    Error::Failed(format!("cannot {action}: {}.", cause(error)))
+}
+
+/// Whether /sys shows this namespace's interfaces. After `nsenter --net` it still shows the host's.
+fn sysfs_is_ours(tree: &Tree, links: &[Link]) -> bool {
+    let address = |mac: [u8; 6]| mac.map(|byte| format!("{byte:02x}")).join(":");
+    let agrees = |link: &Link| {
+        let path = |name: &str| format!("sys/class/net/{}/{name}", link.name);
+        tree.value(&path("ifindex")) == Some(link.index)
+            && link.mac.is_none_or(|mac| tree.value(&path("address")) == Some(address(mac)))
+    };
+    links.iter().take(16).all(agrees) && tree.list("sys/class/net").len() <= links.len() + 1
+}
+
+/// The namespace of the calling thread. `choose` may leave interfaces out, before the time is spent on them.
+fn from_kernel(choose: impl FnOnce(&mut Vec<Nic>) -> Result<()>) -> Result<(Tree, Snapshot, Vec<Link>)> {
+    let (mut tree, taken_at) = (Tree::live(), SystemTime::now());
+    let netlink = Netlink::open().map_err(|error| failed("open a netlink socket", &error))?;
+    let links = netlink.links().map_err(|error| failed("list the interfaces", &error))?;
+    let mut nics = live::nics(&tree, &netlink, &links);
+    let firewall = live::firewall(&tree);
+    choose(&mut nics)?;
+    let mut own_sysfs = None;
+    if !sysfs_is_ours(&tree, &links) {
+        own_sysfs = tree.need("queues", "this namespace's sysfs", namespace::detached_sysfs());
+        tree.class_net =
+            own_sysfs.as_ref().map(|sysfs| format!("proc/self/fd/{}/class/net", sysfs.as_raw_fd()));
+    }
+    nics.iter_mut().for_each(|nic| live::ask_driver(&tree, nic));
+    let snapshot = Snapshot {
+        taken_at: Some(humantime::format_rfc3339_millis(taken_at.max(SystemTime::UNIX_EPOCH)).to_string()),
+        uptime_ns: Some(shortwire_sys::clock::uptime_ns()),
+        namespace: Network::own().ok().map(|network| network.inode),
+        firewall,
+        ..from_tree(&tree, nics)
+    };
+    drop(own_sysfs);
+    Ok((tree, snapshot, links))
+}

@@ -1,0 +1,283 @@
+//! Which IRQ serves which queue, from the names that drivers give them. IRQ numbers say nothing about it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use shortwire_model::snapshot::{Irq, Nic, Queue};
+
+/// No driver has more, so a larger number in a name is no queue's.
+pub const MOST_QUEUES: usize = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Use {
+    Rx,
+    Tx,
+    Both,
+    /// gve: the lower half transmits, and the upper half receives.
+    Halves,
+    /// The device's only interrupt, or else one for its link and errors.
+    Whole,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Vector {
+    irq: u32,
+    used: Use,
+    index: usize,
+}
+
+/// A vector's owner is an interface's name, `pci:` and an address, or a virtio device's name.
+fn parse(name: &str) -> Option<(String, Use, usize)> {
+    let (label, bus) = name
+        .split_once('@')
+        .map_or((name, None), |(label, bus)| (label, Some(bus.trim_start_matches("pci:"))));
+    let stem = label.trim_end_matches(|c: char| c.is_ascii_digit());
+    let index = label[stem.len()..].parse::<usize>().ok().filter(|&index| index < MOST_QUEUES);
+    if let Some(bus) = bus {
+        let (used, index) = match stem {
+            "mlx5_comp" | "mana_q" => (Use::Both, index?),
+            "mlx4-" => (Use::Both, index?.checked_sub(1)?),
+            "gve-ntfy-blk" => (Use::Halves, index?),
+            _ => return None,
+        };
+        return Some((format!("pci:{bus}"), used, index));
+    }
+    if let Some(device) = name.strip_suffix("-virtqueues") {
+        return Some((device.into(), Use::Whole, 0));
+    }
+    let endings = [
+        ("-input.", Use::Rx),
+        ("-output.", Use::Tx),
+        ("-txrx-", Use::Both),
+        ("-tx-rx-", Use::Both),
+        ("-rxtx-", Use::Both),
+        ("-fp-", Use::Both),
+        ("-rx-", Use::Rx),
+        ("-tx-", Use::Tx),
+        ("-q", Use::Both),
+        ("-", Use::Both),
+    ];
+    let lower = stem.to_ascii_lowercase();
+    let Some((index, (ending, used))) =
+        index.zip(endings.into_iter().find(|(ending, _)| lower.ends_with(ending)))
+    else {
+        return Some((name.into(), Use::Whole, 0));
+    };
+    let owner = &stem[..stem.len() - ending.len()];
+    let owner = ["i40e-", "ice-", "iavf-", "idpf-"]
+        .iter()
+        .find_map(|driver| owner.strip_prefix(driver))
+        .unwrap_or(owner);
+    (!owner.contains(':') && !owner.ends_with("-event")).then(|| (owner.into(), used, index))
+}
+
+fn looks_like_interface(name: &str) -> bool {
+    let rest =
+        ["eth", "eno", "enp", "ens", "enP", "em", "ib"].iter().find_map(|start| name.strip_prefix(start));
+    rest.is_some_and(|rest| {
+        rest.starts_with(|c: char| c.is_ascii_digit()) && rest.chars().all(|c| c.is_ascii_alphanumeric())
+    })
+}
+
+/// What sysfs says about the device behind an interface.
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    pub virtio: Option<String>,
+    pub msi_irqs: Vec<u32>,
+    pub legacy_irq: Option<u32>,
+    /// Whether its queues are known already, so that vectors beyond them are spare.
+    pub has_queue_list: bool,
+}
+
+pub struct Vectors {
+    by_owner: BTreeMap<String, Vec<Vector>>,
+    /// The owner in each IRQ's name.
+    owners: HashMap<u32, String>,
+    taken: BTreeSet<String>,
+}
+
+pub fn queue(nic: &mut Nic, index: usize) -> &mut Queue {
+    let at = nic.queues.binary_search_by_key(&index, |queue| queue.index).unwrap_or_else(|at| {
+        nic.queues.insert(at, Queue { index, ..Queue::default() });
+        at
+    });
+    &mut nic.queues[at]
+}
+
+impl Vectors {
+    pub fn new(irqs: &[Irq]) -> Self {
+        let mut all = Self { by_owner: BTreeMap::new(), owners: HashMap::new(), taken: BTreeSet::new() };
+        for irq in irqs {
+            for (owner, used, index) in irq.name.split(", ").filter_map(parse) {
+                all.owners.extend((used != Use::Whole).then(|| (irq.number, owner.clone())));
+                all.by_owner.entry(owner).or_default().push(Vector { irq: irq.number, used, index });
+            }
+        }
+        all
+    }
+
+    fn has_queues(&self, owner: &str) -> bool {
+        self.by_owner.get(owner).is_some_and(|vectors| vectors.iter().any(|vector| vector.used != Use::Whole))
+    }
+
+    /// virtio devices that are NICs, by rising number.
+    pub fn virtio_nics(&self) -> Vec<String> {
+        let is_nic = |vectors: &[Vector]| {
+            [Use::Rx, Use::Tx].iter().all(|used| vectors.iter().any(|vector| vector.used == *used))
+        };
+        let mut names: Vec<String> = self
+            .by_owner
+            .iter()
+            .filter(|(owner, vectors)| owner.starts_with("virtio") && is_nic(vectors))
+            .map(|(owner, _)| owner.clone())
+            .collect();
+        names.sort_by_key(|name| (name.len(), name.clone()));
+        names
+    }
+
+    /// Owners that are surely NICs, and that no interface has claimed.
+    pub fn unclaimed(&self) -> Vec<String> {
+        let is_nic = |owner: &&String| {
+            let has_both =
+                self.by_owner[*owner].iter().any(|vector| matches!(vector.used, Use::Both | Use::Halves));
+            looks_like_interface(owner) || (owner.starts_with("pci:") && has_both)
+        };
+        let all = self.by_owner.keys().filter(is_nic).cloned().chain(self.virtio_nics());
+        all.filter(|owner| !self.taken.contains(owner)).collect()
+    }
+
+    fn of(&mut self, nic: &Nic, identity: &Identity) -> Vec<Vector> {
+        let bus = nic.bus_address.as_ref().map(|address| format!("pci:{address}"));
+        let names: Vec<String> =
+            [Some(nic.name.clone()), identity.virtio.clone(), bus].into_iter().flatten().collect();
+        // After a rename the vectors keep the old name, which may be another interface's by now.
+        let renamed: BTreeSet<&String> =
+            identity.msi_irqs.iter().filter_map(|irq| self.owners.get(irq)).collect();
+        let owner = match renamed.first() {
+            Some(&only) if renamed.len() == 1 => Some(only.clone()),
+            _ => names
+                .iter()
+                .find(|name| self.has_queues(name))
+                .or_else(|| names.iter().find(|name| self.by_owner.contains_key(*name)))
+                .cloned(),
+        };
+        self.taken.extend(names);
+        let vectors = owner.and_then(|owner| self.by_owner.get(&owner)).into_iter().flatten();
+        let vectors: Vec<Vector> = vectors
+            .filter(|vector| identity.msi_irqs.is_empty() || identity.msi_irqs.contains(&vector.irq))
+            .copied()
+            .collect();
+        let only = if let [irq] = identity.msi_irqs[..] {
+            Some(irq)
+        } else {
+            identity.legacy_irq.filter(|_| identity.msi_irqs.is_empty())
+        };
+        if vectors.is_empty() {
+            only.map(|irq| Vector { irq, used: Use::Whole, index: 0 }).into_iter().collect()
+        } else {
+            vectors
+        }
+    }
+
+    /// Gives each of the interface's queues its IRQs, unless it has them.
+    pub fn assign(&mut self, nic: &mut Nic, identity: &Identity) {
+        let mut vectors = self.of(nic, identity);
+        if vectors.iter().any(|vector| vector.used != Use::Whole) {
+            vectors.retain(|vector| vector.used != Use::Whole);
+        }
+        // tg3 numbers its vectors rather than its queues, and the first only transmits.
+        let first_rx = vectors
+            .iter()
+            .filter(|vector| vector.used != Use::Tx)
+            .map(|vector| vector.index)
+            .min()
+            .filter(|&first| first == 1);
+        let shift = first_rx.filter(|_| {
+            nic.driver
+                .as_deref()
+                .map_or_else(|| vectors.iter().any(|vector| vector.used == Use::Tx), |driver| driver == "tg3")
+        });
+        let (half, listed) = (vectors.len() / 2, nic.queues.len().max(1));
+        for Vector { irq, used, index } in vectors {
+            let (rx, tx, indexes) = match used {
+                Use::Halves if index < half => (false, true, index..index + 1),
+                Use::Halves => (true, false, index - half..index - half + 1),
+                Use::Whole => (true, true, 0..listed),
+                Use::Tx => (false, true, index..index + 1),
+                Use::Rx | Use::Both => {
+                    (true, used == Use::Both, index - shift.unwrap_or(0)..index + 1 - shift.unwrap_or(0))
+                }
+            };
+            for index in indexes.filter(|&index| !identity.has_queue_list || index < listed) {
+                let queue = queue(nic, index);
+                if !identity.has_queue_list {
+                    (queue.has_rx, queue.has_tx) = (queue.has_rx || rx, queue.has_tx || tx);
+                }
+                queue.rx_irq = queue.rx_irq.or((rx && queue.has_rx).then_some(irq));
+                queue.tx_irq = queue.tx_irq.or((tx && queue.has_tx).then_some(irq));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The IRQs are numbered from 100 in the order of their names.
+    fn map(names: &str, identity: &Identity) -> String {
+        let irqs: Vec<Irq> = (100..)
+            .zip(names.split(' '))
+            .map(|(number, name)| Irq { number, name: name.into(), ..Irq::default() })
+            .collect();
+        let mut nic = Nic { name: "eth1".into(), bus_address: Some("0000:01:00.0".into()), ..Nic::default() };
+        Vectors::new(&irqs).assign(&mut nic, identity);
+        let show = |irq: Option<u32>| irq.map_or("-".into(), |irq| irq.to_string());
+        nic.queues
+            .iter()
+            .map(|queue| format!("{}/{}", show(queue.rx_irq), show(queue.tx_irq)))
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+
+    #[test]
+    fn each_drivers_names_give_its_queues() {
+        for (names, expected) in [
+            ("eth1 eth10-TxRx-0 eth1-TxRx-1 eth1-TxRx-0", "103/103 102/102"),
+            ("eth1-rx-0 eth1-tx-0 eth1", "100/101"),
+            ("i40e-0000:01:00.0:misc i40e-0000:01:00.0:fdir-TxRx-0 ice-eth1-TxRx-0", "102/102"),
+            ("mlx4-async@pci:0000:01:00.0 mlx4-1@0000:01:00.0 mlx4-2@0000:01:00.0", "101/101 102/102"),
+            (
+                "mlx5_async0@pci:0000:01:00.0 mlx5_comp0@pci:0000:01:00.1 mlx5_comp0@pci:0000:01:00.0",
+                "102/102",
+            ),
+            ("ena-mgmnt@pci:0000:01:00.0 eth1-Tx-Rx-0", "101/101"),
+            (
+                "gve-ntfy-blk0@pci:0000:01:00.0 gve-ntfy-blk1@pci:0000:01:00.0 gve-mgmnt@pci:0000:01:00.0",
+                "101/100",
+            ),
+            ("eth1-rxtx-0 eth1-event-1", "100/100"),
+            ("mana_hwc@pci:0000:01:00.0 mana_q0@pci:0000:01:00.0", "101/101"),
+            ("eth1-tx-0 eth1-rx-1 eth1-rx-2", "101/100 102/-"),
+            ("eth1", "100/100"),
+            ("eth1-99999999999 eth11", ""),
+        ] {
+            assert_eq!(map(names, &Identity::default()), expected, "{names}");
+        }
+        let virtio = Identity { virtio: Some("virtio2".into()), ..Identity::default() };
+        assert_eq!(
+            map("virtio2-config virtio1-input.0 virtio2-input.0 virtio2-output.0", &virtio),
+            "102/103"
+        );
+    }
+
+    #[test]
+    fn the_devices_own_vectors_win_over_a_stale_name() {
+        assert_eq!(
+            map(
+                "eth1-TxRx-0 eth0-TxRx-0 eth0",
+                &Identity { msi_irqs: vec![101, 102], ..Identity::default() }
+            ),
+            "101/101"
+        );
+    }
+}

@@ -1,0 +1,259 @@
+//! Work that every packet or system call pays for, and settings that no longer do anything.
+
+use shortwire_model::units::show_count;
+
+use super::{Checked, Report, Rule, busy_hardware, few, need, need_of, quoted, some, warning_if};
+use crate::case::Case;
+
+/// A share of the profile from which a cost is a problem.
+const COSTLY: Option<f64> = Some(0.1);
+
+pub static CONNTRACK: Rule = Rule {
+    id: "conntrack-tracking",
+    when: "Conntrack follows 1,000 flows or more on a host that is busy with UDP. It is a warning with 10% of the profile in netfilter.",
+    remedy: "Exempt the service's port with `notrack`, in both directions.",
+    why: "A request from a new client creates an entry, which costs more than answering it, and the table can fill.",
+    cost: "That traffic can't use NAT or `ct state` rules, so the firewall must accept it by port.",
+    applies_outside: true,
+    check: conntrack,
+};
+
+fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
+    let Some(entries) = case.now.conntrack.as_ref().and_then(|conntrack| conntrack.entries) else {
+        return case.now.why_absent("conntrack").map_or(Ok(()), |_| need(None, case.now, "conntrack"));
+    };
+    let (udp, share) = (case.counter("UdpInDatagrams"), case.profiled("netfilter"));
+    if entries >= 1000 && case.is_busy(udp) {
+        let port = case
+            .services()
+            .first()
+            .and_then(|service| service.sockets[0].address)
+            .map_or("PORT".into(), |address| address.port().to_string());
+        let fix = format!(
+            "`nft 'table inet raw {{ chain in {{ type filter hook prerouting priority raw; udp dport {port} notrack; }}; \
+             chain out {{ type filter hook output priority raw; udp sport {port} notrack; }}; }}'`."
+        );
+        report
+            .find(
+                warning_if(share >= COSTLY),
+                format!("Conntrack follows {} flows.", show_count(entries)),
+                fix,
+            )
+            .count("entries", entries)
+            .value("netfilter_share", share);
+    }
+    Ok(())
+}
+
+pub static IDLE_HOOKS: Rule = Rule {
+    id: "idle-netfilter-hooks",
+    when: "A busy host has chains on the packet path that accept everything and have no rule, or tables of the older iptables backend.",
+    remedy: "Delete the empty chains, and unload the iptables modules if they hold no rules.",
+    why: "Each is called for every packet. Removing them has been worth 4% of the throughput.",
+    cost: "Software that expects its chain, such as Docker, may have to be restarted.",
+    applies_outside: true,
+    check: idle_hooks,
+};
+
+fn idle_hooks(case: &Case<'_>, report: &mut Report) -> Checked {
+    let firewall = need(case.now.firewall.as_ref(), case.now, "firewall")?;
+    let is_idle = |chain: &&shortwire_model::snapshot::Chain| {
+        chain.rules == 0
+            && !chain.drops_by_default
+            && chain.hook.as_deref().is_some_and(|hook| hook != "forward")
+    };
+    let chains: Vec<String> = firewall
+        .chains
+        .iter()
+        .filter(is_idle)
+        .map(|chain| [&chain.family, &chain.table, &chain.name].map(|word| quoted(word)).join(" "))
+        .collect();
+    if !case.is_busy(case.received()) {
+        return Ok(());
+    }
+    if !chains.is_empty() {
+        let commands: Vec<String> =
+            chains.iter().map(|chain| format!("`nft delete chain {chain}`")).collect();
+        let summary =
+            format!("Packets pass {} with no rules: {}.", some(chains.len(), "chain"), few(&chains, ", "));
+        report
+            .find(warning_if(false), summary, few(&commands, ", ") + ".")
+            .count("chains", chains.len())
+            .value("netfilter_share", case.profiled("netfilter"));
+    }
+    if !firewall.legacy_tables.is_empty() {
+        let modules: Vec<String> = firewall.legacy_tables.iter().map(|table| quoted(table)).collect();
+        let fix = format!("If `iptables-legacy-save` shows no rules: `modprobe -r {}`.", modules.join(" "));
+        report
+            .find(
+                warning_if(false),
+                format!("Packets pass {} of the older iptables backend.", some(modules.len(), "table")),
+                fix,
+            )
+            .count("tables", modules.len());
+    }
+    Ok(())
+}
+
+pub static SOURCE_VALIDATION: Rule = Rule {
+    id: "source-validation",
+    when: "`rp_filter` is on for a NIC that receives 50,000 packets a second. It is a warning with 10% of the profile in route look-ups.",
+    remedy: "Set `rp_filter` to 0 for the interface and for `all`.",
+    why: "It adds a second route look-up to each packet, which has cost 2% of the throughput.",
+    cost: "The host no longer rejects forged source addresses. Do it only behind a router that does.",
+    applies_outside: true,
+    check: source_validation,
+};
+
+fn source_validation(case: &Case<'_>, report: &mut Report) -> Checked {
+    report.each(busy_hardware(case)?, |nic, report| {
+        let (mode, share) = (need_of(nic.rp_filter, case, "rp_filter", nic)?, case.profiled("route_lookup"));
+        let per_s = case.nic_counter(nic, "rx_packets").and_then(|count| case.per_s(count));
+        if mode > 0 && (per_s.is_none_or(|per_s| per_s >= 50e3) || share >= COSTLY) {
+            let fix = format!(
+                "`sysctl -w net.ipv4.conf.all.rp_filter=0 {}`.",
+                quoted(&format!("net/ipv4/conf/{}/rp_filter=0", nic.name))
+            );
+            let draft = report.find(
+                warning_if(share >= COSTLY),
+                format!("{} checks the route back for each packet (rp_filter is {mode}).", nic.name),
+                fix,
+            );
+            draft
+                .about(&nic.name)
+                .count("rp_filter", mode)
+                .value("packets_per_s", per_s)
+                .value("route_lookup_share", share);
+        }
+        Ok(())
+    })
+}
+
+pub static AUDIT: Rule = Rule {
+    id: "syscall-audit",
+    when: "Auditing is on for system calls on a busy host. It is a warning with 10% of the profile in audit.",
+    remedy: "`auditctl -a task,never`, then restart the server.",
+    why: "It adds about 45 ns to every system call even with no rules, which has cost 6% of the throughput.",
+    cost: "New processes' system calls are not audited. That is security policy, so ask whoever owns it.",
+    applies_outside: false,
+    check: audit,
+};
+
+fn audit(case: &Case<'_>, report: &mut Report) -> Checked {
+    let (audit, share) = (need(case.now.audit.as_ref(), case.now, "audit")?, case.profiled("audit"));
+    if audit.is_enabled && !audit.skips_tasks && case.is_busy(case.received()) {
+        let summary = format!("Every system call is audited, against {}.", some(audit.rules, "rule"));
+        report
+            .find(warning_if(share >= COSTLY), summary, "`auditctl -a task,never`, then restart the server.")
+            .count("rules", audit.rules)
+            .value("audit_share", share);
+    }
+    Ok(())
+}
+
+pub static OBSOLETE: Rule = Rule {
+    id: "obsolete-tweak",
+    when: "`tcp_low_latency`, `tcp_fack` or `tcp_tw_recycle` is set, or `accept_local` together with `rp_filter` at 0.",
+    remedy: "Remove it from the host's configuration.",
+    why: "It comes from an old guide, and does nothing on today's kernels, or does harm.",
+    cost: "Nothing, unless this host really must accept packets from its own addresses.",
+    applies_outside: false,
+    check: obsolete,
+};
+
+fn obsolete(case: &Case<'_>, report: &mut Report) -> Checked {
+    need((!case.now.sysctls.is_empty()).then_some(()), case.now, "sysctls")?;
+    for (name, effect) in [
+        ("net.ipv4.tcp_low_latency", "has been ignored since Linux 4.14, and never lowered the latency"),
+        ("net.ipv4.tcp_fack", "has been ignored since Linux 4.15"),
+        ("net.ipv4.tcp_tw_recycle", "breaks clients behind a NAT, and was removed in Linux 4.12"),
+    ] {
+        if let Some(&value @ 1..) = case.now.sysctls.get(name) {
+            report
+                .find(
+                    warning_if(false),
+                    format!("{name} is set, which {effect}."),
+                    format!("`sysctl -w {name}=0`, and remove it from /etc/sysctl.d."),
+                )
+                .about(name)
+                .count("value", value);
+        }
+    }
+    for nic in case
+        .now
+        .nics
+        .iter()
+        .filter(|nic| nic.kind.is_none() && nic.accept_local == Some(1) && nic.rp_filter == Some(0))
+    {
+        let fix = format!(
+            "`sysctl -w net.ipv4.conf.all.accept_local=0 {}`.",
+            quoted(&format!("net/ipv4/conf/{}/accept_local=0", nic.name))
+        );
+        let summary = format!(
+            "{} has accept_local set, which rp_filter=0 no longer needs to skip its look-up.",
+            nic.name
+        );
+        report.find(warning_if(false), summary, fix).about(&nic.name).count("value", 1u64);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use shortwire_model::doctor::Severity::{Info, Warning};
+    use shortwire_model::snapshot::{Chain, Conntrack};
+
+    use super::super::fixture::Host;
+
+    #[test]
+    fn conntrack_tracking() {
+        let mut host = Host::healthy();
+        host.both(|snapshot| {
+            snapshot.conntrack = Some(Conntrack {
+                entries: Some(50_000),
+                max_entries: Some(262_144),
+                drops: Some(0),
+                evictions: Some(0),
+            })
+        });
+        assert!(host.only("conntrack-tracking", Info).fix.contains("udp dport 53 notrack"));
+        host.profile("netfilter", 0.2).only("conntrack-tracking", Warning);
+    }
+
+    #[test]
+    fn idle_netfilter_hooks() {
+        let mut host = Host::healthy();
+        let chain = Chain {
+            family: "ip".into(),
+            table: "$(x)".into(),
+            name: "INPUT".into(),
+            hook: Some("input".into()),
+            ..Chain::default()
+        };
+        host.now.firewall.as_mut().unwrap().chains = vec![chain];
+        assert_eq!(host.only("idle-netfilter-hooks", Info).fix, "`nft delete chain ip '$(x)' INPUT`.");
+    }
+
+    #[test]
+    fn source_validation() {
+        let mut host = Host::healthy();
+        host.now.nics[0].rp_filter = Some(2);
+        assert_eq!(host.only("source-validation", Info).evidence["rp_filter"], 2.into());
+    }
+
+    #[test]
+    fn syscall_audit() {
+        let mut host = Host::healthy();
+        host.now.audit.as_mut().unwrap().is_enabled = true;
+        host.only("syscall-audit", Info);
+        host.now.audit.as_mut().unwrap().skips_tasks = true;
+        host.assert_calm();
+    }
+
+    #[test]
+    fn obsolete_tweak() {
+        let mut host = Host::healthy();
+        host.now.sysctls.insert("net.ipv4.tcp_low_latency".into(), 1);
+        assert!(host.only("obsolete-tweak", Info).summary.contains("4.14"));
+    }
+}

@@ -1,0 +1,284 @@
+//! The NIC's own limits and settings.
+
+use shortwire_model::doctor::Severity;
+use shortwire_model::names::Goal;
+use shortwire_model::units::show_count;
+
+use super::{Checked, Report, Rule, busy_hardware, hardware, need_of, need_two, quoted, some, warning_if};
+use crate::case::{Case, total};
+
+pub static ALLOWANCE: Rule = Rule {
+    id: "nic-allowance-exceeded",
+    when: "A cloud NIC's `*_allowance_exceeded` counter rises, as ENA's do.",
+    remedy: "A larger instance, or less traffic. For `conntrack`, security-group rules that need no tracking.",
+    why: "The provider queues or drops those packets before the host sees them, so no tuning here can help.",
+    cost: "Money, or an open security group.",
+    applies_outside: true,
+    check: allowance,
+};
+
+fn allowance(case: &Case<'_>, report: &mut Report) -> Checked {
+    let is_allowance = |name: &str| name.ends_with("_allowance_exceeded");
+    let may_have_them = |nic: &&shortwire_model::snapshot::Nic| match &nic.driver_counters {
+        Some(counters) => counters.keys().any(|name| is_allowance(name)),
+        None => nic.driver.as_deref().is_none_or(|driver| driver == "ena"),
+    };
+    report.each(hardware(case)?.filter(may_have_them), |nic, report| {
+        let mut counters = need_two(case).and_then(|_| need_of(case.driver_counters(nic, is_allowance), case, "counters", nic))?;
+        counters.retain(|(_, count)| *count > 0);
+        if !counters.is_empty() {
+            let list: Vec<String> = counters.iter().map(|(name, count)| format!("{name} rose by {}", show_count(*count))).collect();
+            let fix = match counters[0].0 {
+                "conntrack_allowance_exceeded" => "Open the port to all addresses in both directions, so that the security group doesn't track it, or use a larger instance.",
+                "linklocal_allowance_exceeded" => "Cache DNS, NTP and metadata look-ups on the host.",
+                _ => "Use a larger instance, or spread the traffic over several.",
+            };
+            let draft = report.find(Severity::Warning, format!("{} is over its provider's limit: {}.", nic.name, list.join(", ")), fix).about(&nic.name);
+            counters.into_iter().fold(draft, |draft, (name, count)| draft.count(name, count));
+        }
+        Ok(())
+    })
+}
+
+pub static PAUSE: Rule = Rule {
+    id: "pause-frames",
+    when: "A NIC sends or obeys pause frames. With `--goal latency`, having them on is `info`.",
+    remedy: "`ethtool -A IF autoneg off rx off tx off`.",
+    why: "A pause stops the whole link, so one full queue delays every flow.",
+    cost: "A burst is dropped instead of held back, and changing it may reset the link. RDMA needs pause frames.",
+    applies_outside: true,
+    check: pause,
+};
+
+fn pause(case: &Case<'_>, report: &mut Report) -> Checked {
+    // `rx_pause_ctrl_phy`, `tx_flow_control_xoff`, `link_xoff_rx` and the like, but not durations.
+    let is_pause = |name: &str| {
+        (name.contains("pause") || name.contains("xoff"))
+            && !["duration", "transition", "storm", "time"].iter().any(|word| name.contains(word))
+    };
+    report.each(hardware(case)?, |nic, report| {
+        let frames = total(case.driver_counters(nic, is_pause).into_iter().flatten().map(|(_, count)| count));
+        let is_on = frames > 0
+            || ["rx", "tx"]
+                .iter()
+                .any(|way| nic.pause.as_ref().and_then(|pause| pause.get(*way)) == Some(&1));
+        if frames > 0 || (is_on && case.goal == Goal::Latency) {
+            let summary = if frames > 0 {
+                format!("{} counted {}.", nic.name, some(frames, "pause frame"))
+            } else {
+                format!("{} has pause frames on.", nic.name)
+            };
+            let fix = format!("`ethtool -A {} autoneg off rx off tx off`.", quoted(&nic.name));
+            report.find(warning_if(frames > 0), summary, fix).about(&nic.name).count("frames", frames);
+        } else if is_on {
+            need_two(case).and_then(|_| need_of(nic.driver_counters.as_ref(), case, "counters", nic))?;
+        }
+        need_of((is_on || nic.pause.is_some()).then_some(()), case, "pause", nic)
+    })
+}
+
+pub static PCIE: Rule = Rule {
+    id: "pcie-narrow",
+    when: "A NIC's PCIe link has fewer lanes or a lower speed than the card can use. It is a warning if it carries less than the port, and the NIC misses packets.",
+    remedy: "Move the card to a wider or faster slot.",
+    why: "Small packets need several PCIe transfers each, so the bus fills long before its rated bandwidth.",
+    cost: "Downtime.",
+    applies_outside: true,
+    check: pcie,
+};
+
+fn pcie(case: &Case<'_>, report: &mut Report) -> Checked {
+    report.each(hardware(case)?, |nic, report| {
+        let link = need_of(nic.pcie.as_ref(), case, "PCIe link", nic)?;
+        if link.lanes < link.max_lanes || link.transfers_per_s < link.max_transfers_per_s {
+            // Up to 5 GT/s, ten bits on the lane carry eight.
+            let bits_per_s = link.lanes as f64
+                * link.transfers_per_s
+                * if link.transfers_per_s <= 5e9 { 0.8 } else { 128.0 / 130.0 };
+            let is_limit = nic.speed_bits_per_s.is_some_and(|speed| bits_per_s < speed as f64);
+            let is_missing = ["rx_missed_errors", "rx_fifo_errors"]
+                .iter()
+                .any(|name| case.nic_counter(nic, name) > Some(0));
+            let summary = format!(
+                "{} has x{} at {} GT/s, about {:.0} Gbit/s, where the card can do x{} at {} GT/s.",
+                nic.name,
+                link.lanes,
+                link.transfers_per_s / 1e9,
+                bits_per_s / 1e9,
+                link.max_lanes,
+                link.max_transfers_per_s / 1e9
+            );
+            let fix = format!(
+                "Move it to a slot with {} lanes at {} GT/s, or check the slot's settings in the firmware.",
+                link.max_lanes,
+                link.max_transfers_per_s / 1e9
+            );
+            report
+                .find(warning_if(is_limit && is_missing), summary, fix)
+                .about(&nic.name)
+                .count("lanes", link.lanes)
+                .count("max_lanes", link.max_lanes)
+                .value("link_bits_per_s", bits_per_s);
+        }
+        Ok(())
+    })
+}
+
+pub static COALESCING: Rule = Rule {
+    id: "interrupt-coalescing",
+    when: "With `--goal latency`, a NIC holds interrupts back. With `--goal throughput`, it doesn't, and a queue takes over 100,000 a second.",
+    remedy: "`ethtool -C IF adaptive-rx off rx-usecs 0` for latency, and `rx-usecs 50` for throughput.",
+    why: "A packet waits for the NIC's timer, which can be longer than all the rest of its round trip. With no timer, each packet pays for an interrupt.",
+    cost: "Lower latency costs throughput, and makes a flood more harmful.",
+    applies_outside: true,
+    check: coalescing,
+};
+
+fn coalescing(case: &Case<'_>, report: &mut Report) -> Checked {
+    report.each(hardware(case)?, |nic, report| {
+        let settings = need_of(nic.coalescing.as_ref(), case, "coalescing", nic)?;
+        let (usecs, is_adaptive) =
+            (settings.get("rx_usecs").copied().unwrap_or(0), settings.get("adaptive_rx") == Some(&1));
+        let interrupts = nic
+            .queues
+            .iter()
+            .filter_map(|queue| case.interrupts(queue.rx_irq?))
+            .map(|counts| total(counts.into_iter().map(|(_, count)| count)));
+        let (per_s, name) = (interrupts.max().and_then(|count| case.per_s(count)), quoted(&nic.name));
+        // In Intel's older drivers, 1 and 3 are not times but adaptive modes.
+        let is_mode = matches!(
+            (nic.driver.as_deref(), usecs),
+            (Some("ixgbe" | "igb" | "igc" | "e1000e" | "e1000"), 1 | 3)
+        );
+        let (summary, fix) = match case.goal {
+            Goal::Latency if is_adaptive || usecs > 0 => (
+                if is_adaptive || is_mode {
+                    "holds interrupts back for as long as its driver sees fit".into()
+                } else {
+                    format!("holds each interrupt back for up to {usecs} µs")
+                },
+                format!(
+                    "`ethtool -C {name}{} rx-usecs 0`.",
+                    if is_adaptive { " adaptive-rx off" } else { "" }
+                ),
+            ),
+            Goal::Throughput if !is_adaptive && usecs == 0 && per_s > Some(100e3) => (
+                format!("takes {} interrupts a second on one queue", show_count(per_s.unwrap_or(0.0) as u64)),
+                format!("`ethtool -C {name} rx-usecs 50`."),
+            ),
+            _ => return Ok(()),
+        };
+        report
+            .find(warning_if(false), format!("{} {summary}.", nic.name), fix)
+            .about(&nic.name)
+            .count("rx_usecs", usecs)
+            .value("interrupts_per_s", per_s);
+        Ok(())
+    })
+}
+
+pub static GRO: Rule = Rule {
+    id: "gro-on-small-packets",
+    when: "GRO or LRO is on, and a busy NIC receives mostly small UDP packets. It is a warning with 10% of the profile in GRO.",
+    remedy: "`ethtool -K IF gro off lro off`, if a measurement agrees.",
+    why: "Requests from many clients can't be joined, so the attempt is wasted: about 3% of the throughput.",
+    cost: "Bulk TCP, virtual machines and servers that use UDP_GRO get much slower.",
+    applies_outside: true,
+    check: gro,
+};
+
+fn gro(case: &Case<'_>, report: &mut Report) -> Checked {
+    let udp = need_two(case)
+        .and_then(|_| super::need(case.counter("UdpInDatagrams"), case.now, "protocol counters"))?;
+    report.each(
+        busy_hardware(case)?.filter(|_| udp / 4 > case.counter("TcpInSegs").unwrap_or(0)),
+        |nic, report| {
+            need_of(nic.offloads.as_ref(), case, "offloads", nic)?;
+            let on: Vec<&str> = [("gro", "rx-gro"), ("lro", "rx-lro")]
+                .into_iter()
+                .filter(|(_, name)| nic.offload(name) == Some(true))
+                .map(|(short, _)| short)
+                .collect();
+            let (bytes, packets) = need_of(
+                case.nic_counter(nic, "rx_bytes").zip(case.nic_counter(nic, "rx_packets")),
+                case,
+                "packet counts",
+                nic,
+            )?;
+            if let Some(size) = bytes.checked_div(packets).filter(|&size| size < 300 && !on.is_empty()) {
+                let summary = format!(
+                    "{} has {} on, for UDP packets of {size} bytes on average.",
+                    nic.name,
+                    on.join(" and ").to_uppercase().replace("AND", "and")
+                );
+                let (share, fix) = (
+                    case.profiled("gro"),
+                    format!("`ethtool -K {} {} off`.", quoted(&nic.name), on.join(" off ")),
+                );
+                report
+                    .find(warning_if(share >= Some(0.1)), summary, fix)
+                    .about(&nic.name)
+                    .count("packet_bytes", size)
+                    .value("gro_share", share);
+            }
+            Ok(())
+        },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use shortwire_model::doctor::Severity::{Info, Warning};
+
+    use super::super::fixture::Host;
+    use super::*;
+
+    fn count(host: &mut Host, name: &str, before: u64, now: u64) {
+        host.before.nics[0].driver_counters.as_mut().unwrap().insert(name.into(), before);
+        host.now.nics[0].driver_counters.as_mut().unwrap().insert(name.into(), now);
+    }
+
+    #[test]
+    fn nic_allowance_exceeded() {
+        let mut host = Host::healthy();
+        count(&mut host, "bw_in_allowance_exceeded", 900, 900);
+        host.assert_calm();
+        count(&mut host, "pps_allowance_exceeded", 10, 52);
+        assert_eq!(
+            host.only("nic-allowance-exceeded", Warning).evidence["pps_allowance_exceeded"],
+            42.into()
+        );
+    }
+
+    #[test]
+    fn pause_frames() {
+        let mut host = Host::healthy();
+        count(&mut host, "rx_flow_control_xoff", 5, 8);
+        assert_eq!(host.only("pause-frames", Warning).evidence["frames"], 3.into());
+    }
+
+    #[test]
+    fn pcie_narrow() {
+        let mut host = Host::healthy();
+        host.now.nics[0].pcie.as_mut().unwrap().lanes = 1;
+        host.only("pcie-narrow", Info);
+        host.raise_nic("rx_missed_errors", 5).finding("pcie-narrow", Warning);
+    }
+
+    #[test]
+    fn interrupt_coalescing() {
+        let mut host = Host::healthy();
+        host.now.nics[0].coalescing.as_mut().unwrap().insert("rx_usecs".into(), 125);
+        host.assert_calm();
+        host.goal = Goal::Latency;
+        assert!(host.finding("interrupt-coalescing", Info).summary.contains("125 µs"));
+    }
+
+    #[test]
+    fn gro_on_small_packets() {
+        let mut host = Host::healthy();
+        host.now.nics[0].offloads.as_mut().unwrap().get_mut("rx-gro").unwrap().is_on = true;
+        assert_eq!(host.only("gro-on-small-packets", Info).fix, "`ethtool -K eth0 gro off`.");
+        host.raise_nic("rx_bytes", 1 << 30).assert_calm();
+    }
+}

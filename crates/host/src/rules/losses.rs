@@ -1,0 +1,547 @@
+//! The places where packets are lost, in path order.
+
+use shortwire_model::cpu_set::CpuSet;
+use shortwire_model::doctor::Severity;
+use shortwire_model::snapshot::{Chain, Socket};
+use shortwire_model::units::show_count;
+
+use super::{Checked, Report, Rule, few, interfaces, need, need_two, quoted, some};
+use crate::case::{Case, gain, process_name, socket_name, total};
+
+/// For packets that were wanted.
+fn loss_severity(case: &Case<'_>, lost: u64) -> Severity {
+    if lost >= 100 && case.received().is_some_and(|received| lost >= received / 100) {
+        Severity::Critical
+    } else {
+        Severity::Warning
+    }
+}
+
+/// For packets that may have been unwanted: any host on a network gets a few of those.
+fn refusal_severity(case: &Case<'_>, lost: u64) -> Severity {
+    super::warning_if(lost >= 5 && case.received().is_none_or(|received| lost >= received / 1000))
+}
+
+fn doubled(case: &Case<'_>, sysctl: &str, at_least: u64) -> String {
+    format!(
+        "`sysctl -w {sysctl}={}`",
+        case.now.sysctls.get(sysctl).map_or(0, |value| value.saturating_mul(2)).max(at_least)
+    )
+}
+
+pub static NIC: Rule = Rule {
+    id: "nic-drop",
+    when: "An interface's counters of missed, overrun or damaged packets rise. Its general `dropped` counters count only from 100 packets and 1%, since they include unknown protocols.",
+    remedy: "A larger ring, and more CPUs for the interrupts. For damaged frames, check the cable and the optics.",
+    why: "These packets never reached the kernel's stack or the wire, so no socket and no log knows of them.",
+    cost: "A larger ring holds a longer queue, and changing it resets the link.",
+    applies_outside: true,
+    check: nic,
+};
+
+fn nic(case: &Case<'_>, report: &mut Report) -> Checked {
+    need_two(case)?;
+    let backlog = total(case.loads.values().filter_map(|load| load.dropped));
+    report.each(
+        interfaces(case)?.filter(|nic| nic.lower.is_empty() && case.earlier(nic).is_some()),
+        |nic, report| {
+            let received = super::need_of(case.nic_counter(nic, "rx_packets"), case, "packet counts", nic)?;
+            let gained = |name| case.nic_counter(nic, name).unwrap_or(0);
+            let missed = ["rx_missed_errors", "rx_fifo_errors", "rx_over_errors"]
+                .map(gained)
+                .into_iter()
+                .max()
+                .unwrap_or(0);
+            let damaged = total(["rx_crc_errors", "rx_length_errors", "rx_frame_errors"].map(gained));
+            // A full backlog is counted here too, at both ends of a veth.
+            let unexplained = |name, of: u64| {
+                Some(gained(name).saturating_sub(backlog).saturating_sub(missed))
+                    .filter(|&count| count >= 100.max(of / 100))
+            };
+            let other = total(
+                [unexplained("rx_dropped", received), unexplained("tx_dropped", gained("tx_packets"))]
+                    .into_iter()
+                    .flatten(),
+            );
+            let lost = total([missed, damaged, other]);
+            report.add_lost(lost);
+            if lost > 0 {
+                let name = quoted(&nic.name);
+                let ring = nic
+                    .rings
+                    .as_ref()
+                    .and_then(|rings| rings.get("rx").zip(rings.get("max_rx")))
+                    .filter(|(now, most)| now < most);
+                let fix = match ring {
+                    _ if damaged > missed.max(other) => {
+                        "Check the cable, the optics and the switch's port.".into()
+                    }
+                    Some((now, most)) => format!(
+                        "`ethtool -G {name} rx {}`, and see that its IRQs have enough CPUs.",
+                        now.saturating_mul(4).min(*most)
+                    ),
+                    None => {
+                        format!("Give its IRQs more CPUs. `ethtool -S {name}` has the driver's own reasons.")
+                    }
+                };
+                let summary = format!(
+                    "{} lost {}: {} for want of room, {} damaged, {} dropped.",
+                    nic.name,
+                    some(lost, "packet"),
+                    show_count(missed),
+                    show_count(damaged),
+                    show_count(other)
+                );
+                report
+                    .find(loss_severity(case, lost), summary, fix)
+                    .about(&nic.name)
+                    .count("packets", lost)
+                    .count("missed", missed)
+                    .count("damaged", damaged);
+            }
+            Ok(())
+        },
+    )
+}
+
+pub static BACKLOG: Rule = Rule {
+    id: "backlog-drop",
+    when: "A CPU's backlog overflows. RPS, veth and loopback use it, and the count is the whole host's.",
+    remedy: "Raise `net.core.netdev_max_backlog`, or spread the work over more CPUs.",
+    why: "Packets were handed to a CPU faster than it could take them.",
+    cost: "A longer backlog only absorbs bursts, and adds their delay.",
+    applies_outside: false,
+    check: backlog,
+};
+
+fn backlog(case: &Case<'_>, report: &mut Report) -> Checked {
+    need_two(case)?;
+    let lost = need(
+        case.loads.values().filter_map(|load| load.dropped).reduce(u64::saturating_add),
+        case.now,
+        "softnet",
+    )?;
+    report.add_lost(lost);
+    if lost > 0 {
+        let cpus: CpuSet =
+            case.loads.iter().filter(|(_, load)| load.dropped > Some(0)).map(|(&id, _)| id).collect();
+        let fix = format!(
+            "{}, or spread the work over more CPUs with RPS.",
+            doubled(case, "net.core.netdev_max_backlog", 2000)
+        );
+        report
+            .find(
+                loss_severity(case, lost),
+                format!("The backlog of CPU {cpus} dropped {}.", some(lost, "packet")),
+                fix,
+            )
+            .count("packets", lost);
+    }
+    Ok(())
+}
+
+pub static FIREWALL: Rule = Rule {
+    id: "firewall-drop",
+    when: "A dropping rule's counter rises, or the kernel gives the firewall as its reason for a drop. It is only `info` below 5 packets or 0.1%.",
+    remedy: "If the traffic is wanted, delete the rule or accept the traffic before it.",
+    why: "To a client, a firewall's drop looks just like an overloaded server.",
+    cost: "Whatever the rule kept out gets in.",
+    applies_outside: true,
+    check: firewall,
+};
+
+fn conntrack_drops(case: &Case<'_>) -> Option<u64> {
+    gain(case.before?.conntrack.as_ref()?.drops, case.now.conntrack.as_ref()?.drops)
+}
+
+fn firewall(case: &Case<'_>, report: &mut Report) -> Checked {
+    let (before, now) = (need_two(case)?.firewall.as_ref(), case.now.firewall.as_ref());
+    let path = |chain: &Chain| [&chain.family, &chain.table, &chain.name].map(|word| quoted(word)).join(" ");
+    let earlier: std::collections::HashMap<String, &Chain> =
+        before.iter().flat_map(|before| &before.chains).map(|chain| (path(chain), chain)).collect();
+    let mut rules: Vec<(u64, String)> = Vec::new();
+    for chain in now.iter().flat_map(|now| &now.chains).filter(|_| before.is_some()) {
+        for (handle, &packets) in &chain.dropped {
+            // A rule that is new may have been loaded with its counter, so its past is unknown.
+            let then = earlier.get(&path(chain)).and_then(|chain| chain.dropped.get(handle)).copied();
+            rules.extend(
+                gain(then, Some(packets))
+                    .filter(|&count| count > 0)
+                    .map(|count| (count, format!("{} handle {handle}", path(chain)))),
+            );
+        }
+    }
+    rules.sort_by(|a, b| b.cmp(a));
+    let counted = total(rules.iter().map(|(count, _)| *count));
+    let by_reason = case.extras.kernel_drops.as_ref().and_then(|drops| drops.as_ref().ok()).map(|drops| {
+        total(drops.iter().filter(|drop| drop.reason == "NETFILTER_DROP").map(|drop| drop.count))
+            .saturating_sub(conntrack_drops(case).unwrap_or(0))
+    });
+    let uncounted: Vec<String> = now
+        .iter()
+        .flat_map(|now| &now.chains)
+        .filter(|chain| chain.drops_by_default || chain.uncounted_drop_rules > 0)
+        .map(path)
+        .collect();
+    let has_blind_spots = !uncounted.is_empty() || now.is_some_and(|now| !now.legacy_tables.is_empty());
+    if by_reason.is_none() && need(before.and(now), case.now, "firewall").map(|_| has_blind_spots)? {
+        let why = case
+            .extras
+            .kernel_drops
+            .as_ref()
+            .and_then(|drops| drops.as_ref().err())
+            .map_or("the kernel's drop reasons were not taken", String::as_str);
+        report.skip(format!("some rules drop without a counter, and {why}"));
+    }
+    // The two measures begin and end a moment apart, so the reasons count only where they can add something.
+    let lost = if has_blind_spots || now.is_none() {
+        counted.max(by_reason.unwrap_or(0))
+    } else if counted > 0 {
+        counted
+    } else {
+        by_reason.unwrap_or(0)
+    };
+    report.lost = (lost > 0 || report.skipped.is_empty()).then_some(lost);
+    if lost > 0 {
+        let (place, fix) = match rules.first().filter(|_| counted >= lost / 2) {
+            Some((count, rule)) => (format!(", {} of them by the rule {rule}", show_count(*count)), format!("If that traffic is wanted: `nft delete rule {rule}`.")),
+            None => (
+                Some(&uncounted).filter(|chains| !chains.is_empty()).map_or(" by a rule that has no counter".into(), |chains| format!(" without counting them, in {}", few(chains, " or "))),
+                "If that traffic is wanted, find the rule with `nft -a list ruleset` or `iptables-save`, and accept it before that.".into(),
+            ),
+        };
+        report
+            .find(
+                refusal_severity(case, lost),
+                format!("The firewall dropped {}{place}.", some(lost, "packet")),
+                fix,
+            )
+            .count("packets", lost)
+            .count("by_counters", counted);
+    }
+    Ok(())
+}
+
+pub static CONNTRACK: Rule = Rule {
+    id: "conntrack-full",
+    when: "The connection-tracking table is 90% full. It is a problem once it drops packets or evicts entries.",
+    remedy: "Raise `net.netfilter.nf_conntrack_max`, or exempt the service's port with `notrack`.",
+    why: "Each new client needs an entry, and its packets are dropped when there is none.",
+    cost: "An entry takes about 300 bytes. Untracked traffic can't use NAT or stateful rules.",
+    applies_outside: true,
+    check: conntrack,
+};
+
+fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
+    let Some(now) = &case.now.conntrack else {
+        report.lost = case.before.map(|_| 0).filter(|_| case.now.why_absent("conntrack").is_none());
+        return case.now.why_absent("conntrack").map_or(Ok(()), |_| need(None, case.now, "conntrack"));
+    };
+    let before = case.before.and_then(|before| before.conntrack.as_ref());
+    let (entries, most) = (
+        now.entries.max(before.and_then(|before| before.entries)).unwrap_or(0),
+        need(now.max_entries, case.now, "nf_conntrack_max")?,
+    );
+    let (dropped, evicted) =
+        (conntrack_drops(case), before.and_then(|before| gain(before.evictions, now.evictions)).unwrap_or(0));
+    let is_full = most > 0 && entries >= most - most / 10;
+    // The same counter has the rare packets that lose a race to create one entry, which a larger table doesn't help.
+    let lost = dropped.filter(|_| is_full).unwrap_or(0);
+    report.lost = dropped.map(|_| lost);
+    if is_full {
+        let severity = if lost > 0 { Severity::Critical } else { super::warning_if(evicted > 0) };
+        let harm = if lost + evicted > 0 {
+            format!(", dropped {} and evicted {}", some(lost, "packet"), some(evicted, "flow"))
+        } else {
+            String::new()
+        };
+        let fix = format!(
+            "{}, or `notrack` the service's port in both directions.",
+            doubled(case, "net.netfilter.nf_conntrack_max", 65_536)
+        );
+        let summary = format!(
+            "The conntrack table holds {} of {} entries{harm}.",
+            show_count(entries),
+            show_count(most)
+        );
+        report
+            .find(severity, summary, fix)
+            .count("packets", lost)
+            .count("evictions", evicted)
+            .count("entries", entries)
+            .count("max_entries", most);
+    }
+    need_two(case).and_then(|_| need(dropped, case.now, "conntrack")).map(drop)
+}
+
+pub static NO_LISTENER: Rule = Rule {
+    id: "no-listener",
+    when: "UDP datagrams come to a port that no socket has. It is only `info` below 5 packets or 0.1%.",
+    remedy: "Start the server, or correct its address or the clients'.",
+    why: "The server is down, restarting or bound to another address, or replies come after their client has gone.",
+    cost: "Nothing.",
+    applies_outside: false,
+    check: no_listener,
+};
+
+fn no_listener(case: &Case<'_>, report: &mut Report) -> Checked {
+    let lost =
+        need_two(case).and_then(|_| need(case.counter("UdpNoPorts"), case.now, "protocol counters"))?;
+    report.add_lost(lost);
+    if lost > 0 {
+        let fix =
+            "Compare `ss -ulpn` with where the clients send. `shortwire explain --port N` confirms a port.";
+        report
+            .find(
+                refusal_severity(case, lost),
+                format!("{} came to a UDP port where nothing listens.", some(lost, "packet")),
+                fix,
+            )
+            .count("packets", lost);
+    }
+    Ok(())
+}
+
+pub static SOCKET_BUFFER: Rule = Rule {
+    id: "socket-buffer-overflow",
+    when: "A UDP socket's receive buffer, or a TCP listener's accept queue, overflows.",
+    remedy: "Read faster, with more workers. A larger buffer helps only against bursts.",
+    why: "The packets had come all the way, and the application did not read them in time.",
+    cost: "A larger buffer makes each request wait longer under overload.",
+    applies_outside: false,
+    check: socket_buffer,
+};
+
+fn socket_buffer(case: &Case<'_>, report: &mut Report) -> Checked {
+    let lost =
+        need_two(case).and_then(|_| need(case.counter("UdpRcvbufErrors"), case.now, "protocol counters"))?;
+    let refused = case.counter("TcpExtListenOverflows").unwrap_or(0);
+    report.add_lost(lost.saturating_add(refused));
+    let name = |socket: &Socket| {
+        let owners: Vec<String> = case.owners(socket).map(process_name).collect();
+        if owners.is_empty() {
+            socket_name(socket)
+        } else {
+            format!("{} of {}", socket_name(socket), few(&owners, ", "))
+        }
+    };
+    if lost > 0 {
+        let dropping = |socket| Some((case.socket_drops(socket).filter(|&drops| drops > 0)?, socket));
+        let mut sockets: Vec<(u64, &Socket)> =
+            case.now.sockets.iter().flatten().filter_map(dropping).collect();
+        // A socket's own count also has what its filter rejects, as on one that only holds a port for AF_PACKET.
+        if total(sockets.iter().map(|(drops, _)| *drops)) > lost.saturating_add(lost / 10) {
+            sockets.retain(|(_, socket)| case.had_a_queue(socket));
+        }
+        sockets.sort_by_key(|(drops, _)| std::cmp::Reverse(*drops));
+        let shares: Vec<String> = sockets
+            .iter()
+            .map(|(drops, socket)| format!("{} at {}", show_count(*drops.min(&lost)), name(socket)))
+            .collect();
+        let places = if shares.is_empty() {
+            ", at a socket that is not in the samples".into()
+        } else {
+            format!(": {}", few(&shares, "; "))
+        };
+        let fix = format!(
+            "Add workers or make them faster. For bursts, {} and {}, then restart the server or raise its SO_RCVBUF.",
+            doubled(case, "net.core.rmem_max", 4 << 20),
+            doubled(case, "net.core.rmem_default", 1 << 20)
+        );
+        let draft = report
+            .find(
+                loss_severity(case, lost),
+                format!("Full receive buffers dropped {}{places}.", some(lost, "packet")),
+                fix,
+            )
+            .count("packets", lost);
+        if let Some((_, worst)) = sockets.first() {
+            draft
+                .about(name(worst))
+                .count("queued_bytes", worst.queued)
+                .count("inode", worst.inode)
+                .evidence("pid", worst.owners.last().map(|&pid| pid.into()));
+        }
+    }
+    if refused > 0 {
+        let listeners =
+            case.now.sockets.iter().flatten().filter(|socket| socket.drops.is_none() && socket.queued > 0);
+        let place = listeners
+            .max_by_key(|socket| socket.queued)
+            .map(|socket| format!(". The longest is at {}", name(socket)))
+            .unwrap_or_default();
+        let fix = format!(
+            "Accept faster, or raise the server's backlog and {}.",
+            doubled(case, "net.core.somaxconn", 8192)
+        );
+        report
+            .find(
+                loss_severity(case, refused),
+                format!("Full accept queues dropped {}{place}.", some(refused, "packet")),
+                fix,
+            )
+            .count("packets", refused);
+    }
+    Ok(())
+}
+
+pub static QDISC: Rule = Rule {
+    id: "qdisc-drop",
+    when: "An interface's queueing discipline drops packets on their way out.",
+    remedy: "Raise the shaper's rate or the queue's limit, or send less.",
+    why: "The sender is usually not told, and what is not dropped waits in a full queue.",
+    cost: "A longer queue adds delay, and a higher rate takes bandwidth that the shaper kept for others.",
+    applies_outside: true,
+    check: qdisc,
+};
+
+fn qdisc(case: &Case<'_>, report: &mut Report) -> Checked {
+    need_two(case)?;
+    for (nic, earlier) in interfaces(case)?.filter_map(|nic| Some((nic, case.earlier(nic)?))) {
+        let (before, now) = need(earlier.qdiscs.as_ref().zip(nic.qdiscs.as_ref()), case.now, "qdiscs")?;
+        let [before, now] = [before, now].map(|qdiscs| qdiscs.iter().find(|qdisc| qdisc.is_root));
+        let Some((before, now)) = before.zip(now).filter(|(before, now)| before.kind == now.kind) else {
+            continue;
+        };
+        let lost = gain(Some(before.drops), Some(now.drops)).unwrap_or(0);
+        report.add_lost(lost);
+        if lost > 0 {
+            let knob = if ["tbf", "htb", "hfsc", "cake", "netem"].contains(&now.kind.as_str()) {
+                "rate"
+            } else {
+                "limit"
+            };
+            let fix = format!(
+                "Raise its {knob} with `tc qdisc change`, or send less. `tc -s qdisc show dev {}` has its settings.",
+                quoted(&nic.name)
+            );
+            let summary = format!(
+                "The {} qdisc of {} dropped {}, and holds {}.",
+                now.kind,
+                nic.name,
+                some(lost, "packet"),
+                some(now.backlog_bytes, "byte")
+            );
+            report
+                .find(loss_severity(case, lost), summary, fix)
+                .about(&nic.name)
+                .count("packets", lost)
+                .count("backlog_bytes", now.backlog_bytes);
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use shortwire_model::doctor::Severity::{Critical, Info, Warning};
+    use shortwire_model::explain::KernelDrop;
+    use shortwire_model::snapshot::Conntrack;
+
+    use super::super::fixture::Host;
+    use super::*;
+
+    #[test]
+    fn nic_drop() {
+        let mut host = Host::healthy();
+        host.raise_nic("rx_dropped", 30).assert_calm();
+        assert_eq!(
+            host.raise_nic("rx_missed_errors", 70)
+                .raise_nic("rx_fifo_errors", 70)
+                .only("nic-drop", Warning)
+                .evidence["packets"],
+            70.into()
+        );
+    }
+
+    #[test]
+    fn backlog_drop_across_a_wrap() {
+        let mut host = Host::healthy();
+        (
+            host.before.cpus[2].softnet.as_mut().unwrap().dropped,
+            host.now.cpus[2].softnet.as_mut().unwrap().dropped,
+        ) = (0xffff_fff0, 4);
+        assert_eq!(host.only("backlog-drop", Warning).summary, "The backlog of CPU 2 dropped 20 packets.");
+    }
+
+    #[test]
+    fn firewall_drop() {
+        let mut host = Host::healthy();
+        let chain = |dropped: u64| Chain {
+            family: "inet".into(),
+            table: "a b".into(),
+            name: "c".into(),
+            rules: 1,
+            dropped: [(4, dropped)].into(),
+            ..Chain::default()
+        };
+        host.both(|snapshot| snapshot.firewall.as_mut().unwrap().chains = vec![chain(1000)]).assert_calm();
+        host.now.firewall.as_mut().unwrap().chains = vec![chain(1900)];
+        assert!(host.only("firewall-drop", Warning).fix.contains("`nft delete rule inet 'a b' c handle 4`"));
+        host.both(|snapshot| {
+            snapshot.firewall.as_mut().unwrap().chains = vec![Chain { drops_by_default: true, ..chain(0) }]
+        });
+        assert_eq!(
+            (host.doctor().lost.firewall, host.doctor().checks_skipped[0].id.as_str()),
+            (None, "firewall-drop")
+        );
+        host.drops = Some(vec![KernelDrop {
+            reason: "NETFILTER_DROP".into(),
+            meaning: None,
+            place: None,
+            is_request: true,
+            count: 3,
+        }]);
+        assert_eq!(host.only("firewall-drop", Info).evidence["packets"], 3.into());
+    }
+
+    #[test]
+    fn conntrack_full() {
+        let mut host = Host::healthy();
+        host.both(|snapshot| {
+            snapshot.conntrack = Some(Conntrack {
+                entries: Some(1000),
+                max_entries: Some(1000),
+                drops: Some(5),
+                evictions: Some(0),
+            })
+        });
+        host.finding("conntrack-full", Info);
+        host.now.conntrack.as_mut().unwrap().drops = Some(12);
+        assert_eq!(host.finding("conntrack-full", Critical).evidence["packets"], 7.into());
+    }
+
+    #[test]
+    fn no_listener() {
+        Host::healthy().raise("UdpNoPorts", 9).only("no-listener", Info);
+        assert_eq!(
+            Host::healthy()
+                .raise("UdpNoPorts", 900)
+                .raise("Udp6NoPorts", 100)
+                .only("no-listener", Warning)
+                .evidence["packets"],
+            1000.into()
+        );
+    }
+
+    #[test]
+    fn socket_buffer_overflow_names_the_full_socket_and_not_a_filtered_one() {
+        let mut host = Host::healthy();
+        let sockets = host.now.sockets.as_mut().unwrap();
+        (sockets[0].drops, sockets[1].drops, sockets[1].queued) = (Some(90_000), Some(5000), 212_992);
+        let finding = host.raise("UdpRcvbufErrors", 5000).only("socket-buffer-overflow", Critical);
+        assert_eq!(
+            finding.summary,
+            "Full receive buffers dropped 5,000 packets: 5,000 at UDP 0.0.0.0:53 of server (pid 7)."
+        );
+    }
+
+    #[test]
+    fn qdisc_drop() {
+        let mut host = Host::healthy();
+        host.now.nics[0].qdiscs.as_mut().unwrap()[0].drops += 8;
+        assert_eq!(host.only("qdisc-drop", Warning).evidence["packets"], 8.into());
+        host.now.nics[0].index = Some(99);
+        host.assert_no_problem();
+    }
+}

@@ -1,0 +1,152 @@
+//! How the CPUs that receive meet the sockets that read.
+
+use shortwire_model::cpu_set::CpuSet;
+use shortwire_model::doctor::Severity;
+use shortwire_model::names::Transport;
+
+use super::{Checked, Report, Rule, SATURATED, need, need_two, percent, some, warning_if};
+use crate::case::{Case, Service};
+
+/// With fewer, a socket's lock is hardly contended.
+const MANY_CPUS: usize = 4;
+
+struct Funnel<'a> {
+    service: Service<'a>,
+    cpus: CpuSet,
+    /// Means over those CPUs.
+    softirq: f64,
+    busy: f64,
+    drops: u64,
+}
+
+/// The busiest UDP service, if many CPUs receive. The kernel counts no packets by socket, so it is taken to get them.
+fn funnel<'a>(case: &Case<'a>) -> Result<Option<Funnel<'a>>, String> {
+    need_two(case)?;
+    need(case.now.sockets.as_ref(), case.now, "sockets")?;
+    need(case.loads.values().find_map(|load| load.packets), case.now, "softnet")?;
+    let udp = need(case.counter("UdpInDatagrams"), case.now, "protocol counters")?
+        .saturating_add(case.counter("UdpInErrors").unwrap_or(0));
+    let cpus = case.receiving_cpus();
+    if cpus.len() < MANY_CPUS || !case.is_busy(Some(udp)) || Some(udp) < case.counter("TcpInSegs") {
+        return Ok(None);
+    }
+    let Some(service) =
+        case.services().into_iter().find(|service| service.sockets[0].transport == Transport::Udp)
+    else {
+        return case
+            .now
+            .why_absent("socket owners")
+            .map_or(Ok(None), |_| need(None, case.now, "socket owners"));
+    };
+    let mean = |share: &dyn Fn(usize) -> f64| cpus.iter().map(share).sum::<f64>() / cpus.len() as f64;
+    let (softirq, busy) = (mean(&|cpu| case.softirq(cpu)), mean(&|cpu| case.loads[&cpu].busy.unwrap_or(0.0)));
+    let drops = crate::case::total(service.sockets.iter().filter_map(|socket| case.socket_drops(socket)));
+    Ok(Some(Funnel { service, cpus, softirq, busy, drops }))
+}
+
+pub static SHARED: Rule = Rule {
+    id: "shared-socket",
+    when: "Four or more CPUs receive UDP, and the busiest UDP server has one socket. It is a warning with drops, half the time in softirqs or 5% of the profile in the socket lock, and critical once those CPUs are saturated.",
+    remedy: "Give each worker a socket of its own, with SO_REUSEPORT.",
+    why: "Every CPU takes that socket's lock for each packet. On 20 cores this has cut throughput 150-fold.",
+    cost: "A flow sticks to one worker, so a slow worker holds up its own clients.",
+    applies_outside: false,
+    check: shared,
+};
+
+fn shared(case: &Case<'_>, report: &mut Report) -> Checked {
+    if let Some(Funnel { service, cpus, softirq, drops, .. }) =
+        funnel(case)?.filter(|funnel| funnel.service.sockets.len() == 1)
+    {
+        let lock = case.profiled("socket_lock");
+        let severity = if softirq >= SATURATED {
+            Severity::Critical
+        } else {
+            warning_if(softirq >= 0.5 || drops > 0 || lock >= Some(0.05))
+        };
+        let summary = format!(
+            "{} feed the one socket {}, and spend {} in softirqs.",
+            some(cpus.len(), "CPU"),
+            service.title(),
+            percent(softirq)
+        );
+        let fix = format!(
+            "Run {} workers with SO_REUSEPORT: `reuseport: yes` in NSD, `so-reuseport: yes` in Unbound, `--steer hash` in ours.",
+            cpus.len()
+        );
+        report
+            .find(severity, summary, fix)
+            .about(service.title())
+            .count("cpus", cpus.len())
+            .count("drops", drops)
+            .value("softirq", softirq)
+            .value("socket_lock_share", lock);
+    }
+    Ok(())
+}
+
+pub static UNSTEERED: Rule = Rule {
+    id: "reuseport-unsteered",
+    when: "Four or more CPUs receive for a SO_REUSEPORT group that shows no sign of steering by CPU. The kernel can't be asked, so the sign is workers pinned one to each of those CPUs, and less than 5% of any profile in the socket lock. It is a warning once the CPUs are 80% busy.",
+    remedy: "Choose the socket by CPU with SO_ATTACH_REUSEPORT_CBPF, then pin each worker to its socket's CPU.",
+    why: "By the hash, any CPU picks any socket, so locks and packets still move between cores. Steering by CPU has been worth 1.7 times the throughput.",
+    cost: "The workers are only as evenly loaded as the CPUs that receive.",
+    applies_outside: false,
+    check: unsteered,
+};
+
+fn unsteered(case: &Case<'_>, report: &mut Report) -> Checked {
+    if let Some(Funnel { service, cpus, softirq, busy, .. }) =
+        funnel(case)?.filter(|funnel| funnel.service.sockets.len() > 1)
+    {
+        let pinned: CpuSet = service
+            .workers
+            .iter()
+            .filter_map(|worker| worker.pinned_cpu())
+            .filter(|&cpu| cpus.contains(cpu))
+            .collect();
+        let lock = case.profiled("socket_lock");
+        if pinned.len() < service.workers.len().min(cpus.len()) || lock >= Some(0.05) {
+            let summary = format!(
+                "{} feed the {} of {} with no sign of steering, and are {} busy.",
+                some(cpus.len(), "CPU"),
+                some(service.sockets.len(), "socket"),
+                service.title(),
+                percent(busy)
+            );
+            let fix = format!(
+                "Have the server pick its socket by CPU (SO_ATTACH_REUSEPORT_CBPF; `--steer cpu` in ours), with a worker on each of CPU {cpus}."
+            );
+            let draft = report
+                .find(warning_if(busy >= 0.8 || lock >= Some(0.05)), summary, fix)
+                .about(service.title());
+            draft
+                .count("cpus", cpus.len())
+                .count("sockets", service.sockets.len())
+                .value("busy", busy)
+                .value("softirq", softirq)
+                .value("socket_lock_share", lock);
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use shortwire_model::doctor::Severity::{Info, Warning};
+
+    use super::super::fixture::Host;
+
+    #[test]
+    fn shared_socket() {
+        let mut host = Host::healthy();
+        assert_eq!(host.sockets(1).only("shared-socket", Info).evidence["cpus"], 4.into());
+        host.profile("socket_lock", 0.3).only("shared-socket", Warning);
+    }
+
+    #[test]
+    fn reuseport_unsteered() {
+        Host::healthy().unpin().finding("reuseport-unsteered", Info);
+        Host::healthy().profile("socket_lock", 0.2).only("reuseport-unsteered", Warning);
+    }
+}

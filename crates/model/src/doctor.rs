@@ -1,0 +1,111 @@
+//! The document of `doctor`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Number;
+
+use crate::explain::KernelDrop;
+use crate::names::Goal;
+use crate::profile::Profile;
+use crate::run::Checked;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Doctor {
+    pub version: u32,
+    pub hostname: Option<String>,
+    pub taken_at: Option<String>,
+    pub goal: Goal,
+    pub samples: usize,
+    /// `None` with one sample, and where the samples don't say when they were taken.
+    pub duration_ns: Option<u64>,
+    pub interfaces: Vec<String>,
+    pub received_per_s: Option<f64>,
+    pub lost: Lost,
+    /// Most severe first.
+    pub findings: Vec<Finding>,
+    pub counts: Counts,
+    pub checks_passed: Vec<String>,
+    pub checks_skipped: Vec<Skipped>,
+    /// Every drop that the kernel gave a reason for. `is_request` is set for those that came in.
+    pub kernel_drops: Option<Vec<KernelDrop>>,
+    pub profile: Option<Profile>,
+    pub conditions: Vec<Checked>,
+    pub notes: Vec<String>,
+}
+
+/// Packets lost during the sample, in path order. `None` where they could not be counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lost {
+    pub nic: Option<u64>,
+    pub backlog: Option<u64>,
+    pub firewall: Option<u64>,
+    pub conntrack: Option<u64>,
+    pub no_listener: Option<u64>,
+    pub socket_buffer: Option<u64>,
+    pub qdisc: Option<u64>,
+    /// Of those that could.
+    pub total: Option<u64>,
+}
+
+impl Lost {
+    /// Each place's name, the id of its finding, and its count.
+    pub fn places(&mut self) -> [(&'static str, &'static str, &mut Option<u64>); 7] {
+        [
+            ("nic", "nic-drop", &mut self.nic),
+            ("backlog", "backlog-drop", &mut self.backlog),
+            ("firewall", "firewall-drop", &mut self.firewall),
+            ("conntrack", "conntrack-full", &mut self.conntrack),
+            ("no_listener", "no-listener", &mut self.no_listener),
+            ("socket_buffer", "socket-buffer-overflow", &mut self.socket_buffer),
+            ("qdisc", "qdisc-drop", &mut self.qdisc),
+        ]
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub critical: usize,
+    pub warning: usize,
+    pub info: usize,
+    /// Critical ones and warnings.
+    pub problems: usize,
+    pub skipped: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    #[default]
+    Info,
+    Warning,
+    Critical,
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(["info", "warning", "critical"][*self as usize])
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub id: String,
+    pub severity: Severity,
+    /// The interface, socket, process or cgroup that it is about. `None` for the host as a whole.
+    pub subject: Option<String>,
+    /// Whether it is on the host around the container that was asked about.
+    pub is_outer: bool,
+    pub summary: String,
+    pub evidence: BTreeMap<String, Number>,
+    pub why: String,
+    pub fix: String,
+    pub cost: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Skipped {
+    pub id: String,
+    pub reason: String,
+}

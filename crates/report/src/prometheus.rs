@@ -1,0 +1,163 @@
+//! A host's counters and findings in Prometheus's text format, for node_exporter's textfile collector.
+
+use std::collections::BTreeMap;
+
+use shortwire_model::doctor::Doctor;
+use shortwire_model::snapshot::Snapshot;
+
+type Labels<'a> = Vec<(&'a str, String)>;
+
+#[derive(Default)]
+struct Exposition(String);
+
+fn escape(value: &str) -> String {
+    value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
+}
+
+impl Exposition {
+    /// Samples with the same labels are added up, since a repeated series would make the collector drop the file.
+    fn family<'a>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a>, f64)>) {
+        let mut series: BTreeMap<String, f64> = BTreeMap::new();
+        for (labels, value) in samples {
+            let labels: Vec<String> =
+                labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value))).collect();
+            *series
+                .entry(if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) })
+                .or_default() += value;
+        }
+        if !series.is_empty() {
+            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+            self.0 += &format!("# HELP shortwire_{name} {help}\n# TYPE shortwire_{name} {kind}\n");
+            self.0.extend(
+                series.into_iter().map(|(labels, value)| format!("shortwire_{name}{labels} {value}\n")),
+            );
+        }
+    }
+
+    fn findings(&mut self, doctor: &Doctor) {
+        let finding = |finding: &shortwire_model::doctor::Finding| {
+            let subject = finding.subject.clone().unwrap_or_default();
+            (
+                vec![
+                    ("id", finding.id.clone()),
+                    ("severity", finding.severity.to_string()),
+                    ("subject", subject),
+                ],
+                1.0,
+            )
+        };
+        self.family("finding", "A finding of the last check.", doctor.findings.iter().map(finding));
+        let counts = [
+            ("critical", doctor.counts.critical),
+            ("warning", doctor.counts.warning),
+            ("info", doctor.counts.info),
+        ];
+        self.family(
+            "findings",
+            "Findings by severity.",
+            counts.map(|(severity, count)| (vec![("severity", severity.into())], count as f64)),
+        );
+        self.family(
+            "check_skipped",
+            "A check that could not run.",
+            doctor.checks_skipped.iter().map(|skipped| (vec![("id", skipped.id.clone())], 1.0)),
+        );
+        let mut lost = doctor.lost;
+        let places = lost
+            .places()
+            .into_iter()
+            .filter_map(|(place, _, count)| Some((vec![("place", place.into())], (*count)? as f64)));
+        self.family("sample_lost_packets", "Packets lost during the last sample.", places);
+        self.family(
+            "sample_duration_seconds",
+            "The length of the last sample.",
+            doctor.duration_ns.map(|ns| (Vec::new(), ns as f64 / 1e9)),
+        );
+    }
+
+    fn counters(&mut self, host: &Snapshot) {
+        let cpu = |id: usize| vec![("cpu", id.to_string())];
+        let softnet =
+            || host.cpus.iter().filter_map(|online| Some((cpu(online.id), online.softnet.as_ref()?)));
+        self.family(
+            "softnet_packets_total",
+            "Packets that a CPU took in.",
+            softnet().map(|(labels, net)| (labels, net.processed as f64)),
+        );
+        self.family(
+            "softnet_drops_total",
+            "Packets that a CPU's backlog dropped.",
+            softnet().map(|(labels, net)| (labels, net.dropped as f64)),
+        );
+        let times = host
+            .cpus
+            .iter()
+            .filter_map(|online| Some((cpu(online.id), online.time.as_ref()?.softirq_ns as f64 / 1e9)));
+        self.family("softirq_seconds_total", "A CPU's time in softirqs.", times);
+
+        let (mut events, mut packets, mut qdiscs) = (Vec::new(), Vec::new(), Vec::new());
+        for nic in &host.nics {
+            let with = |more: Labels<'static>| [vec![("interface", nic.name.clone())], more].concat();
+            events.extend(
+                nic.counters
+                    .iter()
+                    .map(|(name, &count)| (with(vec![("counter", name.clone())]), count as f64)),
+            );
+            for queue in &nic.queues {
+                let labels =
+                    |way: &str| with(vec![("queue", queue.index.to_string()), ("direction", way.into())]);
+                packets.extend(
+                    [("rx", queue.rx_packets), ("tx", queue.tx_packets)]
+                        .into_iter()
+                        .filter_map(|(way, count)| Some((labels(way), count? as f64))),
+                );
+            }
+            qdiscs.extend(
+                nic.qdiscs
+                    .iter()
+                    .flatten()
+                    .filter(|qdisc| qdisc.is_root)
+                    .map(|qdisc| (with(Vec::new()), qdisc.drops as f64)),
+            );
+        }
+        self.family("interface_events_total", "An interface's packets, bytes, errors and drops.", events);
+        self.family("queue_packets_total", "A queue's packets.", packets);
+        self.family("qdisc_drops_total", "Packets that an interface's qdisc dropped.", qdiscs);
+        let irqs = host
+            .irqs
+            .iter()
+            .map(|irq| (vec![("irq", irq.number.to_string()), ("name", irq.name.clone())], irq.total as f64));
+        self.family("interrupts_total", "A queue's interrupts.", irqs);
+        let protocols =
+            host.counters.iter().map(|(name, &count)| (vec![("counter", name.clone())], count as f64));
+        self.family("protocol_events_total", "The kernel's UDP and TCP counters.", protocols);
+        let listeners = host.sockets.iter().flatten().filter(|socket| !socket.is_connected);
+        let drops = listeners.filter_map(|socket| {
+            Some((vec![("address", socket.address?.to_string())], socket.drops? as f64))
+        });
+        self.family("socket_drops_total", "Packets that the UDP sockets on an address dropped.", drops);
+        let conntrack = host.conntrack.as_ref();
+        self.family(
+            "conntrack_entries",
+            "Flows in the conntrack table.",
+            conntrack.and_then(|table| Some((Vec::new(), table.entries? as f64))),
+        );
+        self.family(
+            "conntrack_drops_total",
+            "Packets that conntrack dropped.",
+            conntrack.and_then(|table| Some((Vec::new(), table.drops? as f64))),
+        );
+        let throttled = host
+            .cgroups
+            .iter()
+            .map(|cgroup| (vec![("cgroup", cgroup.path.clone())], cgroup.throttled_ns as f64 / 1e9));
+        self.family("throttled_seconds_total", "The time for which a quota stopped a cgroup.", throttled);
+    }
+}
+
+pub fn metrics(doctor: &Doctor, host: &Snapshot) -> String {
+    let mut exposition = Exposition::default();
+    exposition.findings(doctor);
+    exposition.counters(host);
+    exposition.0
+}

@@ -1,0 +1,160 @@
+//! How a NIC picks a packet's queue: the RSS table, the hashed fields and ntuple rules.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use super::Device;
+
+const GET_HASH_FIELDS: u32 = 0x29;
+const GET_RULE_COUNT: u32 = 0x2e;
+const GET_RULE: u32 = 0x2f;
+const GET_ALL_RULES: u32 = 0x30;
+const GET_TABLE: u32 = 0x38;
+
+pub const FLOW_TYPES: [(&str, u32); 4] = [("tcp4", 0x01), ("udp4", 0x02), ("tcp6", 0x05), ("udp6", 0x06)];
+/// The letters of `ethtool -N`, with their bits.
+pub const HASH_FIELDS: [(char, u32); 7] =
+    [('m', 2), ('v', 4), ('t', 8), ('s', 16), ('d', 32), ('f', 64), ('n', 128)];
+
+// `struct ethtool_rxnfc` in words. A test checks these against the kernel's header.
+const RXNFC_WORDS: usize = 48;
+const DATA: usize = 2;
+const FLOW_TYPE: usize = 4;
+const HEADER: usize = 5;
+const MASK: usize = 23;
+const RING_COOKIE: usize = 42;
+const LOCATION: usize = 44;
+const RULE_COUNT: usize = 46;
+const RULE_LOCATIONS: usize = 47;
+/// Flags beside the flow type.
+const EXTENSIONS: u32 = 0xe000_0000;
+
+/// An ntuple rule. A field that it doesn't look at is `None`, as are all for a flow type that we don't know.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FlowRule {
+    pub location: u32,
+    pub flow_type: Option<&'static str>,
+    pub source: Option<IpAddr>,
+    pub destination: Option<IpAddr>,
+    pub source_port: Option<u16>,
+    pub destination_port: Option<u16>,
+    /// `None` drops the packet.
+    pub queue: Option<u32>,
+}
+
+impl FlowRule {
+    fn decode(words: &[u32]) -> Self {
+        let flow_type = FLOW_TYPES
+            .iter()
+            .find(|(_, code)| *code == words[FLOW_TYPE] & !EXTENSIONS)
+            .map(|(name, _)| *name);
+        let cookie = [words[RING_COOKIE], words[RING_COOKIE + 1]];
+        let rule = Self {
+            location: words[LOCATION],
+            flow_type,
+            queue: (cookie != [u32::MAX; 2]).then_some(cookie[0]),
+            ..Self::default()
+        };
+        let Some(width) = flow_type.map(|name| if name.ends_with('4') { 4 } else { 16 }) else { return rule };
+        let [header, mask]: [Vec<u8>; 2] =
+            [HEADER, MASK].map(|at| words[at..at + 13].iter().flat_map(|word| word.to_ne_bytes()).collect());
+        let field = |at: usize, len: usize| {
+            mask[at..at + len].iter().any(|&byte| byte != 0).then(|| &header[at..at + len])
+        };
+        let address = |at| {
+            let bytes = field(at, width)?;
+            let v4 = <[u8; 4]>::try_from(bytes).map(|bytes| Ipv4Addr::from(bytes).into());
+            v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(|bytes| Ipv6Addr::from(bytes).into())).ok()
+        };
+        let port = |at| field(at, 2).map(|bytes| u16::from_be_bytes([bytes[0], bytes[1]]));
+        Self {
+            source: address(0),
+            destination: address(width),
+            source_port: port(2 * width),
+            destination_port: port(2 * width + 2),
+            ..rule
+        }
+    }
+}
+
+impl Device {
+    /// `fields` are words to set first, and `extra` is room for rule locations.
+    fn classify(&self, command: u32, fields: &[(usize, u32)], extra: usize) -> io::Result<Vec<u32>> {
+        let mut words = vec![0; RXNFC_WORDS + extra];
+        words[0] = command;
+        fields.iter().for_each(|&(index, value)| words[index] = value);
+        words[RULE_COUNT] = extra as u32;
+        // SAFETY: ethtool_rxnfc, followed by as many locations as its count says.
+        unsafe { self.request(&mut words) }?;
+        Ok(words)
+    }
+
+    /// The bits of [`HASH_FIELDS`] for one of [`FLOW_TYPES`].
+    pub fn hash_fields(&self, flow_type: u32) -> io::Result<u32> {
+        Ok(self.classify(GET_HASH_FIELDS, &[(1, flow_type)], 0)?[DATA])
+    }
+
+    /// The queue for each hash value.
+    pub fn rss_table(&self) -> io::Result<Vec<u32>> {
+        let mut words = vec![GET_TABLE, 0];
+        // SAFETY: ethtool_rxfh_indir. With a size of 0 the kernel only sets the size.
+        unsafe { self.request(&mut words) }?;
+        words.resize(2 + words[1] as usize, 0);
+        // SAFETY: the same, with as many entries as its size says.
+        unsafe { self.request(&mut words) }?;
+        Ok(words.split_off(2))
+    }
+
+    pub fn flow_rules(&self) -> io::Result<Vec<FlowRule>> {
+        let count = self.classify(GET_RULE_COUNT, &[], 0)?[RULE_COUNT] as usize;
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let all = self.classify(GET_ALL_RULES, &[], count)?;
+        let rule = |&location| Ok(FlowRule::decode(&self.classify(GET_RULE, &[(LOCATION, location)], 0)?));
+        all[RULE_LOCATIONS..].iter().take(count.min(all[RULE_COUNT] as usize)).map(rule).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    /// No virtual NIC takes ntuple rules, so the C compiler lays one out from the kernel's own header.
+    #[test]
+    fn a_rule_laid_out_by_the_kernels_header_decodes() {
+        let source = r#"
+            #include <arpa/inet.h>
+            #include <linux/ethtool.h>
+            #include <stdio.h>
+            int main(void) {
+                static union { struct ethtool_rxnfc rule; unsigned words[48]; } u;
+                _Static_assert(sizeof(u.rule) == sizeof(u.words), "size");
+                u.rule.fs.flow_type = UDP_V4_FLOW | FLOW_EXT;
+                u.rule.fs.h_u.udp_ip4_spec.ip4dst = htonl(0xc0000207), u.rule.fs.m_u.udp_ip4_spec.ip4dst = ~0;
+                u.rule.fs.h_u.udp_ip4_spec.pdst = htons(53), u.rule.fs.m_u.udp_ip4_spec.pdst = ~0;
+                u.rule.fs.ring_cookie = 3, u.rule.fs.location = 9, u.rule.rule_cnt = 5, u.rule.data = 6;
+                u.words[(unsigned *)u.rule.rule_locs - u.words] = 8;
+                return !fwrite(u.words, sizeof(u.words), 1, stdout);
+            }"#;
+        let folder = tempfile::tempdir().unwrap();
+        let (file, program) = (folder.path().join("rule.c"), folder.path().join("rule"));
+        std::fs::write(&file, source).unwrap();
+        assert!(Command::new("cc").arg(file).arg("-o").arg(&program).status().unwrap().success());
+        let bytes = Command::new(program).output().unwrap().stdout;
+        let words: Vec<u32> = bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word)).collect();
+        assert_eq!([DATA, RULE_COUNT, RULE_LOCATIONS].map(|index| words[index]), [6, 5, 8]);
+        let (destination, destination_port) = ("192.0.2.7".parse().ok(), Some(53));
+        let expected = FlowRule {
+            location: 9,
+            flow_type: Some("udp4"),
+            destination,
+            destination_port,
+            queue: Some(3),
+            ..FlowRule::default()
+        };
+        assert_eq!(FlowRule::decode(&words), expected);
+    }
+}

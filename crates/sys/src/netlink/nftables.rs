@@ -1,0 +1,95 @@
+//! The chains and rules of nftables (include/uapi/linux/netfilter/nf_tables.h). Its numbers are big-endian.
+
+use std::io;
+
+use netlink_packet_core::{NLM_F_DUMP, NlasIterator};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+
+use super::query::{attribute, text};
+use super::{Netlink, raw_request};
+
+const NFGENMSG: usize = 4;
+const GET_CHAIN: u16 = 10 << 8 | 4;
+const GET_RULE: u16 = 10 << 8 | 7;
+const TABLE: u16 = 1;
+const CHAIN_NAME: u16 = 3;
+const CHAIN_HOOK: u16 = 4;
+const CHAIN_POLICY: u16 = 5;
+const RULE_CHAIN: u16 = 2;
+const RULE_HANDLE: u16 = 3;
+const RULE_EXPRESSIONS: u16 = 4;
+
+#[derive(Clone, Debug)]
+pub struct Chain {
+    /// As `nft` names it: the family, the table and the chain.
+    pub path: [String; 3],
+    pub hook: Option<&'static str>,
+    pub drops_by_default: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    pub chain: [String; 3],
+    pub handle: u64,
+    pub drops: bool,
+    /// Set if a counter sees exactly the packets that reach its verdict.
+    pub packets: Option<u64>,
+}
+
+/// Follows nested attributes.
+fn inside(bytes: &[u8], path: &[u16]) -> Option<Vec<u8>> {
+    path.iter().try_fold(bytes.to_vec(), |bytes, &kind| attribute(&bytes, 0, kind))
+}
+
+fn big_endian(bytes: Vec<u8>) -> u64 {
+    bytes.iter().fold(0, |value, &byte| value << 8 | u64::from(byte))
+}
+
+fn path(body: &[u8], chain: u16) -> Option<[String; 3]> {
+    let families = [(1, "inet"), (2, "ip"), (3, "arp"), (5, "netdev"), (7, "bridge"), (10, "ip6")];
+    let family = families.iter().find(|(code, _)| body.first() == Some(code))?.1;
+    Some([family.into(), text(attribute(body, NFGENMSG, TABLE)?), text(attribute(body, NFGENMSG, chain)?)])
+}
+
+fn chain(body: &[u8]) -> Option<Chain> {
+    let path = path(body, CHAIN_NAME)?;
+    let hooks: &[&str] = match path[0].as_str() {
+        "netdev" => &["ingress", "egress"],
+        "arp" => &["input", "output"],
+        _ => &["prerouting", "input", "forward", "output", "postrouting", "ingress"],
+    };
+    let hook = inside(body.get(NFGENMSG..)?, &[CHAIN_HOOK, 1])
+        .and_then(|number| hooks.get(big_endian(number) as usize).copied());
+    Some(Chain {
+        path,
+        hook,
+        drops_by_default: attribute(body, NFGENMSG, CHAIN_POLICY).map(big_endian) == Some(0),
+    })
+}
+
+fn rule(body: &[u8]) -> Option<Rule> {
+    let handle = big_endian(attribute(body, NFGENMSG, RULE_HANDLE)?);
+    let mut rule = Rule { chain: path(body, RULE_CHAIN)?, handle, drops: false, packets: None };
+    let expressions = attribute(body, NFGENMSG, RULE_EXPRESSIONS).unwrap_or_default();
+    for expression in NlasIterator::new(&expressions[..]).map_while(Result::ok) {
+        // Each has a name, and then data of its own kind.
+        let part = |path: &[u16]| inside(expression.value(), path);
+        match part(&[1]).map(text).as_deref() {
+            Some("counter") => rule.packets = part(&[2, 2]).map(big_endian),
+            Some("immediate") => rule.drops |= part(&[2, 2, 2, 1]).map(big_endian) == Some(0),
+            Some("target") => rule.drops |= part(&[2, 1]).map(text).as_deref() == Some("REJECT"),
+            Some("reject") => rule.drops = true,
+            Some("log") => {}
+            _ => rule.packets = None,
+        }
+    }
+    Some(rule)
+}
+
+/// Asking makes the kernel load nf_tables, so call it only where that is there already.
+pub fn nftables() -> io::Result<(Vec<Chain>, Vec<Rule>)> {
+    let netlink = Netlink::open_for(NETLINK_NETFILTER)?;
+    let dump = |kind| netlink.exchange(&raw_request(kind, NLM_F_DUMP, &[0; NFGENMSG], &[]));
+    let chains = dump(GET_CHAIN)?.iter().filter_map(|body| chain(body)).collect();
+    Ok((chains, dump(GET_RULE)?.iter().filter_map(|body| rule(body)).collect()))
+}

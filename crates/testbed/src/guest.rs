@@ -1,0 +1,173 @@
+//! A QEMU guest under software emulation, for what must not be done to this machine: IRQs, RSS, NUMA, host-wide
+//! settings. It shows correctness, never speed. QEMU runs in a namespace of its own, with only tap devices.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+
+use tempfile::TempDir;
+
+use crate::{Finished, Host, PATIENCE, Process, require, skip};
+
+/// The guest's virtio NIC `eth0` and its e1000e `eth1`. The other end of each ends in `.1`.
+pub const VIRTIO_IP: &str = "198.18.2.2";
+pub const E1000E_IP: &str = "198.18.3.2";
+
+/// It answers each line, a command in hexadecimal, with its status and the lengths and bytes of its two outputs.
+const INIT: &str = r#"#!/bin/busybox sh
+/bin/busybox --install -s /bin
+export PATH=/opt:/bin
+mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev; mount -t cgroup2 cgroup /sys/fs/cgroup
+mkdir -p /tmp /run /var/run /etc /lib/modules; mv /modules "/lib/modules/$(uname -r)"; depmod
+for module in virtio_pci virtio_net e1000e; do modprobe $module; done
+ip link set lo up
+for number in 0 1; do ip address add 198.18.$((number + 2)).2/24 dev eth$number; ip link set eth$number up; done
+exec </dev/ttyS1 >/dev/ttyS1
+stty raw -echo
+echo ready
+while read -r line; do
+  rm -f /run/out /run/err
+  echo "$line" | xxd -r -p >/run/command
+  sh /run/command </dev/null >/run/out 2>/run/err
+  status=$?
+  cp /run/out /run/out.copy; cp /run/err /run/err.copy
+  echo $status $(wc -c </run/out.copy) $(wc -c </run/err.copy)
+  cat /run/out.copy /run/err.copy
+done
+"#;
+
+pub struct Guest {
+    /// The namespace at the other end of its NICs.
+    pub outside: Host,
+    qemu: Child,
+    line: BufReader<UnixStream>,
+    folder: TempDir,
+}
+
+fn must(line: &str) -> String {
+    Process::spawn(line).finish().expect_status(0).stdout
+}
+
+fn copy_into(root: &Path, from: &Path, to: &str) {
+    let to = root.join(to.trim_start_matches('/'));
+    fs::create_dir_all(to.parent().unwrap()).unwrap();
+    fs::copy(from, to).unwrap_or_else(|error| panic!("cannot copy {from:?}: {error}"));
+}
+
+fn build_initramfs(folder: &Path, kernel: &Path, programs: &[&str]) {
+    let root = folder.join("root");
+    ["proc", "sys", "dev"].iter().for_each(|name| fs::create_dir_all(root.join(name)).unwrap());
+    let find = |program: &str| PathBuf::from(must(&format!("sh -c 'command -v {program}'")).trim());
+    copy_into(&root, &find("busybox"), "bin/busybox");
+    for program in programs.iter().map(|program| find(program)) {
+        // Busybox's shell prefers its own applets, whatever the PATH says, so `ip` has to be called as /opt/ip.
+        copy_into(&root, &program, &format!("opt/{}", program.file_name().unwrap().display()));
+        for library in must(&format!("ldd {}", program.display()))
+            .split_whitespace()
+            .filter(|word| word.starts_with('/'))
+        {
+            copy_into(&root, Path::new(library), library);
+        }
+    }
+    fs::write(root.join("init"), INIT).unwrap();
+    must(&format!(
+        "sh -ec 'cd {}; chmod +x init; strip opt/*; cp -r {}/modules .; find . | cpio --quiet -o -H newc >../initramfs'",
+        root.display(),
+        kernel.display()
+    ));
+}
+
+/// Two nodes, with the virtio NIC on the second.
+fn machine(cpus: usize) -> String {
+    let nodes: String = (0..2)
+        .map(|node| format!("-object memory-backend-ram,id=m{node},size=512M -numa node,nodeid={node},memdev=m{node} -numa cpu,node-id={node},socket-id={node} "))
+        .collect();
+    format!(
+        "qemu-system-x86_64 -nodefaults -display none -no-reboot -accel tcg,thread=single -M q35 -cpu Nehalem -m 1024 \
+         -smp {cpus},sockets=2,cores={},threads=2 {nodes} \
+         -device pxb-pcie,id=pxb,bus=pcie.0,bus_nr=128,numa_node=1 -device pcie-root-port,id=rp0,bus=pxb,chassis=1 \
+         -netdev tap,id=n0,ifname=tap0,script=no,downscript=no,vhost=off,queues=8 \
+         -device virtio-net-pci,netdev=n0,bus=rp0,mq=on,vectors=18,rss=on,hash=on,romfile= \
+         -netdev tap,id=n1,ifname=tap1,script=no,downscript=no,vhost=off -device e1000e,netdev=n1,bus=pcie.0,romfile=",
+        cpus / 4
+    )
+}
+
+impl Guest {
+    /// Boots Debian's kernel of one `series`, with `programs` in /opt. `None`, reported as a skip, if it can't.
+    pub fn boot(series: &str, cpus: usize, programs: &[&str]) -> Option<Self> {
+        let kernel = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/guest").join(series);
+        if !kernel.join("ready").exists() {
+            skip(&format!("scripts/fetch-guest has not unpacked Linux {series}"));
+            return None;
+        }
+        if !require(&["qemu-system-x86_64", "busybox", "cpio", "strip"]) || !require(programs) {
+            return None;
+        }
+        let Some(outside) = Host::new() else {
+            skip("the guest's tap devices need root");
+            return None;
+        };
+        let (folder, (ours, theirs)) = (tempfile::tempdir().unwrap(), UnixStream::pair().unwrap());
+        build_initramfs(folder.path(), &kernel, programs);
+        let (kernel, files) = (kernel.display(), folder.path().display());
+        // It is killed with this thread, should the test itself be killed.
+        let mut qemu = outside.command(&format!(
+            "setpriv --pdeathsig KILL {} -kernel {kernel}/vmlinux -initrd {files}/initramfs -append 'console=ttyS0 quiet panic=-1 mitigations=off' \
+             -serial file:{files}/console -chardev socket,id=line,fd=0 -serial chardev:line",
+            machine(cpus)
+        ));
+        qemu.stdin(Stdio::from(OwnedFd::from(theirs)))
+            .stderr(File::create(folder.path().join("qemu")).unwrap());
+        ours.set_read_timeout(Some(3 * PATIENCE)).unwrap();
+        let mut guest = Self { qemu: qemu.spawn().unwrap(), line: BufReader::new(ours), outside, folder };
+        drop(qemu);
+        assert_eq!(guest.read_line().trim(), "ready");
+        for number in 0..2 {
+            guest.outside.must(&format!(
+                "sh -ec 'ip link set tap{number} addrgenmode none; ip address add 198.18.{}.1/24 dev tap{number}; ip link set tap{number} up'",
+                number + 2
+            ));
+        }
+        Some(guest)
+    }
+
+    fn read_line(&mut self) -> String {
+        let mut line = String::new();
+        if !matches!(self.line.read_line(&mut line), Ok(1..)) {
+            let log = |name: &str| fs::read_to_string(self.folder.path().join(name)).unwrap_or_default();
+            panic!("the guest fell silent:\n{}\n{}", log("qemu"), log("console"));
+        }
+        line
+    }
+
+    /// Runs a shell script in the guest. What it leaves in the background goes on.
+    pub fn run(&mut self, script: &str) -> Finished {
+        let hexadecimal: String = script.bytes().map(|byte| format!("{byte:02x}")).collect();
+        writeln!(self.line.get_mut(), "{hexadecimal}").unwrap();
+        let header: Vec<usize> =
+            self.read_line().split_whitespace().map(|number| number.parse().unwrap()).collect();
+        let [stdout, stderr] = [header[1], header[2]].map(|len| {
+            let mut bytes = vec![0; len];
+            self.line.read_exact(&mut bytes).unwrap();
+            String::from_utf8_lossy(&bytes).into_owned()
+        });
+        Finished { line: script.into(), status: Some(header[0] as i32), stdout, stderr }
+    }
+
+    /// Runs a script in which every command must succeed, and returns its output.
+    #[track_caller]
+    pub fn must(&mut self, script: &str) -> String {
+        self.run(&format!("set -e\n{script}")).expect_status(0).stdout
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let _ = self.qemu.kill();
+        let _ = self.qemu.wait();
+    }
+}
