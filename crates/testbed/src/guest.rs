@@ -22,7 +22,7 @@ const INIT: &str = r#"#!/bin/busybox sh
 export PATH=/opt:/bin
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev; mount -t cgroup2 cgroup /sys/fs/cgroup
 mkdir -p /tmp /run /var/run /etc /lib/modules; mv /modules "/lib/modules/$(uname -r)"; depmod
-for module in virtio_pci virtio_net e1000e; do modprobe $module; done
+for module in crc32c_generic virtio_pci virtio_net e1000e; do modprobe $module; done
 ip link set lo up
 for number in 0 1; do ip address add 198.18.$((number + 2)).2/24 dev eth$number; ip link set eth$number up; done
 exec </dev/ttyS1 >/dev/ttyS1

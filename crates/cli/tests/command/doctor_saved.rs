@@ -61,7 +61,7 @@ fn real_hosts_give_their_cpus_and_queues() {
         ("e1000-kvm-2cpu", "2 CPUs; eth0 11; eth1 11"),
         ("ena-arm64-8cpu", "8 CPUs; eth0 58-65"),
         ("i40e-4cpu", "4 CPUs; eth0 33-36; eth2 60; eth3 62-65"),
-        ("ixgbe-12cpu", "12 CPUs; eth0 66-73; eth1 75-82; eth2 63"),
+        ("ixgbe-12cpu", "12 CPUs; eth0 66-73; eth1 75-82; eth2 63; eth3 64"),
         (
             "ixgbe-igb-32cpu",
             "32 CPUs; eth0 92-99; eth1 101-108; eth2 175-206; eth3 208-239; eth4 142-173; eth5 109-140",

@@ -1,7 +1,7 @@
 //! Real drivers, eight CPUs on two nodes, and older kernels, in QEMU.
 
 use serde_json::Value;
-use shortwire_testbed::{Guest, Process, VIRTIO_IP, wait_for};
+use shortwire_testbed::{Guest, Process, VIRTIO_IP};
 
 use crate::support::*;
 
@@ -163,7 +163,10 @@ fn steering_by_cpu_gives_each_of_eight_workers_its_own_cpus_packets() {
     let Some(mut guest) = boot("6.1") else { return };
     guest.must("ethtool -K eth0 rxhash on; ethtool -N eth0 rx-flow-hash udp4 sdfn");
     place_irqs(&mut guest, "queue");
-    wait_for("the neighbour", || (guest.run("ping -c 1 -W 1 198.18.2.1").status == Some(0)).then_some(()));
+    // An IRQ moves only after its next interrupt.
+    guest
+        .outside
+        .run(&format!("{SHORTWIRE} load {VIRTIO_IP} --flows 512 --rate 1k --count 1024 --timeout 100ms"));
     let received = |guest: &mut Guest| {
         let snapshot = json(guest, "snapshot --interface eth0");
         std::array::from_fn::<u64, 8, _>(|queue| number(&snapshot["nics"][0]["queues"][queue]["rx_packets"]))

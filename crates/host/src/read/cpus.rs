@@ -49,7 +49,8 @@ pub fn read(tree: &Tree, columns: &[usize]) -> Vec<Cpu> {
     let mut times = tree.parse("CPU times", "proc/stat", tables::cpu_times).unwrap_or_default();
     let softirqs = tree.parse("softirqs", "proc/softirqs", tables::net_rx).unwrap_or_default();
     let listed = tree.value::<CpuSet>(&format!("{FOLDER}/online")).unwrap_or_default();
-    let sources = [listed.iter().collect(), columns.to_vec(), times.keys().copied().collect()];
+    // The heading of /proc/interrupts goes first, since a list that was cut short would look whole.
+    let sources = [columns.to_vec(), listed.iter().collect(), times.keys().copied().collect()];
     let mut ids: Vec<usize> =
         sources.into_iter().find(|ids: &Vec<usize>| !ids.is_empty()).unwrap_or_default();
     let softnet_path = format!("{}/softnet_stat", tree.net);

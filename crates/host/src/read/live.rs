@@ -108,7 +108,8 @@ pub fn ask_driver(tree: &Tree, nic: &mut Nic) {
         Some(block.fields.iter().zip(values).map(|(&name, value)| (name.into(), value.into())).collect())
     };
     (nic.channels, nic.rings) = (block("channels", ethtool::CHANNELS), block("rings", ethtool::RINGS));
-    (nic.coalescing, nic.pause) = (block("coalescing", ethtool::COALESCING), block("pause", ethtool::PAUSE));
+    (nic.coalescing, nic.pause) =
+        (block("coalescing", ethtool::COALESCING), block("pause settings", ethtool::PAUSE));
     if let Ok((driver, bus)) = device.driver() {
         (nic.driver, nic.bus_address) = (Some(driver), Some(bus).filter(|bus| bus.contains(':')));
     }

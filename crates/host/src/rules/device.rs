@@ -73,7 +73,7 @@ fn pause(case: &Case<'_>, report: &mut Report) -> Checked {
         } else if is_on {
             need_two(case).and_then(|_| need_of(nic.driver_counters.as_ref(), case, "counters", nic))?;
         }
-        need_of((is_on || nic.pause.is_some()).then_some(()), case, "pause", nic)
+        need_of((is_on || nic.pause.is_some()).then_some(()), case, "pause settings", nic)
     })
 }
 

@@ -80,10 +80,17 @@ pub static NO_PORTS: Rule = Rule {
 
 fn no_ports(case: &Case<'_>, report: &mut Report) -> Checked {
     report.each(spreading(case)?, |nic, report| {
-        let fields = need_of(nic.hash_fields.as_ref(), case, "hash fields", nic)?;
+        let fields = need_of(
+            nic.hash_fields.as_ref().filter(|fields| fields.values().any(|letters| !letters.is_empty())),
+            case,
+            "hash fields",
+            nic,
+        )?;
         let flows: Vec<&str> = ["udp4", "udp6"]
             .into_iter()
-            .filter(|flow| fields.get(*flow).is_some_and(|letters| !letters.contains('f')))
+            .filter(|flow| {
+                fields.get(*flow).is_some_and(|letters| letters.contains('s') && !letters.contains('f'))
+            })
             .collect();
         if !flows.is_empty() {
             let (queues, idle) = (receive_queues(nic).len(), unused(case, nic).unwrap_or_default().len());

@@ -103,6 +103,7 @@ fn nic(host: &Snapshot, nic: &Nic) -> Vec<String> {
         nic.hash_fields
             .as_ref()
             .and_then(|fields| fields.get("udp4"))
+            .filter(|letters| !letters.is_empty())
             .map(|letters| format!("UDP hash {letters}")),
         nic.flow_rules
             .as_ref()
