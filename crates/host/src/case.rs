@@ -199,7 +199,7 @@ impl<'a> Case<'a> {
         let irq = self.now.irq(number)?;
         let most = |counts: Vec<(usize, u64)>| {
             let whole = total(counts.iter().map(|(_, count)| *count));
-            counts.into_iter().find(|(_, count)| *count > whole - whole / 5).map(|(cpu, _)| cpu)
+            counts.into_iter().find(|(_, count)| *count >= whole - whole / 5).map(|(cpu, _)| cpu)
         };
         let only = |cpus: &Option<CpuSet>| cpus.as_ref()?.only();
         let since_boot = || most(irq.counts.clone().into_iter().collect()).filter(|_| self.before.is_none());

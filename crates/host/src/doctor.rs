@@ -35,7 +35,14 @@ fn examine(case: &Case<'_>, is_outer: bool, doctor: &mut Doctor) {
             report.skip(reason);
         }
         if let Some((.., lost)) = doctor.lost.places().into_iter().find(|(_, id, _)| *id == rule.id) {
-            *lost = [*lost, report.lost].into_iter().flatten().reduce(u64::saturating_add);
+            // Nothing lost inside a container is no news of the host around it.
+            let is_unknown =
+                is_outer && report.lost.is_none() && !report.skipped.is_empty() && *lost == Some(0);
+            *lost = [*lost, report.lost]
+                .into_iter()
+                .flatten()
+                .reduce(u64::saturating_add)
+                .filter(|_| !is_unknown);
         }
         let finding = |finding| Finding {
             id: rule.id.into(),

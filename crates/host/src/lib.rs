@@ -7,6 +7,7 @@ pub mod doctor;
 pub mod read;
 mod rules;
 pub mod top;
+pub mod tune;
 
 /// Its message names the operation, the object, the cause and the fix.
 #[derive(Debug, thiserror::Error)]

@@ -45,13 +45,15 @@ pub struct Lost {
     pub no_listener: Option<u64>,
     pub socket_buffer: Option<u64>,
     pub qdisc: Option<u64>,
+    /// For any other reason: a bad checksum, source validation, no route and so on.
+    pub other: Option<u64>,
     /// Of those that could.
     pub total: Option<u64>,
 }
 
 impl Lost {
     /// Each place's name, the id of its finding, and its count.
-    pub fn places(&mut self) -> [(&'static str, &'static str, &mut Option<u64>); 7] {
+    pub fn places(&mut self) -> [(&'static str, &'static str, &mut Option<u64>); 8] {
         [
             ("nic", "nic-drop", &mut self.nic),
             ("backlog", "backlog-drop", &mut self.backlog),
@@ -60,6 +62,7 @@ impl Lost {
             ("no_listener", "no-listener", &mut self.no_listener),
             ("socket_buffer", "socket-buffer-overflow", &mut self.socket_buffer),
             ("qdisc", "qdisc-drop", &mut self.qdisc),
+            ("other", "kernel-drop", &mut self.other),
         ]
     }
 }

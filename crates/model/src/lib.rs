@@ -13,8 +13,10 @@ pub mod names;
 pub mod profile;
 pub mod run;
 pub mod serve;
+pub mod setting;
 pub mod snapshot;
 pub mod top;
+pub mod tune;
 pub mod units;
 
 use std::collections::BTreeMap;
@@ -69,6 +71,8 @@ pub enum Document {
     Snapshot(Box<snapshot::Snapshot>),
     Doctor(Box<doctor::Doctor>),
     Top(Box<top::Top>),
+    Plan(Box<tune::Plan>),
+    Tuning(Box<tune::Tuning>),
 }
 
 /// The version of every kind of document. Adding a field doesn't change it.

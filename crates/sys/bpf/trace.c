@@ -468,11 +468,16 @@ SECTION("tp_btf/kfree_skb") int kfree_skb(u64 *arguments)
 		.flags = packet.is_request ? AT_SERVER : 0,
 	};
 
-	/* The client's flow is followed into every namespace. A queued packet may no longer say which it is in. */
+	/* The client's flow is followed into every namespace. A packet that no longer says which
+	 * namespace it is in is the server's only if it has just arrived there. */
 	if (!settings.watches_client) {
 		u32 namespace = namespace_of_packet(skb);
+		struct cpu *cpu = this_cpu();
 
-		if (namespace && !is_watched_namespace(namespace))
+		if (namespace ? !is_watched_namespace(namespace) : !cpu || cpu->arrived.buffer != event.buffer)
+			return 0;
+		/* This host may also be a client of that port elsewhere. */
+		if (packet.is_request != !!FIELD(u32, skb, skb_iif))
 			return 0;
 		count(&drops, (struct key){ event.socket, event.number, packet.is_request }, 0, datagrams_in(skb));
 	}

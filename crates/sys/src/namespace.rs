@@ -58,6 +58,18 @@ pub fn detached_sysfs() -> io::Result<OwnedFd> {
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?)
 }
 
+/// A number for this thread's network namespace that no other has had since boot. Before Linux 5.14 it is the inode,
+/// which a later namespace may get again.
+pub fn network_cookie() -> io::Result<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let socket = std::os::unix::net::UnixDatagram::unbound()?;
+    // SAFETY: any bytes are a valid integer.
+    match unsafe { crate::sockopt::get(socket.as_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, 0u64) } {
+        Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => Ok(Network::own()?.inode.into()),
+        other => other,
+    }
+}
+
 /// A network namespace, held open.
 #[derive(Debug)]
 pub struct Network {

@@ -56,3 +56,8 @@ impl AsFd for Stop {
         self.ends.0.as_fd()
     }
 }
+
+/// Starts a session without a terminal, so that the end of a login doesn't end this process.
+pub fn leave_session() -> io::Result<()> {
+    Ok(rustix::process::setsid().map(drop)?)
+}

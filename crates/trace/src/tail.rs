@@ -13,23 +13,24 @@ use crate::timeline::Sample;
 /// An idle CPU wakes in far less, so a thread that waits this long for one was not allowed to run.
 const LONGEST_IDLE_EXIT_NS: u64 = 5_000_000;
 
-/// The task that had the CPU for most of the tail's wait.
+/// The task that is known to have had the CPU longest during the tail's waits.
 fn holder(stage: &Stage, tail: &[&Sample]) -> Option<Task> {
     let mut held: BTreeMap<Task, u64> = BTreeMap::new();
     for holder in tail.iter().filter_map(|sample| sample.holder).filter(|holder| holder.side == stage.side) {
         *held.entry(holder.task).or_default() += holder.ns;
     }
-    let (task, ns) = held.into_iter().max_by_key(|(_, ns)| *ns)?;
-    (stage.group == Group::Wakeup && 3 * ns > stage.tail_ns * tail.len() as u64).then_some(task)
+    // Only the last holder of each wait is known, so an idle CPU is to blame only if that explains most of them.
+    held.retain(|task, ns| task.process != 0 || 2 * *ns > stage.tail_ns * tail.len() as u64);
+    held.into_iter().max_by_key(|(_, ns)| *ns).filter(|_| stage.group == Group::Wakeup).map(|(task, _)| task)
 }
 
 fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
     match (stage.name.as_str(), stage.group) {
         (_, Group::Wakeup) => match holder.map(|task| task.process) {
-            Some(1..) if is_ours => {
+            Some(1..) | None if is_ours => {
                 "Give each a CPU of its own, with --cpus for us and taskset or a cpuset for the other."
             }
-            Some(1..) => {
+            Some(1..) | None => {
                 "Give each a CPU of its own with taskset or a cpuset, or raise the server's priority with chrt."
             }
             Some(0) if stage.tail_ns > LONGEST_IDLE_EXIT_NS => {

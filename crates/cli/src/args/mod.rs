@@ -4,6 +4,7 @@ mod client;
 mod host;
 mod server;
 mod trace;
+pub mod tune;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -50,6 +51,8 @@ pub enum Command {
     Top(TopArgs),
     /// Read a host's CPUs, NICs, sockets and counters
     Snapshot(SnapshotArgs),
+    /// Plan, apply and revert a host's settings
+    Tune(tune::TuneArgs),
     /// Show what spinning and tuning are worth on this machine, with no root and no set-up
     Demo(OutputArgs),
     #[command(hide = true)]

@@ -9,6 +9,7 @@ pub mod profile;
 pub mod serve;
 pub mod top;
 mod trial;
+pub mod tune;
 
 use shortwire_measure::{Context, Result};
 use shortwire_model::run::Checked;

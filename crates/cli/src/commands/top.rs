@@ -1,9 +1,8 @@
 //! `shortwire top`.
 
-use std::io::{self, IsTerminal, Write};
-use std::time::Duration;
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::AsFd;
 
-use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::{cursor, execute, queue, terminal};
 use shortwire_host::doctor::Extras;
@@ -11,7 +10,7 @@ use shortwire_measure::{Context, Result, nanos};
 use shortwire_model::Document;
 use shortwire_model::top::Top;
 use shortwire_report::text;
-use shortwire_sys::{clock, stop::Stop};
+use shortwire_sys::{clock, poll, stop::Stop};
 use shortwire_trace::DropWatch;
 
 use super::host::{failure, sleep_until};
@@ -19,16 +18,22 @@ use crate::Status;
 use crate::args::TopArgs;
 use crate::output::{Output, is_stdout};
 
-/// How soon a signal is noticed while we wait for a key.
-const GLANCE: Duration = Duration::from_millis(100);
+/// How soon a new size is noticed.
+const GLANCE_NS: u64 = 100_000_000;
+/// With Ctrl-C, Ctrl-D and Ctrl-\, which are plain keys in raw mode.
+const LEAVING_KEYS: &[u8] = b"qQ\x03\x04\x1c";
 
 /// Has the terminal until it is dropped, which also happens on an error or a panic.
-struct Screen;
+struct Screen {
+    has_keys: bool,
+}
 
 impl Screen {
     fn enter() -> io::Result<Self> {
-        terminal::enable_raw_mode()?;
-        let screen = Self;
+        let screen = Self { has_keys: io::stdin().is_terminal() };
+        if screen.has_keys {
+            terminal::enable_raw_mode()?;
+        }
         execute!(
             io::stdout(),
             terminal::EnterAlternateScreen,
@@ -61,20 +66,20 @@ impl Screen {
         io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())
     }
 
+    /// The keys are read here, because crossterm's own reader spins for ever on a terminal that has closed.
     fn wait(&self, deadline_ns: u64, shown: Option<&Top>, stop: &Stop) -> io::Result<()> {
+        let (size, keyboard) = (terminal::size().ok(), io::stdin());
         while let Some(ns @ 1..) = deadline_ns.checked_sub(clock::now_ns()).filter(|_| !stop.is_raised()) {
-            match event::poll(GLANCE.min(Duration::from_nanos(ns)))?.then(event::read).transpose()? {
-                Some(Event::Key(key)) if matches!(key.code, KeyCode::Char('q' | 'Q') | KeyCode::Esc) => {
-                    stop.raise()
+            let sources = [self.has_keys.then(|| keyboard.as_fd()), Some(stop.as_fd())];
+            if let [true, _] = poll::wait_readable(sources, Some(ns.min(GLANCE_NS)))? {
+                let mut keys = [0; 64];
+                let len = keyboard.lock().read(&mut keys).unwrap_or(0);
+                if len == 0 || keys[..len].iter().any(|key| LEAVING_KEYS.contains(key)) {
+                    stop.raise();
                 }
-                Some(Event::Key(key))
-                    if key.modifiers == KeyModifiers::CONTROL
-                        && matches!(key.code, KeyCode::Char('c' | 'd' | '4')) =>
-                {
-                    stop.raise()
-                }
-                Some(Event::Resize(..)) => shown.map_or(Ok(()), |top| self.draw(top))?,
-                _ => {}
+            }
+            if let Some(top) = shown.filter(|_| terminal::size().ok() != size && !stop.is_raised()) {
+                return self.draw(top).and_then(|()| self.wait(deadline_ns, shown, stop));
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use serde_json::Value;
-use shortwire_testbed::{Bed, Nsd, Process, SERVER_IP, require};
+use shortwire_testbed::{Bed, CLIENT_IP, Nsd, Process, SERVER_IP, require};
 
 use crate::support::*;
 
@@ -184,4 +184,24 @@ fn a_packet_counts_once_under_a_bridge_and_only_in_its_namespace() {
     assert_eq!(counts(&explained), [Some(500), Some(500), Some(500), Some(0)]);
     assert!(explained["matched"].as_f64().unwrap() >= 0.99, "{}", explained["matched"]);
     assert_mentions(&elsewhere.interrupt().expect_status(1).stderr, &["no UDP packet", "--netns"]);
+}
+
+#[test]
+fn other_peoples_drops_on_the_same_port_are_not_the_servers() {
+    let Some(bed) = python_bed().filter(|_| require(&["nft"])) else { return };
+    let _server = python_server(&bed, "while True: s.sendto(*s.recvfrom(999))");
+    bed.server
+        .must("nft 'table inet t { chain c { type filter hook output priority 0; udp dport 7000 drop; }; }'");
+    // It exits with its replies unread.
+    let send = |to: &str| {
+        python(&format!(
+            "import socket, time\ns = socket.socket(type=socket.SOCK_DGRAM)\nfor n in range(100): s.sendto(b'%d' % n, ('{to}', 7000)); time.sleep(1e-3)"
+        ))
+    };
+    let (explained, _) =
+        watch(&bed, "--port 7000", || (bed.client.must(&send(SERVER_IP)), bed.server.run(&send(CLIENT_IP))));
+    assert_eq!(
+        (counts(&explained), &explained["drops"]),
+        ([Some(100), Some(100), Some(100), Some(0)], &serde_json::json!([]))
+    );
 }

@@ -22,3 +22,5 @@ mod server_udp;
 mod silence;
 mod support;
 mod top;
+mod tune;
+mod tune_guest;

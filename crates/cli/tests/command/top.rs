@@ -61,3 +61,18 @@ fn a_pipe_gets_plain_lines_with_true_rates() {
         1
     );
 }
+
+#[test]
+fn it_ends_when_its_terminal_closes() {
+    if require(&["python3"]) {
+        let program = format!(
+            "import os, pty
+pid, terminal = pty.fork()
+if pid == 0: os.execve('{SHORTWIRE}', ['shortwire', 'top', '--interval', '100ms', '--duration', '100s'], {{}})
+while b'FINDINGS' not in os.read(terminal, 99999): pass
+os.close(terminal)
+os.waitpid(pid, 0)"
+        );
+        Process::spawn(&python(&program)).finish().expect_status(0);
+    }
+}

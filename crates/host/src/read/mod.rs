@@ -24,13 +24,14 @@ use shortwire_sys::namespace::{self, Network};
 use shortwire_sys::netlink::{Link, Netlink};
 
 pub use container::Place;
-pub use saved::open;
+pub use saved::{document, open};
 
 use crate::{Error, Result, cause};
 use tree::Tree;
 use vectors::{Identity, Vectors};
 
-const SYSCTLS: [&str; 17] = [
+const SYSCTLS: [&str; 18] = [
+    "net.ipv4.conf.all.rp_filter",
     "net.core.busy_poll",
     "net.core.busy_read",
     "net.core.netdev_budget",
@@ -271,4 +272,24 @@ fn from_kernel(choose: impl FnOnce(&mut Vec<Nic>) -> Result<()>) -> Result<(Tree
     };
     drop(own_sysfs);
     Ok((tree, snapshot, links))
+}
+
+/// This namespace, with only `interface`. Its files will be written through /sys, so that must be its own.
+pub(crate) fn for_tuning(interface: Option<&str>) -> Result<Snapshot> {
+    let (tree, snapshot, links) = from_kernel(|nics| {
+        interface.map_or(Ok(()), |name| narrow(nics, name))?;
+        nics.retain(|nic| Some(nic.name.as_str()) == interface);
+        Ok(())
+    })?;
+    if interface.is_some() && !sysfs_is_ours(&tree, &links) {
+        return Err(Error::Failed(
+            "/sys shows another network namespace's interfaces. Enter this one with `ip netns exec`.".into(),
+        ));
+    }
+    let is_irqbalance =
+        |pid: u32| tree.value::<String>(&format!("proc/{pid}/comm")).is_some_and(|name| name == "irqbalance");
+    Ok(Snapshot {
+        runs_irqbalance: Some(tree.numbered("proc", "").into_iter().any(is_irqbalance)),
+        ..snapshot
+    })
 }

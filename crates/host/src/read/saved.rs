@@ -57,7 +57,8 @@ fn put_in_order(snapshot: &mut Snapshot) {
     snapshot.outer.iter_mut().for_each(|outer| put_in_order(outer));
 }
 
-fn from_file(path: &Path) -> Result<Snapshot> {
+/// Opens a saved document of one `kind`, which `command` makes.
+pub fn document<T: serde::de::DeserializeOwned>(path: &Path, kind: &str, command: &str) -> Result<T> {
     #[derive(serde::Deserialize)]
     struct Label {
         kind: Option<Value>,
@@ -71,21 +72,20 @@ fn from_file(path: &Path) -> Result<Snapshot> {
         })
         .map_err(|error| invalid(format!("cannot be read: {}.", cause(&error))))?;
     let text = decode(bytes);
-    let damaged = |error| {
-        invalid(format!(
-            "is not a snapshot: {error}. Save one with `shortwire snapshot --out FILE`, or unpack an archive first."
-        ))
-    };
-    match serde_json::from_str(&text).map_err(damaged)? {
-        Label { kind: Some(kind), version: Some(..=DOCUMENT_VERSION) } if kind == "snapshot" => {}
-        Label { kind: Some(kind), version: Some(version) } if kind == "snapshot" => {
-            return Err(invalid(format!(
-                "has version {version}, and this release reads up to {DOCUMENT_VERSION}. Use a newer shortwire."
-            )));
-        }
-        _ => return Err(invalid("is not a snapshot. Save one with `shortwire snapshot --out FILE`.".into())),
+    let damaged = |error| invalid(format!("is not a {kind}: {error}. Save one with {command}."));
+    let label: Label = serde_json::from_str(&text).map_err(damaged)?;
+    match label.version.filter(|_| label.kind.is_some_and(|found| found == kind)) {
+        Some(..=DOCUMENT_VERSION) => serde_json::from_str(&text).map_err(damaged),
+        Some(version) => Err(invalid(format!(
+            "has version {version}, and this release reads up to {DOCUMENT_VERSION}. Use a newer shortwire."
+        ))),
+        None => Err(invalid(format!("is not a {kind}. Save one with {command}."))),
     }
-    let mut snapshot = serde_json::from_str(&text).map_err(damaged)?;
+}
+
+fn from_file(path: &Path) -> Result<Snapshot> {
+    let mut snapshot =
+        document(path, "snapshot", "`shortwire snapshot --out FILE`, or unpack an archive first")?;
     put_in_order(&mut snapshot);
     Ok(snapshot)
 }

@@ -2,6 +2,7 @@
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::doctor::Severity;
+use shortwire_model::explain::KernelDrop;
 use shortwire_model::snapshot::{Chain, Socket};
 use shortwire_model::units::show_count;
 
@@ -76,7 +77,8 @@ fn nic(case: &Case<'_>, report: &mut Report) -> Checked {
                     _ if damaged > missed.max(other) => {
                         "Check the cable, the optics and the switch's port.".into()
                     }
-                    Some((now, most)) => format!(
+                    _ if other > missed => format!("Check that both ends of the link have the same MTU and VLANs. `ethtool -S {name}` has the driver's own reasons."),
+Some((now, most)) => format!(
                         "`ethtool -G {name} rx {}`, and see that its IRQs have enough CPUs.",
                         now.saturating_mul(4).min(*most)
                     ),
@@ -173,10 +175,10 @@ fn firewall(case: &Case<'_>, report: &mut Report) -> Checked {
     }
     rules.sort_by(|a, b| b.cmp(a));
     let counted = total(rules.iter().map(|(count, _)| *count));
-    let by_reason = case.extras.kernel_drops.as_ref().and_then(|drops| drops.as_ref().ok()).map(|drops| {
-        total(drops.iter().filter(|drop| drop.reason == "NETFILTER_DROP").map(|drop| drop.count))
-            .saturating_sub(conntrack_drops(case).unwrap_or(0))
-    });
+    // Conntrack's drops have the same reason, and are counted over a slightly different time.
+    let tracked = conntrack_drops(case).unwrap_or(0);
+    let by_reason = by_kernel(case, |drop| drop.reason == "NETFILTER_DROP")
+        .map(|all| Some(all.saturating_sub(tracked)).filter(|&rest| rest > tracked / 2).unwrap_or(0));
     let uncounted: Vec<String> = now
         .iter()
         .flat_map(|now| &now.chains)
@@ -276,7 +278,7 @@ fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static NO_LISTENER: Rule = Rule {
     id: "no-listener",
-    when: "UDP datagrams come to a port that no socket has. It is only `info` below 5 packets or 0.1%.",
+    when: "Packets come to a port that no socket has. For TCP that needs root. It is only `info` below 5 packets or 0.1%.",
     remedy: "Start the server, or correct its address or the clients'.",
     why: "The server is down, restarting or bound to another address, or replies come after their client has gone.",
     cost: "Nothing.",
@@ -287,17 +289,21 @@ pub static NO_LISTENER: Rule = Rule {
 fn no_listener(case: &Case<'_>, report: &mut Report) -> Checked {
     let lost =
         need_two(case).and_then(|_| need(case.counter("UdpNoPorts"), case.now, "protocol counters"))?;
-    report.add_lost(lost);
-    if lost > 0 {
-        let fix =
-            "Compare `ss -ulpn` with where the clients send. `shortwire explain --port N` confirms a port.";
-        report
-            .find(
-                refusal_severity(case, lost),
-                format!("{} came to a UDP port where nothing listens.", some(lost, "packet")),
-                fix,
-            )
-            .count("packets", lost);
+    let is_tcp = |drop: &KernelDrop| {
+        drop.reason == "NO_SOCKET" && drop.place.as_ref().is_some_and(|place| place.starts_with("tcp"))
+    };
+    for (transport, lost, flag) in
+        [("UDP", lost, ""), ("TCP", by_kernel(case, is_tcp).unwrap_or(0), " --tcp")]
+    {
+        report.add_lost(lost);
+        if lost > 0 {
+            let fix = format!(
+                "Compare `ss -tulpn` with where the clients send. `shortwire explain --port N{flag}` confirms a port."
+            );
+            let summary =
+                format!("{} came to a {transport} port where nothing listens.", some(lost, "packet"));
+            report.find(refusal_severity(case, lost), summary, fix).about(transport).count("packets", lost);
+        }
     }
     Ok(())
 }
@@ -432,10 +438,71 @@ fn qdisc(case: &Case<'_>, report: &mut Report) -> Checked {
     Ok(())
 }
 
+pub static OTHER: Rule = Rule {
+    id: "kernel-drop",
+    when: "The kernel drops packets for a bad checksum, source validation, a missing route or neighbour, a tc or XDP filter, or UDP's memory limit. Without root only the first two show. It is only `info` below 5 packets or 0.1%.",
+    remedy: "It depends on the reason, which the finding names.",
+    why: "These are in none of the usual drop counters, so the server looks healthy while its clients time out.",
+    cost: "A filter or a check that is lifted lets in what it kept out.",
+    applies_outside: false,
+    check: other,
+};
+
+/// The kernel's reason or the end of it, the counters that count it too, and what to do.
+const OTHER_REASONS: [(&str, &[&str], &str); 9] = [
+    (
+        "_CSUM",
+        &["UdpInCsumErrors", "TcpInCsumErrors"],
+        "Check the sender's checksum offload, and any NAT or tunnel on the way.",
+    ),
+    (
+        "IP_RPFILTER",
+        &["TcpExtIPReversePathFilter"],
+        "Add a route back to those sources by the same interface, or set rp_filter to 2.",
+    ),
+    ("PROTO_MEM", &["UdpMemErrors"], "Raise net.ipv4.udp_mem, or shrink the sockets' buffers."),
+    ("NOROUTES", &[], "Add the missing route: `ip route get ADDRESS` shows what is used."),
+    ("NEIGH_FAILED", &[], "`ip neighbour` shows the next hop that doesn't answer."),
+    ("NEIGH_QUEUEFULL", &[], "`ip neighbour` shows the next hop that doesn't answer."),
+    ("TC_INGRESS", &[], "`tc filter show dev IF ingress` lists the filters."),
+    ("TC_EGRESS", &[], "`tc filter show dev IF egress` lists the filters."),
+    ("XDP", &[], "`ip link` shows which interface has an XDP program."),
+];
+
+/// The drops that the kernel gave a reason for, as far as they are `wanted`.
+fn by_kernel(case: &Case<'_>, wanted: impl Fn(&KernelDrop) -> bool) -> Option<u64> {
+    let drops = case.extras.kernel_drops.as_ref()?.as_ref().ok()?;
+    Some(total(drops.iter().filter(|drop| wanted(drop)).map(|drop| drop.count)))
+}
+
+fn other(case: &Case<'_>, report: &mut Report) -> Checked {
+    need_two(case).and_then(|_| need(case.counter("UdpInErrors"), case.now, "protocol counters"))?;
+    for (reason, counters, fix) in OTHER_REASONS {
+        let counted = total(counters.iter().filter_map(|name| case.counter(name)));
+        let lost = if counted > 0 {
+            counted
+        } else {
+            by_kernel(case, |drop| drop.reason.ends_with(reason)).unwrap_or(0)
+        };
+        report.add_lost(lost);
+        if lost > 0 {
+            let reason = reason.trim_start_matches('_');
+            report
+                .find(
+                    refusal_severity(case, lost),
+                    format!("The kernel dropped {} for the reason {reason}.", some(lost, "packet")),
+                    fix,
+                )
+                .about(reason)
+                .count("packets", lost);
+        }
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use shortwire_model::doctor::Severity::{Critical, Info, Warning};
-    use shortwire_model::explain::KernelDrop;
     use shortwire_model::snapshot::Conntrack;
 
     use super::super::fixture::Host;
@@ -534,6 +601,25 @@ mod tests {
             finding.summary,
             "Full receive buffers dropped 5,000 packets: 5,000 at UDP 0.0.0.0:53 of server (pid 7)."
         );
+    }
+
+    #[test]
+    fn kernel_drop() {
+        let mut host = Host::healthy();
+        let drop = |reason: &str, place: &str| KernelDrop {
+            reason: reason.into(),
+            meaning: None,
+            place: Some(place.into()),
+            is_request: true,
+            count: 700,
+        };
+        host.drops = Some(vec![
+            drop("UDP_CSUM", "udp_rcv"),
+            drop("TCP_OLD_DATA", "tcp_data_queue"),
+            drop("NO_SOCKET", "tcp_v4_rcv"),
+        ]);
+        assert_eq!(host.finding("kernel-drop", Warning).subject.unwrap(), "CSUM");
+        assert_eq!([host.doctor().lost.other, host.doctor().lost.no_listener], [Some(700); 2]);
     }
 
     #[test]

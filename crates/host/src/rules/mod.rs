@@ -3,7 +3,7 @@
 mod costs;
 mod device;
 #[cfg(test)]
-mod fixture;
+pub mod fixture;
 mod irqs;
 mod losses;
 mod platform;
@@ -16,6 +16,8 @@ mod workers;
 use serde_json::Number;
 use shortwire_model::doctor::{Finding, Severity};
 use shortwire_model::snapshot::{Nic, Snapshot};
+
+pub use queues::rss_limit;
 
 use crate::case::Case;
 
@@ -57,6 +59,7 @@ static SECTIONS: [(&str, &[&Rule]); 8] = [
             &losses::NO_LISTENER,
             &losses::SOCKET_BUFFER,
             &losses::QDISC,
+            &losses::OTHER,
         ],
     ),
     ("The NIC", &[&device::ALLOWANCE, &device::PAUSE, &device::PCIE, &device::COALESCING, &device::GRO]),

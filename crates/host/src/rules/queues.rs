@@ -59,7 +59,7 @@ fn spreading<'a>(case: &Case<'a>) -> Result<impl Iterator<Item = &'a Nic> + use<
 }
 
 /// The most queues that the table of these drivers' NICs can name.
-fn rss_limit(nic: &Nic) -> usize {
+pub fn rss_limit(nic: &Nic) -> usize {
     if nic.driver.as_deref() == Some("ixgbe") && nic.rss_table.as_ref().is_none_or(|table| table.len() <= 128)
     {
         16

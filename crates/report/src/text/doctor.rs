@@ -62,7 +62,7 @@ pub fn lines(doctor: &Doctor) -> Vec<String> {
         "Host",
         format!("{}, {sample}{rate}; goal: {}", doctor.hostname.as_deref().unwrap_or("unnamed"), doctor.goal),
     )];
-    lines.extend(doctor.lost.total.map(|_| fact("Lost", losses(doctor.lost))));
+    lines.extend(doctor.lost.total.iter().flat_map(|_| labelled("Lost", &losses(doctor.lost))));
     if let Some(profile) = &doctor.profile {
         let shares: Vec<String> = profile
             .groups

@@ -9,6 +9,7 @@ mod run;
 mod serve;
 mod snapshot;
 mod top;
+mod tune;
 
 use shortwire_model::names::Io;
 use shortwire_model::units::{show_count, show_cpus, show_duration};
@@ -31,6 +32,8 @@ pub fn document(document: &Document) -> String {
         Document::Budget(budget) => budget::lines(budget),
         Document::Snapshot(snapshot) => snapshot::lines(snapshot),
         Document::Doctor(doctor) => doctor::lines(doctor),
+        Document::Plan(plan) => tune::plan(plan),
+        Document::Tuning(tuning) => tune::tuning(tuning),
         Document::Top(top) => {
             screen(top, usize::MAX, PLAIN_HEIGHT).into_iter().map(|(line, _)| line).collect()
         }

@@ -32,7 +32,11 @@ pub fn lines(profile: &Profile) -> Vec<String> {
             .collect();
         lines.push(fact(
             "Received",
-            format!("{} messages, each with {} of CPU{counted}", show_count(count), show_duration(cpu_ns)),
+            format!(
+                "{} packets by all sockets of the namespace; for each, {} of CPU{counted}",
+                show_count(count),
+                show_duration(cpu_ns)
+            ),
         ));
     }
     let Some(largest) = profile.groups.first() else { return lines };

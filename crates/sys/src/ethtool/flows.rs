@@ -6,10 +6,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use super::Device;
 
 const GET_HASH_FIELDS: u32 = 0x29;
+const SET_HASH_FIELDS: u32 = 0x2a;
 const GET_RULE_COUNT: u32 = 0x2e;
 const GET_RULE: u32 = 0x2f;
 const GET_ALL_RULES: u32 = 0x30;
 const GET_TABLE: u32 = 0x38;
+const SET_TABLE: u32 = 0x39;
 
 pub const FLOW_TYPES: [(&str, u32); 4] = [("tcp4", 0x01), ("udp4", 0x02), ("tcp6", 0x05), ("udp6", 0x06)];
 /// The letters of `ethtool -N`, with their bits.
@@ -103,6 +105,16 @@ impl Device {
         // SAFETY: the same, with as many entries as its size says.
         unsafe { self.request(&mut words) }?;
         Ok(words.split_off(2))
+    }
+
+    pub fn set_hash_fields(&self, flow_type: u32, bits: u32) -> io::Result<()> {
+        self.classify(SET_HASH_FIELDS, &[(1, flow_type), (DATA, bits)], 0).map(drop)
+    }
+
+    /// An empty table resets it.
+    pub fn set_rss_table(&self, table: &[u32]) -> io::Result<()> {
+        // SAFETY: ethtool_rxfh_indir, with as many entries as its size says.
+        unsafe { self.request(&mut [&[SET_TABLE, table.len() as u32], table].concat()) }
     }
 
     pub fn flow_rules(&self) -> io::Result<Vec<FlowRule>> {

@@ -68,6 +68,12 @@ pub const COALESCING: Block = Block {
     ],
 };
 
+impl Block {
+    pub fn position(self, field: &str) -> usize {
+        self.fields.iter().position(|name| *name == field).expect("callers name its fields")
+    }
+}
+
 /// A network interface, for ethtool requests.
 pub struct Device {
     socket: Socket,
@@ -122,6 +128,12 @@ impl Device {
         // SAFETY: each block lists every field of its structure.
         unsafe { self.request(&mut words) }?;
         Ok(words.split_off(1))
+    }
+
+    pub fn set(&self, block: Block, values: &[u32]) -> io::Result<()> {
+        assert_eq!(values.len(), block.fields.len());
+        // SAFETY: the command that sets a block follows the one that gets it, and takes the same structure.
+        unsafe { self.request(&mut [&[block.get + 1], values].concat()) }
     }
 
     /// The number of receive queues in use, if the driver says.

@@ -67,7 +67,11 @@ impl Follower {
         match event.point {
             Point::Arrive => self.arrive(Request::new(event, is_measured)),
             Point::Drop if event.at_server => self.note_drop(event),
-            Point::Drop => _ = self.leaving.remove(&event.buffer),
+            Point::Drop
+                if self.leaving.get(&event.buffer).is_some_and(|leaving| leaving.transmitted.is_none()) =>
+            {
+                self.leaving.remove(&event.buffer);
+            }
             Point::Enqueue if self.is_tcp => self.connections.enqueue(event),
             Point::Enqueue => {
                 if let Some((request, read)) = self.sockets.enqueue(event) {

@@ -17,7 +17,7 @@ use std::time::{Duration, SystemTime};
 
 use shortwire_measure::{Context, Error, Result, nanos, this_host, timestamp};
 use shortwire_model::DOCUMENT_VERSION;
-use shortwire_model::explain::Explain;
+use shortwire_model::explain::{Explain, Port};
 use shortwire_model::names::Transport;
 use shortwire_sys::namespace::Network;
 use shortwire_sys::stop::Stop;
@@ -36,12 +36,15 @@ const PERIOD_NS: std::ops::Range<u64> = 750 * MS..1250 * MS;
 /// Events from different CPUs reach the ring slightly out of order, so the newest wait for the next reading.
 const HELD_BACK_NS: u64 = 2 * MS;
 
+/// A reply is still paired after this many timeouts, so that a very slow one shows in the tail.
+const HORIZON_TIMEOUTS: u64 = 10;
+
 pub struct Config {
     pub port: u16,
     pub transport: Transport,
     pub network: Network,
     pub duration: Duration,
-    /// How long a request may wait for its reply.
+    /// How long the last requests get for their reply.
     pub timeout: Duration,
 }
 
@@ -127,7 +130,7 @@ impl Watch {
             self.missed_ns += self.resumed_ns.min(end_ns).saturating_sub(cut_ns);
             self.probes.tracer.resume().doing("restart the probes")?;
         } else {
-            self.follower.tidy(now, self.timeout_ns);
+            self.follower.tidy(now, HORIZON_TIMEOUTS.saturating_mul(self.timeout_ns));
         }
         Ok(())
     }
@@ -174,8 +177,15 @@ impl Watch {
         };
         let duration_ns = end_ns - began_ns;
         let sampled = 1.0 - (self.missed_ns as f64 / duration_ns.max(1) as f64).min(1.0);
-        let port =
-            shortwire_model::explain::Port { number: self.port, duration_ns, sampled, ..Default::default() };
-        Ok(summary::complete(document, port, &self.follower, &totals, &self.processes))
+        let port = Port { number: self.port, duration_ns, sampled, ..Default::default() };
+        let mut document = summary::complete(document, port, &self.follower, &totals, &self.processes);
+        let is_slow = |port: &Port| {
+            port.unanswered > Some(0)
+                && port.time_ns.as_ref().is_some_and(|times| times.max > self.timeout_ns)
+        };
+        if document.port.as_ref().is_some_and(is_slow) {
+            document.notes.push("Some replies took longer than --timeout, so some unanswered requests may only be slow. Raise it.".into());
+        }
+        Ok(document)
     }
 }

@@ -138,7 +138,8 @@ fn notes(port: &Port, follower: &Follower, totals: &Totals) -> Vec<String> {
             "Datagrams came in trains (GRO or GSO). The stages follow the first of each, a read may take a whole train, \
              and unanswered requests can't be counted.".into()
         }),
-        totals.is_partial.then(|| "There were more than 65,536 pairs of socket and CPU, and the counts leave the rest out.".into()),
+        (follower.is_tcp && !port.is_paired && port.arrived > 0).then(|| "Little of what this server reads is followed by a reply. Over TCP, unanswered requests can't be counted.".into()),
+totals.is_partial.then(|| "There were more than 65,536 pairs of socket and CPU, and the counts leave the rest out.".into()),
     ];
     notes.into_iter().flatten().collect()
 }

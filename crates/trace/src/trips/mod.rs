@@ -260,7 +260,9 @@ impl Explainer {
 impl Observer for Explainer {
     fn connected(&mut self, source_port: Option<u16>) -> Result<()> {
         let Some((probes, port)) = self.probes.as_mut().zip(source_port) else { return Ok(()) };
-        probes.tracer.set_client_port(port).doing("tell the probes our port")
+        probes.tracer.set_client_port(port).doing("tell the probes our port")?;
+        // During the warm-up they learn which threads are ours.
+        probes.attach()
     }
 
     fn before(&mut self) -> Result<bool> {

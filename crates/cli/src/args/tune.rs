@@ -1,0 +1,113 @@
+//! The flags of `tune`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use shortwire_model::ParseError;
+use shortwire_model::cpu_set::CpuSet;
+use shortwire_model::names::Goal;
+use shortwire_model::setting::Key;
+use shortwire_model::tune::Change;
+use shortwire_model::units::parse_duration;
+
+use super::OutputArgs;
+
+const EXAMPLES: &str = "Examples:
+  shortwire tune plan --interface eth0 --goal latency --out plan.json
+  shortwire tune apply plan.json --revert-after 60s     then `shortwire tune confirm`
+  shortwire tune apply --interface eth0 --set gro=off --set rps=0-3
+  shortwire tune revert";
+
+#[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
+pub struct TuneArgs {
+    #[command(subcommand)]
+    pub action: Action,
+    /// The folder of the journal
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/shortwire", global = true)]
+    pub state_dir: PathBuf,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Action {
+    /// Work out the changes for a goal, and change nothing
+    Plan(PlanArgs),
+    /// Make a plan's changes, all or none, and journal the old values
+    Apply(ApplyArgs),
+    /// Keep a change that was applied with --revert-after
+    Confirm(OutputArgs),
+    /// Show what is applied, and what has drifted
+    Status(OutputArgs),
+    /// Restore everything that was applied
+    Revert(RevertArgs),
+    #[command(hide = true)]
+    Watch { transaction: u64 },
+}
+
+#[derive(Debug, Args)]
+pub struct PlanArgs {
+    /// The interface to tune
+    #[arg(long, value_name = "IF")]
+    pub interface: String,
+    /// throughput or latency
+    #[arg(long, value_name = "GOAL")]
+    pub goal: Goal,
+    /// The application's CPUs: packets are kept to them for throughput, and off them for latency
+    #[arg(long, value_name = "LIST")]
+    pub cpus: Option<CpuSet>,
+    /// The service's UDP port, to check that its sockets can take the load of more CPUs
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    pub port: Option<u16>,
+    /// Also change sysctls and CPU settings, which affect the whole host
+    #[arg(long)]
+    pub host_wide: bool,
+    /// Also turn rp_filter off, which lets forged source addresses in
+    #[arg(long)]
+    pub allow_no_source_validation: bool,
+    /// Plan for a saved folder or snapshot
+    #[arg(long, value_name = "DIR|FILE")]
+    pub from: Option<PathBuf>,
+    #[command(flatten)]
+    pub output: OutputArgs,
+}
+
+fn parse_change(text: &str) -> Result<Change, ParseError> {
+    let (key, value) =
+        text.split_once('=').ok_or_else(|| ParseError("write KEY=VALUE, as in gro=off".into()))?;
+    let key: Key = key.parse()?;
+    Ok(Change { value: key.value(value)?, key, old: None, reason: None, risk: None, resets_link: false })
+}
+
+#[derive(Debug, Args)]
+pub struct ApplyArgs {
+    /// A file that `tune plan --out` saved
+    #[arg(required_unless_present = "set", conflicts_with_all = ["set", "interface"])]
+    pub plan: Option<PathBuf>,
+    /// The interface that --set is about
+    #[arg(long, value_name = "IF")]
+    pub interface: Option<String>,
+    /// One change, as in gro=off, rps=0-3, channels=8 or sysctl.net.core.rmem_max=8388608. May be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_change)]
+    pub set: Vec<Change>,
+    /// Don't ask first
+    #[arg(long, short)]
+    pub yes: bool,
+    /// Undo it after this long, unless `tune confirm` is run
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    pub revert_after: Option<Duration>,
+    /// Allow a change that turns rp_filter off
+    #[arg(long)]
+    pub allow_no_source_validation: bool,
+    #[command(flatten)]
+    pub output: OutputArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct RevertArgs {
+    /// Also restore the values that someone else has changed since
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub output: OutputArgs,
+}

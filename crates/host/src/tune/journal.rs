@@ -1,0 +1,151 @@
+//! The old values, on disk before anything is changed. One file for each boot and network namespace.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use shortwire_model::setting::Key;
+use shortwire_sys::namespace;
+
+use crate::{Error, Result, cause};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub key: Key,
+    pub old: String,
+    /// What it read once the apply was through.
+    pub applied: Option<String>,
+    /// False if it is only here because a reset of the link may disturb it.
+    pub is_ours: bool,
+    /// Its queue came with our change of channels, so it is restored before that queue goes.
+    pub is_new: bool,
+    /// Set when a revert begins, so that one which is cut short can be finished.
+    pub target: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Transaction {
+    /// Its time since boot.
+    pub id: u64,
+    /// The index tells the interface from a later one of its name, and finds it under a new name.
+    pub interface: Option<(String, u32)>,
+    pub entries: Vec<Entry>,
+    /// When, since boot, it is undone unless it is confirmed.
+    pub deadline_ns: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Contents {
+    version: u32,
+    boot: String,
+    namespace: u64,
+    transactions: Vec<Transaction>,
+}
+
+pub struct Journal {
+    folder: PathBuf,
+    boot: String,
+    namespace: u64,
+    /// Oldest first.
+    pub transactions: Vec<Transaction>,
+    _lock: Option<File>,
+}
+
+impl Journal {
+    fn path(&self) -> PathBuf {
+        self.folder.join(format!("journal-{}-{}.json", self.boot, self.namespace))
+    }
+
+    fn failed(&self, action: &str, error: &io::Error) -> Error {
+        let fix = match error.kind() {
+            io::ErrorKind::PermissionDenied => " That needs root, or another --state-dir.",
+            io::ErrorKind::StorageFull | io::ErrorKind::ReadOnlyFilesystem => {
+                " Make room, or use another --state-dir."
+            }
+            _ => "",
+        };
+        Error::Failed(format!("cannot {action} the journal in {:?}: {}.{fix}", self.folder, cause(error)))
+    }
+
+    /// For looking only. A folder that doesn't exist is an empty journal.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let identity = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .and_then(|boot| Ok((boot.trim().to_owned(), namespace::network_cookie()?)));
+        let (boot, namespace) = identity.map_err(|error| {
+            Error::Failed(format!(
+                "cannot tell this boot and network namespace from others: {}.",
+                cause(&error)
+            ))
+        })?;
+        let mut journal =
+            Self { folder: folder.into(), boot, namespace, transactions: Vec::new(), _lock: None };
+        let bytes = match fs::read(journal.path()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(journal),
+            other => other.map_err(|error| journal.failed("read", &error))?,
+        };
+        let unusable =
+            |why: String| Error::Failed(format!("cannot use the journal {:?}: {why}.", journal.path()));
+        let contents: Contents = serde_json::from_slice(&bytes)
+            .map_err(|error| unusable(format!("it is damaged, or from a newer release ({error})")))?;
+        if contents.version > VERSION {
+            return Err(unusable(format!("it has version {}, so use a newer shortwire", contents.version)));
+        }
+        if (&contents.boot, contents.namespace) != (&journal.boot, namespace) {
+            return Err(unusable("it belongs to another boot or network namespace".into()));
+        }
+        journal.transactions = contents.transactions;
+        Ok(journal)
+    }
+
+    /// Waits until no other command is using the folder, and keeps them out while it lives.
+    pub fn lock(folder: &Path) -> Result<Self> {
+        let lock = DirBuilder::new().recursive(true).mode(0o755).create(folder).and_then(|()| {
+            // Not the folder itself, which any user could hold against us.
+            let file =
+                std::os::unix::fs::OpenOptionsExt::mode(File::options().create(true).append(true), 0o600)
+                    .open(folder.join("lock"))?;
+            file.lock().map(|()| file)
+        });
+        let journal = Self::read(folder)?;
+        Ok(Self { _lock: Some(lock.map_err(|error| journal.failed("open", &error))?), ..journal })
+    }
+
+    /// Replaces the file in one step, and returns once that is on the disk.
+    pub fn save(&self) -> Result<()> {
+        let (path, draft) = (self.path(), self.folder.join("draft"));
+        let write = || {
+            if self.transactions.is_empty() {
+                return if path.exists() { fs::remove_file(&path) } else { Ok(()) };
+            }
+            let contents = Contents {
+                version: VERSION,
+                boot: self.boot.clone(),
+                namespace: self.namespace,
+                transactions: self.transactions.clone(),
+            };
+            let _ = fs::remove_file(&draft);
+            let mut file = File::create_new(&draft)?;
+            file.write_all(&serde_json::to_vec_pretty(&contents)?)?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)?;
+            File::open(&self.folder)?.sync_all()
+        };
+        write().map_err(|error| self.failed("write", &error))
+    }
+
+    /// Says that the folder has journals which are not ours to restore, if it does.
+    pub fn note_on_others(&self) -> Option<String> {
+        let names = fs::read_dir(&self.folder).ok()?.flatten();
+        let others = names
+            .filter(|entry| {
+                entry.file_name().as_encoded_bytes().starts_with(b"journal-") && entry.path() != self.path()
+            })
+            .count();
+        (others > 0)
+            .then(|| format!("Journals of other boots or network namespaces were left alone: {others}."))
+    }
+}

@@ -1,0 +1,15 @@
+//! Changing a host reversibly: a plan, the settings that it names, and the journal that undoes them.
+
+mod apply;
+mod expand;
+mod journal;
+mod machine;
+mod planner;
+#[cfg(test)]
+mod planner_tests;
+mod revert;
+
+pub use apply::Prepared;
+pub use journal::Journal;
+pub use planner::{Request, plan};
+pub use revert::{confirm, revert, status, watch};

@@ -1,0 +1,203 @@
+//! Undoing transactions, and saying how they stand.
+
+use std::path::Path;
+use std::time::Duration;
+
+use shortwire_model::DOCUMENT_VERSION;
+use shortwire_model::setting::Knob;
+use shortwire_model::tune::{State, Tuned, Tuning};
+use shortwire_sys::clock;
+use shortwire_sys::netlink::Netlink;
+
+use super::journal::{Entry, Journal, Transaction};
+use super::machine::Machine;
+use crate::{Error, Result, cause};
+
+pub fn document(command: &str) -> Tuning {
+    Tuning { version: DOCUMENT_VERSION, command: command.into(), ..Tuning::default() }
+}
+
+/// The host, with the transaction's interface if that still exists.
+fn machine_of(transaction: &Transaction) -> Result<Machine> {
+    let Some((_, index)) = transaction.interface else { return Machine::open(None) };
+    let links = Netlink::open().and_then(|netlink| netlink.links());
+    let links =
+        links.map_err(|error| Error::Failed(format!("cannot list the interfaces: {}.", cause(&error))))?;
+    Machine::open(links.iter().find(|link| link.index == index).map(|link| link.name.as_str()))
+}
+
+/// `None` only if it is no longer there. One that merely can't be read now must not be forgotten.
+fn look(machine: &Machine, entry: &Entry) -> std::result::Result<Option<String>, String> {
+    match machine.read(&entry.key) {
+        _ if entry.key.knob.needs_interface() && machine.nic().is_none() => Ok(None),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(format!("cannot read {}: {}", machine.name(&entry.key), cause(&error))),
+        Ok(value) => Ok(Some(value)),
+    }
+}
+
+fn describe(transaction: &Transaction, entry: &Entry, current: Option<String>, state: State) -> Tuned {
+    let interface =
+        transaction.interface.clone().filter(|_| entry.key.knob.needs_interface()).map(|(name, _)| name);
+    Tuned {
+        interface,
+        key: entry.key.clone(),
+        old: entry.old.clone(),
+        applied: entry.applied.clone(),
+        current,
+        state,
+    }
+}
+
+/// What we changed, or a reset changed for us, as it stands now.
+pub fn settings(transaction: &Transaction, machine: Option<&Machine>) -> Vec<Tuned> {
+    let shown = transaction
+        .entries
+        .iter()
+        .filter(|entry| entry.is_ours || entry.applied.as_ref().is_some_and(|applied| *applied != entry.old));
+    let one = |entry: &Entry| {
+        let current = machine.and_then(|machine| look(machine, entry).ok().flatten());
+        let state = match &current {
+            _ if entry.applied.is_none() || entry.target.is_some() => State::Unfinished,
+            None => State::Gone,
+            _ if current == entry.applied => State::Applied,
+            _ => State::Drifted,
+        };
+        describe(transaction, entry, current, state)
+    };
+    shown.map(one).collect()
+}
+
+/// Brings each value to its target, in the order of an apply, since a reset undoes what comes after it.
+fn restore(machine: &mut Machine, entries: &[Entry], tuning: &mut Tuning) -> Vec<String> {
+    let mut order: Vec<&Entry> = entries.iter().collect();
+    order.sort_by_key(|entry| (!entry.is_new, entry.key.rank()));
+    let mut restore = |entry: &Entry| {
+        let target = entry.target.as_ref().unwrap_or(&entry.old);
+        if look(machine, entry)?.is_some_and(|now| now != *target) {
+            // A table that names the queues would block their removal. Its own entry comes later.
+            if entry.key.knob == Knob::Channels
+                && entries.iter().any(|entry| entry.key.knob == Knob::RssTable)
+            {
+                machine.set(&Knob::RssTable.key(), "default")?;
+            }
+            tuning.changed = true;
+            machine.set(&entry.key, target)?;
+        }
+        Ok(())
+    };
+    order.into_iter().filter_map(|entry| restore(entry).err()).collect()
+}
+
+/// A value that someone else has changed since is kept, unless `overrides` is set.
+pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) -> Result<()> {
+    let Some(transaction) = journal.transactions.last_mut() else { return Ok(()) };
+    let mut machine = machine_of(transaction)?;
+    for entry in transaction.entries.iter_mut().filter(|entry| entry.target.is_none()) {
+        let now = look(&machine, entry).map_err(|why| Error::Failed(why + "."))?;
+        let is_touched = entry.is_ours || entry.applied.as_ref() != Some(&entry.old);
+        let theirs = now.filter(|now| {
+            entry.applied.as_ref().is_some_and(|applied| applied != now) && !(overrides && is_touched)
+        });
+        entry.target = Some(theirs.unwrap_or_else(|| entry.old.clone()));
+    }
+    let transaction = transaction.clone();
+    // A full disk must not keep the host from being restored.
+    let _ = journal.save();
+    let failures = restore(&mut machine, &transaction.entries, tuning);
+    for entry in transaction.entries.iter().filter(|entry| entry.is_ours) {
+        let current = look(&machine, entry);
+        let state = match &current {
+            Ok(None) => State::Gone,
+            Ok(Some(now)) if *now == entry.old => State::Restored,
+            Ok(now) if *now == entry.target => State::Drifted,
+            _ => State::Failed,
+        };
+        tuning.settings.push(describe(&transaction, entry, current.ok().flatten(), state));
+    }
+    if !failures.is_empty() {
+        return Err(Error::Failed(format!(
+            "{}. The journal is kept, so `shortwire tune revert` can try again.",
+            failures.join("; ")
+        )));
+    }
+    journal.transactions.pop();
+    journal.save()
+}
+
+pub fn revert(folder: &Path, overrides: bool) -> Result<Tuning> {
+    let (mut journal, mut tuning) = (Journal::read(folder)?, document("revert"));
+    // With no folder there is nothing to wait for, and no reason to make one.
+    if folder.exists() {
+        journal = Journal::lock(folder)
+            .or_else(|error| if journal.transactions.is_empty() { Ok(journal) } else { Err(error) })?;
+    }
+    while !journal.transactions.is_empty() && tuning.error.is_none() {
+        tuning.error = undo_last(&mut journal, overrides, &mut tuning).err().map(|error| error.to_string());
+    }
+    for kept in tuning.settings.iter().filter(|setting| setting.state == State::Drifted) {
+        let now = kept.current.as_deref().unwrap_or_default();
+        tuning.notes.push(format!(
+            "{} was left at {now}, which someone else set. Before the apply it was {}.",
+            kept.key, kept.old
+        ));
+    }
+    tuning.notes.extend(journal.note_on_others());
+    Ok(tuning)
+}
+
+pub fn status(folder: &Path) -> Result<Tuning> {
+    let (journal, mut tuning) = (Journal::read(folder)?, document("status"));
+    for transaction in &journal.transactions {
+        for mut setting in settings(transaction, Some(&machine_of(transaction)?)) {
+            // Of several applies, the first has the old value and the last the new one.
+            if let Some(at) = tuning
+                .settings
+                .iter()
+                .position(|earlier| (&earlier.interface, &earlier.key) == (&setting.interface, &setting.key))
+            {
+                setting.old = tuning.settings.remove(at).old;
+            }
+            tuning.settings.push(setting);
+        }
+        tuning.reverts_in_ns =
+            transaction.deadline_ns.map(|deadline| deadline.saturating_sub(clock::uptime_ns()));
+    }
+    tuning.notes.extend(journal.note_on_others());
+    Ok(tuning)
+}
+
+pub fn confirm(folder: &Path) -> Result<Tuning> {
+    let nothing = || {
+        Error::Failed("nothing waits to be confirmed. If the time ran out, the change has been undone: `shortwire tune status` shows what stands.".into())
+    };
+    let mut journal = if folder.exists() { Journal::lock(folder)? } else { return Err(nothing()) };
+    let is_whole = |transaction: &&mut Transaction| {
+        transaction.entries.iter().all(|entry| entry.applied.is_some() && entry.target.is_none())
+    };
+    journal
+        .transactions
+        .last_mut()
+        .filter(is_whole)
+        .and_then(|transaction| transaction.deadline_ns.take())
+        .ok_or_else(nothing)?;
+    journal.save()?;
+    Ok(Tuning { command: "confirm".into(), ..status(folder)? })
+}
+
+/// The watchdog: undoes the transaction `id` once its time is up, and returns as soon as it is confirmed or gone.
+pub fn watch(folder: &Path, id: u64) -> Result<()> {
+    loop {
+        let mut journal = Journal::lock(folder)?;
+        let Some(deadline) =
+            journal.transactions.last().filter(|last| last.id == id).and_then(|last| last.deadline_ns)
+        else {
+            return Ok(());
+        };
+        if clock::uptime_ns() >= deadline {
+            return undo_last(&mut journal, false, &mut document("revert"));
+        }
+        drop(journal);
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}

@@ -1,0 +1,79 @@
+//! The documents of `tune`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::Goal;
+use crate::setting::Key;
+
+/// Users edit it, so all but a change's key and value may be left out.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub version: u32,
+    pub interface: Option<String>,
+    pub goal: Option<Goal>,
+    /// Without it, a change that turns source validation off is refused.
+    #[serde(default)]
+    pub allows_no_source_validation: bool,
+    pub changes: Vec<Change>,
+    #[serde(default)]
+    pub skipped: Vec<Skipped>,
+    #[serde(default)]
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub key: Key,
+    pub value: String,
+    /// The rest is for the reader, and is ignored when the plan is applied.
+    pub old: Option<String>,
+    pub reason: Option<String>,
+    pub risk: Option<String>,
+    #[serde(default)]
+    pub resets_link: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Skipped {
+    pub key: Key,
+    pub reason: String,
+}
+
+/// What `tune apply`, `revert`, `confirm` or `status` did or found.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tuning {
+    pub version: u32,
+    pub command: String,
+    /// Whether this command changed the host.
+    pub changed: bool,
+    pub settings: Vec<Tuned>,
+    /// The time left to confirm in.
+    pub reverts_in_ns: Option<u64>,
+    pub error: Option<String>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tuned {
+    pub interface: Option<String>,
+    pub key: Key,
+    pub old: String,
+    /// `None` if the apply was cut short.
+    pub applied: Option<String>,
+    pub current: Option<String>,
+    pub state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Applied,
+    /// An apply or a revert was cut short.
+    Unfinished,
+    /// Someone else has changed it since.
+    Drifted,
+    Restored,
+    /// Its interface or queue is no longer there.
+    Gone,
+    Failed,
+}

@@ -1,0 +1,74 @@
+//! A plan, and what became of it.
+
+use shortwire_model::tune::{Plan, Tuning};
+
+use super::{duration, fact, quantity, table, wrap};
+
+const INDENT: &str = "            ";
+
+/// A value for each of a thousand queues is for the JSON.
+fn short(value: &str) -> String {
+    if value.chars().count() > 40 { value.chars().take(37).collect::<String>() + "..." } else { value.into() }
+}
+
+pub fn plan(plan: &Plan) -> Vec<String> {
+    let goal = plan.goal.map(|goal| format!(", for {goal}")).unwrap_or_default();
+    let subject = plan.interface.as_deref().unwrap_or("the host");
+    let mut lines =
+        vec![fact("Plan", format!("{} to {subject}{goal}", quantity(plan.changes.len(), "change")))];
+    for alike in plan.changes.chunk_by(|a, b| a.reason == b.reason && a.reason.is_some()) {
+        lines.push(String::new());
+        for change in alike {
+            let reset = if change.resets_link { "  (resets the link)" } else { "" };
+            lines.push(format!(
+                "{}: {} -> {}{reset}",
+                change.key,
+                short(change.old.as_deref().unwrap_or("?")),
+                change.value
+            ));
+        }
+        for (label, text) in [("  Reason", &alike[0].reason), ("  Risk", &alike[0].risk)] {
+            lines.extend(text.iter().flat_map(|text| wrap(&fact(label, text), INDENT)));
+        }
+    }
+    for (index, alike) in plan.skipped.chunk_by(|a, b| a.reason == b.reason).enumerate() {
+        let keys: Vec<String> = alike.iter().map(|skipped| skipped.key.to_string()).collect();
+        lines.extend((index == 0).then(String::new));
+        lines.extend(wrap(
+            &fact(
+                if index == 0 { "Skipped" } else { "" },
+                format!("{} ({})", keys.join(", "), alike[0].reason),
+            ),
+            INDENT,
+        ));
+    }
+    lines
+}
+
+pub fn tuning(tuning: &Tuning) -> Vec<String> {
+    if tuning.settings.is_empty() {
+        return vec![
+            match tuning.command.as_str() {
+                "apply" => "Nothing to change.",
+                "revert" if tuning.changed => "Restored.",
+                "revert" => "Nothing to revert.",
+                _ => "Nothing is applied.",
+            }
+            .into(),
+        ];
+    }
+    let mut rows = vec![["Setting", "Before", "Applied", "Now", "State"].map(String::from).to_vec()];
+    for setting in &tuning.settings {
+        let name = setting
+            .interface
+            .as_ref()
+            .map_or(setting.key.to_string(), |interface| format!("{interface} {}", setting.key));
+        let [old, applied, now] = [Some(&setting.old), setting.applied.as_ref(), setting.current.as_ref()]
+            .map(|value| value.map_or("-".into(), |value| short(value)));
+        rows.push(vec![name, old, applied, now, format!("{:?}", setting.state).to_lowercase()]);
+    }
+    let deadline = tuning
+        .reverts_in_ns
+        .map(|ns| format!("This is undone in {} unless you run `shortwire tune confirm`.", duration(ns)));
+    table(&rows).into_iter().chain(deadline).collect()
+}
