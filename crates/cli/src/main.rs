@@ -35,6 +35,7 @@ fn run(command: Command) -> Result<Status> {
         Command::Top(args) => commands::top::run(&args),
         Command::Snapshot(args) => commands::host::snapshot(&args),
         Command::Tune(args) => commands::tune::run(&args),
+        Command::Steer(args) => commands::tune::steer(&args),
         Command::Demo(args) => commands::demo::run(&args),
         Command::Agent => {
             let served = shortwire_experiment::agent::run(std::io::stdin().lock(), std::io::stdout().lock());

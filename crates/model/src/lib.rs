@@ -8,6 +8,7 @@ pub mod cpu_set;
 pub mod doctor;
 pub mod endpoint;
 pub mod explain;
+mod flow;
 pub mod latency;
 pub mod names;
 pub mod profile;
@@ -73,6 +74,7 @@ pub enum Document {
     Top(Box<top::Top>),
     Plan(Box<tune::Plan>),
     Tuning(Box<tune::Tuning>),
+    Steer(Box<tune::Steered>),
 }
 
 /// The version of every kind of document. Adding a field doesn't change it.

@@ -73,11 +73,17 @@ named!(
     Knob {
         #[default] Channels = "channels", RxRing = "rx-ring", TxRing = "tx-ring", PauseAutoneg = "pause-autoneg", PauseRx = "pause-rx",
         PauseTx = "pause-tx", Lro = "lro", Ntuple = "ntuple", Gro = "gro", Rxhash = "rxhash", RssTable = "rss-table",
-        HashUdp4 = "hash-udp4", HashUdp6 = "hash-udp6", HashTcp4 = "hash-tcp4", HashTcp6 = "hash-tcp6", AdaptiveRx = "adaptive-rx",
-        AdaptiveTx = "adaptive-tx", RxUsecs = "rx-usecs", TxUsecs = "tx-usecs", Irq = "irq", TxIrq = "tx-irq", Xps = "xps", Rps = "rps",
+        Rule = "rule", HashUdp4 = "hash-udp4", HashUdp6 = "hash-udp6", HashTcp4 = "hash-tcp4", HashTcp6 = "hash-tcp6", AdaptiveRx = "adaptive-rx",
+        AdaptiveTx = "adaptive-tx", RxUsecs = "rx-usecs", TxUsecs = "tx-usecs", Irqbalance = "irqbalance", Irq = "irq", TxIrq = "tx-irq", Xps = "xps", Rps = "rps",
         Rfs = "rfs", ThreadedNapi = "threaded-napi", DeferIrqs = "defer-irqs", GroFlushTimeout = "gro-flush-timeout",
         RpFilter = "rp-filter", Sysctl = "sysctl", CStateLimit = "c-state-limit", Governor = "governor",
+        Notrack = "notrack", Module = "module", Pin = "pin",
     }
+);
+
+named!(
+    /// A change that weakens security, and so must be allowed by name.
+    Weakening { #[default] NoSourceValidation = "no-source-validation", ConntrackBypass = "conntrack-bypass", ModuleUnload = "module-unload" }
 );
 
 impl Io {

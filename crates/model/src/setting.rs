@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::ParseError;
 use crate::cpu_set::CpuSet;
 pub use crate::names::Knob;
+use crate::names::Weakening;
+use crate::snapshot::FlowRule;
 use crate::units::{Cpus, parse_duration, show_cpus};
 
 /// The sysctls that may be set, by the start of their name. None of them can run a program or open the host up.
@@ -41,7 +43,7 @@ pub struct Key {
 
 impl Knob {
     pub fn is_per_queue(self) -> bool {
-        matches!(self, Self::Irq | Self::TxIrq | Self::Xps | Self::Rps | Self::Rfs)
+        matches!(self, Self::Irqbalance | Self::Irq | Self::TxIrq | Self::Xps | Self::Rps | Self::Rfs)
     }
 
     pub fn is_per_cpu(self) -> bool {
@@ -49,7 +51,7 @@ impl Knob {
     }
 
     pub fn needs_interface(self) -> bool {
-        !self.is_per_cpu() && self != Self::Sysctl
+        !self.is_per_cpu() && !matches!(self, Self::Sysctl | Self::Notrack | Self::Module | Self::Pin)
     }
 
     /// Whether drivers commonly take the link down for it, and rebuild their queues and IRQs.
@@ -119,11 +121,16 @@ impl Key {
             Rfs if matches!(text, "off" | "0") => Ok("0".into()),
             Rfs => whole(text, 1, 1 << 24).map(|flows| flows.next_power_of_two().to_string()),
             PauseAutoneg | PauseRx | PauseTx | Lro | Ntuple | Gro | Rxhash | AdaptiveRx | AdaptiveTx
-            | ThreadedNapi => match text {
+            | ThreadedNapi | Notrack | Module => match text {
                 "on" | "true" | "yes" | "1" => Ok("on".into()),
                 "off" | "false" | "no" | "0" => Ok("off".into()),
                 _ => Err(ParseError("write on or off".into())),
             },
+            Rule if text == "off" => Ok(text.into()),
+            Rule => text.parse::<FlowRule>().map(|rule| rule.to_string()),
+            Irqbalance if matches!(text, "ban" | "allow") => Ok(text.into()),
+            Irqbalance => Err(ParseError("write ban or allow".into())),
+            Pin => cpus(text, &[]),
             RssTable => cpus(text, &["default"]),
             HashUdp4 | HashUdp6 | HashTcp4 | HashTcp6 => {
                 match text.chars().all(|letter| "mvtsdfn".contains(letter)) && !text.is_empty() {
@@ -158,9 +165,14 @@ impl Key {
         }
     }
 
-    /// Whether `value` turns a protection off.
-    pub fn weakens_security(&self, value: &str) -> bool {
-        (self.knob == Knob::RpFilter || self.name.ends_with(".rp_filter")) && value != "1"
+    /// The protection that `value` turns off, if any.
+    pub fn weakening(&self, value: &str) -> Option<Weakening> {
+        match (self.knob, value) {
+            (Knob::Notrack, "on") => Some(Weakening::ConntrackBypass),
+            (Knob::Module, "off") => Some(Weakening::ModuleUnload),
+            _ => ((self.knob == Knob::RpFilter || self.name.ends_with(".rp_filter")) && value != "1")
+                .then_some(Weakening::NoSourceValidation),
+        }
     }
 }
 
@@ -186,6 +198,29 @@ impl FromStr for Key {
                         "{name:?} is not among the sysctls that tune sets: those for buffers, backlogs, busy polling, TCP, UDP and rp_filter"
                     ))),
                 }
+            }
+            (Knob::Rule, location) => whole(location.unwrap_or_default(), 0, 1 << 20)
+                .map(|at| knob.at(at as usize))
+                .map_err(|_| ParseError("give the rule's location, as in rule.0".into())),
+            (Knob::Notrack, port) => whole(port.unwrap_or_default(), 1, 65_535)
+                .map(|port| knob.at(port as usize))
+                .map_err(|_| ParseError("give the UDP port, as in notrack.53".into())),
+            (Knob::Module, name) => {
+                let is_table = |name: &&str| {
+                    name.split_once("table_").is_some_and(|(family, table)| {
+                        ["ip", "ip6"].contains(&family)
+                            && ["filter", "raw", "mangle", "nat", "security"].contains(&table)
+                    })
+                };
+                name.filter(is_table)
+                    .map(|name| Self { name: name.into(), ..knob.key() })
+                    .ok_or_else(|| ParseError("name a table's module, as in module.iptable_filter".into()))
+            }
+            (Knob::Pin, thread) => {
+                let thread = thread.filter(|thread| thread.chars().all(|c| c.is_ascii_digit() || c == '-'));
+                thread
+                    .map(|name| Self { name: name.into(), ..knob.key() })
+                    .ok_or_else(|| ParseError("`steer --pin` sets it".into()))
             }
             (_, None) => Ok(knob.key()),
             (_, Some(index)) if knob.is_per_queue() || knob.is_per_cpu() => {

@@ -1,8 +1,9 @@
-//! The documents of `tune`.
+//! The documents of `tune` and `steer`.
 
 use serde::{Deserialize, Serialize};
 
-use crate::names::Goal;
+use crate::cpu_set::CpuSet;
+use crate::names::{Goal, Transport, Weakening};
 use crate::setting::Key;
 
 /// Users edit it, so all but a change's key and value may be left out.
@@ -11,9 +12,9 @@ pub struct Plan {
     pub version: u32,
     pub interface: Option<String>,
     pub goal: Option<Goal>,
-    /// Without it, a change that turns source validation off is refused.
+    /// A change that weakens security in any other way is refused.
     #[serde(default)]
-    pub allows_no_source_validation: bool,
+    pub allow: Vec<Weakening>,
     pub changes: Vec<Change>,
     #[serde(default)]
     pub skipped: Vec<Skipped>,
@@ -73,7 +74,27 @@ pub enum State {
     /// Someone else has changed it since.
     Drifted,
     Restored,
-    /// Its interface or queue is no longer there.
+    /// Its interface, queue or thread is no longer there.
     Gone,
     Failed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Steered {
+    pub version: u32,
+    pub port: u16,
+    pub transport: Transport,
+    pub changed: bool,
+    pub replaced_program: bool,
+    /// Empty after `--undo`.
+    pub sockets: Vec<SteeredSocket>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SteeredSocket {
+    pub name: String,
+    pub inode: u64,
+    pub cpus: CpuSet,
+    pub pinned_threads: Vec<u32>,
 }

@@ -36,8 +36,14 @@ pub fn pin(cpu: usize) -> io::Result<()> {
 
 /// Confines the thread with this id to one CPU.
 pub fn pin_thread(thread: u32, cpu: usize) -> io::Result<()> {
+    confine_thread(thread, [cpu])
+}
+
+pub fn confine_thread(thread: u32, cpus: impl IntoIterator<Item = usize>) -> io::Result<()> {
     let mut mask: Mask = [0; _];
-    *mask.get_mut(cpu / WORD_BITS).ok_or(io::ErrorKind::InvalidInput)? = 1 << (cpu % WORD_BITS);
+    for cpu in cpus {
+        *mask.get_mut(cpu / WORD_BITS).ok_or(io::ErrorKind::InvalidInput)? |= 1 << (cpu % WORD_BITS);
+    }
     set_affinity(thread as libc::pid_t, &mask)
 }
 

@@ -18,6 +18,7 @@ pub const INCOMING_CPU: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_INCOMIN
 pub const INCOMING_NAPI_ID: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID);
 pub const RECEIVE_BUFFER_FORCE: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_RCVBUFFORCE);
 pub const SEND_BUFFER_FORCE: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_SNDBUFFORCE);
+pub const PASS_CREDENTIALS: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_PASSCRED);
 pub const TIMESTAMP: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS);
 pub const TIMESTAMPING: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_TIMESTAMPING);
 pub const V4_MTU_DISCOVER: IntOption = IntOption(libc::SOL_IP, libc::IP_MTU_DISCOVER);

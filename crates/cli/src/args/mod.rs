@@ -53,6 +53,8 @@ pub enum Command {
     Snapshot(SnapshotArgs),
     /// Plan, apply and revert a host's settings
     Tune(tune::TuneArgs),
+    /// Give a running SO_REUSEPORT server a socket for each CPU
+    Steer(tune::SteerArgs),
     /// Show what spinning and tuning are worth on this machine, with no root and no set-up
     Demo(OutputArgs),
     #[command(hide = true)]

@@ -1,4 +1,4 @@
-//! The flags of `tune`.
+//! The flags of `tune` and `steer`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -6,12 +6,15 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use shortwire_model::ParseError;
 use shortwire_model::cpu_set::CpuSet;
-use shortwire_model::names::Goal;
+use shortwire_model::names::{Goal, Weakening};
 use shortwire_model::setting::Key;
 use shortwire_model::tune::Change;
 use shortwire_model::units::parse_duration;
 
 use super::OutputArgs;
+use super::trace::PlaceArgs;
+
+const STATE_DIR: &str = "/var/lib/shortwire";
 
 const EXAMPLES: &str = "Examples:
   shortwire tune plan --interface eth0 --goal latency --out plan.json
@@ -25,7 +28,7 @@ pub struct TuneArgs {
     #[command(subcommand)]
     pub action: Action,
     /// The folder of the journal
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/shortwire", global = true)]
+    #[arg(long, value_name = "DIR", default_value = STATE_DIR, global = true)]
     pub state_dir: PathBuf,
 }
 
@@ -41,6 +44,8 @@ pub enum Action {
     Status(OutputArgs),
     /// Restore everything that was applied
     Revert(RevertArgs),
+    /// Print a plan as a shell script or a systemd unit
+    Export(ExportArgs),
     #[command(hide = true)]
     Watch { transaction: u64 },
 }
@@ -62,9 +67,9 @@ pub struct PlanArgs {
     /// Also change sysctls and CPU settings, which affect the whole host
     #[arg(long)]
     pub host_wide: bool,
-    /// Also turn rp_filter off, which lets forged source addresses in
-    #[arg(long)]
-    pub allow_no_source_validation: bool,
+    /// Also plan these, which weaken security: no-source-validation, conntrack-bypass, module-unload
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub allow: Vec<Weakening>,
     /// Plan for a saved folder or snapshot
     #[arg(long, value_name = "DIR|FILE")]
     pub from: Option<PathBuf>,
@@ -96,9 +101,9 @@ pub struct ApplyArgs {
     /// Undo it after this long, unless `tune confirm` is run
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     pub revert_after: Option<Duration>,
-    /// Allow a change that turns rp_filter off
-    #[arg(long)]
-    pub allow_no_source_validation: bool,
+    /// Allow these, which weaken security: no-source-validation, conntrack-bypass, module-unload
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub allow: Vec<Weakening>,
     #[command(flatten)]
     pub output: OutputArgs,
 }
@@ -108,6 +113,49 @@ pub struct RevertArgs {
     /// Also restore the values that someone else has changed since
     #[arg(long)]
     pub force: bool,
+    #[command(flatten)]
+    pub output: OutputArgs,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Format {
+    /// Plain ethtool and sysfs commands, with no journal
+    Shell,
+    /// A unit that applies the plan's file when the device appears
+    Systemd,
+}
+
+#[derive(Debug, Args)]
+pub struct ExportArgs {
+    /// A file that `tune plan --out` saved
+    pub plan: PathBuf,
+    #[arg(long, ignore_case = true)]
+    pub format: Format,
+    /// Take the script's CPUs and queues from a saved folder or snapshot [default: this host]
+    #[arg(long, value_name = "DIR|FILE")]
+    pub from: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+#[command(after_help = "Examples:\n  shortwire steer --port 53 --pin\n  shortwire steer --port 53 --undo")]
+pub struct SteerArgs {
+    /// The port of a running server that uses SO_REUSEPORT
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    pub port: u16,
+    /// Its TCP listeners instead of its UDP sockets
+    #[arg(long)]
+    pub tcp: bool,
+    /// Also pin each socket's process to that socket's CPUs
+    #[arg(long, conflicts_with = "undo")]
+    pub pin: bool,
+    /// Remove the steering, and any pinning
+    #[arg(long)]
+    pub undo: bool,
+    #[command(flatten)]
+    pub place: PlaceArgs,
+    /// The folder of the journal, which records the pinning
+    #[arg(long, value_name = "DIR", default_value = STATE_DIR)]
+    pub state_dir: PathBuf,
     #[command(flatten)]
     pub output: OutputArgs,
 }

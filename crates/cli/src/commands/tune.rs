@@ -1,12 +1,14 @@
-//! `shortwire tune`.
+//! `shortwire tune` and `shortwire steer`.
 
 use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use shortwire_host::read::{self, Place};
-use shortwire_host::tune::{self, Journal, Prepared, Request};
+use shortwire_host::tune::{self, Journal, Prepared, Request, Steering};
 use shortwire_measure::{Context, Error, Result};
+use shortwire_model::names::Transport;
+use shortwire_model::snapshot::Snapshot;
 use shortwire_model::tune::{Plan, Tuning};
 use shortwire_model::{DOCUMENT_VERSION, Document};
 use shortwire_report::text;
@@ -14,31 +16,64 @@ use shortwire_sys::namespace::Network;
 
 use super::host::failure;
 use crate::Status;
-use crate::args::tune::{Action, ApplyArgs, PlanArgs, TuneArgs};
+use crate::args::tune::{Action, ApplyArgs, ExportArgs, Format, PlanArgs, SteerArgs, TuneArgs};
 use crate::args::{OutputArgs, not_zero};
-use crate::output::{self, Output, say};
+use crate::output::{self, Output, Saved, say};
+
+fn snapshot(from: Option<&Path>, interface: Option<&str>) -> Result<Snapshot> {
+    let network = Network::own().doing("open our network namespace")?;
+    let live = || Place { network, pid: None, interface: interface.map(Into::into) }.snapshot();
+    from.map_or_else(live, |path| read::open(path, interface)).map_err(failure)
+}
+
+fn open_plan(path: &Path) -> Result<Plan> {
+    read::document(path, "plan", "`shortwire tune plan --out FILE`").map_err(failure)
+}
+
+fn export(args: &ExportArgs, folder: &Path) -> Result<Status> {
+    let (plan, absolute) =
+        (open_plan(&args.plan)?, |path: &Path| std::path::absolute(path).doing("find the current folder"));
+    let text = match (args.format, args.from.as_deref()) {
+        (Format::Shell, from) => tune::shell_script(&plan, &snapshot(from, plan.interface.as_deref())?),
+        (Format::Systemd, Some(_)) => {
+            return Err(Error::invalid(
+                "--from is for --format shell: a unit looks at its host when it runs.",
+            ));
+        }
+        (Format::Systemd, None) => tune::systemd_unit(
+            &plan,
+            &absolute(&args.plan)?,
+            &std::env::current_exe().doing("find this program")?,
+            &absolute(folder)?,
+        ),
+    };
+    Saved::prepare(Path::new("-"))?.write(text.map_err(failure)?.as_bytes()).map(|()| Status::Done)
+}
+
+pub fn steer(args: &SteerArgs) -> Result<Status> {
+    let output = Output::prepare(&args.output)?;
+    let host =
+        Place { network: args.place.network()?, pid: None, interface: None }.snapshot().map_err(failure)?;
+    let transport = if args.tcp { Transport::Tcp } else { Transport::Udp };
+    let steering = Steering { port: args.port, transport, pins: args.pin, state_dir: &args.state_dir };
+    let steered = if args.undo { steering.undo(&host) } else { steering.steer(&host) }.map_err(failure)?;
+    let notes = steered.notes.clone();
+    output.deliver(&Document::Steer(Box::new(steered)), &notes).map(|()| Status::Done)
+}
 
 fn plan(args: &PlanArgs) -> Result<Status> {
     output::check_paths(&args.output, &[("--from", &args.from)])?;
     let output = Output::prepare(&args.output)?;
-    let snapshot = match &args.from {
-        Some(path) => read::open(path, Some(&args.interface)),
-        None => Place {
-            network: Network::own().doing("open our network namespace")?,
-            pid: None,
-            interface: Some(args.interface.clone()),
-        }
-        .snapshot(),
-    };
+    let snapshot = snapshot(args.from.as_deref(), Some(&args.interface))?;
     let request = Request {
         interface: args.interface.clone(),
         goal: args.goal,
         cpus: args.cpus.clone(),
         port: args.port,
         is_host_wide: args.host_wide,
-        allows_no_source_validation: args.allow_no_source_validation,
+        allow: args.allow.clone(),
     };
-    let plan = snapshot.and_then(|snapshot| tune::plan(&snapshot, &request)).map_err(failure)?;
+    let plan = tune::plan(&snapshot, &request).map_err(failure)?;
     let notes = plan.notes.clone();
     output.deliver(&Document::Plan(Box::new(plan)), &notes).map(|()| Status::Done)
 }
@@ -80,7 +115,7 @@ fn hold_signals() -> Result<()> {
 fn apply(args: &ApplyArgs, folder: &Path) -> Result<Tuning> {
     let revert_after = args.revert_after.map(|after| not_zero(after, "--revert-after")).transpose()?;
     let mut plan = match &args.plan {
-        Some(path) => read::document(path, "plan", "`shortwire tune plan --out FILE`").map_err(failure)?,
+        Some(path) => open_plan(path)?,
         None => Plan {
             version: DOCUMENT_VERSION,
             interface: args.interface.clone(),
@@ -88,7 +123,7 @@ fn apply(args: &ApplyArgs, folder: &Path) -> Result<Tuning> {
             ..Plan::default()
         },
     };
-    plan.allows_no_source_validation |= args.allow_no_source_validation;
+    plan.allow.extend(&args.allow);
     let preview = Prepared::new(&plan).map_err(failure)?.preview;
     if !args.yes && !preview.changes.is_empty() {
         ask(&preview)?;
@@ -114,6 +149,7 @@ pub fn run(args: &TuneArgs) -> Result<Status> {
     let folder = &args.state_dir;
     match &args.action {
         Action::Plan(args) => plan(args),
+        Action::Export(args) => export(args, folder),
         Action::Apply(args) => {
             output::check_paths(&args.output, &[("the plan", &args.plan)])?;
             report(&args.output, || apply(args, folder))

@@ -2,7 +2,7 @@
 
 use shortwire_testbed::{Guest, VIRTIO_IP};
 
-use crate::guest::{boot, json};
+use crate::guest::{boot, json, serve};
 use crate::support::*;
 
 fn dump(guest: &mut Guest) -> String {
@@ -137,4 +137,66 @@ fn masks_wider_than_32_cpus_work() {
         &["-input.1 32\n", "rx-1/rps_cpus:81,80000001", "eth0/queues/tx-0/xps_cpus:03,00030003"],
     );
     assert_restored(&mut guest, &original);
+}
+
+#[test]
+fn the_script_irqbalance_modules_rfs_and_steer_do_as_planned() {
+    let irqbalance = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/guest/irqbalance");
+    let Some(mut guest) = Guest::boot("6.1", 8, &[SHORTWIRE, "ethtool", "xtables-legacy-multi", irqbalance])
+    else {
+        return;
+    };
+    let original = dump(&mut guest);
+    for (interface, goal) in [("eth0", "latency"), ("eth1", "throughput")] {
+        json(
+            &mut guest,
+            &format!("tune plan --interface {interface} --goal {goal} --host-wide --out /tmp/plan"),
+        );
+        guest.must(&format!("shortwire tune export /tmp/plan --format shell >/tmp/{interface}.sh; shortwire tune apply --yes /tmp/plan"));
+    }
+    let applied = dump(&mut guest);
+    assert_restored(&mut guest, &original);
+    guest.must("sh /tmp/eth0.sh; sh /tmp/eth1.sh");
+    assert_restored(&mut guest, &applied);
+
+    // With RFS, a connected socket's packets go to the CPU of its reader.
+    let _echo = Server::start_in(&guest.outside, "--workers 1");
+    apply(&mut guest, "eth0", "irq=1 rfs=256 sysctl.net.core.rps_sock_flow_entries=4096");
+    assert_eq!(json(&mut guest, "ping 198.18.2.1 --cpus 6 --count 50 --warmup 0")["incoming_cpu"], 6);
+    apply(&mut guest, "eth1", "irq=1 rps=off");
+    serve(&mut guest, "--workers 2");
+    assert_mentions(&guest.run("shortwire steer --port 4321").expect_status(1).stderr, &["only on CPU 1"]);
+
+    guest.must("modprobe iptable_filter; xtables-legacy-multi iptables -P FORWARD DROP");
+    let unload = "shortwire tune apply --yes --set module.iptable_filter=off --allow module-unload";
+    assert_mentions(&guest.run(unload).expect_status(1).stderr, &["a policy that drops"]);
+    assert!(
+        !guest
+            .must(&format!(
+                "xtables-legacy-multi iptables -P FORWARD ACCEPT; {unload} >/dev/null; cat /proc/modules"
+            ))
+            .contains("iptable_filter")
+    );
+    json(&mut guest, "tune revert");
+    assert_mentions(&guest.must("cat /proc/modules"), &["iptable_filter"]);
+
+    guest.must("mkdir -p /run/irqbalance; irqbalance -f -t 1 >/dev/null 2>&1 & until [ -S /run/irqbalance/*.sock ]; do sleep 0.2; done; sleep 2");
+    assert_eq!(
+        json(&mut guest, "tune plan --interface eth0 --goal latency")["changes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|change| change["key"] == "irqbalance")
+            .count(),
+        1
+    );
+    apply(&mut guest, "eth0", "irqbalance=ban irq=0");
+    busy_cpus(&mut guest);
+    guest.must("sleep 4");
+    let status = json(&mut guest, "tune status");
+    assert!(
+        status["settings"].as_array().unwrap().iter().all(|setting| setting["state"] == "applied"),
+        "{status}"
+    );
+    json(&mut guest, "tune revert");
 }

@@ -77,7 +77,7 @@ fn hash_fields(device: &Device) -> io::Result<BTreeMap<String, String>> {
         .ok_or(io::ErrorKind::Unsupported.into())
 }
 
-fn flow_rule(rule: ethtool::FlowRule) -> FlowRule {
+pub fn flow_rule(rule: ethtool::FlowRule) -> FlowRule {
     let ethtool::FlowRule { location, flow_type, source, destination, source_port, destination_port, queue } =
         rule;
     FlowRule {

@@ -24,6 +24,7 @@ use shortwire_sys::namespace::{self, Network};
 use shortwire_sys::netlink::{Link, Netlink};
 
 pub use container::Place;
+pub(crate) use live::flow_rule;
 pub use saved::{document, open};
 
 use crate::{Error, Result, cause};

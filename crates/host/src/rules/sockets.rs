@@ -115,7 +115,8 @@ fn unsteered(case: &Case<'_>, report: &mut Report) -> Checked {
                 percent(busy)
             );
             let fix = format!(
-                "Have the server pick its socket by CPU (SO_ATTACH_REUSEPORT_CBPF; `--steer cpu` in ours), with a worker on each of CPU {cpus}."
+                "`shortwire steer --port {} --pin`, or have the server pick its socket by CPU itself, with SO_ATTACH_REUSEPORT_CBPF.",
+                service.sockets[0].address.map_or(0, |address| address.port())
             );
             let draft = report
                 .find(warning_if(busy >= 0.8 || lock >= Some(0.05)), summary, fix)

@@ -13,7 +13,7 @@ use super::revert;
 use crate::{Error, Result};
 
 /// What a reset of the link may change behind our back.
-const DISTURBED: [Knob; 5] = [Knob::Irq, Knob::TxIrq, Knob::Xps, Knob::Rps, Knob::Rfs];
+const DISTURBED: [Knob; 6] = [Knob::Rule, Knob::Irq, Knob::TxIrq, Knob::Xps, Knob::Rps, Knob::Rfs];
 
 /// A plan that has been checked against this host.
 pub struct Prepared {
@@ -22,6 +22,7 @@ pub struct Prepared {
     changes: Vec<(Key, String)>,
     /// Those that would change something, with today's values.
     pub preview: Plan,
+    steered_port: Option<u16>,
 }
 
 /// One value for all queues or CPUs, or else each in turn.
@@ -33,7 +34,7 @@ pub fn summarise(values: &[String]) -> String {
     }
 }
 
-fn checked_changes(plan: &Plan) -> Result<Vec<(Key, String)>> {
+pub fn checked_changes(plan: &Plan) -> Result<Vec<(Key, String)>> {
     let mut changes: Vec<(Key, String)> = Vec::new();
     for Change { key, value, .. } in &plan.changes {
         let value = key
@@ -44,9 +45,9 @@ fn checked_changes(plan: &Plan) -> Result<Vec<(Key, String)>> {
                 "{key} is a setting of an interface: name one with --interface."
             )));
         }
-        if key.weakens_security(&value) && !plan.allows_no_source_validation {
+        if let Some(weakening) = key.weakening(&value).filter(|weakening| !plan.allow.contains(weakening)) {
             return Err(Error::Invalid(format!(
-                "{key}={value} lets forged source addresses in, so it needs --allow-no-source-validation."
+                "{key}={value} weakens security, so it needs --allow {weakening}."
             )));
         }
         changes.retain(|(earlier, _)| earlier != key);
@@ -107,7 +108,11 @@ impl Prepared {
                 });
             }
         }
-        Ok(Self { machine, changes, preview })
+        Ok(Self { machine, changes, preview, steered_port: None })
+    }
+
+    pub(super) fn for_steering(self, port: u16) -> Self {
+        Self { steered_port: Some(port), ..self }
     }
 
     /// Adds those of `keys` that the transaction doesn't have yet.
@@ -222,6 +227,7 @@ impl Prepared {
             interface,
             entries: Vec::new(),
             deadline_ns: deadline(),
+            steered_port: self.steered_port,
         });
         let last = journal.transactions.len() - 1;
         let made = self.make_changes(journal).and_then(|()| {
@@ -246,7 +252,8 @@ impl Prepared {
 
     fn irqbalance_note(&self) -> Option<String> {
         let moves_irqs = self.changes.iter().any(|(key, _)| matches!(key.knob, Knob::Irq | Knob::TxIrq));
-        (moves_irqs && self.machine.host.runs_irqbalance == Some(true))
-            .then(|| super::planner::IRQBALANCE.into())
+        let bans = self.changes.iter().any(|(key, value)| key.knob == Knob::Irqbalance && value == "ban");
+        (moves_irqs && !bans && self.machine.host.runs_irqbalance == Some(true))
+            .then(|| "irqbalance runs, so the IRQs won't stay where they are put. Add --set irqbalance=ban, or stop it.".into())
     }
 }

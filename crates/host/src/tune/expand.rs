@@ -122,6 +122,9 @@ pub fn current(machine: &Machine, key: &Key) -> Result<String> {
                 format!("there is no {path}. Inside a network namespace, the host's own sysctls don't show")
             }
             (io::ErrorKind::NotFound, Some(path)) => format!("there is no {path}"),
+            (io::ErrorKind::NotFound, None) if key.knob == Knob::Irqbalance => {
+                "no irqbalance listens in /run/irqbalance".into()
+            }
             (io::ErrorKind::Unsupported | io::ErrorKind::InvalidInput, None) => {
                 "its driver doesn't have that setting".into()
             }
@@ -141,6 +144,9 @@ pub fn check_writable(machine: &Machine, key: &Key) -> Result<()> {
             refuse(format!("{path} can't be written: {}", cause(&error)))
         }
         _ if !Capability::NetAdmin.is_held() => refuse("that needs root".into()),
+        _ if key.knob == Knob::Module => {
+            super::services::check_unused(&key.name).or_else(|error| refuse(cause(&error)))
+        }
         _ => Ok(()),
     }
 }

@@ -36,6 +36,8 @@ pub struct Transaction {
     pub entries: Vec<Entry>,
     /// When, since boot, it is undone unless it is confirmed.
     pub deadline_ns: Option<u64>,
+    /// Set on the pinning that `steer` did.
+    pub steered_port: Option<u16>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,9 +5,11 @@ use std::io::{self, Write};
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
-use shortwire_model::snapshot::{Nic, Snapshot};
+use shortwire_model::snapshot::{FlowRule, Nic, Snapshot};
 use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES, HASH_FIELDS};
+use shortwire_sys::netlink;
 
+use super::services;
 use crate::{Result, read};
 
 /// Where a value lives.
@@ -18,6 +20,11 @@ enum Place {
     Field(Block, &'static str, Form),
     Feature(&'static str),
     File(String, Form),
+    Rule(u32),
+    Ban(Vec<u32>),
+    Notrack(u16),
+    Module,
+    Thread,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +64,10 @@ pub fn show_channels([rx, tx, combined]: [u64; 3]) -> String {
 
 pub fn show_cpus(cpus: &CpuSet) -> String {
     if cpus.is_empty() { "off".into() } else { cpus.to_string() }
+}
+
+pub fn switch(is_on: bool) -> String {
+    if is_on { "on" } else { "off" }.into()
 }
 
 fn bad_value<T>(_: T) -> io::Error {
@@ -107,11 +118,19 @@ impl Machine {
         if knob.is_per_cpu() {
             return self.host.cpus.iter().map(|cpu| cpu.id).collect();
         }
+        if knob == Knob::Rule {
+            return self
+                .nic()
+                .iter()
+                .flat_map(|nic| nic.flow_rules.iter().flatten())
+                .map(|rule| rule.location as usize)
+                .collect();
+        }
         let queues = self.nic().into_iter().flat_map(|nic| &nic.queues);
         let mut seen = std::collections::HashSet::new();
         let has_it = |queue: &&shortwire_model::snapshot::Queue| match knob {
             // Queues that share an IRQ have one value between them.
-            Knob::Irq => queue.rx_irq.is_some_and(|irq| seen.insert(irq)),
+            Knob::Irq | Knob::Irqbalance => queue.rx_irq.is_some_and(|irq| seen.insert(irq)),
             Knob::TxIrq => queue.tx_irq.is_some_and(|irq| queue.rx_irq != Some(irq) && seen.insert(irq)),
             Knob::Xps => queue.has_tx,
             _ => queue.has_rx,
@@ -145,6 +164,15 @@ impl Machine {
             Gro => Place::Feature("rx-gro"),
             Rxhash => Place::Feature("rx-hashing"),
             RssTable => Place::Table,
+            Rule => Place::Rule(index as u32),
+            Irqbalance => {
+                let irqs: Vec<u32> =
+                    [Irq, TxIrq].iter().filter_map(|knob| self.irq(&knob.at(index))).collect();
+                Place::Ban(Some(irqs).filter(|irqs| !irqs.is_empty()).ok_or(io::ErrorKind::NotFound)?)
+            }
+            Notrack => Place::Notrack(index as u16),
+            Module => Place::Module,
+            Pin => Place::Thread,
             HashUdp4 => hash("udp4"),
             HashUdp6 => hash("udp6"),
             HashTcp4 => hash("tcp4"),
@@ -185,7 +213,19 @@ impl Machine {
             Place::Field(block, field, form) => {
                 form.show(&self.device()?.get(block)?[block.position(field)].to_string())
             }
-            Place::Feature(name) => Ok(if self.device()?.feature(name)? { "on" } else { "off" }.into()),
+            Place::Feature(name) => self.device()?.feature(name).map(switch),
+            Place::Rule(location) => Ok(self
+                .device()?
+                .flow_rule(location)?
+                .map_or("off".into(), |rule| read::flow_rule(rule).to_string())),
+            Place::Ban(irqs) => services::banned_irqs().map(|banned| {
+                if irqs.iter().all(|irq| banned.contains(irq)) { "ban" } else { "allow" }.into()
+            }),
+            Place::Notrack(port) => Ok(switch(
+                netlink::nftables()?.0.iter().any(|chain| chain.path[1] == netlink::notrack_table(port)),
+            )),
+            Place::Module => Ok(switch(services::is_loaded(&key.name))),
+            Place::Thread => services::affinity(&key.name),
             Place::Channels => self
                 .device()?
                 .get(ethtool::CHANNELS)
@@ -250,6 +290,26 @@ impl Machine {
             }
             Place::Feature(name) => self.device()?.set_feature(name, value == "on"),
             Place::Channels => self.write_channels(value),
+            Place::Rule(location) if value == "off" => self.device()?.delete_flow_rule(location),
+            Place::Rule(location) => {
+                let FlowRule { flow_type, source, destination, source_port, destination_port, queue, .. } =
+                    value.parse().map_err(bad_value)?;
+                let flow_type =
+                    FLOW_TYPES.iter().map(|(name, _)| *name).find(|name| flow_type.as_deref() == Some(name));
+                self.device()?.insert_flow_rule(&ethtool::FlowRule {
+                    location,
+                    flow_type,
+                    source,
+                    destination,
+                    source_port,
+                    destination_port,
+                    queue,
+                })
+            }
+            Place::Ban(irqs) => services::set_banned(&irqs, value == "ban"),
+            Place::Notrack(port) => netlink::set_notrack(port, value == "on"),
+            Place::Module => services::set_loaded(&key.name, value == "on"),
+            Place::Thread => services::set_affinity(&key.name, &value.parse().map_err(bad_value)?),
             Place::Table => self.write_table(value),
             Place::Hash(flow) => {
                 let bits = HASH_FIELDS

@@ -2,14 +2,19 @@
 
 mod apply;
 mod expand;
+mod export;
 mod journal;
 mod machine;
 mod planner;
 #[cfg(test)]
 mod planner_tests;
 mod revert;
+mod services;
+mod steer;
 
 pub use apply::Prepared;
+pub use export::{shell_script, systemd_unit};
 pub use journal::Journal;
 pub use planner::{Request, plan};
 pub use revert::{confirm, revert, status, watch};
+pub use steer::Steering;

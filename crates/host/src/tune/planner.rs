@@ -2,7 +2,7 @@
 
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::cpu_set::CpuSet;
-use shortwire_model::names::{Goal, Transport};
+use shortwire_model::names::{Goal, Transport, Weakening};
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::snapshot::{Cpu, Nic, Queue, Snapshot, Values};
 use shortwire_model::tune::{Change, Plan, Skipped};
@@ -10,11 +10,12 @@ use shortwire_model::units::show_cpus as show_in_order;
 
 use super::apply::summarise;
 use super::expand::transmit_cpus;
-use super::machine::{show_cpus, show_table};
+use super::machine::{show_cpus, show_table, switch};
 use crate::rules::rss_limit;
 use crate::{Error, Result};
 
-pub const IRQBALANCE: &str = "irqbalance runs, so the IRQs won't stay where they are put. Stop it, or start it with --banirq for each.";
+/// A running irqbalance takes about a hundred bans, and a queue may have two IRQs.
+const MOST_BANNED_QUEUES: usize = 48;
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -24,7 +25,7 @@ pub struct Request {
     pub cpus: Option<CpuSet>,
     pub port: Option<u16>,
     pub is_host_wide: bool,
-    pub allows_no_source_validation: bool,
+    pub allow: Vec<Weakening>,
 }
 
 struct Planner<'a> {
@@ -36,10 +37,6 @@ struct Planner<'a> {
 
 fn field(values: &Option<Values>, name: &str) -> Option<u64> {
     values.as_ref()?.get(name).copied()
-}
-
-fn switch(is_on: bool) -> String {
-    if is_on { "on" } else { "off" }.into()
 }
 
 impl<'a> Planner<'a> {
@@ -175,9 +172,15 @@ impl<'a> Planner<'a> {
             Goal::Throughput => "Each queue's interrupt gets a core of its own.",
             Goal::Latency => "Interrupts stay on the NIC's node, and off the application's cores and CPU 0.",
         };
-        self.plan
-            .notes
-            .extend((old.is_some() && self.host.runs_irqbalance == Some(true)).then(|| IRQBALANCE.into()));
+        if old.is_some() && self.host.runs_irqbalance == Some(true) && queues > MOST_BANNED_QUEUES {
+            self.plan.notes.push("irqbalance runs, and takes too few bans for this NIC, so the IRQs won't stay. Stop it, or start it with --banirq for each.".into());
+        } else if old.is_some() && self.host.runs_irqbalance == Some(true) {
+            let why = [
+                "irqbalance would move the IRQs again.",
+                "The ban ends when irqbalance restarts, and then the IRQs won't stay.",
+            ];
+            self.want(Knob::Irqbalance.key(), Some("?".into()), "ban", why);
+        }
         self.want(
             Knob::Irq.key(),
             old.map(|old| if is_there { value.clone() } else { old }),
@@ -409,16 +412,43 @@ impl<'a> Planner<'a> {
         );
     }
 
+    fn firewall(&mut self) {
+        let firewall = self.host.firewall.as_ref();
+        if let Some(port) =
+            self.request.port.filter(|_| self.request.allow.contains(&Weakening::ConntrackBypass))
+        {
+            let has_table = firewall.map(|firewall| {
+                firewall.chains.iter().any(|chain| chain.table == shortwire_sys::netlink::notrack_table(port))
+            });
+            let why = [
+                "A request no longer creates a conntrack entry.",
+                "That port can't use NAT or `ct state` rules, so the firewall must accept it by port.",
+            ];
+            self.want(Knob::Notrack.at(port.into()), Some(switch(has_table == Some(true))), "on", why);
+        }
+        for name in firewall
+            .iter()
+            .flat_map(|firewall| &firewall.legacy_tables)
+            .filter(|_| self.request.allow.contains(&Weakening::ModuleUnload))
+        {
+            let why = [
+                "Every packet passes this table.",
+                "The apply stops if it has rules. Whatever uses it later loads it again.",
+            ];
+            self.want(Key { name: name.clone(), ..Knob::Module.key() }, Some("on".into()), "off", why);
+        }
+    }
+
     fn source_validation(&mut self) {
         let (old, why) = (
             self.nic.rp_filter.map(|mode| mode.to_string()),
             ["It spares each packet a route look-up.", "Forged source addresses get in."],
         );
-        if !self.request.allows_no_source_validation {
+        if !self.request.allow.contains(&Weakening::NoSourceValidation) {
             return self.nic.rp_filter.filter(|&mode| mode > 0).into_iter().for_each(|_| {
                 self.skip(
                     Knob::RpFilter.key(),
-                    "it weakens security, so it needs --allow-no-source-validation",
+                    "it weakens security, so it needs --allow no-source-validation",
                 )
             });
         }
@@ -455,15 +485,15 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
     if let Some(cpu) = request.cpus.iter().flat_map(CpuSet::iter).find(|&cpu| host.cpu(cpu).is_none()) {
         return Err(Error::Invalid(format!("--cpus names CPU {cpu}, which is not online.")));
     }
-    let (interface, allows_no_source_validation) =
-        (Some(nic.name.clone()), request.allows_no_source_validation);
-    let plan = Plan {
-        version: DOCUMENT_VERSION,
-        interface,
-        goal: Some(request.goal),
-        allows_no_source_validation,
-        ..Plan::default()
-    };
+    if request.allow.contains(&Weakening::ConntrackBypass) && request.port.is_none() {
+        return Err(Error::Invalid("--allow conntrack-bypass needs the service's --port.".into()));
+    }
+    if request.allow.contains(&Weakening::ModuleUnload) && !request.is_host_wide {
+        return Err(Error::Invalid("--allow module-unload needs --host-wide.".into()));
+    }
+    let (interface, allow) = (Some(nic.name.clone()), request.allow.clone());
+    let plan =
+        Plan { version: DOCUMENT_VERSION, interface, goal: Some(request.goal), allow, ..Plan::default() };
     let mut planner = Planner { host, nic, request, plan };
     let (cpus, cores) = planner.candidates();
     let queues = planner.channels(cores.len());
@@ -473,6 +503,7 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
     planner.xps();
     planner.rps(&cpus, cores.len(), &receiving);
     planner.source_validation();
+    planner.firewall();
     if request.is_host_wide {
         planner.host_wide();
     }

@@ -100,7 +100,7 @@ proptest! {
         prop_assert!(plan.changes.is_sorted_by_key(|change| change.key.rank()));
         for change in &plan.changes {
             prop_assert_eq!(&change.key.value(&change.value).unwrap(), &change.value);
-            prop_assert!((is_host_wide || change.key.knob.needs_interface()) && !change.key.weakens_security(&change.value));
+            prop_assert!((is_host_wide || change.key.knob.needs_interface()) && change.key.weakening(&change.value).is_none());
         }
         let sending: Vec<usize> = transmit_cpus(&host.cpus, queues).iter().map(CpuSet::len).collect();
         prop_assert_eq!(sending.iter().sum::<usize>(), cores * threads);

@@ -71,7 +71,11 @@ pub fn settings(transaction: &Transaction, machine: Option<&Machine>) -> Vec<Tun
 /// Brings each value to its target, in the order of an apply, since a reset undoes what comes after it.
 fn restore(machine: &mut Machine, entries: &[Entry], tuning: &mut Tuning) -> Vec<String> {
     let mut order: Vec<&Entry> = entries.iter().collect();
-    order.sort_by_key(|entry| (!entry.is_new, entry.key.rank()));
+    // A rule that we added may name a queue that is about to go.
+    let is_early = |entry: &Entry| {
+        entry.is_new || (entry.key.knob == Knob::Rule && entry.target.as_deref() == Some("off"))
+    };
+    order.sort_by_key(|entry| (!is_early(entry), entry.key.rank()));
     let mut restore = |entry: &Entry| {
         let target = entry.target.as_ref().unwrap_or(&entry.old);
         if look(machine, entry)?.is_some_and(|now| now != *target) {
@@ -162,6 +166,10 @@ pub fn status(folder: &Path) -> Result<Tuning> {
         }
         tuning.reverts_in_ns =
             transaction.deadline_ns.map(|deadline| deadline.saturating_sub(clock::uptime_ns()));
+    }
+    if tuning.settings.iter().any(|setting| setting.key.knob == Knob::Pin && setting.state != State::Applied)
+    {
+        tuning.notes.push("Pinning has been erased, as it is when a reload replaces the workers. Run `shortwire steer --pin` again.".into());
     }
     tuning.notes.extend(journal.note_on_others());
     Ok(tuning)

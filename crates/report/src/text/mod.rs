@@ -34,6 +34,7 @@ pub fn document(document: &Document) -> String {
         Document::Doctor(doctor) => doctor::lines(doctor),
         Document::Plan(plan) => tune::plan(plan),
         Document::Tuning(tuning) => tune::tuning(tuning),
+        Document::Steer(steered) => tune::steered(steered),
         Document::Top(top) => {
             screen(top, usize::MAX, PLAIN_HEIGHT).into_iter().map(|(line, _)| line).collect()
         }

@@ -1,6 +1,6 @@
 //! A plan, and what became of it.
 
-use shortwire_model::tune::{Plan, Tuning};
+use shortwire_model::tune::{Plan, Steered, Tuning};
 
 use super::{duration, fact, quantity, table, wrap};
 
@@ -71,4 +71,24 @@ pub fn tuning(tuning: &Tuning) -> Vec<String> {
         .reverts_in_ns
         .map(|ns| format!("This is undone in {} unless you run `shortwire tune confirm`.", duration(ns)));
     table(&rows).into_iter().chain(deadline).collect()
+}
+
+pub fn steered(steered: &Steered) -> Vec<String> {
+    if steered.sockets.is_empty() {
+        return vec![format!(
+            "Port {} {} steered.",
+            steered.port,
+            if steered.changed { "is no longer" } else { "was not" }
+        )];
+    }
+    let mut rows = vec![["Socket", "Inode", "Gets CPU", "Pinned threads"].map(String::from).to_vec()];
+    for socket in &steered.sockets {
+        rows.push(vec![
+            socket.name.clone(),
+            socket.inode.to_string(),
+            socket.cpus.to_string(),
+            socket.pinned_threads.len().to_string(),
+        ]);
+    }
+    table(&rows)
 }

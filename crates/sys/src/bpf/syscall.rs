@@ -115,6 +115,7 @@ pub enum Kind {
     /// With the tracepoint's id in the kernel's BTF.
     Tracepoint(u32),
     Netfilter,
+    Reuseport,
 }
 
 /// Loads a program. If the verifier rejects it, the error holds the end of its log.
@@ -140,6 +141,9 @@ pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result
     let (kind, attach_type, attach_id) = match kind {
         Kind::Xdp => (bpf_prog_type::BPF_PROG_TYPE_XDP, bpf_attach_type::BPF_XDP, 0),
         Kind::Tracepoint(id) => (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_TRACE_RAW_TP, id),
+        Kind::Reuseport => {
+            (bpf_prog_type::BPF_PROG_TYPE_SK_REUSEPORT, bpf_attach_type::BPF_SK_REUSEPORT_SELECT, 0)
+        }
         Kind::Netfilter => (bpf_prog_type::BPF_PROG_TYPE_NETFILTER, bpf_attach_type::BPF_NETFILTER, 0),
     };
     let load = |log: &mut [u8]| {

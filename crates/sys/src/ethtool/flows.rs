@@ -10,6 +10,8 @@ const SET_HASH_FIELDS: u32 = 0x2a;
 const GET_RULE_COUNT: u32 = 0x2e;
 const GET_RULE: u32 = 0x2f;
 const GET_ALL_RULES: u32 = 0x30;
+const DELETE_RULE: u32 = 0x31;
+const INSERT_RULE: u32 = 0x32;
 const GET_TABLE: u32 = 0x38;
 const SET_TABLE: u32 = 0x39;
 
@@ -45,6 +47,40 @@ pub struct FlowRule {
 }
 
 impl FlowRule {
+    /// The words of `ethtool_rxnfc` to set.
+    fn encode(&self) -> Vec<(usize, u32)> {
+        let (name, code) =
+            FLOW_TYPES.into_iter().find(|(name, _)| Some(*name) == self.flow_type).unwrap_or_default();
+        let width = if name.ends_with('4') { 4 } else { 16 };
+        let address = |ip: Option<IpAddr>| (width, ip.map(|ip| crate::as_v6(ip)[16 - width..].to_vec()));
+        let port = |port: Option<u16>| (2, port.map(|port| port.to_be_bytes().to_vec()));
+        let (mut header, mut mask) = (Vec::new(), Vec::new());
+        for (len, bytes) in [
+            address(self.source),
+            address(self.destination),
+            port(self.source_port),
+            port(self.destination_port),
+        ] {
+            mask.extend(vec![if bytes.is_some() { 0xff } else { 0 }; len]);
+            header.extend(bytes.unwrap_or_else(|| vec![0; len]));
+        }
+        let [low, high] = self.queue.map_or([u32::MAX; 2], |queue| [queue, 0]);
+        let mut words =
+            vec![(FLOW_TYPE, code), (RING_COOKIE, low), (RING_COOKIE + 1, high), (LOCATION, self.location)];
+        for (at, bytes) in [(HEADER, header), (MASK, mask)] {
+            words.extend((at..).zip(bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word))));
+        }
+        words
+    }
+
+    /// Whether it says all that `words` do, so that it could be put back. A partial mask, a VLAN or a VF would be lost.
+    fn is_all_of(&self, words: &[u32]) -> bool {
+        let ours = self.encode();
+        let our = |index: usize| ours.iter().find(|(at, _)| *at == index).map_or(0, |(_, word)| *word);
+        self.flow_type.is_some()
+            && (MASK..MASK + 18).chain([RING_COOKIE + 1]).all(|index| words[index] == our(index))
+    }
+
     fn decode(words: &[u32]) -> Self {
         let flow_type = FLOW_TYPES
             .iter()
@@ -117,6 +153,24 @@ impl Device {
         unsafe { self.request(&mut [&[SET_TABLE, table.len() as u32], table].concat()) }
     }
 
+    /// It fails on a rule that [`FlowRule`] can't hold whole.
+    pub fn flow_rule(&self, location: u32) -> io::Result<Option<FlowRule>> {
+        if !self.flow_rules()?.iter().any(|rule| rule.location == location) {
+            return Ok(None);
+        }
+        let words = self.classify(GET_RULE, &[(LOCATION, location)], 0)?;
+        let rule = Some(FlowRule::decode(&words)).filter(|rule| rule.is_all_of(&words));
+        rule.map(Some).ok_or_else(|| io::Error::other("a rule is there that could not be put back"))
+    }
+
+    pub fn insert_flow_rule(&self, rule: &FlowRule) -> io::Result<()> {
+        self.classify(INSERT_RULE, &rule.encode(), 0).map(drop)
+    }
+
+    pub fn delete_flow_rule(&self, location: u32) -> io::Result<()> {
+        self.classify(DELETE_RULE, &[(LOCATION, location)], 0).map(drop)
+    }
+
     pub fn flow_rules(&self) -> io::Result<Vec<FlowRule>> {
         let count = self.classify(GET_RULE_COUNT, &[], 0)?[RULE_COUNT] as usize;
         if count == 0 {
@@ -168,5 +222,13 @@ mod tests {
             ..FlowRule::default()
         };
         assert_eq!(FlowRule::decode(&words), expected);
+        assert!(
+            expected
+                .encode()
+                .into_iter()
+                .all(|(index, word)| words[index] & !EXTENSIONS == word & !EXTENSIONS)
+        );
+        let subnet = [&words[..MASK + 1], &[0xff_ffff], &words[MASK + 2..]].concat();
+        assert!(expected.is_all_of(&words) && !FlowRule::decode(&subnet).is_all_of(&subnet));
     }
 }

@@ -4,6 +4,7 @@ mod audit;
 mod change;
 mod netdev;
 mod nftables;
+mod notrack;
 mod query;
 
 use std::io;
@@ -15,6 +16,7 @@ use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 pub use audit::{Audit, audit};
 pub use netdev::{DeviceQueue, device_queues, napi_threads};
 pub use nftables::{Chain, Rule, nftables};
+pub use notrack::{notrack_table, set_notrack};
 pub use query::{Link, Qdisc, Route};
 
 /// A request of a family that has no crate here: a header of its own, then attributes.

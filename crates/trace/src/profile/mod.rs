@@ -171,6 +171,10 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
             "There are no cycles, instructions or cache misses: the CPU's counters are not available, as in most virtual machines.",
         ),
         (
+            divisor.is_some() && config.pid.is_some(),
+            "The figures per transaction are this process's own only if nothing else receives in its network namespace, not even a client on loopback.",
+        ),
+        (
             stacks.samples() < 200,
             "There are few samples, so the shares are rough. Profile under load, or for longer.",
         ),

@@ -1,0 +1,204 @@
+//! A plan as a shell script or a systemd unit, for the next boot.
+
+use std::path::Path;
+
+use shortwire_model::cpu_set::CpuSet;
+use shortwire_model::setting::{Key, Knob};
+use shortwire_model::snapshot::Snapshot;
+use shortwire_model::tune::Plan;
+use shortwire_model::units::Cpus;
+
+use super::apply::checked_changes;
+use super::expand::transmit_cpus;
+use crate::{Error, Result};
+
+/// IRQ numbers change between boots, so the script finds a queue's by their names.
+const PREAMBLE: &str = r#"
+# put VALUE FILE...
+put() {
+  value=$1
+  shift
+  for file; do echo "$value" >"$file"; done
+}
+
+# irqs QUEUE: its IRQs, among those of the device.
+irqs() {
+  for vector in "$net"/device/msi_irqs/* "$net"/device/../msi_irqs/*; do
+    awk -v irq="${vector##*/}:" -v name="(put[.]|[RrTt][Xx]-|_comp|_q|$nic-)$1(@.*)?\$" \
+      '$1 == irq && $NF ~ name && $NF !~ /fdir/ { print $1 + 0 }' /proc/interrupts
+  done
+}
+
+# aim QUEUE CPUS: CPUS is a list, or "hint" for the driver's.
+aim() {
+  found=$(irqs "$1")
+  [ -n "$found" ] || { echo "queue $1 of $nic has no IRQ that this script knows" >&2; exit 1; }
+  for irq in $found; do
+    if [ "$2" = hint ]; then cat "/proc/irq/$irq/affinity_hint" >"/proc/irq/$irq/smp_affinity"; else put "$2" "/proc/irq/$irq/smp_affinity_list"; fi
+  done
+}
+
+# Some versions of ethtool exit with 80 when there is nothing to change.
+tool() { ethtool "$@" || [ $? = 80 ]; }
+"#;
+
+fn mask(value: &str) -> String {
+    value.parse::<CpuSet>().unwrap_or_default().mask()
+}
+
+/// Keys and values have been checked, and hold nothing that a shell would expand.
+fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<String> {
+    use Knob::*;
+    let (knob, index, name) = (key.knob, key.index.map_or("*".into(), |index| index.to_string()), &key.name);
+    let tool = |flag: &str, what: &str| format!("tool -{flag} \"$nic\" {what} {value}");
+    let put = |value: &str, file: &str| format!("put {value} \"$net\"/{file}");
+    let of_cpu = |value: &str, file: &str| {
+        format!("put {value} /sys/devices/system/cpu/cpu{}/{file}", index.replace('*', "[0-9]*"))
+    };
+    let is_combined = host
+        .nics
+        .iter()
+        .any(|nic| nic.channels.as_ref().and_then(|channels| channels.get("combined")) > Some(&0));
+    vec![match (knob, value) {
+        (Channels, _) => tool("L", &if is_combined { "combined".into() } else { format!("rx {value} tx") }),
+        (RxRing | TxRing, _) => tool("G", &knob.to_string()[..2]),
+        (PauseAutoneg | PauseRx | PauseTx, _) => tool("A", &knob.to_string()["pause-".len()..]),
+        (Lro | Ntuple | Gro | Rxhash, _) => tool("K", &knob.to_string()),
+        (AdaptiveRx | AdaptiveTx | RxUsecs | TxUsecs, _) => tool("C", &knob.to_string()),
+        (HashUdp4 | HashUdp6 | HashTcp4 | HashTcp6, _) => {
+            tool("N", &knob.to_string().replace("hash-", "rx-flow-hash "))
+        }
+        (RssTable, "default") => "tool -X \"$nic\" default".into(),
+        (RssTable, _) => {
+            let used: Vec<usize> = value.parse::<CpuSet>().unwrap_or_default().iter().collect();
+            let weights: Vec<&str> = (0..=used[used.len() - 1])
+                .map(|queue| if used.contains(&queue) { "1" } else { "0" })
+                .collect();
+            match weights.iter().skip(used[0]).all(|weight| *weight == "1") {
+                true => format!("tool -X \"$nic\" start {} equal {}", used[0], used.len()),
+                false => format!("tool -X \"$nic\" weight {}", weights.join(" ")),
+            }
+        }
+        (Rule, "off") => format!("tool -N \"$nic\" delete {index}"),
+        (Rule, _) => format!(
+            "tool -N \"$nic\" flow-type {} loc {index}",
+            value.replace("queue", "action").replace("drop", "action -1")
+        ),
+        (Irq, _) if key.index.is_none() => {
+            let cpus = if let Ok(Cpus::List(cpus)) = value.parse() {
+                cpus.iter().map(usize::to_string).collect()
+            } else {
+                vec![value.to_owned()]
+            };
+            return (0..queues).map(|queue| format!("aim {queue} {}", cpus[queue % cpus.len()])).collect();
+        }
+        (Irq, _) => format!("aim {index} {value}"),
+        (Xps, "auto") => {
+            return transmit_cpus(&host.cpus, queues)
+                .iter()
+                .enumerate()
+                .map(|(queue, cpus)| put(&cpus.mask(), &format!("queues/tx-{queue}/xps_cpus")))
+                .collect();
+        }
+        (Xps, _) => put(&mask(value), &format!("queues/tx-{index}/xps_cpus")),
+        (Rps, _) => put(&mask(value), &format!("queues/rx-{index}/rps_cpus")),
+        (Rfs, _) => put(value, &format!("queues/rx-{index}/rps_flow_cnt")),
+        (ThreadedNapi, _) => put(if value == "on" { "1" } else { "0" }, "threaded"),
+        (DeferIrqs, _) => put(value, "napi_defer_hard_irqs"),
+        (GroFlushTimeout, _) => put(value.trim_end_matches("ns"), "gro_flush_timeout"),
+        (RpFilter, _) => format!("put {value} \"/proc/sys/net/ipv4/conf/$nic/rp_filter\""),
+        (Sysctl, _) => format!("put '{value}' /proc/sys/{}", name.replace('.', "/")),
+        (CStateLimit, _) => of_cpu(
+            if value == "0us" {
+                "n/a"
+            } else if value == "off" {
+                "0"
+            } else {
+                value.trim_end_matches("us")
+            },
+            "power/pm_qos_resume_latency_us",
+        ),
+        (Governor, _) => of_cpu(value, "cpufreq/scaling_governor"),
+        (Notrack, "on") => format!(
+            "nft 'table inet shortwire_notrack_{index}; delete table inet shortwire_notrack_{index}; table inet shortwire_notrack_{index} {{ \
+             chain in {{ type filter hook prerouting priority raw; udp dport {index} notrack; }}; \
+             chain out {{ type filter hook output priority raw; udp sport {index} notrack; }}; }}'"
+        ),
+        (Notrack, _) => {
+            format!("nft 'table inet shortwire_notrack_{index}; delete table inet shortwire_notrack_{index}'")
+        }
+        (Module, "on") => format!("modprobe {name}"),
+        // Unloading needs a check for rules, and the others have no plain command.
+        (Module | Irqbalance | TxIrq | Pin, _) => {
+            format!("echo 'not set, since only shortwire tune apply can: {key}={value}' >&2")
+        }
+    }]
+}
+
+/// `host` has only the plan's interface, and gives its CPUs and its number of queues.
+pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
+    let changes = checked_changes(plan)?;
+    let now = host.nics.first().map_or(0, |nic| nic.queues.len());
+    let queues = changes
+        .iter()
+        .find(|(key, _)| key.knob == Knob::Channels)
+        .and_then(|(_, count)| count.parse().ok())
+        .unwrap_or(now);
+    let nic = shlex::try_quote(plan.interface.as_deref().unwrap_or("none"))
+        .map_err(|error| Error::Invalid(format!("the interface's name is unusable: {error}.")))?;
+    let mut script = format!(
+        "#!/bin/sh\n# Made by `shortwire tune export`. It keeps no journal, so `shortwire tune revert` can't undo it.\nset -eu\nnic={nic}\nnet=/sys/class/net/$nic\n{PREAMBLE}"
+    );
+    for (key, value) in &changes {
+        let reason = plan
+            .changes
+            .iter()
+            .rfind(|change| change.key == *key)
+            .and_then(|change| change.reason.as_deref());
+        let reason =
+            reason.map(|reason| format!(": {}", reason.replace(char::is_control, " "))).unwrap_or_default();
+        script += &format!("\n# {key}={value}{reason}\n{}\n", commands(key, value, host, queues).join("\n"));
+    }
+    Ok(script)
+}
+
+/// As `systemd-escape` writes a part of a unit's name.
+fn unit_name(text: &str) -> String {
+    text.bytes()
+        .map(|byte| {
+            if byte.is_ascii_alphanumeric() || b"_.:".contains(&byte) {
+                char::from(byte).to_string()
+            } else {
+                format!("\\x{byte:02x}")
+            }
+        })
+        .collect()
+}
+
+fn argument(path: &Path) -> String {
+    let escape = |&byte: &u8| match byte {
+        b'%' => "%%".into(),
+        b'$' => "$$".into(),
+        b'"' | b'\\' | ..b' ' | 0x7f.. => format!("\\x{byte:02x}"),
+        _ => char::from(byte).to_string(),
+    };
+    format!("\"{}\"", path.as_os_str().as_encoded_bytes().iter().map(escape).collect::<String>())
+}
+
+/// It applies the plan at `file` with `program` whenever the interface appears.
+pub fn systemd_unit(plan: &Plan, file: &Path, program: &Path, state_dir: &Path) -> Result<String> {
+    checked_changes(plan)?;
+    let device =
+        plan.interface.as_ref().map(|name| format!("sys-subsystem-net-devices-{}.device", unit_name(name)));
+    let binding =
+        device.as_ref().map(|device| format!("BindsTo={device}\nAfter={device}\n")).unwrap_or_default();
+    Ok(format!(
+        "[Unit]\nDescription=Network settings from a shortwire plan\n{binding}\
+         # Many drivers have their IRQs only once the link is up.\nWants=network-online.target\nAfter=network-online.target irqbalance.service\n\n\
+         [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart={} tune apply --yes --state-dir {} {}\n\n[Install]\nWantedBy={}\n",
+        argument(program),
+        argument(state_dir),
+        argument(file),
+        device.as_deref().unwrap_or("multi-user.target")
+    ))
+}
