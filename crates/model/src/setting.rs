@@ -12,7 +12,7 @@ use crate::names::Weakening;
 use crate::snapshot::FlowRule;
 use crate::units::{Cpus, parse_duration, show_cpus};
 
-/// The sysctls that may be set, by the start of their name. None of them can run a program or open the host up.
+/// The sysctls that may be set, by the start of their name.
 const SYSCTLS: [&str; 16] = [
     "net.core.busy_",
     "net.core.dev_weight",
@@ -26,11 +26,15 @@ const SYSCTLS: [&str; 16] = [
     "net.ipv4.udp_",
     "net.ipv4.tcp_",
     "net.ipv4.ip_local_port_range",
-    "net.ipv4.conf.",
+    "net.ipv4.conf.all.rp_filter",
     "net.ipv4.ip_early_demux",
     "net.netfilter.nf_conntrack_max",
     "net.netfilter.nf_conntrack_udp_timeout",
 ];
+
+/// Those among them that guard the host, and have nothing to do with speed.
+const GUARDS: [&str; 7] =
+    ["syncookies", "l3mdev", "rfc1337", "challenge_ack", "fastopen", "fwmark", "ratelimit"];
 
 /// A knob, for all its queues or CPUs (`rps`), for one (`rps.3`), or with a name (`sysctl.net.core.rmem_max`).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -191,11 +195,11 @@ impl FromStr for Key {
                     !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
                 });
                 let is_allowed = SYSCTLS.iter().any(|start| name.starts_with(start))
-                    && (!name.contains(".conf.") || name.ends_with(".rp_filter"));
+                    && !GUARDS.iter().any(|guard| name.contains(guard));
                 match is_plain && is_allowed {
                     true => Ok(Self { name: name.into(), ..knob.key() }),
                     false => Err(ParseError(format!(
-                        "{name:?} is not among the sysctls that tune sets: those for buffers, backlogs, busy polling, TCP, UDP and rp_filter"
+                        "{name:?} is not among the sysctls that tune sets: those for buffers, backlogs, busy polling, TCP, UDP and conf.all.rp_filter"
                     ))),
                 }
             }
@@ -282,6 +286,8 @@ mod tests {
             "sysctl.net.ipv4.tcp_/../../kernel/x",
             "sysctl.net.ipv4.conf.all.forwarding",
             "sysctl.net.ipv4.conf...rp_filter",
+            "sysctl.net.ipv4.conf.default.rp_filter",
+            "sysctl.net.ipv4.tcp_syncookies",
             "gro.1",
             "rps.../x",
         ] {

@@ -113,6 +113,9 @@ pub struct RevertArgs {
     /// Also restore the values that someone else has changed since
     #[arg(long)]
     pub force: bool,
+    /// Drop from the journal what can't be restored
+    #[arg(long)]
+    pub forget: bool,
     #[command(flatten)]
     pub output: OutputArgs,
 }

@@ -157,7 +157,7 @@ pub fn run(args: &TuneArgs) -> Result<Status> {
         Action::Confirm(output) => report(output, || tune::confirm(folder).map_err(failure)),
         Action::Status(output) => report(output, || tune::status(folder).map_err(failure)),
         Action::Revert(args) => report(&args.output, || {
-            hold_signals().and_then(|()| tune::revert(folder, args.force).map_err(failure))
+            hold_signals().and_then(|()| tune::revert(folder, args.force, args.forget).map_err(failure))
         }),
         Action::Watch { transaction } => {
             shortwire_sys::stop::leave_session().doing("leave the terminal's session")?;

@@ -42,7 +42,7 @@ impl Lab {
     fn dump(&self) -> String {
         self.bed.server.must(
             "sh -c 'ethtool -l eth0; ethtool -k eth0; cd /sys/class/net/eth0; grep . queues/*/[rx]ps_cpus queues/*/rps_flow_cnt \
-             gro_flush_timeout /proc/sys/net/ipv4/udp_rmem_min /proc/sys/net/ipv4/conf/eth0/rp_filter'",
+             threaded gro_flush_timeout /proc/sys/net/ipv4/udp_rmem_min /proc/sys/net/ipv4/conf/eth0/rp_filter'",
         )
     }
 }
@@ -352,5 +352,41 @@ fn steer_gives_each_nsd_worker_its_own_cpus_queries_across_a_reload() {
         );
     }
     assert_eq!((&steer("--undo")["changed"], sockets_reached_from(cpus[0]).len()), (&true.into(), 2));
+    assert_eq!(lab.json("status")["settings"], serde_json::json!([]));
+}
+
+#[test]
+fn settings_that_depend_on_others_revert_and_so_do_those_of_a_queue_that_came_back() {
+    let Some(lab) = Lab::new() else { return };
+    let original = lab.dump();
+    lab.json("apply --yes --interface eth0 --set gro=on --set threaded-napi=on");
+    lab.json("apply --yes --interface eth0 --set gro=off --set threaded-napi=off --set channels=2");
+    lab.bed.server.must("ethtool -L eth0 rx 4 tx 4");
+    lab.json("revert");
+    assert_eq!(lab.dump(), original);
+    lab.bed.server.must("ethtool -L eth0 tx 2");
+    lab.json("apply --yes --interface eth0 --set channels=4 --set xps.3=0");
+}
+
+#[test]
+fn what_cant_be_restored_stays_in_the_journal_until_it_is_forgotten() {
+    let Some(lab) = Lab::new() else { return };
+    lab.json(
+        "apply --yes --interface eth0 --set gro=on --set rps.0=0 --set sysctl.net.ipv4.udp_rmem_min=8192",
+    );
+    let revert = |flag: &str| {
+        lab.bed.server.run(&format!(
+            "unshare --mount sh -c 'mount -o remount,bind,ro /sys && {} {flag}'",
+            lab.line("revert")
+        ))
+    };
+    assert_mentions(&revert("").expect_status(1).stderr, &["rps.0 of eth0", "--forget"]);
+    assert_mentions(
+        &lab.tune("apply --yes --interface eth0 --set gro=on").expect_status(1).stderr,
+        &["cut short"],
+    );
+    lab.bed.server.must("sysctl -w net.ipv4.udp_rmem_min=5000");
+    assert_mentions(&revert("--forget").expect_status(0).stderr, &["Forgotten", "someone else"]);
+    assert_mentions(&lab.dump(), &["generic-receive-offload: off", "udp_rmem_min:5000"]);
     assert_eq!(lab.json("status")["settings"], serde_json::json!([]));
 }

@@ -2,6 +2,7 @@
 
 mod costs;
 mod device;
+mod firewall;
 #[cfg(test)]
 pub mod fixture;
 mod irqs;
@@ -54,8 +55,8 @@ static SECTIONS: [(&str, &[&Rule]); 8] = [
         &[
             &losses::NIC,
             &losses::BACKLOG,
-            &losses::FIREWALL,
-            &losses::CONNTRACK,
+            &firewall::FIREWALL,
+            &firewall::CONNTRACK,
             &losses::NO_LISTENER,
             &losses::SOCKET_BUFFER,
             &losses::QDISC,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use shortwire_model::names::Transport;
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::tune::{Change, Plan, Tuning};
 use shortwire_sys::clock;
@@ -22,7 +23,7 @@ pub struct Prepared {
     changes: Vec<(Key, String)>,
     /// Those that would change something, with today's values.
     pub preview: Plan,
-    steered_port: Option<u16>,
+    steered: Option<(Transport, u16)>,
 }
 
 /// One value for all queues or CPUs, or else each in turn.
@@ -53,8 +54,17 @@ pub fn checked_changes(plan: &Plan) -> Result<Vec<(Key, String)>> {
         changes.retain(|(earlier, _)| earlier != key);
         changes.push((key.clone(), value));
     }
-    changes.sort_by_key(|(key, _)| key.rank());
+    // A veth's NAPI goes with its GRO, and can't be unthreaded after that.
+    changes.sort_by_key(|(key, value)| (!(key.knob == Knob::ThreadedNapi && value == "off"), key.rank()));
     Ok(changes)
+}
+
+/// Returns the number of queues that the changes ask for, if they do.
+pub fn check_ranges(machine: &Machine, changes: &[(Key, String)]) -> Result<Option<usize>> {
+    let wanted =
+        changes.iter().find(|(key, _)| key.knob == Knob::Channels).and_then(|(_, count)| count.parse().ok());
+    let queues = wanted.unwrap_or_else(|| machine.nic().map_or(0, |nic| nic.queues.len()));
+    changes.iter().try_for_each(|(key, value)| check_range(machine, key, value, queues)).map(|()| wanted)
 }
 
 /// The values that a change sets, less those that a later change for one queue or CPU overrides.
@@ -72,15 +82,18 @@ fn cells(machine: &Machine, changes: &[(Key, String)], at: usize) -> Result<Vec<
 impl Prepared {
     pub fn new(plan: &Plan) -> Result<Self> {
         let (changes, machine) = (checked_changes(plan)?, Machine::open(plan.interface.as_deref())?);
-        let now = machine.nic().map_or(0, |nic| nic.queues.len());
-        let queues = changes
-            .iter()
-            .find(|(key, _)| key.knob == Knob::Channels)
-            .and_then(|(_, count)| count.parse().ok())
-            .unwrap_or(now);
+        let queues = check_ranges(&machine, &changes)?;
         let mut preview = Plan { changes: Vec::new(), skipped: Vec::new(), ..plan.clone() };
-        changes.iter().try_for_each(|(key, value)| check_range(&machine, key, value, queues))?;
+        if changes.iter().any(|(key, value)| key.knob == Knob::Ntuple && value == "off") {
+            // That erases the rules, so each must be one that can be put back.
+            machine
+                .indexes(Knob::Rule)
+                .into_iter()
+                .try_for_each(|at| current(&machine, &Knob::Rule.at(at)).map(drop))?;
+        }
         for (at, (key, value)) in changes.iter().enumerate() {
+            let now = machine.indexes(if key.knob == Knob::Xps { Knob::Xps } else { Knob::Rps }).len();
+            let queues = queues.unwrap_or(now);
             // What is set for queues that are still to come can only be tried.
             let is_to_come =
                 queues > now && (key.index >= Some(now) || key.knob == Knob::Xps) && key.knob.is_per_queue();
@@ -108,11 +121,11 @@ impl Prepared {
                 });
             }
         }
-        Ok(Self { machine, changes, preview, steered_port: None })
+        Ok(Self { machine, changes, preview, steered: None })
     }
 
-    pub(super) fn for_steering(self, port: u16) -> Self {
-        Self { steered_port: Some(port), ..self }
+    pub(super) fn for_steering(self, transport: Transport, port: u16) -> Self {
+        Self { steered: Some((transport, port)), ..self }
     }
 
     /// Adds those of `keys` that the transaction doesn't have yet.
@@ -188,8 +201,7 @@ impl Prepared {
             }
         }
         for entry in &mut journal.transactions[last].entries {
-            // A queue that our change of channels removed has no value now, and gets its old one when it is back.
-            entry.applied = Some(self.machine.read(&entry.key).unwrap_or_else(|_| entry.old.clone()));
+            entry.applied = Some(self.machine.read(&entry.key).unwrap_or_else(|_| revert::REMOVED.into()));
         }
         Ok(())
     }
@@ -227,7 +239,7 @@ impl Prepared {
             interface,
             entries: Vec::new(),
             deadline_ns: deadline(),
-            steered_port: self.steered_port,
+            steered: self.steered,
         });
         let last = journal.transactions.len() - 1;
         let made = self.make_changes(journal).and_then(|()| {

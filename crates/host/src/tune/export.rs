@@ -8,8 +8,9 @@ use shortwire_model::snapshot::Snapshot;
 use shortwire_model::tune::Plan;
 use shortwire_model::units::Cpus;
 
-use super::apply::checked_changes;
+use super::apply::{check_ranges, checked_changes};
 use super::expand::transmit_cpus;
+use super::machine::Machine;
 use crate::{Error, Result};
 
 /// IRQ numbers change between boots, so the script finds a queue's by their names.
@@ -79,7 +80,7 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
                 false => format!("tool -X \"$nic\" weight {}", weights.join(" ")),
             }
         }
-        (Rule, "off") => format!("tool -N \"$nic\" delete {index}"),
+        (Rule, "off") => format!("tool -N \"$nic\" delete {index} || true"),
         (Rule, _) => format!(
             "tool -N \"$nic\" flow-type {} loc {index}",
             value.replace("queue", "action").replace("drop", "action -1")
@@ -138,12 +139,9 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
 /// `host` has only the plan's interface, and gives its CPUs and its number of queues.
 pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
     let changes = checked_changes(plan)?;
-    let now = host.nics.first().map_or(0, |nic| nic.queues.len());
-    let queues = changes
-        .iter()
-        .find(|(key, _)| key.knob == Knob::Channels)
-        .and_then(|(_, count)| count.parse().ok())
-        .unwrap_or(now);
+    let machine = Machine { host: host.clone(), interface: plan.interface.clone() };
+    let queues =
+        check_ranges(&machine, &changes)?.unwrap_or_else(|| machine.nic().map_or(0, |nic| nic.queues.len()));
     let nic = shlex::try_quote(plan.interface.as_deref().unwrap_or("none"))
         .map_err(|error| Error::Invalid(format!("the interface's name is unusable: {error}.")))?;
     let mut script = format!(

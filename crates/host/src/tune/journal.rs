@@ -6,6 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use shortwire_model::names::Transport;
 use shortwire_model::setting::Key;
 use shortwire_sys::namespace;
 
@@ -37,7 +38,7 @@ pub struct Transaction {
     /// When, since boot, it is undone unless it is confirmed.
     pub deadline_ns: Option<u64>,
     /// Set on the pinning that `steer` did.
-    pub steered_port: Option<u16>,
+    pub steered: Option<(Transport, u16)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

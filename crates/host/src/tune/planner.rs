@@ -76,9 +76,10 @@ impl<'a> Planner<'a> {
     fn candidates(&self) -> (Vec<usize>, Vec<usize>) {
         let (app, is_latency) = (self.request.cpus.as_ref(), self.request.goal == Goal::Latency);
         let mut cpus: Vec<&Cpu> = self.host.cpus.iter().collect();
-        // Each preference holds only if it leaves some CPU.
+        // Each preference holds only if it leaves enough cores.
         let mut prefer = |keep: &dyn Fn(&Cpu) -> bool, least: usize| {
-            if cpus.iter().filter(|cpu| keep(cpu)).count() >= least {
+            let core = |cpu: &&Cpu| cpu.siblings.iter().flat_map(CpuSet::iter).next().unwrap_or(cpu.id);
+            if cpus.iter().filter(|cpu| keep(cpu)).map(core).collect::<CpuSet>().len() >= least {
                 cpus.retain(|cpu| keep(cpu));
             }
         };
@@ -170,7 +171,9 @@ impl<'a> Planner<'a> {
         let (value, old) = (show_in_order(&cores), self.per_queue(affinity));
         let reason = match self.request.goal {
             Goal::Throughput => "Each queue's interrupt gets a core of its own.",
-            Goal::Latency => "Interrupts stay on the NIC's node, and off the application's cores and CPU 0.",
+            Goal::Latency => {
+                "Interrupts stay on the NIC's node and, as far as its cores allow, off the application's and CPU 0."
+            }
         };
         if old.is_some() && self.host.runs_irqbalance == Some(true) && queues > MOST_BANNED_QUEUES {
             self.plan.notes.push("irqbalance runs, and takes too few bans for this NIC, so the IRQs won't stay. Stop it, or start it with --banirq for each.".into());
@@ -496,6 +499,17 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
         Plan { version: DOCUMENT_VERSION, interface, goal: Some(request.goal), allow, ..Plan::default() };
     let mut planner = Planner { host, nic, request, plan };
     let (cpus, cores) = planner.candidates();
+    let is_app = |&cpu: &usize| request.cpus.as_ref().is_some_and(|app| app.contains(cpu));
+    let compromise = match (request.goal, cpus.iter().any(is_app)) {
+        (Goal::Latency, true) => Some(
+            "--cpus takes every core of the NIC's node, so the interrupts share the application's CPUs. Leave one free.",
+        ),
+        (Goal::Throughput, false) if request.cpus.is_some() => {
+            Some("The CPUs of --cpus are isolated, so the packets' work stays on the others.")
+        }
+        _ => None,
+    };
+    planner.plan.notes.extend(compromise.map(String::from));
     let queues = planner.channels(cores.len());
     planner.link();
     planner.driver(queues);

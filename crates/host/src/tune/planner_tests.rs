@@ -54,6 +54,9 @@ fn majkowskis_host_gets_his_layout_and_spares_cpu_0() {
     assert_eq!(transmit_cpus(&host.cpus, 11)[3].to_string(), "3,15");
     let beside = super::plan(&host, &Request { cpus: "14".parse().ok(), ..request(Goal::Latency) }).unwrap();
     assert_eq!(value(&beside, Knob::Irq), Some("1,3-5"));
+    let crowded =
+        super::plan(&host, &Request { cpus: "0-5".parse().ok(), ..request(Goal::Latency) }).unwrap();
+    assert!(beside.notes.is_empty() && crowded.notes[0].contains("share the application's"));
 }
 
 #[test]

@@ -13,6 +13,15 @@ use super::journal::{Entry, Journal, Transaction};
 use super::machine::Machine;
 use crate::{Error, Result, cause};
 
+/// What a queue's setting has become once our change of channels has taken the queue away.
+pub const REMOVED: &str = "removed";
+const WATCHDOG_TRIES: usize = 10;
+
+/// Whether a reset of the link may change it behind our back.
+pub fn is_disturbed(knob: Knob) -> bool {
+    knob.is_per_queue() || matches!(knob, Knob::RssTable | Knob::Rule)
+}
+
 pub fn document(command: &str) -> Tuning {
     Tuning { version: DOCUMENT_VERSION, command: command.into(), ..Tuning::default() }
 }
@@ -71,9 +80,11 @@ pub fn settings(transaction: &Transaction, machine: Option<&Machine>) -> Vec<Tun
 /// Brings each value to its target, in the order of an apply, since a reset undoes what comes after it.
 fn restore(machine: &mut Machine, entries: &[Entry], tuning: &mut Tuning) -> Vec<String> {
     let mut order: Vec<&Entry> = entries.iter().collect();
-    // A rule that we added may name a queue that is about to go.
+    // A rule that we added may name a queue that is about to go, and a veth's NAPI goes with its GRO.
     let is_early = |entry: &Entry| {
-        entry.is_new || (entry.key.knob == Knob::Rule && entry.target.as_deref() == Some("off"))
+        entry.is_new
+            || (matches!(entry.key.knob, Knob::Rule | Knob::ThreadedNapi)
+                && entry.target.as_deref() == Some("off"))
     };
     order.sort_by_key(|entry| (!is_early(entry), entry.key.rank()));
     let mut restore = |entry: &Entry| {
@@ -97,13 +108,21 @@ fn restore(machine: &mut Machine, entries: &[Entry], tuning: &mut Tuning) -> Vec
 pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) -> Result<()> {
     let Some(transaction) = journal.transactions.last_mut() else { return Ok(()) };
     let mut machine = machine_of(transaction)?;
-    for entry in transaction.entries.iter_mut().filter(|entry| entry.target.is_none()) {
-        let now = look(&machine, entry).map_err(|why| Error::Failed(why + "."))?;
+    let resets = transaction.entries.iter().any(|entry| entry.is_ours && entry.key.knob.resets_link());
+    for entry in &mut transaction.entries {
+        // In a revert that was cut short, its own reset may be what changed a value.
+        if entry.target.is_some() && resets && is_disturbed(entry.key.knob) {
+            continue;
+        }
+        // One value that can't be read must not hold up the others. Restoring it will name the failure.
+        let Ok(now) = look(&machine, entry) else { continue };
         let is_touched = entry.is_ours || entry.applied.as_ref() != Some(&entry.old);
-        let theirs = now.filter(|now| {
-            entry.applied.as_ref().is_some_and(|applied| applied != now) && !(overrides && is_touched)
-        });
-        entry.target = Some(theirs.unwrap_or_else(|| entry.old.clone()));
+        let is_theirs =
+            |now: &String| entry.applied.as_ref().is_some_and(|applied| applied != now && applied != REMOVED);
+        entry.target = Some(
+            now.filter(|now| is_theirs(now) && !(overrides && is_touched))
+                .unwrap_or_else(|| entry.old.clone()),
+        );
     }
     let transaction = transaction.clone();
     // A full disk must not keep the host from being restored.
@@ -121,7 +140,7 @@ pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) ->
     }
     if !failures.is_empty() {
         return Err(Error::Failed(format!(
-            "{}. The journal is kept, so `shortwire tune revert` can try again.",
+            "{}. The journal is kept, so `shortwire tune revert` can try again. With --forget it gives those up.",
             failures.join("; ")
         )));
     }
@@ -129,7 +148,8 @@ pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) ->
     journal.save()
 }
 
-pub fn revert(folder: &Path, overrides: bool) -> Result<Tuning> {
+/// With `forgets`, what can't be restored is dropped from the journal.
+pub fn revert(folder: &Path, overrides: bool, forgets: bool) -> Result<Tuning> {
     let (mut journal, mut tuning) = (Journal::read(folder)?, document("revert"));
     // With no folder there is nothing to wait for, and no reason to make one.
     if folder.exists() {
@@ -138,6 +158,14 @@ pub fn revert(folder: &Path, overrides: bool) -> Result<Tuning> {
     }
     while !journal.transactions.is_empty() && tuning.error.is_none() {
         tuning.error = undo_last(&mut journal, overrides, &mut tuning).err().map(|error| error.to_string());
+        if let Some(error) = tuning.error.take_if(|_| forgets) {
+            tuning.notes.push(format!(
+                "Forgotten, and left as it is: {}",
+                error.split(" The journal is kept").next().unwrap_or_default()
+            ));
+            journal.transactions.pop();
+            journal.save()?;
+        }
     }
     for kept in tuning.settings.iter().filter(|setting| setting.state == State::Drifted) {
         let now = kept.current.as_deref().unwrap_or_default();
@@ -165,7 +193,9 @@ pub fn status(folder: &Path) -> Result<Tuning> {
             tuning.settings.push(setting);
         }
         tuning.reverts_in_ns =
-            transaction.deadline_ns.map(|deadline| deadline.saturating_sub(clock::uptime_ns()));
+            transaction.deadline_ns.and_then(|deadline| deadline.checked_sub(clock::uptime_ns()));
+        let is_overdue = transaction.deadline_ns.is_some() && tuning.reverts_in_ns.is_none();
+        tuning.notes.extend(is_overdue.then(|| "The time to confirm has run out, but the watchdog has not undone everything. Run `shortwire tune revert`.".into()));
     }
     if tuning.settings.iter().any(|setting| setting.key.knob == Knob::Pin && setting.state != State::Applied)
     {
@@ -177,7 +207,7 @@ pub fn status(folder: &Path) -> Result<Tuning> {
 
 pub fn confirm(folder: &Path) -> Result<Tuning> {
     let nothing = || {
-        Error::Failed("nothing waits to be confirmed. If the time ran out, the change has been undone: `shortwire tune status` shows what stands.".into())
+        Error::Failed("nothing waits to be confirmed. If the time ran out, `shortwire tune status` shows whether all was undone.".into())
     };
     let mut journal = if folder.exists() { Journal::lock(folder)? } else { return Err(nothing()) };
     let is_whole = |transaction: &&mut Transaction| {
@@ -195,6 +225,7 @@ pub fn confirm(folder: &Path) -> Result<Tuning> {
 
 /// The watchdog: undoes the transaction `id` once its time is up, and returns as soon as it is confirmed or gone.
 pub fn watch(folder: &Path, id: u64) -> Result<()> {
+    let mut tries = 0;
     loop {
         let mut journal = Journal::lock(folder)?;
         let Some(deadline) =
@@ -203,9 +234,13 @@ pub fn watch(folder: &Path, id: u64) -> Result<()> {
             return Ok(());
         };
         if clock::uptime_ns() >= deadline {
-            return undo_last(&mut journal, false, &mut document("revert"));
+            tries += 1;
+            match undo_last(&mut journal, false, &mut document("revert")) {
+                Err(_) if tries < WATCHDOG_TRIES => {}
+                result => return result,
+            }
         }
         drop(journal);
-        std::thread::sleep(Duration::from_millis(100));
+        std::thread::sleep(Duration::from_millis(if tries == 0 { 100 } else { 1000 }));
     }
 }

@@ -138,9 +138,15 @@ impl Steering<'_> {
             .map(|group| group.iter().map(|socket| borrow(socket)).collect())
             .collect::<Result<_>>()?;
         let (mut pins, mut places) = (Vec::new(), Vec::new());
+        let mut given: BTreeMap<u32, CpuSet> = BTreeMap::new();
         for group in &groups {
-            let pinned =
-                |socket: &&Socket| workers(host, group, socket).first()?.allowed_cpus.as_ref()?.only();
+            // A worker may have a socket in several groups, as for IPv4 and IPv6, and must get the same CPUs in each.
+            let pinned = |socket: &&Socket| {
+                let thread = *workers(host, group, socket).first()?;
+                given
+                    .get(&thread.id)
+                    .map_or_else(|| thread.allowed_cpus.as_ref()?.only(), |cpus| cpus.iter().next())
+            };
             let dealt = deal(&cpus, &group.iter().map(pinned).collect::<Vec<_>>());
             places.push(
                 dealt
@@ -161,6 +167,9 @@ impl Steering<'_> {
                 if self.pins && threads.is_empty() {
                     return Err(Error::Failed("cannot tell which thread reads which socket, since one process has several. Drop --pin, and pin them in the server.".into()));
                 }
+                if threads.iter().any(|&id| *given.entry(id).or_insert_with(|| cpus.clone()) != cpus) {
+                    return Err(Error::Failed("the server's addresses have different workers, so no pinning suits them all. Drop --pin.".into()));
+                }
                 let pin = |name| Change {
                     key: Key { name, ..Knob::Pin.key() },
                     value: cpus.to_string(),
@@ -180,11 +189,9 @@ impl Steering<'_> {
         }
         if self.pins {
             let mut journal = Journal::lock(self.state_dir)?;
-            Prepared::new(&Plan { changes: pins, ..Plan::default() })?.for_steering(self.port).apply(
-                &mut journal,
-                None,
-                |_| Ok(()),
-            )?;
+            Prepared::new(&Plan { changes: pins, ..Plan::default() })?
+                .for_steering(self.transport, self.port)
+                .apply(&mut journal, None, |_| Ok(()))?;
         }
         for (sockets, places) in borrowed.iter().zip(places) {
             let failed = |error| {
@@ -213,7 +220,10 @@ impl Steering<'_> {
                 .map_err(|error| Error::Failed(format!("cannot remove the program: {}.", cause(&error))))?;
         }
         let position = |journal: &Journal| {
-            journal.transactions.iter().rposition(|transaction| transaction.steered_port == Some(self.port))
+            journal
+                .transactions
+                .iter()
+                .rposition(|transaction| transaction.steered == Some((self.transport, self.port)))
         };
         if position(&Journal::read(self.state_dir)?).is_some() {
             let (mut journal, mut tuning) = (Journal::lock(self.state_dir)?, revert::document("revert"));
