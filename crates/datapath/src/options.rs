@@ -159,6 +159,8 @@ pub struct Flows {
     pub connect_timeout: Duration,
     /// A hint that a good share of the flows will have a request in flight at all times.
     pub are_busy: bool,
+    /// `None` if requests are sent whatever the number still unanswered.
+    pub most_in_flight: Option<usize>,
 }
 
 impl Flows {

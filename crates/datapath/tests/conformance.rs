@@ -69,6 +69,7 @@ fn connect(io: Io, ip: &str, stop: &Stop) -> AnyRequester {
         largest_message: 1400,
         connect_timeout: PATIENCE,
         are_busy: false,
+        most_in_flight: None,
     };
     open::connect(&flows, &options(io), stop).unwrap()
 }

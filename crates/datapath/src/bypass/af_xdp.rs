@@ -82,13 +82,18 @@ impl XdpWire {
     pub(super) fn open(
         shared: &Arc<Shared>,
         queue_ids: &[u32],
+        most_in_flight: Option<usize>,
         options: &Options,
         stop: &Stop,
     ) -> Result<Self> {
         let nic = &shared.nic;
         let holds = |frame_size: usize| frame_size - HEADROOM - MAX_LINK_HEADER;
         let frame_size = FRAME_SIZES[usize::from(nic.link.mtu > holds(FRAME_SIZES[0]))];
-        let rx_frames = (RX_FRAMES / (queue_ids.len() as u32).next_power_of_two()).max(MIN_RX_FRAMES);
+        let share = RX_FRAMES / (queue_ids.len() as u32).next_power_of_two();
+        // Twice the window leaves room for replies that come after their request was given up.
+        let needed =
+            most_in_flight.map_or(share, |most| (2 * most.min(share as usize) as u32).next_power_of_two());
+        let rx_frames = needed.min(share).max(MIN_RX_FRAMES);
         let force_copy = shared.attached.mode == XdpMode::Generic || !options.zero_copy;
         let mut queues = Vec::new();
         for &queue in queue_ids {

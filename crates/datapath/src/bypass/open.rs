@@ -88,7 +88,7 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
             (Arc::clone(&shared), Arc::clone(&ours), options.clone(), stop.clone());
         openers.push(Box::new(move || {
             Ok(AnyResponder::AfXdp(FrameServer::new(
-                XdpWire::open(&shared, &own, &options, &stop)?,
+                XdpWire::open(&shared, &own, None, &options, &stop)?,
                 ours,
                 &options,
             )))
@@ -124,7 +124,13 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
     }
     // A reply may come in on any queue, so one worker serves them all.
     let shared = redirect(nic, vec![path.source], ports, options, true)?;
-    let wire = XdpWire::open(&shared, &(0..shared.nic.queues()).collect::<Vec<_>>(), options, stop)?;
+    let wire = XdpWire::open(
+        &shared,
+        &(0..shared.nic.queues()).collect::<Vec<_>>(),
+        flows.most_in_flight,
+        options,
+        stop,
+    )?;
     check_size(wire.mtu())?;
     Ok(AnyRequester::AfXdp(FrameClient::new(wire, template, target, first, flows.count, options)))
 }

@@ -248,6 +248,7 @@ impl Plan {
             are_busy: self
                 .window
                 .is_some_and(|window| window >= BUSY_WINDOW * self.cpus.len() && 4 * window >= self.flows),
+            most_in_flight: self.window,
             connect_timeout: self.config.timeout.max(MIN_CONNECT_TIMEOUT),
         }
     }
