@@ -124,9 +124,11 @@ impl Bed {
         ));
         for (host, ip, ipv6) in [(&client, CLIENT_IP, CLIENT_IPV6), (&server, SERVER_IP, SERVER_IPV6)] {
             // With no link-local address, IPv6 sends no router solicitations to blur the packet counters.
+            // Its multicast reports would, for a second, unless they are repeated at once.
             host.must(&format!(
                 "sh -ec 'ethtool -K eth0 tso off tx-udp-segmentation off
                  ip link set eth0 addrgenmode none
+                 echo 1 > /proc/sys/net/ipv6/conf/eth0/mldv2_unsolicited_report_interval
                  ip link set lo up
                  ip link set eth0 up
                  ip address add {ip}/24 dev eth0
