@@ -5,6 +5,7 @@
 mod args;
 mod commands;
 mod output;
+mod stage;
 mod streams;
 
 use std::process::ExitCode;
@@ -26,8 +27,12 @@ enum Status {
 fn run(command: Command) -> Result<Status> {
     match command {
         Command::Serve(args) => commands::serve::run(&args),
-        Command::Ping(args) => commands::measure::run(&args.client, args.config()?),
-        Command::Load(args) => commands::measure::run(&args.client, args.config()?),
+        Command::Ping(args) => match &args.sizes {
+            Some(sizes) => commands::series::sweep(&args, sizes),
+            None => commands::measure::run(&args.client, args.config()?, &[]),
+        },
+        Command::Load(args) if args.find_max => commands::series::find_max(&args),
+        Command::Load(args) => commands::measure::run(&args.client, args.config()?, &args.generators),
         Command::Explain(args) => commands::explain::run(&args),
         Command::Profile(args) => commands::profile::run(&args),
         Command::Budget(args) => commands::budget::run(&args),
@@ -37,10 +42,7 @@ fn run(command: Command) -> Result<Status> {
         Command::Tune(args) => commands::tune::run(&args),
         Command::Steer(args) => commands::tune::steer(&args),
         Command::Demo(args) => commands::demo::run(&args),
-        Command::Agent => {
-            let served = shortwire_experiment::agent::run(std::io::stdin().lock(), std::io::stdout().lock());
-            Ok(if served.is_ok() { Status::Done } else { Status::Failed })
-        }
+        Command::Agent => Ok(shortwire_experiment::agent::run().map_or(Status::Failed, |()| Status::Done)),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use shortwire_measure::client::Samples;
 use shortwire_measure::{Context, Result, interval_log};
@@ -13,7 +13,7 @@ use shortwire_report::csv::Table;
 use crate::args::ClientArgs;
 use crate::output::{is_stdout, unless_pipe_closed, unwritable};
 
-type Sink = Box<dyn Write>;
+type Sink = Box<dyn Write + Send>;
 
 enum Format {
     Csv(Box<Table<Sink>>),
@@ -32,20 +32,31 @@ struct Stream {
     state: io::Result<()>,
 }
 
-pub struct Streams(Vec<Stream>);
+pub struct Streams {
+    all: Vec<Stream>,
+    use_stdout: bool,
+}
+
+fn create(path: &Path) -> Result<Sink> {
+    Ok(match is_stdout(path) {
+        true => Box::new(io::stdout()),
+        false => Box::new(File::create(path).map_err(|cause| unwritable(path, &cause))?),
+    })
+}
 
 impl Streams {
-    pub fn open(args: &ClientArgs) -> Result<Self> {
-        let mut streams = Vec::new();
+    pub fn new(args: &ClientArgs) -> Self {
+        let paths = [&args.csv, &args.jsonl, &args.hdr_log, &args.raw_log];
+        Self { all: Vec::new(), use_stdout: paths.into_iter().flatten().any(|path| is_stdout(path)) }
+    }
+
+    /// Replaces the files, so call it only once the run is sure to start. Returns the raw log, which the run writes itself.
+    pub fn open(&mut self, args: &ClientArgs) -> Result<Option<Sink>> {
         let mut open = |path: &Option<PathBuf>, format: &dyn Fn(Sink) -> io::Result<Format>| -> Result<()> {
             let Some(path) = path else { return Ok(()) };
-            let sink: Sink = match is_stdout(path) {
-                true => Box::new(io::stdout()),
-                false => Box::new(File::create(path).map_err(|cause| unwritable(path, &cause))?),
-            };
-            streams.push(Stream {
+            self.all.push(Stream {
                 path: path.clone(),
-                format: format(sink).doing(format_args!("write {path:?}"))?,
+                format: format(create(path)?).doing(format_args!("write {path:?}"))?,
                 state: Ok(()),
             });
             Ok(())
@@ -53,19 +64,24 @@ impl Streams {
         open(&args.csv, &|sink| Ok(Format::Csv(Box::new(Table::new(sink, &args.percentiles)?))))?;
         open(&args.jsonl, &|sink| Ok(Format::JsonLines(sink)))?;
         open(&args.hdr_log, &|sink| Ok(Format::HdrLog(sink)))?;
-        Ok(Self(streams))
+        args.raw_log.as_deref().map(create).transpose()
     }
 
     pub fn use_stdout(&self) -> bool {
-        self.0.iter().any(|stream| is_stdout(&stream.path))
+        self.use_stdout
+    }
+
+    /// Ends the CSV file, for a last run that only repeats one of its rows.
+    pub fn close_table(&mut self) {
+        self.all.retain(|stream| !matches!(stream.format, Format::Csv(_)) || stream.state.is_err());
     }
 
     /// Returns false once a stream has failed.
     fn write(&mut self, write: impl Fn(&mut Format) -> io::Result<()>) -> bool {
-        for stream in self.0.iter_mut().filter(|stream| stream.state.is_ok()) {
+        for stream in self.all.iter_mut().filter(|stream| stream.state.is_ok()) {
             stream.state = write(&mut stream.format);
         }
-        self.0.iter().all(|stream| stream.state.is_ok())
+        self.all.iter().all(|stream| stream.state.is_ok())
     }
 
     /// Returns false once a stream has failed.
@@ -77,13 +93,17 @@ impl Streams {
         })
     }
 
-    pub fn finish(mut self, run: &Run) -> Result<()> {
+    /// Returns false once a stream has failed.
+    pub fn run(&mut self, run: &Run) -> bool {
         self.write(|format| match format {
             Format::Csv(table) => table.total(run),
             Format::JsonLines(sink) => write_line(sink, &Document::Run(Box::new(run.clone()))),
             Format::HdrLog(sink) => sink.flush(),
-        });
-        self.0.into_iter().try_for_each(|Stream { path, state, .. }| {
+        })
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.all.into_iter().try_for_each(|Stream { path, state, .. }| {
             unless_pipe_closed(state).doing(format_args!("write {path:?}"))
         })
     }

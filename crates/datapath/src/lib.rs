@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bulk;
 mod bypass;
 mod error;
 pub mod frame;
@@ -18,8 +19,11 @@ pub mod stream;
 mod udp;
 mod waiter;
 
+pub use bulk::Bulk;
 pub use bypass::{CpuCounts, FrameServer, Reflector, wire};
 pub use error::{Context, Error, ErrorKind, Result};
-pub use options::{Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Steer, XdpMode, max_udp_payload};
+pub use options::{
+    DSCP_BITS, Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Steer, XdpMode, max_udp_payload,
+};
 pub use report::{Reasons, Report};
 pub use stamps::Stamps;

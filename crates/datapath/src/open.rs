@@ -7,7 +7,7 @@ use shortwire_sys::stop::Stop;
 
 use crate::bypass::{self, FrameClient, FrameServer, PacketWire, XdpWire};
 use crate::seam::{Datapath, Message, Requester, Responder, Room, Wait};
-use crate::stream::{StreamClient, StreamServer};
+use crate::stream::{DialClient, StreamClient, StreamServer};
 use crate::udp::{Listener, Sharing, UdpClient, UdpServer, Uring};
 use crate::{Context, Error, Flows, Io, Listen, MAX_BATCH, Options, Report, Result, Stamps, Steer, sockets};
 
@@ -42,6 +42,12 @@ pub fn resolve(options: &Options) -> Result<Options> {
             "af-xdp takes packets before the kernel stamps them, so it has no timestamps.",
         ));
     }
+    if options.priority.is_some() && io.is_bypass() {
+        return Err(Error::invalid(format!(
+            "--priority needs kernel sockets, and {} goes past them.",
+            io.name()
+        )));
+    }
     if options.busy_poll.is_some() && io == Io::AfPacket {
         return Err(Error::invalid("the kernel can't busy-poll for af-packet. Spin instead, or use af-xdp."));
     }
@@ -67,7 +73,10 @@ pub fn max_workers(address: SocketAddr, options: &Options) -> Result<Option<usiz
 pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(SocketAddr, Vec<Opener>)> {
     let mut options = resolve_for_workers(options)?;
     // A further socket would change which worker of a group gets each flow.
-    options.peer_socket &= listen.cpus.len() == 1;
+    options.peer_socket &= listen.cpus.len() == 1 && !listen.address.ip().is_multicast();
+    if listen.address.ip().is_multicast() && (options.io.is_bypass() || options.framing.is_some()) {
+        return Err(Error::invalid("a multicast group needs UDP on kernel sockets. Drop --tcp and --io."));
+    }
     if listen.steer == Steer::Cpu {
         let mut cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
         cpus.sort_unstable();
@@ -80,7 +89,7 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
         return bypass::listen(listen, &options, stop);
     }
     let (address, sockets) = sockets::listen(listen, &options)?;
-    let shared = listen.steer == Steer::Shared && sockets.len() > 1;
+    let shared = (listen.steer == Steer::Shared || address.ip().is_multicast()) && sockets.len() > 1;
     let shared_turn = Arc::default();
     let mut openers = Vec::<Opener>::new();
     for (worker, socket) in sockets.into_iter().enumerate() {
@@ -111,6 +120,9 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
 pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyRequester> {
     let options = resolve_for_workers(options)?;
     match options.framing {
+        Some(framing) if flows.connection_lifetime.is_some() => {
+            DialClient::open(flows, framing, &options, stop).map(AnyRequester::Dial)
+        }
         Some(framing) => StreamClient::connect(flows, framing, &options, stop).map(AnyRequester::Tcp),
         None if options.io.is_bypass() => bypass::connect(flows, &options, stop),
         None if options.io == Io::IoUring => Uring::connect(flows, &options, stop).map(AnyRequester::Uring),
@@ -167,6 +179,7 @@ any_datapath!(
     each_requester,
     Udp(UdpClient),
     Tcp(StreamClient),
+    Dial(DialClient),
     Uring(Uring),
     AfPacket(FrameClient<PacketWire>),
     AfXdp(FrameClient<XdpWire>)
@@ -213,16 +226,16 @@ impl Requester for AnyRequester {
         each_requester!(self, datapath => datapath.take_closed())
     }
 
-    fn source_port(&self) -> Option<u16> {
-        each_requester!(self, datapath => datapath.source_port())
+    fn source_port(&self, flow: usize) -> Option<u16> {
+        each_requester!(self, datapath => datapath.source_port(flow))
     }
 
-    fn set_stamping(&mut self, on: bool) -> Result<()> {
-        each_requester!(self, datapath => datapath.set_stamping(on))
+    fn set_stamping(&mut self, flow: usize, on: bool) -> Result<()> {
+        each_requester!(self, datapath => datapath.set_stamping(flow, on))
     }
 
-    fn take_stamps(&mut self) -> Stamps {
-        each_requester!(self, datapath => datapath.take_stamps())
+    fn take_stamps(&mut self, flow: usize) -> Stamps {
+        each_requester!(self, datapath => datapath.take_stamps(flow))
     }
 
     fn saw_icmp(&self) -> bool {

@@ -10,6 +10,9 @@ pub const MAX_DATAGRAM: usize = 65_527;
 /// The most messages that `sendmmsg` takes (`UIO_MAXIOV`).
 pub const MAX_BATCH: usize = 1024;
 
+/// The rest of a TOS byte is ECN, which each direction has for itself.
+pub const DSCP_BITS: u8 = 0xfc;
+
 /// The largest UDP payload that can be sent to `peer`.
 pub fn max_udp_payload(peer: SocketAddr) -> usize {
     if peer.ip().to_canonical().is_ipv4() { MAX_DATAGRAM - 20 } else { MAX_DATAGRAM }
@@ -101,8 +104,14 @@ pub struct Options {
     pub peer_socket: bool,
     /// Whether to ask the kernel for each message's receive stamp.
     pub timestamps: bool,
-    /// Whether to learn each request's TOS, which its reply then keeps.
+    /// Whether to learn each request's TOS, whose DSCP its reply then keeps.
     pub tos: bool,
+    /// The TOS of a client's requests.
+    pub request_tos: u8,
+    /// `SO_PRIORITY`, which picks the band or class of this host's qdisc.
+    pub priority: Option<u32>,
+    /// How many routers a request to a multicast group may cross, plus one.
+    pub multicast_ttl: u8,
     pub xdp_mode: XdpMode,
     /// Whether `af-xdp` uses zero-copy where the driver has it.
     pub zero_copy: bool,
@@ -128,6 +137,9 @@ impl Default for Options {
             peer_socket: false,
             timestamps: false,
             tos: false,
+            request_tos: 0,
+            priority: None,
+            multicast_ttl: 1,
             xdp_mode: XdpMode::Auto,
             zero_copy: true,
             qdisc_bypass: true,
@@ -161,6 +173,8 @@ pub struct Flows {
     pub are_busy: bool,
     /// `None` if requests are sent whatever the number still unanswered.
     pub most_in_flight: Option<usize>,
+    /// Set if each request has a TCP connection of its own, to the time after which that is given up.
+    pub connection_lifetime: Option<Duration>,
 }
 
 impl Flows {

@@ -92,18 +92,18 @@ pub trait Requester: Datapath {
         None
     }
 
-    /// The first flow's source port, on kernel sockets.
-    fn source_port(&self) -> Option<u16> {
+    /// A flow's source port, on kernel sockets.
+    fn source_port(&self, _flow: usize) -> Option<u16> {
         None
     }
 
-    /// Turns the stamping of the first flow on or off.
-    fn set_stamping(&mut self, _on: bool) -> Result<()> {
+    /// Turns the stamping of a flow on or off.
+    fn set_stamping(&mut self, _flow: usize, _on: bool) -> Result<()> {
         Err(Error::failed("only --io socket and mmsg can ask the kernel for timestamps."))
     }
 
     /// The stamps since the last call. With one request in flight, they are those of its round trip.
-    fn take_stamps(&mut self) -> Stamps {
+    fn take_stamps(&mut self, _flow: usize) -> Stamps {
         Stamps::default()
     }
 

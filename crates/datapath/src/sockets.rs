@@ -2,11 +2,12 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use shortwire_sys::netlink::Netlink;
 use shortwire_sys::{filter, sockopt};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::waiter::NAP;
 use crate::{Context, Error, ErrorKind, Flows, Listen, Options, Report, Result, Steer};
@@ -38,7 +39,7 @@ fn has_ipv6() -> bool {
     refusal.and_then(|error| error.raw_os_error()) != Some(libc::EAFNOSUPPORT)
 }
 
-fn open(address: SocketAddr, options: &Options) -> Result<Socket> {
+pub fn open(address: SocketAddr, options: &Options) -> Result<Socket> {
     let kind = if options.framing.is_some() { Type::STREAM } else { Type::DGRAM };
     let socket = Socket::new(Domain::for_address(address), kind, None)
         .doing(format_args!("open a {} socket for {address}", transport_name(options)))?;
@@ -68,7 +69,36 @@ fn open(address: SocketAddr, options: &Options) -> Result<Socket> {
         })?;
     }
     configure(&socket, address, options).doing("set a socket's options")?;
+    if options.request_tos != 0 || options.priority.is_some() {
+        mark(socket.as_fd(), options.request_tos, options.priority).map_err(|cause| {
+            Error::cannot("set the priority or the DSCP", &cause, "A priority above 6 needs CAP_NET_ADMIN.")
+        })?;
+    }
     Ok(socket)
+}
+
+/// Sets the TOS and the priority of all that a socket sends.
+pub fn mark(fd: BorrowedFd<'_>, tos: u8, priority: Option<u32>) -> io::Result<()> {
+    // An IPv4 socket refuses the first, and a dual-stack one needs both.
+    let _ = sockopt::V6_TOS.set(fd, tos.into());
+    sockopt::V4_TOS.set(fd, tos.into())?;
+    // It comes last, because the TOS brings a priority of its own (__ip_sock_set_tos).
+    priority.map_or(Ok(()), |priority| sockopt::PRIORITY.set(fd, priority as i32))
+}
+
+/// Joins the multicast group that a server is bound to.
+fn join(socket: &Socket, group: SocketAddr, options: &Options) -> Result<()> {
+    let named = options.interface.as_deref().map(|name| Netlink::open()?.link_named(name));
+    let index = named.transpose().doing("find the interface")?.map(|link| link.index);
+    let joined = match group {
+        SocketAddr::V4(group) => {
+            socket.join_multicast_v4_n(group.ip(), &InterfaceIndexOrAddress::Index(index.unwrap_or(0)))
+        }
+        SocketAddr::V6(group) => socket.join_multicast_v6(group.ip(), index.unwrap_or(group.scope_id())),
+    };
+    joined.map_err(|cause| {
+        Error::cannot(format_args!("join the group {}", group.ip()), &cause, "Name an --interface.")
+    })
 }
 
 fn configure(socket: &Socket, address: SocketAddr, options: &Options) -> io::Result<()> {
@@ -127,7 +157,8 @@ pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Soc
     if address.ip() == Ipv6Addr::UNSPECIFIED && !has_ipv6() {
         address = (Ipv4Addr::UNSPECIFIED, address.port()).into();
     }
-    let grouped = listen.steer != Steer::Shared && listen.cpus.len() > 1;
+    // Each of several sockets would get its own copy of a multicast request.
+    let grouped = listen.steer != Steer::Shared && listen.cpus.len() > 1 && !address.ip().is_multicast();
     let mut sockets: Vec<Socket> = Vec::new();
     for _ in &listen.cpus {
         if let (false, Some(first)) = (grouped, sockets.first()) {
@@ -147,6 +178,9 @@ pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Soc
             bind_error(format_args!("listen on {} {address}", transport_name(options)), &cause)
         })?;
         address = local_address(&socket)?;
+        if address.ip().is_multicast() {
+            join(&socket, address, options)?;
+        }
         sockets.push(socket);
     }
     if grouped && listen.steer == Steer::Cpu {
@@ -170,7 +204,7 @@ pub fn bind_beside(listener: &Socket, address: SocketAddr, options: &Options) ->
 pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Socket> {
     let target = flows.target;
     let socket = open(target, options)?;
-    if source_port != 0 {
+    if source_port != 0 || target.ip().is_multicast() {
         let any: IpAddr =
             if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         socket
@@ -179,36 +213,48 @@ pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Soc
         // A normal close would keep the port in TIME_WAIT, and the next run from using it.
         socket.set_linger(Some(Duration::ZERO)).doing("set a socket's options")?;
     }
+    if target.ip().is_multicast() {
+        let ttl = options.multicast_ttl.into();
+        let set = if target.is_ipv4() {
+            socket.set_multicast_ttl_v4(ttl)
+        } else {
+            socket.set_multicast_hops_v6(ttl)
+        };
+        // It stays unconnected, since each member answers from its own address.
+        return set.doing("set the multicast TTL").map(|()| socket);
+    }
     let connected = match options.framing {
         Some(_) => socket.connect_timeout(&target.into(), flows.connect_timeout),
         None => socket.connect(&target.into()),
     };
-    connected.map_err(|cause| {
-        let (kind, fix) = match cause.kind() {
-            io::ErrorKind::ConnectionRefused => (
-                ErrorKind::Unreachable,
-                "Nothing listens on that TCP port: check the port, and that the server uses TCP.",
-            ),
-            io::ErrorKind::TimedOut => {
-                (ErrorKind::Unreachable, "Check the address, and any firewall on the way.")
-            }
-            io::ErrorKind::AddrNotAvailable | io::ErrorKind::WouldBlock => (
-                ErrorKind::Failed,
-                "No source port is free: use fewer flows, or widen net.ipv4.ip_local_port_range.",
-            ),
-            _ => (ErrorKind::Unreachable, "Check the address, and this host's routes."),
-        };
-        Error {
-            kind,
-            ..Error::cannot(format_args!("connect to {target} over {}", transport_name(options)), &cause, fix)
-        }
-    })?;
+    connected.map_err(|cause| connect_error(target, &cause, options))?;
     // With nothing on a local port, the kernel may pick that very port as the source, and we would time ourselves.
     if local_address(&socket)? == target {
         let message = format!("nothing listens on {target}: the port was free to be our own source port.");
         return Err(Error { kind: ErrorKind::Unreachable, message });
     }
     Ok(socket)
+}
+
+pub fn connect_error(target: SocketAddr, cause: &io::Error, options: &Options) -> Error {
+    let (kind, fix) = match cause.kind() {
+        io::ErrorKind::ConnectionRefused => (
+            ErrorKind::Unreachable,
+            "Nothing listens on that TCP port: check the port, and that the server uses TCP.",
+        ),
+        io::ErrorKind::TimedOut => {
+            (ErrorKind::Unreachable, "Check the address, and any firewall on the way.")
+        }
+        io::ErrorKind::AddrNotAvailable | io::ErrorKind::WouldBlock => (
+            ErrorKind::Failed,
+            "No source port is free: use fewer flows, or widen net.ipv4.ip_local_port_range.",
+        ),
+        _ => (ErrorKind::Unreachable, "Check the address, and this host's routes."),
+    };
+    Error {
+        kind,
+        ..Error::cannot(format_args!("connect to {target} over {}", transport_name(options)), cause, fix)
+    }
 }
 
 /// Whether its packets come from a device queue that can be busy-polled.

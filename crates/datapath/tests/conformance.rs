@@ -63,6 +63,7 @@ fn with_server(bed: &Bed, io: Io, test: impl FnOnce() + Send) -> (Log, Report) {
 
 fn connect(io: Io, ip: &str, stop: &Stop) -> AnyRequester {
     let flows = Flows {
+        connection_lifetime: None,
         target: address(ip, 4321),
         count: FLOWS,
         first_port: Some(FIRST_PORT),

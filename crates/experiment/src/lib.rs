@@ -1,7 +1,12 @@
-//! Internal to shortwire: the lab, and the agent that acts at its far end.
+//! Internal to shortwire: the lab, other hosts, the agent that acts there, and series of runs.
 
 #![forbid(unsafe_code)]
 
 pub mod agent;
+pub mod capacity;
+pub mod errands;
+pub mod generators;
 pub mod lab;
+pub mod remote;
+pub mod ssh;
 pub mod statistics;

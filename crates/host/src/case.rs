@@ -23,7 +23,7 @@ pub fn gain(before: Option<u64>, after: Option<u64>) -> Option<u64> {
 }
 
 /// What was gathered besides the snapshots.
-#[derive(Default)]
+#[derive(Default, serde::Serialize, serde::Deserialize)]
 pub struct Extras {
     /// Or else why there are none.
     pub kernel_drops: Option<Result<Vec<KernelDrop>, String>>,

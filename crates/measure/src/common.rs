@@ -50,6 +50,7 @@ pub struct Common {
     pub qdisc_bypass: Switch,
     /// `None` for the automatic choice.
     pub congestion: Option<String>,
+    pub priority: Option<u32>,
 }
 
 impl Common {
@@ -69,6 +70,7 @@ impl Common {
             gso: self.gso != Switch::Off,
             gro: self.gro != Switch::Off,
             congestion: self.congestion()?,
+            priority: self.priority,
             ..Options::default()
         })?;
         if options.io == datapath::Io::Socket && self.transport == Transport::Udp {
@@ -130,6 +132,7 @@ impl Common {
             zero_copy: report.zero_copy,
             qdisc_bypass: report.qdisc_bypass,
             queues: report.queues,
+            priority: self.priority,
         }
     }
 
@@ -189,6 +192,10 @@ pub(crate) fn merged<'a>(mut reports: impl Iterator<Item = &'a Report>) -> Optio
     Some(all)
 }
 
+pub(crate) fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::invalid(problem())) }
+}
+
 /// Fails with the first of `problems` that applies.
 pub(crate) fn refuse(problems: &[(bool, &str)]) -> Result<()> {
     problems.iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, problem)| Err(Error::invalid(*problem)))
@@ -212,5 +219,9 @@ pub fn this_host() -> Host {
         kernel: shortwire_sys::kernel_release(),
         clock: "CLOCK_MONOTONIC".into(),
         clock_source: clock::source(),
+        hostname: std::fs::read_to_string("/proc/sys/kernel/hostname")
+            .ok()
+            .map(|name| name.trim().to_owned()),
+        command_line: std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
     }
 }

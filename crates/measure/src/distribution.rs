@@ -1,20 +1,57 @@
 //! Times in fixed memory: an HDR histogram, and exact sums beside it.
 
 use hdrhistogram::Histogram;
-use shortwire_model::latency::{Bin, Latency, Percentile};
+use serde::{Deserialize, Serialize};
+use shortwire_model::latency::{Bin, Latency, Percentile, Quantile};
 
 /// Percentiles are right to 0.1%.
 const SIGNIFICANT_DIGITS: u8 = 3;
 /// The bounds of a small histogram's bars within each decade, in tenths.
 const STEPS: [u64; 6] = [10, 15, 20, 30, 50, 70];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "Packed", into = "Packed")]
 pub struct Distribution {
     histogram: Histogram<u64>,
     min: u64,
     max: u64,
     sum: u128,
     sum_of_squares: u128,
+}
+
+/// A distribution on its way to another host, with nothing rounded.
+#[derive(Serialize, Deserialize)]
+struct Packed {
+    highest_ns: u64,
+    buckets: Vec<(u64, u64)>,
+    extremes: [u64; 2],
+    sums: [u128; 2],
+}
+
+impl From<Distribution> for Packed {
+    fn from(whole: Distribution) -> Self {
+        let buckets = whole
+            .histogram
+            .iter_recorded()
+            .map(|bucket| (bucket.value_iterated_to(), bucket.count_at_value()))
+            .collect();
+        Self {
+            highest_ns: whole.histogram.high(),
+            buckets,
+            extremes: [whole.min, whole.max],
+            sums: [whole.sum, whole.sum_of_squares],
+        }
+    }
+}
+
+impl From<Packed> for Distribution {
+    fn from(
+        Packed { highest_ns, buckets, extremes: [min, max], sums: [sum, sum_of_squares] }: Packed,
+    ) -> Self {
+        let mut histogram = Self::new(highest_ns).histogram;
+        buckets.into_iter().for_each(|(ns, count)| histogram.saturating_record_n(ns, count));
+        Self { histogram, min, max, sum, sum_of_squares }
+    }
 }
 
 impl Distribution {
@@ -101,6 +138,21 @@ impl Distribution {
             max: self.max,
             extra: extra.map(|&percentile| (percentile.field(), at(percentile))).collect(),
         })
+    }
+
+    /// Points from the minimum on, each with a smaller share of slower samples, for as long as there are any.
+    pub fn curve(&self) -> Vec<Quantile> {
+        let count = self.count();
+        let tail = (1..10)
+            .flat_map(|decade| [100, 70, 50, 30, 20, 15].map(|slower| (slower, 100 * 10u64.pow(decade))));
+        let shares =
+            [100, 90, 75, 60, 50, 40, 30, 20, 15].map(|slower| (slower, 100)).into_iter().chain(tail);
+        let point = |(slower, of): (u64, u64)| {
+            let above = (u128::from(count) * u128::from(slower) / u128::from(of)) as u64;
+            let ns = self.at_rank((count - above).max(1)).filter(|_| above > 0)?;
+            Some(Quantile { percentile: (100 * (of - slower)) as f64 / of as f64, ns })
+        };
+        shares.map_while(point).collect()
     }
 
     /// Six bars to a decade, from the one that holds the minimum to the one that holds the maximum.

@@ -16,7 +16,11 @@ mod tally;
 
 pub use common::{Common, Family, nanos, resolve, this_host, timestamp};
 pub use distribution::Distribution;
-pub use protocol::dns::Queries;
+pub use protocol::Secret;
+pub use protocol::dns::{Edns, Queries};
+pub use protocol::payload::Payload;
+pub use protocol::radius::Login;
+pub use protocol::snmp::Oid;
 pub use shortwire_datapath::{Context, Error, ErrorKind, Result, Stamps};
 
 #[cfg(test)]

@@ -1,11 +1,12 @@
 //! Everything that is counted or timed over some stretch of a run.
 
+use serde::{Deserialize, Serialize};
 use shortwire_model::condition::Reading;
 use shortwire_model::latency::Percentile;
 use shortwire_model::run::{Counts, Figures};
 
 use crate::distribution::Distribution;
-use crate::protocol::dns::ANSWER_KINDS;
+use crate::protocol::MAX_ANSWER_KINDS;
 
 /// What a run measures, which decides what its tallies hold.
 #[derive(Clone, Debug, Default)]
@@ -18,7 +19,7 @@ pub struct Shape {
 }
 
 /// The times of received requests. Refused ones are kept apart, because a condition counts them as unanswered.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Times {
     useful: Distribution,
     refused: Distribution,
@@ -61,14 +62,14 @@ impl Times {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tally {
     pub counts: Counts,
     pub rtt: Times,
     pub response: Times,
     pub server_time: Distribution,
     pub receive_delay: Distribution,
-    pub answers: [u64; ANSWER_KINDS.len()],
+    pub answers: [u64; MAX_ANSWER_KINDS],
 }
 
 impl Tally {

@@ -45,16 +45,11 @@ fn allocations(bed: Option<&Bed>, common: &Common, mode: Mode, flows: usize, cou
         common: common.clone(),
         mode,
         flows: Some(flows),
-        source_ports: None,
-        size: None,
-        reply_size: None,
-        queries: None,
         count: Some(count),
-        duration: None,
         warmup: Duration::ZERO,
         timeout: Duration::from_secs(5),
         timestamps: common.io != Io::AfXdp,
-        percentiles: Vec::new(),
+        ..Config::default()
     };
     let run =
         || Client::new(&config).unwrap().run(server.address(), &Stop::new().unwrap(), |_, _| {}).unwrap();

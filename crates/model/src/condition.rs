@@ -177,6 +177,16 @@ impl Condition {
         Ok(Self { text, limit, metric, compare })
     }
 
+    /// Judges it as an `--slo`, which a missing figure doesn't meet.
+    pub fn check_as_goal(&self, reading: Reading) -> Checked {
+        let checked = self.check_as_failure(reading);
+        Checked { holds: checked.holds && reading != Reading::Missing, ..checked }
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// Judges it as a `--fail-if`, for which a missing figure is never good news.
     pub fn check_as_failure(&self, reading: Reading) -> Checked {
         let name = self.metric.0.join(".");

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::ParseError;
 
 /// A percentile, held exactly: in floating point, 99.9% of 1,000 is a little more than 999.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Percentile(u64);
 
 const DECIMALS: usize = 7;
@@ -91,6 +91,13 @@ impl Latency {
         let percentiles = self.percentiles().into_iter().map(|(percentile, ns)| (percentile.field(), ns));
         moments.into_iter().chain(percentiles).chain([("max".to_owned(), self.max)]).collect()
     }
+}
+
+/// A point of a percentile curve.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Quantile {
+    pub percentile: f64,
+    pub ns: u64,
 }
 
 /// One bar of a histogram: the samples from `from_ns` up to, but not including, `to_ns`.

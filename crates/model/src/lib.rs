@@ -13,6 +13,7 @@ pub mod latency;
 pub mod names;
 pub mod profile;
 pub mod run;
+pub mod series;
 pub mod serve;
 pub mod setting;
 pub mod snapshot;
@@ -39,6 +40,8 @@ pub struct Host {
     pub kernel: String,
     pub clock: String,
     pub clock_source: Option<String>,
+    pub hostname: Option<String>,
+    pub command_line: Vec<String>,
 }
 
 /// How a datapath really ran. What doesn't apply to it is `None`.
@@ -56,6 +59,7 @@ pub struct DatapathSetup {
     pub zero_copy: Option<bool>,
     pub qdisc_bypass: Option<bool>,
     pub queues: Option<usize>,
+    pub priority: Option<u32>,
 }
 
 /// What every command produces. Text, JSON and CSV are views of it.
@@ -64,6 +68,7 @@ pub struct DatapathSetup {
 pub enum Document {
     Run(Box<run::Run>),
     Interval(Box<run::Interval>),
+    Sweep(Box<series::Sweep>),
     Serve(Box<serve::Serve>),
     Demo(Demo),
     Explain(Box<explain::Explain>),

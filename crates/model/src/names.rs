@@ -38,7 +38,7 @@ macro_rules! named {
     };
 }
 
-named!(Protocol { #[default] Native = "native", Echo = "echo", Sockperf = "sockperf", Dns = "dns" });
+named!(Protocol { #[default] Native = "native", Echo = "echo", Sockperf = "sockperf", Dns = "dns", Ntp = "ntp", Radius = "radius", Snmp = "snmp", Payload = "payload" });
 named!(Transport { #[default] Udp = "udp", Tcp = "tcp" });
 named!(Io { #[default] Auto = "auto", Socket = "socket", Mmsg = "mmsg", IoUring = "io-uring", AfPacket = "af-packet", AfXdp = "af-xdp", Xdp = "xdp" });
 named!(XdpMode { #[default] Auto = "auto", Native = "native", Generic = "generic" });
@@ -66,6 +66,7 @@ named!(
     Method { #[default] Bpf = "bpf", Timestamps = "timestamps" }
 );
 
+named!(Limiter { #[default] Server = "server", Generator = "generator" });
 named!(Goal { #[default] Throughput = "throughput", Latency = "latency" });
 
 named!(
@@ -98,9 +99,21 @@ impl Io {
 }
 
 impl Protocol {
+    /// The protocol in which `serve` can answer this one's requests, if there is one.
+    pub fn served_as(self) -> Option<Self> {
+        match self {
+            Self::Native | Self::Echo | Self::Sockperf => Some(self),
+            Self::Payload => Some(Self::Echo),
+            Self::Dns | Self::Ntp | Self::Radius | Self::Snmp => None,
+        }
+    }
+
     pub fn default_port(self) -> u16 {
         match self {
-            Self::Native | Self::Echo => 4321,
+            Self::Native | Self::Echo | Self::Payload => 4321,
+            Self::Ntp => 123,
+            Self::Radius => 1812,
+            Self::Snmp => 161,
             Self::Sockperf => 11111,
             Self::Dns => 53,
         }

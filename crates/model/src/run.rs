@@ -4,9 +4,12 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-use crate::latency::{Bin, Latency};
-use crate::names::{Io, Pacing, Protocol, Transport};
+use crate::doctor::{Finding, Lost};
+use crate::latency::{Bin, Latency, Quantile};
+use crate::names::{Io, Limiter, Pacing, Protocol, Transport};
+use crate::series::Search;
 use crate::serve::Serve;
+use crate::snapshot::Snapshot;
 use crate::{Breakdown, DatapathSetup, Host};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,6 +128,8 @@ pub struct Setup {
     pub size_bytes: Option<usize>,
     pub reply_size_bytes: Option<usize>,
     pub flows: usize,
+    /// More than `flows` where the protocol has too few ids for one port.
+    pub source_ports: usize,
     pub workers: usize,
     pub window: Option<usize>,
     pub rate_per_s: Option<f64>,
@@ -133,6 +138,10 @@ pub struct Setup {
     pub timeout_ns: u64,
     pub horizon_ns: u64,
     pub warmup_ns: u64,
+    pub dscp: Option<u8>,
+    pub connection_per_request: bool,
+    /// If so, `received` is what the server counted, and nothing is timed.
+    pub one_way: bool,
     pub cpus: Option<Vec<usize>>,
     #[serde(flatten)]
     pub datapath: DatapathSetup,
@@ -169,6 +178,50 @@ pub struct Lab {
     /// Whether the server's end received on a NAPI thread, and the CPU that this was pinned to.
     pub threaded_napi: bool,
     pub napi_cpu: Option<usize>,
+    pub link_bits_per_s: Option<f64>,
+}
+
+/// Bulk traffic that ran beside the requests.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Background {
+    pub target: String,
+    /// Of the payload that this host's kernel took.
+    pub bits_per_s: f64,
+}
+
+/// What the host at the other end of `--ssh` saw during the run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Remote {
+    pub destination: String,
+    /// The kernel's counters that grew, by how much.
+    pub counters: Breakdown,
+    pub lost: Lost,
+    pub findings: Vec<Finding>,
+    pub snapshot: Option<Snapshot>,
+}
+
+/// One of the hosts of `--generators`. One that died has only its `error`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Contribution {
+    pub destination: String,
+    pub counts: Option<Counts>,
+    pub transactions_per_s: Option<f64>,
+    pub rtt_ns: Option<Latency>,
+    pub io: Option<Io>,
+    pub host: Option<Host>,
+    pub error: Option<String>,
+}
+
+/// A stretch of a run: a second at first, and longer as a long run goes on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Moment {
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    pub transactions_per_s: Option<f64>,
+    pub failure: Option<f64>,
+    pub p50_ns: Option<u64>,
+    pub p99_ns: Option<u64>,
+    pub max_ns: Option<u64>,
 }
 
 /// The outcome of one `--fail-if`.
@@ -205,9 +258,20 @@ pub struct Run {
     pub incoming_cpu: Option<usize>,
     pub generator: Generator,
     pub rtt_histogram: Vec<Bin>,
+    pub rtt_curve: Vec<Quantile>,
+    pub timeline: Vec<Moment>,
+    /// These three come with `--find-max`. The run's other figures are then those of its last confirming trial.
+    pub max_rate_per_s: Option<f64>,
+    pub limited_by: Option<Limiter>,
+    pub search: Option<Search>,
+    pub background: Option<Background>,
+    pub generators: Option<Vec<Contribution>>,
+    /// Whether a generator died, so that the figures cover only the others.
+    pub partial: bool,
     pub setup: Setup,
     pub host: Host,
     pub lab: Option<Lab>,
+    pub remote: Option<Remote>,
     /// The server's own report, where we started it.
     pub server: Option<Serve>,
     pub conditions: Vec<Checked>,
@@ -229,6 +293,13 @@ impl Run {
             answers: Some(Breakdown::new()),
             ..Figures::default()
         };
-        Self { figures, lab: Some(Lab::default()), server: Some(Serve::default()), ..Self::default() }
+        Self {
+            figures,
+            background: Some(Background::default()),
+            remote: Some(Remote::default()),
+            lab: Some(Lab::default()),
+            server: Some(Serve::default()),
+            ..Self::default()
+        }
     }
 }

@@ -37,6 +37,7 @@ pub struct Setup {
     pub ip_id_shortcut: bool,
     /// Whether a peer got a connected socket of its own.
     pub peer_socket: bool,
+    pub keep_dscp: bool,
     pub max_reply_bytes: Option<usize>,
     #[serde(flatten)]
     pub datapath: DatapathSetup,

@@ -91,6 +91,56 @@ pub fn parse_bytes(text: &str) -> Result<usize, ParseError> {
     bytes.map_or_else(|| error("write a number of bytes, such as 100 or 64KiB"), Ok)
 }
 
+/// The most sizes in a sweep.
+const MAX_SIZES: usize = 10_000;
+
+/// Reads a list of sizes and ranges: `32,100`, `64-1024`, which doubles, or `100-1500:200`, which steps.
+pub fn parse_sizes(text: &str) -> Result<Vec<usize>, ParseError> {
+    let mut sizes = Vec::new();
+    for part in text.split(',').filter(|part| !part.trim().is_empty()) {
+        let (range, step) = part.split_once(':').map_or((part, None), |(range, step)| (range, Some(step)));
+        let (first, last) = range.split_once("..").or(range.split_once('-')).unwrap_or((range, range));
+        let (first, last, step) =
+            (parse_bytes(first)?, parse_bytes(last)?, step.map(parse_bytes).transpose()?);
+        if first == 0 || first > last || step == Some(0) {
+            return error(
+                "write sizes from 1 up and rising ranges, as in 32,100 or 64-1024 (doubling) or 100-1500:200",
+            );
+        }
+        let all = std::iter::successors(Some(first), |size| size.checked_add(step.unwrap_or(*size)));
+        sizes.extend(all.take_while(|&size| size < last).chain([last]).take(MAX_SIZES + 1));
+        if sizes.len() > MAX_SIZES {
+            break;
+        }
+    }
+    match sizes.len() {
+        1..=MAX_SIZES => Ok(sizes),
+        _ => error(format!("a sweep has 1 to {MAX_SIZES} sizes")),
+    }
+}
+
+/// Reads a DSCP by its number or its name: `46`, `0x2e`, `ef`, `af41` or `cs6`.
+pub fn parse_dscp(text: &str) -> Result<u8, ParseError> {
+    let text = tidy(text);
+    let value = match text.as_bytes() {
+        b"ef" => Some(46),
+        [b'c', b's', class @ b'0'..=b'7'] => Some(8 * (class - b'0')),
+        [b'a', b'f', class @ b'1'..=b'4', drop @ b'1'..=b'3'] => Some(8 * (class - b'0') + 2 * (drop - b'0')),
+        _ => text.strip_prefix("0x").map_or(text.parse(), |digits| u8::from_str_radix(digits, 16)).ok(),
+    };
+    value.filter(|&value| value < 64).map_or_else(
+        || error("write 0 to 63, or a name such as ef, af41 or cs6. A TOS byte is 4 times its DSCP"),
+        Ok,
+    )
+}
+
+/// Writes `94.1 Mbit/s`.
+pub fn show_bits(per_s: f64) -> String {
+    let (scale, prefix) =
+        [(1e9, "G"), (1e6, "M")].into_iter().find(|(scale, _)| per_s >= 0.9995 * scale).unwrap_or((1e3, "k"));
+    format!("{} {prefix}bit/s", three_digits(per_s / scale))
+}
+
 fn parse_range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())

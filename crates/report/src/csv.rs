@@ -5,7 +5,7 @@
 use std::io::{self, Write};
 
 use shortwire_model::latency::{Latency, Percentile};
-use shortwire_model::run::{Figures, Interval, Run};
+use shortwire_model::run::{Figures, Interval, Run, Setup};
 
 pub struct Table<W: Write> {
     writer: ::csv::Writer<W>,
@@ -23,18 +23,20 @@ impl<W: Write> Table<W> {
         percentiles.sort();
         percentiles.dedup();
         let mut table = Self { writer: ::csv::Writer::from_writer(out), percentiles };
-        table.write(table.columns("", 0, &Figures::default()).into_iter().map(|(name, _)| name))?;
+        table.write(table.columns("", 0, &Figures::default(), None).into_iter().map(|(name, _)| name))?;
         Ok(table)
     }
 
     pub fn interval(&mut self, interval: &Interval) -> io::Result<()> {
         self.write(
-            self.columns("interval", interval.start_ns, &interval.figures).into_iter().map(|(_, cell)| cell),
+            self.columns("interval", interval.start_ns, &interval.figures, None)
+                .into_iter()
+                .map(|(_, cell)| cell),
         )
     }
 
     pub fn total(&mut self, run: &Run) -> io::Result<()> {
-        self.write(self.columns("run", 0, &run.figures).into_iter().map(|(_, cell)| cell))
+        self.write(self.columns("run", 0, &run.figures, Some(&run.setup)).into_iter().map(|(_, cell)| cell))
     }
 
     fn write(&mut self, cells: impl Iterator<Item = String>) -> io::Result<()> {
@@ -42,7 +44,13 @@ impl<W: Write> Table<W> {
         self.writer.flush()
     }
 
-    fn columns(&self, kind: &str, start_ns: u64, figures: &Figures) -> Vec<(String, String)> {
+    fn columns(
+        &self,
+        kind: &str,
+        start_ns: u64,
+        figures: &Figures,
+        setup: Option<&Setup>,
+    ) -> Vec<(String, String)> {
         let mut columns = vec![
             ("kind", kind.to_owned()),
             ("start_ns", start_ns.to_string()),
@@ -69,6 +77,8 @@ impl<W: Write> Table<W> {
                 columns.push((format!("{name}_{field}_ns"), cell(value)));
             }
         }
+        columns.push(("size_bytes".into(), cell(setup.and_then(|setup| setup.size_bytes))));
+        columns.push(("rate_per_s".into(), cell(setup.and_then(|setup| setup.rate_per_s))));
         columns
     }
 }

@@ -3,5 +3,6 @@
 #![forbid(unsafe_code)]
 
 pub mod csv;
+pub mod netpipe;
 pub mod prometheus;
 pub mod text;

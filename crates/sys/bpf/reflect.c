@@ -22,6 +22,8 @@ enum counter {
 struct map counters SECTION("maps") = { MAP_PERCPU_ARRAY, 4, COUNTERS * sizeof(u64), 1, 0 };
 
 enum { TTL = 64, DONT_FRAGMENT = 0x4000, FIRST_UNPRIVILEGED_PORT = 1024, CHUNK = 128, MAX_CHUNKS = 32 };
+enum { DSCP = 0xfc };
+#define VERSION_AND_DSCP 0xffc00000u
 
 /* docs/protocol.md defines this. */
 struct native {
@@ -31,7 +33,7 @@ struct native {
 };
 
 enum { NATIVE_MAGIC = 0xf557, NATIVE_VERSION = 1, NATIVE_PREFIX = 8 };
-enum { REPLY = 0x01, CENSUS = 0x08, SHORTENED = 0x10 };
+enum { REPLY = 0x01, CENSUS = 0x08, SHORTENED = 0x10, ONE_WAY = 0x20 };
 
 struct sockperf {
 	u16 sequence[4], flags, length[2];
@@ -118,6 +120,8 @@ INLINE enum counter answer_native(struct packet *packet, int can_grow, struct re
 
 	if (wanted < sizeof(*message))
 		return MALFORMED;
+	if (message->flags & ONE_WAY)
+		return NO_REPLY_WANTED;
 
 	reply->added = (u16)~fold(sum_words(message, 6));
 	if (message->flags & CENSUS) {
@@ -205,7 +209,7 @@ INLINE void turn_around(struct packet *packet, u32 udp_length)
 	if (packet->is_ipv6) {
 		for (int i = 0; i < 4; i++)
 			SWAP(packet->ipv6->source[i], packet->ipv6->destination[i]);
-		packet->ipv6->version_class_label = BE32(6 << 28);
+		packet->ipv6->version_class_label &= BE32(VERSION_AND_DSCP);
 		packet->ipv6->payload_length = BE16(udp_length);
 		packet->ipv6->hop_limit = TTL;
 	} else {
@@ -213,6 +217,7 @@ INLINE void turn_around(struct packet *packet, u32 udp_length)
 
 		*ip = (struct ipv4){
 			.version_and_length = IPV4_WITHOUT_OPTIONS,
+			.tos = ip->tos & DSCP,
 			.length = BE16(sizeof(*ip) + udp_length),
 			.fragment = BE16(DONT_FRAGMENT),
 			.ttl = TTL,

@@ -21,6 +21,9 @@ pub const SEND_BUFFER_FORCE: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_SN
 pub const PASS_CREDENTIALS: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_PASSCRED);
 pub const TIMESTAMP: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS);
 pub const TIMESTAMPING: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_TIMESTAMPING);
+pub const PRIORITY: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_PRIORITY);
+pub const V4_TOS: IntOption = IntOption(libc::SOL_IP, libc::IP_TOS);
+pub const V6_TOS: IntOption = IntOption(libc::SOL_IPV6, libc::IPV6_TCLASS);
 pub const V4_MTU_DISCOVER: IntOption = IntOption(libc::SOL_IP, libc::IP_MTU_DISCOVER);
 pub const V4_PACKET_INFO: IntOption = IntOption(libc::SOL_IP, libc::IP_PKTINFO);
 pub const V4_RECEIVE_ERRORS: IntOption = IntOption(libc::SOL_IP, libc::IP_RECVERR);
@@ -65,4 +68,19 @@ pub fn drops(fd: BorrowedFd<'_>) -> io::Result<u32> {
     // SAFETY: any bytes are a valid array of integers.
     let info = unsafe { get(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, [0u32; DROPS + 1]) }?;
     Ok(info[DROPS])
+}
+
+/// The TOS of the packet that completed an accepted connection's handshake.
+pub fn handshake_tos(fd: BorrowedFd<'_>, is_ipv4: bool) -> io::Result<u8> {
+    const VALUE_AT: usize = size_of::<libc::cmsghdr>() / size_of::<c_int>();
+    let (switch, name) = match is_ipv4 {
+        true => (V4_RECEIVE_TOS, libc::IP_PKTOPTIONS),
+        false => (V6_RECEIVE_TOS, libc::IPV6_2292PKTOPTIONS),
+    };
+    switch.set(fd, 1)?;
+    // SAFETY: any bytes are a valid array of integers.
+    let control = unsafe { get(fd, switch.0, name, [0 as c_int; 2 * VALUE_AT]) };
+    // Left on, it would have IPv6 clone every segment (tcp_v6_do_rcv).
+    switch.set(fd, 0)?;
+    Ok(control?[VALUE_AT] as u8)
 }

@@ -10,6 +10,8 @@ mod guest;
 mod large_host;
 mod nsd;
 mod process;
+mod services;
+mod sshd;
 
 use std::time::{Duration, Instant};
 
@@ -19,6 +21,8 @@ pub use large_host::write_large_host;
 pub use nsd::Nsd;
 pub use process::{Finished, Process, command, words};
 pub use rustix::process::Signal;
+pub use services::{RADIUS_PASSWORD, RADIUS_SECRET, SNMP_COMMUNITY, Service};
+pub use sshd::Sshd;
 
 /// The longest that anything is waited for.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -34,7 +34,7 @@ impl Nsd {
             "server:\n ip-address: {SERVER_IP}@{port}\n server-count: 1\n username: \"\"\n database: \"\"\n pidfile: \"\"\n \
              zonesdir: {path}\n zonelistfile: {path}/zones\n xfrdfile: \"\"\n xfrdir: {path}\n rrl-ratelimit: 0\n \
              minimal-responses: yes\n {settings}\n\
-             remote-control:\n control-enable: no\n\
+             remote-control:\n control-enable: yes\n control-interface: {path}/control\n\
              zone:\n name: example.test\n zonefile: zone\n"
         );
         fs::write(folder.path().join("zone"), zone).unwrap();
@@ -50,6 +50,18 @@ impl Nsd {
         fs::write(&path, fs::read_to_string(&path).unwrap().replace("admin 1 ", "admin 2 ") + records + "\n")
             .unwrap();
         self.process.signal(Signal::HUP);
+    }
+
+    /// Its own statistics, such as `num.queries`.
+    pub fn counters<const N: usize>(&self, host: &Host, names: [&str; N]) -> [u64; N] {
+        let output =
+            host.must(&format!("nsd-control -c {}/nsd.conf stats_noreset", self.folder.path().display()));
+        names.map(|name| {
+            output
+                .lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
+                .expect(name)
+        })
     }
 
     /// Writes a file that lasts as long as the server.

@@ -40,7 +40,7 @@ pub struct Contestant {
 }
 
 /// The number that follows the first `label` in `text`.
-fn number_after(text: &str, label: &str) -> Option<f64> {
+pub fn number_after(text: &str, label: &str) -> Option<f64> {
     let rest = text.split_once(label)?.1.trim_start();
     rest[..rest.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(rest.len())].parse().ok()
 }

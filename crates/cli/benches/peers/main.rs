@@ -4,6 +4,7 @@
 //! words that a section's title must contain.
 
 mod contestant;
+mod dns_cpu;
 mod large_host;
 mod probes;
 mod rounds;
@@ -19,7 +20,11 @@ const DEFAULT_ROUNDS: usize = 7;
 
 /// A section with no peer, which prints its own table for a number of rounds.
 type Solo = (&'static str, fn(usize));
-const SOLOS: [Solo; 2] = [("Probe overhead", probes::run), ("A large host", large_host::run)];
+const SOLOS: [Solo; 3] = [
+    ("CPU for each DNS query", dns_cpu::run),
+    ("Probe overhead", probes::run),
+    ("A large host", large_host::run),
+];
 
 /// For each contestant, its figure in each round. A round that lost packets has none.
 fn play(section: &Section, rounds: usize) -> Vec<Vec<Option<f64>>> {

@@ -2,31 +2,39 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use clap::Args;
-use shortwire_measure::client::{Config, DEFAULT_SIZE, Mode};
-use shortwire_measure::{Common, Error, Family, Queries, Result, serve};
+use shortwire_measure::client::{Background, Config, DEFAULT_SIZE, Mode};
+use shortwire_measure::{Common, Error, Family, Result, serve};
+use shortwire_model::ParseError;
 use shortwire_model::condition::Condition;
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::latency::Percentile;
 use shortwire_model::names::{Napi, Pacing};
-use shortwire_model::units::{parse_bytes, parse_count, parse_duration, parse_ports, parse_rate};
+use shortwire_model::units::{
+    parse_count, parse_dscp, parse_duration, parse_link_speed, parse_ports, parse_rate, parse_sizes,
+};
 
+use super::content::ContentArgs;
 use super::server::ServerArgs;
-use super::{BatchArgs, CommonArgs, EXIT_STATUS, OutputArgs, parse_quantity};
+use super::{BatchArgs, CommonArgs, EXIT_STATUS, OutputArgs, SshArgs, parse_quantity};
 
 const PING_EXAMPLES: &str = "Examples:
   shortwire ping server1                                  10 s of back-to-back round trips
   shortwire ping server1 --spin --cpus 2 --timestamps
   shortwire ping server1 --count 1000 --fail-if 'rtt.p99>200us'
+  shortwire ping --ssh server1 --sizes 32-8192            start the server there, and sweep the size
+  shortwire ping time1 --protocol ntp --interval 100ms
   shortwire ping --lab --tcp --server-args '--work 50us'  no second host needed";
 
 const LOAD_EXAMPLES: &str = "Examples:
   shortwire load server1 --flows 256 --size 100           as fast as the server answers
   shortwire load server1 --rate 100k --pacing poisson --fail-if 'response.p99>1ms'
   shortwire load ns1 --protocol dns --queries queries.txt --rate 50k
+  shortwire load ns1 --protocol dns --queries queries.txt --find-max --slo 'rtt.p99<1ms'
+  shortwire load server1 --generators gen1,gen2 --rate 2M --flows 256
   shortwire load --lab --spin --server-args --spin        no second host needed";
 
 #[derive(Debug, Args)]
@@ -38,6 +46,18 @@ pub struct PingArgs {
     /// Also time each reply from the kernel's receive stamp to the application
     #[arg(long)]
     timestamps: bool,
+    /// Run once for each size, for 1s by default: a list such as 32,100, a range that doubles (64-8192), or one with a step (100-1500:200)
+    #[arg(long, value_name = "LIST", value_parser = parse_sizes, conflicts_with_all = ["size", "hdr_log", "raw_log"])]
+    pub sizes: Option<std::vec::Vec<usize>>,
+    /// With --sizes, write NetPIPE's three columns: bytes, Mbit/s and half the round trip in seconds
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "sizes",
+        conflicts_with = "reply_size",
+        help_heading = "Output"
+    )]
+    pub netpipe: Option<PathBuf>,
     #[command(flatten)]
     pub client: ClientArgs,
 }
@@ -51,15 +71,27 @@ pub struct LoadArgs {
     /// Send this many requests a second whatever the replies do, as in 10k or 1.5M
     #[arg(long, value_name = "R", value_parser = parse_rate)]
     rate: Option<f64>,
-    /// The spacing of --rate: even or poisson [default: even]
-    #[arg(long, value_name = "HOW", requires = "rate", conflicts_with = "window")]
-    pacing: Option<Pacing>,
+    /// Search for the highest rate that meets every --slo. --duration is then one trial's, 2s by default
+    #[arg(long, conflicts_with_all = ["window", "rate", "count", "one_way", "hdr_log", "raw_log"])]
+    pub find_max: bool,
+    /// What a rate must meet, as in 'rtt.p99<1ms'. May be repeated. 'failure<0.1%' applies unless replaced
+    #[arg(long, value_name = "COND", requires = "find_max", conflicts_with_all = ["window", "rate"])]
+    pub slo: Vec<Condition>,
+    /// The spacing of --rate and --find-max: even or poisson [default: even]
+    #[arg(long, value_name = "HOW", conflicts_with = "window")]
+    pub pacing: Option<Pacing>,
     /// The number of source ports or connections [default: one for each worker]
     #[arg(long, value_name = "N", value_parser = parse_quantity)]
     flows: Option<usize>,
     /// The number of sending threads [default: 1, or one for each of --cpus]
     #[arg(long, value_name = "N", value_parser = parse_quantity)]
     workers: Option<usize>,
+    /// Ask for no replies, and have `shortwire serve` count what arrives
+    #[arg(long, conflicts_with_all = ["window", "hdr_log", "raw_log", "percentiles"])]
+    one_way: bool,
+    /// Send from these hosts over SSH, as in gen1,gen2. They share --rate, --window and --count
+    #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set, conflicts_with_all = ["lab", "hdr_log", "raw_log", "background"], help_heading = "Another host")]
+    pub generators: Vec<String>,
     #[command(flatten)]
     pub client: ClientArgs,
     #[command(flatten)]
@@ -72,30 +104,27 @@ pub struct ClientArgs {
     #[arg(conflicts_with = "lab")]
     pub target: Option<Endpoint>,
     /// Start a server too, in a private network on this machine. Takes no TARGET
-    #[arg(long)]
+    #[arg(long, conflicts_with = "ssh")]
     pub lab: bool,
-    /// Flags for the lab's server, as in '--spin --work 50us'
-    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, conflicts_with = "target")]
-    server_args: Option<String>,
+    /// Flags for the server of --lab or --ssh, as in '--spin --work 50us'
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    pub server_args: Option<String>,
+    /// With --ssh, start no server: one is running there already. That is so anyway for dns, ntp, radius and snmp
+    #[arg(long = "no-server", requires = "ssh", conflicts_with = "server_args")]
+    pub uses_own_server: bool,
     /// Where the lab's server end receives: inline (on the client's CPU) or threaded (on the server's) [default:
     /// threaded for a window against xdp, otherwise inline]
-    #[arg(long, value_name = "HOW", conflicts_with = "target")]
+    #[arg(long, value_name = "HOW", conflicts_with_all = ["target", "ssh"], help_heading = "Conditions")]
     pub lab_napi: Option<Napi>,
+    /// Slow the lab's link from the client to this many bits a second, as in 100M
+    #[arg(long, value_name = "SPEED", value_parser = parse_lab_rate, conflicts_with_all = ["target", "ssh"], help_heading = "Conditions")]
+    pub lab_rate: Option<f64>,
     /// Attempt exactly this many requests after the warm-up
     #[arg(long, value_name = "N", value_parser = parse_count)]
     count: Option<u64>,
     /// Send for this long after the warm-up [default: 10s, or until --count is reached]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     pub duration: Option<Duration>,
-    /// The UDP or TCP payload of a request [default: 32]
-    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
-    size: Option<usize>,
-    /// The payload of a reply, with the native protocol [default: as --size]
-    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
-    reply_size: Option<usize>,
-    /// For --protocol dns: a name and a type on each line, as dnsperf reads them
-    #[arg(long, value_name = "FILE")]
-    pub queries: Option<PathBuf>,
     /// A request is lost if its reply takes longer
     #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "1s")]
     pub timeout: Duration,
@@ -105,8 +134,28 @@ pub struct ClientArgs {
     /// Exit with status 3 if this holds, as in 'rtt.p99>200us' or 'loss>0.1%'. May be repeated
     #[arg(long, value_name = "COND")]
     pub fail_if: Vec<Condition>,
+    /// With --tcp, open a new connection for each request. The round trip includes the handshake
+    #[arg(long, help_heading = "Conditions")]
+    connection_per_request: bool,
+    /// Send bulk traffic beside the requests, as fast as the link takes it
+    #[arg(long, help_heading = "Conditions")]
+    background: bool,
+    /// Limit the bulk traffic to this many bits a second, as in 500M
+    #[arg(long, value_name = "SPEED", value_parser = parse_link_speed, requires = "background", help_heading = "Conditions")]
+    background_rate: Option<f64>,
+    /// The `shortwire serve` that takes the bulk traffic [default: one that --lab or --ssh starts, or else the TARGET]
+    #[arg(long, value_name = "TARGET", requires = "background", help_heading = "Conditions")]
+    pub background_to: Option<Endpoint>,
+    #[command(flatten)]
+    pub content: ContentArgs,
     #[command(flatten)]
     pub common: CommonArgs,
+    /// Mark the requests, as in 46, ef or af41. `shortwire serve` gives its replies the same mark
+    #[arg(long, value_name = "DSCP", value_parser = parse_dscp, help_heading = "Network and CPU")]
+    dscp: Option<u8>,
+    /// The TTL of requests to a multicast TARGET [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Network and CPU")]
+    multicast_ttl: Option<u8>,
     /// Send from this port, or one flow from each port of a range such as 5000-5255
     #[arg(long, value_name = "PORTS", value_parser = parse_ports, help_heading = "Network and CPU")]
     source_port: Option<RangeInclusive<u16>>,
@@ -116,6 +165,8 @@ pub struct ClientArgs {
     /// Use IPv6, also in the lab
     #[arg(long, short = '6', help_heading = "Network and CPU")]
     ipv6: bool,
+    #[command(flatten)]
+    pub ssh: SshArgs,
     #[command(flatten)]
     pub output: OutputArgs,
     /// Report these percentiles too, as in 75,99.99
@@ -130,6 +181,15 @@ pub struct ClientArgs {
     /// Write the round trips as an HdrHistogram interval log (- for stdout)
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub hdr_log: Option<PathBuf>,
+    /// Write a CSV row for each request (- for stdout)
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub raw_log: Option<PathBuf>,
+}
+
+fn parse_lab_rate(text: &str) -> std::result::Result<f64, ParseError> {
+    Some(parse_link_speed(text)?)
+        .filter(|rate| (1e5..=3e10).contains(rate))
+        .ok_or_else(|| ParseError("write a speed from 100k to 30G".into()))
 }
 
 impl PingArgs {
@@ -143,35 +203,66 @@ impl PingArgs {
 impl LoadArgs {
     pub fn config(&self) -> Result<Config> {
         let common = self.client.common.config(self.workers, &self.batching);
+        if self.pacing.is_some() && self.rate.is_none() && !self.find_max {
+            return Err(Error::invalid("--pacing needs --rate or --find-max."));
+        }
         let mode = match self.rate {
             Some(per_s) => Mode::Rate { per_s, pacing: self.pacing.unwrap_or_default() },
             None => Mode::Window(self.window),
         };
-        Ok(Config { flows: self.flows, ..self.client.config(common, mode)? })
+        Ok(Config { flows: self.flows, one_way: self.one_way, ..self.client.config(common, mode)? })
     }
 }
 
 impl ClientArgs {
+    /// Refuses a run that has no server to go to.
+    pub fn check_place(&self) -> Result<()> {
+        let (protocol, has_far_end) = (self.common.protocol, self.lab || self.ssh.ssh.is_some());
+        Err(Error::invalid(
+            if !has_far_end && self.target.as_ref().is_none_or(|target| target.host.is_empty()) {
+                "give a TARGET, such as server1 or 127.0.0.1:4321, or use --lab or --ssh to start a server too.".into()
+            } else if !has_far_end && self.server_args.is_some() {
+                "--server-args needs --lab or --ssh.".into()
+            } else if protocol.served_as().is_none() && (self.lab || self.server_args.is_some()) {
+                format!(
+                    "shortwire has no {} server: --protocol {protocol} is for measuring yours. Give its TARGET, and no --lab or --server-args.",
+                    protocol.to_string().to_uppercase()
+                )
+            } else {
+                return Ok(());
+            },
+        ))
+    }
+
+    pub fn files(&self) -> Vec<(&str, &Option<PathBuf>)> {
+        [
+            self.content.files(),
+            [
+                ("--csv", &self.csv),
+                ("--jsonl", &self.jsonl),
+                ("--hdr-log", &self.hdr_log),
+                ("--raw-log", &self.raw_log),
+            ],
+        ]
+        .concat()
+    }
+
     fn config(&self, common: Common, mode: Mode) -> Result<Config> {
-        if !self.lab && self.target.as_ref().is_none_or(|target| target.host.is_empty()) {
-            return Err(Error::invalid(
-                "give a TARGET, such as server1 or 127.0.0.1:4321, or use --lab to start a server too.",
-            ));
-        }
         Ok(Config {
+            content: self.content.load(common.protocol)?,
             common,
             mode,
-            flows: None,
             source_ports: self.source_port.clone(),
-            size: self.size,
-            reply_size: self.reply_size,
-            queries: self.queries.as_deref().map(Queries::load).transpose()?.map(Arc::new),
             count: self.count,
             duration: self.duration,
             warmup: self.warmup,
             timeout: self.timeout,
-            timestamps: false,
             percentiles: self.percentiles.clone(),
+            dscp: self.dscp,
+            multicast_ttl: self.multicast_ttl,
+            connection_per_request: self.connection_per_request,
+            background: self.background.then_some(Background { to: None, bits_per_s: self.background_rate }),
+            ..Config::default()
         })
     }
 
@@ -183,12 +274,20 @@ impl ClientArgs {
         }
     }
 
-    /// The settings of the lab's server.
-    pub fn server_config(&self) -> Result<serve::Config> {
-        let mut inherited = vec![format!("--protocol={}", self.common.protocol)];
+    /// The settings of the server that `--lab` or `--ssh` starts for a run. `None` where that is the user's own.
+    pub fn server_config(&self, run: &Config) -> Result<Option<serve::Config>> {
+        let Some(protocol) = self.common.protocol.served_as().filter(|_| !self.uses_own_server) else {
+            return Ok(None);
+        };
+        let mut inherited = vec![format!("--protocol={protocol}")];
         inherited.extend(self.common.tcp.then(|| "--tcp".into()));
-        let larger_reply = self.reply_size.filter(|&size| size > self.size.unwrap_or(DEFAULT_SIZE));
+        let larger_reply = run
+            .content
+            .reply_size
+            .filter(|&size| size > run.content.size.unwrap_or(DEFAULT_SIZE) && run.content.payload.is_none());
         inherited.extend(larger_reply.map(|size| format!("--max-reply={size}")));
-        ServerArgs::parse_after(inherited, self.server_args.as_deref().unwrap_or_default())?.config()
+        ServerArgs::parse_after(inherited, self.server_args.as_deref().unwrap_or_default())?
+            .config()
+            .map(Some)
     }
 }

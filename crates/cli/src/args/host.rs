@@ -4,16 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use shortwire_host::read::Place;
-use shortwire_measure::Result;
+use shortwire_experiment::errands::Scope;
 use shortwire_model::ParseError;
 use shortwire_model::condition::Condition;
 use shortwire_model::doctor::Doctor;
 use shortwire_model::names::Goal;
 use shortwire_model::units::{parse_count, parse_duration};
 
-use super::OutputArgs;
 use super::trace::PlaceArgs;
+use super::{OutputArgs, SshArgs};
 
 const SNAPSHOT_EXAMPLES: &str = "Examples:
   shortwire snapshot                            an outline of this host
@@ -43,8 +42,8 @@ pub struct ScopeArgs {
 }
 
 impl ScopeArgs {
-    pub fn place(&self) -> Result<Place> {
-        Ok(Place { network: self.place.network()?, pid: self.place.pid, interface: self.interface.clone() })
+    pub fn scope(&self) -> Scope {
+        Scope { interface: self.interface.clone(), ..self.place.scope() }
     }
 }
 
@@ -52,10 +51,12 @@ impl ScopeArgs {
 #[command(after_help = SNAPSHOT_EXAMPLES)]
 pub struct SnapshotArgs {
     /// Read a folder with a copy of /proc and /sys, such as a sosreport, or a saved snapshot
-    #[arg(long, value_name = "DIR|FILE", conflicts_with_all = ["pid", "netns"])]
+    #[arg(long, value_name = "DIR|FILE", conflicts_with_all = ["pid", "netns", "ssh"])]
     pub from: Option<PathBuf>,
     #[command(flatten)]
     pub scope: ScopeArgs,
+    #[command(flatten)]
+    pub ssh: SshArgs,
     #[command(flatten)]
     pub output: OutputArgs,
 }
@@ -90,7 +91,7 @@ pub struct DoctorArgs {
     #[command(flatten)]
     pub scope: ScopeArgs,
     /// Read a saved folder or snapshot instead. Rates and losses need a later one too
-    #[arg(long, value_names = ["DIR|FILE", "LATER"], num_args = 1..=2, action = clap::ArgAction::Set, conflicts_with_all = ["pid", "netns", "duration", "profile"])]
+    #[arg(long, value_names = ["DIR|FILE", "LATER"], num_args = 1..=2, action = clap::ArgAction::Set, conflicts_with_all = ["pid", "netns", "duration", "profile", "ssh"])]
     pub from: Vec<PathBuf>,
     /// Also sample kernel stacks, and use their shares as evidence
     #[arg(long)]
@@ -98,6 +99,8 @@ pub struct DoctorArgs {
     /// Exit with status 3 if this holds, as in 'counts.problems>0' or 'lost.total>100'. May be repeated
     #[arg(long, value_name = "COND", value_parser = parse_condition)]
     pub fail_if: Vec<Condition>,
+    #[command(flatten)]
+    pub ssh: SshArgs,
     #[command(flatten)]
     pub output: OutputArgs,
     /// Write the counters and findings for node_exporter's textfile collector (- for stdout)

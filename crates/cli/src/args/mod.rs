@@ -1,8 +1,10 @@
 //! The command line.
 
 mod client;
+mod content;
 mod host;
 mod server;
+mod ssh;
 mod trace;
 pub mod tune;
 
@@ -18,6 +20,7 @@ use shortwire_model::units::{Cpus, parse_count, parse_duration};
 pub use client::{ClientArgs, LoadArgs, PingArgs};
 pub use host::{DoctorArgs, SnapshotArgs, TopArgs};
 pub use server::ServeArgs;
+pub use ssh::SshArgs;
 pub use trace::{BudgetArgs, ExplainArgs, ProfileArgs};
 
 const EXIT_STATUS: &str =
@@ -94,7 +97,7 @@ pub struct CommonArgs {
     /// Use TCP instead of UDP
     #[arg(long)]
     tcp: bool,
-    /// native, echo or sockperf; for ping and load also dns
+    /// native, echo or sockperf; for ping and load also dns, ntp, radius, snmp and payload
     #[arg(long, value_name = "NAME", default_value_t)]
     protocol: Protocol,
     /// The datapath: auto, socket, mmsg, io-uring, af-packet or af-xdp; for serve also xdp
@@ -112,6 +115,9 @@ pub struct CommonArgs {
     /// Have the kernel poll the device for this long before sleeping, as in 50us
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     busy_poll: Option<Duration>,
+    /// The priority in this host's own queues (SO_PRIORITY). It doesn't travel, so give it to each end
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=i64::from(i32::MAX)))]
+    priority: Option<u32>,
     /// TCP's congestion control: a name such as cubic, or `system` [default: reno with --spin, otherwise system]
     #[arg(long, value_name = "NAME")]
     congestion: Option<String>,
@@ -163,6 +169,7 @@ impl CommonArgs {
             zero_copy: self.zero_copy,
             qdisc_bypass: self.qdisc_bypass,
             congestion: self.congestion.clone(),
+            priority: self.priority,
         }
     }
 }

@@ -31,7 +31,7 @@ pub struct ServeArgs {
 
 #[derive(Debug, Args)]
 pub struct ServerArgs {
-    /// host, host:port, [v6]:port or :port [default: all addresses, on port 4321 or the protocol's own]
+    /// host, host:port, [v6]:port, :port or a multicast group [default: all addresses, on port 4321 or the protocol's own]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Endpoint>,
     /// The number of workers [default: one for each CPU]
@@ -59,6 +59,9 @@ pub struct ServerArgs {
     /// With --spin and one worker, connect a socket to a client that sends alone: auto, on or off
     #[arg(long, value_name = "STATE", default_value_t, help_heading = "Optimisations")]
     peer_socket: Switch,
+    /// Give each reply the DSCP of its request: auto, on or off
+    #[arg(long, value_name = "STATE", default_value_t, help_heading = "Network and CPU")]
+    keep_dscp: Switch,
 }
 
 impl ServerArgs {
@@ -93,6 +96,7 @@ impl ServerArgs {
             max_reply: self.max_reply,
             ip_id_shortcut: self.ip_id_shortcut,
             peer_socket: self.peer_socket,
+            keep_dscp: self.keep_dscp,
             stall_timeout: self.stall_timeout,
         };
         config.check().map(|()| config)

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
-use shortwire_measure::{Context, Error, Result};
+use shortwire_experiment::errands::Scope;
+use shortwire_measure::{Error, Result};
 use shortwire_model::ParseError;
 use shortwire_model::units::{Cpus, parse_bytes, parse_duration, parse_link_speed, parse_rate};
-use shortwire_sys::namespace::Network;
+
 use shortwire_trace::budget::Size;
 use shortwire_trace::profile;
 
@@ -15,6 +16,7 @@ use super::{EXIT_STATUS, OutputArgs, PingArgs};
 
 const EXPLAIN_EXAMPLES: &str = "Examples:
   shortwire explain server1                            this host's part of each round trip
+  shortwire explain --ssh server1 --ssh-sudo           both hosts, each on its own clock
   shortwire explain --lab --detail                     both ends, on this machine
   shortwire explain --lab --tcp --server-args '--work 200us'
   shortwire explain --port 53 --duration 30s           inside a running server, under its real traffic
@@ -30,7 +32,29 @@ const BUDGET_EXAMPLES: &str = "Examples:
   shortwire budget --link 10G --payload 100 --measure  with this host's costs and datapaths";
 
 /// The flags of a ping, which mean nothing for a server that is only watched.
-const PING_ONLY: [&str; 27] = [
+const PING_ONLY: [&str; 49] = [
+    "lab_rate",
+    "uses_own_server",
+    "connection_per_request",
+    "background",
+    "background_rate",
+    "background_to",
+    "edns",
+    "edns_size",
+    "dnssec",
+    "secret_file",
+    "user",
+    "password_file",
+    "oid",
+    "payload",
+    "id_offset",
+    "id_size",
+    "reply_id_offset",
+    "dscp",
+    "priority",
+    "multicast_ttl",
+    "raw_log",
+    "sizes",
     "target",
     "lab",
     "server_args",
@@ -72,22 +96,8 @@ pub struct PlaceArgs {
 }
 
 impl PlaceArgs {
-    pub fn network(&self) -> Result<Network> {
-        let (opened, name, missing) = match (self.pid, &self.netns) {
-            (Some(pid), _) => (
-                Network::of_process(pid),
-                format!("of process {pid}"),
-                "`ss -tuanp` names the process that holds a port.",
-            ),
-            (_, Some(name)) => (Network::named(name), format!("{name:?}"), "`ip netns` lists the names."),
-            _ => return Network::own().doing("open our network namespace"),
-        };
-        opened.map_err(|cause| match cause.kind() {
-            std::io::ErrorKind::NotFound => {
-                Error::invalid(format!("there is no network namespace {name}. {missing}"))
-            }
-            _ => Error::cannot(format_args!("open the network namespace {name}"), &cause, "That needs root."),
-        })
+    pub fn scope(&self) -> Scope {
+        Scope { pid: self.pid, netns: self.netns.clone(), interface: None }
     }
 }
 

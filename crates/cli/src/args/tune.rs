@@ -11,8 +11,8 @@ use shortwire_model::setting::Key;
 use shortwire_model::tune::Change;
 use shortwire_model::units::parse_duration;
 
-use super::OutputArgs;
 use super::trace::PlaceArgs;
+use super::{OutputArgs, SshArgs};
 
 const STATE_DIR: &str = "/var/lib/shortwire";
 
@@ -30,6 +30,8 @@ pub struct TuneArgs {
     /// The folder of the journal
     #[arg(long, value_name = "DIR", default_value = STATE_DIR, global = true)]
     pub state_dir: PathBuf,
+    #[command(flatten)]
+    pub ssh: SshArgs,
 }
 
 #[derive(Debug, Subcommand)]

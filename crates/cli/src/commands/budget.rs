@@ -1,8 +1,7 @@
 //! `shortwire budget`.
 
-use shortwire_experiment::lab::Lab;
 use shortwire_experiment::statistics::median;
-use shortwire_measure::{Error, Result, this_host};
+use shortwire_measure::{Error, Family, Result, this_host};
 use shortwire_model::Document;
 use shortwire_model::budget::{Budget, Datapath};
 use shortwire_model::names::Io;
@@ -12,6 +11,7 @@ use shortwire_trace::budget::{self, UDP_FRAME_OVERHEAD};
 use crate::Status;
 use crate::args::BudgetArgs;
 use crate::output::Output;
+use crate::stage::Stage;
 
 /// The bypass datapaths come last, since they change the lab's offloads.
 const DATAPATHS: [Io; 6] = [Io::Socket, Io::Mmsg, Io::IoUring, Io::AfPacket, Io::AfXdp, Io::Xdp];
@@ -20,7 +20,7 @@ const ROUNDS: usize = 3;
 const PAYLOADS: std::ops::RangeInclusive<usize> = 24..=1452;
 
 /// What one core answers. With many flows, as on a real server, no train of datagrams can be joined.
-fn capacity(lab: &mut Lab, io: Io, size: usize, stop: &Stop) -> Result<f64> {
+fn capacity(lab: &mut Stage, io: Io, size: usize, stop: &Stop) -> Result<f64> {
     if cpu::allowed().is_ok_and(|cpus| cpus.len() < 2) {
         return Err(Error::failed("it needs a CPU for each end."));
     }
@@ -35,7 +35,7 @@ fn capacity(lab: &mut Lab, io: Io, size: usize, stop: &Stop) -> Result<f64> {
 }
 
 fn measure(budget: &mut Budget, is_ipv6: bool, output: &Output) -> Result<()> {
-    let mut lab = Lab::enter(is_ipv6)?;
+    let mut lab = Stage::lab(if is_ipv6 { Family::V6 } else { Family::Any })?;
     let stop = super::stop_on_signals()?;
     output.progress("timing this host's costs ...");
     budget.costs = Some(budget::measure(budget.ns_per_packet)?);

@@ -1,8 +1,7 @@
 //! `shortwire demo`: two contests in the lab, run through the same command lines that it prints.
 
-use shortwire_experiment::lab::Lab;
 use shortwire_experiment::statistics::{median, range};
-use shortwire_measure::Result;
+use shortwire_measure::{Family, Result};
 
 use shortwire_model::{Contest, Contestant, DOCUMENT_VERSION, Demo, Document};
 use shortwire_sys::{cpu, stop::Stop};
@@ -10,6 +9,7 @@ use shortwire_sys::{cpu, stop::Stop};
 use crate::Status;
 use crate::args::OutputArgs;
 use crate::output::Output;
+use crate::stage::Stage;
 
 const ROUNDS: usize = 5;
 
@@ -49,7 +49,7 @@ const MATCHES_ON_ONE_CPU: &[Match] = &[Match {
     sides: [NAIVE, ("tuned", "shortwire load --lab --size 100")],
 }];
 
-fn play(lab: &mut Lab, game: &Match, stop: &Stop) -> Result<Contest> {
+fn play(lab: &mut Stage, game: &Match, stop: &Stop) -> Result<Contest> {
     let mut values = [Vec::new(), Vec::new()];
     for round in 0..ROUNDS {
         // Each side goes first in turn, so that a drift in the machine's speed favours neither.
@@ -76,7 +76,7 @@ fn play(lab: &mut Lab, game: &Match, stop: &Stop) -> Result<Contest> {
 
 pub fn run(args: &OutputArgs) -> Result<Status> {
     let output = Output::prepare(args)?;
-    let mut lab = Lab::enter(false)?;
+    let mut lab = Stage::lab(Family::Any)?;
     let stop = super::stop_on_signals()?;
     let mut notes: Vec<String> = lab.fallback_note().into_iter().collect();
     let has_one_cpu = cpu::allowed().is_ok_and(|cpus| cpus.len() == 1);
@@ -90,8 +90,13 @@ pub fn run(args: &OutputArgs) -> Result<Status> {
         output.progress(&format!("measuring {} against {} ...", game.sides[1].0, game.sides[0].0));
         contests.push(play(&mut lab, game, &stop)?);
     }
-    let demo =
-        Demo { version: DOCUMENT_VERSION, lab: lab.kind(), rounds: ROUNDS, contests, notes: notes.clone() };
+    let demo = Demo {
+        version: DOCUMENT_VERSION,
+        lab: Default::default(),
+        rounds: ROUNDS,
+        contests,
+        notes: notes.clone(),
+    };
     output.deliver(&Document::Demo(demo), &notes)?;
     Ok(Status::Done)
 }

@@ -1,122 +1,117 @@
-//! `shortwire ping` and `shortwire load`.
+//! `shortwire ping` and `shortwire load`: what every kind of run shares, and the single run.
 
-use std::net::SocketAddr;
-
-use shortwire_experiment::lab::{self, Lab};
-use shortwire_measure::client::{Client, Config, Mode, Observer};
-use shortwire_measure::{Context, Family, Result, resolve};
+use shortwire_experiment::errands::{Scope, Site};
+use shortwire_experiment::remote;
+use shortwire_measure::Result;
+use shortwire_measure::client::{Config, Hooks, Mode, Observer, Outcome};
 use shortwire_model::Document;
-use shortwire_model::run::Run;
-use shortwire_model::units::Cpus;
+use shortwire_model::run::{Checked, Remote};
+use shortwire_model::snapshot::Snapshot;
 use shortwire_report::text;
-use shortwire_sys::namespace::Network;
+use shortwire_sys::stop::Stop;
 
 use crate::Status;
 use crate::args::ClientArgs;
 use crate::output::{self, Output, say};
+use crate::stage::{self, Ready, Stage};
 use crate::streams::Streams;
 
-/// Checks a run, and places it on the lab's CPUs if it uses the lab.
-pub fn prepare(args: &ClientArgs, mut config: Config) -> Result<Client> {
-    if args.lab && config.common.cpus == Cpus::Auto {
-        config.common.cpus = lab::client_cpus(config.common.workers.unwrap_or(1))?;
-    }
-    let client = Client::new(&config)?;
-    args.fail_if.iter().try_for_each(|condition| client.check_condition(condition))?;
-    Ok(client)
-}
-
-/// A run whose arguments are checked, and whose server is ready.
+/// A command's stage and outputs, from the checks of its arguments to its document.
 pub struct Session<'a> {
-    args: &'a ClientArgs,
-    pub client: Client,
-    pub target: SocketAddr,
-    lab: Option<Lab>,
-    output: Output,
-}
-
-/// A run that has ended, and is yet to be shown.
-pub struct Measured {
-    pub run: Run,
-    output: Output,
-    streamed: Result<()>,
+    pub args: &'a ClientArgs,
+    pub stage: Stage,
+    pub output: Output,
+    pub streams: Streams,
+    pub stop: Stop,
+    far_before: Option<Snapshot>,
 }
 
 impl<'a> Session<'a> {
-    pub fn open(args: &'a ClientArgs, config: Config) -> Result<Self> {
-        let default_port = config.common.protocol.default_port();
-        let client = prepare(args, config)?;
-        let files = [
-            ("--queries", &args.queries),
-            ("--csv", &args.csv),
-            ("--jsonl", &args.jsonl),
-            ("--hdr-log", &args.hdr_log),
-        ];
-        output::check_paths(&args.output, &files)?;
-        let output = Output::prepare(&args.output)?;
-        let (target, lab) = match &args.target {
-            Some(target) => {
-                (resolve(&target.host, target.port.unwrap_or(default_port), args.family())?, None)
-            }
-            None => {
-                let server = args.server_config()?;
-                let mut lab = Lab::enter(args.family() == Family::V6)?;
-                (lab.serve(server, &client, args.lab_napi.unwrap_or_default())?, Some(lab))
-            }
-        };
-        client.check_target(target)?;
-        Ok(Self { args, client, target, lab, output })
-    }
-
-    /// The namespace of the server, if we started it and it uses the kernel's sockets.
-    pub fn server_network(&self) -> Result<Option<Network>> {
-        match &self.lab {
-            Some(lab) if !self.args.server_config()?.common.io.is_bypass() => {
-                Network::of_process(lab.server_pid()).map(Some).doing("open the server's network namespace")
-            }
-            _ => Ok(None),
+    pub fn open(args: &'a ClientArgs, configs: &[Config], generators: &[String]) -> Result<Self> {
+        args.check_place()?;
+        for config in configs {
+            stage::check(args, config, generators.is_empty())?;
+            config.part(0, generators.len().max(1))?;
+            args.server_config(config)?;
         }
+        output::check_paths(&args.output, &args.files())?;
+        let mut output = Output::prepare(&args.output)?;
+        let mut stage = Stage::open(args.target.as_ref(), &args.ssh, generators, args.family())?;
+        let far_before =
+            stage.host().map(|agent| Site(Some(agent)).snapshot(Scope::default())).transpose()?;
+        let streams = Streams::new(args);
+        output.stdout_is_taken = streams.use_stdout();
+        Ok(Self { args, stage, output, streams, stop: super::stop_on_signals()?, far_before })
     }
 
-    pub fn measure(self, observer: Option<&mut dyn Observer>) -> Result<Measured> {
-        let Self { args, client, target, mut lab, mut output } = self;
-        let has_response = matches!(client.config().mode, Mode::Rate { .. });
-        let mut streams = Streams::open(args)?;
-        output.stdout_is_taken = streams.use_stdout();
-
-        let stop = super::stop_on_signals()?;
+    /// One run with its progress. Follow it with [`Self::conclude`].
+    pub fn measure(&mut self, ready: Ready, observer: Option<&mut dyn Observer>) -> Result<Outcome> {
+        let Self { stage, output, streams, stop, .. } = self;
+        let (has_response, is_timed) =
+            (matches!(ready.client.config().mode, Mode::Rate { .. }), !ready.client.config().one_way);
+        let hooks = Hooks {
+            observer: observer.map(|observer| observer as _),
+            raw_log: streams.open(self.args)?,
+            start: None,
+        };
         let mut header = Some(text::interval_header(has_response));
-        let mut outcome = client.run_observed(target, &stop, observer, |interval, samples| {
-            if let Some(header) = header.take() {
-                output.progress(&header);
+        stage.measure(ready, stop, hooks, |interval, samples| {
+            if is_timed {
+                header.take().iter().for_each(|header| output.progress(header));
+                output.progress(&text::interval_line(interval, has_response));
             }
-            output.progress(&text::interval_line(interval, has_response));
             if !streams.interval(interval, samples) {
                 stop.raise();
             }
-        })?;
-        if let Some(lab) = &mut lab {
-            lab.finish(&mut outcome.run);
-        }
-        outcome.check(&args.fail_if);
-        Ok(Measured { streamed: streams.finish(&outcome.run), run: outcome.run, output })
+        })
     }
-}
 
-impl Measured {
-    /// Shows `document`, and then what went wrong with the run.
-    pub fn deliver(self, document: &Document, notes: &[String]) -> Status {
-        let delivered = self.output.deliver(document, notes);
-        let failures =
-            [self.streamed, delivered].into_iter().filter_map(|result| Some(result.err()?.message));
-        let errors: Vec<String> = self.run.error.into_iter().chain(failures).collect();
+    /// What the host of `--ssh` has counted since the start. A failure becomes `error`, unless there is one.
+    pub fn far_changes(&mut self, error: &mut Option<String>) -> Option<Remote> {
+        let (agent, before) = self.stage.host().zip(self.far_before.as_ref())?;
+        remote::changes_since(agent, before)
+            .inspect_err(|failure| _ = error.get_or_insert(failure.message.clone()))
+            .ok()
+    }
+
+    pub fn conclude(&mut self, outcome: &mut Outcome) {
+        outcome.run.remote = self.far_changes(&mut outcome.run.error);
+        outcome.check(&self.args.fail_if);
+        self.streams.run(&outcome.run);
+    }
+
+    /// Shows `document`, and then what went wrong.
+    pub fn deliver(
+        self,
+        document: &Document,
+        notes: &[String],
+        error: Option<String>,
+        conditions: &[Checked],
+    ) -> Status {
+        let results = [self.streams.finish(), self.output.deliver(document, notes)];
+        let errors: Vec<String> = error
+            .into_iter()
+            .chain(results.into_iter().filter_map(|result| Some(result.err()?.message)))
+            .collect();
         errors.iter().for_each(|error| say(&format!("error: {error}")));
-        super::judge(&self.run.conditions, if errors.is_empty() { Status::Done } else { Status::Failed })
+        super::judge(conditions, if errors.is_empty() { Status::Done } else { Status::Failed })
+    }
+
+    pub fn deliver_run(self, Outcome { run, .. }: Outcome) -> Status {
+        let (notes, error, conditions) = (run.notes.clone(), run.error.clone(), run.conditions.clone());
+        self.deliver(&Document::Run(Box::new(run)), &notes, error, &conditions)
     }
 }
 
-pub fn run(args: &ClientArgs, config: Config) -> Result<Status> {
-    let measured = Session::open(args, config)?.measure(None)?;
-    let (document, notes) = (Document::Run(Box::new(measured.run.clone())), measured.run.notes.clone());
-    Ok(measured.deliver(&document, &notes))
+pub fn run(args: &ClientArgs, config: Config, generators: &[String]) -> Result<Status> {
+    let mut session = Session::open(args, std::slice::from_ref(&config), generators)?;
+    let is_silent = config.one_way || !generators.is_empty();
+    let ready = session.stage.prepare(args, config)?;
+    if is_silent {
+        session.output.progress(&format!("sending to {} ...", ready.target));
+    }
+    let mut outcome = session.measure(ready, None)?;
+    session.stage.finish(&mut outcome.run);
+    session.conclude(&mut outcome);
+    Ok(session.deliver_run(outcome))
 }

@@ -6,6 +6,7 @@ pub mod explain;
 pub mod host;
 pub mod measure;
 pub mod profile;
+pub mod series;
 pub mod serve;
 pub mod top;
 mod trial;

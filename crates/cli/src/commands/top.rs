@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 
 use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::{cursor, execute, queue, terminal};
+use shortwire_experiment::errands::{failure, sleep_until};
 use shortwire_host::doctor::Extras;
 use shortwire_measure::{Context, Result, nanos};
 use shortwire_model::Document;
@@ -13,7 +14,6 @@ use shortwire_report::text;
 use shortwire_sys::{clock, poll, stop::Stop};
 use shortwire_trace::DropWatch;
 
-use super::host::{failure, sleep_until};
 use crate::Status;
 use crate::args::TopArgs;
 use crate::output::{Output, is_stdout};
@@ -97,7 +97,7 @@ impl Drop for Screen {
 
 pub fn run(args: &TopArgs) -> Result<Status> {
     let (output, place, stop) =
-        (Output::prepare(&args.output)?, args.scope.place()?, super::stop_on_signals()?);
+        (Output::prepare(&args.output)?, args.scope.scope().place()?, super::stop_on_signals()?);
     stop.raise_on_terminal_signals().doing("handle signals")?;
     let is_json = args.output.json || args.output.out.as_deref().is_some_and(is_stdout);
     let frames = args.count.unwrap_or(if is_json && args.duration.is_none() { 1 } else { u64::MAX });

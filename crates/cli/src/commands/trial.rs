@@ -1,16 +1,17 @@
 //! One short run in a lab that is already open, from the command line that would repeat it.
 
 use clap::Parser;
-use shortwire_experiment::lab::Lab;
+
 use shortwire_measure::{Error, Result};
 use shortwire_model::condition::{Metric, Reading};
 use shortwire_sys::stop::Stop;
 
 use crate::args::{Cli, Command};
+use crate::stage::Stage;
 
 const SHORT: &str = "--duration 300ms --warmup 50ms";
 
-pub fn run(lab: &mut Lab, command: &str, metric: &str, stop: &Stop) -> Result<f64> {
+pub fn run(stage: &mut Stage, command: &str, metric: &str, stop: &Stop) -> Result<f64> {
     let metric: Metric = metric.parse().map_err(|error| Error::failed(format!("{error}")))?;
     let words = shlex::split(&format!("{command} {SHORT}")).unwrap_or_default();
     let (config, args) = match Cli::parse_from(words).command {
@@ -18,10 +19,7 @@ pub fn run(lab: &mut Lab, command: &str, metric: &str, stop: &Stop) -> Result<f6
         Command::Load(load) => (load.config()?, load.client),
         _ => unreachable!("a trial is a ping or a load"),
     };
-    let client = super::measure::prepare(&args, config)?;
-    let target = lab.serve(args.server_config()?, &client, args.lab_napi.unwrap_or_default())?;
-    let mut outcome = client.run(target, stop, |_, _| {})?;
-    lab.finish(&mut outcome.run);
+    let outcome = stage.run(&args, config, stop)?;
     match (outcome.reading(&metric), outcome.run.error) {
         _ if stop.is_raised() => Err(Error::failed("it was interrupted.")),
         (Reading::Value(value), None) => Ok(value),

@@ -1,46 +1,46 @@
 //! `shortwire tune` and `shortwire steer`.
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::path::Path;
-use std::process::{Command, Stdio};
 
-use shortwire_host::read::{self, Place};
-use shortwire_host::tune::{self, Journal, Prepared, Request, Steering};
+use shortwire_experiment::errands::{Change, Scope, Site, failure, hold_signals};
+use shortwire_host::read;
+use shortwire_host::tune::{self, Request, Steering};
 use shortwire_measure::{Context, Error, Result};
 use shortwire_model::names::Transport;
 use shortwire_model::snapshot::Snapshot;
 use shortwire_model::tune::{Plan, Tuning};
 use shortwire_model::{DOCUMENT_VERSION, Document};
 use shortwire_report::text;
-use shortwire_sys::namespace::Network;
 
-use super::host::failure;
 use crate::Status;
 use crate::args::tune::{Action, ApplyArgs, ExportArgs, Format, PlanArgs, SteerArgs, TuneArgs};
 use crate::args::{OutputArgs, not_zero};
 use crate::output::{self, Output, Saved, say};
 
-fn snapshot(from: Option<&Path>, interface: Option<&str>) -> Result<Snapshot> {
-    let network = Network::own().doing("open our network namespace")?;
-    let live = || Place { network, pid: None, interface: interface.map(Into::into) }.snapshot();
-    from.map_or_else(live, |path| read::open(path, interface)).map_err(failure)
+fn snapshot(site: &mut Site<'_>, from: Option<&Path>, interface: Option<&str>) -> Result<Snapshot> {
+    match from {
+        Some(_) if site.0.is_some() => Err(Error::invalid("give --from or --ssh, not both.")),
+        Some(path) => read::open(path, interface).map_err(failure),
+        None => site.snapshot(Scope { interface: interface.map(Into::into), ..Scope::default() }),
+    }
 }
 
-fn open_plan(path: &Path) -> Result<Plan> {
+pub fn open_plan(path: &Path) -> Result<Plan> {
     read::document(path, "plan", "`shortwire tune plan --out FILE`").map_err(failure)
 }
 
-fn export(args: &ExportArgs, folder: &Path) -> Result<Status> {
+fn export(site: &mut Site<'_>, args: &ExportArgs, folder: &Path) -> Result<Status> {
     let (plan, absolute) =
         (open_plan(&args.plan)?, |path: &Path| std::path::absolute(path).doing("find the current folder"));
     let text = match (args.format, args.from.as_deref()) {
-        (Format::Shell, from) => tune::shell_script(&plan, &snapshot(from, plan.interface.as_deref())?),
-        (Format::Systemd, Some(_)) => {
+        (Format::Shell, from) => tune::shell_script(&plan, &snapshot(site, from, plan.interface.as_deref())?),
+        (Format::Systemd, from) if from.is_some() || site.0.is_some() => {
             return Err(Error::invalid(
-                "--from is for --format shell: a unit looks at its host when it runs.",
+                "--from and --ssh are for --format shell: a unit looks at its host when it runs.",
             ));
         }
-        (Format::Systemd, None) => tune::systemd_unit(
+        (Format::Systemd, _) => tune::systemd_unit(
             &plan,
             &absolute(&args.plan)?,
             &std::env::current_exe().doing("find this program")?,
@@ -52,8 +52,9 @@ fn export(args: &ExportArgs, folder: &Path) -> Result<Status> {
 
 pub fn steer(args: &SteerArgs) -> Result<Status> {
     let output = Output::prepare(&args.output)?;
-    let host =
-        Place { network: args.place.network()?, pid: None, interface: None }.snapshot().map_err(failure)?;
+    let host = read::Place { network: args.place.scope().network()?, pid: None, interface: None }
+        .snapshot()
+        .map_err(failure)?;
     let transport = if args.tcp { Transport::Tcp } else { Transport::Udp };
     let steering = Steering { port: args.port, transport, pins: args.pin, state_dir: &args.state_dir };
     let steered = if args.undo { steering.undo(&host) } else { steering.steer(&host) }.map_err(failure)?;
@@ -61,10 +62,10 @@ pub fn steer(args: &SteerArgs) -> Result<Status> {
     output.deliver(&Document::Steer(Box::new(steered)), &notes).map(|()| Status::Done)
 }
 
-fn plan(args: &PlanArgs) -> Result<Status> {
+fn plan(site: &mut Site<'_>, args: &PlanArgs) -> Result<Status> {
     output::check_paths(&args.output, &[("--from", &args.from)])?;
     let output = Output::prepare(&args.output)?;
-    let snapshot = snapshot(args.from.as_deref(), Some(&args.interface))?;
+    let snapshot = snapshot(site, args.from.as_deref(), Some(&args.interface))?;
     let request = Request {
         interface: args.interface.clone(),
         goal: args.goal,
@@ -96,23 +97,7 @@ fn ask(preview: &Plan) -> Result<()> {
     }
 }
 
-/// Starts this program again in a session of its own, and waits until it is there.
-fn start_watchdog(folder: &Path, transaction: u64) -> io::Result<()> {
-    let mut command = Command::new("/proc/self/exe");
-    command
-        .args(["tune", "watch", &transaction.to_string(), "--state-dir"])
-        .arg(std::path::absolute(folder)?);
-    let mut child =
-        command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?.read_exact(&mut [0])
-}
-
-/// From here on a signal or a lost terminal must not leave the host half changed.
-fn hold_signals() -> Result<()> {
-    super::stop_on_signals()?.raise_on_terminal_signals().doing("handle signals")
-}
-
-fn apply(args: &ApplyArgs, folder: &Path) -> Result<Tuning> {
+fn apply(site: &mut Site<'_>, args: &ApplyArgs, folder: &Path) -> Result<Tuning> {
     let revert_after = args.revert_after.map(|after| not_zero(after, "--revert-after")).transpose()?;
     let mut plan = match &args.plan {
         Some(path) => open_plan(path)?,
@@ -124,18 +109,11 @@ fn apply(args: &ApplyArgs, folder: &Path) -> Result<Tuning> {
         },
     };
     plan.allow.extend(&args.allow);
-    let preview = Prepared::new(&plan).map_err(failure)?.preview;
+    let preview = site.tune(folder, Change::Preview(plan.clone()))?.preview;
     if !args.yes && !preview.changes.is_empty() {
         ask(&preview)?;
     }
-    let mut journal = Journal::lock(folder).map_err(failure)?;
-    hold_signals()?;
-    let arm = |id| {
-        start_watchdog(folder, id)
-            .map_err(|error| shortwire_host::Error::Failed(format!("cannot start the watchdog: {error}.")))
-    };
-    // Checked again, since the host may have changed while we asked or waited.
-    Prepared::new(&plan).and_then(|prepared| prepared.apply(&mut journal, revert_after, arm)).map_err(failure)
+    Ok(site.tune(folder, Change::Apply { plan, revert_after })?.tuning)
 }
 
 fn report(args: &OutputArgs, act: impl FnOnce() -> Result<Tuning>) -> Result<Status> {
@@ -146,18 +124,19 @@ fn report(args: &OutputArgs, act: impl FnOnce() -> Result<Tuning>) -> Result<Sta
 }
 
 pub fn run(args: &TuneArgs) -> Result<Status> {
-    let folder = &args.state_dir;
+    let (folder, mut far) = (&args.state_dir, args.ssh.connect()?);
+    let site = &mut Site(far.as_mut());
     match &args.action {
-        Action::Plan(args) => plan(args),
-        Action::Export(args) => export(args, folder),
+        Action::Plan(args) => plan(site, args),
+        Action::Export(args) => export(site, args, folder),
         Action::Apply(args) => {
             output::check_paths(&args.output, &[("the plan", &args.plan)])?;
-            report(&args.output, || apply(args, folder))
+            report(&args.output, || apply(site, args, folder))
         }
-        Action::Confirm(output) => report(output, || tune::confirm(folder).map_err(failure)),
-        Action::Status(output) => report(output, || tune::status(folder).map_err(failure)),
+        Action::Confirm(output) => report(output, || Ok(site.tune(folder, Change::Confirm)?.tuning)),
+        Action::Status(output) => report(output, || Ok(site.tune(folder, Change::Status)?.tuning)),
         Action::Revert(args) => report(&args.output, || {
-            hold_signals().and_then(|()| tune::revert(folder, args.force, args.forget).map_err(failure))
+            Ok(site.tune(folder, Change::Revert { overrides: args.force, forgets: args.forget })?.tuning)
         }),
         Action::Watch { transaction } => {
             shortwire_sys::stop::leave_session().doing("leave the terminal's session")?;

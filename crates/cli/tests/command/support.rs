@@ -96,7 +96,11 @@ pub struct Arrival<'a> {
 
 impl Arrival<'_> {
     pub fn reply(&self, bytes: &[u8]) {
-        self.socket.send_to(bytes, self.from).unwrap();
+        self.reply_to(self.from, bytes);
+    }
+
+    pub fn reply_to(&self, to: SocketAddr, bytes: &[u8]) {
+        self.socket.send_to(bytes, to).unwrap();
     }
 }
 
@@ -233,4 +237,8 @@ pub fn finding<'a>(doctor: &'a Value, id: &str) -> &'a Value {
 
 pub fn has_finding(doctor: &Value, id: &str) -> bool {
     doctor["findings"].as_array().unwrap().iter().any(|finding| finding["id"] == id)
+}
+
+pub fn free_port() -> u16 {
+    UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }

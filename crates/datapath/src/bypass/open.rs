@@ -102,7 +102,7 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
     let target = SocketAddr::new(flows.target.ip().to_canonical(), flows.target.port());
     let ports = Ports::reserve(path.source, nic.link.index, flows.first_port, flows.count)?;
     let (first, name) = (ports.first, nic.to_string());
-    let template = Template::new(nic.mac, path.next_hop, path.source, target);
+    let template = Template::new(nic.mac, path.next_hop, path.source, target).with_tos(options.request_tos);
     let check_size = |mtu: usize| match template.max_payload(mtu) {
         most if most < flows.largest_message => Err(Error::invalid(format!(
             "the {} datapath can't fragment, and a frame on {name} holds {most} bytes of payload. Use a smaller size, or --io auto.",

@@ -208,7 +208,7 @@ impl<'a, A: Address> Datagram<'a, A> {
             destination: source,
             addresses_sum,
             ports,
-            tos: if keep_tos { tos } else { 0 },
+            tos: if keep_tos { tos & crate::DSCP_BITS } else { 0 },
         };
         Some(at + headers.write(&mut out[at..], mtu, self.payload.len(), fill)?)
     }
@@ -227,6 +227,7 @@ pub struct Template {
     macs: [[u8; 6]; 2],
     ends: Ends,
     port: u16,
+    tos: u8,
 }
 
 impl Template {
@@ -237,7 +238,11 @@ impl Template {
             (IpAddr::V6(source), IpAddr::V6(target)) => Ends::V6([source.octets(), target.octets()]),
             _ => panic!("{source} can't send to {target}"),
         };
-        Self { macs: [next_hop, own_mac], ends, port: target.port() }
+        Self { macs: [next_hop, own_mac], ends, port: target.port(), tos: 0 }
+    }
+
+    pub fn with_tos(self, tos: u8) -> Self {
+        Self { tos, ..self }
     }
 
     /// The largest payload in an IP packet of `mtu` bytes.
@@ -259,13 +264,13 @@ impl Template {
         fill: impl FnOnce(&mut [u8]),
     ) -> usize {
         #[inline(always)]
-        fn headers<A: Address>([source, destination]: &[A; 2], ports: [u8; 4]) -> Headers<'_, A> {
+        fn headers<A: Address>([source, destination]: &[A; 2], ports: [u8; 4], tos: u8) -> Headers<'_, A> {
             Headers {
                 source,
                 destination,
                 addresses_sum: sum(source.as_ref()) + sum(destination.as_ref()),
                 ports,
-                tos: 0,
+                tos,
             }
         }
         let (macs, rest) = out.split_at_mut(MACS);
@@ -276,8 +281,8 @@ impl Template {
             Some(len)
         };
         let written = match &self.ends {
-            Ends::V4(ends) => headers(ends, ports).write(rest, 0, len, fill),
-            Ends::V6(ends) => headers(ends, ports).write(rest, 0, len, fill),
+            Ends::V4(ends) => headers(ends, ports, self.tos).write(rest, 0, len, fill),
+            Ends::V6(ends) => headers(ends, ports, self.tos).write(rest, 0, len, fill),
         };
         MACS + written.unwrap_or(0)
     }

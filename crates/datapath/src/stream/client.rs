@@ -227,17 +227,17 @@ impl Requester for StreamClient {
         }
     }
 
-    fn source_port(&self) -> Option<u16> {
-        Some(self.connections[0].local.port())
+    fn source_port(&self, flow: usize) -> Option<u16> {
+        Some(self.connections[flow].local.port())
     }
 
-    fn set_stamping(&mut self, on: bool) -> Result<()> {
+    fn set_stamping(&mut self, flow: usize, on: bool) -> Result<()> {
         self.reader.stamped = true;
-        stamps::switch(self.connections[0].socket.as_fd(), on).doing("ask for timestamps")
+        stamps::switch(self.connections[flow].socket.as_fd(), on).doing("ask for timestamps")
     }
 
-    fn take_stamps(&mut self) -> Stamps {
-        udp::drain_queue(self.connections[0].socket.as_fd(), &mut self.report);
+    fn take_stamps(&mut self, flow: usize) -> Stamps {
+        udp::drain_queue(self.connections[flow].socket.as_fd(), &mut self.report);
         Stamps { received: self.reader.stamp, ..std::mem::take(&mut self.report.stamps) }
     }
 

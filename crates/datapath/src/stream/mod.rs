@@ -2,11 +2,13 @@
 
 mod backlog;
 mod client;
+mod dial;
 mod framing;
 mod reader;
 mod server;
 
 pub(crate) use client::StreamClient;
+pub(crate) use dial::DialClient;
 pub use framing::{Frame, Framing};
 pub(crate) use server::StreamServer;
 

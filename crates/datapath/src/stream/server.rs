@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
 use shortwire_sys::poll::{EXCLUSIVE, READABLE, WRITABLE};
-use shortwire_sys::{clock, stop::Stop};
+use shortwire_sys::{clock, sockopt, stop::Stop};
 use socket2::Socket;
 
 use super::backlog::Backlog;
@@ -18,7 +18,7 @@ use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::sockets::{self, canonical};
 use crate::waiter::{Read, Watch};
-use crate::{Context, Options, Report, Result};
+use crate::{Context, DSCP_BITS, Options, Report, Result};
 
 const LISTENER: usize = usize::MAX / 2;
 /// The memory that a worker spends on part-read messages and unread replies, over all its connections.
@@ -55,6 +55,8 @@ pub struct StreamServer {
     outbox: Outbox<()>,
     buffered: usize,
     stall_ns: u64,
+    keeps_dscp: bool,
+    priority: Option<u32>,
     /// Set while some connection holds bytes or memory.
     next_sweep: Option<u64>,
     report: Report,
@@ -83,6 +85,8 @@ impl StreamServer {
             outbox: Outbox::new(options.batch, MAX_MESSAGE),
             buffered: 0,
             stall_ns: options.stall_timeout.as_nanos() as u64,
+            keeps_dscp: options.tos,
+            priority: options.priority,
             next_sweep: None,
             report: Report { io: options.io, ..Report::default() },
         })
@@ -110,6 +114,14 @@ impl StreamServer {
         let (Some(peer), Ok(local)) = (peer.as_socket(), sockets::local_address(&socket)) else {
             return self.report.closed.add("error", 1);
         };
+        let asked =
+            self.keeps_dscp.then(|| sockopt::handshake_tos(socket.as_fd(), canonical(peer).is_ipv4()));
+        let tos = asked.and_then(|tos| tos.ok()).unwrap_or(0) & DSCP_BITS;
+        // A connection doesn't inherit its listener's priority.
+        if (tos != 0 || self.priority.is_some()) && sockets::mark(socket.as_fd(), tos, self.priority).is_err()
+        {
+            return self.report.closed.add("error", 1);
+        }
         let slot = self.free_slots.pop().unwrap_or_else(|| {
             self.connections.push(None);
             self.connections.len() - 1

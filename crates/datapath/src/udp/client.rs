@@ -25,6 +25,8 @@ struct Flow {
 pub struct UdpClient {
     flows: Vec<Flow>,
     target: SocketAddr,
+    /// Set if the target is a multicast group, which the sockets are not connected to.
+    group: Option<SocketAddr>,
     picker: Picker,
     receiver: Receiver,
     /// The flow that `receiver` was last filled from.
@@ -58,10 +60,11 @@ impl UdpClient {
             picker,
             flows,
             target: wanted.target,
+            group: wanted.target.ip().is_multicast().then_some(wanted.target),
             receiver: Receiver::new(batch, false, report.gro || options.tos || options.timestamps),
             current: 0,
             outbox: Outbox::new(batch, MAX_DATAGRAM),
-            transmitter: Transmitter::new(batch, None),
+            transmitter: Transmitter::new(batch, None, None),
             failures: Vec::with_capacity(batch),
             batch,
             report,
@@ -132,7 +135,7 @@ impl Requester for UdpClient {
     #[inline]
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         fill(self.outbox.space(len));
-        self.outbox.commit(len, token, Destination { flow, ..Destination::default() });
+        self.outbox.commit(len, token, Destination { flow, peer: self.group, ..Destination::default() });
     }
 
     #[inline]
@@ -142,17 +145,17 @@ impl Requester for UdpClient {
         }
     }
 
-    fn source_port(&self) -> Option<u16> {
-        Some(self.flows[0].local.port())
+    fn source_port(&self, flow: usize) -> Option<u16> {
+        Some(self.flows[flow].local.port())
     }
 
-    fn set_stamping(&mut self, on: bool) -> Result<()> {
+    fn set_stamping(&mut self, flow: usize, on: bool) -> Result<()> {
         self.receiver.add_ancillary();
-        stamps::switch(self.flows[0].socket.as_fd(), on).doing("ask for timestamps")
+        stamps::switch(self.flows[flow].socket.as_fd(), on).doing("ask for timestamps")
     }
 
-    fn take_stamps(&mut self) -> Stamps {
-        errors::drain_queue(self.flows[0].socket.as_fd(), &mut self.report);
+    fn take_stamps(&mut self, flow: usize) -> Stamps {
+        errors::drain_queue(self.flows[flow].socket.as_fd(), &mut self.report);
         Stamps { received: self.receiver.stamp(), ..std::mem::take(&mut self.report.stamps) }
     }
 

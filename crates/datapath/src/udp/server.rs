@@ -17,7 +17,7 @@ use crate::report::DropSampler;
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::sockets::{self, canonical};
 use crate::waiter::{Read, Solo};
-use crate::{Context, Io, MAX_DATAGRAM, Options, Report, Result};
+use crate::{Context, DSCP_BITS, Io, MAX_DATAGRAM, Options, Report, Result};
 
 /// A batch of this many shows that requests are queueing up.
 const BACKLOG: usize = 8;
@@ -127,7 +127,8 @@ impl Listener {
 #[inline]
 pub(super) fn addresses(incoming: &Incoming<'_>, bound: SocketAddr) -> (Message<'static>, Destination) {
     let Ancillary { local, tos, stamp_ns, .. } = incoming.ancillary;
-    let to = Destination { flow: 0, peer: Some(incoming.peer), source: local, tos: tos.unwrap_or(0) };
+    let to =
+        Destination { flow: 0, peer: Some(incoming.peer), source: local, tos: tos.unwrap_or(0) & DSCP_BITS };
     let local = local.map_or(bound, |ip| (ip.to_canonical(), bound.port()).into());
     (Message { payload: &[], peer: canonical(incoming.peer), local, flow: 0, tos, stamp_ns }, to)
 }
@@ -141,7 +142,7 @@ impl UdpServer {
             || (report.gro && !gro_is_deferred)
             || options.tos
             || options.timestamps;
-        let transmitter = Transmitter::new(batch, shortcut);
+        let transmitter = Transmitter::new(batch, shortcut, options.priority);
         Ok(Self {
             receiver: Receiver::new(batch, true, with_ancillary),
             sending: Sending {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use shortwire_sys::message::{Outgoing, RingSender, Sender};
@@ -10,8 +10,8 @@ use shortwire_sys::sockopt;
 use socket2::Socket;
 
 use super::errors;
-use crate::Report;
 use crate::outbox::{Entry, Outbox};
+use crate::{Report, sockets};
 
 /// `UDP_MAX_SEGMENTS` in include/linux/udp.h, before Linux 6.9 doubled it.
 const MAX_SEGMENTS: usize = 64;
@@ -37,6 +37,10 @@ pub struct Transmitter {
     refused: Vec<(usize, io::Error)>,
     /// Set while the IP ID shortcut is on. Workers that share a socket take turns to suspend it.
     shortcut: Option<Arc<Mutex<()>>>,
+    /// That of a server's replies.
+    priority: Option<u32>,
+    /// The socket that was last given a TOS of its own, and that TOS.
+    marked: Option<(RawFd, u8)>,
 }
 
 /// Cuts datagrams into the runs that can each be one message.
@@ -60,20 +64,26 @@ fn trains(mut rest: &[Datagram], gso: bool) -> impl Iterator<Item = &[Datagram]>
 }
 
 #[inline]
-fn outgoing<'a>(outbox: &'a Outbox<Destination>, train: &[Datagram]) -> Outgoing<'a> {
+fn outgoing<'a>(outbox: &'a Outbox<Destination>, train: &[Datagram], socket_has_tos: bool) -> Outgoing<'a> {
     let Destination { peer, source, tos, .. } = train[0].to;
     Outgoing {
         bytes: outbox.bytes(train),
         peer,
         source,
-        tos,
+        tos: if socket_has_tos { 0 } else { tos },
         segment: (train.len() > 1).then(|| train[0].len() as u16),
     }
 }
 
 impl Transmitter {
-    pub fn new(batch: usize, shortcut: Option<Arc<Mutex<()>>>) -> Self {
-        Self { sender: Sender::new(batch), refused: Vec::with_capacity(batch), shortcut }
+    pub fn new(batch: usize, shortcut: Option<Arc<Mutex<()>>>, priority: Option<u32>) -> Self {
+        Self {
+            sender: Sender::new(batch),
+            refused: Vec::with_capacity(batch),
+            shortcut,
+            priority,
+            marked: None,
+        }
     }
 
     /// Sends `datagrams`, which are entries of `outbox`, and passes the token of each that never left to `failed`.
@@ -82,15 +92,38 @@ impl Transmitter {
         &mut self,
         fd: BorrowedFd<'_>,
         outbox: &Outbox<Destination>,
+        datagrams: &[Datagram],
+        report: &mut Report,
+        failed: &mut impl FnMut(u64, &'static str),
+    ) {
+        if self.priority.is_none() {
+            return self.send_all(fd, outbox, datagrams, report, failed);
+        }
+        // A TOS in a message would replace the socket's priority (ip_cmsg_send), so the socket gets the TOS too.
+        for alike in datagrams.chunk_by(|a, b| a.to.tos == b.to.tos) {
+            let wanted = (fd.as_raw_fd(), alike[0].to.tos);
+            if self.marked != Some(wanted) {
+                self.marked = sockets::mark(fd, wanted.1, self.priority).ok().map(|()| wanted);
+            }
+            self.send_all(fd, outbox, alike, report, failed);
+        }
+    }
+
+    #[inline]
+    fn send_all(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        outbox: &Outbox<Destination>,
         mut datagrams: &[Datagram],
         report: &mut Report,
         failed: &mut impl FnMut(u64, &'static str),
     ) {
         while !datagrams.is_empty() {
-            let gso = report.gso;
+            let (gso, is_marked) = (report.gso, self.marked.is_some());
             let mut offered = 0;
-            let messages =
-                trains(datagrams, gso).inspect(|_| offered += 1).map(|train| outgoing(outbox, train));
+            let messages = trains(datagrams, gso)
+                .inspect(|_| offered += 1)
+                .map(|train| outgoing(outbox, train, is_marked));
             let done = match self.sender.send(fd, messages) {
                 Ok(sent) if sent == offered => return,
                 Ok(sent) => {
@@ -119,9 +152,13 @@ impl Transmitter {
         report: &mut Report,
         failed: &mut impl FnMut(u64, &'static str),
     ) -> io::Result<()> {
+        if self.priority.is_some() {
+            self.send(sockets[0].as_fd(), outbox, outbox.entries(), report, failed);
+            return Ok(());
+        }
         let all = || trains(outbox.entries(), report.gso);
         ring.send(
-            all().map(|train| (&sockets[train[0].to.flow], outgoing(outbox, train))),
+            all().map(|train| (&sockets[train[0].to.flow], outgoing(outbox, train, false))),
             |position, error| self.refused.push((position, error)),
         )?;
         if !self.refused.is_empty() {
@@ -152,12 +189,14 @@ impl Transmitter {
             report.send_failures.add(reason, 1);
             failed(datagram.token, reason);
         };
-        let Err(error) = self.retry(fd, outgoing(outbox, train), error, report) else { return };
+        let Err(error) = self.retry(fd, outgoing(outbox, train, self.marked.is_some()), error, report) else {
+            return;
+        };
         if train.len() == 1 || !errors::may_be_gso(&error) {
             return train.iter().for_each(|datagram| fail(datagram, &error, report));
         }
         for single in train.chunks(1) {
-            let message = outgoing(outbox, single);
+            let message = outgoing(outbox, single, self.marked.is_some());
             match self.send_one(fd, message).or_else(|error| self.retry(fd, message, error, report)) {
                 // What fails as a train and works alone shows that GSO doesn't work here.
                 Ok(()) => report.gso = false,

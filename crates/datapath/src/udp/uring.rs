@@ -106,7 +106,7 @@ impl Uring {
     }
 
     pub fn serve(listener: Listener, options: &Options, stop: &Stop) -> Result<Self> {
-        let transmitter = Transmitter::new(options.batch, listener.shortcut);
+        let transmitter = Transmitter::new(options.batch, listener.shortcut, options.priority);
         let mut new = Self::new(vec![listener.socket], None, transmitter, listener.report, options, stop)?;
         if listener.sharing == Sharing::Other {
             new.drops.clear();
@@ -116,7 +116,14 @@ impl Uring {
 
     pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<Self> {
         let (sockets, report) = super::connect_all(flows, options)?;
-        Self::new(sockets, Some(flows.target), Transmitter::new(options.batch, None), report, options, stop)
+        Self::new(
+            sockets,
+            Some(flows.target),
+            Transmitter::new(options.batch, None, None),
+            report,
+            options,
+            stop,
+        )
     }
 
     fn sample_drops(&mut self) {
@@ -215,8 +222,8 @@ impl Requester for Uring {
         }
     }
 
-    fn source_port(&self) -> Option<u16> {
-        crate::sockets::local_address(&self.sending.sockets[0]).ok().map(|address| address.port())
+    fn source_port(&self, flow: usize) -> Option<u16> {
+        crate::sockets::local_address(&self.sending.sockets[flow]).ok().map(|address| address.port())
     }
 
     fn saw_icmp(&self) -> bool {

@@ -1,27 +1,58 @@
 //! Our side of the conversation with an agent.
 
-use std::io::{BufRead, BufReader};
+use std::fs::File;
+use std::io::{self, BufReader, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use shortwire_measure::{Context, Error, Result};
+use shortwire_sys::stop::Stop;
 
-use super::service::write_line;
-use super::{Greeting, PROTOCOL_VERSION, Request, Response};
+use super::wire::{self, Input, encode};
+use super::{GO, Greeting, Hello, INTERRUPT, PROTOCOL_VERSION, Request, Response};
 
-pub(crate) struct Agent {
+/// How long either end of an SSH connection waits without a heartbeat.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+/// A login script may print lines of its own before the greeting.
+const MAX_NOISE_LINES: usize = 1000;
+const GLANCE: Duration = Duration::from_millis(20);
+
+pub struct Agent {
     child: Child,
-    output: BufReader<ChildStdout>,
+    /// The destination, where it runs on another host.
+    host: Option<String>,
+    requests: Option<Sender<String>>,
+    responses: Receiver<io::Result<String>>,
+    on_loss: Arc<Mutex<Option<Stop>>>,
+    lost: Option<String>,
 }
 
-fn gone() -> Error {
-    Error::failed("the server's process ended before it had reported.")
+/// An agent that has greeted us. Until [`Self::start`], neither end has a thread.
+pub(crate) struct Greeted {
+    child: Child,
+    host: Option<String>,
+    to: File,
+    from: BufReader<Input>,
 }
 
-impl Agent {
+fn decode<T: DeserializeOwned>(line: &str) -> Result<T> {
+    let garbled = |cause| Error::failed(format!("cannot understand the agent: {cause}."));
+    match serde_json::from_str(line).map_err(garbled)? {
+        Response::Done(value) => serde_json::from_str(value.get()).map_err(garbled),
+        Response::Error { is_invalid: true, message } => Err(Error::invalid(message)),
+        Response::Error { message, .. } => Err(Error::failed(message)),
+    }
+}
+
+impl Greeted {
     /// Starts this same program as an agent on this host.
-    pub fn spawn() -> Result<Self> {
+    pub fn local() -> Result<Self> {
         // The link in /proc still works once the file has been replaced, but would name the process "exe".
         let program = std::env::current_exe()
             .ok()
@@ -30,50 +61,190 @@ impl Agent {
         // In a process group of its own, it goes on answering while we handle Ctrl-C.
         let mut command = Command::new(program);
         command.arg("agent").stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
-        let mut child = command.spawn().doing("start the agent")?;
-        let output = BufReader::new(child.stdout.take().ok_or_else(gone)?);
-        let mut agent = Self { child, output };
-        match agent.read()? {
-            Greeting { agent_protocol: PROTOCOL_VERSION, .. } => Ok(agent),
-            Greeting { agent_protocol, shortwire } => Err(Error::failed(format!(
-                "the agent (shortwire {shortwire}) speaks version {agent_protocol}, and this program version {PROTOCOL_VERSION}. Use one release for both."
-            ))),
+        let child = command.spawn().doing("start the agent")?;
+        Self::meet(child, None, &[], |_| Error::failed("the agent ended as it started."))
+    }
+
+    /// Sends `preamble`, then waits for the greeting. If none comes, `explain` gets the child's exit status.
+    pub fn meet(
+        mut child: Child,
+        host: Option<String>,
+        preamble: &[u8],
+        explain: impl FnOnce(Option<i32>) -> Error,
+    ) -> Result<Self> {
+        let pipes = child.stdin.take().map(OwnedFd::from).zip(child.stdout.take().map(OwnedFd::from));
+        let (to, from) = pipes.expect("both are piped");
+        let (mut to, mut from) =
+            (File::from(to), BufReader::new(Input { file: from.into(), patience: None, quit: None }));
+        // If this fails, so does the reading, and the exit status says why.
+        let _ = to.write_all(preamble);
+        let mut lines = std::iter::from_fn(|| wire::read_line(&mut from).ok()).take(MAX_NOISE_LINES);
+        let greeting =
+            lines.find_map(|line| serde_json::from_str(&line[line.find("{\"agent_protocol\"")?..]).ok());
+        if let Some(Greeting { agent_protocol: PROTOCOL_VERSION, .. }) = greeting {
+            return Ok(Self { child, host, to, from });
         }
+        drop((to, from));
+        let status = reap(&mut child, Duration::from_secs(2));
+        let Some(Greeting { agent_protocol, shortwire }) = greeting else { return Err(explain(status)) };
+        Err(Error::failed(format!(
+            "{} has shortwire {shortwire}, whose agent speaks version {agent_protocol}. This is shortwire {}, which speaks version \
+             {PROTOCOL_VERSION}. Install one release on both, or add --ssh-copy.",
+            host.as_deref().unwrap_or("this host"),
+            env!("CARGO_PKG_VERSION"),
+        )))
     }
 
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
 
-    fn read<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let mut line = String::new();
-        if self.output.read_line(&mut line).doing("read from the agent")? == 0 {
-            return Err(gone());
-        }
-        serde_json::from_str(&line)
-            .map_err(|cause| Error::failed(format!("cannot understand the agent: {cause}.")))
+    /// Says whether isolating the agent took a user namespace.
+    pub fn hello(&mut self, isolates: bool) -> Result<bool> {
+        let patience = self.host.as_ref().map(|_| PATIENCE);
+        self.from.get_mut().patience = patience;
+        let sent = self.to.write_all((encode(&Hello { isolates, patience }) + "\n").as_bytes());
+        decode(&sent.and_then(|()| wire::read_line(&mut self.from)).doing("greet the agent")?)
     }
 
-    /// Sends a request, and returns what `pick` takes from the response.
-    pub fn ask<T>(&mut self, request: &Request, pick: impl FnOnce(Response) -> Option<T>) -> Result<T> {
-        write_line(self.child.stdin.as_mut().ok_or_else(gone)?, request).map_err(|_| gone())?;
-        match self.read()? {
-            Response::Error { is_invalid: true, message } => Err(Error::invalid(message)),
-            Response::Error { message, .. } => Err(Error::failed(message)),
-            response => {
-                pick(response).ok_or_else(|| Error::failed("the agent answered another request than ours."))
+    /// Call [`Self::hello`] first.
+    pub fn start(self) -> Result<Agent> {
+        let Self { child, host, to, mut from } = self;
+        let requests = wire::start_writer(to, from.get_ref().patience).doing("start a thread")?;
+        let ((sender, responses), on_loss) = (channel(), Arc::new(Mutex::new(None::<Stop>)));
+        let alarm = Arc::clone(&on_loss);
+        let read = move || loop {
+            let line = wire::read_line(&mut from);
+            let has_ended = line.is_err();
+            if sender.send(line).is_err() || has_ended {
+                return alarm.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(Stop::raise);
             }
-        }
+        };
+        thread::Builder::new().name("sw-read".into()).spawn(read).doing("start a thread")?;
+        Ok(Agent { child, host, requests: Some(requests), responses, on_loss, lost: None })
     }
 
-    pub fn tell(&mut self, request: &Request) -> Result<()> {
-        self.ask(request, |response| matches!(response, Response::Done).then_some(()))
+    pub fn into_agent(mut self) -> Result<Agent> {
+        self.hello(false)?;
+        self.start()
+    }
+
+    /// Ends an agent that is of no use after all.
+    pub fn dismiss(self) {
+        let Self { mut child, to, .. } = self;
+        drop(to);
+        let _ = child.wait();
+    }
+}
+
+/// Waits for a child, and kills it after `patience`.
+fn reap(child: &mut Child, patience: Duration) -> Option<i32> {
+    let began = Instant::now();
+    while matches!(child.try_wait(), Ok(None)) && began.elapsed() < patience {
+        thread::sleep(Duration::from_millis(1));
+    }
+    let _ = child.kill();
+    child.wait().ok()?.code()
+}
+
+impl Agent {
+    pub(crate) fn greet_locally() -> Result<Greeted> {
+        Greeted::local()
+    }
+
+    pub(crate) fn over(
+        ssh: Child,
+        host: &str,
+        preamble: &[u8],
+        explain: impl FnOnce(Option<i32>) -> Error,
+    ) -> Result<Self> {
+        Greeted::meet(ssh, Some(host.into()), preamble, explain)?.into_agent()
+    }
+
+    /// One on this host, in our own namespaces.
+    pub fn here() -> Result<Self> {
+        Greeted::local()?.into_agent()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn host(&self) -> Option<&str> {
+        self.host.as_deref()
+    }
+
+    /// Has `stop` raised if the agent is lost.
+    pub fn raise_on_loss(&self, stop: Option<&Stop>) {
+        *self.on_loss.lock().unwrap_or_else(PoisonError::into_inner) = stop.cloned();
+    }
+
+    fn send_line(&self, line: String) {
+        // An agent that has gone shows in the next response.
+        let _ = self.requests.as_ref().map(|requests| requests.send(line));
+    }
+
+    pub(crate) fn send(&self, request: &Request) {
+        self.send_line(encode(request));
+    }
+
+    pub(crate) fn go(&self) {
+        self.send_line(GO.into());
+    }
+
+    /// Ends the request that is being worked on, which still gives its result.
+    pub(crate) fn interrupt(&self) {
+        self.send_line(INTERRUPT.into());
+    }
+
+    /// The next response. Raising `stop` interrupts the work on it.
+    pub(crate) fn receive<T: DeserializeOwned>(&mut self, mut stop: Option<&Stop>) -> Result<T> {
+        let cause = loop {
+            if stop.take_if(|stop| stop.is_raised()).is_some() {
+                self.interrupt();
+            }
+            match self.responses.recv_timeout(if stop.is_some() { GLANCE } else { Duration::MAX }) {
+                Ok(Ok(line)) => return decode(&line).map_err(|error| self.locate(error)),
+                Ok(Err(error)) => break error.kind(),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break io::ErrorKind::UnexpectedEof,
+            }
+        };
+        let message = match (&self.host, cause) {
+            (None, _) => "the server's process ended before it had reported.".into(),
+            (Some(host), io::ErrorKind::TimedOut) => format!(
+                "the SSH connection to {host} was silent for {} s, and is given up.",
+                PATIENCE.as_secs()
+            ),
+            (Some(host), _) => format!("the SSH connection to {host} ended before it had reported."),
+        };
+        Err(Error::failed(self.lost.get_or_insert(message).clone()))
+    }
+
+    fn locate(&self, error: Error) -> Error {
+        let Some(host) = &self.host else { return error };
+        let lacks_rights =
+            ["root", "ermission denied", "not permitted"].iter().any(|words| error.message.contains(words));
+        let hint = if lacks_rights { " --ssh-sudo runs the far side through sudo." } else { "" };
+        Error { message: format!("on {host}: {}{hint}", error.message), ..error }
+    }
+
+    pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
+        self.send(request);
+        self.receive(None)
     }
 }
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        // Waiting closes its input, which ends it. It fails only if the agent has been reaped already.
-        let _ = self.child.wait();
+        self.raise_on_loss(None);
+        // The end of its input ends it. One on this host gets all the time that it needs to restore things.
+        self.requests = None;
+        let patience = match (&self.host, &self.lost) {
+            (None, _) => Duration::MAX,
+            (Some(_), None) => PATIENCE,
+            (Some(_), Some(_)) => Duration::ZERO,
+        };
+        reap(&mut self.child, patience);
     }
 }

@@ -1,34 +1,46 @@
 //! The hidden `shortwire agent`, which acts for us at the far end.
 //!
-//! It speaks JSON lines on stdio: a greeting, then one response to each request. At the end of its input it stops
-//! what it started and exits, so it can't outlive the process that it works for.
+//! It speaks JSON lines on stdio: a greeting, then the answers to each request in turn. At the end of its input, or
+//! when the heartbeats stop, it stops what it started and restores what it set. So it can't outlive its client.
 
 mod link;
 mod service;
+mod wire;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shortwire_measure::serve;
-use shortwire_model::serve::Serve;
+use serde_json::value::RawValue;
+use shortwire_measure::{client, serve};
 
+use crate::errands::{Sampling, Scope, Tune, Watching};
 use crate::lab::network::Preparation;
-pub(crate) use link::Agent;
+
+pub use link::Agent;
 pub use service::run;
 
 const PROTOCOL_VERSION: u32 = 1;
 
+/// It is the same in every version.
 #[derive(Debug, Serialize, Deserialize)]
 struct Greeting {
     agent_protocol: u32,
     shortwire: String,
 }
 
+/// The client's first line. It is answered before any thread starts, which a new user namespace needs.
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Hello {
+    /// Move into new namespaces, and create the lab's veth pair there. The answer says if that took a user namespace.
+    isolates: bool,
+    /// Set where a connection can die in silence: each end gives up after this long without a line.
+    patience: Option<Duration>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
-    /// Move into new namespaces, and create the lab's veth pair there.
-    Isolate,
     /// Hand the client's end of the pair to the process `client_pid`, and set up the server's end.
     Connect {
         client_pid: u32,
@@ -41,16 +53,28 @@ pub(crate) enum Request {
         cpu: Option<usize>,
     },
     Serve(Box<serve::Config>),
+    /// A second server, for bulk traffic.
+    Sink(Box<serve::Config>),
     StopServing,
+    Snapshot(Scope),
+
+    Tune(Box<Tune>),
+    /// These three are answered twice: when they are ready, and with their result. A load waits for [`GO`] in between.
+    Sample(Sampling),
+    Watch(Watching),
+    Load {
+        config: Box<client::Config>,
+        target: SocketAddr,
+    },
 }
+
+/// Lines that belong to the request that is being worked on.
+const GO: &str = "go";
+const INTERRUPT: &str = "interrupt";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Response {
-    Isolated { in_user_namespace: bool },
-    Done,
-    Threaded { cpu: Option<usize> },
-    Listening(SocketAddr),
-    Served(Box<Serve>),
+enum Response {
+    Done(Box<RawValue>),
     Error { is_invalid: bool, message: String },
 }

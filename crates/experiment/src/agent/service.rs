@@ -1,78 +1,149 @@
 //! The agent's own side.
 
-use std::io::{self, BufRead, Write};
+use std::fs::File;
+use std::io::{self, BufReader, Write};
+use std::os::fd::AsFd;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
 
 use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+use shortwire_measure::client::{Client, Hooks};
 use shortwire_measure::serve::{self, Serving};
 use shortwire_measure::{Context, Error, ErrorKind, Result};
 use shortwire_sys::stop::Stop;
 
-use super::{Greeting, PROTOCOL_VERSION, Request, Response};
+use super::wire::{self, Input, encode};
+use super::{GO, Greeting, Hello, INTERRUPT, PROTOCOL_VERSION, Request, Response};
 use crate::lab::network::{self, SERVER};
 
-pub(super) fn write_line(mut out: impl Write, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    out.write_all(&line)?;
-    out.flush()
+type Answer = Result<Box<RawValue>>;
+
+fn answer(result: Result<impl Serialize>) -> Answer {
+    to_raw_value(&result?).map_err(io::Error::from).doing("encode the answer")
 }
 
-#[derive(Default)]
+fn response(answer: Answer) -> String {
+    encode(&answer.map_or_else(
+        |error| Response::Error { is_invalid: error.kind == ErrorKind::Invalid, message: error.message },
+        Response::Done,
+    ))
+}
+
+fn start(config: &serve::Config, place: &mut Option<Serving>) -> Answer {
+    *place = None;
+    let serving = serve::start(config, &Stop::new().doing("create the stop signal")?)?;
+    answer(Ok(place.insert(serving).address()))
+}
+
 struct Service {
     /// The lab's network is touched only in namespaces that this agent made.
     is_isolated: bool,
     serving: Option<Serving>,
+    sink: Option<Serving>,
+    /// Each line, with the stop that interrupts the work on it.
+    lines: Receiver<(String, Stop)>,
+    responses: Sender<String>,
 }
 
 impl Service {
-    fn handle(&mut self, request: Request) -> Result<Response> {
+    fn say_ready(&self) {
+        let _ = self.responses.send(response(answer(Ok(()))));
+    }
+
+    fn handle(&mut self, request: Request, stop: &Stop) -> Answer {
         match request {
-            Request::Isolate => {
-                let in_user_namespace = network::isolate_server()?;
-                self.is_isolated = true;
-                Ok(Response::Isolated { in_user_namespace })
-            }
             Request::Connect { .. }
             | Request::AwaitLink
             | Request::Prepare(_)
             | Request::ThreadNapi { .. }
                 if !self.is_isolated =>
             {
-                Err(Error::invalid("there is no lab yet."))
+                Err(Error::invalid("there is no lab."))
             }
-            Request::Connect { client_pid, ipv6 } => {
-                network::connect_server(client_pid, ipv6).map(|()| Response::Done)
-            }
-            Request::AwaitLink => SERVER.await_link().map(|()| Response::Done),
-            Request::Prepare(preparation) => SERVER.prepare(preparation).map(|()| Response::Done),
-            Request::ThreadNapi { cpu } => SERVER.thread_napi(cpu).map(|cpu| Response::Threaded { cpu }),
-            Request::Serve(config) => {
-                self.serving = None;
-                let serving = serve::start(&config, &Stop::new().doing("create the stop signal")?)?;
-                Ok(Response::Listening(self.serving.insert(serving).address()))
-            }
+            Request::Connect { client_pid, ipv6 } => answer(network::connect_server(client_pid, ipv6)),
+            Request::AwaitLink => answer(SERVER.await_link()),
+            Request::Prepare(preparation) => answer(SERVER.prepare(preparation)),
+            Request::ThreadNapi { cpu } => answer(SERVER.thread_napi(cpu)),
+            Request::Serve(config) => start(&config, &mut self.serving),
+            Request::Sink(config) => start(&config, &mut self.sink),
             Request::StopServing => {
-                let serving = self.serving.take().ok_or_else(|| Error::invalid("no server is running."))?;
-                Ok(Response::Served(Box::new(serving.finish()?)))
+                self.sink = None;
+                answer(self.serving.take().map(Serving::finish).transpose())
+            }
+            Request::Snapshot(scope) => answer(scope.snapshot()),
+            Request::Sample(sampling) => answer(sampling.run(stop, || self.say_ready())),
+            Request::Tune(tune) => answer(tune.run()),
+            Request::Watch(watching) => answer(watching.run(stop, || self.say_ready())),
+            Request::Load { config, target } => {
+                let mut is_ready = false;
+                let mut await_go = || {
+                    self.say_ready();
+                    is_ready = true;
+                    let go = self.lines.recv().ok().filter(|(line, _)| line == GO);
+                    go.map(drop).ok_or_else(|| Error::failed("the run was called off."))
+                };
+                let hooks = Hooks { start: Some(&mut await_go), ..Hooks::default() };
+                let mut outcome = Client::new(&config)?.run_with(target, stop, hooks, |_, _| {})?;
+                answer(
+                    outcome
+                        .run
+                        .error
+                        .take_if(|_| !is_ready)
+                        .map_or(Ok(outcome), |error| Err(Error::failed(error))),
+                )
             }
         }
     }
 }
 
-/// Answers requests until `input` ends.
-pub fn run(input: impl BufRead, mut output: impl Write) -> io::Result<()> {
-    write_line(
-        &mut output,
-        &Greeting { agent_protocol: PROTOCOL_VERSION, shortwire: env!("CARGO_PKG_VERSION").into() },
-    )?;
-    let mut service = Service::default();
-    for line in input.lines() {
-        let request = serde_json::from_str(&line?)
-            .map_err(|cause| Error::invalid(format!("the agent got a bad request: {cause}.")));
-        let response = request.and_then(|request| service.handle(request)).unwrap_or_else(|error| {
-            Response::Error { is_invalid: error.kind == ErrorKind::Invalid, message: error.message }
-        });
-        write_line(&mut output, &response)?;
+/// Passes the requests on until the input ends, and then interrupts the last.
+fn listen(mut input: BufReader<Input>, requests: &Sender<(String, Stop)>) -> io::Result<()> {
+    let mut current = Stop::new()?;
+    while let Ok(line) = wire::read_line(&mut input) {
+        match line.as_str() {
+            INTERRUPT => current.raise(),
+            GO => _ = requests.send((line, current.clone())),
+            _ => {
+                current = Stop::new()?;
+                let _ = requests.send((line, current.clone()));
+            }
+        }
+    }
+    current.raise();
+    Ok(())
+}
+
+/// Answers the requests on stdin until they end.
+pub fn run() -> io::Result<()> {
+    let quit = Stop::new()?;
+    quit.raise_on_signals().and_then(|()| quit.raise_on_terminal_signals())?;
+    let file = io::stdin().as_fd().try_clone_to_owned()?.into();
+    let mut input = BufReader::new(Input { file, patience: None, quit: Some(quit) });
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let greeting = Greeting { agent_protocol: PROTOCOL_VERSION, shortwire: env!("CARGO_PKG_VERSION").into() };
+    output.write_all((encode(&greeting) + "\n").as_bytes())?;
+    input.get_mut().patience = Some(super::link::PATIENCE);
+    let Hello { isolates, patience } = serde_json::from_str(&wire::read_line(&mut input)?)?;
+    let isolated = if isolates { network::isolate_server() } else { Ok(false) };
+    let is_isolated = isolates && isolated.is_ok();
+    output.write_all((response(answer(isolated)) + "\n").as_bytes())?;
+    input.get_mut().patience = patience;
+
+    let (requests, lines) = channel();
+    thread::Builder::new().name("sw-read".into()).spawn(move || listen(input, &requests))?;
+    let mut service = Service {
+        is_isolated,
+        serving: None,
+        sink: None,
+        lines,
+        responses: wire::start_writer(output, patience)?,
+    };
+    while let Ok((line, stop)) = service.lines.recv() {
+        let request = serde_json::from_str(&line)
+            .map_err(|cause| Error::failed(format!("the agent got a bad request: {cause}.")));
+        let answer = request.and_then(|request| service.handle(request, &stop));
+        let _ = service.responses.send(response(answer));
     }
     Ok(())
 }

@@ -8,12 +8,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use shortwire_measure::client::{self, Client, Mode};
 use shortwire_measure::{Common, Context, Error, Result, serve};
-use shortwire_model::names::{Io, Napi, XdpMode};
+use shortwire_model::names::{Io, Napi, Transport, XdpMode};
 use shortwire_model::run::{self, LabKind, Run};
 use shortwire_model::units::Cpus;
 use shortwire_sys::{cpu, namespace};
 
-use crate::agent::{Agent, Request, Response};
+use crate::agent::{Agent, Request};
+use crate::remote;
 use network::{CLIENT, Preparation, SERVER};
 
 pub struct Lab {
@@ -25,20 +26,25 @@ pub struct Lab {
     packets_at_start: Option<(u64, u64)>,
     /// Set once NAPI is threaded, to the CPU that its thread is pinned to.
     napi: Option<Option<usize>>,
+    link_bits_per_s: Option<f64>,
 }
 
 /// The agent goes first, because a refusal can leave a process in a namespace that is of no use.
 fn isolate_both() -> Result<Agent> {
-    let mut agent = Agent::spawn()?;
-    let in_user_namespace = agent.ask(&Request::Isolate, |response| match response {
-        Response::Isolated { in_user_namespace } => Some(in_user_namespace),
-        _ => None,
-    })?;
-    if in_user_namespace {
-        namespace::join_user_of(agent.pid()).doing("join the lab's user namespace")?;
+    let mut agent = Agent::greet_locally()?;
+    let mut isolate = || {
+        if agent.hello(true)? {
+            namespace::join_user_of(agent.pid()).doing("join the lab's user namespace")?;
+        }
+        namespace::create_network().doing("create a second network namespace")
+    };
+    match isolate() {
+        Ok(()) => agent.start(),
+        Err(refusal) => {
+            agent.dismiss();
+            Err(refusal)
+        }
     }
-    namespace::create_network().doing("create a second network namespace")?;
-    Ok(agent)
 }
 
 /// The first `workers` CPUs that the process may use, so that runs in the lab are alike.
@@ -67,25 +73,60 @@ impl Lab {
             Err(refusal) => {
                 let server_ip = if ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
                 return Ok(Self {
-                    agent: Agent::spawn()?,
+                    agent: Agent::here()?,
                     server_ip,
                     fallback: Some(refusal.message),
                     packets_at_start: None,
                     napi: None,
+                    link_bits_per_s: None,
                 });
             }
         };
         namespace::mount_own_sysfs().doing("mount a sysfs for the lab")?;
-        agent.tell(&Request::Connect { client_pid: std::process::id(), ipv6 })?;
+        agent.ask::<()>(&Request::Connect { client_pid: std::process::id(), ipv6 })?;
         CLIENT.configure(&SERVER, ipv6)?;
         CLIENT.await_link()?;
-        agent.tell(&Request::AwaitLink)?;
-        Ok(Self { agent, server_ip: SERVER.ip(ipv6), fallback: None, packets_at_start: None, napi: None })
+        agent.ask::<()>(&Request::AwaitLink)?;
+        Ok(Self {
+            agent,
+            server_ip: SERVER.ip(ipv6),
+            fallback: None,
+            packets_at_start: None,
+            napi: None,
+            link_bits_per_s: None,
+        })
     }
 
     /// The process that the server runs in.
     pub fn server_pid(&self) -> u32 {
         self.agent.pid()
+    }
+
+    pub fn agent(&mut self) -> &mut Agent {
+        &mut self.agent
+    }
+
+    /// Slows the client's end of the link, or gives it its full speed back.
+    pub fn shape(&mut self, bits_per_s: Option<f64>) -> Result<()> {
+        if bits_per_s != self.link_bits_per_s {
+            self.require_veth("--lab-rate")?;
+            CLIENT.shape(bits_per_s)?;
+            self.link_bits_per_s = bits_per_s;
+        }
+        Ok(())
+    }
+
+    pub fn require_veth(&self, what: &str) -> Result<()> {
+        self.fallback.as_ref().map_or(Ok(()), |cause| {
+            Err(Error::failed(format!("{what} needs the lab's veth pair, but {cause}")))
+        })
+    }
+
+    /// Returns the address for bulk traffic.
+    pub fn start_sink(&mut self, transport: Transport) -> Result<SocketAddr> {
+        let port = if self.fallback.is_some() { 0 } else { remote::SINK_PORT };
+        Ok((self.server_ip, remote::start_sink(&mut self.agent, Some(self.server_ip), port, transport)?)
+            .into())
     }
 
     pub fn kind(&self) -> LabKind {
@@ -108,10 +149,11 @@ impl Lab {
         let is_threaded = napi == Napi::Threaded
             || (napi == Napi::Auto && server.io == Io::Xdp && matches!(client.mode, Mode::Window(_)));
         let finish_checksums = server.io.is_bypass() || client.common.io.is_bypass();
-        if let Some(cause) = &self.fallback {
-            return match is_threaded || finish_checksums {
-                true => Err(Error::failed(format!("this run needs the lab's veth pair, but {cause}"))),
-                false => Ok(false),
+        if self.fallback.is_some() {
+            return if is_threaded || finish_checksums {
+                self.require_veth("this run").map(|()| false)
+            } else {
+                Ok(false)
             };
         }
         if is_threaded && server.io.uses_xdp() && server.xdp_mode == XdpMode::Auto {
@@ -120,12 +162,29 @@ impl Lab {
         let is_native = server.xdp_mode == XdpMode::Native;
         CLIENT.prepare(Preparation { finish_checksums, gro: is_native && server.io == Io::Xdp })?;
         self.agent
-            .tell(&Request::Prepare(Preparation { finish_checksums, gro: is_threaded && !is_native }))?;
+            .ask::<()>(&Request::Prepare(Preparation { finish_checksums, gro: is_threaded && !is_native }))?;
         Ok(is_threaded)
     }
 
-    /// Starts a server for `client`, and returns the address to measure.
-    pub fn serve(&mut self, mut config: serve::Config, client: &Client, napi: Napi) -> Result<SocketAddr> {
+    /// Starts a server for `client`, unless the user's own is there, and returns the address to measure.
+    pub fn serve(
+        &mut self,
+        config: Option<serve::Config>,
+        client: &Client,
+        napi: Napi,
+        run: &mut client::Config,
+    ) -> Result<SocketAddr> {
+        let Some(mut config) = config else {
+            self.prepare(&mut Common::default(), client.config(), Napi::Inline)?;
+            self.packets_at_start = self.packets();
+            return Ok((self.server_ip, run.common.protocol.default_port()).into());
+        };
+        let group = config.listen.host.parse::<IpAddr>().ok().filter(IpAddr::is_multicast);
+        if group.is_some() {
+            self.require_veth("multicast")?;
+            config.common.interface.get_or_insert_with(|| SERVER.name.into());
+            run.common.interface.get_or_insert_with(|| CLIENT.name.into());
+        }
         let is_threaded = self.prepare(&mut config.common, client.config(), napi)?;
         let mut placed = config.common.clone();
         place(&mut placed, client.cpus())?;
@@ -146,22 +205,11 @@ impl Lab {
         if self.fallback.is_some() {
             config.listen.port.get_or_insert(0);
         }
-        let listening = self.agent.ask(&Request::Serve(Box::new(config)), |response| match response {
-            Response::Listening(address) => Some(address),
-            _ => None,
-        })?;
-        if is_threaded {
-            self.napi =
-                Some(self.agent.ask(
-                    &Request::ThreadNapi { cpu: server_cpu },
-                    |response| match response {
-                        Response::Threaded { cpu } => Some(cpu),
-                        _ => None,
-                    },
-                )?);
-        }
+        let listening = remote::serve(&mut self.agent, config)?;
+        self.napi =
+            is_threaded.then(|| self.agent.ask(&Request::ThreadNapi { cpu: server_cpu })).transpose()?;
         self.packets_at_start = self.packets();
-        Ok((self.server_ip, listening.port()).into())
+        Ok((group.unwrap_or(self.server_ip), listening.port()).into())
     }
 
     /// Stops the server, and adds its report and the lab's facts to `run`.
@@ -173,25 +221,17 @@ impl Lab {
             packets_received: packets.map(|(now, then)| now.1 - then.1),
             threaded_napi: self.napi.is_some(),
             napi_cpu: self.napi.flatten(),
+            link_bits_per_s: self.link_bits_per_s,
         });
         run.notes.extend(self.fallback_note());
-        let served = self.agent.ask(&Request::StopServing, |response| match response {
-            Response::Served(server) => Some(*server),
-            _ => None,
-        });
-        match served {
-            Ok(server) => {
-                let shares = |cpu: usize| run.setup.cpus.iter().flatten().any(|&ours| ours == cpu);
-                if (run.setup.datapath.spin || server.setup.datapath.spin)
-                    && server.io != Io::Xdp
-                    && server.workers.iter().filter_map(|worker| worker.cpu).any(shares)
-                {
-                    run.notes.push("Client and server share a CPU while one spins, so they mostly wait for each other's time slices.".into());
-                }
-                run.notes.extend(server.notes.iter().map(|note| format!("On the server: {note}")));
-                run.server = Some(server);
-            }
-            Err(error) => run.error = Some(error.message),
+        remote::stop_serving(&mut self.agent, run);
+        let shares = |cpu: usize| run.setup.cpus.iter().flatten().any(|&ours| ours == cpu);
+        if let Some(server) = &run.server
+            && (run.setup.datapath.spin || server.setup.datapath.spin)
+            && server.io != Io::Xdp
+            && server.workers.iter().filter_map(|worker| worker.cpu).any(shares)
+        {
+            run.notes.push("Client and server share a CPU while one spins, so they mostly wait for each other's time slices.".into());
         }
     }
 }

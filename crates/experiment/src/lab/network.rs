@@ -75,6 +75,19 @@ impl End {
         prepare().doing(format_args!("set the offloads of {}", self.name))
     }
 
+    pub fn shape(&self, bits_per_s: Option<f64>) -> Result<()> {
+        let (netlink, index) = (netlink()?, self.link()?.index);
+        let shaped = bits_per_s
+            .map_or_else(|| netlink.unshape(index), |rate| netlink.shape(index, (rate / 8.0) as u32));
+        shaped.map_err(|cause| {
+            Error::cannot(
+                format_args!("shape {}", self.name),
+                &cause,
+                "It needs the kernel's sch_tbf module.",
+            )
+        })
+    }
+
     /// Moves this end's receive work to a thread. Returns the CPU that it could be pinned to, if that was wanted.
     pub fn thread_napi(&self, cpu: Option<usize>) -> Result<Option<usize>> {
         fs::write(format!("/sys/class/net/{}/threaded", self.name), "1")

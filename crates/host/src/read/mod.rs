@@ -25,7 +25,7 @@ use shortwire_sys::netlink::{Link, Netlink};
 
 pub use container::Place;
 pub(crate) use live::flow_rule;
-pub use saved::{document, open};
+pub use saved::{as_utf8, decode, document, open};
 
 use crate::{Error, Result, cause};
 use tree::Tree;

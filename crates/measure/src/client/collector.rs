@@ -6,7 +6,9 @@
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use shortwire_model::DOCUMENT_VERSION;
-use shortwire_model::run::Interval;
+use shortwire_model::run::{Interval, Moment};
+
+use super::timeline::Timeline;
 
 use crate::tally::{Shape, Tally};
 
@@ -94,7 +96,12 @@ impl Collector {
     }
 
     /// Shows each interval to `observe` until every worker has ended, and returns the total.
-    pub fn run(self, shape: &Shape, mut observe: impl FnMut(&Interval, &Samples<'_>)) -> Tally {
+    pub fn run(
+        self,
+        shape: &Shape,
+        mut observe: impl FnMut(&Interval, &Samples<'_>),
+    ) -> (Tally, Vec<Moment>) {
+        let mut timeline = Timeline::default();
         let (mut total, mut current) = (Tally::new(shape), Tally::new(shape));
         let mut running = self.spares.len();
         // The emptied tallies of the workers that have reported for this interval.
@@ -113,11 +120,13 @@ impl Collector {
                 // A worker that has ended no longer wants its spare.
                 held.drain(..).for_each(|(worker, spare)| _ = self.spares[worker].send(spare));
                 let figures = current.figures(shape, to - from, to - from);
-                observe(&Interval { version: DOCUMENT_VERSION, start_ns: from, figures }, &Samples(&current));
+                let interval = Interval { version: DOCUMENT_VERSION, start_ns: from, figures };
+                observe(&interval, &Samples(&current));
+                timeline.add(&interval, &current, shape, running == 0);
                 total.absorb(&mut current);
                 from = to;
             }
         }
-        total
+        (total, timeline.moments)
     }
 }

@@ -1,16 +1,18 @@
 //! What the user asked of `ping` or `load`.
 
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use shortwire_model::latency::Percentile;
 use shortwire_model::names::Pacing;
 
-use crate::{Common, Queries};
+use super::Content;
+use crate::Common;
 
 /// When requests are sent.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Mode {
     /// One in flight, and at most one for each interval.
     Ping { interval: Duration },
@@ -20,15 +22,28 @@ pub enum Mode {
     Rate { per_s: f64, pacing: Pacing },
 }
 
-#[derive(Clone, Debug)]
+impl Default for Mode {
+    fn default() -> Self {
+        Self::Window(None)
+    }
+}
+
+/// Bulk traffic beside the requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Background {
+    /// `None` for the run's own target.
+    pub to: Option<SocketAddr>,
+    /// `None` for as much as the link takes.
+    pub bits_per_s: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Config {
     pub common: Common,
     pub mode: Mode,
+    pub content: Content,
     pub flows: Option<usize>,
     pub source_ports: Option<RangeInclusive<u16>>,
-    pub size: Option<usize>,
-    pub reply_size: Option<usize>,
-    pub queries: Option<Arc<Queries>>,
     /// The run ends at whichever of these two comes first. With neither it lasts 10 s.
     pub count: Option<u64>,
     pub duration: Option<Duration>,
@@ -36,4 +51,9 @@ pub struct Config {
     pub timeout: Duration,
     pub timestamps: bool,
     pub percentiles: Vec<Percentile>,
+    pub dscp: Option<u8>,
+    pub multicast_ttl: Option<u8>,
+    pub connection_per_request: bool,
+    pub one_way: bool,
+    pub background: Option<Background>,
 }

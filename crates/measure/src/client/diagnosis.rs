@@ -2,12 +2,13 @@
 
 use shortwire_datapath::Report;
 use shortwire_model::Breakdown;
-use shortwire_model::names::Io;
+use shortwire_model::names::{Io, Protocol as Name};
 use shortwire_model::run::{Ending, Run};
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 
+use super::content::{AnyProtocol, with_protocol};
 use super::exchange::Obstacle;
-use super::plan::{AnyProtocol, Plan, with_protocol};
+use super::plan::Plan;
 use super::worker::Account;
 use crate::egress::Egress;
 use crate::ledger::MAX_IN_FLIGHT;
@@ -37,8 +38,13 @@ pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
     let stranger = accounts.iter().find_map(|account| account.seen.stranger.as_deref());
     let seen = if counts.late > 0 {
         format!(
-            "replies came, but only after the timeout of {}. Raise --timeout.",
-            show_duration(plan.timeout_ns as f64)
+            "replies came, but only after the timeout of {}. Raise --timeout.{}",
+            show_duration(plan.timeout_ns as f64),
+            if run.protocol == Name::Radius {
+                " Servers delay an Access-Reject, so check the user and the password too."
+            } else {
+                ""
+            }
         )
     } else if let Some(message) = stranger {
         let start: Vec<u8> = message.iter().copied().take(24).collect();
@@ -59,8 +65,8 @@ pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
             _ => "Check the address, the routes and any firewall on the way.",
         };
         format!("ICMP says \"{}\". {advice}", kind.replace('_', " "))
-    } else if let Some(reason) =
-        commonest(&run.send_errors_by_reason).filter(|_| counts.sent == 0 && !plan.is_tcp())
+    } else if let Some(reason) = commonest(&run.send_errors_by_reason)
+        .filter(|_| counts.sent == 0 && (!plan.is_tcp() || plan.config.connection_per_request))
     {
         format!("no request could leave this host ({}).", reason.replace('_', " "))
     } else if !run.connections_closed.is_empty() {
@@ -75,7 +81,10 @@ pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
         "it answered during the warm-up, and then fell silent.".into()
     } else {
         format!(
-            "only silence. Check that the server runs and speaks {} over {transport}, that no firewall drops the packets, and that --timeout is long enough.",
+            "only silence.{} Check that the server runs and speaks {} over {transport}, that no firewall drops the packets, and that --timeout is long enough.",
+            with_protocol!(plan.protocol(), client => client.silence_hint())
+                .map(|hint| format!(" {hint}"))
+                .unwrap_or_default(),
             run.protocol
         )
     };
@@ -87,7 +96,8 @@ pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
     let obstacle = accounts.iter().find_map(|account| account.seen.obstacle);
     let cause = match obstacle {
         Some(Obstacle::NoFreeId) => {
-            "Every request id was waiting for a reply: add --flows, or lower --timeout.".into()
+            "It ran out of request ids, each of which rests for 5 timeouts: add --flows, or lower --timeout."
+                .into()
         }
         Some(Obstacle::TooManyInFlight) => {
             format!(
@@ -102,7 +112,11 @@ pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
         .iter()
         .filter_map(|reason| run.generator.drops.get(*reason))
         .sum::<u64>();
-    if let Some(shortfall) = shortfall(run, accounts).filter(|_| obstacle != Some(Obstacle::Backpressure)) {
+    let lacks_sockets = obstacle == Some(Obstacle::Backpressure) && run.setup.connection_per_request;
+    let cause = if lacks_sockets { "Every flow had a connection open: add --flows.".into() } else { cause };
+    if let Some(shortfall) =
+        shortfall(run, accounts).filter(|_| obstacle != Some(Obstacle::Backpressure) || lacks_sockets)
+    {
         Some(format!("The generator is the bottleneck: {shortfall} {cause}"))
     } else if dropped > 0 && run.figures.counts.lost > 0 {
         Some(format!(
@@ -110,9 +124,15 @@ pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
              Lower the load, or on sockets add --workers or raise net.core.rmem_max.",
             show_count(dropped)
         ))
-    } else if run.setup.window > Some(1) && run.figures.counts.received > 0 {
-        let starved = obstacle == Some(Obstacle::NoFreeId);
-        let busy = run.generator.busy.filter(|&busy| busy >= SATURATED || starved)?;
+    } else if obstacle == Some(Obstacle::NoFreeId)
+        && run.setup.window.is_some()
+        && run.figures.counts.received > 0
+    {
+        Some(format!("The generator is the bottleneck. {cause}"))
+    } else if (run.setup.window > Some(1) || (run.setup.one_way && run.setup.rate_per_s.is_none()))
+        && run.figures.counts.received > 0
+    {
+        let busy = run.generator.busy.filter(|&busy| busy >= SATURATED)?;
         Some(format!(
             "The generator is the bottleneck, at {} busy, so the server may be able to do more. {cause}",
             show_share(busy)
@@ -160,11 +180,19 @@ pub fn notes(
             show_duration(lag_ns as f64)
         ));
     }
-    if let Some((_, reply_size)) = plan.sizes.filter(|_| counts.refused > 0) {
+    if let Some((_, reply_size)) = plan.sizes.filter(|_| counts.refused > 0 && run.protocol == Name::Native) {
         notes.push(format!("The server refused to send replies longer than the requests. Start it with --max-reply {reply_size}. Past the kernel, a reply must also fit its frame."));
     }
     let closed: u64 = run.connections_closed.values().sum();
-    if closed > 0 && run.ended != Ending::Disconnected {
+    if run
+        .figures
+        .answers
+        .as_ref()
+        .is_some_and(|answers| answers.get("ACCESS_REJECT") == Some(&counts.received))
+    {
+        notes.push("Every answer was an Access-Reject: check the user and the password.".into());
+    }
+    if closed > 0 && run.ended != Ending::Disconnected && !plan.config.connection_per_request {
         notes.push(format!(
             "{} of {} connections ended early. If the server ran out of descriptors, raise its `ulimit -n`.",
             show_count(closed),

@@ -75,13 +75,16 @@ impl<P: Protocol> Books<P> {
             }
             Reply::Invalid(reason) => return self.reject(message, reason),
         };
-        let seq = self.ids.find(message.flow, answer.id);
-        if seq < self.ledger.next_seq() && !self.protocol.fits(message.payload, self.ordinal(seq)) {
-            return self.reject(message, "payload_differs");
+        let seq = self.ids.find(message.flow, answer.id, self.ledger.next_seq());
+        if seq < self.ledger.next_seq()
+            && let Some(reason) = self.protocol.misfit(message.payload, seq, self.ordinal(seq))
+        {
+            return self.reject(message, reason);
         }
         match self.ledger.reply(seq, message.flow, now, &mut self.tally.counts) {
             Fate::Received { rtt_ns, response_ns } => {
                 self.record(&answer, rtt_ns, response_ns);
+                self.ledger.annotate(answer.kind, answer.refused);
                 self.seen.last_received_ns = Some(now);
                 // A stamp from the future, or from before the request, means that the wall clock was set.
                 let delay = message.stamp_ns.and_then(|stamp| wall_ns.checked_sub(stamp));
@@ -138,6 +141,8 @@ pub struct Exchange<D, P> {
     pub datapath: D,
     pub books: Books<P>,
     flows: usize,
+    /// The flows use this source port and those after it. Where ids are scarce, they move on as those run out.
+    first_port: usize,
     /// The flow whose turn it is, and how many requests it has had in this turn.
     turn: (usize, usize),
     requests_per_turn: usize,
@@ -160,8 +165,8 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
         let spans_batch = flows == 1 || datapath.batches_across_flows();
         Self {
             books: Books {
-                ledger: Ledger::new(flows, plan.timeout_ns),
-                ids: Ids::new(protocol.id_space(), flows),
+                ledger: Ledger::new(flows * plan.ports_per_flow, plan.timeout_ns),
+                ids: Ids::new(protocol.id_space(), flows * plan.ports_per_flow, plan.id_hold_ns()),
                 protocol,
                 tally: Box::new(Tally::new(&plan.shape)),
                 seen: Observations::default(),
@@ -170,6 +175,7 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
                 ordinals: (worker as u64, plan.cpus.len() as u64),
             },
             flows,
+            first_port: 0,
             turn: (0, 0),
             requests_per_turn,
             requests_per_flush: if spans_batch { datapath.batch() } else { requests_per_turn } as u64,
@@ -185,6 +191,12 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
         self.datapath.read(|message| self.books.take(message, now, wall_ns));
     }
 
+    /// The datapath's flow that the next request will use.
+    #[inline]
+    pub fn port(&self) -> usize {
+        self.first_port + self.turn.0
+    }
+
     #[inline]
     fn pass_turn(&mut self) {
         self.turn = (if self.turn.0 + 1 == self.flows { 0 } else { self.turn.0 + 1 }, 0);
@@ -195,8 +207,8 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
     fn pick_flow(&mut self) -> Result<usize, Obstacle> {
         let mut obstacle = Obstacle::Disconnected;
         for _ in 0..self.flows {
-            match self.datapath.room(self.turn.0) {
-                Room::Yes => return Ok(self.turn.0),
+            match self.datapath.room(self.port()) {
+                Room::Yes => return Ok(self.port()),
                 Room::Full => obstacle = Obstacle::Backpressure,
                 Room::Closed => {}
             }
@@ -213,15 +225,19 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
             return Err(Obstacle::TooManyInFlight);
         }
         let seq = books.ledger.next_seq();
-        let Some(id) = books.ids.assign(flow, seq, |holder| books.ledger.awaits(holder)) else {
+        let Some(id) = books.ids.assign(flow, seq, now, |holder| books.ledger.awaits(holder)) else {
+            self.first_port = books.ids.rested_ports(self.flows, seq).unwrap_or(self.first_port);
             self.pass_turn();
             return Err(Obstacle::NoFreeId);
         };
-        let request = Request { id, ordinal: books.ordinal(seq), counted: books.counting };
+        let request = Request { id, seq, ordinal: books.ordinal(seq), counted: books.counting };
         self.datapath.queue(flow, seq, books.protocol.request_len(request.ordinal), |out| {
             books.protocol.write(request, out)
         });
         books.ledger.issue(flow, schedule.advance(now));
+        if books.ids.is_spent(flow) {
+            self.first_port = books.ids.rested_ports(self.flows, seq).unwrap_or(self.first_port);
+        }
         self.turn.1 += 1;
         if self.turn.1 == self.requests_per_turn {
             self.pass_turn();

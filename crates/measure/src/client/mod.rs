@@ -1,38 +1,51 @@
 //! `ping` and `load`.
 
+mod background;
 mod collector;
 mod config;
+mod content;
+mod crew;
 mod diagnosis;
 mod exchange;
+mod flood;
+mod merge;
 mod observer;
 mod outcome;
 mod plan;
+mod raw_log;
 mod schedule;
+mod timeline;
 mod worker;
 
+use std::io::Write;
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicBool;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread;
 use std::time::SystemTime;
 
-use shortwire_datapath::{Context, Error, ErrorKind, Result, open};
+use shortwire_datapath::{Error, ErrorKind, Result};
 use shortwire_model::condition::Condition;
 use shortwire_model::run::{Ending, Interval};
-use shortwire_sys::{clock, cpu, limits, stop::Stop};
+use shortwire_sys::{limits, stop::Stop};
 
 pub use collector::Samples;
-pub use config::{Config, Mode};
+pub use config::{Background, Config, Mode};
+pub use content::{Content, DEFAULT_SIZE};
 pub use observer::{Observer, Trip};
 pub use outcome::Outcome;
-pub use plan::DEFAULT_SIZE;
 
 use crate::egress::Egress;
 use crate::tally::Tally;
-use collector::{Collector, Courier};
-use observer::Observed;
-use plan::{AnyProtocol, Plan, with_protocol};
-use worker::{Account, Shared, Worker};
+use crew::Finished;
+use plan::Plan;
+
+/// What a caller can attach to a run.
+#[derive(Default)]
+pub struct Hooks<'a> {
+    /// For a ping, which has one request in flight.
+    pub observer: Option<&'a mut dyn Observer>,
+    pub raw_log: Option<Box<dyn Write + Send>>,
+    /// Called once every flow is open. The run starts when it returns, unless that is with an error.
+    pub start: Option<&'a mut dyn FnMut() -> Result<()>>,
+}
 
 /// A run that has been checked, as far as it can be without its target.
 pub struct Client {
@@ -77,15 +90,14 @@ impl Client {
         stop: &Stop,
         observe: impl FnMut(&Interval, &Samples<'_>),
     ) -> Result<Outcome> {
-        self.run_observed(target, stop, None, observe)
+        self.run_with(target, stop, Hooks::default(), observe)
     }
 
-    /// As [`Self::run`]. The observer is for a ping, which has one request in flight.
-    pub fn run_observed(
+    pub fn run_with(
         mut self,
         target: SocketAddr,
         stop: &Stop,
-        observer: Option<&mut dyn Observer>,
+        hooks: Hooks<'_>,
         observe: impl FnMut(&Interval, &Samples<'_>),
     ) -> Result<Outcome> {
         self.plan.check_target(target)?;
@@ -97,9 +109,12 @@ impl Client {
             self.plan.options.gso = !egress.keeps_trains_whole() && !egress.splits_trains_in_qdisc();
         }
         let (plan, started) = (&self.plan, SystemTime::now());
-        match run_workers(plan, target, stop, observer, observe) {
-            Ok((accounts, tally)) => {
-                Ok(Outcome::new(plan, target, started, &accounts, tally, egress.as_ref()))
+        match crew::run(plan, target, stop, hooks, observe) {
+            Ok(Finished { accounts, tally, timeline, background, side_error }) => {
+                let mut outcome = Outcome::new(plan, target, started, &accounts, tally, egress.as_ref());
+                (outcome.run.timeline, outcome.run.background) = (timeline, background);
+                outcome.run.error = outcome.run.error.or(side_error.map(|error| error.message));
+                Ok(outcome)
             }
             Err(Error { kind: ErrorKind::Unreachable, message }) => {
                 let mut outcome = Outcome::new(plan, target, started, &[], Tally::new(&plan.shape), None);
@@ -110,74 +125,4 @@ impl Client {
             Err(error) => Err(error),
         }
     }
-}
-
-/// Lets the workers start at one moment, and only if all of them could open their flows.
-struct Gate {
-    ready: Sender<()>,
-    start: Receiver<u64>,
-}
-
-fn work(
-    shared: &Shared<'_>,
-    index: usize,
-    target: SocketAddr,
-    courier: Courier,
-    gate: Gate,
-    observer: Option<&mut dyn Observer>,
-) -> Result<Option<Account>> {
-    let plan = shared.plan;
-    if let Some(cpu) = plan.cpus[index] {
-        cpu::pin(cpu).doing(format_args!("pin worker {index} to CPU {cpu}"))?;
-    }
-    clock::sharpen_timers().doing("turn off timer slack")?;
-    let datapath = open::connect(&plan.flows_of(index, target), &plan.options, shared.stop)?;
-    let observed = observer.map(|observer| Observed::new(observer, &datapath)).transpose()?;
-    with_protocol!(plan.protocol(), protocol => {
-        let worker = Worker::new(shared, index, datapath, protocol, courier, observed);
-        let Gate { ready, start } = gate;
-        let _ = ready.send(());
-        drop(ready);
-        // One worker's failure ends the run for all.
-        start.recv().ok().map(|began| worker.run(began).inspect_err(|_| shared.stop.raise())).transpose()
-    })
-}
-
-fn run_workers(
-    plan: &Plan,
-    target: SocketAddr,
-    stop: &Stop,
-    mut observer: Option<&mut dyn Observer>,
-    observe: impl FnMut(&Interval, &Samples<'_>),
-) -> Result<(Vec<Account>, Tally)> {
-    let shared = Shared { plan, stop, answered: AtomicBool::new(false) };
-    let (collector, couriers) = Collector::new(plan.cpus.len(), &plan.shape);
-    thread::scope(|scope| {
-        let (ready, readiness) = channel();
-        let (mut starters, mut workers) = (Vec::new(), Vec::new());
-        for (index, courier) in couriers.into_iter().enumerate() {
-            let (starter, start) = channel();
-            let (shared, gate) = (&shared, Gate { ready: ready.clone(), start });
-            let observer = observer.take();
-            let thread = thread::Builder::new().name(format!("sw-client-{index}"));
-            workers.push(
-                thread
-                    .spawn_scoped(scope, move || work(shared, index, target, courier, gate, observer))
-                    .doing("start a worker thread")?,
-            );
-            starters.push(starter);
-        }
-        drop(ready);
-        if readiness.iter().count() == workers.len() {
-            let began = clock::now_ns();
-            starters.iter().for_each(|starter| _ = starter.send(began));
-        }
-        drop(starters);
-        let tally = collector.run(&plan.shape, observe);
-        let join = |worker: thread::ScopedJoinHandle<'_, _>| {
-            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        };
-        let accounts: Vec<Option<Account>> = workers.into_iter().map(join).collect::<Result<_>>()?;
-        Ok((accounts.into_iter().flatten().collect(), tally))
-    })
 }

@@ -20,6 +20,9 @@ pub struct Trip {
 pub trait Observer: Send {
     fn connected(&mut self, source_port: Option<u16>) -> Result<()>;
 
+    /// The ping has moved on to another source port, for fresh ids.
+    fn moved(&mut self, source_port: Option<u16>) -> Result<()>;
+
     /// Comes before each counted request, and says whether the socket is to stamp it.
     fn before(&mut self) -> Result<bool>;
 
@@ -29,6 +32,7 @@ pub trait Observer: Send {
 /// The worker's side of it.
 pub(super) struct Observed<'a> {
     observer: &'a mut dyn Observer,
+    flow: usize,
     is_stamping: bool,
     is_prepared: bool,
     sent_ns: Option<u64>,
@@ -36,8 +40,8 @@ pub(super) struct Observed<'a> {
 
 impl<'a> Observed<'a> {
     pub fn new(observer: &'a mut dyn Observer, datapath: &impl Requester) -> Result<Self> {
-        observer.connected(datapath.source_port())?;
-        Ok(Self { observer, is_stamping: false, is_prepared: false, sent_ns: None })
+        observer.connected(datapath.source_port(0))?;
+        Ok(Self { observer, flow: 0, is_stamping: false, is_prepared: false, sent_ns: None })
     }
 
     pub fn note_departure(&mut self, sent_ns: u64) {
@@ -51,16 +55,23 @@ impl<'a> Observed<'a> {
                 sent_ns,
                 received_ns: seen.last_received_ns.filter(|&ns| ns > sent_ns),
                 server_time_ns: seen.last_server_time_ns,
-                stamps: if self.is_stamping { datapath.take_stamps() } else { Stamps::default() },
+                stamps: if self.is_stamping { datapath.take_stamps(self.flow) } else { Stamps::default() },
             });
         }
     }
 
     /// Gets ready for the next request, unless that is done already.
-    pub fn prepare(&mut self, datapath: &mut impl Requester) -> Result<()> {
+    pub fn prepare(&mut self, datapath: &mut impl Requester, flow: usize) -> Result<()> {
+        if flow != self.flow {
+            if self.is_stamping {
+                datapath.set_stamping(self.flow, false).and(datapath.set_stamping(flow, true))?;
+            }
+            self.flow = flow;
+            self.observer.moved(datapath.source_port(flow))?;
+        }
         if !std::mem::replace(&mut self.is_prepared, true) && self.observer.before()? != self.is_stamping {
             self.is_stamping = !self.is_stamping;
-            datapath.set_stamping(self.is_stamping)?;
+            datapath.set_stamping(flow, self.is_stamping)?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
 use shortwire_datapath::{Reasons, Report};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::condition::{Condition, Metric, Reading};
@@ -18,9 +19,11 @@ use crate::ledger::HORIZON_TIMEOUTS;
 use crate::tally::Tally;
 
 /// A finished run, with the samples behind its figures.
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Outcome {
     pub run: Run,
-    tally: Tally,
+    pub(super) tally: Tally,
+    pub(super) backlog: i64,
 }
 
 fn setup(plan: &Plan, report: &Report) -> Setup {
@@ -34,8 +37,12 @@ fn setup(plan: &Plan, report: &Report) -> Setup {
         size_bytes: plan.sizes.map(|(size, _)| size),
         reply_size_bytes: plan.sizes.map(|(_, reply_size)| reply_size),
         flows: plan.flows,
+        source_ports: plan.flows * plan.ports_per_flow,
+        dscp: config.dscp,
+        connection_per_request: config.connection_per_request,
+        one_way: config.one_way,
         workers: plan.cpus.len(),
-        window: plan.window,
+        window: plan.window.filter(|_| !config.one_way),
         rate_per_s,
         pacing,
         interval_ns,
@@ -110,6 +117,7 @@ impl Outcome {
                 rings: common::rings(&report),
             },
             rtt_histogram: tally.rtt.with_all(Distribution::bins),
+            rtt_curve: tally.rtt.with_all(Distribution::curve),
             setup: setup(plan, &report),
             host: common::this_host(),
             ..Run::default()
@@ -119,7 +127,16 @@ impl Outcome {
         run.generator.is_bottleneck = limit.is_some();
         run.notes =
             limit.into_iter().chain(diagnosis::notes(&run, plan, accounts, &report, egress)).collect();
-        Self { run, tally }
+        Self { run, tally, backlog: accounts.iter().map(|account| account.backlog).sum() }
+    }
+
+    /// The share of the answered requests that the server fell behind by. Its buffers hide that from a short run's loss.
+    pub fn arrears(&self) -> f64 {
+        let (figures, warmup_ns) = (&self.run.figures, self.run.setup.warmup_ns);
+        // After a warm-up that is shorter than the path, the path's own delay is no queue.
+        let unfilled_ns = figures.rtt_ns.as_ref().map_or(0, |rtt| rtt.min.saturating_sub(warmup_ns));
+        let on_the_path = figures.offered_per_s.unwrap_or(0.0) * unfilled_ns as f64 / 1e9;
+        (self.backlog as f64 - on_the_path) / figures.counts.received.max(1) as f64
     }
 
     /// A metric as a condition sees it. Round trips and response times then include the requests that got no useful

@@ -3,27 +3,34 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use shortwire_datapath::stream::MAX_MESSAGE;
-use shortwire_datapath::{Context, Error, Flows, Options, Result, max_udp_payload, open};
+use shortwire_datapath::{Context, Flows, Options, Result, max_udp_payload, open};
 use shortwire_engine::internal::Pinning;
 use shortwire_model::names::{Io, Protocol as Name, Switch, Transport};
 use shortwire_model::units::Cpus;
-use shortwire_sys::cpu;
+use shortwire_sys::{cpu, limits};
 
+use super::content::{AnyProtocol, with_protocol};
 use super::{Config, Mode};
-use crate::common::nanos;
+use crate::common::{nanos, refuse, require};
 use crate::ids::Ids;
 use crate::ledger::{HORIZON_TIMEOUTS, MAX_IN_FLIGHT};
-use crate::protocol::{Protocol, dns, echo, native, sockperf};
+use crate::protocol::{IdSpace, Protocol};
 use crate::tally::Shape;
 
-pub const DEFAULT_SIZE: usize = 32;
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// For each worker: two batches, so that one is with the server while the client handles the other.
 const DEFAULT_WINDOW: usize = 128;
 /// With this many in flight for each worker, replies queue up anyway, so noticing one sooner gains nothing.
 const BUSY_WINDOW: usize = 32;
 const MAX_FLOWS: usize = 65_535;
+/// The rates that a worker in a closed loop gets ids for: with a window, and for a ping or RADIUS.
+const CEILING_PER_S: f64 = 2e6;
+const SLOW_CEILING_PER_S: f64 = 150e3;
+/// Ids are released in steps, and an open loop that catches up goes above its rate.
+const ID_MARGIN: f64 = 1.25;
+const MAX_SPARE_PORTS: usize = 8192;
+/// With a connection for each request at a rate, how many a worker may have open.
+const DEFAULT_CONNECTIONS: usize = 1000;
 const TIMEOUTS: std::ops::RangeInclusive<Duration> = Duration::from_micros(1)..=Duration::from_secs(600);
 /// Under load, one request in this many asks for the server's time. A prime never falls in step with the batches.
 const TIMED_EVERY: u64 = 61;
@@ -34,26 +41,6 @@ const MIN_MAX_LAG: Duration = Duration::from_secs(5);
 /// Long enough for one lost SYN, which the kernel repeats after a second.
 const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// One protocol client, for `with_protocol!` to unpack so that each worker's loop is compiled for its protocol.
-pub enum AnyProtocol {
-    Native(native::Client),
-    Echo(echo::Client),
-    Sockperf(sockperf::Client),
-    Dns(dns::Client),
-}
-
-macro_rules! with_protocol {
-    ($any:expr, $protocol:ident => $body:expr) => {
-        match $any {
-            AnyProtocol::Native($protocol) => $body,
-            AnyProtocol::Echo($protocol) => $body,
-            AnyProtocol::Sockperf($protocol) => $body,
-            AnyProtocol::Dns($protocol) => $body,
-        }
-    };
-}
-pub(super) use with_protocol;
-
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub config: Config,
@@ -61,6 +48,7 @@ pub struct Plan {
     pub shape: Shape,
     pub cpus: Vec<Option<usize>>,
     pub flows: usize,
+    pub ports_per_flow: usize,
     /// Set in a closed loop.
     pub window: Option<usize>,
     /// The sizes of requests and replies, where the protocol lets us choose them.
@@ -68,43 +56,6 @@ pub struct Plan {
     pub duration_ns: Option<u64>,
     pub timeout_ns: u64,
     pub max_lag_ns: u64,
-}
-
-fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::invalid(problem())) }
-}
-
-fn sizes(config: &Config) -> Result<Option<(usize, usize)>> {
-    let name = config.common.protocol;
-    require(config.queries.is_some() == (name == Name::Dns), || match name {
-        Name::Dns => "--protocol dns needs --queries FILE, with a name and a type on each line.".into(),
-        _ => "--queries needs --protocol dns.".into(),
-    })?;
-    let smallest = match name {
-        Name::Native => native::HEADER,
-        Name::Echo => 1,
-        Name::Sockperf => sockperf::HEADER,
-        Name::Dns => {
-            let has_no_size = config.size.or(config.reply_size).is_none();
-            return require(has_no_size, || {
-                "a DNS query's size follows from its name: drop --size and --reply-size.".into()
-            })
-            .map(|()| None);
-        }
-    };
-    let size = config.size.unwrap_or(DEFAULT_SIZE);
-    let reply_size = config.reply_size.unwrap_or(size);
-    require(reply_size == size || name == Name::Native, || {
-        format!("{name} replies are as long as their requests: --reply-size needs --protocol native.")
-    })?;
-    require(size.min(reply_size) >= smallest, || match name {
-        Name::Echo => "--size must be at least 1.".into(),
-        _ => format!("a {name} message is at least {smallest} bytes. --protocol echo goes down to 1."),
-    })?;
-    require(size.max(reply_size) <= MAX_MESSAGE, || {
-        "a message can be 1MiB at most over TCP, and 65507 bytes over UDP.".into()
-    })?;
-    Ok(Some((size, reply_size)))
 }
 
 /// Without a list, workers take the allowed CPUs from the one that we are on: the scheduler put us where there was
@@ -124,14 +75,46 @@ fn cpus(config: &Config) -> Result<Vec<Option<usize>>> {
     pinning.assign(Some(common.workers.unwrap_or(default_workers)))
 }
 
+/// Refuses the ways of sending that don't go together.
+fn check_kind(config: &Config) -> Result<()> {
+    let (is_tcp, dials) = (config.common.transport == Transport::Tcp, config.connection_per_request);
+    refuse(&[
+        (dials && !is_tcp, "--connection-per-request needs --tcp."),
+        (
+            dials && config.source_ports.is_some(),
+            "--connection-per-request takes a new source port each time: drop --source-port.",
+        ),
+        (
+            dials
+                && matches!(config.mode, Mode::Window(Some(window)) if config.flows.is_some_and(|flows| flows != window)),
+            "with --connection-per-request a flow has one request in flight: give --window or --flows.",
+        ),
+        (
+            config.one_way && (is_tcp || config.common.protocol != Name::Native),
+            "--one-way needs the native protocol over UDP, since `shortwire serve` does the counting.",
+        ),
+        (
+            config.one_way && config.content.reply_size.is_some(),
+            "--one-way gets no replies: drop --reply-size.",
+        ),
+    ])
+}
+
 impl Plan {
     pub fn new(config: &Config) -> Result<Self> {
-        let sizes = sizes(config)?;
+        check_kind(config)?;
+        let sizes = config.content.check(&config.common)?;
         let cpus = cpus(config)?;
         let workers = cpus.len();
         let is_ping = matches!(config.mode, Mode::Ping { .. });
         let ports = config.source_ports.as_ref().map(ExactSizeIterator::len);
-        let flows = if is_ping { 1 } else { config.flows.or(ports).unwrap_or(workers) };
+        let dials = config.connection_per_request;
+        let default_flows = match config.mode {
+            Mode::Window(Some(window)) if dials => window,
+            Mode::Rate { .. } if dials => DEFAULT_CONNECTIONS * workers,
+            _ => workers,
+        };
+        let flows = if is_ping { 1 } else { config.flows.or(ports).unwrap_or(default_flows) };
         require(workers == 1 || config.common.io != Io::AfXdp, || {
             "an af-xdp client has one worker, since a reply may come in on any queue. Give one CPU.".into()
         })?;
@@ -163,8 +146,10 @@ impl Plan {
             },
             cpus,
             flows,
+            ports_per_flow: 1,
             window: match config.mode {
                 Mode::Ping { .. } => Some(1),
+                Mode::Window(_) if dials => Some(flows),
                 Mode::Window(window) => Some(window.unwrap_or(DEFAULT_WINDOW * workers)),
                 Mode::Rate { .. } => None,
             },
@@ -175,13 +160,22 @@ impl Plan {
         };
         let (framing, space, kinds) = with_protocol!(plan.protocol(), client => (client.framing(), client.id_space(), client.answer_kinds()));
         plan.shape.answer_kinds = kinds;
+        if let IdSpace::Scarce(bits) = space {
+            plan.ports_per_flow = plan.ports_for_ids(bits);
+        }
         plan.options = config.common.options(framing, if is_ping { 1 } else { Options::default().batch })?;
-        plan.options = open::resolve_for_workers(&Options { timestamps: config.timestamps, ..plan.options })?;
+        plan.options = open::resolve_for_workers(&Options {
+            timestamps: config.timestamps,
+            request_tos: config.dscp.unwrap_or(0) << 2,
+            multicast_ttl: config.multicast_ttl.unwrap_or(1),
+            ..plan.options
+        })?;
         // With one request in flight on each flow there is nothing to join, and GRO makes each read dearer.
         plan.options.gro &=
             config.common.gro == Switch::On || plan.window.is_none_or(|window| window > flows);
         if let Some(window) = plan.window {
-            let most = Ids::capacity(space, flows / workers).min(MAX_IN_FLIGHT) * workers;
+            let most =
+                Ids::capacity(space, flows / workers * plan.ports_per_flow).min(MAX_IN_FLIGHT) * workers;
             require(window >= workers, || {
                 format!("--window must be at least the number of workers, {workers}.")
             })?;
@@ -197,15 +191,33 @@ impl Plan {
     /// Checks what depends on the target.
     pub fn check_target(&self, target: SocketAddr) -> Result<()> {
         require(target.port() != 0, || "port 0 can't be a target: give the server's port.".into())?;
-        let is_group = target.ip().is_multicast() || target.ip() == std::net::Ipv4Addr::BROADCAST;
-        require(!is_group && !target.ip().is_unspecified(), || {
+        let is_group = target.ip().is_multicast();
+        let is_on_udp_sockets =
+            !self.is_tcp() && matches!(self.config.common.io, Io::Auto | Io::Socket | Io::Mmsg);
+        refuse(&[
+            (is_group && !is_on_udp_sockets, "a multicast group needs UDP, and --io socket or mmsg."),
+            (
+                is_group && (self.config.one_way || self.config.background.is_some()),
+                "--one-way and --background need one host, not a multicast group.",
+            ),
+            (
+                !is_group && self.config.multicast_ttl.is_some(),
+                "--multicast-ttl needs a multicast group as the TARGET.",
+            ),
+        ])?;
+        require(target.ip() != std::net::Ipv4Addr::BROADCAST && !target.ip().is_unspecified(), || {
             format!("{} is not the address of one host.", target.ip())
         })?;
-        let (largest, most) =
-            (self.sizes.map_or(0, |(size, reply_size)| size.max(reply_size)), max_udp_payload(target));
+        let (largest, most) = (self.largest_message(), max_udp_payload(target));
         require(self.is_tcp() || largest <= most, || {
             format!("a UDP datagram holds {most} bytes at most. Use --tcp for larger messages.")
         })
+    }
+
+    /// As far as it is known before the run.
+    fn largest_message(&self) -> usize {
+        let first_request = || with_protocol!(self.protocol(), client => client.request_len(0));
+        self.sizes.map_or_else(first_request, |(size, reply_size)| size.max(reply_size))
     }
 
     pub fn is_tcp(&self) -> bool {
@@ -218,18 +230,36 @@ impl Plan {
 
     /// A new protocol client. Each worker has its own, with its own session and ids.
     pub fn protocol(&self) -> AnyProtocol {
-        let (size, reply_size) = self.sizes.unwrap_or_default();
-        match (&self.config.queries, self.config.common.protocol) {
-            (Some(queries), _) => AnyProtocol::Dns(dns::Client::new(queries.clone(), self.is_tcp())),
-            (None, Name::Echo) => AnyProtocol::Echo(echo::Client::new(size)),
-            (None, Name::Sockperf) => AnyProtocol::Sockperf(sockperf::Client::new(size)),
-            (None, _) => {
-                let is_light = self.window == Some(1)
-                    || matches!(self.config.mode, Mode::Rate { per_s, .. } if per_s <= TIMED_RATE);
-                let timed_every = if is_light { 1 } else { TIMED_EVERY };
-                AnyProtocol::Native(native::Client::new(size, reply_size, timed_every))
-            }
-        }
+        let is_light = self.window == Some(1)
+            || matches!(self.config.mode, Mode::Rate { per_s, .. } if per_s <= TIMED_RATE);
+        self.config.content.protocol(&self.config.common, if is_light { 1 } else { TIMED_EVERY })
+    }
+
+    /// How long an id rests. The margin is for the moment between taking the id and sending.
+    pub fn id_hold_ns(&self) -> u64 {
+        HORIZON_TIMEOUTS * self.timeout_ns + 1_000_000
+    }
+
+    /// How many source ports each flow needs, so that ids of `bits` last for as long as they must rest.
+    fn ports_for_ids(&self, bits: u32) -> usize {
+        let (config, workers) = (&self.config, self.cpus.len() as f64);
+        let ceiling = if self.window == Some(1) || bits <= 8 { SLOW_CEILING_PER_S } else { CEILING_PER_S };
+        let per_s = match config.mode {
+            Mode::Rate { per_s, .. } => per_s,
+            Mode::Ping { interval } => ceiling.min(1.0 / interval.as_secs_f64()),
+            Mode::Window(_) => ceiling * workers,
+        };
+        let warmup_s = config.warmup.as_secs_f64();
+        let seconds = (self.id_hold_ns() as f64 / 1e9)
+            .min(self.duration_ns.map_or(f64::MAX, |ns| warmup_s + ns as f64 / 1e9));
+        let requests =
+            (per_s * seconds).min(config.count.map_or(f64::MAX, |count| count as f64 + per_s * warmup_s));
+        let wanted = (ID_MARGIN * requests / (self.flows << bits) as f64).ceil() as usize;
+        let most = config.source_ports.as_ref().map_or_else(
+            || MAX_SPARE_PORTS.min(limits::raise_descriptor_limit() as usize / 2),
+            ExactSizeIterator::len,
+        );
+        wanted.min(most / self.flows).max(1)
     }
 
     /// One worker's share of `total`. The shares add up exactly.
@@ -238,16 +268,26 @@ impl Plan {
         total / workers + u64::from((worker as u64) < total % workers)
     }
 
+    pub fn flows_before(&self, worker: usize) -> u64 {
+        (0..worker).map(|other| self.share(self.flows as u64, other)).sum()
+    }
+
     pub fn flows_of(&self, worker: usize, target: SocketAddr) -> Flows {
-        let earlier: u64 = (0..worker).map(|other| self.share(self.flows as u64, other)).sum();
+        let earlier = self.flows_before(worker);
         Flows {
             target,
-            count: self.share(self.flows as u64, worker) as usize,
-            first_port: self.config.source_ports.as_ref().map(|ports| ports.start() + earlier as u16),
-            largest_message: self.sizes.map_or(0, |(size, reply_size)| size.max(reply_size)),
-            are_busy: self
-                .window
-                .is_some_and(|window| window >= BUSY_WINDOW * self.cpus.len() && 4 * window >= self.flows),
+            count: self.share(self.flows as u64, worker) as usize * self.ports_per_flow,
+            first_port: self
+                .config
+                .source_ports
+                .as_ref()
+                .map(|ports| ports.start() + (earlier as usize * self.ports_per_flow) as u16),
+            connection_lifetime: self.config.connection_per_request.then_some(self.config.timeout),
+            largest_message: self.largest_message(),
+            are_busy: self.ports_per_flow == 1
+                && self.window.is_some_and(|window| {
+                    window >= BUSY_WINDOW * self.cpus.len() && 4 * window >= self.flows
+                }),
             most_in_flight: self.window,
             connect_timeout: self.config.timeout.max(MIN_CONNECT_TIMEOUT),
         }

@@ -11,6 +11,7 @@ use super::collector::Courier;
 use super::exchange::{Exchange, Observations, Obstacle, Sent};
 use super::observer::Observed;
 use super::plan::Plan;
+use super::raw_log;
 use super::schedule::{Next, Schedule};
 use crate::common::nanos;
 use crate::protocol::Protocol;
@@ -55,6 +56,8 @@ pub struct Account {
     /// The share of an open loop's schedule that was not attempted in its time.
     pub shortfall: f64,
     pub abandoned: u64,
+    /// How many more replies came after the sending than the warm-up had left outstanding: a queue's growth.
+    pub backlog: i64,
     /// Lost on the way out, and on the way back.
     pub lost_by_direction: Option<(u64, u64)>,
     pub seen: Observations,
@@ -67,6 +70,7 @@ pub struct Worker<'a, D, P> {
     exchange: Exchange<D, P>,
     courier: Courier,
     observed: Option<Observed<'a>>,
+    log: Option<raw_log::Feed>,
     /// The clock as it was after the last receive.
     now: u64,
     began: u64,
@@ -86,8 +90,10 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         protocol: P,
         courier: Courier,
         observed: Option<Observed<'a>>,
+        log: Option<raw_log::Feed>,
     ) -> Self {
-        let exchange = Exchange::new(datapath, protocol, shared.plan, index);
+        let mut exchange = Exchange::new(datapath, protocol, shared.plan, index);
+        exchange.books.ledger.log = log.as_ref().map(raw_log::Feed::buffer);
         let (handed_over, ended) = (Counts::default(), Ending::Completed);
         Self {
             shared,
@@ -95,6 +101,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             exchange,
             courier,
             observed,
+            log,
             now: 0,
             began: 0,
             idle_ns: 0,
@@ -122,7 +129,10 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             plan.duration_ns.filter(|_| schedule.pacer().is_some()).map_or(0, |ns| OVERRUN_NS.min(ns / 100));
         let quota = plan.config.count.map_or(u64::MAX, |count| plan.share(count, self.index));
         self.courier.begin(self.now, deadline);
+        self.log.iter_mut().for_each(|log| log.origin_ns = began + nanos(plan.config.warmup));
+        let answered_before = self.exchange.books.ledger.answered;
         let attempts = self.send_until(&mut schedule, quota, deadline, overrun)?;
+        let answered_meanwhile = self.exchange.books.ledger.answered - answered_before;
 
         let stopped = clock::now_ns();
         let idle_while_sending = self.idle_ns;
@@ -155,6 +165,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
                 account.end.max(if last_received.is_none() && attempts == quota { self.now } else { 0 });
             account.sending_end = account.end;
         }
+        account.backlog = self.counts().received as i64 - answered_meanwhile as i64;
         account.abandoned = self.exchange.books.ledger.counted_in_flight();
         if account.abandoned == 0 {
             if let Some(observed) = &mut self.observed {
@@ -166,6 +177,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
 
         account.report = self.exchange.datapath.report();
         self.exchange.settle_failures();
+        self.hand_over_log(1);
         self.courier.finish(self.exchange.books.tally, account.end);
         Ok(Account { ended: self.ended, seen: self.exchange.books.seen, ..account })
     }
@@ -273,7 +285,8 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             return Ok(Sent::default());
         };
         observed.settle(&mut self.exchange.datapath, &self.exchange.books.seen);
-        observed.prepare(&mut self.exchange.datapath)?;
+        let flow = self.exchange.port();
+        observed.prepare(&mut self.exchange.datapath, flow)?;
         self.now = clock::now_ns();
         let sent = self.exchange.send(schedule, self.now, 1, end);
         if sent.attempts > 0 {
@@ -298,7 +311,9 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         if self.shared.stop.is_raised() {
             self.ended = self.ended.max(Ending::Interrupted);
         }
+        self.hand_over_log(raw_log::BATCH);
         if self.now >= self.courier.next_cut() {
+            self.hand_over_log(1);
             let counts = self.exchange.books.tally.counts;
             if self.courier.cut(&mut self.exchange.books.tally, self.now) {
                 self.handed_over += counts;
@@ -306,6 +321,15 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         }
         if self.now >= self.next_check {
             self.check_for_silence();
+        }
+    }
+
+    #[inline]
+    fn hand_over_log(&mut self, least: usize) {
+        if let Some((records, log)) = self.exchange.books.ledger.log.as_mut().zip(self.log.as_ref())
+            && records.len() >= least
+        {
+            log.send(records);
         }
     }
 

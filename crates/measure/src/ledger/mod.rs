@@ -49,6 +49,32 @@ pub enum Fate {
     Unmatched(&'static str),
 }
 
+/// How a counted request ended, for the raw log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Received { rtt_ns: u64, kind: u8, is_refused: bool },
+    Lost,
+    Unsent,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Record {
+    pub ordinal: u64,
+    pub flow: u32,
+    pub due_ns: u64,
+    pub sent_ns: u64,
+    pub verdict: Verdict,
+}
+
+#[inline]
+fn note(log: &mut Option<Vec<Record>>, entry: Entry, first_counted: u64, verdict: Verdict) {
+    if let Some(log) = log
+        && let Some(ordinal) = entry.seq.checked_sub(first_counted)
+    {
+        log.push(Record { ordinal, flow: entry.flow, due_ns: entry.due_ns, sent_ns: entry.sent_ns, verdict });
+    }
+}
+
 pub struct Ledger {
     /// The latest requests, by sequence number.
     ring: Box<[Entry; RING]>,
@@ -64,6 +90,10 @@ pub struct Ledger {
     /// For each flow, the latest request that has had a reply.
     latest_answered: Vec<u64>,
     timeout_ns: u64,
+    /// First replies that came in time, those of the warm-up too.
+    pub answered: u64,
+    /// Gets each counted request as its fate is decided, if it is set.
+    pub log: Option<Vec<Record>>,
 }
 
 impl Ledger {
@@ -79,6 +109,8 @@ impl Ledger {
             in_flight: 0,
             latest_answered: vec![0; flows],
             timeout_ns,
+            answered: 0,
+            log: None,
         }
     }
 
@@ -156,6 +188,8 @@ impl Ledger {
     pub fn fail(&mut self, seq: u64, counts: &mut Counts) {
         if let Some(entry) = self.entry(seq).filter(|entry| entry.state == State::InFlight) {
             entry.state = State::Unsent;
+            let entry = *entry;
+            note(&mut self.log, entry, self.first_counted, Verdict::Unsent);
             self.in_flight -= 1;
             counts.send_errors += u64::from(seq >= self.first_counted);
         }
@@ -169,6 +203,7 @@ impl Ledger {
             if entry.state == State::InFlight && entry.flow as usize == flow {
                 entry.state = State::Decided;
                 self.in_flight -= 1;
+                note(&mut self.log, *entry, self.first_counted, Verdict::Lost);
                 let counted = u64::from(entry.seq >= self.first_counted);
                 counts.sent += counted;
                 counts.lost += counted;
@@ -193,6 +228,7 @@ impl Ledger {
                 entry.state = State::Decided;
                 self.in_flight -= 1;
                 self.overdue.insert(entry.seq, entry.sent_ns + HORIZON_TIMEOUTS * self.timeout_ns);
+                note(&mut self.log, *entry, self.first_counted, Verdict::Lost);
                 let counted = u64::from(entry.seq >= self.first_counted);
                 counts.sent += counted;
                 counts.lost += counted;
@@ -222,17 +258,18 @@ impl Ledger {
             return Fate::Unmatched("unknown_id");
         }
         let counted = seq >= self.first_counted;
-        let (sent_ns, due_ns) = match self.entry(seq) {
+        let entry @ Entry { sent_ns, due_ns, .. } = match self.entry(seq) {
             Some(entry) if entry.flow as usize != flow || entry.state == State::Unsent => {
                 return Fate::Unmatched("unknown_id");
             }
             Some(entry) if entry.state == State::InFlight => {
                 entry.state = State::Decided;
-                (entry.sent_ns, entry.due_ns)
+                *entry
             }
             _ => return self.reply_after_decision(seq, counted, counts),
         };
         self.in_flight -= 1;
+        self.answered += 1;
         let latest = &mut self.latest_answered[flow];
         let reordered = seq < *latest;
         *latest = seq.max(*latest);
@@ -242,7 +279,23 @@ impl Ledger {
         counts.sent += 1;
         counts.received += 1;
         counts.reordered += u64::from(reordered);
+        note(
+            &mut self.log,
+            entry,
+            self.first_counted,
+            Verdict::Received { rtt_ns: now - sent_ns, kind: 0, is_refused: false },
+        );
         Fate::Received { rtt_ns: now - sent_ns, response_ns: now - due_ns }
+    }
+
+    /// Adds to the log what kind of answer the request got that was last received.
+    #[inline]
+    pub fn annotate(&mut self, answer_kind: usize, refused: bool) {
+        if let Some(Record { verdict: Verdict::Received { kind, is_refused, .. }, .. }) =
+            self.log.as_mut().and_then(|log| log.last_mut())
+        {
+            (*kind, *is_refused) = (answer_kind as u8, refused);
+        }
     }
 
     #[cold]

@@ -3,17 +3,39 @@
 pub mod dns;
 pub mod echo;
 pub mod native;
+pub mod ntp;
+pub mod payload;
+pub mod radius;
+pub mod snmp;
 pub mod sockperf;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use shortwire_datapath::stream::Framing;
+
+/// No protocol has more kinds of answer.
+pub const MAX_ANSWER_KINDS: usize = 24;
+
+/// A shared secret, a password or a community. It is never shown, and is serialised only for a generator's agent.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret(pub Vec<u8>);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("Secret(..)")
+    }
+}
 
 /// What a protocol needs to know to build one request.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     /// What the reply must repeat.
     pub id: u64,
+    /// No other request of this worker has the same.
+    pub seq: u64,
     /// Its place in the run over all workers, from 0 at the start of the warm-up and again at its end.
     pub ordinal: u64,
     /// False during the warm-up.
@@ -49,7 +71,12 @@ pub enum Reply {
 pub enum IdSpace {
     /// 64 bits, counting up from this value. They never repeat.
     From(u64),
-    /// So few bits that they must be reused.
+    /// So many bits that counting through them outlasts any horizon.
+    Wrapping(u32),
+    /// So few bits that a busy flow needs further source ports, to use no id twice within the horizon.
+    Scarce(u32),
+    /// So few bits that they are reused as soon as their request can get no first reply. It suits a stream, which
+    /// delivers nothing twice.
     Bits(u32),
 }
 
@@ -66,9 +93,14 @@ pub trait Protocol {
 
     fn read(&self, message: &[u8]) -> Reply;
 
-    /// Whether a message that [`Self::read`] accepted also fits the very request that its id points at.
-    fn fits(&self, _message: &[u8], _ordinal: u64) -> bool {
-        true
+    /// Says why a message that [`Self::read`] accepted doesn't fit the very request that its id points at, if so.
+    fn misfit(&self, _message: &[u8], _seq: u64, _ordinal: u64) -> Option<&'static str> {
+        None
+    }
+
+    /// What most often makes a server of this protocol ignore a request.
+    fn silence_hint(&self) -> Option<&'static str> {
+        None
     }
 
     fn answer_kinds(&self) -> &'static [&'static str] {
@@ -82,6 +114,44 @@ pub trait Protocol {
 
     /// Says what kind of server would send this invalid message, and what to do about it.
     fn explain(&self, message: &[u8]) -> Option<String>;
+}
+
+impl Protocol for Box<dyn Protocol> {
+    fn id_space(&self) -> IdSpace {
+        (**self).id_space()
+    }
+
+    fn framing(&self) -> Framing {
+        (**self).framing()
+    }
+
+    fn request_len(&self, ordinal: u64) -> usize {
+        (**self).request_len(ordinal)
+    }
+
+    fn write(&self, request: Request, out: &mut [u8]) {
+        (**self).write(request, out)
+    }
+
+    fn read(&self, message: &[u8]) -> Reply {
+        (**self).read(message)
+    }
+
+    fn misfit(&self, message: &[u8], seq: u64, ordinal: u64) -> Option<&'static str> {
+        (**self).misfit(message, seq, ordinal)
+    }
+
+    fn silence_hint(&self) -> Option<&'static str> {
+        (**self).silence_hint()
+    }
+
+    fn answer_kinds(&self) -> &'static [&'static str] {
+        (**self).answer_kinds()
+    }
+
+    fn explain(&self, message: &[u8]) -> Option<String> {
+        (**self).explain(message)
+    }
 }
 
 const USE_ECHO: &str =

@@ -21,6 +21,9 @@ pub const COUNTED: u8 = 0x04;
 pub const CENSUS: u8 = 0x08;
 /// The server would not send a reply as long as was asked.
 pub const SHORTENED: u8 = 0x10;
+/// Send no reply.
+pub const ONE_WAY: u8 = 0x20;
+pub const FLAGS_AT: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
@@ -74,6 +77,14 @@ impl Header {
 #[inline]
 pub fn prefix(flags: u8, len: u32) -> u64 {
     u64::from(u32::from_be_bytes([MAGIC[0], MAGIC[1], VERSION, flags])) << 32 | u64::from(len)
+}
+
+/// A message of `len` bytes that the server neither counts nor answers.
+pub fn one_way(len: usize) -> Vec<u8> {
+    let mut message = padding(len).to_vec();
+    Header { flags: ONE_WAY, len: len as u32, session_or_epoch: 0, size_or_time: HEADER as u32, id: 0 }
+        .write(&mut message);
+    message
 }
 
 pub const FRAMING: Framing = Framing::Header(|bytes| match be_u32(bytes, 4) {

@@ -25,6 +25,7 @@ pub struct Config {
     pub max_reply: Option<usize>,
     pub ip_id_shortcut: Switch,
     pub peer_socket: Switch,
+    pub keep_dscp: Switch,
     pub stall_timeout: Option<Duration>,
 }
 
@@ -40,10 +41,11 @@ impl Config {
             Protocol::Native => native::FRAMING,
             Protocol::Echo => Framing::Any,
             Protocol::Sockperf => sockperf::FRAMING,
-            Protocol::Dns => {
-                return Err(Error::invalid(
-                    "shortwire has no DNS server: --protocol dns is for measuring yours. It serves native, echo and sockperf.",
-                ));
+            other => {
+                return Err(Error::invalid(format!(
+                    "shortwire has no {} server: --protocol {other} is for measuring yours. It serves native, echo and sockperf.",
+                    other.to_string().to_uppercase()
+                )));
             }
         };
         let is_tcp = transport == Transport::Tcp;
@@ -62,6 +64,17 @@ impl Config {
                 self.stall_timeout.is_some_and(|timeout| timeout < Duration::from_millis(1)),
                 "--stall-timeout must be at least 1ms.",
             ),
+            (
+                self.keep_dscp == Switch::Off && self.common.io == Io::Xdp,
+                "xdp always keeps the DSCP: drop --keep-dscp.",
+            ),
+            (
+                self.common.priority.is_some()
+                    && self.steer == Steer::Shared
+                    && !is_tcp
+                    && self.keep_dscp != Switch::Off,
+                "workers that share a socket can't keep both a priority and each DSCP. Use --steer hash, or --keep-dscp off.",
+            ),
             (self.ip_id_shortcut == Switch::On && is_tcp, "--ip-id-shortcut applies only to UDP."),
             (
                 !self.work.is_zero() && self.common.io == Io::Xdp,
@@ -78,6 +91,7 @@ impl Config {
             "--peer-socket needs UDP, --spin, and --io socket or mmsg.",
         )])?;
         Ok(Options {
+            tos: self.keep_dscp != Switch::Off,
             ip_id_shortcut: self.ip_id_shortcut != Switch::Off,
             peer_socket,
             stall_timeout: self.stall_timeout.unwrap_or(options.stall_timeout),

@@ -90,6 +90,7 @@ pub fn describe(config: &Config, options: &Options, report: &Report, workers: &[
             work_ns: nanos(config.work),
             ip_id_shortcut: report.ip_id_shortcut,
             peer_socket: report.peer_socket,
+            keep_dscp: options.tos,
             max_reply_bytes: config.max_reply,
             datapath: common.setup(options, report),
         },

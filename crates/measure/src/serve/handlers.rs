@@ -6,7 +6,9 @@ use shortwire_engine::{Handler, Request, Verdict, internal};
 use shortwire_sys::clock;
 
 use super::sessions::Sessions;
-use crate::protocol::native::{self, CENSUS, COUNTED, HEADER, Header, PREFIX, REPLY, SHORTENED, TIMED};
+use crate::protocol::native::{
+    self, CENSUS, COUNTED, HEADER, Header, ONE_WAY, PREFIX, REPLY, SHORTENED, TIMED,
+};
 use crate::protocol::sockperf;
 
 /// Ports below this belong to services, which might answer an echo and start an endless exchange.
@@ -71,6 +73,9 @@ impl Handler for Native {
         }
         let epoch = if asked.flags & COUNTED != 0 { self.sessions.count(self.worker, session) } else { 0 };
         work_for(self.work_ns);
+        if asked.flags & ONE_WAY != 0 {
+            return Verdict::Drop("no_reply_wanted");
+        }
         let mut time_ns = 0;
         // A time too long for its field is left out rather than cut down.
         if asked.flags & TIMED != 0
@@ -157,7 +162,7 @@ mod tests {
 
     fn request(client: &impl Protocol) -> Vec<u8> {
         let mut message = vec![0; client.request_len(0)];
-        client.write(protocol::Request { id: 77, ordinal: 0, counted: true }, &mut message);
+        client.write(protocol::Request { id: 77, seq: 0, ordinal: 0, counted: true }, &mut message);
         message
     }
 

@@ -6,6 +6,7 @@ mod doctor;
 mod explain;
 mod profile;
 mod run;
+mod series;
 mod serve;
 mod snapshot;
 mod top;
@@ -16,6 +17,7 @@ use shortwire_model::units::{show_count, show_cpus, show_duration};
 use shortwire_model::{Breakdown, DatapathSetup, Document};
 
 pub use run::{interval_header, interval_line};
+pub use series::{sweep_progress, trial_progress};
 pub use top::screen;
 
 /// The lines of a frame of `top` that goes to a file.
@@ -23,7 +25,10 @@ const PLAIN_HEIGHT: usize = 100;
 
 pub fn document(document: &Document) -> String {
     let lines = match document {
-        Document::Run(run) => run::lines(run),
+        Document::Run(run) => {
+            run.search.as_ref().map_or_else(|| run::lines(run), |search| series::search(run, search))
+        }
+        Document::Sweep(sweep) => series::sweep(sweep),
         Document::Interval(interval) => vec![interval_line(interval, false)],
         Document::Serve(serve) => serve::lines(serve),
         Document::Demo(demo) => demo::lines(demo),
@@ -85,6 +90,7 @@ fn datapath(io: Io, setup: &DatapathSetup) -> String {
             .map(|(_, name)| name.to_string()),
     );
     parts.extend(setup.congestion.clone());
+    parts.extend(setup.priority.map(|priority| format!("priority {priority}")));
     parts.join(", ")
 }
 

@@ -1,8 +1,8 @@
 //! The lines of `ping` and `load`.
 
 use shortwire_model::latency::{Bin, Latency};
-use shortwire_model::run::{Interval, LabKind, Run};
-use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
+use shortwire_model::run::{Interval, LabKind, Remote, Run};
+use shortwire_model::units::{show_bits, show_count, show_duration, show_rate, show_share};
 
 use super::{bar, breakdown, datapath, duration, fact, quantity, table, workers};
 
@@ -65,11 +65,20 @@ pub fn setup(run: &Run) -> Vec<String> {
     let pace = match (setup.rate_per_s.zip(setup.pacing), setup.interval_ns) {
         (Some((rate, pacing)), _) => format!("{} requests/s, {pacing}", show_rate(rate)),
         (None, Some(interval @ 1..)) => format!("one every {}", duration(interval)),
+        _ if setup.one_way => "as fast as possible".into(),
         _ if setup.window > Some(1) => {
             format!("up to {} in flight", show_count(setup.window.unwrap_or(1) as u64))
         }
         _ => "1 in flight".into(),
     };
+    let mut traffic = vec![pace, quantity(setup.flows, "flow")];
+    traffic.extend(
+        (setup.source_ports > setup.flows)
+            .then(|| format!("up to {}", quantity(setup.source_ports, "source port"))),
+    );
+    traffic.extend(setup.connection_per_request.then(|| "a connection for each request".into()));
+    traffic.extend(setup.one_way.then(|| "one way".into()));
+    traffic.extend(setup.dscp.map(|dscp| format!("DSCP {dscp}")));
     let client = datapath(run.io, &setup.datapath);
     let mut lines = vec![
         fact(
@@ -81,22 +90,90 @@ pub fn setup(run: &Run) -> Vec<String> {
                 run.transport.to_string().to_uppercase()
             ),
         ),
-        fact("Traffic", format!("{pace}, {}", quantity(setup.flows, "flow"))),
-        fact("Client", format!("{client}; {}", workers(setup.workers, setup.cpus.as_deref()))),
+        fact("Traffic", traffic.join(", ")),
+        fact(
+            "Client",
+            match &run.generators {
+                Some(hosts) => format!(
+                    "{client}; {} on {}",
+                    quantity(setup.workers, "worker"),
+                    quantity(hosts.iter().filter(|host| host.counts.is_some()).count(), "host")
+                ),
+                None => format!("{client}; {}", workers(setup.workers, setup.cpus.as_deref())),
+            },
+        ),
     ];
     lines.extend(run.server.as_ref().map(|server| fact("Server", super::serve::engine(server))));
     if let Some(lab) = run.lab.as_ref().filter(|lab| lab.threaded_napi) {
         let place = lab.napi_cpu.map_or("unpinned".into(), |cpu| format!("on CPU {cpu}"));
         lines.push(fact("Lab", format!("threaded NAPI at the server's end, {place}")));
     }
+    lines.extend(
+        run.lab
+            .as_ref()
+            .and_then(|lab| lab.link_bits_per_s)
+            .map(|rate| fact("Link", format!("{} from the client", show_bits(rate)))),
+    );
+    lines.extend(
+        run.background
+            .as_ref()
+            .map(|bulk| fact("Background", format!("{} to {}", show_bits(bulk.bits_per_s), bulk.target))),
+    );
     lines
+}
+
+pub fn far_host(remote: &Remote) -> Vec<String> {
+    let mut lost = remote.lost;
+    let places = lost
+        .places()
+        .into_iter()
+        .filter_map(|(name, _, count)| Some((name.to_owned(), count.filter(|&count| count > 0)?)))
+        .collect();
+    let drops = match remote.lost.total {
+        Some(0) => "dropped nothing".into(),
+        Some(_) => format!("dropped {}", breakdown(&places)),
+        None => "drops unknown".into(),
+    };
+    let findings =
+        remote.findings.iter().map(|finding| fact("", format!("{}: {}", finding.severity, finding.summary)));
+    std::iter::once(fact("Far host", format!("{}: {drops}", remote.destination))).chain(findings).collect()
+}
+
+fn generators(run: &Run) -> Vec<String> {
+    let Some(hosts) = &run.generators else { return Vec::new() };
+    let mut rows = vec![["Generator", "sent", "lost", "trans/s", "p50", "p99"].map(String::from).to_vec()];
+    for host in hosts {
+        let counts = host
+            .counts
+            .map_or(["died".into(), ABSENT.into()], |counts| [counts.sent, counts.lost].map(show_count));
+        let times = host
+            .rtt_ns
+            .as_ref()
+            .map_or([ABSENT; 2].map(String::from), |rtt| [rtt.p50, rtt.p99].map(duration));
+        rows.push(
+            [
+                &[host.destination.clone()][..],
+                &counts,
+                &[host.transactions_per_s.map_or(ABSENT.into(), show_rate)],
+                &times,
+            ]
+            .concat(),
+        );
+    }
+    [vec![String::new()], table(&rows)].concat()
 }
 
 pub fn outcomes(run: &Run) -> Vec<String> {
     let (figures, counts) = (&run.figures, run.figures.counts);
     let loss = figures.loss.map(|loss| format!(" ({})", show_share(loss))).unwrap_or_default();
     let [sent, received, lost] = [counts.sent, counts.received, counts.lost].map(show_count);
-    let mut lines = vec![fact("Requests", format!("{sent} sent, {received} received, {lost} lost{loss}"))];
+    let mut lines = vec![fact(
+        "Requests",
+        format!(
+            "{sent} sent, {received} {}, {lost} lost{loss}",
+            if run.setup.one_way { "counted by the server" } else { "received" }
+        ),
+    )];
     let mut list = |label: &str, parts: &[(u64, &str)]| {
         let parts: Vec<_> = parts
             .iter()
@@ -115,17 +192,20 @@ pub fn outcomes(run: &Run) -> Vec<String> {
         &[(counts.duplicated, "duplicated"), (counts.reordered, "reordered"), (counts.refused, "refused")],
     );
     list("Missed", &[(run.generator.missed.unwrap_or(0), "were due but never attempted")]);
+    let mut server_drops = run.server.as_ref().map(|server| server.total.drops.clone());
+    server_drops.iter_mut().for_each(|drops| _ = drops.remove("no_reply_wanted"));
     let breakdowns = [
         ("Not sent", Some(&run.send_errors_by_reason)),
         ("Invalid", Some(&run.invalid_by_reason)),
         ("ICMP", Some(&run.icmp_errors)),
         ("Dropped", Some(&run.generator.drops)),
-        ("Server drop", run.server.as_ref().map(|server| &server.total.drops)),
+        ("Server drop", server_drops.as_ref()),
         ("Answers", figures.answers.as_ref()),
     ];
     for (label, counts) in breakdowns {
         lines.extend(counts.filter(|counts| !counts.is_empty()).map(|counts| fact(label, breakdown(counts))));
     }
+    lines.extend(run.remote.iter().flat_map(far_host));
     lines
 }
 
@@ -139,7 +219,12 @@ fn rates(run: &Run) -> Vec<String> {
         };
         lines.push(fact(
             "Rate",
-            format!("{} transactions/s over {}{offered}", show_rate(rate), duration(figures.duration_ns)),
+            format!(
+                "{} {}/s over {}{offered}",
+                show_rate(rate),
+                if run.setup.one_way { "arrivals" } else { "transactions" },
+                duration(figures.duration_ns)
+            ),
         ));
     }
     if let Some(cpu_ns) = run.cpu_ns_per_transaction {
@@ -205,7 +290,7 @@ fn histogram(run: &Run) -> Vec<String> {
 }
 
 pub fn lines(run: &Run) -> Vec<String> {
-    let mut lines = [setup(run), outcomes(run), rates(run)].concat();
+    let mut lines = [setup(run), outcomes(run), rates(run), generators(run)].concat();
     if let Some(rtt) = &run.figures.rtt_ns {
         lines.push(String::new());
         lines.extend(times(run, rtt));

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage::{NewAddress, NewLink, NewNeighbour, SetLink};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{
@@ -11,8 +11,10 @@ use netlink_packet_route::link::{
 };
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourState};
 
-use super::Netlink;
 use super::query::{family, neighbour_message};
+use super::{Netlink, encode_attributes, raw_request};
+
+const ROOT: u32 = u32::MAX;
 
 impl Netlink {
     /// Creates a veth pair from the name and MAC address of each end, with `queues` queues in each direction.
@@ -71,5 +73,36 @@ impl Netlink {
         neighbour.header.state = NeighbourState::Permanent;
         neighbour.attributes.push(NeighbourAttribute::LinkLocalAddress(mac.to_vec()));
         self.request(NewNeighbour(neighbour), NLM_F_CREATE | NLM_F_REPLACE).map(drop)
+    }
+
+    pub fn unshape(&self, index: u32) -> io::Result<()> {
+        let header = [0, index, 0, ROOT, 0].map(u32::to_ne_bytes);
+        self.exchange(&raw_request(libc::RTM_DELQDISC, NLM_F_ACK, header.as_flattened(), &[])).map(drop)
+    }
+
+    /// Slows a link's sending to a rate, behind a queue that honours priorities, as a NIC's own queue does.
+    pub fn shape(&self, index: u32, bytes_per_s: u32) -> io::Result<()> {
+        const TCA_KIND: u16 = 1;
+        const TCA_OPTIONS: u16 = 2;
+        const TCA_TBF_PARMS: u16 = 1;
+        const TCA_TBF_BURST: u16 = 6;
+        const LINK_LAYER_ETHERNET: u8 = 1;
+
+        let add = |handle: u32, parent: u32, attributes: &[(u16, &[u8])]| {
+            let header = [0, index, handle, parent, 0].map(u32::to_ne_bytes);
+            let flags = NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE;
+            self.exchange(&raw_request(libc::RTM_NEWQDISC, flags, header.as_flattened(), attributes))
+                .map(drop)
+        };
+        // Two full frames, or what the timer needs to keep up a high rate.
+        let burst = (bytes_per_s / 10_000).max(3200).to_ne_bytes();
+        // struct tc_tbf_qopt: the rate, no peak rate, and a limit that the child qdisc replaces.
+        let mut parameters = [0; 36];
+        parameters[1] = LINK_LAYER_ETHERNET;
+        parameters[8..12].copy_from_slice(&bytes_per_s.to_ne_bytes());
+        parameters[24..28].copy_from_slice(&burst);
+        let options = encode_attributes(&[(TCA_TBF_PARMS, &parameters), (TCA_TBF_BURST, &burst)]);
+        add(1 << 16, ROOT, &[(TCA_KIND, b"tbf\0"), (TCA_OPTIONS, &options)])?;
+        add(2 << 16, 1 << 16 | 1, &[(TCA_KIND, b"pfifo_fast\0")])
     }
 }

@@ -19,14 +19,20 @@ pub use nftables::{Chain, Rule, nftables};
 pub use notrack::{notrack_table, set_notrack};
 pub use query::{Link, Qdisc, Route};
 
-/// A request of a family that has no crate here: a header of its own, then attributes.
-fn raw_request(kind: u16, flags: u16, header: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
-    let mut bytes =
-        [&[0; 4][..], &kind.to_ne_bytes(), &(NLM_F_REQUEST | flags).to_ne_bytes(), &[0; 8], header].concat();
+fn encode_attributes(attributes: &[(u16, &[u8])]) -> Vec<u8> {
+    let mut bytes = Vec::new();
     for (kind, value) in attributes {
         bytes.extend([&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), *value].concat());
         bytes.resize(bytes.len().next_multiple_of(4), 0);
     }
+    bytes
+}
+
+/// A request of a family that has no crate here: a header of its own, then attributes.
+fn raw_request(kind: u16, flags: u16, header: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
+    let mut bytes =
+        [&[0; 4][..], &kind.to_ne_bytes(), &(NLM_F_REQUEST | flags).to_ne_bytes(), &[0; 8], header].concat();
+    bytes.extend(encode_attributes(attributes));
     let len = bytes.len() as u32;
     bytes[..4].copy_from_slice(&len.to_ne_bytes());
     bytes

@@ -1,6 +1,7 @@
 //! `explain` for our own round trips: a ping, in blocks that are probed and blocks that are not.
 
 mod blocks;
+pub mod far;
 mod path;
 mod stamps;
 #[cfg(test)]
@@ -53,6 +54,9 @@ pub struct Explainer {
 
 /// Refuses what has no stages, before anything is started.
 pub fn check(config: &Config) -> Result<()> {
+    if config.connection_per_request {
+        return Err(Error::invalid("explain follows one connection: drop --connection-per-request."));
+    }
     match config.common.io.is_bypass() {
         true => Err(Error::invalid(format!(
             "--io {} goes past the kernel's stack, so it has no stages to explain. Use socket, mmsg or io-uring.",
@@ -259,10 +263,14 @@ impl Explainer {
 
 impl Observer for Explainer {
     fn connected(&mut self, source_port: Option<u16>) -> Result<()> {
-        let Some((probes, port)) = self.probes.as_mut().zip(source_port) else { return Ok(()) };
-        probes.tracer.set_client_port(port).doing("tell the probes our port")?;
+        self.moved(source_port)?;
         // During the warm-up they learn which threads are ours.
-        probes.attach()
+        self.probes.as_mut().map_or(Ok(()), Probes::attach)
+    }
+
+    fn moved(&mut self, source_port: Option<u16>) -> Result<()> {
+        let Some((probes, port)) = self.probes.as_mut().zip(source_port) else { return Ok(()) };
+        probes.tracer.set_client_port(port).doing("tell the probes our port")
     }
 
     fn before(&mut self) -> Result<bool> {

@@ -5,6 +5,7 @@ mod types;
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use shortwire_datapath::stream::{Frame, Framing};
 
 pub use queries::Queries;
@@ -17,8 +18,8 @@ const OPCODE: u8 = 0x78;
 const IS_TRUNCATED: u8 = 0x02;
 const RECURSION_DESIRED: u8 = 0x01;
 
-/// The response codes in order, then one kind for any truncated answer.
-pub const ANSWER_KINDS: [&str; 17] = [
+/// The response codes in order, then one kind for any truncated answer, and one for the codes of EDNS.
+const ANSWER_KINDS: [&str; 18] = [
     "NOERROR",
     "FORMERR",
     "SERVFAIL",
@@ -36,74 +37,31 @@ pub const ANSWER_KINDS: [&str; 17] = [
     "RCODE14",
     "RCODE15",
     "TRUNCATED",
+    "EXTENDED",
 ];
 const NOERROR: usize = 0;
 const NXDOMAIN: usize = 3;
 const TRUNCATED: usize = 16;
+const EXTENDED: usize = 17;
+/// The root name and the type of an OPT record.
+const OPT: [u8; 3] = [0, 0, 41];
+
+/// RFC 6891.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edns {
+    pub udp_size: u16,
+    pub wants_dnssec: bool,
+}
 
 pub struct Client {
     queries: Arc<Queries>,
     /// Over TCP each message follows its length in two bytes.
     prefix: usize,
+    /// The OPT record, or nothing.
+    additional: Vec<u8>,
 }
 
 impl Client {
-    pub fn new(queries: Arc<Queries>, over_tcp: bool) -> Self {
-        Self { queries, prefix: if over_tcp { 2 } else { 0 } }
-    }
-
-    #[inline]
-    fn split<'a>(&self, message: &'a [u8]) -> Option<(&'a [u8; HEADER], &'a [u8])> {
-        message.get(self.prefix..)?.split_first_chunk()
-    }
-}
-
-impl Protocol for Client {
-    fn id_space(&self) -> IdSpace {
-        IdSpace::Bits(16)
-    }
-
-    fn framing(&self) -> Framing {
-        Framing::Header(|bytes| {
-            bytes
-                .first_chunk()
-                .map_or(Frame::Unknown, |len| Frame::Length(2 + usize::from(u16::from_be_bytes(*len))))
-        })
-    }
-
-    #[inline]
-    fn request_len(&self, ordinal: u64) -> usize {
-        self.prefix + HEADER + self.queries.question(ordinal).len()
-    }
-
-    #[inline]
-    fn write(&self, request: Request, out: &mut [u8]) {
-        let (prefix, message) = out.split_at_mut(self.prefix);
-        prefix.copy_from_slice(&(message.len() as u16).to_be_bytes()[..self.prefix]);
-        let [high, low] = (request.id as u16).to_be_bytes();
-        message[..HEADER].copy_from_slice(&[high, low, RECURSION_DESIRED, 0, 0, 1, 0, 0, 0, 0, 0, 0]);
-        message[HEADER..].copy_from_slice(self.queries.question(request.ordinal));
-    }
-
-    #[inline]
-    fn read(&self, message: &[u8]) -> Reply {
-        match self.split(message) {
-            None => Reply::Invalid("truncated"),
-            Some(([_, _, flags, ..], _)) if flags & IS_RESPONSE == 0 => Reply::Invalid("not_a_reply"),
-            Some(([_, _, flags, ..], _)) if flags & OPCODE != 0 => Reply::Invalid("malformed"),
-            Some((&[high, low, flags, code, ..], _)) => {
-                let kind = if flags & IS_TRUNCATED != 0 { TRUNCATED } else { usize::from(code & 0x0f) };
-                let id = u16::from_be_bytes([high, low]).into();
-                Reply::Answer(Answer {
-                    id,
-                    kind,
-                    refused: !matches!(kind, NOERROR | NXDOMAIN),
-                    ..Answer::default()
-                })
-            }
-        }
-    }
-
     #[inline]
     fn fits(&self, message: &[u8], ordinal: u64) -> bool {
         let Some((header, body)) = self.split(message) else { return false };
@@ -120,6 +78,109 @@ impl Protocol for Client {
         })
     }
 
+    pub fn new(queries: Arc<Queries>, over_tcp: bool, edns: Option<Edns>) -> Self {
+        let record = |edns: Edns| {
+            [&OPT[..], &edns.udp_size.to_be_bytes(), &[0, 0, u8::from(edns.wants_dnssec) << 7, 0, 0, 0]]
+                .concat()
+        };
+        Self {
+            queries,
+            prefix: if over_tcp { 2 } else { 0 },
+            additional: edns.map(record).unwrap_or_default(),
+        }
+    }
+
+    #[inline]
+    fn split<'a>(&self, message: &'a [u8]) -> Option<(&'a [u8; HEADER], &'a [u8])> {
+        message.get(self.prefix..)?.split_first_chunk()
+    }
+}
+
+/// Whether an answer with no records has upper bits of its code in an OPT record, as BADVERS and BADCOOKIE do.
+fn has_extended_code(header: &[u8; HEADER], mut body: &[u8]) -> bool {
+    if header[6..] != [0, 0, 0, 0, 0, 1] {
+        return false;
+    }
+    if header[5] == 1 {
+        while let [len @ 1..64, rest @ ..] = body {
+            body = rest.get(usize::from(*len)..).unwrap_or_default();
+        }
+        body = body.get(5..).unwrap_or_default();
+    }
+    body.starts_with(&OPT) && body.get(5).is_some_and(|&upper| upper != 0)
+}
+
+impl Protocol for Client {
+    fn id_space(&self) -> IdSpace {
+        if self.prefix == 0 { IdSpace::Scarce(16) } else { IdSpace::Bits(16) }
+    }
+
+    fn framing(&self) -> Framing {
+        Framing::Header(|bytes| {
+            bytes
+                .first_chunk()
+                .map_or(Frame::Unknown, |len| Frame::Length(2 + usize::from(u16::from_be_bytes(*len))))
+        })
+    }
+
+    #[inline]
+    fn request_len(&self, ordinal: u64) -> usize {
+        self.prefix + HEADER + self.queries.question(ordinal).len() + self.additional.len()
+    }
+
+    #[inline]
+    fn write(&self, request: Request, out: &mut [u8]) {
+        let (prefix, message) = out.split_at_mut(self.prefix);
+        prefix.copy_from_slice(&(message.len() as u16).to_be_bytes()[..self.prefix]);
+        let [high, low] = (request.id as u16).to_be_bytes();
+        message[..HEADER].copy_from_slice(&[
+            high,
+            low,
+            RECURSION_DESIRED,
+            0,
+            0,
+            1,
+            0,
+            0,
+            0,
+            0,
+            0,
+            u8::from(!self.additional.is_empty()),
+        ]);
+        let asked = self.queries.question(request.ordinal);
+        let (question, additional) = message[HEADER..].split_at_mut(asked.len());
+        question.copy_from_slice(asked);
+        additional.copy_from_slice(&self.additional);
+    }
+
+    #[inline]
+    fn read(&self, message: &[u8]) -> Reply {
+        match self.split(message) {
+            None => Reply::Invalid("truncated"),
+            Some(([_, _, flags, ..], _)) if flags & IS_RESPONSE == 0 => Reply::Invalid("not_a_reply"),
+            Some(([_, _, flags, ..], _)) if flags & OPCODE != 0 => Reply::Invalid("malformed"),
+            Some((header @ &[high, low, flags, code, ..], body)) => {
+                let kind = match () {
+                    () if flags & IS_TRUNCATED != 0 => TRUNCATED,
+                    () if has_extended_code(header, body) => EXTENDED,
+                    () => usize::from(code & 0x0f),
+                };
+                let id = u16::from_be_bytes([high, low]).into();
+                Reply::Answer(Answer {
+                    id,
+                    kind,
+                    refused: !matches!(kind, NOERROR | NXDOMAIN),
+                    ..Answer::default()
+                })
+            }
+        }
+    }
+
+    #[inline]
+    fn misfit(&self, message: &[u8], _seq: u64, ordinal: u64) -> Option<&'static str> {
+        (!self.fits(message, ordinal)).then_some("payload_differs")
+    }
+
     fn answer_kinds(&self) -> &'static [&'static str] {
         &ANSWER_KINDS
     }
@@ -134,9 +195,9 @@ mod tests {
     use super::*;
 
     fn exchange(change: impl Fn(&mut Vec<u8>)) -> (Reply, bool) {
-        let client = Client::new(Arc::new(Queries::parse(&b"a.test A\nb.test A"[..]).unwrap()), false);
+        let client = Client::new(Arc::new(Queries::parse(&b"a.test A\nb.test A"[..]).unwrap()), false, None);
         let mut message = vec![0; client.request_len(1)];
-        client.write(Request { id: 0x1234, ordinal: 1, counted: true }, &mut message);
+        client.write(Request { id: 0x1234, seq: 0, ordinal: 1, counted: true }, &mut message);
         assert_eq!(message, b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x01b\x04test\0\0\x01\0\x01");
         message[2] |= IS_RESPONSE;
         change(&mut message);
@@ -163,5 +224,17 @@ mod tests {
         assert!(!exchange(|reply| reply.truncate(15)).1);
         assert!(!exchange(|reply| reply[5] = 0).1);
         assert!(exchange(|reply| (reply[3], reply[5]) = (5, 0)).1);
+    }
+
+    #[test]
+    fn badvers_is_not_noerror() {
+        let with_opt = |upper: u8| {
+            exchange(|reply| {
+                reply[11] = 1;
+                reply.extend([0, 0, 41, 4, 208, upper, 0, 0, 0, 0, 0]);
+            })
+            .0
+        };
+        assert_eq!([with_opt(0), with_opt(1)], [answer("NOERROR", false), answer("EXTENDED", true)]);
     }
 }

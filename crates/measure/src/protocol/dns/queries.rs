@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor};
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
 use shortwire_datapath::{Error, Result};
 
 use super::types;
@@ -16,11 +17,26 @@ const MAX_NAME: usize = 255;
 const CLASS_IN: u16 = 1;
 
 /// The questions of a file, in wire format and end to end.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queries {
+    #[serde(with = "base64_text")]
     bytes: Vec<u8>,
     /// Where each question starts, and where the last one ends.
     bounds: Vec<u32>,
+}
+
+/// As numbers, the bytes would take four times the room on their way to a generator.
+mod base64_text {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Vec<u8>, D::Error> {
+        BASE64_STANDARD.decode(String::deserialize(from)?).map_err(serde::de::Error::custom)
+    }
 }
 
 impl Queries {

@@ -1,0 +1,143 @@
+//! `ping --sizes` and `load --find-max`.
+
+use std::time::Duration;
+
+use shortwire_experiment::capacity::{self, Trials};
+use shortwire_measure::Result;
+use shortwire_measure::client::{Config, Mode, Outcome};
+use shortwire_model::names::Pacing;
+use shortwire_model::run::Ending;
+use shortwire_model::series::{Sweep, Trial};
+use shortwire_model::{DOCUMENT_VERSION, Document};
+use shortwire_report::{netpipe, text};
+
+use super::measure::Session;
+use crate::args::{LoadArgs, PingArgs};
+use crate::output::{self, Saved, is_stdout};
+use crate::{Status, stage};
+
+const SIZE_DURATION: Duration = Duration::from_secs(1);
+const TRIAL_DURATION: Duration = Duration::from_secs(2);
+const SETTLE_TRIES: usize = 10;
+
+pub fn sweep(args: &PingArgs, sizes: &[usize]) -> Result<Status> {
+    let mut config = args.config()?;
+    config.duration = config.duration.or(config.count.is_none().then_some(SIZE_DURATION));
+    let at = |&size: &usize| {
+        let mut config = config.clone();
+        config.content.size = Some(size);
+        config
+    };
+    output::check_paths(
+        &args.client.output,
+        &[&args.client.files()[..], &[("--netpipe", &args.netpipe)]].concat(),
+    )?;
+    let extremes: Vec<Config> =
+        [sizes.iter().min(), sizes.iter().max()].into_iter().flatten().map(at).collect();
+    let table = args.netpipe.as_deref().map(Saved::prepare).transpose()?;
+    let mut session = Session::open(&args.client, &extremes, &[])?;
+    session.output.stdout_is_taken |= args.netpipe.as_deref().is_some_and(is_stdout);
+    // The largest size must not fail only once the others have run.
+    session.stage.prepare(&args.client, extremes[1].clone())?;
+    session.streams.open(&args.client)?;
+    let mut sweep = Sweep { version: DOCUMENT_VERSION, ..Sweep::default() };
+    for size in sizes {
+        let mut outcome = match session.stage.run(&args.client, at(size), &session.stop) {
+            Err(error) if !sweep.runs.is_empty() => {
+                sweep.error = Some(format!("at {size} bytes: {error}"));
+                break;
+            }
+            other => other?,
+        };
+        outcome.check(&args.client.fail_if);
+        let Outcome { run, .. } = outcome;
+        session.output.progress(&text::sweep_progress(&run));
+        let is_last = !session.streams.run(&run) || run.ended != Ending::Completed || run.error.is_some();
+        sweep.error = run.error.as_ref().map(|error| format!("at {size} bytes: {error}"));
+        for note in &run.notes {
+            sweep.notes.extend((!sweep.notes.contains(note)).then(|| note.clone()));
+        }
+        sweep.runs.push(run);
+        if is_last {
+            break;
+        }
+    }
+    sweep.remote = session.far_changes(&mut sweep.error);
+    let written = table.map_or(Ok(()), |file| file.write(netpipe::table(&sweep).as_bytes()));
+    let (notes, error) =
+        (sweep.notes.clone(), sweep.error.clone().or(written.err().map(|error| error.message)));
+    let mut conditions = Vec::new();
+    for run in &sweep.runs {
+        conditions.extend(run.conditions.iter().cloned().map(|mut checked| {
+            checked.explanation += &format!(" at {} bytes", run.setup.size_bytes.unwrap_or(0));
+            checked
+        }));
+    }
+    Ok(session.deliver(&Document::Sweep(Box::new(sweep)), &notes, error, &conditions))
+}
+
+struct Search<'a> {
+    session: Session<'a>,
+    config: Config,
+    pacing: Pacing,
+    generators: u64,
+}
+
+impl Search<'_> {
+    fn run_config(&mut self, config: Config) -> Result<Outcome> {
+        self.session.stage.run(self.session.args, config, &self.session.stop)
+    }
+}
+
+impl Trials for Search<'_> {
+    fn run(&mut self, rate_per_s: Option<f64>) -> Result<Outcome> {
+        let mode = rate_per_s.map_or(Mode::Window(None), |per_s| Mode::Rate { per_s, pacing: self.pacing });
+        self.run_config(Config { mode, ..self.config.clone() })
+    }
+
+    /// A request that is answered has been through the whole queue.
+    fn settle(&mut self) -> Result<()> {
+        let probe = Config {
+            count: Some(self.generators.max(1)),
+            duration: None,
+            warmup: Duration::ZERO,
+            background: None,
+            ..self.config.clone()
+        };
+        for _ in 0..SETTLE_TRIES {
+            if self.session.stop.is_raised()
+                || self.run_config(probe.clone())?.run.figures.counts.received > 0
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, trial: &Trial, outcome: &Outcome) {
+        self.session.output.progress(&text::trial_progress(trial));
+        if !self.session.streams.run(&outcome.run) {
+            self.session.stop.raise();
+        }
+    }
+}
+
+pub fn find_max(args: &LoadArgs) -> Result<Status> {
+    let mut config = args.config()?;
+    let duration = *config.duration.get_or_insert(TRIAL_DURATION);
+    let client = stage::check(&args.client, &config, false)?;
+    args.slo.iter().try_for_each(|slo| client.check_condition(slo))?;
+    let mut session = Session::open(&args.client, std::slice::from_ref(&config), &args.generators)?;
+    session.streams.open(&args.client)?;
+    session.output.progress("finding a rate to start from ...");
+    let mut search = Search {
+        session,
+        config,
+        pacing: args.pacing.unwrap_or_default(),
+        generators: args.generators.len() as u64,
+    };
+    let mut outcome = capacity::find_max(&args.slo, duration, &mut search)?;
+    search.session.streams.close_table();
+    search.session.conclude(&mut outcome);
+    Ok(search.session.deliver_run(outcome))
+}

@@ -1,0 +1,141 @@
+//! `load --find-max`: the highest rate that meets every objective.
+
+mod search;
+
+use std::time::Duration;
+
+use shortwire_measure::client::Outcome;
+use shortwire_measure::{Error, Result};
+use shortwire_model::condition::{Condition, Reading};
+use shortwire_model::names::Limiter;
+use shortwire_model::run::Ending;
+use shortwire_model::series::{Search, Trial};
+use shortwire_model::units::{show_rate, show_share};
+
+use search::Verdict;
+
+const DEFAULT_SLO: &str = "failure<0.1%";
+/// A server that falls behind by more than this share of a trial's requests would drop them in a longer one.
+const MAX_ARREARS: f64 = 0.02;
+/// No stall explains a shortfall of this share.
+const OVERLOAD: f64 = 0.15;
+const SATURATED: f64 = 0.95;
+const FEWEST_REQUESTS: f64 = 10.0;
+/// The first rate, as a share of what a full window gets.
+const START: f64 = 0.75;
+
+/// What the search needs of the command line.
+pub trait Trials {
+    /// With a full window if there is no rate.
+    fn run(&mut self, rate_per_s: Option<f64>) -> Result<Outcome>;
+    /// Waits until the server has worked off what a trial left with it.
+    fn settle(&mut self) -> Result<()>;
+    fn report(&mut self, trial: &Trial, outcome: &Outcome);
+}
+
+fn is_about_failure(slo: &Condition) -> bool {
+    matches!(slo.metric.path()[..], ["failure" | "loss"])
+}
+
+fn judge(outcome: &Outcome, rate_per_s: f64, slos: &[Condition]) -> (Trial, Verdict, Limiter) {
+    let (run, counts) = (&outcome.run, outcome.run.figures.counts);
+    let missed = run.generator.missed.unwrap_or(0);
+    let failure = (counts.attempts() + missed > 0)
+        .then(|| (counts.failures() + missed) as f64 / (counts.attempts() + missed) as f64);
+    let check = |slo: &Condition| match is_about_failure(slo) {
+        true => slo.check_as_goal(failure.map_or(Reading::Missing, Reading::Value)),
+        false => slo.check_as_goal(outcome.reading(&slo.metric)),
+    };
+    let (unmet, arrears) = (slos.iter().map(check).find(|checked| !checked.holds), outcome.arrears());
+    let fault = (unmet.map(|checked| checked.explanation))
+        .or_else(|| {
+            (arrears > MAX_ARREARS).then(|| format!("the server fell behind by {}", show_share(arrears)))
+        })
+        .or_else(|| {
+            (missed as f64 > MAX_ARREARS * counts.attempts() as f64)
+                .then(|| "the generator fell behind".into())
+        });
+    let verdict = match fault {
+        None => Verdict::Passed,
+        Some(_) if failure.unwrap_or(1.0).max(arrears) > OVERLOAD => Verdict::Overloaded,
+        Some(_) => Verdict::Failed,
+    };
+    let (ours, theirs) = (
+        missed + counts.send_errors + run.generator.drops.values().sum::<u64>(),
+        counts.lost + counts.refused,
+    );
+    let is_busy = run.generator.busy >= Some(SATURATED) && arrears <= MAX_ARREARS;
+    let is_ours = if ours + theirs > 0 { ours >= theirs } else { is_busy };
+    let trial = Trial {
+        rate_per_s,
+        transactions_per_s: run.figures.transactions_per_s,
+        counts,
+        failure,
+        rtt_ns: run.figures.rtt_ns.clone(),
+        response_ns: run.figures.response_ns.clone(),
+        fault,
+    };
+    (trial, verdict, if is_ours { Limiter::Generator } else { Limiter::Server })
+}
+
+/// Returns the last trial at the rate that it found, with the search's own fields filled in.
+pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl Trials) -> Result<Outcome> {
+    let mut slos = slos.to_vec();
+    if !slos.iter().any(is_about_failure) {
+        slos.extend(DEFAULT_SLO.parse());
+    }
+    let mut search = Search {
+        slo: slos.iter().map(|slo| slo.text().into()).collect(),
+        confirmations: search::CONFIRMATIONS,
+        ..Search::default()
+    };
+    let mut last = trials.run(None)?;
+    let is_cut_short = |outcome: &Outcome| {
+        matches!(outcome.run.ended, Ending::Interrupted | Ending::Disconnected) || outcome.run.partial
+    };
+    let Some(estimate) =
+        last.run.figures.transactions_per_s.filter(|_| last.run.error.is_none() && !is_cut_short(&last))
+    else {
+        last.run.error.get_or_insert("the search was interrupted.".into());
+        last.run.search = Some(search);
+        return Ok(last);
+    };
+    let (lowest, mut limits) = ((FEWEST_REQUESTS / trial_duration.as_secs_f64()).max(1.0), Vec::new());
+    let found = search::find(START * estimate, lowest, |rate| {
+        last = trials.run(Some(rate))?;
+        if is_cut_short(&last) {
+            return Err(Error::failed(last.run.error.take().unwrap_or("the search was interrupted.".into())));
+        }
+        let (trial, verdict, limiter) = judge(&last, rate, &slos);
+        trials.report(&trial, &last);
+        search.trials.push(trial);
+        if verdict != Verdict::Passed {
+            limits.push((rate, limiter));
+            trials.settle()?;
+        }
+        Ok(verdict)
+    });
+    let run = &mut last.run;
+    match found {
+        Ok(Some(range @ [low, _])) => {
+            // The nearest few, since a single one may have met a stall on either side.
+            limits.retain(|(rate, _)| *rate > low);
+            limits.sort_by(|a, b| a.0.total_cmp(&b.0));
+            limits.truncate(5);
+            let ours = limits.iter().filter(|(_, limiter)| *limiter == Limiter::Generator).count();
+            run.limited_by = Some(if 2 * ours > limits.len() { Limiter::Generator } else { Limiter::Server });
+            (run.max_rate_per_s, search.range_per_s) = (Some(low), Some(range));
+        }
+        Ok(None) => {
+            let fault = search.trials.last().and_then(|trial| trial.fault.as_deref()).unwrap_or_default();
+            run.error = Some(format!(
+                "no rate down to {} a second met {}: {fault}.",
+                show_rate(lowest),
+                search.slo.join(" and ")
+            ));
+        }
+        Err(error) => run.error = Some(error.message),
+    }
+    run.search = Some(search);
+    Ok(last)
+}

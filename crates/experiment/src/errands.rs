@@ -1,0 +1,249 @@
+//! Jobs on one host. Each is plain data, so that it runs the same here and through an agent.
+
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use shortwire_host::doctor::Extras;
+use shortwire_host::read::Place;
+use shortwire_host::tune::{self, Journal, Prepared};
+use shortwire_measure::{Context, Error, Result, nanos};
+use shortwire_model::explain::Explain;
+use shortwire_model::names::Transport;
+use shortwire_model::snapshot::Snapshot;
+use shortwire_model::tune::{Plan, Tuning};
+use shortwire_sys::namespace::Network;
+use shortwire_sys::{clock, poll, stop::Stop};
+use shortwire_trace::port::{self, Watch};
+use shortwire_trace::{DropWatch, profile};
+
+use crate::agent::{Agent, Request};
+
+const PROFILE_FREQUENCY: f64 = 997.0;
+
+pub fn failure(error: shortwire_host::Error) -> Error {
+    match error {
+        shortwire_host::Error::Invalid(message) => Error::invalid(message),
+        shortwire_host::Error::Failed(message) => Error::failed(message),
+    }
+}
+
+/// Sleeps until a moment on the monotonic clock, or until `stop` is raised.
+pub fn sleep_until(deadline_ns: u64, stop: &Stop) -> Result<()> {
+    while let Some(ns @ 1..) = deadline_ns.checked_sub(clock::now_ns()).filter(|_| !stop.is_raised()) {
+        poll::wait_readable([Some(stop.as_fd())], Some(ns)).doing("wait")?;
+    }
+    Ok(())
+}
+
+/// The part of a host to look at.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Scope {
+    pub pid: Option<u32>,
+    pub netns: Option<String>,
+    pub interface: Option<String>,
+}
+
+impl Scope {
+    pub fn network(&self) -> Result<Network> {
+        let (opened, name, missing) = match (self.pid, &self.netns) {
+            (Some(pid), _) => (
+                Network::of_process(pid),
+                format!("of process {pid}"),
+                "`ss -tuanp` names the process that holds a port.",
+            ),
+            (_, Some(name)) => (Network::named(name), format!("{name:?}"), "`ip netns` lists the names."),
+            _ => return Network::own().doing("open our network namespace"),
+        };
+        opened.map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound => {
+                Error::invalid(format!("there is no network namespace {name}. {missing}"))
+            }
+            _ => Error::cannot(format_args!("open the network namespace {name}"), &cause, "That needs root."),
+        })
+    }
+
+    pub fn place(&self) -> Result<Place> {
+        Ok(Place { network: self.network()?, pid: self.pid, interface: self.interface.clone() })
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.place()?.snapshot().map_err(failure)
+    }
+}
+
+/// What `doctor` needs of a live host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sampling {
+    pub scope: Scope,
+    pub duration: Duration,
+    pub profiles: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Sampled {
+    pub snapshots: Vec<Snapshot>,
+    pub extras: Extras,
+    pub notes: Vec<String>,
+}
+
+impl Sampling {
+    pub fn run(&self, stop: &Stop, begun: impl FnOnce()) -> Result<Sampled> {
+        let place = self.scope.place()?;
+        let mut drops = DropWatch::start(&place.network);
+        // Counted from here, so that they cover the same time as the snapshots.
+        let mut take_drops = || drops.as_mut().map_err(|reason| reason.clone()).and_then(DropWatch::take);
+        let _ = take_drops();
+        let before = place.snapshot().map_err(failure)?;
+        let deadline_ns = clock::now_ns().saturating_add(nanos(self.duration));
+        begun();
+        let config =
+            profile::Config { pid: None, cpus: None, duration: self.duration, frequency: PROFILE_FREQUENCY };
+        let profiled = self.profiles.then(|| profile::run(&config, stop, || {})).transpose();
+        let notes = profiled
+            .as_ref()
+            .err()
+            .map(|error| format!("There is no profile: {error}"))
+            .into_iter()
+            .collect();
+        sleep_until(deadline_ns, stop)?;
+        let extras = Extras {
+            kernel_drops: Some(take_drops()),
+            profile: profiled.ok().flatten().map(|(profile, _)| profile),
+        };
+        Ok(Sampled { snapshots: vec![before, place.snapshot().map_err(failure)?], extras, notes })
+    }
+}
+
+/// `explain --port`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Watching {
+    pub scope: Scope,
+    pub port: u16,
+    pub transport: Transport,
+    pub duration: Duration,
+    pub timeout: Duration,
+}
+
+impl Watching {
+    pub fn run(&self, stop: &Stop, begun: impl FnOnce()) -> Result<Explain> {
+        let Self { port, transport, duration, timeout, .. } = *self;
+        Watch::attach(port::Config { port, transport, network: self.scope.network()?, duration, timeout })?
+            .run(stop, begun)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Change {
+    /// Only says what applying the plan would change.
+    Preview(Plan),
+    Apply {
+        plan: Plan,
+        revert_after: Option<Duration>,
+    },
+    Confirm,
+    Status,
+    Revert {
+        overrides: bool,
+        forgets: bool,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tune {
+    pub state_dir: PathBuf,
+    pub change: Change,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Tuned {
+    pub preview: Plan,
+    pub tuning: Tuning,
+}
+
+/// Starts this program again in a session of its own, and waits until it is there.
+fn start_watchdog(folder: &Path, transaction: u64) -> io::Result<()> {
+    let mut command = Command::new("/proc/self/exe");
+    command
+        .args(["tune", "watch", &transaction.to_string(), "--state-dir"])
+        .arg(std::path::absolute(folder)?);
+    let mut child =
+        command.current_dir("/").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?.read_exact(&mut [0])
+}
+
+/// From here on a signal or a lost terminal must not leave the host half changed.
+pub fn hold_signals() -> Result<()> {
+    Stop::new()
+        .and_then(|stop| stop.raise_on_signals().and(stop.raise_on_terminal_signals()))
+        .doing("handle signals")
+}
+
+impl Tune {
+    pub fn run(&self) -> Result<Tuned> {
+        let folder = &self.state_dir;
+        let tuning = match &self.change {
+            Change::Preview(plan) => {
+                return Ok(Tuned {
+                    preview: Prepared::new(plan).map_err(failure)?.preview,
+                    ..Tuned::default()
+                });
+            }
+            Change::Apply { plan, revert_after } => {
+                let mut journal = Journal::lock(folder).map_err(failure)?;
+                hold_signals()?;
+                let arm = |id| {
+                    start_watchdog(folder, id).map_err(|error| {
+                        shortwire_host::Error::Failed(format!("cannot start the watchdog: {error}."))
+                    })
+                };
+                // Checked again, since the host may have changed while we asked or waited.
+                Prepared::new(plan).and_then(|prepared| prepared.apply(&mut journal, *revert_after, arm))
+            }
+            Change::Confirm => tune::confirm(folder),
+            Change::Status => tune::status(folder),
+            Change::Revert { overrides, forgets } => {
+                hold_signals()?;
+                tune::revert(folder, *overrides, *forgets)
+            }
+        };
+        Ok(Tuned { tuning: tuning.map_err(failure)?, ..Tuned::default() })
+    }
+}
+
+/// Where an errand runs: in this process, or through an agent.
+pub struct Site<'a>(pub Option<&'a mut Agent>);
+
+impl Site<'_> {
+    pub fn snapshot(&mut self, scope: Scope) -> Result<Snapshot> {
+        match &mut self.0 {
+            Some(agent) => agent.ask(&Request::Snapshot(scope)),
+            None => scope.snapshot(),
+        }
+    }
+
+    pub fn sample(&mut self, sampling: Sampling, stop: &Stop, begun: impl FnOnce()) -> Result<Sampled> {
+        let Some(agent) = &mut self.0 else { return sampling.run(stop, begun) };
+        agent.ask::<()>(&Request::Sample(sampling))?;
+        begun();
+        agent.receive(Some(stop))
+    }
+
+    pub fn watch(&mut self, watching: Watching, stop: &Stop, begun: impl FnOnce()) -> Result<Explain> {
+        let Some(agent) = &mut self.0 else { return watching.run(stop, begun) };
+        agent.ask::<()>(&Request::Watch(watching))?;
+        begun();
+        agent.receive(Some(stop))
+    }
+
+    pub fn tune(&mut self, state_dir: &Path, change: Change) -> Result<Tuned> {
+        let tune = Tune { state_dir: state_dir.into(), change };
+        match &mut self.0 {
+            Some(agent) => agent.ask(&Request::Tune(Box::new(tune))),
+            None => tune.run(),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! A worker of `--one-way`: it sends requests that want no reply, and then asks the server how many it counted.
+
+use std::time::Duration;
+
+use shortwire_datapath::seam::{Requester, Room, Wait};
+use shortwire_datapath::{Error, ErrorKind, Reasons, Result};
+use shortwire_model::run::{Counts, Ending};
+use shortwire_sys::clock;
+
+use super::collector::Courier;
+use super::exchange::Observations;
+use super::schedule::{Next, Schedule};
+use super::worker::{Account, Shared};
+use crate::common::nanos;
+use crate::protocol::{Protocol, Reply, Request, native};
+use crate::tally::Tally;
+
+const MS: u64 = 1_000_000;
+/// A server that is still working through the flood drops or delays our question.
+const TRIES: u64 = 20;
+const LONGEST_WAIT_NS: u64 = 250 * MS;
+/// The count is final once it has stood still for this long.
+const SETTLE_NS: u64 = 50 * MS;
+const COUNTED: u64 = 1;
+const UNCOUNTED: u64 = 0;
+
+pub struct Flood<'a, D> {
+    shared: &'a Shared<'a>,
+    index: usize,
+    datapath: D,
+    protocol: native::Client,
+    send_errors: Reasons,
+}
+
+impl<'a, D: Requester> Flood<'a, D> {
+    pub fn new(shared: &'a Shared<'a>, index: usize, datapath: D) -> Self {
+        let (size, _) = shared.plan.sizes.unwrap_or_default();
+        Self {
+            shared,
+            index,
+            datapath,
+            protocol: native::Client::new(size, size, u64::MAX),
+            send_errors: Reasons::default(),
+        }
+    }
+
+    fn settle_failures(&mut self) {
+        self.datapath
+            .take_failures(|token, reason| self.send_errors.add(reason, u64::from(token == COUNTED)));
+    }
+
+    /// Sends `message` until a reply comes that `pick` accepts.
+    fn ask<T>(&mut self, message: &[u8], pick: impl Fn(Reply) -> Option<T>) -> Result<Option<T>> {
+        let give_up = clock::now_ns() + (TRIES * LONGEST_WAIT_NS).max(self.shared.plan.timeout_ns);
+        let mut found = None;
+        while found.is_none() && clock::now_ns() < give_up && !self.datapath.saw_icmp() {
+            self.datapath.queue(0, UNCOUNTED, message.len(), |out| out.copy_from_slice(message));
+            self.datapath.flush();
+            let deadline = clock::now_ns() + LONGEST_WAIT_NS;
+            while let Some(left @ 1..) = deadline.checked_sub(clock::now_ns()).filter(|_| found.is_none()) {
+                if self.datapath.receive(Wait::For(left))? {
+                    self.datapath
+                        .read(|reply| found = pick(self.protocol.read(reply.payload)).or(found.take()));
+                }
+            }
+        }
+        self.settle_failures();
+        Ok(found)
+    }
+
+    /// The server's epoch and count for our session, once they have stopped changing.
+    fn census(&mut self) -> Result<(u32, u64)> {
+        let (message, mut last) = (self.protocol.census_request().unwrap_or_default(), None);
+        for _ in 0..TRIES * TRIES {
+            let now = self.ask(&message, |reply| {
+                if let Reply::Census { epoch, seen } = reply { Some((epoch, seen)) } else { None }
+            })?;
+            match now {
+                Some(census) if now == last => return Ok(census),
+                Some(_) => std::thread::sleep(Duration::from_nanos(SETTLE_NS)),
+                None => break,
+            }
+            last = now;
+        }
+        Err(Error::failed("the server did not say how much of the flood it had counted."))
+    }
+
+    /// Opens a session with one ordinary request, and returns its census.
+    pub fn greet(&mut self) -> Result<(u32, u64)> {
+        let mut message = vec![0; self.protocol.request_len(0)];
+        self.protocol.write(Request { id: 0, seq: 0, ordinal: 1, counted: true }, &mut message);
+        match self.ask(
+            &message,
+            |reply| if let Reply::Answer(answer) = reply { Some(answer.epoch) } else { None },
+        )? {
+            Some(0) => {
+                Err(Error::failed("the server keeps no count, as with --io xdp. Use another datapath there."))
+            }
+            Some(_) => self.census(),
+            None => Err(Error {
+                kind: ErrorKind::Unreachable,
+                message: "no reply: --one-way needs `shortwire serve` at the target to do the counting."
+                    .into(),
+            }),
+        }
+    }
+
+    /// Returns the number attempted.
+    fn send_until(&mut self, schedule: &mut Schedule, counted: bool, quota: u64, end: u64) -> u64 {
+        let plan = self.shared.plan;
+        let (flows, batch) =
+            (plan.share(plan.flows as u64, self.index) as usize, self.datapath.batch() as u64);
+        let (len, mut attempts, mut flow) = (self.protocol.request_len(0), 0, 0);
+        loop {
+            let now = clock::now_ns();
+            if attempts == quota || now >= end || self.shared.stop.is_raised() {
+                return attempts;
+            }
+            let most = quota.min(attempts + batch);
+            while attempts < most
+                && matches!(schedule.next(0), Next::At(time) if time <= now)
+                && self.datapath.room(flow) == Room::Yes
+            {
+                self.datapath.queue(flow, u64::from(counted), len, |out| {
+                    self.protocol.write(Request { id: attempts, seq: attempts, ordinal: 1, counted }, out);
+                    out[native::FLAGS_AT] |= native::ONE_WAY;
+                });
+                schedule.advance(now);
+                attempts += 1;
+            }
+            self.datapath.flush();
+            self.settle_failures();
+            flow = (flow + 1) % flows;
+            if let (Next::At(time), false) = (schedule.next(0), plan.config.common.spin) {
+                let ns = time.min(end).saturating_sub(clock::now_ns()).min(LONGEST_WAIT_NS);
+                std::thread::sleep(Duration::from_nanos(ns));
+            }
+        }
+    }
+
+    pub fn run(mut self, began: u64, before: (u32, u64), mut courier: Courier) -> Result<Account> {
+        let plan = self.shared.plan;
+        self.send_until(
+            &mut Schedule::new(plan, self.index, began),
+            false,
+            u64::MAX,
+            began + nanos(plan.config.warmup),
+        );
+        let (start, cpu_at_start) = (clock::now_ns(), clock::thread_cpu_ns());
+        let mut schedule = Schedule::new(plan, self.index, start);
+        let deadline = plan.duration_ns.map_or(u64::MAX, |ns| start + ns);
+        let quota = plan.config.count.map_or(u64::MAX, |count| plan.share(count, self.index));
+        courier.begin(start, start);
+        let attempts = self.send_until(&mut schedule, true, quota, deadline);
+        let (stopped, cpu_ns) = (clock::now_ns(), clock::thread_cpu_ns() - cpu_at_start);
+        let ended = if self.shared.stop.is_raised() { Ending::Interrupted } else { Ending::Completed };
+        let after = self.census()?;
+        let (report, mut tally) = (self.datapath.report(), Box::new(Tally::new(&plan.shape)));
+        self.settle_failures();
+        let sent = attempts - self.send_errors.total();
+        let Some(arrived) = after.1.checked_sub(before.1).filter(|_| after.0 == before.0) else {
+            return Err(Error::failed(
+                "the server lost its count of the flood: it restarted, or has too many clients.",
+            ));
+        };
+        let received = arrived.min(sent);
+        tally.counts = Counts {
+            sent,
+            received,
+            lost: sent - received,
+            duplicated: arrived - received,
+            send_errors: attempts - sent,
+            ..Counts::default()
+        };
+        let end = stopped.max(schedule.end_of_slot().min(deadline));
+        courier.finish(tally, end);
+        let pacer = schedule.pacer();
+        Ok(Account {
+            ended,
+            start,
+            sending_end: end,
+            end,
+            cpu_ns,
+            busy: (cpu_ns as f64 / (stopped - start).max(1) as f64).min(1.0),
+            missed: pacer.map_or(0, |pacer| pacer.missed(stopped.min(deadline)).min(quota - attempts)),
+            shortfall: pacer
+                .map_or(0.0, |pacer| 1.0 - pacer.covered_ns(start) as f64 / (stopped - start).max(1) as f64),
+            lost_by_direction: Some((sent - received, 0)),
+            seen: Observations { answered: true, send_errors: self.send_errors, ..Observations::default() },
+            report,
+            ..Account::default()
+        })
+    }
+}

@@ -1,0 +1,91 @@
+//! A CSV row for each counted request, written by a thread of its own while the run goes on.
+
+use std::io::{self, BufWriter, Write};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+
+use super::plan::Plan;
+use crate::ledger::{Record, Verdict};
+
+/// A worker hands over this many records at once.
+pub const BATCH: usize = 2048;
+/// About 50 MB. A worker whose log is further behind waits, since a row must not be lost.
+const MAX_WAITING: usize = 256;
+const HEADER: &str = "request,flow,due_ns,sent_ns,rtt_ns,outcome,answer";
+
+struct Batch {
+    worker: usize,
+    origin_ns: u64,
+    records: Vec<Record>,
+}
+
+/// A worker's end.
+pub struct Feed {
+    worker: usize,
+    pub origin_ns: u64,
+    batches: SyncSender<Batch>,
+    spares: Receiver<Vec<Record>>,
+}
+
+impl Feed {
+    pub fn buffer(&self) -> Vec<Record> {
+        self.spares.try_recv().unwrap_or_else(|_| Vec::with_capacity(2 * BATCH))
+    }
+
+    #[cold]
+    pub fn send(&self, records: &mut Vec<Record>) {
+        let records = std::mem::replace(records, self.buffer());
+        // A writer that has failed has ended the run, and reports why.
+        let _ = self.batches.send(Batch { worker: self.worker, origin_ns: self.origin_ns, records });
+    }
+}
+
+pub struct Writer {
+    batches: Receiver<Batch>,
+    spares: Vec<SyncSender<Vec<Record>>>,
+}
+
+impl Writer {
+    pub fn new(workers: usize) -> (Self, Vec<Feed>) {
+        let (sender, batches) = sync_channel(MAX_WAITING);
+        let link = |worker| {
+            let (spare_sender, spares) = sync_channel(4);
+            (spare_sender, Feed { worker, origin_ns: 0, batches: sender.clone(), spares })
+        };
+        let (spares, feeds) = (0..workers).map(link).unzip();
+        (Self { batches, spares }, feeds)
+    }
+
+    /// Returns once every feed has gone.
+    pub fn run(self, plan: &Plan, out: impl Write) -> io::Result<()> {
+        let (mut out, workers) = (BufWriter::with_capacity(1 << 16, out), plan.cpus.len() as u64);
+        writeln!(out, "{HEADER}")?;
+        for Batch { worker, origin_ns, mut records } in self.batches {
+            let flows = plan.share(plan.flows as u64, worker);
+            let first_flow = plan.flows_before(worker);
+            for Record { ordinal, flow, due_ns, sent_ns, verdict } in records.drain(..) {
+                let [due_ns, sent_ns] = [due_ns, sent_ns].map(|ns| ns.saturating_sub(origin_ns));
+                write!(
+                    out,
+                    "{},{},{due_ns},",
+                    ordinal * workers + worker as u64,
+                    first_flow + u64::from(flow) % flows
+                )?;
+                match verdict {
+                    Verdict::Received { rtt_ns, kind, is_refused } => {
+                        let answer = plan.shape.answer_kinds.get(usize::from(kind)).unwrap_or(&"");
+                        writeln!(
+                            out,
+                            "{sent_ns},{rtt_ns},{},{answer}",
+                            if is_refused { "refused" } else { "received" }
+                        )
+                    }
+                    Verdict::Lost => writeln!(out, "{sent_ns},,lost,"),
+                    Verdict::Unsent => writeln!(out, ",,unsent,"),
+                }?;
+            }
+            out.flush()?;
+            let _ = self.spares[worker].try_send(records);
+        }
+        out.flush()
+    }
+}

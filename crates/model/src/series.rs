@@ -1,0 +1,40 @@
+//! Series of runs: the sweep of `ping --sizes`, and the search of `load --find-max`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::latency::Latency;
+use crate::run::{Counts, Remote, Run};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sweep {
+    pub version: u32,
+    /// One for each size, in the order given.
+    pub runs: Vec<Run>,
+    pub remote: Option<Remote>,
+    pub error: Option<String>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Search {
+    pub slo: Vec<String>,
+    /// The confirmed rate, and the lowest above it that failed.
+    pub range_per_s: Option<[f64; 2]>,
+    /// The trials in a row that a rate must pass.
+    pub confirmations: usize,
+    /// In the order in which they ran. By rate, they are the curve of latency against load.
+    pub trials: Vec<Trial>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Trial {
+    pub rate_per_s: f64,
+    pub transactions_per_s: Option<f64>,
+    pub counts: Counts,
+    /// Requests that were due but never attempted count here too.
+    pub failure: Option<f64>,
+    pub rtt_ns: Option<Latency>,
+    pub response_ns: Option<Latency>,
+    /// Why it failed. `None` if it passed.
+    pub fault: Option<String>,
+}
