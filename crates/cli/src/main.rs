@@ -2,8 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+mod arena;
 mod args;
 mod commands;
+mod input;
 mod output;
 mod stage;
 mod streams;
@@ -41,6 +43,8 @@ fn run(command: Command) -> Result<Status> {
         Command::Snapshot(args) => commands::host::snapshot(&args),
         Command::Tune(args) => commands::tune::run(&args),
         Command::Steer(args) => commands::tune::steer(&args),
+        Command::Compare(args) => commands::compare::run(&args),
+        Command::Report(args) => commands::report::run(&args),
         Command::Demo(args) => commands::demo::run(&args),
         Command::Agent => Ok(shortwire_experiment::agent::run().map_or(Status::Failed, |()| Status::Done)),
     }

@@ -1,8 +1,9 @@
 //! Where runs take place: against a server that is there already, in the lab, or with other hosts over SSH.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use shortwire_experiment::agent::Agent;
+use shortwire_experiment::errands::Site;
 use shortwire_experiment::lab::{self, Lab};
 use shortwire_experiment::{generators, remote};
 use shortwire_measure::client::{Client, Config, Hooks, Outcome, Samples};
@@ -23,8 +24,9 @@ pub enum Far {
 
 pub struct Stage {
     pub far: Far,
-    /// Empty in the lab.
     target: Endpoint,
+    /// For the runs that have no `--lab-rate` of their own.
+    pub lab_rate: Option<f64>,
     generators: Vec<Agent>,
 }
 
@@ -50,37 +52,71 @@ pub fn check(args: &ClientArgs, config: &Config, is_here: bool) -> Result<Client
 }
 
 impl Stage {
-    /// With neither a target nor `--ssh`, this process moves into the lab.
-    pub fn open(
-        target: Option<&Endpoint>,
-        ssh: &SshArgs,
-        generators: &[String],
-        family: Family,
-    ) -> Result<Self> {
+    /// Without a `target`, each run brings its own.
+    pub fn open(target: Option<&Endpoint>, ssh: &SshArgs, generators: &[String]) -> Result<Self> {
         if generators.is_empty() {
             ssh.refuse_if_unused()?;
         }
-        let settings = ssh.settings()?;
-        let (far, target) = match (ssh.ssh.as_deref().map(str::trim), target.cloned()) {
-            (None, None) => (Far::Lab(Lab::enter(family == Family::V6)?), Endpoint::default()),
-            (None, Some(target)) => (Far::Nothing, target),
-            (Some(destination), target) => {
-                let mut target = target.unwrap_or_default();
-                if target.host.is_empty() {
-                    target.host = settings.host_name(destination)?;
-                }
-                (Far::Host(settings.connect(destination)?), target)
+        let (settings, mut target, mut far) =
+            (ssh.settings()?, target.cloned().unwrap_or_default(), Far::Nothing);
+        if let Some(destination) = ssh.ssh.as_deref().map(str::trim) {
+            if target.host.is_empty() {
+                target.host = settings.host_name(destination)?;
             }
-        };
+            far = Far::Host(settings.connect(destination)?);
+        }
         let generators = generators
             .iter()
             .map(|destination| settings.connect(destination.trim()))
             .collect::<Result<_>>()?;
-        Ok(Self { far, target, generators })
+        Ok(Self { far, target, generators, lab_rate: None })
     }
 
+    /// Moves this process into the lab.
     pub fn lab(family: Family) -> Result<Self> {
-        Self::open(None, &SshArgs::default(), &[], family)
+        let lab = Lab::enter(family == Family::V6)?;
+        let target = Endpoint { host: lab.server_ip().to_string(), port: None };
+        Ok(Self { far: Far::Lab(lab), target, generators: Vec::new(), lab_rate: None })
+    }
+
+    pub fn generators(&self) -> usize {
+        self.generators.len()
+    }
+
+    pub fn is_lab(&self) -> bool {
+        matches!(self.far, Far::Lab(_))
+    }
+
+    /// For a document.
+    pub fn place(&self) -> Option<String> {
+        match &self.far {
+            Far::Lab(lab) => {
+                Some(if lab.fallback_note().is_some() { "lab on loopback" } else { "lab" }.into())
+            }
+            Far::Host(agent) => agent.host().map(Into::into),
+            Far::Nothing => Some(self.target.host.clone()).filter(|host| !host.is_empty()),
+        }
+    }
+
+    pub fn can_shape(&mut self) -> Result<()> {
+        let Far::Lab(lab) = &mut self.far else {
+            return Err(Error::invalid("only the lab's link can be slowed."));
+        };
+        lab.shape(Some(1e9)).and_then(|()| lab.shape(None))
+    }
+
+    /// A run's own host and port go before the stage's.
+    fn endpoint(&self, args: Option<&ClientArgs>) -> Endpoint {
+        let own = args.and_then(|args| args.target.clone()).unwrap_or_default();
+        Endpoint {
+            host: if own.host.is_empty() { self.target.host.clone() } else { own.host },
+            port: own.port.or(self.target.port),
+        }
+    }
+
+    pub fn target_ip(&self, args: Option<&ClientArgs>) -> Result<Option<IpAddr>> {
+        let (host, family) = (self.endpoint(args).host, args.map(ClientArgs::family).unwrap_or_default());
+        (!host.is_empty()).then(|| resolve(&host, 0, family).map(|address| address.ip())).transpose()
     }
 
     pub fn fallback_note(&self) -> Option<String> {
@@ -97,24 +133,28 @@ impl Stage {
         let mut server = args.server_config(&config)?;
         let has_socket_server = !matches!(self.far, Far::Nothing)
             && server.as_ref().is_some_and(|server| !server.common.io.is_bypass());
+        let Endpoint { host, port } = self.endpoint(Some(args));
+        server.iter_mut().for_each(|server| server.listen.port = server.listen.port.or(port));
+        let port = port.or(server.as_ref().and_then(|server| server.listen.port));
         let target = if let Far::Lab(lab) = &mut self.far {
             if config.common.cpus == Cpus::Auto {
                 config.common.cpus = lab::client_cpus(config.common.workers.unwrap_or(1))?;
             }
             let client = check(args, &config, true)?;
-            lab.shape(args.lab_rate)?;
-            lab.serve(server, &client, args.lab_napi.unwrap_or_default(), &mut config)?
+            lab.shape(args.lab_rate.or(self.lab_rate))?;
+            let mut target = lab.serve(server, &client, args.lab_napi.unwrap_or_default(), &mut config)?;
+            target.set_port(port.filter(|&port| port != 0).unwrap_or(target.port()));
+            target
         } else {
-            let port = self
-                .target
-                .port
-                .or(server.as_ref().and_then(|server| server.listen.port))
-                .unwrap_or(protocol.default_port());
-            let target = resolve(&self.target.host, port, args.family())?;
+            let port = port.unwrap_or(protocol.default_port());
+            let target = resolve(&host, port, args.family())?;
             if let Some((agent, mut server)) = self.host().zip(server.take()) {
                 server.listen.port.get_or_insert(port);
                 if target.ip().is_multicast() {
                     server.listen.host = target.ip().to_string();
+                }
+                if server.common.io.is_bypass() && server.common.interface.is_none() {
+                    server.common.interface = Site(Some(agent)).find_interface(target.ip()).ok();
                 }
                 remote::serve(agent, server)?;
             }

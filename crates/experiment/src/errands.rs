@@ -39,6 +39,19 @@ pub fn sleep_until(deadline_ns: u64, stop: &Stop) -> Result<()> {
     Ok(())
 }
 
+/// The interface that has `ip`, or else the one that leads to it.
+pub fn find_interface(ip: std::net::IpAddr) -> Result<String> {
+    let find = || {
+        let netlink = shortwire_sys::netlink::Netlink::open()?;
+        let owner =
+            netlink.addresses()?.into_iter().find(|(_, address)| *address == ip).map(|(index, _)| index);
+        netlink.link(owner.map_or_else(|| netlink.route(ip, None).map(|route| route.link_index), Ok)?)
+    };
+    find().map(|link| link.name).map_err(|cause| {
+        Error::cannot(format_args!("find the interface for {ip}"), &cause, "Name it with --interface.")
+    })
+}
+
 /// The part of a host to look at.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Scope {
@@ -237,6 +250,10 @@ impl Site<'_> {
         agent.ask::<()>(&Request::Watch(watching))?;
         begun();
         agent.receive(Some(stop))
+    }
+
+    pub fn find_interface(&mut self, ip: std::net::IpAddr) -> Result<String> {
+        self.0.as_mut().map_or_else(|| find_interface(ip), |agent| agent.ask(&Request::FindInterface(ip)))
     }
 
     pub fn tune(&mut self, state_dir: &Path, change: Change) -> Result<Tuned> {

@@ -4,9 +4,13 @@
 
 pub mod agent;
 pub mod capacity;
+pub mod compare;
+pub mod conditions;
 pub mod errands;
 pub mod generators;
 pub mod lab;
+pub mod prove;
 pub mod remote;
+pub mod shell;
 pub mod ssh;
 pub mod statistics;

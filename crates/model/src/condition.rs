@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::ParseError;
 use crate::latency::Percentile;
+use crate::names::Better;
 use crate::run::{Checked, Run};
 use crate::units::{parse_duration, parse_number, show_duration, show_rate, show_share};
 
@@ -33,11 +34,11 @@ impl Metric {
         self.0.iter().map(String::as_str).collect()
     }
 
-    fn is_duration(&self) -> bool {
+    pub fn is_duration(&self) -> bool {
         self.0.iter().any(|field| field.contains("_ns"))
     }
 
-    fn is_share(&self) -> bool {
+    pub fn is_share(&self) -> bool {
         self.0.last().is_some_and(|field| SHARES.contains(&field.as_str()))
     }
 
@@ -51,8 +52,36 @@ impl Metric {
         }
     }
 
-    fn show(&self, value: f64) -> String {
+    /// A path as a document has it, or any name for a plain number.
+    pub fn named(path: &str) -> Self {
+        Self(path.split('.').map(String::from).collect())
+    }
+
+    pub fn name(&self) -> String {
+        self.0.join(".")
+    }
+
+    /// Which way is good, where the name says so.
+    pub fn better(&self) -> Option<Better> {
+        match self.0.last()?.as_str() {
+            _ if self.is_duration() || self.is_share() => Some(Better::Lower),
+            "received" => Some(Better::Higher),
+            name if name.ends_with("_per_s") => Some(Better::Higher),
+            "lost" | "late" | "duplicated" | "reordered" | "invalid" | "send_errors" | "refused"
+            | "unanswered" | "dropped" | "missed" => Some(Better::Lower),
+            _ => None,
+        }
+    }
+
+    pub fn show(&self, value: f64) -> String {
         match () {
+            () if value < 0.0 => format!("-{}", self.show(-value)),
+            () if self.0.last().is_some_and(|name| name.ends_with("_per_s")) => {
+                format!("{}/s", show_rate(value))
+            }
+            () if value > 0.0 && value < 0.1 && !self.is_share() && !self.is_duration() => {
+                format!("{value:.2e}")
+            }
             () if self.is_duration() => show_duration(value),
             () if self.is_share() => show_share(value),
             () if value.fract() == 0.0 => crate::units::show_count(value as u64),
@@ -89,7 +118,7 @@ impl FromStr for Metric {
 
 impl Metric {
     /// Looks for it in a document that has every optional part.
-    fn find(text: &str, specimen: &impl Serialize, examples: &str) -> Result<Self, ParseError> {
+    pub fn find(text: &str, specimen: &impl Serialize, examples: &str) -> Result<Self, ParseError> {
         let specimen = serde_json::to_value(specimen).map_err(|error| ParseError(error.to_string()))?;
         let text = text.trim().to_lowercase();
         let (mut node, mut rest, mut path) = (&specimen, text.as_str(), Vec::<String>::new());

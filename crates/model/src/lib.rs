@@ -3,9 +3,11 @@
 #![forbid(unsafe_code)]
 
 pub mod budget;
+pub mod compare;
 pub mod condition;
 pub mod cpu_set;
 pub mod doctor;
+mod document;
 pub mod endpoint;
 pub mod explain;
 mod flow;
@@ -24,6 +26,8 @@ pub mod units;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+
+pub use document::{Chapter, DOCUMENT_VERSION, Demo, Document, Experiments, Listed, Report};
 
 /// Text that could not be understood. The message gives the right form.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -60,57 +64,4 @@ pub struct DatapathSetup {
     pub qdisc_bypass: Option<bool>,
     pub queues: Option<usize>,
     pub priority: Option<u32>,
-}
-
-/// What every command produces. Text, JSON and CSV are views of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "kebab-case")]
-pub enum Document {
-    Run(Box<run::Run>),
-    Interval(Box<run::Interval>),
-    Sweep(Box<series::Sweep>),
-    Serve(Box<serve::Serve>),
-    Demo(Demo),
-    Explain(Box<explain::Explain>),
-    Profile(Box<profile::Profile>),
-    Budget(Box<budget::Budget>),
-    Snapshot(Box<snapshot::Snapshot>),
-    Doctor(Box<doctor::Doctor>),
-    Top(Box<top::Top>),
-    Plan(Box<tune::Plan>),
-    Tuning(Box<tune::Tuning>),
-    Steer(Box<tune::Steered>),
-}
-
-/// The version of every kind of document. Adding a field doesn't change it.
-pub const DOCUMENT_VERSION: u32 = 1;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Demo {
-    pub version: u32,
-    pub lab: run::LabKind,
-    pub rounds: usize,
-    pub contests: Vec<Contest>,
-    pub notes: Vec<String>,
-}
-
-/// Two ways to do one job, run in alternating rounds.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Contest {
-    pub name: String,
-    pub metric: String,
-    pub baseline: Contestant,
-    pub challenger: Contestant,
-    /// The median over the rounds of challenger / baseline.
-    pub ratio: f64,
-    pub ratio_range: [f64; 2],
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Contestant {
-    pub name: String,
-    /// The command that repeats it.
-    pub command: String,
-    /// The median over the rounds, in the metric's unit.
-    pub value: f64,
 }

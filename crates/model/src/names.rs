@@ -67,6 +67,8 @@ named!(
 );
 
 named!(Limiter { #[default] Server = "server", Generator = "generator" });
+named!(Better { #[default] Lower = "lower", Higher = "higher" });
+named!(Verdict { Better = "better", Worse = "worse", Same = "same", #[default] Unclear = "unclear" });
 named!(Goal { #[default] Throughput = "throughput", Latency = "latency" });
 
 named!(

@@ -19,6 +19,8 @@ pub struct Profile {
     pub busy_cpus: f64,
     /// Largest first. Their shares add up to 1.
     pub groups: Vec<Cost>,
+    /// The commonest, for a flame graph.
+    pub stacks: Vec<Stack>,
     /// UDP datagrams read and TCP segments received, in the network namespace.
     pub transactions: Option<u64>,
     pub cpu_ns_per_transaction: Option<f64>,
@@ -43,4 +45,12 @@ pub struct Cost {
 pub struct Hot {
     pub name: String,
     pub share: f64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stack {
+    /// A process, then its kernel functions from the outermost in, with `;` between them.
+    pub frames: String,
+    pub group: String,
+    pub samples: u64,
 }

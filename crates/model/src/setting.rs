@@ -169,6 +169,21 @@ impl Key {
         }
     }
 
+    /// Whether setting it inside a network namespace leaves the rest of the host alone.
+    pub fn stays_in_namespace(&self) -> bool {
+        match self.knob {
+            Knob::Irq | Knob::TxIrq | Knob::Irqbalance => false,
+            // The kernel shows the few host-wide ones among these only in its first namespace.
+            Knob::Sysctl => {
+                self.name.starts_with("net.ipv4.")
+                    && !["tcp_low_latency", "tcp_mem", "udp_mem", "tcp_max_orphans"]
+                        .iter()
+                        .any(|name| self.name.ends_with(name))
+            }
+            knob => knob.needs_interface() || knob == Knob::Notrack,
+        }
+    }
+
     /// The protection that `value` turns off, if any.
     pub fn weakening(&self, value: &str) -> Option<Weakening> {
         match (self.knob, value) {

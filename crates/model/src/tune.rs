@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::compare::{Comparison, Contrast};
 use crate::cpu_set::CpuSet;
 use crate::names::{Goal, Transport, Weakening};
 use crate::setting::Key;
@@ -20,6 +21,17 @@ pub struct Plan {
     pub skipped: Vec<Skipped>,
     #[serde(default)]
     pub notes: Vec<String>,
+    /// From `tune prove`: the last experiment, in which the changes that were kept ran together.
+    pub proof: Option<Box<Comparison>>,
+}
+
+/// What a change did in the experiments of `tune prove`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Evidence {
+    /// Against the host as it was. `None` if it can't be made without another change.
+    pub alone: Option<Contrast>,
+    /// The others with it, against the others without it. `None` if they need it.
+    pub together: Option<Contrast>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,12 +44,20 @@ pub struct Change {
     pub risk: Option<String>,
     #[serde(default)]
     pub resets_link: bool,
+    pub evidence: Option<Evidence>,
+}
+
+impl Change {
+    pub fn new(key: Key, value: String) -> Self {
+        Self { key, value, old: None, reason: None, risk: None, resets_link: false, evidence: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Skipped {
     pub key: Key,
     pub reason: String,
+    pub evidence: Option<Evidence>,
 }
 
 /// What `tune apply`, `revert`, `confirm` or `status` did or found.

@@ -134,6 +134,15 @@ pub fn parse_dscp(text: &str) -> Result<u8, ParseError> {
     )
 }
 
+/// Reads `5%` or `0.05`.
+pub fn parse_margin(text: &str) -> Result<f64, ParseError> {
+    let text = tidy(text);
+    match text.strip_suffix('%').map_or(text.clone(), |percent| format!("{percent}e-2")).parse() {
+        Ok(share @ 0.0..1.0) => Ok(share),
+        _ => error("write a percentage below 100, such as 5%"),
+    }
+}
+
 /// Writes `94.1 Mbit/s`.
 pub fn show_bits(per_s: f64) -> String {
     let (scale, prefix) =

@@ -1,12 +1,14 @@
-//! A run as CSV: a row for each interval, then one for the whole. A missing figure is an empty cell.
-//!
-//! Every cell is a number or a name of our own, so nothing from a user or a host can become a formula.
+//! Documents as CSV. A missing figure is an empty cell.
 
 use std::io::{self, Write};
 
+use serde_json::Value;
+use shortwire_model::Document;
+use shortwire_model::compare::{Comparison, Contrast, Variant};
 use shortwire_model::latency::{Latency, Percentile};
 use shortwire_model::run::{Figures, Interval, Run, Setup};
 
+/// A row for each interval, then one for the run. Every cell is a number or a name of our own.
 pub struct Table<W: Write> {
     writer: ::csv::Writer<W>,
     percentiles: Vec<Percentile>,
@@ -14,6 +16,87 @@ pub struct Table<W: Write> {
 
 fn cell(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// Text from a user or a host. A spreadsheet would run it as a formula if it began with one of these.
+fn text(text: &str) -> String {
+    let text = crate::text::printable(text);
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
+}
+
+fn encode(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<u8> {
+    let mut writer = ::csv::Writer::from_writer(Vec::new());
+    rows.into_iter().for_each(|row| writer.write_record(row).expect("the rows are equally long"));
+    writer.into_inner().expect("memory takes every write")
+}
+
+/// A row for each variant, against the baseline and then against its `versus`.
+pub fn variants(comparison: &Comparison) -> Vec<u8> {
+    const CONTRAST: [&str; 9] = [
+        "difference",
+        "difference_low",
+        "difference_high",
+        "ratio",
+        "ratio_low",
+        "ratio_high",
+        "verdict",
+        "more_rounds",
+        "flags",
+    ];
+    let contrast = |found: &Contrast| {
+        let ends = |value: Option<f64>, interval: Option<[f64; 2]>| {
+            [value, interval.map(|ends| ends[0]), interval.map(|ends| ends[1])].map(cell)
+        };
+        let flags = found.flags.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ");
+        [
+            ends(found.difference, found.difference_interval),
+            ends(found.ratio, found.ratio_interval),
+            [cell(found.verdict), cell(found.more_rounds), flags],
+        ]
+        .concat()
+    };
+    let row = |variant: &Variant| {
+        let step = variant.step.clone().unwrap_or_default();
+        [
+            vec![text(&variant.name), text(&comparison.metric), cell(variant.value)],
+            contrast(&variant.contrast),
+            vec![text(&step.versus)],
+            contrast(&step.contrast),
+        ]
+        .concat()
+    };
+    let header = ["name", "metric", "value"]
+        .into_iter()
+        .chain(CONTRAST)
+        .chain(["versus"])
+        .map(String::from)
+        .chain(CONTRAST.map(|name| format!("step_{name}")));
+    encode([header.collect()].into_iter().chain(comparison.variants.iter().map(row)))
+}
+
+fn flatten(path: &str, value: &Value, out: &mut impl FnMut(&str, String)) {
+    let below = |name: &dyn std::fmt::Display| {
+        if path.is_empty() { name.to_string() } else { format!("{path}.{name}") }
+    };
+    match value {
+        Value::Object(fields) => fields.iter().for_each(|(name, value)| flatten(&below(name), value, out)),
+        Value::Array(items) => {
+            items.iter().enumerate().for_each(|(index, value)| flatten(&below(&index), value, out))
+        }
+        Value::String(found) => out(path, text(found)),
+        other => out(path, cell(Some(other).filter(|other| !other.is_null()))),
+    }
+}
+
+/// A row for each field of each document: its number, the field's path and its value.
+pub fn fields(documents: &[Document]) -> Vec<u8> {
+    let mut rows = vec![["document", "field", "value"].map(String::from).to_vec()];
+    for (document, number) in documents.iter().zip(1..) {
+        flatten("", &serde_json::to_value(document).unwrap_or_default(), &mut |path, value| {
+            rows.push(vec![format!("{number}"), text(path), value])
+        });
+    }
+    encode(rows)
 }
 
 impl<W: Write> Table<W> {

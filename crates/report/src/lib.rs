@@ -1,8 +1,10 @@
-//! Internal to shortwire: documents as text and CSV.
+//! Internal to shortwire: documents as text, CSV and HTML.
 
 #![forbid(unsafe_code)]
 
 pub mod csv;
+pub mod html;
 pub mod netpipe;
 pub mod prometheus;
 pub mod text;
+pub mod verdict;

@@ -28,3 +28,7 @@ impl Capability {
         capabilities(None).is_ok_and(|held| held.effective.intersects(any_of))
     }
 }
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}

@@ -25,7 +25,14 @@ impl Nsd {
 
     /// `settings` are lines of its `server` section. Without them it has one worker and no rate limit.
     pub fn start_with(host: &Host, launcher: &str, port: u16, records: &str, settings: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
+let folder = Self::write_files(port, records, settings);
+let mut process = host.spawn(&format!("{launcher} nsd -d -c {}/nsd.conf", folder.path().display()));
+process.wait_for_output("nsd started");
+Self { process, folder }
+}
+
+/// A folder with the zone and `nsd.conf`.
+pub fn write_files(port: u16, records: &str, settings: &str) -> TempDir { let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
         let zone = format!(
             "$ORIGIN example.test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\nns A {SERVER_IP}\n{records}\n"
@@ -39,9 +46,7 @@ impl Nsd {
         );
         fs::write(folder.path().join("zone"), zone).unwrap();
         fs::write(folder.path().join("nsd.conf"), config).unwrap();
-        let mut process = host.spawn(&format!("{launcher} nsd -d -c {path}/nsd.conf"));
-        process.wait_for_output("nsd started");
-        Self { process, folder }
+        folder
     }
 
     /// Adds records and reloads the zone, which replaces the workers.

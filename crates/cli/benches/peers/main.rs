@@ -9,6 +9,7 @@ mod large_host;
 mod probes;
 mod rounds;
 mod sections;
+mod verdicts;
 
 use shortwire_experiment::statistics::{median, range};
 use shortwire_model::units::{show_duration, show_rate};
@@ -20,7 +21,7 @@ const DEFAULT_ROUNDS: usize = 7;
 
 /// A section with no peer, which prints its own table for a number of rounds.
 type Solo = (&'static str, fn(usize));
-const SOLOS: [Solo; 3] = [
+const SOLOS: [Solo; 5] = [("Verdicts of compare", verdicts::compare), ("The capacity search", verdicts::find_max), 
     ("CPU for each DNS query", dns_cpu::run),
     ("Probe overhead", probes::run),
     ("A large host", large_host::run),

@@ -110,7 +110,7 @@ pub struct ClientArgs {
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     pub server_args: Option<String>,
     /// With --ssh, start no server: one is running there already. That is so anyway for dns, ntp, radius and snmp
-    #[arg(long = "no-server", requires = "ssh", conflicts_with = "server_args")]
+    #[arg(long = "no-server", conflicts_with = "server_args")]
     pub uses_own_server: bool,
     /// Where the lab's server end receives: inline (on the client's CPU) or threaded (on the server's) [default:
     /// threaded for a window against xdp, otherwise inline]
@@ -187,9 +187,8 @@ pub struct ClientArgs {
 }
 
 fn parse_lab_rate(text: &str) -> std::result::Result<f64, ParseError> {
-    Some(parse_link_speed(text)?)
-        .filter(|rate| (1e5..=3e10).contains(rate))
-        .ok_or_else(|| ParseError("write a speed from 100k to 30G".into()))
+    shortwire_experiment::lab::check_rate(parse_link_speed(text)?)
+        .map_err(|problem| ParseError(problem.into()))
 }
 
 impl PingArgs {
@@ -221,6 +220,8 @@ impl ClientArgs {
         Err(Error::invalid(
             if !has_far_end && self.target.as_ref().is_none_or(|target| target.host.is_empty()) {
                 "give a TARGET, such as server1 or 127.0.0.1:4321, or use --lab or --ssh to start a server too.".into()
+            } else if self.uses_own_server && self.ssh.ssh.is_none() {
+                "--no-server needs --ssh.".into()
             } else if !has_far_end && self.server_args.is_some() {
                 "--server-args needs --lab or --ssh.".into()
             } else if protocol.served_as().is_none() && (self.lab || self.server_args.is_some()) {
@@ -276,6 +277,10 @@ impl ClientArgs {
 
     /// The settings of the server that `--lab` or `--ssh` starts for a run. `None` where that is the user's own.
     pub fn server_config(&self, run: &Config) -> Result<Option<serve::Config>> {
+        self.server_config_with(run, self.server_args.as_deref().unwrap_or_default())
+    }
+
+    pub fn server_config_with(&self, run: &Config, flags: &str) -> Result<Option<serve::Config>> {
         let Some(protocol) = self.common.protocol.served_as().filter(|_| !self.uses_own_server) else {
             return Ok(None);
         };
@@ -286,8 +291,6 @@ impl ClientArgs {
             .reply_size
             .filter(|&size| size > run.content.size.unwrap_or(DEFAULT_SIZE) && run.content.payload.is_none());
         inherited.extend(larger_reply.map(|size| format!("--max-reply={size}")));
-        ServerArgs::parse_after(inherited, self.server_args.as_deref().unwrap_or_default())?
-            .config()
-            .map(Some)
+        ServerArgs::parse_after(inherited, flags)?.config().map(Some)
     }
 }

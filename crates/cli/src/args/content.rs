@@ -1,7 +1,5 @@
 //! The flags that say what a request holds.
 
-use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,6 +9,8 @@ use shortwire_measure::client::Content;
 use shortwire_measure::{Edns, Error, Login, Oid, Payload, Queries, Result, Secret};
 use shortwire_model::names::Protocol;
 use shortwire_model::units::parse_bytes;
+
+use crate::input;
 
 /// What DNS Flag Day 2020 settled on.
 const EDNS_SIZE: u16 = 1232;
@@ -64,18 +64,10 @@ pub struct ContentArgs {
     reply_id_offset: Option<usize>,
 }
 
-/// Reads one byte past `limit`, so that the caller can tell.
-fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes));
-    read.map(|_| bytes)
-        .map_err(|cause| Error::invalid(Error::cannot(format_args!("read {path:?}"), &cause, "").message))
-}
-
 /// Spaces may be part of a secret, so only what an editor adds around it is taken off.
 fn read_secret(file: Option<&Path>, variable: &str) -> Result<Option<Secret>> {
     let (bytes, place) = match (file, std::env::var_os(variable)) {
-        (Some(path), _) => (read_file(path, MAX_SECRET)?, format!("{path:?}")),
+        (Some(path), _) => (input::bytes(path, MAX_SECRET)?, format!("{path:?}")),
         (None, Some(value)) => (value.into_vec(), variable.into()),
         (None, None) => return Ok(None),
     };
@@ -112,7 +104,7 @@ impl ContentArgs {
         let payload = |(path, id_offset)| {
             let (id_size, reply_id_offset) =
                 (self.id_size.unwrap_or(4), self.reply_id_offset.unwrap_or(id_offset));
-            Ok(Payload { bytes: read_file(path, MAX_PAYLOAD)?, id_offset, id_size, reply_id_offset })
+            Ok(Payload { bytes: input::bytes(path, MAX_PAYLOAD)?, id_offset, id_size, reply_id_offset })
         };
         let wants_secret =
             self.secret_file.is_some() || matches!(protocol, Protocol::Radius | Protocol::Snmp);

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod client;
+mod compare;
 mod content;
 mod host;
 mod server;
@@ -18,10 +19,13 @@ use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
 use shortwire_model::units::{Cpus, parse_count, parse_duration};
 
 pub use client::{ClientArgs, LoadArgs, PingArgs};
+pub use compare::{CompareArgs, JudgeArgs, ProveArgs, ReportArgs};
 pub use host::{DoctorArgs, SnapshotArgs, TopArgs};
-pub use server::ServeArgs;
+pub use server::{ServeArgs, ServerArgs};
 pub use ssh::SshArgs;
 pub use trace::{BudgetArgs, ExplainArgs, ProfileArgs};
+
+pub const STATE_DIR: &str = "/var/lib/shortwire";
 
 const EXIT_STATUS: &str =
     "Exit status: 0 done, 1 could not do it or got no reply, 2 bad arguments, 3 a --fail-if condition holds.";
@@ -58,10 +62,25 @@ pub enum Command {
     Tune(tune::TuneArgs),
     /// Give a running SO_REUSEPORT server a socket for each CPU
     Steer(tune::SteerArgs),
-    /// Show what spinning and tuning are worth on this machine, with no root and no set-up
+    /// Run the variants of an experiment in turn, and say which really differ
+    Compare(CompareArgs),
+    /// Make one HTML page of charts from saved results
+    Report(ReportArgs),
+    /// Measure, plant a fault, find it, fix it and prove that, with no root and no set-up
     Demo(OutputArgs),
     #[command(hide = true)]
     Agent,
+}
+
+/// What clap says of a bad command line, without its usage text.
+pub fn clap_cause(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let lines = text
+        .lines()
+        .take_while(|line| !line.starts_with("Usage") && !line.starts_with("For more"))
+        .map(str::trim)
+        .filter(|line| !line.is_empty());
+    lines.collect::<Vec<_>>().join("; ").trim_start_matches("error: ").into()
 }
 
 fn parse_quantity(text: &str) -> Result<usize, ParseError> {

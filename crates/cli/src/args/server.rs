@@ -73,16 +73,9 @@ impl ServerArgs {
             Command::new("serve").no_binary_name(true).args_override_self(true).disable_help_flag(true);
         let matches = Self::augment_args(command).try_get_matches_from(inherited.into_iter().chain(words));
         matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
-            let text = error.to_string();
-            let lines = text
-                .lines()
-                .take_while(|line| !line.starts_with("Usage"))
-                .map(str::trim)
-                .filter(|line| !line.is_empty());
-            let cause = lines.collect::<Vec<_>>().join("; ");
             Error::invalid(format!(
                 "in --server-args: {}. `shortwire serve --help` lists the flags.",
-                cause.trim_start_matches("error: ")
+                super::clap_cause(&error)
             ))
         })
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
-use shortwire_experiment::errands::Scope;
+use shortwire_experiment::errands::{Scope, Watching};
 use shortwire_measure::{Error, Result};
 use shortwire_model::ParseError;
 use shortwire_model::units::{Cpus, parse_bytes, parse_duration, parse_link_speed, parse_rate};
@@ -114,6 +114,30 @@ pub struct ExplainArgs {
     pub detail: bool,
     #[command(flatten)]
     pub ping: PingArgs,
+}
+
+impl ExplainArgs {
+    /// What `--port` asks for, if it is given.
+    pub fn watching(&self, usual_duration: Duration) -> Result<Option<Watching>> {
+        let client = &self.ping.client;
+        let Some(port) = self.port else {
+            return match self.place.pid.is_some() || self.place.netns.is_some() {
+                true => Err(Error::invalid(
+                    "--pid and --netns need --port. To send from a namespace, use `ip netns exec` or `nsenter`.",
+                )),
+                false => Ok(None),
+            };
+        };
+        let duration = super::not_zero(client.duration.unwrap_or(usual_duration), "--duration")?;
+        let timeout = super::not_zero(client.timeout, "--timeout")?;
+        Ok(Some(Watching {
+            scope: self.place.scope(),
+            port,
+            transport: client.common.transport(),
+            duration,
+            timeout,
+        }))
+    }
 }
 
 fn parse_frequency(text: &str) -> std::result::Result<f64, ParseError> {

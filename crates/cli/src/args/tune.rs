@@ -12,13 +12,12 @@ use shortwire_model::tune::Change;
 use shortwire_model::units::parse_duration;
 
 use super::trace::PlaceArgs;
-use super::{OutputArgs, SshArgs};
-
-const STATE_DIR: &str = "/var/lib/shortwire";
+use super::{OutputArgs, ProveArgs, STATE_DIR, SshArgs};
 
 const EXAMPLES: &str = "Examples:
   shortwire tune plan --interface eth0 --goal latency --out plan.json
-  shortwire tune apply plan.json --revert-after 60s     then `shortwire tune confirm`
+  shortwire tune prove plan.json --workload 'ping server1' --out proven.json
+  shortwire tune apply proven.json --revert-after 60s     then `shortwire tune confirm`
   shortwire tune apply --interface eth0 --set gro=off --set rps=0-3
   shortwire tune revert";
 
@@ -38,6 +37,8 @@ pub struct TuneArgs {
 pub enum Action {
     /// Work out the changes for a goal, and change nothing
     Plan(PlanArgs),
+    /// Try a plan's changes against a workload, and keep those that help
+    Prove(ProveArgs),
     /// Make a plan's changes, all or none, and journal the old values
     Apply(ApplyArgs),
     /// Keep a change that was applied with --revert-after
@@ -83,7 +84,7 @@ fn parse_change(text: &str) -> Result<Change, ParseError> {
     let (key, value) =
         text.split_once('=').ok_or_else(|| ParseError("write KEY=VALUE, as in gro=off".into()))?;
     let key: Key = key.parse()?;
-    Ok(Change { value: key.value(value)?, key, old: None, reason: None, risk: None, resets_link: false })
+    key.value(value).map(|value| Change::new(key, value))
 }
 
 #[derive(Debug, Args)]

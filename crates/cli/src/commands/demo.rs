@@ -1,102 +1,158 @@
-//! `shortwire demo`: two contests in the lab, run through the same command lines that it prints.
+//! `shortwire demo`: the whole loop in the lab, through the same command lines that it prints.
 
-use shortwire_experiment::statistics::{median, range};
-use shortwire_measure::{Family, Result};
+use std::path::Path;
+use std::time::Duration;
 
-use shortwire_model::{Contest, Contestant, DOCUMENT_VERSION, Demo, Document};
-use shortwire_sys::{cpu, stop::Stop};
+use shortwire_experiment::compare::{builtin, file};
+use shortwire_experiment::errands::{Sampling, Scope, failure};
+use shortwire_host::doctor::diagnose;
+use shortwire_measure::{Error, Family, Result};
+use shortwire_model::names::Goal;
+use shortwire_model::run::LabKind;
+use shortwire_model::{Chapter, DOCUMENT_VERSION, Demo, Document};
+use shortwire_report::html;
+use shortwire_sys::cpu;
 
+use super::{explain, trial};
 use crate::Status;
-use crate::args::OutputArgs;
-use crate::output::Output;
+use crate::arena::{Arena, experiment};
+use crate::args::{JudgeArgs, OutputArgs, STATE_DIR};
+use crate::output::{Output, Saved};
 use crate::stage::Stage;
 
-const ROUNDS: usize = 5;
+const REPORT: &str = "shortwire-demo.html";
+const LINK: &str = "--lab --lab-rate 100M --interval 1ms --duration 2s";
+const ROUNDS: usize = 7;
+/// Long enough for the bulk traffic to have built its queue.
+const SETTLING: Duration = Duration::from_millis(700);
 
-struct Match {
-    name: &'static str,
-    metric: &'static str,
-    /// The name and command line of the baseline and of the challenger.
-    sides: [(&'static str, &'static str); 2],
+struct Story<'a> {
+    arena: Arena,
+    chapters: Vec<Chapter>,
+    output: &'a Output,
 }
 
-const NAIVE: (&str, &str) = (
-    "naive",
-    "shortwire load --lab --size 100 --io socket --cpus none --server-args '--io socket --cpus none --ip-id-shortcut off'",
-);
-const THROUGHPUT: &str = "Transactions, 100 bytes over UDP (more is better)";
-
-const MATCHES: &[Match] = &[
-    Match {
-        name: "Median round trip, 32 bytes over UDP (less is better)",
-        metric: "rtt_ns.p50",
-        sides: [
-            ("blocking", "shortwire ping --lab"),
-            ("spinning", "shortwire ping --lab --spin --server-args --spin"),
-        ],
-    },
-    Match {
-        name: THROUGHPUT,
-        metric: "transactions_per_s",
-        sides: [NAIVE, ("tuned", "shortwire load --lab --size 100 --spin --server-args --spin")],
-    },
-];
-
-/// Two ends that spin on one CPU only wait for each other's time slices.
-const MATCHES_ON_ONE_CPU: &[Match] = &[Match {
-    name: THROUGHPUT,
-    metric: "transactions_per_s",
-    sides: [NAIVE, ("tuned", "shortwire load --lab --size 100")],
-}];
-
-fn play(lab: &mut Stage, game: &Match, stop: &Stop) -> Result<Contest> {
-    let mut values = [Vec::new(), Vec::new()];
-    for round in 0..ROUNDS {
-        // Each side goes first in turn, so that a drift in the machine's speed favours neither.
-        for side in [round % 2, 1 - round % 2] {
-            values[side].push(super::trial::run(lab, game.sides[side].1, game.metric, stop)?);
+impl Story<'_> {
+    fn tell(
+        &mut self,
+        title: &str,
+        command: &str,
+        make: impl FnOnce(&mut Arena) -> Result<Document>,
+    ) -> Result<()> {
+        self.output.progress(&format!("{}. {title} ...", self.chapters.len() + 1));
+        let document = make(&mut self.arena);
+        if self.arena.stop.is_raised() {
+            return Err(Error::failed("the demo was interrupted."));
         }
+        self.chapters.push(Chapter { title: title.into(), command: command.into(), document: document? });
+        Ok(())
     }
-    let ratios: Vec<f64> =
-        values[1].iter().zip(&values[0]).map(|(challenger, baseline)| challenger / baseline).collect();
-    let [baseline, challenger] = [0, 1].map(|side| Contestant {
-        name: game.sides[side].0.into(),
-        command: game.sides[side].1.into(),
-        value: median(&values[side]).unwrap_or(f64::NAN),
-    });
-    Ok(Contest {
-        name: game.name.into(),
-        metric: game.metric.into(),
-        baseline,
-        challenger,
-        ratio: median(&ratios).unwrap_or(f64::NAN),
-        ratio_range: range(&ratios).unwrap_or([f64::NAN; 2]),
-    })
+
+    fn ping(&mut self, title: &str, flags: &str) -> Result<()> {
+        let command = format!("shortwire ping {flags}");
+        self.tell(title, &command, |arena| ping(arena, &command))
+    }
+
+    fn explain(&mut self, title: &str, flags: &str) -> Result<()> {
+        self.tell(title, &format!("shortwire explain {flags}"), |arena| {
+            let (args, config) = trial::parse(&format!("shortwire ping {flags}"))?;
+            Ok(Document::Explain(Box::new(
+                explain::quietly(&mut arena.stage, &args, config, false, &arena.stop)?.1,
+            )))
+        })
+    }
+
+    /// A built-in experiment, with those of its steps that `keeps` picks.
+    fn compare(&mut self, title: &str, name: &str, keeps: impl Fn(&str) -> bool) -> Result<()> {
+        let mut experiment =
+            file::parse(&builtin::find(name).map(|listed| listed.toml).unwrap_or_default(), name, name)?;
+        experiment.variants.retain(|variant| keeps(&variant.name.value));
+        let rules = experiment::check(
+            &experiment,
+            &JudgeArgs { rounds: Some(ROUNDS), ..JudgeArgs::default() },
+            false,
+        )?;
+        self.tell(title, &format!("shortwire compare {name} --lab"), |arena| {
+            let mut comparison = arena.run(&experiment, &rules, |_| {})?;
+            comparison
+                .error
+                .take()
+                .map_or(Ok(Document::Compare(Box::new(comparison))), |error| Err(Error::failed(error)))
+        })
+    }
+
+    fn find_and_fix_a_fault(&mut self) -> Result<()> {
+        let (faulty, mut sampled) = (format!("{LINK} --background"), None);
+        self.ping("Measure a 100 Mbit/s link", LINK)?;
+        let command = format!("shortwire ping {faulty}");
+        self.tell("Plant a fault: bulk traffic on that link", &command, |arena| {
+            let (sampling, stop) = (
+                Sampling { scope: Scope::default(), duration: SETTLING, profiles: false },
+                arena.stop.clone(),
+            );
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    std::thread::sleep(SETTLING);
+                    sampled = Some(sampling.run(&stop, || {}));
+                });
+                ping(arena, &command)
+            })
+        })?;
+        self.explain("Find the stage", &faulty)?;
+        self.tell("Diagnose the host, as it was during the fault", "shortwire doctor", |_| {
+            let sampled = sampled.transpose()?.unwrap_or_default();
+            let mut snapshots = sampled.snapshots.into_iter();
+            let (before, now) = (snapshots.next(), snapshots.next().unwrap_or_default());
+            Ok(Document::Doctor(Box::new(
+                diagnose(before.as_ref(), &now, Goal::Throughput, sampled.extras).map_err(failure)?,
+            )))
+        })?;
+        self.ping("Fix it with a priority", &format!("{faulty} --priority 6"))?;
+        self.compare("Prove the fix", "head-of-queue", |_| true)
+    }
+}
+
+fn ping(arena: &mut Arena, command: &str) -> Result<Document> {
+    let (args, config) = trial::parse(command)?;
+    let mut run = arena.stage.run(&args, config, &arena.stop)?.run;
+    run.error.take().map_or(Ok(Document::Run(Box::new(run))), |error| Err(Error::failed(error)))
 }
 
 pub fn run(args: &OutputArgs) -> Result<Status> {
-    let output = Output::prepare(args)?;
-    let mut lab = Stage::lab(Family::Any)?;
-    let stop = super::stop_on_signals()?;
-    let mut notes: Vec<String> = lab.fallback_note().into_iter().collect();
-    let has_one_cpu = cpu::allowed().is_ok_and(|cpus| cpus.len() == 1);
-    if has_one_cpu {
+    let (output, is_root) = (Output::prepare(args)?, shortwire_sys::capability::is_root());
+    let mut story = Story {
+        arena: Arena::new(Stage::lab(Family::Any)?, STATE_DIR.into())?,
+        chapters: Vec::new(),
+        output: &output,
+    };
+    let mut notes: Vec<String> = story.arena.stage.fallback_note().into_iter().collect();
+    let lab = if notes.is_empty() { LabKind::Namespaces } else { LabKind::Loopback };
+    match story.arena.stage.can_shape() {
+        Ok(()) => story.find_and_fix_a_fault()?,
+        Err(error) => {
+            notes.push(format!("No fault was planted: {error}"));
+            story.ping("Measure", "--lab --duration 2s")?;
+            story.explain("Find the stages", "--lab --duration 2s")?;
+        }
+    }
+    // Two ends that spin on one CPU only wait for each other's time slices.
+    if cpu::allowed().is_ok_and(|cpus| cpus.len() > 1) {
+        let keeps = |step: &str| {
+            matches!(step, "blocking" | "spinning" | "pinned") || (is_root && step.starts_with("bypass"))
+        };
+        story.compare("Go faster", "latency-ladder", keeps)?;
+    } else {
         notes.push(
             "Spinning was left out: it needs a CPU for each end, and this process may use only one.".into(),
         );
     }
-    let mut contests = Vec::new();
-    for game in if has_one_cpu { MATCHES_ON_ONE_CPU } else { MATCHES } {
-        output.progress(&format!("measuring {} against {} ...", game.sides[1].0, game.sides[0].0));
-        contests.push(play(&mut lab, game, &stop)?);
+    notes.extend((!is_root).then(|| "With root, the demo adds the datapaths that bypass the kernel, and every stage of the round trip.".into()));
+    let mut demo = Demo { version: DOCUMENT_VERSION, lab, chapters: story.chapters, report: None, notes };
+    let page = html::page(&[Document::Demo(Box::new(demo.clone()))]);
+    match Saved::prepare(Path::new(REPORT)).and_then(|file| file.write(page.as_bytes())) {
+        Ok(()) => demo.report = Some(REPORT.into()),
+        Err(error) => demo.notes.push(format!("There is no report: {error}")),
     }
-    let demo = Demo {
-        version: DOCUMENT_VERSION,
-        lab: Default::default(),
-        rounds: ROUNDS,
-        contests,
-        notes: notes.clone(),
-    };
-    output.deliver(&Document::Demo(demo), &notes)?;
-    Ok(Status::Done)
+    let notes = demo.notes.clone();
+    output.deliver(&Document::Demo(Box::new(demo)), &notes).map(|()| Status::Done)
 }

@@ -36,7 +36,11 @@ impl<'a> Session<'a> {
         }
         output::check_paths(&args.output, &args.files())?;
         let mut output = Output::prepare(&args.output)?;
-        let mut stage = Stage::open(args.target.as_ref(), &args.ssh, generators, args.family())?;
+        let mut stage = if args.lab {
+            args.ssh.refuse_if_unused().and_then(|()| Stage::lab(args.family()))
+        } else {
+            Stage::open(args.target.as_ref(), &args.ssh, generators)
+        }?;
         let far_before =
             stage.host().map(|agent| Site(Some(agent)).snapshot(Scope::default())).transpose()?;
         let streams = Streams::new(args);

@@ -1,11 +1,14 @@
 //! One module for each command.
 
 pub mod budget;
+pub mod compare;
 pub mod demo;
 pub mod explain;
 pub mod host;
 pub mod measure;
 pub mod profile;
+mod prove;
+pub mod report;
 pub mod series;
 pub mod serve;
 pub mod top;
@@ -20,7 +23,7 @@ use crate::Status;
 use crate::output::say;
 
 /// A stop that SIGINT and SIGTERM raise, so that the command still gives its result.
-fn stop_on_signals() -> Result<Stop> {
+pub fn stop_on_signals() -> Result<Stop> {
     Stop::new().and_then(|stop| stop.raise_on_signals().map(|()| stop)).doing("handle signals")
 }
 

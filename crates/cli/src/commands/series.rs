@@ -5,15 +5,18 @@ use std::time::Duration;
 use shortwire_experiment::capacity::{self, Trials};
 use shortwire_measure::Result;
 use shortwire_measure::client::{Config, Mode, Outcome};
+use shortwire_model::condition::Condition;
 use shortwire_model::names::Pacing;
 use shortwire_model::run::Ending;
 use shortwire_model::series::{Sweep, Trial};
 use shortwire_model::{DOCUMENT_VERSION, Document};
 use shortwire_report::{netpipe, text};
+use shortwire_sys::stop::Stop;
 
 use super::measure::Session;
-use crate::args::{LoadArgs, PingArgs};
+use crate::args::{ClientArgs, LoadArgs, PingArgs};
 use crate::output::{self, Saved, is_stdout};
+use crate::stage::Stage;
 use crate::{Status, stage};
 
 const SIZE_DURATION: Duration = Duration::from_secs(1);
@@ -76,37 +79,29 @@ pub fn sweep(args: &PingArgs, sizes: &[usize]) -> Result<Status> {
     Ok(session.deliver(&Document::Sweep(Box::new(sweep)), &notes, error, &conditions))
 }
 
-struct Search<'a> {
-    session: Session<'a>,
-    config: Config,
+struct Search<'a, F> {
+    stage: &'a mut Stage,
+    args: &'a ClientArgs,
+    config: &'a Config,
     pacing: Pacing,
-    generators: u64,
+    stop: &'a Stop,
+    report: F,
 }
 
-impl Search<'_> {
-    fn run_config(&mut self, config: Config) -> Result<Outcome> {
-        self.session.stage.run(self.session.args, config, &self.session.stop)
-    }
-}
-
-impl Trials for Search<'_> {
+impl<F: FnMut(&Trial, &Outcome)> Trials for Search<'_, F> {
     fn run(&mut self, rate_per_s: Option<f64>) -> Result<Outcome> {
         let mode = rate_per_s.map_or(Mode::Window(None), |per_s| Mode::Rate { per_s, pacing: self.pacing });
-        self.run_config(Config { mode, ..self.config.clone() })
+        self.stage.run(self.args, Config { mode, ..self.config.clone() }, self.stop)
     }
 
     /// A request that is answered has been through the whole queue.
     fn settle(&mut self) -> Result<()> {
-        let probe = Config {
-            count: Some(self.generators.max(1)),
-            duration: None,
-            warmup: Duration::ZERO,
-            background: None,
-            ..self.config.clone()
-        };
+        let count = Some(self.stage.generators().max(1) as u64);
+        let probe =
+            Config { count, duration: None, warmup: Duration::ZERO, background: None, ..self.config.clone() };
         for _ in 0..SETTLE_TRIES {
-            if self.session.stop.is_raised()
-                || self.run_config(probe.clone())?.run.figures.counts.received > 0
+            if self.stop.is_raised()
+                || self.stage.run(self.args, probe.clone(), self.stop)?.run.figures.counts.received > 0
             {
                 break;
             }
@@ -115,29 +110,48 @@ impl Trials for Search<'_> {
     }
 
     fn report(&mut self, trial: &Trial, outcome: &Outcome) {
-        self.session.output.progress(&text::trial_progress(trial));
-        if !self.session.streams.run(&outcome.run) {
-            self.session.stop.raise();
-        }
+        (self.report)(trial, outcome);
     }
+}
+
+pub fn search(
+    stage: &mut Stage,
+    args: &ClientArgs,
+    config: &Config,
+    (slos, pacing): (&[Condition], Pacing),
+    stop: &Stop,
+    report: impl FnMut(&Trial, &Outcome),
+) -> Result<Outcome> {
+    capacity::find_max(
+        slos,
+        config.duration.unwrap_or(TRIAL_DURATION),
+        &mut Search { stage, args, config, pacing, stop, report },
+    )
 }
 
 pub fn find_max(args: &LoadArgs) -> Result<Status> {
     let mut config = args.config()?;
-    let duration = *config.duration.get_or_insert(TRIAL_DURATION);
+    config.duration.get_or_insert(TRIAL_DURATION);
     let client = stage::check(&args.client, &config, false)?;
     args.slo.iter().try_for_each(|slo| client.check_condition(slo))?;
     let mut session = Session::open(&args.client, std::slice::from_ref(&config), &args.generators)?;
-    session.streams.open(&args.client)?;
-    session.output.progress("finding a rate to start from ...");
-    let mut search = Search {
-        session,
-        config,
-        pacing: args.pacing.unwrap_or_default(),
-        generators: args.generators.len() as u64,
-    };
-    let mut outcome = capacity::find_max(&args.slo, duration, &mut search)?;
-    search.session.streams.close_table();
-    search.session.conclude(&mut outcome);
-    Ok(search.session.deliver_run(outcome))
+    let Session { stage, output, streams, stop, .. } = &mut session;
+    streams.open(&args.client)?;
+    output.progress("finding a rate to start from ...");
+    let mut outcome = search(
+        stage,
+        &args.client,
+        &config,
+        (&args.slo, args.pacing.unwrap_or_default()),
+        stop,
+        |trial, outcome| {
+            output.progress(&text::trial_progress(trial));
+            if !streams.run(&outcome.run) {
+                stop.raise();
+            }
+        },
+    )?;
+    streams.close_table();
+    session.conclude(&mut outcome);
+    Ok(session.deliver_run(outcome))
 }

@@ -2,23 +2,27 @@
 
 use clap::Parser;
 
+use shortwire_measure::client::Config;
 use shortwire_measure::{Error, Result};
 use shortwire_model::condition::{Metric, Reading};
 use shortwire_sys::stop::Stop;
 
-use crate::args::{Cli, Command};
+use crate::args::{Cli, ClientArgs, Command};
 use crate::stage::Stage;
 
 const SHORT: &str = "--duration 300ms --warmup 50ms";
 
-pub fn run(stage: &mut Stage, command: &str, metric: &str, stop: &Stop) -> Result<f64> {
-    let metric: Metric = metric.parse().map_err(|error| Error::failed(format!("{error}")))?;
-    let words = shlex::split(&format!("{command} {SHORT}")).unwrap_or_default();
-    let (config, args) = match Cli::parse_from(words).command {
-        Command::Ping(ping) => (ping.config()?, ping.client),
-        Command::Load(load) => (load.config()?, load.client),
+/// One of our own command lines for a ping or a load.
+pub fn parse(command: &str) -> Result<(ClientArgs, Config)> {
+    match Cli::parse_from(shlex::split(command).unwrap_or_default()).command {
+        Command::Ping(ping) => ping.config().map(|config| (ping.client, config)),
+        Command::Load(load) => load.config().map(|config| (load.client, config)),
         _ => unreachable!("a trial is a ping or a load"),
-    };
+    }
+}
+
+pub fn run(stage: &mut Stage, command: &str, metric: &str, stop: &Stop) -> Result<f64> {
+    let (metric, (args, config)) = (Metric::named(metric), parse(&format!("{command} {SHORT}"))?);
     let outcome = stage.run(&args, config, stop)?;
     match (outcome.reading(&metric), outcome.run.error) {
         _ if stop.is_raised() => Err(Error::failed("it was interrupted.")),

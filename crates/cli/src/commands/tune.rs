@@ -124,10 +124,14 @@ fn report(args: &OutputArgs, act: impl FnOnce() -> Result<Tuning>) -> Result<Sta
 }
 
 pub fn run(args: &TuneArgs) -> Result<Status> {
+    if let Action::Prove(prove) = &args.action {
+        return super::prove::run(args, prove);
+    }
     let (folder, mut far) = (&args.state_dir, args.ssh.connect()?);
     let site = &mut Site(far.as_mut());
     match &args.action {
         Action::Plan(args) => plan(site, args),
+        Action::Prove(_) => unreachable!("it has its own connection"),
         Action::Export(args) => export(site, args, folder),
         Action::Apply(args) => {
             output::check_paths(&args.output, &[("the plan", &args.plan)])?;

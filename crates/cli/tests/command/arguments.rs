@@ -7,7 +7,7 @@ fn bad_arguments_are_refused_before_anything_runs() {
     for (args, message) in [
         ("ping", "give a TARGET"),
         ("ping --lab 127.0.0.1", "cannot be used with"),
-        ("ping 127.0.0.1 --server-args --spin", "cannot be used with"),
+        ("ping 127.0.0.1 --server-args --spin", "needs --lab or --ssh"),
         ("ping 4321", "only a port"),
         ("ping 127.0.0.1:0", "port 0"),
         ("ping 127.0.0.1 -6", "no IPv6 address"),

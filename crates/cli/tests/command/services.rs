@@ -81,9 +81,10 @@ fn freeradius_counts_what_we_count_and_a_wrong_secret_is_named() {
         "ACCESS_ACCEPT",
     );
     let counter = |name| Service::freeradius_counter(&bed.client, name);
+    // It counts the question for its counters as a request too.
     assert_eq!(
         ["Access-Requests", "Access-Accepts", "Auth-Duplicate-Requests"].map(counter),
-        [3000, 3000, 0]
+        [3001, 3000, 0]
     );
 
     let ping = |environment: &str, flags: &str| {

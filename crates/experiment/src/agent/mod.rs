@@ -14,8 +14,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use shortwire_measure::{client, serve};
 
+use crate::conditions::Conditions;
 use crate::errands::{Sampling, Scope, Tune, Watching};
 use crate::lab::network::Preparation;
+use crate::shell::Script;
 
 pub use link::Agent;
 pub use service::run;
@@ -52,6 +54,7 @@ pub(crate) enum Request {
     ThreadNapi {
         cpu: Option<usize>,
     },
+    UnthreadNapi,
     Serve(Box<serve::Config>),
     /// A second server, for bulk traffic.
     Sink(Box<serve::Config>),
@@ -59,6 +62,13 @@ pub(crate) enum Request {
     Snapshot(Scope),
 
     Tune(Box<Tune>),
+    /// The interface that has this address, or else the one that leads to it.
+    FindInterface(std::net::IpAddr),
+    /// Bring about a variant's conditions. They last until `Leave`, or until the agent ends.
+    Enter(Box<Conditions>),
+    Leave,
+    /// Run the user's command, and answer with what it printed.
+    Shell(Script),
     /// These three are answered twice: when they are ready, and with their result. A load waits for [`GO`] in between.
     Sample(Sampling),
     Watch(Watching),

@@ -15,6 +15,7 @@ use shortwire_sys::stop::Stop;
 
 use super::wire::{self, Input, encode};
 use super::{GO, Greeting, Hello, INTERRUPT, PROTOCOL_VERSION, Request, Response};
+use crate::conditions::Entered;
 use crate::lab::network::{self, SERVER};
 
 type Answer = Result<Box<RawValue>>;
@@ -41,6 +42,8 @@ struct Service {
     is_isolated: bool,
     serving: Option<Serving>,
     sink: Option<Serving>,
+    /// Dropping it restores the host. It comes after the servers, so that those stop first.
+    entered: Option<Entered>,
     /// Each line, with the stop that interrupts the work on it.
     lines: Receiver<(String, Stop)>,
     responses: Sender<String>,
@@ -57,6 +60,7 @@ impl Service {
             | Request::AwaitLink
             | Request::Prepare(_)
             | Request::ThreadNapi { .. }
+            | Request::UnthreadNapi
                 if !self.is_isolated =>
             {
                 Err(Error::invalid("there is no lab."))
@@ -65,6 +69,7 @@ impl Service {
             Request::AwaitLink => answer(SERVER.await_link()),
             Request::Prepare(preparation) => answer(SERVER.prepare(preparation)),
             Request::ThreadNapi { cpu } => answer(SERVER.thread_napi(cpu)),
+            Request::UnthreadNapi => answer(SERVER.unthread_napi()),
             Request::Serve(config) => start(&config, &mut self.serving),
             Request::Sink(config) => start(&config, &mut self.sink),
             Request::StopServing => {
@@ -73,6 +78,16 @@ impl Service {
             }
             Request::Snapshot(scope) => answer(scope.snapshot()),
             Request::Sample(sampling) => answer(sampling.run(stop, || self.say_ready())),
+            Request::FindInterface(ip) => answer(crate::errands::find_interface(ip)),
+            Request::Enter(conditions) => {
+                self.entered = None;
+                answer(conditions.enter(stop).map(|entered| self.entered = Some(entered)))
+            }
+            Request::Leave => {
+                (self.serving, self.sink) = (None, None);
+                answer(self.entered.take().map_or(Ok(()), |mut entered| entered.leave()))
+            }
+            Request::Shell(script) => answer(script.output(stop)),
             Request::Tune(tune) => answer(tune.run()),
             Request::Watch(watching) => answer(watching.run(stop, || self.say_ready())),
             Request::Load { config, target } => {
@@ -136,6 +151,7 @@ pub fn run() -> io::Result<()> {
         is_isolated,
         serving: None,
         sink: None,
+        entered: None,
         lines,
         responses: wire::start_writer(output, patience)?,
     };

@@ -27,6 +27,8 @@ pub struct Lab {
     /// Set once NAPI is threaded, to the CPU that its thread is pinned to.
     napi: Option<Option<usize>>,
     link_bits_per_s: Option<f64>,
+    /// Whether the client's end and the server's have GRO only for this run.
+    lent_gro: [bool; 2],
 }
 
 /// The agent goes first, because a refusal can leave a process in a namespace that is of no use.
@@ -45,6 +47,11 @@ fn isolate_both() -> Result<Agent> {
             Err(refusal)
         }
     }
+}
+
+/// Refuses a speed that the lab's link can't be slowed to.
+pub fn check_rate(bits_per_s: f64) -> std::result::Result<f64, &'static str> {
+    Some(bits_per_s).filter(|rate| (1e5..=3e10).contains(rate)).ok_or("write a speed from 100k to 30G")
 }
 
 /// The first `workers` CPUs that the process may use, so that runs in the lab are alike.
@@ -79,6 +86,7 @@ impl Lab {
                     packets_at_start: None,
                     napi: None,
                     link_bits_per_s: None,
+                    lent_gro: [false; 2],
                 });
             }
         };
@@ -94,12 +102,22 @@ impl Lab {
             packets_at_start: None,
             napi: None,
             link_bits_per_s: None,
+            lent_gro: [false; 2],
         })
     }
 
     /// The process that the server runs in.
     pub fn server_pid(&self) -> u32 {
         self.agent.pid()
+    }
+
+    pub fn server_ip(&self) -> IpAddr {
+        self.server_ip
+    }
+
+    /// The names of the server's interface and the client's.
+    pub fn interfaces() -> [&'static str; 2] {
+        [SERVER.name, CLIENT.name]
     }
 
     pub fn agent(&mut self) -> &mut Agent {
@@ -160,10 +178,15 @@ impl Lab {
             server.xdp_mode = XdpMode::Native;
         }
         let is_native = server.xdp_mode == XdpMode::Native;
-        CLIENT.prepare(Preparation { finish_checksums, gro: is_native && server.io == Io::Xdp })?;
-        self.agent
-            .ask::<()>(&Request::Prepare(Preparation { finish_checksums, gro: is_threaded && !is_native }))?;
-        Ok(is_threaded)
+        self.lent_gro = [is_native && server.io == Io::Xdp, is_threaded && !is_native];
+        self.set_offloads(finish_checksums, true).map(|()| is_threaded)
+    }
+
+    fn set_offloads(&mut self, finish_checksums: bool, gro: bool) -> Result<()> {
+        let [client, server] =
+            self.lent_gro.map(|is_lent| Preparation { finish_checksums, gro: is_lent.then_some(gro) });
+        CLIENT.prepare(client)?;
+        self.agent.ask(&Request::Prepare(server))
     }
 
     /// Starts a server for `client`, unless the user's own is there, and returns the address to measure.
@@ -224,7 +247,10 @@ impl Lab {
             link_bits_per_s: self.link_bits_per_s,
         });
         run.notes.extend(self.fallback_note());
+        let unthreaded = self.napi.take().map_or(Ok(()), |_| self.agent.ask(&Request::UnthreadNapi));
         remote::stop_serving(&mut self.agent, run);
+        let restored = if self.lent_gro.contains(&true) { self.set_offloads(false, false) } else { Ok(()) };
+        run.error = run.error.take().or(unthreaded.and(restored).err().map(|error| error.message));
         let shares = |cpu: usize| run.setup.cpus.iter().flatten().any(|&ours| ours == cpu);
         if let Some(server) = &run.server
             && (run.setup.datapath.spin || server.setup.datapath.spin)

@@ -29,7 +29,8 @@ pub struct Preparation {
     /// veth leaves checksums unfinished, which a real wire never shows to a bypass datapath.
     pub finish_checksums: bool,
     /// GRO gives veth a NAPI instance. It needs one to be threaded, and to take frames from its peer's XDP program.
-    pub gro: bool,
+    /// `None` leaves it as an experiment may have set it.
+    pub gro: Option<bool>,
 }
 
 fn netlink() -> Result<Netlink> {
@@ -70,7 +71,7 @@ impl End {
         let prepare = || {
             let device = Device::open(self.name)?;
             device.set_feature("tx-checksum-ip-generic", !preparation.finish_checksums)?;
-            device.set_feature("rx-gro", preparation.gro)
+            preparation.gro.map_or(Ok(()), |gro| device.set_feature("rx-gro", gro))
         };
         prepare().doing(format_args!("set the offloads of {}", self.name))
     }
@@ -86,6 +87,11 @@ impl End {
                 "It needs the kernel's sch_tbf module.",
             )
         })
+    }
+
+    pub fn unthread_napi(&self) -> Result<()> {
+        fs::write(format!("/sys/class/net/{}/threaded", self.name), "0")
+            .doing(format_args!("turn off threaded NAPI for {}", self.name))
     }
 
     /// Moves this end's receive work to a thread. Returns the CPU that it could be pinned to, if that was wanted.

@@ -226,6 +226,44 @@ fn gro(case: &Case<'_>, report: &mut Report) -> Checked {
     )
 }
 
+pub static STANDING_QUEUE: Rule = Rule {
+    id: "standing-queue",
+    when: "An interface's queueing discipline holds 10 full frames or more in both samples, and serves them in order of arrival or by priority.",
+    remedy: "Give the small packets a priority (`SO_PRIORITY` 6), or use fq_codel, which gives each flow its own queue.",
+    why: "A small reply waits for all the bulk traffic ahead of it, so the delay grows with no packet lost.",
+    cost: "Traffic with a priority can starve the rest.",
+    applies_outside: true,
+    check: standing_queue,
+};
+
+fn standing_queue(case: &Case<'_>, report: &mut Report) -> Checked {
+    const LEAST_BYTES: u64 = 15_000;
+    // These keep flows apart, or hold packets back on purpose.
+    const HARMLESS: [&str; 6] = ["fq", "fq_codel", "fq_pie", "cake", "sfq", "netem"];
+    let backlog = |nic: &shortwire_model::snapshot::Nic| {
+        let qdiscs = nic.qdiscs.as_ref()?;
+        let is_harmless = qdiscs.iter().any(|qdisc| HARMLESS.contains(&qdisc.kind.as_str()));
+        Some(qdiscs.iter().find(|qdisc| qdisc.is_root && !is_harmless).map_or(0, |root| root.backlog_bytes))
+    };
+    super::need_two(case)?;
+    for (nic, earlier) in super::interfaces(case)?.filter_map(|nic| Some((nic, case.earlier(nic)?))) {
+        let (before, now) = super::need(backlog(earlier).zip(backlog(nic)), case.now, "qdiscs")?;
+        if before.min(now) >= LEAST_BYTES {
+            let summary = format!(
+                "Packets that leave by {} wait behind a standing queue of {}.",
+                nic.name,
+                super::some(now, "byte")
+            );
+            let fix = format!(
+                "Give the small packets SO_PRIORITY 6 (for shortwire, `--priority 6`), or queue each flow apart with fq_codel. `tc -s qdisc show dev {}` shows the queue.",
+                super::quoted(&nic.name)
+            );
+            report.find(Severity::Warning, summary, fix).about(&nic.name).count("backlog_bytes", now);
+        }
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use shortwire_model::doctor::Severity::{Info, Warning};

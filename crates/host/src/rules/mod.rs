@@ -63,7 +63,17 @@ static SECTIONS: [(&str, &[&Rule]); 8] = [
             &losses::OTHER,
         ],
     ),
-    ("The NIC", &[&device::ALLOWANCE, &device::PAUSE, &device::PCIE, &device::COALESCING, &device::GRO]),
+    (
+        "The NIC",
+        &[
+            &device::STANDING_QUEUE,
+            &device::ALLOWANCE,
+            &device::PAUSE,
+            &device::PCIE,
+            &device::COALESCING,
+            &device::GRO,
+        ],
+    ),
     ("CPUs", &[&platform::SOFTIRQ, &platform::HYPERVISOR, &platform::C_STATES]),
     (
         "Costs for each packet",

@@ -83,7 +83,7 @@ impl Prepared {
     pub fn new(plan: &Plan) -> Result<Self> {
         let (changes, machine) = (checked_changes(plan)?, Machine::open(plan.interface.as_deref())?);
         let queues = check_ranges(&machine, &changes)?;
-        let mut preview = Plan { changes: Vec::new(), skipped: Vec::new(), ..plan.clone() };
+        let mut preview = Plan { changes: Vec::new(), skipped: Vec::new(), proof: None, ..plan.clone() };
         if changes.iter().any(|(key, value)| key.knob == Knob::Ntuple && value == "off") {
             // That erases the rules, so each must be one that can be put back.
             machine
@@ -118,6 +118,7 @@ impl Prepared {
                     reason,
                     risk,
                     resets_link: key.knob.resets_link(),
+                    evidence: None,
                 });
             }
         }

@@ -16,5 +16,5 @@ pub use apply::Prepared;
 pub use export::{shell_script, systemd_unit};
 pub use journal::Journal;
 pub use planner::{Request, plan};
-pub use revert::{confirm, revert, status, watch};
+pub use revert::{confirm, revert, revert_one, status, watch};
 pub use steer::Steering;

@@ -50,6 +50,7 @@ impl<'a> Planner<'a> {
             }
             Some(old) if old == value && !is_undone => {}
             old => self.plan.changes.push(Change {
+                evidence: None,
                 key,
                 value,
                 old,
@@ -61,7 +62,7 @@ impl<'a> Planner<'a> {
     }
 
     fn skip(&mut self, key: Key, reason: &str) {
-        self.plan.skipped.push(Skipped { key, reason: reason.into() });
+        self.plan.skipped.push(Skipped { evidence: None, key, reason: reason.into() });
     }
 
     fn changes_queues(&self) -> bool {

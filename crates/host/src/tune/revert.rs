@@ -178,6 +178,28 @@ pub fn revert(folder: &Path, overrides: bool, forgets: bool) -> Result<Tuning> {
     Ok(tuning)
 }
 
+/// Undoes the transaction `id` and no other. It may have been reverted by someone else already.
+pub fn revert_one(folder: &Path, id: u64) -> Result<()> {
+    let mut journal = Journal::lock(folder)?;
+    let Some(at) = journal.transactions.iter().position(|transaction| transaction.id == id) else {
+        return Ok(());
+    };
+    let ours = journal.transactions.remove(at);
+    // A later apply of the same setting took our value for the original one.
+    for entry in &ours.entries {
+        let later = journal.transactions[at..]
+            .iter_mut()
+            .filter(|later| later.interface == ours.interface || !entry.key.knob.needs_interface());
+        let first = later.flat_map(|later| &mut later.entries).find(|other| other.key == entry.key);
+        first
+            .filter(|other| Some(&other.old) == entry.applied.as_ref())
+            .into_iter()
+            .for_each(|other| other.old.clone_from(&entry.old));
+    }
+    journal.transactions.push(ours);
+    undo_last(&mut journal, false, &mut document("revert"))
+}
+
 pub fn status(folder: &Path) -> Result<Tuning> {
     let (journal, mut tuning) = (Journal::read(folder)?, document("status"));
     for transaction in &journal.transactions {

@@ -177,6 +177,7 @@ impl Steering<'_> {
                     reason: None,
                     risk: None,
                     resets_link: false,
+                    evidence: None,
                 };
                 pins.extend(threads.iter().filter_map(|&id| services::thread_name(id)).map(pin));
                 steered.sockets.push(SteeredSocket {

@@ -102,9 +102,10 @@ impl Outcome {
             invalid_by_reason: breakdown(&invalid),
             icmp_errors: breakdown(&report.icmp),
             connections_closed: breakdown(&report.closed),
-            cpu_ns_per_transaction: (counts.received > 0)
-                .then(|| sum(|account| account.cpu_ns) as f64 / counts.received as f64),
-            incoming_cpu: report.incoming_cpu,
+            cpu_ns_per_transaction: Some(if plan.config.one_way { counts.sent } else { counts.received })
+                .filter(|&count| count > 0)
+                .map(|count| sum(|account| account.cpu_ns) as f64 / count as f64),
+            incoming_cpu: report.incoming_cpu.filter(|_| !plan.config.one_way),
             generator: Generator {
                 is_bottleneck: false,
                 busy: accounts

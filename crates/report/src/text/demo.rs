@@ -1,28 +1,35 @@
 //! The lines of `demo`.
 
+use shortwire_model::doctor::Severity;
 use shortwire_model::run::LabKind;
-use shortwire_model::units::{show_duration, show_rate};
-use shortwire_model::{Contest, Demo};
+use shortwire_model::{Chapter, Demo, Document};
 
-use super::{bar, table};
+use super::wrap;
+use crate::verdict;
 
-fn contest(contest: &Contest) -> Vec<String> {
-    let both = [&contest.baseline, &contest.challenger];
-    let show = |value| {
-        if contest.metric.contains("_ns") { show_duration(value) } else { format!("{}/s", show_rate(value)) }
+fn chapter(number: usize, Chapter { title, command, document }: &Chapter) -> Vec<String> {
+    let details = match document {
+        Document::Explain(explain) => super::explain::waterfall(&explain.stages, "Round trip", true),
+        Document::Compare(comparison) => super::compare::variants(comparison),
+        Document::Doctor(doctor) => doctor
+            .findings
+            .iter()
+            .take(1)
+            .filter(|finding| finding.severity > Severity::Info)
+            .flat_map(|finding| wrap(&finding.fix, ""))
+            .collect(),
+        _ => Vec::new(),
     };
-    let longest = contest.baseline.value.max(contest.challenger.value);
-    let rows =
-        table(&both.map(|side| vec![format!("  {:<8}", side.name), format!("{:>11}", show(side.value))]));
-    let [low, high] = contest.ratio_range;
-    let mut lines = vec![String::new(), contest.name.clone()];
-    lines
-        .extend(rows.iter().zip(both).map(|(row, side)| format!("{row}  {}", bar(side.value / longest, 40))));
-    lines.push(format!(
-        "  {} is {:.2}x {} ({low:.2}x to {high:.2}x over the rounds)",
-        contest.challenger.name, contest.ratio, contest.baseline.name
-    ));
-    lines
+    let gap = matches!(document, Document::Explain(_) | Document::Compare(_)).then(String::new);
+    let body = [format!("$ {command}")]
+        .into_iter()
+        .chain(wrap(&verdict::of(document).text, ""))
+        .chain(gap)
+        .chain(details);
+    [String::new(), format!("{number}. {title}")]
+        .into_iter()
+        .chain(body.map(|line| format!("   {line}")))
+        .collect()
 }
 
 pub fn lines(demo: &Demo) -> Vec<String> {
@@ -30,14 +37,10 @@ pub fn lines(demo: &Demo) -> Vec<String> {
         LabKind::Namespaces => "a veth pair between two private network namespaces",
         LabKind::Loopback => "loopback",
     };
-    let mut lines = vec![format!("Medians of {} alternating rounds, over {network}.", demo.rounds)];
-    lines.extend(demo.contests.iter().flat_map(contest));
-    lines.extend([String::new(), "Repeat any of them:".into()]);
-    let sides = demo.contests.iter().flat_map(|contest| [&contest.baseline, &contest.challenger]);
-    lines.extend(sides.map(|side| format!("  {}", side.command)));
-    lines.extend([
-        String::new(),
-        "On your own network: `shortwire serve` on one host, `shortwire ping HOST` on another.".into(),
-    ]);
+    let mut lines = vec![format!("All of this ran on this machine, over {network}.")];
+    lines.extend(demo.chapters.iter().zip(1..).flat_map(|(one, number)| chapter(number, one)));
+    lines.push(String::new());
+    lines.extend(demo.report.as_ref().map(|path| format!("The charts are in {path}.")));
+    lines.push("On your own network: `shortwire ping --ssh HOST --ssh-copy`.".into());
     lines
 }

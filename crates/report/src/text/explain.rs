@@ -32,7 +32,7 @@ fn label(stage: &Stage, shows_side: bool) -> String {
     }
 }
 
-fn waterfall(stages: &[Stage], total: &str, shows_side: bool) -> Vec<String> {
+pub fn waterfall(stages: &[Stage], total: &str, shows_side: bool) -> Vec<String> {
     let totals = [
         stages.iter().map(|stage| stage.typical_ns).sum::<u64>(),
         stages.iter().map(|stage| stage.tail_ns).sum(),
@@ -134,7 +134,7 @@ fn port_tables(explain: &Explain, port: &Port) -> Vec<String> {
     tables.into_iter().filter(|lines| lines.len() > 2).flatten().collect()
 }
 
-pub fn lines(explain: &Explain) -> Vec<String> {
+pub fn facts(explain: &Explain) -> Vec<String> {
     let mut lines: Vec<String> = explain
         .run
         .iter()
@@ -162,6 +162,11 @@ pub fn lines(explain: &Explain) -> Vec<String> {
             ),
         ));
     }
+    lines
+}
+
+pub fn lines(explain: &Explain) -> Vec<String> {
+    let mut lines = facts(explain);
     let sending =
         explain.stages.iter().position(|stage| stage.group == Group::Send).unwrap_or(explain.stages.len());
     let parts = match &explain.port {

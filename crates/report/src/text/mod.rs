@@ -1,6 +1,7 @@
 //! Documents as text for a terminal.
 
 mod budget;
+mod compare;
 mod demo;
 mod doctor;
 mod explain;
@@ -16,12 +17,17 @@ use shortwire_model::names::Io;
 use shortwire_model::units::{show_count, show_cpus, show_duration};
 use shortwire_model::{Breakdown, DatapathSetup, Document};
 
+pub(crate) use compare::{method, signed_time};
+pub(crate) use explain::facts as explain_facts;
+pub(crate) use run::facts as run_facts;
 pub use run::{interval_header, interval_line};
+pub(crate) use series::sweep_facts;
 pub use series::{sweep_progress, trial_progress};
 pub use top::screen;
 
 /// The lines of a frame of `top` that goes to a file.
 const PLAIN_HEIGHT: usize = 100;
+pub(crate) const LABEL_WIDTH: usize = 12;
 
 pub fn document(document: &Document) -> String {
     let lines = match document {
@@ -31,12 +37,18 @@ pub fn document(document: &Document) -> String {
         Document::Sweep(sweep) => series::sweep(sweep),
         Document::Interval(interval) => vec![interval_line(interval, false)],
         Document::Serve(serve) => serve::lines(serve),
+        Document::Compare(comparison) => compare::lines(comparison, &crate::verdict::of(document).text),
+        Document::Experiments(listed) => compare::experiments(listed),
+        Document::Report(report) => compare::report(report),
         Document::Demo(demo) => demo::lines(demo),
         Document::Explain(explain) => explain::lines(explain),
         Document::Profile(profile) => profile::lines(profile),
         Document::Budget(budget) => budget::lines(budget),
         Document::Snapshot(snapshot) => snapshot::lines(snapshot),
         Document::Doctor(doctor) => doctor::lines(doctor),
+        Document::Plan(plan) if plan.proof.is_some() => {
+            [tune::plan(plan), tune::proof(plan), wrap(&crate::verdict::of(document).text, "")].concat()
+        }
         Document::Plan(plan) => tune::plan(plan),
         Document::Tuning(tuning) => tune::tuning(tuning),
         Document::Steer(steered) => tune::steered(steered),
@@ -136,7 +148,7 @@ fn wrap(text: &str, indent: &str) -> Vec<String> {
 
 /// A line of a two-column summary.
 fn fact(label: &str, text: impl AsRef<str>) -> String {
-    format!("{label:<12}{}", text.as_ref())
+    format!("{label:<LABEL_WIDTH$}{}", text.as_ref())
 }
 
 /// Lays out rows in columns. The first is flush left and the others flush right.
@@ -160,7 +172,7 @@ fn table(rows: &[Vec<String>]) -> Vec<String> {
 
 /// A bar whose `share` of `width` cells is filled. Anything above zero shows.
 fn bar(share: f64, width: usize) -> String {
-    let eighths = (share * width as f64 * 8.0).ceil() as usize;
+    let eighths = (share.min(1.0) * width as f64 * 8.0).ceil() as usize;
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }
 

@@ -230,7 +230,14 @@ fn rates(run: &Run) -> Vec<String> {
     if let Some(cpu_ns) = run.cpu_ns_per_transaction {
         let arrival =
             run.incoming_cpu.map(|cpu| format!("; replies arrived on CPU {cpu}")).unwrap_or_default();
-        lines.push(fact("Client CPU", format!("{} per transaction{arrival}", show_duration(cpu_ns))));
+        lines.push(fact(
+            "Client CPU",
+            format!(
+                "{} per {}{arrival}",
+                show_duration(cpu_ns),
+                if run.setup.one_way { "request sent" } else { "transaction" }
+            ),
+        ));
     }
     lines
 }
@@ -289,8 +296,12 @@ fn histogram(run: &Run) -> Vec<String> {
         .collect()
 }
 
+pub fn facts(run: &Run) -> Vec<String> {
+    [setup(run), outcomes(run), rates(run)].concat()
+}
+
 pub fn lines(run: &Run) -> Vec<String> {
-    let mut lines = [setup(run), outcomes(run), rates(run), generators(run)].concat();
+    let mut lines = [facts(run), generators(run)].concat();
     if let Some(rtt) = &run.figures.rtt_ns {
         lines.push(String::new());
         lines.extend(times(run, rtt));

@@ -24,9 +24,13 @@ pub fn sweep_progress(run: &Run) -> String {
     )
 }
 
-pub fn sweep(sweep: &Sweep) -> Vec<String> {
+pub fn sweep_facts(sweep: &Sweep) -> Vec<String> {
     let Some(mut first) = sweep.runs.first().cloned() else { return Vec::new() };
     first.setup.size_bytes = None;
+    super::run::setup(&first).into_iter().chain(sweep.remote.iter().flat_map(super::run::far_host)).collect()
+}
+
+pub fn sweep(sweep: &Sweep) -> Vec<String> {
     let median = |run: &Run| run.figures.rtt_ns.as_ref().map_or(0.0, |rtt| rtt.p50 as f64);
     let longest = sweep.runs.iter().map(median).fold(1.0, f64::max);
     let mut rows =
@@ -44,8 +48,7 @@ pub fn sweep(sweep: &Sweep) -> Vec<String> {
     rows[0][0] = format!("{:>9}", rows[0][0]);
     let bars =
         std::iter::once("p50".into()).chain(sweep.runs.iter().map(|run| bar(median(run) / longest, 24)));
-    let mut lines = super::run::setup(&first);
-    lines.extend(sweep.remote.iter().flat_map(super::run::far_host));
+    let mut lines = sweep_facts(sweep);
     lines.push(String::new());
     lines.extend(table(&rows).into_iter().zip(bars).map(|(row, bar)| format!("{row}  {bar}")));
     lines.push("Full round trips (not halved) of the answered requests.".into());

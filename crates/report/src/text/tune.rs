@@ -1,8 +1,11 @@
 //! A plan, and what became of it.
 
+use shortwire_model::compare::Contrast;
+use shortwire_model::condition::Metric;
 use shortwire_model::tune::{Plan, Steered, Tuning};
 
 use super::{duration, fact, quantity, table, wrap};
+use crate::verdict::change;
 
 const INDENT: &str = "            ";
 
@@ -43,6 +46,29 @@ pub fn plan(plan: &Plan) -> Vec<String> {
         ));
     }
     lines
+}
+
+/// What each change did, kept or not.
+pub fn proof(plan: &Plan) -> Vec<String> {
+    let metric = Metric::named(plan.proof.as_ref().map_or("", |proof| &proof.metric));
+    let cell = |contrast: &Option<Contrast>| {
+        contrast.as_ref().map_or("can't be tried".into(), |contrast| {
+            let [change, interval] = change(contrast, &metric);
+            format!("{change} ({interval}) {:<7}", contrast.verdict.unwrap_or_default())
+        })
+    };
+    let kept = plan.changes.iter().map(|change| (&change.key, &change.evidence, "yes"));
+    let all = kept.chain(plan.skipped.iter().map(|skipped| (&skipped.key, &skipped.evidence, "no")));
+    let rows = all.filter_map(|(key, evidence, is_kept)| {
+        evidence
+            .as_ref()
+            .map(|found| vec![key.to_string(), cell(&found.alone), cell(&found.together), is_kept.into()])
+    });
+    let rows: Vec<Vec<String>> = [["Change", "Alone", "Beside the others", "Kept"].map(String::from).into()]
+        .into_iter()
+        .chain(rows)
+        .collect();
+    [vec![String::new()], table(&rows), vec![String::new()]].concat()
 }
 
 pub fn tuning(tuning: &Tuning) -> Vec<String> {

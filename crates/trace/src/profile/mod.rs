@@ -191,6 +191,7 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
         lost_samples,
         busy_cpus: busy_ns as f64 / duration_ns as f64,
         groups: stacks.groups(),
+        stacks: stacks.commonest(),
         transactions,
         cpu_ns_per_transaction: each((busy_ns > 0).then_some(busy_ns)),
         cycles_per_transaction: each(counted[0]),

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 
 use inferno::flamegraph::{self, color::Color, color::PaletteMap};
-use shortwire_model::profile::{Cost, Hot};
+use shortwire_model::profile::{Cost, Hot, Stack};
 
 use super::groups::{self, Group};
 
 const HOTTEST: usize = 3;
+const MOST_STACKS: usize = 1000;
 
 #[derive(Default)]
 pub struct Stacks {
@@ -64,6 +65,18 @@ impl Stacks {
         let mut costs: Vec<Cost> = self.groups.values().map(cost).collect();
         costs.sort_by(|a, b| b.samples.cmp(&a.samples).then(a.name.cmp(&b.name)));
         costs
+    }
+
+    pub fn commonest(&self) -> Vec<Stack> {
+        let stack = |(frames, (group, samples)): (&Vec<String>, &(&str, u64))| Stack {
+            frames: frames.join(";"),
+            group: (*group).into(),
+            samples: *samples,
+        };
+        let mut stacks: Vec<Stack> = self.counts.iter().map(stack).collect();
+        stacks.sort_by_key(|stack| std::cmp::Reverse(stack.samples));
+        stacks.truncate(MOST_STACKS);
+        stacks
     }
 
     /// The format of Brendan Gregg's FlameGraph tools.

@@ -1,0 +1,168 @@
+//! `shortwire compare`.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use shortwire_experiment::compare::file::{self, Experiment};
+use shortwire_experiment::compare::{builtin, saved};
+use shortwire_measure::{Context, Error, Family, Result};
+use shortwire_model::compare::Comparison;
+use shortwire_model::run::Run;
+use shortwire_model::{DOCUMENT_VERSION, Document, Experiments, Listed};
+use shortwire_report::csv;
+
+use crate::arena::Arena;
+use crate::arena::experiment::{self, Rules};
+use crate::args::{CompareArgs, STATE_DIR};
+use crate::output::{self, Output, Saved, is_stdout};
+use crate::stage::Stage;
+use crate::{Status, input};
+
+fn find_builtin(name: &str) -> Result<Listed> {
+    builtin::find(name).ok_or_else(|| {
+        let names: Vec<String> = builtin::list().into_iter().map(|listed| listed.name).collect();
+        Error::invalid(format!(
+            "there is no file or built-in experiment {name:?}. The built-in ones are {}.",
+            names.join(", ")
+        ))
+    })
+}
+
+fn open(path: &Path) -> Result<Experiment> {
+    if !path.exists() || (path.is_dir() && builtin::find(&path.to_string_lossy()).is_some()) {
+        let listed = find_builtin(&path.to_string_lossy())?;
+        return file::parse(&listed.toml, &listed.name, &listed.name);
+    }
+    match if path.is_dir() { "{".into() } else { input::text(path, file::MAX_BYTES)? } {
+        text if text.trim_start().starts_with('{') => Err(Error::invalid(format!(
+            "to compare saved runs, give two or more: {path:?} is one. `shortwire report` shows a single result."
+        ))),
+        text => {
+            file::parse(&text, &format!("{path:?}"), &path.file_stem().unwrap_or_default().to_string_lossy())
+        }
+    }
+}
+
+fn run_experiment(args: &CompareArgs, output: &Output) -> Result<Comparison> {
+    let experiment = open(&args.inputs[0])?;
+    let rules = experiment::check(&experiment, &args.judge, args.stages)?;
+    let stage = if args.lab {
+        args.ssh.refuse_if_unused().and_then(|()| Stage::lab(Family::Any))
+    } else {
+        Stage::open(args.target.as_ref(), &args.ssh, &[])
+    };
+    let mut arena = Arena::new(stage?, args.state_dir.clone().unwrap_or(STATE_DIR.into()))?;
+    if !args.lab {
+        arena.interfaces = [args.interface.clone(), args.client_interface.clone()];
+    }
+    (arena.allow, arena.wants_stages) = (args.judge.allow.clone(), args.stages);
+    arena.run(&experiment, &rules, |line| output.progress(line))
+}
+
+fn saved_runs(path: &PathBuf) -> Result<(String, Vec<Run>)> {
+    let mut files = vec![path.clone()];
+    if path.is_dir() {
+        files = path
+            .read_dir()
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
+            .doing(format_args!("list {path:?}"))?;
+        files.retain(|file| {
+            file.extension().is_some_and(|ending| {
+                ["json", "jsonl"].iter().any(|known| ending.eq_ignore_ascii_case(known))
+            })
+        });
+        files.sort();
+    }
+    let mut runs = Vec::new();
+    for file in &files {
+        for document in input::documents(file)? {
+            let kind = document.kind();
+            runs.push(match document {
+                Document::Run(run) => *run,
+                _ => {
+                    return Err(Error::invalid(format!(
+                        "{file:?} is a result of kind {kind:?}. Only those of ping and load can be compared."
+                    )));
+                }
+            });
+        }
+    }
+    if runs.is_empty() {
+        Err(Error::invalid(format!("{path:?} holds no .json file.")))
+    } else {
+        Ok((path.display().to_string(), runs))
+    }
+}
+
+fn compare_saved(args: &CompareArgs) -> Result<Comparison> {
+    let has_place = args.lab
+        || args.target.is_some()
+        || args.ssh.ssh.is_some()
+        || args.interface.is_some()
+        || args.client_interface.is_some();
+    if has_place || args.stages || args.judge.rounds.is_some() {
+        return Err(Error::invalid(
+            "several files are saved runs, for which nothing is run. Give one experiment, or only --metric, --better and --margin.",
+        ));
+    }
+    let groups: Vec<(String, Vec<Run>)> = args.inputs.iter().map(saved_runs).collect::<Result<_>>()?;
+    let usual = match &groups[0].1[0] {
+        run if run.search.is_some() => "max_rate",
+        run if run.command == "ping" => "rtt.p50",
+        run if run.figures.response_ns.is_some() => "response.p99",
+        _ => "transactions",
+    };
+    let metric = args
+        .judge
+        .metric
+        .as_deref()
+        .unwrap_or(usual)
+        .parse()
+        .map_err(|error| Error::invalid(format!("--metric: {error}.")))?;
+    let mut rules = Rules::new(metric, &args.judge, &Experiment::default())?;
+    rules.judge.is_paired = false;
+    let columns: Vec<_> =
+        groups.iter().map(|(name, runs)| saved::column(name, runs, &rules.metric)).collect();
+    let is_stored = |run: &Run| {
+        serde_json::to_value(run)
+            .is_ok_and(|run| rules.metric.read(&run) != shortwire_model::condition::Reading::Missing)
+    };
+    if let Some((name, _)) =
+        groups.iter().find(|(_, runs)| !runs.iter().any(|run| is_stored(run) || run.error.is_some()))
+    {
+        return Err(Error::invalid(format!(
+            "{name:?} doesn't have {}. Choose another --metric.",
+            rules.metric.name()
+        )));
+    }
+    let mut document = rules.document("saved runs", &columns, SystemTime::now());
+    document.notes.splice(0..0, saved::warnings(&groups));
+    Ok(Comparison { rounds_planned: document.rounds, ..document })
+}
+
+pub fn run(args: &CompareArgs) -> Result<Status> {
+    for input in args.inputs.iter().filter(|input| input.exists()) {
+        output::check_paths(&args.output, &[("the input", &Some(input.clone())), ("--csv", &args.csv)])?;
+    }
+    output::check_paths(&args.output, &[("--csv", &args.csv)])?;
+    let mut output = Output::prepare(&args.output)?;
+    if args.inputs.is_empty() {
+        let experiments = args
+            .print
+            .as_deref()
+            .map_or_else(|| Ok(builtin::list()), |name| find_builtin(name).map(|listed| vec![listed]))?;
+        return output
+            .deliver(
+                &Document::Experiments(Box::new(Experiments { version: DOCUMENT_VERSION, experiments })),
+                &[],
+            )
+            .map(|()| Status::Done);
+    }
+    output.stdout_is_taken = args.csv.as_deref().is_some_and(is_stdout);
+    let table = args.csv.as_deref().map(Saved::prepare).transpose()?;
+    let comparison = if args.inputs.len() > 1 { compare_saved(args) } else { run_experiment(args, &output) }?;
+    let written = table.map_or(Ok(()), |file| file.write(&csv::variants(&comparison)));
+    let (notes, error) = (comparison.notes.clone(), comparison.error.clone());
+    output.deliver(&Document::Compare(Box::new(comparison)), &notes).and(written)?;
+    error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))
+}

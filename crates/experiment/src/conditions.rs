@@ -1,0 +1,158 @@
+//! What a variant changes on one host for the length of a trial: settings, and the user's own commands.
+
+use std::path::PathBuf;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use shortwire_host::tune::{self, Journal, Prepared};
+use shortwire_measure::{Context, Error, Result};
+use shortwire_model::tune::Plan;
+use shortwire_sys::netlink::Netlink;
+use shortwire_sys::stop::Stop;
+use tempfile::TempDir;
+
+use crate::agent::{Agent, Request};
+use crate::errands::failure;
+use crate::shell::{Ended, Script};
+
+const COMMAND_LIMIT: Duration = Duration::from_secs(300);
+const READY_LIMIT: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Conditions {
+    pub plan: Plan,
+    /// `None` in the lab, whose devices end with it.
+    pub state_dir: Option<PathBuf>,
+    pub setup: Vec<Script>,
+    pub ready: Vec<Script>,
+    pub teardown: Vec<Script>,
+}
+
+/// Conditions that are in force, until this is left or dropped.
+#[derive(Default)]
+pub(crate) struct Entered {
+    transaction: Option<(PathBuf, u64)>,
+    _scratch: Option<TempDir>,
+    started: Vec<Ended>,
+    teardown: Vec<Script>,
+    /// The interface, if the settings reset its link.
+    reset: Option<String>,
+}
+
+fn await_link(name: &str) {
+    let began = Instant::now();
+    let is_down =
+        || Netlink::open().and_then(|netlink| netlink.link_named(name)).is_ok_and(|link| !link.is_running);
+    // A link that stays down shows in the trial.
+    while is_down() && began.elapsed() < READY_LIMIT / 4 {
+        sleep(PAUSE);
+    }
+}
+
+fn await_ready(script: &Script, stop: &Stop) -> Result<()> {
+    let began = Instant::now();
+    loop {
+        let ended = script.run(READY_LIMIT, Some(stop))?;
+        if ended.succeeded {
+            return Ok(());
+        }
+        if began.elapsed() > READY_LIMIT || stop.is_raised() {
+            return Err(Error::failed(format!(
+                "`{}` did not say ready within {} s. {}",
+                script.text,
+                began.elapsed().as_secs(),
+                ended.complaint()
+            )));
+        }
+        sleep(PAUSE);
+    }
+}
+
+impl Conditions {
+    pub fn is_empty(&self) -> bool {
+        self.plan.changes.is_empty()
+            && self.setup.is_empty()
+            && self.ready.is_empty()
+            && self.teardown.is_empty()
+    }
+
+    /// Follow it with [`leave`].
+    pub fn enter_through(self, agent: &mut Agent, stop: &Stop) -> Result<()> {
+        agent.send(&Request::Enter(Box::new(self)));
+        agent.receive(Some(stop))
+    }
+
+    pub(crate) fn enter(self, stop: &Stop) -> Result<Entered> {
+        let mut entered = Entered::default();
+        if !self.plan.changes.is_empty() {
+            let folder = match self.state_dir {
+                Some(folder) => folder,
+                None => entered
+                    ._scratch
+                    .insert(tempfile::tempdir().doing("make a folder for the journal")?)
+                    .path()
+                    .into(),
+            };
+            let mut journal = Journal::lock(&folder).map_err(failure)?;
+            let prepared = Prepared::new(&self.plan).map_err(failure)?;
+            entered.reset = self
+                .plan
+                .interface
+                .filter(|_| prepared.preview.changes.iter().any(|change| change.resets_link));
+            if prepared.apply(&mut journal, None, |_| Ok(())).map_err(failure)?.changed {
+                entered.transaction = journal.transactions.last().map(|ours| (folder, ours.id));
+            }
+            entered.reset.as_deref().into_iter().for_each(await_link);
+        }
+        // From here on it is due, since a setup that fails may have done half of its work.
+        entered.teardown = self.teardown;
+        for script in &self.setup {
+            entered.started.push(script.must(COMMAND_LIMIT, Some(stop))?);
+        }
+        let readiness = self.ready.iter().try_for_each(|script| await_ready(script, stop));
+        match (readiness, entered.started.last()) {
+            (Err(error), Some(setup)) => {
+                Err(Error::failed(format!("{error} The setup had succeeded. {}", setup.complaint())))
+            }
+            (readiness, _) => readiness.map(|()| entered),
+        }
+    }
+}
+
+/// Also stops a server that the agent still runs.
+pub fn leave(agent: &mut Agent) -> Result<()> {
+    agent.ask(&Request::Leave)
+}
+
+impl Entered {
+    /// Every step is tried, whatever fails.
+    pub fn leave(&mut self) -> Result<()> {
+        // A teardown may start the usual server again, which must stay.
+        let mut results: Vec<Result<()>> = self
+            .teardown
+            .drain(..)
+            .rev()
+            .map(|script| script.must(COMMAND_LIMIT, None).map(Ended::release))
+            .collect();
+        self.started.clear();
+        results.extend(
+            self.transaction.take().map(|(folder, id)| tune::revert_one(&folder, id).map_err(failure)),
+        );
+        self.reset.take().as_deref().into_iter().for_each(await_link);
+        results.into_iter().rev().collect()
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if let Err(error) = self.leave() {
+            // Our client has gone, or has another error to report.
+            let _ = std::io::Write::write_all(
+                &mut std::io::stderr(),
+                format!("error: {}\n", error.message.escape_debug()).as_bytes(),
+            );
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Findings, and the map from queues to CPUs.
+
+use maud::{Markup, html};
+use shortwire_model::cpu_set::CpuSet;
+use shortwire_model::doctor::{Doctor, Finding};
+use shortwire_model::snapshot::{Nic, Queue, Snapshot};
+use shortwire_model::units::{show_count, show_duration, show_rate};
+
+use super::chart::figure;
+use super::{profile, prose, table, tiles};
+
+/// With more CPUs than this a grid is too wide to read, and a list takes its place.
+const WIDEST_GRID: usize = 48;
+
+pub fn findings(findings: &[Finding]) -> Markup {
+    html! { @if !findings.is_empty() { h3 { "Findings" } @for finding in findings {
+        div.verdict.bad[finding.severity > Default::default()] {
+            b { span class=(finding.severity) { (finding.severity) } " · " (finding.id) @if finding.is_outer { " (on the host)" } }
+            p { (finding.summary) }
+            dl { dt { "Why" } dd { (prose(&finding.why)) } dt { "Fix" } dd { (prose(&finding.fix)) } dt { "Cost" } dd { (prose(&finding.cost)) } }
+        }
+    } } }
+}
+
+pub fn doctor(doctor: &Doctor) -> Markup {
+    let mut lost = doctor.lost;
+    let places = lost.places().map(|(name, _, count)| {
+        vec![name.replace('_', " ").replace("nic", "NIC"), count.map_or("not counted".into(), show_count)]
+    });
+    html! {
+        (tiles(&[
+            ("Sampled for", doctor.duration_ns.map(|ns| show_duration(ns as f64))),
+            ("Received", doctor.received_per_s.map(|rate| format!("{}/s", show_rate(rate)))),
+            ("Packets lost", doctor.lost.total.map(show_count)),
+            ("Checks passed", Some(doctor.checks_passed.len().to_string())),
+            ("Not checked", Some(doctor.checks_skipped.len().to_string())),
+        ]))
+        (findings(&doctor.findings))
+        @if doctor.lost.total > Some(0) { h3 { "Where packets were lost" } (table(&["Place, in path order", "Packets"], places)) }
+        @if let Some(found) = &doctor.profile { (profile::profile(found)) }
+        @if !doctor.checks_skipped.is_empty() {
+            h3 { "Not checked" }
+            ul.soft { @for skipped in &doctor.checks_skipped { li { (skipped.id) ": " (prose(&skipped.reason)) } } }
+        }
+        dl {
+            dt { "Host" } dd { (doctor.hostname.as_deref().unwrap_or("unnamed")) ", at " (doctor.taken_at.as_deref().unwrap_or("an unknown time")) }
+            dt { "Interfaces" } dd { (doctor.interfaces.join(", ")) }
+            dt { "Goal" } dd { (doctor.goal) }
+        }
+    }
+}
+
+/// The CPUs of a queue's interrupt, of its RPS and of its XPS.
+fn roles<'a>(snapshot: &'a Snapshot, queue: &'a Queue) -> [Option<&'a CpuSet>; 3] {
+    let irq = snapshot.irqs.iter().find(|irq| Some(irq.number) == queue.rx_irq);
+    let irq = irq.and_then(|irq| {
+        irq.effective_affinity.as_ref().filter(|cpus| !cpus.is_empty()).or(irq.affinity.as_ref())
+    });
+    [irq, queue.rps_cpus.as_ref(), queue.xps_cpus.as_ref()].map(|cpus| cpus.filter(|cpus| !cpus.is_empty()))
+}
+
+fn queue_map(snapshot: &Snapshot, nic: &Nic) -> Markup {
+    let packets = |queue: &Queue| queue.rx_packets.map_or("-".into(), show_count);
+    let title = format!(
+        "Queues and CPUs of {}{}",
+        nic.name,
+        nic.node.map(|node| format!(", on node {node}")).unwrap_or_default()
+    );
+    if snapshot.cpus.len() > WIDEST_GRID {
+        let row = |queue: &Queue| {
+            [queue.index.to_string(), packets(queue)]
+                .into_iter()
+                .chain(roles(snapshot, queue).map(|cpus| cpus.map_or("-".into(), ToString::to_string)))
+                .collect()
+        };
+        return figure(
+            &title,
+            "The CPUs that take each queue's interrupt, receive for it and send on it.",
+            table(&["Queue", "Received", "Interrupt", "RPS", "XPS"], nic.queues.iter().map(row)),
+        );
+    }
+    let grid = html! { div.scroll { table.map {
+        tr { th { "CPU" } @for cpu in &snapshot.cpus { th { (cpu.id) } } th { "Received" } }
+        @if snapshot.cpus.iter().any(|cpu| cpu.node > Some(0)) {
+            tr { th { "Node" } @for cpu in &snapshot.cpus { td { @if let Some(node) = cpu.node { (node) } } } td {} }
+        }
+        @for queue in &nic.queues {
+            @let roles = roles(snapshot, queue);
+            tr { th { "Queue " (queue.index) } @for cpu in &snapshot.cpus {
+                @let has = roles.map(|cpus| cpus.is_some_and(|cpus| cpus.contains(cpu.id)));
+                td.irq[has[0]].soft[!has[0] && has.contains(&true)] { @for (letter, _) in "IRX".chars().zip(has).filter(|(_, has)| *has) { (letter) } }
+            } td { (packets(queue)) } }
+        }
+    } } };
+    figure(
+        &title,
+        "I: the CPU takes the queue's interrupt. R: it receives for it (RPS). X: it sends on it (XPS).",
+        grid,
+    )
+}
+
+pub fn queue_maps(snapshot: &Snapshot) -> Markup {
+    let is_mapped =
+        |nic: &&Nic| nic.queues.iter().any(|queue| roles(snapshot, queue).iter().any(Option::is_some));
+    html! { @for nic in snapshot.nics.iter().filter(is_mapped) { (queue_map(snapshot, nic)) } }
+}

@@ -1,0 +1,329 @@
+//! What a document comes down to, in a sentence or two.
+
+use shortwire_model::Document;
+use shortwire_model::compare::{Comparison, Contrast, Variant};
+use shortwire_model::condition::Metric;
+use shortwire_model::doctor::{Doctor, Severity};
+use shortwire_model::explain::{Explain, Stage};
+use shortwire_model::names::{Better, Side, Verdict as Judged};
+use shortwire_model::run::Run;
+use shortwire_model::series::Sweep;
+use shortwire_model::tune::Plan;
+use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
+
+use crate::text::quantity;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tone {
+    Good,
+    Plain,
+    Bad,
+}
+
+pub struct Verdict {
+    pub tone: Tone,
+    pub text: String,
+}
+
+fn time(ns: u64) -> String {
+    show_duration(ns as f64)
+}
+
+pub(crate) fn stage_name(side: Side, name: &str) -> String {
+    if side == Side::Network { "network".into() } else { format!("{side} {}", name.replace('_', " ")) }
+}
+
+/// `0.52x`, with as many digits as tell it from 0.
+pub(crate) fn ratio(ratio: f64) -> String {
+    let decimals = match ratio.abs() {
+        100.0.. => 0,
+        10.0.. => 1,
+        0.0 | 0.0995.. => 2,
+        small => (1.0 - small.log10().floor()).min(9.0) as usize,
+    };
+    format!("{ratio:.decimals$}x")
+}
+
+/// The ratio and its interval, or the difference where there is no ratio.
+pub(crate) fn change(contrast: &Contrast, metric: &Metric) -> [String; 2] {
+    let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, metric.show(value));
+    let (show, value, interval): (&dyn Fn(f64) -> String, _, _) = match contrast.ratio {
+        Some(_) => (&ratio, contrast.ratio, contrast.ratio_interval),
+        None => (&signed, contrast.difference, contrast.difference_interval),
+    };
+    [value.map(show), interval.map(|ends| ends.map(show).join(" to "))].map(|text| text.unwrap_or("-".into()))
+}
+
+/// The verdict's word, and what qualifies it.
+pub(crate) fn judgement(contrast: &Contrast) -> String {
+    let mut text = contrast.verdict.map(|verdict| verdict.to_string()).unwrap_or_default();
+    text.extend(contrast.more_rounds.map(|more| format!(" (about {})", quantity(more, "more round"))));
+    let flags: Vec<String> = contrast.flags.iter().map(ToString::to_string).collect();
+    text.extend((!flags.is_empty()).then(|| format!(", but {}", flags.join(" and "))));
+    text
+}
+
+/// `rtt_ns.p50` as a reader would say it.
+pub(crate) fn metric_name(metric: &str) -> String {
+    let (start, field) = metric.rsplit_once('.').unwrap_or((metric, ""));
+    let field = field.replace('_', ".");
+    match start {
+        "rtt_ns" => format!("{field} round trip"),
+        "response_ns" => format!("{field} response time"),
+        "port.time_ns" => format!("{field} time in the server"),
+        "transactions_per_s" => "transaction rate".into(),
+        "max_rate_per_s" => "highest rate".into(),
+        "cpu_ns_per_transaction" => "CPU time for each request".into(),
+        _ => metric.into(),
+    }
+}
+
+fn run(run: &Run) -> (Tone, String) {
+    let figures = &run.figures;
+    if let Some(rate) = run.max_rate_per_s {
+        let slos = run.search.as_ref().map(|search| search.slo.join(" and ")).unwrap_or_default();
+        let limit = run.limited_by.unwrap_or_default();
+        return (
+            Tone::Plain,
+            format!(
+                "{} meets {slos} up to {} requests a second. The {limit} is the limit.",
+                run.target,
+                show_rate(rate)
+            ),
+        );
+    }
+    let mut parts = Vec::new();
+    parts.extend(figures.transactions_per_s.filter(|_| run.command != "ping").map(|rate| {
+        format!(
+            "{} {} a second.",
+            show_rate(rate),
+            if run.setup.one_way { "arrivals" } else { "transactions" }
+        )
+    }));
+    parts.extend(figures.rtt_ns.as_ref().map(|rtt| {
+        format!("A round trip takes {} at the median and {} at p99.", time(rtt.p50), time(rtt.p99))
+    }));
+    parts.push(match figures.counts.failures() {
+        0 => format!(
+            "All {} requests {}.",
+            show_count(figures.counts.received),
+            if run.setup.one_way { "arrived" } else { "were answered" }
+        ),
+        _ => format!("{} of the requests failed.", show_share(figures.failure.unwrap_or(1.0))),
+    });
+    parts.extend(
+        run.conditions
+            .iter()
+            .filter(|checked| checked.holds)
+            .map(|checked| format!("It fails on {}.", checked.condition)),
+    );
+    let is_bad = figures.failure > Some(0.001) || run.conditions.iter().any(|checked| checked.holds);
+    (if is_bad { Tone::Bad } else { Tone::Plain }, parts.join(" "))
+}
+
+fn sweep(sweep: &Sweep) -> String {
+    let points = || {
+        sweep.runs.iter().filter_map(|run| Some((run.setup.size_bytes?, run.figures.rtt_ns.as_ref()?.p50)))
+    };
+    let show = |(size, ns): (usize, u64)| format!("{} at {}", time(ns), quantity(size, "byte"));
+    points().min().zip(points().max()).map_or("Nothing was answered.".into(), |(first, last)| {
+        format!("The median round trip goes from {} to {}.", show(first), show(last))
+    })
+}
+
+fn explain(explain: &Explain) -> String {
+    let total = |stage: fn(&Stage) -> u64| explain.stages.iter().map(stage).fold(0, u64::saturating_add);
+    let Some(longest) = explain.stages.iter().max_by_key(|stage| stage.typical_ns) else {
+        return "No message could be followed.".into();
+    };
+    let (whole, name) = (total(|stage| stage.typical_ns), stage_name(longest.side, &longest.name));
+    let tail = explain
+        .tail
+        .as_ref()
+        .filter(|tail| tail.excess_ns > whole / 2)
+        .map(|tail| format!(" {}", tail.summary))
+        .unwrap_or_default();
+    format!(
+        "The longest stage is {name}, with {} of the typical {}.{tail}",
+        time(longest.typical_ns),
+        time(whole)
+    )
+}
+
+fn doctor(doctor: &Doctor) -> (Tone, String) {
+    match doctor.findings.first().filter(|finding| finding.severity > Severity::Info) {
+        None => (
+            Tone::Good,
+            format!("No problem was found in {}.", quantity(doctor.checks_passed.len(), "check")),
+        ),
+        Some(first) if doctor.counts.problems <= 1 => (Tone::Bad, first.summary.clone()),
+        Some(first) => {
+            (Tone::Bad, format!("{} problems. The first: {}", doctor.counts.problems, first.summary))
+        }
+    }
+}
+
+fn comparison(comparison: &Comparison) -> (Tone, String) {
+    let (metric, what) = (Metric::named(&comparison.metric), metric_name(&comparison.metric));
+    let Some((base, others)) = comparison.variants.split_first().filter(|(_, others)| !others.is_empty())
+    else {
+        return (Tone::Plain, "Nothing was compared.".into());
+    };
+    let with =
+        |verdict| others.iter().filter(move |variant| variant.main_contrast().verdict == Some(verdict));
+    let size = |variant: &&Variant| variant.main_contrast().ratio.map_or(f64::MAX, |ratio| ratio.ln().abs());
+    let largest = |verdict| with(verdict).max_by(|a, b| size(a).total_cmp(&size(b)));
+    let sentence = |variant: &Variant, contrast: &Contrast, versus: &str| {
+        let [change, interval] = change(contrast, &metric);
+        let figures =
+            if change == "-" { String::new() } else { format!(": {change} the {what} ({interval})") };
+        let flags: String = contrast.flags.iter().map(|flag| format!(" It also {flag}.")).collect();
+        format!(
+            "\"{}\" is {} than \"{versus}\"{figures}.{flags}",
+            variant.name,
+            contrast.verdict.unwrap_or_default()
+        )
+    };
+    let step = |variant: &Variant| {
+        sentence(
+            variant,
+            variant.main_contrast(),
+            variant.step.as_ref().map_or(&base.name, |step| &step.versus),
+        )
+    };
+    let sign = if comparison.better == Better::Lower { 1.0 } else { -1.0 };
+    let winners = others.iter().filter(|variant| variant.contrast.verdict == Some(Judged::Better));
+    let best =
+        winners.min_by(|a, b| (sign * a.value.unwrap_or(0.0)).total_cmp(&(sign * b.value.unwrap_or(0.0))));
+    let margin = format!("{}%", (1e4 * comparison.margin).round() / 100.0);
+    match (best, largest(Judged::Worse), largest(Judged::Better)) {
+        (Some(best), ..) => (
+            if best.contrast.flags.is_empty() { Tone::Good } else { Tone::Plain },
+            sentence(best, &best.contrast, &base.name),
+        ),
+        (_, Some(worse), Some(better)) => (Tone::Plain, format!("{} {}", step(worse), step(better))),
+        (_, None, Some(better)) => (Tone::Good, step(better)),
+        (_, Some(worse), None) => (Tone::Bad, step(worse)),
+        _ if with(Judged::Same).count() == others.len() => {
+            (Tone::Plain, format!("No difference: the {what} stays within {margin}."))
+        }
+        _ => {
+            let more = with(Judged::Unclear).filter_map(|variant| variant.main_contrast().more_rounds).max();
+            let more = more
+                .map(|more| format!(" About {} would settle it.", quantity(more, "more round")))
+                .unwrap_or_default();
+            (
+                Tone::Plain,
+                format!("No difference in the {what} has shown, but one of {margin} is not ruled out.{more}"),
+            )
+        }
+    }
+}
+
+fn plan(plan: &Plan) -> (Tone, String) {
+    let (count, subject) = (plan.changes.len(), plan.interface.as_deref().unwrap_or("the host"));
+    let Some(proof) = &plan.proof else {
+        return (Tone::Plain, format!("{} to {subject}, not yet proven.", quantity(count, "change")));
+    };
+    let tried = quantity(count + plan.skipped.len(), "change");
+    let together = proof
+        .variants
+        .get(1)
+        .filter(|_| count > 0)
+        .map(|kept| change(&kept.contrast, &Metric::named(&proof.metric)));
+    match together {
+        Some([change, interval]) => (
+            Tone::Good,
+            format!(
+                "{count} of {tried} to {subject} earned a place, for {change} the {} ({interval}).",
+                metric_name(&proof.metric)
+            ),
+        ),
+        None => (Tone::Plain, format!("None of {tried} to {subject} earned a place.")),
+    }
+}
+
+pub fn of(document: &Document) -> Verdict {
+    let plain = |text: String| (Tone::Plain, text);
+    let ((tone, text), error) = match document {
+        Document::Run(found) => (run(found), &found.error),
+        Document::Sweep(found) => (plain(sweep(found)), &found.error),
+        Document::Explain(found) => (plain(explain(found)), &found.error),
+        Document::Compare(found) => (comparison(found), &found.error),
+        Document::Doctor(found) => (doctor(found), &None),
+        Document::Plan(found) => (plan(found), &None),
+        Document::Tuning(found) => (
+            plain(format!("`tune {}` covered {}.", found.command, quantity(found.settings.len(), "setting"))),
+            &found.error,
+        ),
+        Document::Profile(found) => {
+            let costs: Vec<String> = found
+                .groups
+                .iter()
+                .take(3)
+                .map(|cost| format!("{} ({})", cost.name.replace('_', " "), show_share(cost.share)))
+                .collect();
+            (
+                plain(if costs.is_empty() {
+                    "No CPU was busy.".into()
+                } else {
+                    format!("{:.2} CPUs were busy, mostly with {}.", found.busy_cpus, costs.join(", "))
+                }),
+                &None,
+            )
+        }
+        Document::Snapshot(found) => {
+            let name = found.hostname.as_deref().unwrap_or("The host");
+            (
+                plain(format!(
+                    "{name} has {} and {}.",
+                    quantity(found.cpus.len(), "CPU"),
+                    quantity(found.nics.len(), "interface")
+                )),
+                &None,
+            )
+        }
+        Document::Serve(found) => (
+            plain(format!(
+                "The server got {} requests, and dropped {}.",
+                found.total.requests.map_or("uncounted".into(), show_count),
+                show_count(found.total.dropped)
+            )),
+            &None,
+        ),
+        Document::Budget(found) => (
+            plain(format!(
+                "The link carries {} packets a second, which leaves {} for each.",
+                show_rate(found.packets_per_s),
+                show_duration(found.ns_per_packet)
+            )),
+            &None,
+        ),
+        Document::Top(found) => (
+            plain(format!(
+                "The host lost {} packets, and has {}.",
+                found.lost.total.map_or("uncounted".into(), show_count),
+                quantity(found.findings.len(), "finding")
+            )),
+            &None,
+        ),
+        Document::Steer(found) => (
+            plain(format!(
+                "Port {} has {} steered by CPU.",
+                found.port,
+                quantity(found.sockets.len(), "socket")
+            )),
+            &None,
+        ),
+        Document::Demo(found) => {
+            (plain(format!("The demo, in {}.", quantity(found.chapters.len(), "step"))), &None)
+        }
+        Document::Interval(_) | Document::Experiments(_) | Document::Report(_) => {
+            (plain(format!("A document of kind {}.", document.kind())), &None)
+        }
+    };
+    match error {
+        Some(error) => Verdict { tone: Tone::Bad, text: format!("It failed: {error}") },
+        None => Verdict { tone, text },
+    }
+}
