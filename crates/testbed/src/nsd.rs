@@ -25,14 +25,15 @@ impl Nsd {
 
     /// `settings` are lines of its `server` section. Without them it has one worker and no rate limit.
     pub fn start_with(host: &Host, launcher: &str, port: u16, records: &str, settings: &str) -> Self {
-let folder = Self::write_files(port, records, settings);
-let mut process = host.spawn(&format!("{launcher} nsd -d -c {}/nsd.conf", folder.path().display()));
-process.wait_for_output("nsd started");
-Self { process, folder }
-}
+        let folder = Self::write_files(port, records, settings);
+        let mut process = host.spawn(&format!("{launcher} nsd -d -c {}/nsd.conf", folder.path().display()));
+        process.wait_for_output("nsd started");
+        Self { process, folder }
+    }
 
-/// A folder with the zone and `nsd.conf`.
-pub fn write_files(port: u16, records: &str, settings: &str) -> TempDir { let folder = tempfile::tempdir().unwrap();
+    /// A folder with the zone and `nsd.conf`.
+    pub fn write_files(port: u16, records: &str, settings: &str) -> TempDir {
+        let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
         let zone = format!(
             "$ORIGIN example.test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\nns A {SERVER_IP}\n{records}\n"

@@ -21,7 +21,9 @@ const DEFAULT_ROUNDS: usize = 7;
 
 /// A section with no peer, which prints its own table for a number of rounds.
 type Solo = (&'static str, fn(usize));
-const SOLOS: [Solo; 5] = [("Verdicts of compare", verdicts::compare), ("The capacity search", verdicts::find_max), 
+const SOLOS: [Solo; 5] = [
+    ("Verdicts of compare", verdicts::compare),
+    ("The capacity search", verdicts::find_max),
     ("CPU for each DNS query", dns_cpu::run),
     ("Probe overhead", probes::run),
     ("A large host", large_host::run),

@@ -3,7 +3,9 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use shortwire_testbed::{Bed, E1000E_IP, Guest, Host, Nsd, Process, SERVER_IP, Signal, Sshd, VIRTIO_IP, require, wait_for};
+use shortwire_testbed::{
+    Bed, E1000E_IP, Guest, Host, Nsd, Process, SERVER_IP, Signal, Sshd, VIRTIO_IP, require, wait_for,
+};
 use tempfile::TempDir;
 
 use crate::ssh::{Hosts, agents};
@@ -15,7 +17,8 @@ pub struct File(pub TempDir);
 impl File {
     pub fn new(text: &str) -> Self {
         let file = Self(tempfile::tempdir().unwrap());
-        fs::write(file.path("experiment.toml"), text.replace("FOLDER", file.0.path().to_str().unwrap())).unwrap();
+        fs::write(file.path("experiment.toml"), text.replace("FOLDER", file.0.path().to_str().unwrap()))
+            .unwrap();
         file
     }
 
@@ -34,13 +37,23 @@ impl File {
 
 #[track_caller]
 fn variant<'a>(comparison: &'a Value, name: &str) -> &'a Value {
-    comparison["variants"].as_array().unwrap().iter().find(|variant| variant["name"] == name).unwrap_or_else(|| panic!("no {name} in {comparison}"))
+    comparison["variants"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|variant| variant["name"] == name)
+        .unwrap_or_else(|| panic!("no {name} in {comparison}"))
 }
 
 #[track_caller]
 fn assert_skipped(comparison: &Value, name: &str, reason: &str) {
     let skipped = comparison["skipped"].as_array().unwrap().iter().find(|skipped| skipped["name"] == name);
-    assert_mentions(skipped.unwrap_or_else(|| panic!("{name} is not in {}", comparison["skipped"]))["reason"].as_str().unwrap(), &[reason]);
+    assert_mentions(
+        skipped.unwrap_or_else(|| panic!("{name} is not in {}", comparison["skipped"]))["reason"]
+            .as_str()
+            .unwrap(),
+        &[reason],
+    );
 }
 
 fn has_gro(host: &Host) -> bool {
@@ -60,13 +73,22 @@ fn a_planted_delay_is_found_in_its_stage_and_a_lossy_winner_is_flagged() {
     );
     let found = run(&file.compare("--lab --stages"));
     let (slow, lossy) = (variant(&found, "slow"), variant(&found, "lossy"));
-    assert!(found["variants"][0]["verdict"].is_null() && slow["verdict"] == "worse" && slow["values"].as_array().unwrap().len() == 6, "{found}");
+    assert!(
+        found["variants"][0]["verdict"].is_null()
+            && slow["verdict"] == "worse"
+            && slow["values"].as_array().unwrap().len() == 6,
+        "{found}"
+    );
     let stages = slow["stages"].as_array().unwrap();
-    let work = stages.iter().find(|stage| stage["side"] == "server" && stage["name"] == "application").unwrap();
+    let work =
+        stages.iter().find(|stage| stage["side"] == "server" && stage["name"] == "application").unwrap();
     for difference in [&slow["difference"], &work["difference_ns"]] {
         assert!((540e3..690e3).contains(&difference.as_f64().unwrap()) && work["changed"] == true, "{slow}");
     }
-    assert_eq!((&lossy["verdict"], &lossy["flags"]), (&json!("better"), &json!(["loses_packets", "worsens_tail"])));
+    assert_eq!(
+        (&lossy["verdict"], &lossy["flags"]),
+        (&json!("better"), &json!(["loses_packets", "worsens_tail"]))
+    );
 }
 
 #[test]
@@ -75,15 +97,27 @@ fn the_ladder_finds_spinning_and_bypass_and_never_touches_the_host() {
         return;
     }
     // As a user would edit it.
-    let file = File::new(&shortwire("compare --print latency-ladder").stdout.replace("200ms --warmup 50ms", "60ms --warmup 20ms"));
+    let file = File::new(
+        &shortwire("compare --print latency-ladder")
+            .stdout
+            .replace("200ms --warmup 50ms", "60ms --warmup 20ms"),
+    );
     let ladder = run(&file.compare("--lab --rounds 14"));
     for name in ["spinning", "bypass: AF_XDP"] {
-        assert!(variant(&ladder, name)["verdict"] == "better" && variant(&ladder, name)["step"]["verdict"] == "better", "{ladder}");
+        assert!(
+            variant(&ladder, name)["verdict"] == "better"
+                && variant(&ladder, name)["step"]["verdict"] == "better",
+            "{ladder}"
+        );
     }
     assert_eq!(variant(&ladder, "bypass: XDP server")["server_io"], "xdp");
     assert_skipped(&ladder, "RFS", "never touches");
     assert_skipped(&ladder, "no coalescing", "driver");
-    assert_skipped(&shortwire("compare tcp-low-latency --lab --json").expect_status(1).json(), "on", "never touches");
+    assert_skipped(
+        &shortwire("compare tcp-low-latency --lab --json").expect_status(1).json(),
+        "on",
+        "never touches",
+    );
 }
 
 #[test]
@@ -92,47 +126,99 @@ fn head_of_queue_shows_the_delay_and_its_cure_and_the_other_built_ins_run() {
         return;
     }
     let queue = run("compare head-of-queue --lab --rounds 4");
-    let [bulk, priority] = ["behind bulk traffic", "with priority"].map(|name| &variant(&queue, name)["step"]);
-    assert!(bulk["verdict"] == "worse" && bulk["difference"].as_f64() > Some(2e6) && priority["verdict"] == "better", "{queue}");
+    let [bulk, priority] =
+        ["behind bulk traffic", "with priority"].map(|name| &variant(&queue, name)["step"]);
+    assert!(
+        bulk["verdict"] == "worse"
+            && bulk["difference"].as_f64() > Some(2e6)
+            && priority["verdict"] == "better",
+        "{queue}"
+    );
     for (name, variants) in [("message-size", 8), ("core-affinity", 3), ("send-cost", 7)] {
-        let file = File::new(&shortwire(&format!("compare --print {name}")).stdout.replace("200ms", "10ms").replace("50ms", "5ms"));
+        let file = File::new(
+            &shortwire(&format!("compare --print {name}"))
+                .stdout
+                .replace("200ms", "10ms")
+                .replace("50ms", "5ms"),
+        );
         let found = run(&file.compare("--lab --rounds 2"));
-        assert_eq!(found["variants"].as_array().unwrap().iter().filter(|variant| variant["value"].is_number()).count(), variants, "{found}");
+        assert_eq!(
+            found["variants"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|variant| variant["value"].is_number())
+                .count(),
+            variants,
+            "{found}"
+        );
     }
     assert_eq!(run("compare --list")["experiments"].as_array().unwrap().len(), 8);
 }
 
 #[test]
 fn the_experiments_for_real_nics_run_in_the_guest_and_restore_it() {
-    let Some(mut guest) = require(&["ssh"]).then(|| Guest::boot("6.12", 4, &[SHORTWIRE, "ethtool", "sshd"])).flatten() else { return };
+    let Some(mut guest) =
+        require(&["ssh"]).then(|| Guest::boot("6.12", 4, &[SHORTWIRE, "ethtool", "sshd"])).flatten()
+    else {
+        return;
+    };
     let sshd = Sshd::start_in_guest(&mut guest, &[("virtio", VIRTIO_IP), ("e1000e", E1000E_IP)]);
     let state = "ethtool -k eth0; ethtool -n eth0 rx-flow-hash udp4; ethtool -c eth1; ls /var/lib/shortwire/journal* 2>/dev/null || true\n\
         grep . /proc/irq/*/smp_affinity /sys/class/net/eth0/queues/*/xps_cpus /proc/sys/net/ipv4/tcp_low_latency /proc/sys/net/ipv4/conf/eth0/rp_filter";
     guest.must("echo 1 > /proc/sys/net/ipv4/conf/eth0/rp_filter");
     let before = guest.must(state);
-    for (name, host, steps) in [("throughput-ladder", "virtio", &["XPS", "GRO off", "no source validation", "batched calls"][..]), ("coalescing", "e1000e", &["64 bytes, 250 us"]), ("tcp-low-latency", "virtio", &["on"])] {
-        let shorter = shortwire(&format!("compare --print {name}")).stdout.replace("300ms", "30ms").replace("200ms", "30ms").replace("100ms", "5ms").replace("50ms", "5ms");
+    for (name, host, steps) in [
+        ("throughput-ladder", "virtio", &["XPS", "GRO off", "no source validation", "batched calls"][..]),
+        ("coalescing", "e1000e", &["64 bytes, 250 us"]),
+        ("tcp-low-latency", "virtio", &["on"]),
+    ] {
+        let shorter = shortwire(&format!("compare --print {name}"))
+            .stdout
+            .replace("300ms", "30ms")
+            .replace("200ms", "30ms")
+            .replace("100ms", "5ms")
+            .replace("50ms", "5ms");
         let file = File::new(&shorter.replace("--window 512", "--window 32"));
-        let flags = format!("--ssh {host} --ssh-command '{}' --rounds 2 --allow no-source-validation --json", sshd.command());
-        let found = guest.outside.spawn(&format!("{SHORTWIRE} {}", file.compare(&flags))).finish_undisturbed().expect_status(0).json();
-        assert!(found["rounds"] == 2 && steps.iter().all(|step| variant(&found, step)["value"].is_number()), "{found}");
+        let flags = format!(
+            "--ssh {host} --ssh-command '{}' --rounds 2 --allow no-source-validation --json",
+            sshd.command()
+        );
+        let found = guest
+            .outside
+            .spawn(&format!("{SHORTWIRE} {}", file.compare(&flags)))
+            .finish_undisturbed()
+            .expect_status(0)
+            .json();
+        assert!(
+            found["rounds"] == 2 && steps.iter().all(|step| variant(&found, step)["value"].is_number()),
+            "{found}"
+        );
         assert_eq!(guest.must(state), before, "{name}");
     }
 }
 
 #[test]
 fn an_nsd_beside_a_cpu_hog_is_judged_by_load_and_on_live_traffic() {
-    let Some(([_, cpu], bed)) = two_cpus().zip(require(&["nsd", "dig", "chrt"]).then(Bed::new).flatten()) else { return };
-    let (files, _hog) = (Nsd::write_files(53, "www A 192.0.2.1", ""), Process::spawn(&format!("timeout 100 taskset -c {cpu} sh -c 'while :; do :; done'")));
+    let Some(([_, cpu], bed)) = two_cpus().zip(require(&["nsd", "dig", "chrt"]).then(Bed::new).flatten())
+    else {
+        return;
+    };
+    let (files, _hog) = (
+        Nsd::write_files(53, "www A 192.0.2.1", ""),
+        Process::spawn(&format!("timeout 100 taskset -c {cpu} sh -c 'while :; do :; done'")),
+    );
     let folder = files.path().display();
     fs::write(format!("{folder}/queries"), "www.example.test A").unwrap();
-    let start = |launcher: &str| format!("setup = 'taskset -c {cpu} {launcher} nsd -d -c {folder}/nsd.conf & echo $! > FOLDER/pid'");
+    let start = |launcher: &str| {
+        format!("setup = 'taskset -c {cpu} {launcher} nsd -d -c {folder}/nsd.conf & echo $! > FOLDER/pid'")
+    };
     let experiment = |client: &str| {
         File::new(&format!(
             "rounds = 5\nmetric = 'rtt.p90'\nclient = '{client}'\nready = 'dig +time=1 +tries=1 @{SERVER_IP} ns.example.test'\n\
              teardown = 'kill $(cat FOLDER/pid); echo $SHORTWIRE_VARIANT >> FOLDER/log'\n\
-             [[variant]]\nname = 'nice'\n{}\n[[variant]]\nname = 'real-time'\n{}",
-            start("nice -n 10"),
+             [[variant]]\nname = 'batch'\n{}\n[[variant]]\nname = 'real-time'\n{}",
+            start("chrt -b 0"),
             start("chrt -f 10"),
         ))
     };
@@ -142,10 +228,20 @@ fn an_nsd_beside_a_cpu_hog_is_judged_by_load_and_on_live_traffic() {
         assert!(file.read("log").matches("real-time").count() == 5 && bed.server.must("ss -Huln").is_empty());
     };
     // The setup runs where the server is: here through a real sshd.
-    let (sshd, file) = (Sshd::start(&[("far", &bed.server, SERVER_IP)]), experiment(&format!("{load} --duration 300ms --warmup 20ms")));
-    check(run_in(&bed.client, &file.compare(&format!("--ssh far --ssh-path {SHORTWIRE} --ssh-command '{}'", sshd.command()))), &file);
+    let (sshd, file) = (
+        Sshd::start(&[("far", &bed.server, SERVER_IP)]),
+        experiment(&format!("{load} --duration 300ms --warmup 20ms")),
+    );
+    check(
+        run_in(
+            &bed.client,
+            &file.compare(&format!("--ssh far --ssh-path {SHORTWIRE} --ssh-command '{}'", sshd.command())),
+        ),
+        &file,
+    );
 
-    let _users = bed.client.spawn(&format!("dnsperf -s {SERVER_IP} -d {folder}/queries -Q 2000 -q 10000 -t 1 -l 50"));
+    let _users =
+        bed.client.spawn(&format!("dnsperf -s {SERVER_IP} -d {folder}/queries -Q 2000 -q 10000 -t 1 -l 50"));
     let file = experiment("explain --port 53 --duration 300ms --timeout 200ms");
     check(run_in(&bed.server, &file.compare("")), &file);
 }
@@ -163,20 +259,31 @@ fn any_exit_restores_the_experiments_settings_and_no_others() {
     run_in(server, &format!("{tune} apply --interface eth0 --set rps=0 --yes"));
     for signal in [Signal::INT, Signal::KILL] {
         ["waiting", "log"].iter().for_each(|name| fs::write(file.path(name), "").unwrap());
-        let compare = hosts.spawn(&file.compare(&format!("--ssh far --json --state-dir {}", file.path("state"))));
+        let compare =
+            hosts.spawn(&file.compare(&format!("--ssh far --json --state-dir {}", file.path("state"))));
         wait_for("round 3", || (!file.read("waiting").is_empty()).then_some(()));
         assert!(has_gro(client) && has_gro(server));
         compare.signal(signal);
         let finished = compare.finish();
         if signal == Signal::INT {
             let kept = finished.expect_status(0).json();
-            assert_eq!((&kept["ended"], &variant(&kept, "b")["values"]), (&json!("interrupted"), &json!([1.0, 2.0])));
+            assert_eq!(
+                (&kept["ended"], &variant(&kept, "b")["values"]),
+                (&json!("interrupted"), &json!([1.0, 2.0]))
+            );
         }
-        wait_for("the agents to end", || (agents(client).is_empty() && agents(server).is_empty()).then_some(()));
+        wait_for("the agents to end", || {
+            (agents(client).is_empty() && agents(server).is_empty()).then_some(())
+        });
         assert!(!has_gro(client) && !has_gro(server) && file.read("log") == "\n\n\n");
-        assert!(fs::read(format!("/proc/{}/cmdline", file.read("left").trim())).unwrap_or_default().is_empty());
+        assert!(
+            fs::read(format!("/proc/{}/cmdline", file.read("left").trim())).unwrap_or_default().is_empty()
+        );
         let status = run_in(server, &format!("{tune} status"));
-        assert!(matches!(&status["settings"].as_array().unwrap()[..], [one] if one["state"] == "applied" && one["key"] == "rps.0"), "{status}");
+        assert!(
+            matches!(&status["settings"].as_array().unwrap()[..], [one] if one["state"] == "applied" && one["key"] == "rps.0"),
+            "{status}"
+        );
     }
 }
 
@@ -192,7 +299,12 @@ fn a_mistake_is_named_by_line_and_key_before_anything_runs() {
         ("--spin", "--out x", "line 8, key `client`", "output flags"),
         ("1us", "1", "line 9, key `server`", "add a unit"),
         ("gro = 'on'", "gro = 'maybe'", "line 10, key `settings.gro`", "on or off"),
-        ("gro = 'on'", "gro = 'on', sysctl.net.core.busy_read = 50", "line 10, key `settings.sysctl.net.core.busy_read`", "never touches"),
+        (
+            "gro = 'on'",
+            "gro = 'on', sysctl.net.core.busy_read = 50",
+            "line 10, key `settings.sysctl.net.core.busy_read`",
+            "never touches",
+        ),
         ("gro = 'on'", "rps = 8000, gro = 'on'", "line 10, key `settings.rps`", "8000"),
         ("settings", "setings", "line 10, key `setings`", "settings"),
     ] {
@@ -201,28 +313,53 @@ fn a_mistake_is_named_by_line_and_key_before_anything_runs() {
         assert!(file.read("ran").is_empty());
     }
     let file = File::new(good);
-    assert_mentions(&shortwire(&file.compare("--target 127.0.0.1")).expect_status(2).stderr, &["line 9, key `server`", "--lab"]);
-    let forbid = "echo 0 | tee /proc/sys/user/max_net_namespaces /proc/sys/user/max_user_namespaces >/dev/null";
-    let on_loopback = Process::spawn(&format!("unshare --user --map-root-user sh -ec '{forbid}; exec {SHORTWIRE} {}'", file.compare("--lab")));
+    assert_mentions(
+        &shortwire(&file.compare("--target 127.0.0.1")).expect_status(2).stderr,
+        &["line 9, key `server`", "--lab"],
+    );
+    let forbid =
+        "echo 0 | tee /proc/sys/user/max_net_namespaces /proc/sys/user/max_user_namespaces >/dev/null";
+    let on_loopback = Process::spawn(&format!(
+        "unshare --user --map-root-user sh -ec '{forbid}; exec {SHORTWIRE} {}'",
+        file.compare("--lab")
+    ));
     assert_mentions(&on_loopback.finish().expect_status(1).stderr, &["a setting needs the lab's veth pair"]);
     assert!(file.read("ran").is_empty() && run(&file.compare("--lab --rounds 2"))["rounds"] == 2);
 
-    let failing = File::new(&good.replace("settings = { gro = 'on' }", "setup = 'echo no licence >&2; false'"));
-    assert_mentions(&shortwire(&failing.compare("--lab")).expect_status(1).stderr, &["in \"b\"", "no licence"]);
+    let failing =
+        File::new(&good.replace("settings = { gro = 'on' }", "setup = 'echo no licence >&2; false'"));
+    assert_mentions(
+        &shortwire(&failing.compare("--lab")).expect_status(1).stderr,
+        &["in \"b\"", "no licence"],
+    );
 }
 
 #[test]
 fn saved_runs_are_compared_with_a_warning() {
     let file = File::new("");
-    for (name, flags) in [("before", "--server-args '--work 2ms'"), ("after", "--io io-uring --server-args '--work 500us'")] {
+    for (name, flags) in
+        [("before", "--server-args '--work 2ms'"), ("after", "--io io-uring --server-args '--work 500us'")]
+    {
         fs::create_dir(file.path(name)).unwrap();
-        (0..4).for_each(|index| _ = run(&format!("ping --lab --count 30 --warmup 0 {flags} --out {}/{index}.json", file.path(name))));
+        (0..4).for_each(|index| {
+            _ = run(&format!(
+                "ping --lab --count 30 --warmup 0 {flags} --out {}/{index}.json",
+                file.path(name)
+            ))
+        });
     }
-    let finished = shortwire(&format!("compare {} {} --json", file.path("before"), file.path("after"))).expect_status(0);
-    assert!(finished.json()["interleaved"] == false && finished.json()["variants"][1]["verdict"] == "better", "{}", finished.stdout);
+    let finished =
+        shortwire(&format!("compare {} {} --json", file.path("before"), file.path("after"))).expect_status(0);
+    assert!(
+        finished.json()["interleaved"] == false && finished.json()["variants"][1]["verdict"] == "better",
+        "{}",
+        finished.stdout
+    );
     assert_mentions(&finished.stderr, &["not interleaved", "datapath: io (socket against io-uring)"]);
     let single = run(&format!("compare {} {}", file.path("before/0.json"), file.path("after/0.json")));
-    assert!(single["variants"][1]["verdict"] == "unclear" && single["variants"][1]["ratio"].as_f64() < Some(0.6));
+    assert!(
+        single["variants"][1]["verdict"] == "unclear" && single["variants"][1]["ratio"].as_f64() < Some(0.6)
+    );
 }
 
 #[test]
@@ -233,16 +370,31 @@ fn prove_keeps_the_helpful_change_and_leaves_the_host_as_it_was() {
          if ethtool -k eth0 | grep -q 'generic-receive-offload: on'; then score=$((score - 300)); fi\n\
          if [ $(cat $q/napi_defer_hard_irqs) != 0 ]; then score=$((score + 400)); fi\necho $score",
     );
-    let changes = [("gro", "on"), ("rps", "0"), ("defer-irqs", "2")].map(|(key, value)| json!({"key": key, "value": value}));
-    fs::write(file.path("plan.json"), json!({"kind": "plan", "version": 1, "interface": "eth0", "goal": "latency", "changes": changes}).to_string()).unwrap();
+    let changes = [("gro", "on"), ("rps", "0"), ("defer-irqs", "2")]
+        .map(|(key, value)| json!({"key": key, "value": value}));
+    fs::write(
+        file.path("plan.json"),
+        json!({"kind": "plan", "version": 1, "interface": "eth0", "goal": "latency", "changes": changes})
+            .to_string(),
+    )
+    .unwrap();
     let tune = format!("tune --state-dir {}", file.path("state"));
-    let state = || bed.server.must("sh -c 'ethtool -k eth0; cat /sys/class/net/eth0/napi_defer_hard_irqs /sys/class/net/eth0/queues/rx-0/rps_cpus'");
+    let state = || {
+        bed.server.must("sh -c 'ethtool -k eth0; cat /sys/class/net/eth0/napi_defer_hard_irqs /sys/class/net/eth0/queues/rx-0/rps_cpus'")
+    };
     let before = state();
     let [plan, workload, out] = ["plan.json", "experiment.toml", "proven.json"].map(|name| file.path(name));
     let proven = run_in(&bed.server, &format!("{tune} prove {plan} --workload 'sh {workload}' --out {out}"));
     let [kept] = &proven["changes"].as_array().unwrap()[..] else { panic!("{proven}") };
-    assert!(kept["key"] == "gro" && (0.65..0.76).contains(&kept["evidence"]["alone"]["ratio"].as_f64().unwrap()), "{kept}");
-    assert!(proven["skipped"][1]["key"] == "defer-irqs" && proven["skipped"][1]["evidence"]["alone"]["verdict"] == "worse", "{proven}");
+    assert!(
+        kept["key"] == "gro" && (0.65..0.76).contains(&kept["evidence"]["alone"]["ratio"].as_f64().unwrap()),
+        "{kept}"
+    );
+    assert!(
+        proven["skipped"][1]["key"] == "defer-irqs"
+            && proven["skipped"][1]["evidence"]["alone"]["verdict"] == "worse",
+        "{proven}"
+    );
     assert!(state() == before && run_in(&bed.server, &format!("{tune} status"))["settings"] == json!([]));
     run_in(&bed.server, &format!("{tune} apply {out} --yes"));
     assert!(has_gro(&bed.server));

@@ -85,12 +85,24 @@ fn the_demo_runs_without_root() {
     if two_cpus().is_none() || !user_namespaces_work(&shortwire) {
         return;
     }
-let finished = Process::spawn(&format!("env -C {} {shortwire} demo --out demo.json", folder.path().display())).finish().expect_status(0);
-assert_mentions(&finished.stdout.split_whitespace().collect::<Vec<_>>().join(" "), &["veth pair", "longest stage is client qdisc", "standing queue", "\"with priority\" is better", "spinning"]);
-let read = |name: &str| fs::read_to_string(folder.path().join(name)).unwrap();
-assert_mentions(&read("shortwire-demo.html"), &["Stage waterfall", "Prove the fix"]);
-let again = crate::support::shortwire(&format!("report {}/demo.json --out -", folder.path().display()));
-assert_eq!(again.expect_status(0).stdout, read("shortwire-demo.html"));
+    let finished =
+        Process::spawn(&format!("env -C {} {shortwire} demo --out demo.json", folder.path().display()))
+            .finish()
+            .expect_status(0);
+    assert_mentions(
+        &finished.stdout.split_whitespace().collect::<Vec<_>>().join(" "),
+        &[
+            "veth pair",
+            "longest stage is client qdisc",
+            "standing queue",
+            "\"with priority\" is better",
+            "spinning",
+        ],
+    );
+    let read = |name: &str| fs::read_to_string(folder.path().join(name)).unwrap();
+    assert_mentions(&read("shortwire-demo.html"), &["Stage waterfall", "Prove the fix"]);
+    let again = crate::support::shortwire(&format!("report {}/demo.json --out -", folder.path().display()));
+    assert_eq!(again.expect_status(0).stdout, read("shortwire-demo.html"));
 }
 
 #[test]
