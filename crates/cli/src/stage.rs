@@ -47,7 +47,7 @@ pub fn check(args: &ClientArgs, config: &Config, is_here: bool) -> Result<Client
         config.common.workers.get_or_insert(cpus.len());
     }
     let client = Client::new(&config)?;
-    args.fail_if.iter().try_for_each(|condition| client.check_condition(condition))?;
+    args.fail_if.iter().try_for_each(|condition| client.check_metric(&condition.metric))?;
     Ok(client)
 }
 

@@ -39,6 +39,7 @@ pub(crate) struct Entered {
     teardown: Vec<Script>,
     /// The interface, if the settings reset its link.
     reset: Option<String>,
+    notes: Vec<String>,
 }
 
 fn await_link(name: &str) {
@@ -101,7 +102,9 @@ impl Conditions {
                 .plan
                 .interface
                 .filter(|_| prepared.preview.changes.iter().any(|change| change.resets_link));
-            if prepared.apply(&mut journal, None, |_| Ok(())).map_err(failure)?.changed {
+            let applied = prepared.apply(&mut journal, None, |_| Ok(())).map_err(failure)?;
+            entered.notes = applied.notes;
+            if applied.changed {
                 entered.transaction = journal.transactions.last().map(|ours| (folder, ours.id));
             }
             entered.reset.as_deref().into_iter().for_each(await_link);
@@ -121,14 +124,14 @@ impl Conditions {
     }
 }
 
-/// Also stops a server that the agent still runs.
-pub fn leave(agent: &mut Agent) -> Result<()> {
+/// Also stops a server that the agent still runs. Returns what the user should know of the settings.
+pub fn leave(agent: &mut Agent) -> Result<Vec<String>> {
     agent.ask(&Request::Leave)
 }
 
 impl Entered {
     /// Every step is tried, whatever fails.
-    pub fn leave(&mut self) -> Result<()> {
+    pub fn leave(&mut self) -> Result<Vec<String>> {
         // A teardown may start the usual server again, which must stay.
         let mut results: Vec<Result<()>> = self
             .teardown
@@ -137,11 +140,11 @@ impl Entered {
             .map(|script| script.must(COMMAND_LIMIT, None).map(Ended::release))
             .collect();
         self.started.clear();
-        results.extend(
-            self.transaction.take().map(|(folder, id)| tune::revert_one(&folder, id).map_err(failure)),
-        );
+        results.extend(self.transaction.take().map(|(folder, id)| {
+            tune::revert_one(&folder, id).map(|undone| self.notes.extend(undone.notes)).map_err(failure)
+        }));
         self.reset.take().as_deref().into_iter().for_each(await_link);
-        results.into_iter().rev().collect()
+        results.into_iter().rev().collect::<Result<()>>().map(|()| std::mem::take(&mut self.notes))
     }
 }
 

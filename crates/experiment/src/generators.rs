@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::thread;
 
+use shortwire_measure::Result;
 use shortwire_measure::client::{Client, Config, Outcome};
-use shortwire_measure::{Error, Result};
 use shortwire_sys::stop::Stop;
 
 use crate::agent::{Agent, Request};
@@ -21,19 +21,22 @@ pub fn run(
         agent.send(&Request::Load { config: Box::new(config.part(index, agents.len())?), target });
     }
     // All have their flows open before any sends, so they start within their difference in delay from us.
-    agents.iter_mut().try_for_each(|agent| agent.receive::<()>(None))?;
-    agents.iter().for_each(Agent::go);
+    let readiness: Vec<Result<()>> = agents.iter_mut().map(|agent| agent.receive(None)).collect();
+    agents.iter().zip(&readiness).filter(|(_, ready)| ready.is_ok()).for_each(|(agent, _)| agent.go());
     let parts = thread::scope(|scope| {
-        let wait = |agent| scope.spawn(move || part(agent, stop));
-        let waiting: Vec<_> = agents.iter_mut().map(wait).collect();
+        let waiting: Vec<_> = agents
+            .iter_mut()
+            .zip(readiness)
+            .map(|(agent, ready)| {
+                scope.spawn(move || {
+                    (agent.host().unwrap_or_default().into(), ready.and_then(|()| agent.receive(Some(stop))))
+                })
+            })
+            .collect();
         waiting
             .into_iter()
-            .map(|thread| thread.join().map_err(|_| Error::failed("a generator's thread failed.")))
-            .collect::<Result<_>>()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
     });
-    merger.merge(parts?)
-}
-
-fn part(agent: &mut Agent, stop: &Stop) -> (String, Result<Outcome>) {
-    (agent.host().unwrap_or_default().into(), agent.receive(Some(stop)))
+    Ok(merger.merge(target, parts, stop.is_raised()))
 }

@@ -129,8 +129,14 @@ mod tests {
     }
 
     fn kept(changes: usize, host: fn(&dyn Fn(usize) -> bool) -> Option<f64>) -> Set {
-        let judge =
-            Judge { better: Better::Lower, margin: 0.02, is_share: false, is_paired: true, family: 1 };
+        let judge = Judge {
+            better: Better::Lower,
+            margin: 0.02,
+            is_share: false,
+            is_paired: true,
+            is_linear: false,
+            family: 1,
+        };
         prove(changes, judge, &mut Model(host, fastrand::Rng::with_seed(3))).unwrap().kept
     }
 

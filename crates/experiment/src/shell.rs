@@ -123,8 +123,9 @@ impl Script {
         Ok(tail(&self.must(Duration::MAX, Some(stop))?.outputs[0]))
     }
 
-    /// The number that it prints. It runs through an agent, which ends it however we end.
-    pub fn score(self, agent: &mut Agent, stop: &Stop) -> Result<f64> {
+    /// The number that it prints, and the word after it, which may be a unit.
+    /// It runs through an agent, which ends it however we end.
+    pub fn score(self, agent: &mut Agent, stop: &Stop) -> Result<(f64, String)> {
         let text = self.text.clone();
         agent.send(&Request::Shell(self));
         let output: String = agent.receive(Some(stop))?;
@@ -135,16 +136,18 @@ impl Script {
 }
 
 /// The one number on the last line. Words and a unit around it are fine.
-fn last_number(output: &str) -> std::result::Result<f64, String> {
+fn last_number(output: &str) -> std::result::Result<(f64, String), String> {
     let line = output.lines().map(str::trim).rfind(|line| !line.is_empty()).ok_or("it printed nothing")?;
-    let number = |word: &str| {
-        let word =
-            word.trim_start_matches(['\u{feff}', '(', '"']).trim_end_matches(|c: char| !c.is_ascii_digit());
-        word.parse::<f64>().ok().filter(|number| number.is_finite())
+    let words: Vec<&str> =
+        line.split(|c: char| c.is_whitespace() || "=:".contains(c)).filter(|word| !word.is_empty()).collect();
+    let number = |at: usize| {
+        let word = words[at].trim_start_matches(['\u{feff}', '(', '"']);
+        let (digits, unit) = word.split_at(word.trim_end_matches(|c: char| !c.is_ascii_digit()).len());
+        let unit = if unit.is_empty() { words.get(at + 1).unwrap_or(&"") } else { unit };
+        digits.parse::<f64>().ok().filter(|number| number.is_finite()).map(|number| (number, unit.into()))
     };
-    match line.split(|c: char| c.is_whitespace() || "=:".contains(c)).filter_map(number).collect::<Vec<_>>()[..]
-    {
-        [number] => Ok(number),
+    match &(0..words.len()).filter_map(number).collect::<Vec<_>>()[..] {
+        [score] => Ok(score.clone()),
         _ => Err(format!("that line is {:?}", line.chars().take(100).collect::<String>())),
     }
 }
@@ -155,13 +158,13 @@ mod tests {
 
     #[test]
     fn a_score_is_the_one_number_on_the_last_line() {
-        for (output, number) in [
-            ("12", 12.0),
-            ("warming 1\r\n 1.5e3 \r\n\r\n", 1500.0),
-            ("p99=0.25ms", 0.25),
-            ("Rate: -3 per second.", -3.0),
+        for (output, number, unit) in [
+            ("12", 12.0, ""),
+            ("warming 1\r\n 1.5e3 \r\n\r\n", 1500.0, ""),
+            ("p99=0.25ms", 0.25, "ms"),
+            ("Rate: -3 k", -3.0, "k"),
         ] {
-            assert_eq!(last_number(output), Ok(number));
+            assert_eq!(last_number(output), Ok((number, unit.into())));
         }
         assert!(
             ["", "1 2", "1,234", "nan", "inf", "12\ndone"].iter().all(|output| last_number(output).is_err())

@@ -16,6 +16,7 @@ mod tally;
 
 pub use common::{Common, Family, nanos, resolve, this_host, timestamp};
 pub use distribution::Distribution;
+pub use ledger::HORIZON_TIMEOUTS;
 pub use protocol::Secret;
 pub use protocol::dns::{Edns, Queries};
 pub use protocol::payload::Payload;

@@ -116,13 +116,17 @@ pub struct StageChange {
     pub name: String,
     pub side: Side,
     pub typical_ns: f64,
-    /// To the baseline.
+    /// To the variant's `versus`, or else to the baseline.
     pub difference_ns: Option<f64>,
     pub difference_interval_ns: Option<[f64; 2]>,
     pub changed: bool,
 }
 
 impl Variant {
+    pub fn rounds_without_value(&self) -> usize {
+        self.values.iter().filter(|value| value.is_none()).count()
+    }
+
     /// The contrast that the experiment is about.
     pub fn main_contrast(&self) -> &Contrast {
         self.step.as_ref().map_or(&self.contrast, |step| &step.contrast)

@@ -63,6 +63,15 @@ pub(crate) fn judgement(contrast: &Contrast) -> String {
     text
 }
 
+/// A variant's value, which leaves out the rounds that have none.
+pub(crate) fn value(variant: &Variant, metric: &Metric) -> String {
+    match (variant.value, variant.rounds_without_value()) {
+        (None, _) => "no value".into(),
+        (Some(value), 0) => metric.show(value),
+        (Some(value), gaps) => format!("{} ({gaps} without)", metric.show(value)),
+    }
+}
+
 /// `rtt_ns.p50` as a reader would say it.
 pub(crate) fn metric_name(metric: &str) -> String {
     let (start, field) = metric.rsplit_once('.').unwrap_or((metric, ""));
@@ -204,6 +213,29 @@ fn comparison(comparison: &Comparison) -> (Tone, String) {
         (_, Some(worse), Some(better)) => (Tone::Plain, format!("{} {}", step(worse), step(better))),
         (_, None, Some(better)) => (Tone::Good, step(better)),
         (_, Some(worse), None) => (Tone::Bad, step(worse)),
+        // Steps that are each too small to count can add up.
+        _ if let Some(worse) =
+            others.iter().rfind(|variant| variant.contrast.verdict == Some(Judged::Worse)) =>
+        {
+            (Tone::Bad, sentence(worse, &worse.contrast, &base.name))
+        }
+        _ if let Some(gappy) =
+            comparison.variants.iter().find(|variant| variant.rounds_without_value() > 0) =>
+        {
+            (
+                Tone::Bad,
+                format!(
+                    "There is no verdict: in {} of \"{}\", too many requests failed to give the {what}.",
+                    quantity(gappy.rounds_without_value(), "round"),
+                    gappy.name
+                ),
+            )
+        }
+        _ if let Some((variant, flag)) =
+            others.iter().find_map(|variant| Some((variant, variant.main_contrast().flags.first()?))) =>
+        {
+            (Tone::Bad, format!("No difference in the {what} has shown, but \"{}\" {flag}.", variant.name))
+        }
         _ if with(Judged::Same).count() == others.len() => {
             (Tone::Plain, format!("No difference: the {what} stays within {margin}."))
         }

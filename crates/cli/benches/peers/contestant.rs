@@ -78,6 +78,16 @@ fn read_netperf(finished: &Finished) -> Option<Reading> {
     })
 }
 
+/// Moves the receive work of the server's end to a thread on the server's CPU.
+pub fn thread_napi(bed: &Bed) {
+    bed.server.must("sh -c 'echo 1 > /sys/class/net/eth0/threaded'");
+    let threads = bed
+        .server
+        .enter(|| napi_threads(Netlink::open()?.link_named("eth0")?.index))
+        .expect("it needs Linux 6.8");
+    threads.into_iter().for_each(|thread| cpu::pin_thread(thread, 1).expect("CPU 1 exists"));
+}
+
 /// The example's hosts file, and a query for each name in it.
 fn dns_files() -> tempfile::TempDir {
     let folder = tempfile::tempdir().expect("a temporary folder");
@@ -174,12 +184,7 @@ impl Contestant {
             }
         }
         if self.threaded_napi {
-            bed.server.must("sh -c 'echo 1 > /sys/class/net/eth0/threaded'");
-            let threads = bed
-                .server
-                .enter(|| napi_threads(Netlink::open()?.link_named("eth0")?.index))
-                .expect("it needs Linux 6.8");
-            threads.into_iter().for_each(|thread| cpu::pin_thread(thread, 1).expect("CPU 1 exists"));
+            thread_napi(&bed);
         }
         Heat { contestant: self, client: None, server, _nsd: nsd, folder, bed }
     }

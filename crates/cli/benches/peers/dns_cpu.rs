@@ -4,7 +4,7 @@ use shortwire_experiment::statistics::{median, range};
 use shortwire_model::units::{show_duration, show_rate};
 use shortwire_testbed::{Bed, Nsd, SERVER_IP};
 
-use crate::contestant::{SHORTWIRE, number_after};
+use crate::contestant::{SHORTWIRE, number_after, thread_napi};
 
 const NAMES: usize = 1000;
 const QUERIES: usize = 300_000;
@@ -22,8 +22,23 @@ fn cost(bed: &Bed, client: &str) -> [f64; 2] {
 }
 
 pub fn run(rounds: usize) {
+    for (is_threaded, title) in [
+        (false, "The server's kernel work on the client's CPU, as veth has it"),
+        (true, "The server's kernel work on its own CPU (threaded NAPI)"),
+    ] {
+        println!("{title}:\n");
+        table(rounds, is_threaded);
+        println!();
+    }
+}
+
+fn table(rounds: usize, is_threaded: bool) {
     let bed = Bed::new().expect("the benchmark needs root");
     bed.server.must("ethtool -K eth0 tx off");
+    if is_threaded {
+        bed.server.must("ethtool -K eth0 gro on");
+        thread_napi(&bed);
+    }
     let nsd = Nsd::start_on(
         &bed.server,
         "taskset -c 1",

@@ -233,6 +233,10 @@ impl Entrant {
                 })
                 .parse(),
         };
-        found.map_err(|error| Error::invalid(error.0))
+        let metric = found.map_err(|error| Error::invalid(error.0))?;
+        if let Client::Traffic(traffic) = &self.client {
+            stage::check(&traffic.args, &traffic.config, true)?.check_metric(&metric)?;
+        }
+        Ok(metric)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use shortwire_experiment::compare::file::{DEFAULT_ROUNDS, Experiment, Recipe, Text};
+use shortwire_experiment::compare::file::{DEFAULT_ROUNDS, Experiment, Text};
 use shortwire_experiment::compare::{CONFIDENCE, Column, DEFAULT_MARGIN, Judge, analyse, rounds};
 use shortwire_measure::client::Mode;
 use shortwire_measure::{Error, Result, this_host, timestamp};
@@ -14,6 +14,7 @@ use shortwire_model::run::Ending;
 use super::entrant::Client;
 use super::{Admitted, Arena, Entrant};
 use crate::args::JudgeArgs;
+use crate::stage::Far;
 
 /// The most notes of single trials to pass on.
 const MOST_NOTES: usize = 8;
@@ -34,7 +35,14 @@ impl Rules {
             ))
         })?;
         let margin = args.margin.or(experiment.margin).unwrap_or(DEFAULT_MARGIN);
-        let judge = Judge { better, margin, is_share: metric.is_share(), is_paired: true, family: 1 };
+        let judge = Judge {
+            better,
+            margin,
+            is_share: metric.is_share(),
+            is_paired: true,
+            is_linear: false,
+            family: 1,
+        };
         Ok(Self { metric, judge, rounds: args.rounds.or(experiment.rounds).unwrap_or(DEFAULT_ROUNDS) })
     }
 
@@ -120,8 +128,14 @@ fn reason(error: &Error) -> String {
 
 impl Arena {
     /// Where variants are optional, only running one shows that the hosts can do it.
-    fn try_out(&mut self, recipe: Recipe, name: &Text, rehearses: bool, metric: &Metric) -> Result<Admitted> {
-        let admitted = self.admit(Entrant::new(recipe, name)?)?;
+    fn try_out(
+        &mut self,
+        entrant: Entrant,
+        name: &Text,
+        rehearses: bool,
+        metric: &Metric,
+    ) -> Result<Admitted> {
+        let admitted = self.admit(entrant)?;
         let error = if rehearses { self.trial(&admitted, &name.value, 0, metric)?.error } else { None };
         error.map_or(Ok(admitted), |error| Err(Error::failed(error)))
     }
@@ -137,20 +151,44 @@ impl Arena {
         self.stage.lab_rate = experiment.lab_rate;
         let (mut columns, mut entrants, mut skipped, mut notes) =
             (Vec::<Column>::new(), Vec::<Admitted>::new(), Vec::new(), Vec::new());
+        if experiment.is_optional
+            && matches!(self.stage.far, Far::Nothing)
+            && !std::mem::take(&mut below.server).is_empty()
+        {
+            notes.push(
+                "The server was running already, so the experiment's own `server` line was not used.".into(),
+            );
+        }
         if experiment.is_optional {
             progress("trying each step once ...");
         }
         for variant in &experiment.variants {
             let (name, recipe) = (&variant.name.value, below.then(&variant.recipe));
-            let admitted =
-                match self.try_out(recipe.clone(), &variant.name, experiment.is_optional, &rules.metric) {
-                    _ if self.stop.is_raised() => break,
-                    Err(error) if experiment.is_optional && !(experiment.is_ladder && columns.is_empty()) => {
-                        skipped.push(Skipped { name: name.clone(), reason: reason(&error) });
-                        continue;
-                    }
-                    other => other?,
-                };
+            let entrant = Entrant::new(recipe.clone(), &variant.name)?;
+            self.check_place(&entrant)?;
+            if let Some(versus) = variant
+                .versus
+                .as_ref()
+                .filter(|versus| columns.iter().all(|column| column.name != versus.value))
+            {
+                skipped.push(Skipped {
+                    name: name.clone(),
+                    reason: format!("it is judged against {:?}, which can't run.", versus.value),
+                });
+                continue;
+            }
+            let admitted = match self.try_out(entrant, &variant.name, experiment.is_optional, &rules.metric) {
+                Err(error) if self.is_spoilt => return Err(error),
+                _ if self.stop.is_raised() => break,
+                Err(error) if experiment.is_optional && !(experiment.is_ladder && columns.is_empty()) => {
+                    skipped.push(Skipped { name: name.clone(), reason: reason(&error) });
+                    continue;
+                }
+                other => other?,
+            };
+            if columns.is_empty() && !skipped.is_empty() {
+                notes.push(format!("The first variant can't run, so {name:?} is the baseline."));
+            }
             let own = [&variant.recipe.settings[..], &variant.recipe.client_settings].concat();
             let is_idle = !own.is_empty()
                 && own.iter().all(|setting| {

@@ -15,8 +15,8 @@ use shortwire_experiment::lab::Lab;
 use shortwire_experiment::remote;
 use shortwire_experiment::shell::Script;
 use shortwire_measure::{Error, Result};
-use shortwire_model::condition::Metric;
-use shortwire_model::names::Weakening;
+use shortwire_model::condition::{Metric, Reading};
+use shortwire_model::names::{Knob, Napi, Weakening};
 use shortwire_model::run::Ending;
 use shortwire_model::tune::{Change, Plan};
 use shortwire_sys::stop::Stop;
@@ -37,6 +37,10 @@ pub struct Arena {
     pub state_dir: PathBuf,
     pub allow: Vec<Weakening>,
     pub wants_stages: bool,
+    /// Set once a host could not be restored. No later trial would mean anything.
+    pub is_spoilt: bool,
+    /// What followed the number that a command first printed.
+    unit: Option<String>,
     /// Agents on this host, which restore things even if we are killed: for the server's side where that is here, and for the client's.
     local: [Option<Agent>; 2],
 }
@@ -61,6 +65,8 @@ impl Arena {
             state_dir,
             allow: Vec::new(),
             wants_stages: false,
+            is_spoilt: false,
+            unit: None,
             local: [None, None],
         })
     }
@@ -94,15 +100,21 @@ impl Arena {
         Ok(self.interfaces[side].insert(name).clone())
     }
 
+    fn is_out_of_reach(&self, entrant: &Entrant) -> Result<bool> {
+        Ok(matches!(self.stage.far, Far::Nothing)
+            && self.target_ip(entrant)?.is_some_and(|ip| UdpSocket::bind((ip, 0)).is_err()))
+    }
+
     /// Refuses a setting that would land on another host than the one that it is meant for.
     fn check_reach(&self, side: usize, entrant: &Entrant, setting: &Written<Change>) -> Result<()> {
         let key = &setting.value.key;
         match &self.stage.far {
-            Far::Lab(_) if !key.stays_in_namespace() => Err(setting.blame(format_args!("{key} affects the whole host, which --lab never touches. Use --ssh"))),
+            Far::Lab(_) if !key.stays_in_namespace() => Err(setting
+                .blame(format_args!("{key} affects the whole host, which --lab never touches. Use --ssh"))),
             Far::Lab(lab) => lab.require_veth("a setting"),
-            Far::Nothing if side == SERVER && self.target_ip(entrant)?.is_some_and(|ip| UdpSocket::bind((ip, 0)).is_err()) => {
-                Err(setting.blame("the server is on another host. Reach it with --ssh, or use `client_settings` for this one"))
-            }
+            Far::Nothing if side == SERVER && self.is_out_of_reach(entrant)? => Err(setting.blame(
+                "the server is on another host. Reach it with --ssh, or use `client_settings` for this one",
+            )),
             _ => Ok(()),
         }
     }
@@ -141,8 +153,38 @@ impl Arena {
         Ok((whole, idle))
     }
 
+    /// Refuses a client that doesn't suit the place, which no host could do better.
+    pub fn check_place(&self, entrant: &Entrant) -> Result<()> {
+        let is_lab = self.stage.is_lab();
+        if let (Client::Traffic(traffic), Some(piece)) = (&entrant.client, entrant.recipe.client.last()) {
+            let has_target = traffic.args.target.as_ref().is_some_and(|target| !target.host.is_empty());
+            if is_lab && has_target {
+                return Err(piece.blame("with --lab it takes no TARGET, except for a port, as in :5353"));
+            }
+            if !is_lab && (traffic.args.lab_rate.is_some() || traffic.args.lab_napi.is_some()) {
+                return Err(piece.blame("--lab-rate and --lab-napi need --lab"));
+            }
+            let sets_gro = entrant.recipe.settings.iter().any(|setting| setting.value.key.knob == Knob::Gro);
+            if sets_gro && traffic.args.lab_napi == Some(Napi::Threaded) {
+                return Err(
+                    piece.blame("--lab-napi threaded turns GRO on, so the setting `gro` would do nothing")
+                );
+            }
+            self.target_ip(entrant)?.ok_or_else(|| {
+                Error::invalid("say where the server is, with --lab, --ssh DEST or --target TARGET.")
+            })?;
+        }
+        if matches!(entrant.client, Client::Watch(_)) && self.is_out_of_reach(entrant)? {
+            return Err(Error::invalid(
+                "explain --port must run on the server's host. Use --ssh instead of --target.",
+            ));
+        }
+        Ok(())
+    }
+
     pub fn admit(&mut self, mut entrant: Entrant) -> Result<Admitted> {
-        let (is_lab, has_far_end) = (self.stage.is_lab(), !matches!(self.stage.far, Far::Nothing));
+        self.check_place(&entrant)?;
+        let has_far_end = !matches!(self.stage.far, Far::Nothing);
         let server = entrant
             .recipe
             .server
@@ -155,18 +197,6 @@ impl Arena {
         }
         entrant.described.server.take_if(|_| !has_far_end);
         entrant.server.take_if(|_| !has_far_end);
-        if let (Client::Traffic(traffic), Some(piece)) = (&entrant.client, entrant.recipe.client.last()) {
-            let has_target = traffic.args.target.as_ref().is_some_and(|target| !target.host.is_empty());
-            if is_lab && has_target {
-                return Err(piece.blame("with --lab it takes no TARGET, except for a port, as in :5353"));
-            }
-            if !is_lab && (traffic.args.lab_rate.is_some() || traffic.args.lab_napi.is_some()) {
-                return Err(piece.blame("--lab-rate and --lab-napi need --lab"));
-            }
-            self.target_ip(&entrant)?.ok_or_else(|| {
-                Error::invalid("say where the server is, with --lab, --ssh DEST or --target TARGET.")
-            })?;
-        }
         let [(server, mut in_force), (client, more)] =
             [self.plan(SERVER, &entrant)?, self.plan(CLIENT, &entrant)?];
         in_force.extend(more);
@@ -195,6 +225,15 @@ impl Arena {
         {
             return Err(Error::failed(error));
         }
+        if outcome.reading(metric) == Reading::Missing
+            && outcome.run.error.is_none()
+            && outcome.run.figures.counts.received > 0
+        {
+            return Err(Error::failed(format!(
+                "this client doesn't measure {}. Choose another metric.",
+                metric.name()
+            )));
+        }
         // A trial of its own, so that the probes are not in the metric.
         if self.wants_stages && explained.is_none() && shortwire_trace::trips::check(config).is_ok() {
             explained = Some(explain::quietly(stage, args, config.clone(), false, stop)?.1);
@@ -210,15 +249,23 @@ impl Arena {
         script: impl Fn(&str, &str) -> Script,
     ) -> Result<Sample> {
         let stop = self.stop.clone();
+        if let (rate, Far::Lab(lab)) = (self.stage.lab_rate, &mut self.stage.far) {
+            lab.shape(rate)?;
+        }
         if let Some(server) = entrant.server.clone() {
             remote::serve(self.agent(SERVER)?, server)?;
         }
         match &entrant.client {
             Client::Traffic(traffic) => self.send_traffic(traffic, metric),
-            Client::Command(text) => Ok(Sample {
-                value: Some(script("command", text).score(self.agent(CLIENT)?, &stop)?),
-                ..Sample::default()
-            }),
+            Client::Command(text) => {
+                let (value, unit) = script("command", text).score(self.agent(CLIENT)?, &stop)?;
+                match self.unit.get_or_insert(unit.clone()) {
+                    first if *first != unit => Err(Error::failed(format!(
+                        "the command printed a number of {first:?} and then one of {unit:?}. Have it keep to one unit."
+                    ))),
+                    _ => Ok(Sample { value: Some(value), ..Sample::default() }),
+                }
+            }
             Client::Watch(watching) => {
                 let explained = Site(Some(self.agent(SERVER)?)).watch(watching.clone(), &stop, || {})?;
                 Ok(Sample::of_watch(&explained, metric).with_stages(if self.wants_stages {
@@ -230,6 +277,10 @@ impl Arena {
         }
     }
 
+    fn leave(&mut self, side: usize) -> Result<Vec<String>> {
+        self.agent(side).and_then(conditions::leave).inspect_err(|_| self.is_spoilt = true)
+    }
+
     /// Makes a variant's settings and undoes them, since a driver may refuse what looked fine.
     pub fn rehearse_settings(&mut self, admitted: &Admitted) -> Result<()> {
         let stop = self.stop.clone();
@@ -238,7 +289,7 @@ impl Arena {
         {
             Conditions { plan, state_dir: Some(self.state_dir.clone()), ..Conditions::default() }
                 .enter_through(self.agent(side)?, &stop)?;
-            conditions::leave(self.agent(side)?)?;
+            self.leave(side)?;
         }
         Ok(())
     }
@@ -286,8 +337,11 @@ impl Arena {
             self.run_client(entrant, metric, script)
         };
         let sample = play();
-        let left: Vec<Result<()>> =
-            entered.into_iter().rev().map(|side| conditions::leave(self.agent(side)?)).collect();
-        left.into_iter().collect::<Result<()>>().and(sample)
+        if let (Err(_), Far::Lab(lab)) = (&sample, &mut self.stage.far) {
+            self.is_spoilt |= lab.abandon().is_err();
+        }
+        let left: Vec<Result<Vec<String>>> = entered.into_iter().rev().map(|side| self.leave(side)).collect();
+        let notes = left.into_iter().collect::<Result<Vec<_>>>()?.concat();
+        sample.map(|sample| Sample { notes: [notes, sample.notes].concat(), ..sample })
     }
 }

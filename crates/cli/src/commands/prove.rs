@@ -69,7 +69,11 @@ impl prove::Arena for Prover<'_> {
     fn can_apply(&mut self, set: &Set) -> Result<bool> {
         let rehearsed = self.admit(set).and_then(|admitted| self.arena.rehearse_settings(&admitted));
         // The whole plan must work. A part of it may lack what its changes build on.
-        if set.len() == self.changes.len() { rehearsed.map(|()| true) } else { Ok(rehearsed.is_ok()) }
+        if set.len() == self.changes.len() || self.arena.is_spoilt {
+            rehearsed.map(|()| true)
+        } else {
+            Ok(rehearsed.is_ok())
+        }
     }
 
     fn play(&mut self, sets: &[Set]) -> Result<Vec<Column>> {

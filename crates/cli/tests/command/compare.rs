@@ -335,6 +335,35 @@ fn a_mistake_is_named_by_line_and_key_before_anything_runs() {
 }
 
 #[test]
+fn what_would_make_a_verdict_wrong_ends_the_experiment() {
+    for (top, second, expected) in [
+        ("better = 'lower'\ncommand = 'echo 950us'", "command = 'echo 1.2ms'", "one unit"),
+        (
+            "metric = 'response.p99'\nclient = 'load --count 9'",
+            "client = '--rate 1k'",
+            "doesn't measure response_ns.p99",
+        ),
+        (
+            "optional = true\nclient = 'ping --count 9'",
+            "teardown = 'false'\n[[variant]]\nname = 'c'",
+            "the teardown `false` failed",
+        ),
+    ] {
+        let file = File::new(&format!("{top}\n[[variant]]\nname = 'a'\n[[variant]]\nname = 'b'\n{second}"));
+        assert_mentions(&shortwire(&file.compare("--lab --rounds 2")).expect_status(1).stderr, &[expected]);
+    }
+    let server = Server::start("--tcp --protocol echo");
+    let file = File::new(
+        &shortwire("compare --print message-size").stdout.replace("200ms", "5ms").replace("50ms", "0"),
+    );
+    assert_eq!(run(&file.compare(&format!("--target {} --rounds 2", server.address)))["rounds"], 2);
+    assert_mentions(
+        &shortwire("compare send-cost").expect_status(2).stderr,
+        &["--lab, --ssh DEST or --target"],
+    );
+}
+
+#[test]
 fn saved_runs_are_compared_with_a_warning() {
     let file = File::new("");
     for (name, flags) in

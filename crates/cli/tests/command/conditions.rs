@@ -54,7 +54,14 @@ fn find_max_finds_what_a_busy_server_can_serve() {
         "{served} {found}"
     );
     let trials = search["trials"].as_array().unwrap();
-    assert!(trials.iter().rev().take(3).all(|trial| trial["rate_per_s"] == rate && trial["fault"].is_null()));
+    assert!(
+        trials
+            .iter()
+            .rev()
+            .skip(3)
+            .take(3)
+            .all(|trial| trial["rate_per_s"] == rate && trial["fault"].is_null())
+    );
     assert!(search["range_per_s"][0] == rate && search["slo"] == json!(["failure<0.1%"]));
 }
 
@@ -86,6 +93,20 @@ fn find_max_counts_unsent_requests_and_useless_answers_and_names_the_limit() {
         ))
         .expect_status(1);
     assert!(refused.json()["max_rate_per_s"].is_null() && refused.stderr.contains("no rate down to"));
+}
+
+#[test]
+fn find_max_blames_a_server_that_pushes_back_and_names_one_that_dies() {
+    let pushed = run(
+        "load --lab --tcp --size 200000 --find-max --duration 200ms --warmup 50ms --timeout 200ms --server-args '--work 5ms'",
+    );
+    assert_eq!(pushed["limited_by"], "server", "{pushed}");
+    let peer = Peer::dropping(|number| number > 30_000);
+    let died = shortwire(&format!(
+        "load {} --protocol echo --find-max --duration 50ms --warmup 0 --timeout 20ms",
+        peer.address
+    ));
+    assert_mentions(&died.expect_status(1).stderr, &["stopped answering at"]);
 }
 
 #[test]

@@ -77,7 +77,7 @@ fn every_chart_opens_with_no_error_and_no_request_and_names_stay_text() {
     assert_mentions(&page, &charts);
     assert_mentions(
         &page,
-        &["=1+1&lt;/b&gt;&lt;script&gt;", "=&lt;i&gt;if", "=&lt;b&gt;srv", "shortwire load"],
+        &["=1+1&lt;/b&gt;&lt;script&gt;", "=&lt;i&gt;if", "=&lt;b&gt;srv", "shortwire load 198"],
     );
     assert!(
         !page.contains("<script") && !page.contains("<img") && !page.contains("<i>") && !page.contains("NaN")

@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 
 use serde_json::Value;
 use shortwire_testbed::{
-    Bed, CLIENT_IP, Finished, Host, Process, SERVER_IP, Signal, Sshd, require, wait_for,
+    Bed, CLIENT_IP, Finished, Host, Nsd, Process, SERVER_IP, Signal, Sshd, require, wait_for,
 };
 
 use crate::support::*;
@@ -204,6 +204,23 @@ fn two_generators_merge_exactly_and_a_dead_one_is_named() {
         ((1001 * of("mean")[0] + 1000 * of("mean")[1]) / 2001).abs_diff(number(&run["rtt_ns"]["mean"])) <= 1
     );
     assert!(run["partial"] == false && run["setup"]["rate_per_s"] == 4000.0);
+
+    let refused =
+        hosts.finish(&format!("load {SERVER_IP} --tcp --generators near,far --json")).expect_status(1);
+    assert!(
+        refused.json()["counts"]["sent"] == 0
+            && refused.stderr.contains("generator near")
+            && refused.stderr.contains("generator far")
+    );
+
+    // They take turns through a query file.
+    let nsd = Nsd::start(&hosts.bed.server, "");
+    let queries = nsd.file("queries", &("ns.example.test A\n".repeat(7) + &"no.example.test A\n".repeat(3)));
+    let dns = hosts.run(&format!(
+        "load {SERVER_IP} --generators near,far --protocol dns --queries {} --count 10",
+        queries.display()
+    ));
+    assert_eq!(dns["answers"], serde_json::json!({"NOERROR": 7, "NXDOMAIN": 3}));
 
     let _server = Server::start_in(&hosts.bed.server, "");
     let before = hosts.bed.client.protocol_counter("UdpInDatagrams");

@@ -85,7 +85,7 @@ impl Service {
             }
             Request::Leave => {
                 (self.serving, self.sink) = (None, None);
-                answer(self.entered.take().map_or(Ok(()), |mut entered| entered.leave()))
+                answer(self.entered.take().map_or(Ok(Vec::new()), |mut entered| entered.leave()))
             }
             Request::Shell(script) => answer(script.output(stop)),
             Request::Tune(tune) => answer(tune.run()),

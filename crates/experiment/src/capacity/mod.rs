@@ -16,19 +16,25 @@ use search::Verdict;
 
 const DEFAULT_SLO: &str = "failure<0.1%";
 /// A server that falls behind by more than this share of a trial's requests would drop them in a longer one.
-const MAX_ARREARS: f64 = 0.02;
+const MAX_ARREARS: f64 = 0.005;
+/// Whatever the objectives allow, a rate that the generator missed by this share was not tried.
+const MAX_MISSED: f64 = 0.02;
 /// No stall explains a shortfall of this share.
 const OVERLOAD: f64 = 0.15;
+/// So few failures say nothing of why a trial was slow.
+const NEGLIGIBLE_FAILURE: f64 = 0.001;
 const SATURATED: f64 = 0.95;
 const FEWEST_REQUESTS: f64 = 10.0;
 /// The first rate, as a share of what a full window gets.
 const START: f64 = 0.75;
+/// The shares of the result at which further trials fill in the curve.
+const CURVE: [f64; 3] = [0.25, 0.5, 0.9];
 
 /// What the search needs of the command line.
 pub trait Trials {
     /// With a full window if there is no rate.
     fn run(&mut self, rate_per_s: Option<f64>) -> Result<Outcome>;
-    /// Waits until the server has worked off what a trial left with it.
+    /// Waits until the server has worked off what a trial left with it, and fails if it never answers again.
     fn settle(&mut self) -> Result<()>;
     fn report(&mut self, trial: &Trial, outcome: &Outcome);
 }
@@ -46,13 +52,13 @@ fn judge(outcome: &Outcome, rate_per_s: f64, slos: &[Condition]) -> (Trial, Verd
         true => slo.check_as_goal(failure.map_or(Reading::Missing, Reading::Value)),
         false => slo.check_as_goal(outcome.reading(&slo.metric)),
     };
-    let (unmet, arrears) = (slos.iter().map(check).find(|checked| !checked.holds), outcome.arrears());
-    let fault = (unmet.map(|checked| checked.explanation))
+    let (unmet, arrears) = (slos.iter().find(|slo| !check(slo).holds), outcome.arrears());
+    let fault = (unmet.map(|slo| check(slo).explanation))
         .or_else(|| {
             (arrears > MAX_ARREARS).then(|| format!("the server fell behind by {}", show_share(arrears)))
         })
         .or_else(|| {
-            (missed as f64 > MAX_ARREARS * counts.attempts() as f64)
+            (missed as f64 > MAX_MISSED * counts.attempts() as f64)
                 .then(|| "the generator fell behind".into())
         });
     let verdict = match fault {
@@ -60,15 +66,20 @@ fn judge(outcome: &Outcome, rate_per_s: f64, slos: &[Condition]) -> (Trial, Verd
         Some(_) if failure.unwrap_or(1.0).max(arrears) > OVERLOAD => Verdict::Overloaded,
         Some(_) => Verdict::Failed,
     };
-    let (ours, theirs) = (
-        missed + counts.send_errors + run.generator.drops.values().sum::<u64>(),
-        counts.lost + counts.refused,
-    );
-    let is_busy = run.generator.busy >= Some(SATURATED) && arrears <= MAX_ARREARS;
-    let is_ours = if ours + theirs > 0 { ours >= theirs } else { is_busy };
+    // Full buffers and refused connections are the server's doing, though they keep a request from being sent.
+    let forced = run.send_errors_by_reason.get("connection_refused").unwrap_or(&0)
+        + if outcome.was_held_back() { missed } else { 0 };
+    let dropped_here = run.generator.drops.values().sum::<u64>().min(counts.lost);
+    let ours = (missed + counts.send_errors + dropped_here).saturating_sub(forced);
+    let is_ours = match failure {
+        Some(..=NEGLIGIBLE_FAILURE) if !slos.iter().any(|slo| is_about_failure(slo) && !check(slo).holds) => {
+            run.generator.busy >= Some(SATURATED) && arrears <= MAX_ARREARS
+        }
+        _ => 2 * ours >= counts.failures() + missed,
+    };
     let trial = Trial {
         rate_per_s,
-        transactions_per_s: run.figures.transactions_per_s,
+        transactions_per_s: outcome.served_per_s(),
         counts,
         failure,
         rtt_ns: run.figures.rtt_ns.clone(),
@@ -101,20 +112,34 @@ pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl 
         return Ok(last);
     };
     let (lowest, mut limits) = ((FEWEST_REQUESTS / trial_duration.as_secs_f64()).max(1.0), Vec::new());
-    let found = search::find(START * estimate, lowest, |rate| {
-        last = trials.run(Some(rate))?;
-        if is_cut_short(&last) {
+    let mut try_rate = |rate: f64, last: &mut Outcome| {
+        *last = trials.run(Some(rate))?;
+        if is_cut_short(last) {
             return Err(Error::failed(last.run.error.take().unwrap_or("the search was interrupted.".into())));
         }
-        let (trial, verdict, limiter) = judge(&last, rate, &slos);
-        trials.report(&trial, &last);
+        let (trial, verdict, limiter) = judge(last, rate, &slos);
+        trials.report(&trial, last);
         search.trials.push(trial);
         if verdict != Verdict::Passed {
             limits.push((rate, limiter));
-            trials.settle()?;
+            trials.settle().map_err(|error| {
+                Error::failed(format!(
+                    "the server stopped answering at {} requests a second: {error}",
+                    show_rate(rate)
+                ))
+            })?;
         }
         Ok(verdict)
-    });
+    };
+    let found = search::find(START * estimate, lowest, |rate| try_rate(rate, &mut last));
+    if let Ok(Some([low, _])) = found {
+        let (mut spare, rates) = (last.clone(), CURVE.map(|share| search::round(share * low)));
+        let filled = rates
+            .into_iter()
+            .filter(|&rate| rate >= lowest)
+            .try_for_each(|rate| try_rate(rate, &mut spare).map(drop));
+        last.run.notes.extend(filled.err().map(|error| format!("The curve is unfinished: {error}")));
+    }
     let run = &mut last.run;
     match found {
         Ok(Some(range @ [low, _])) => {

@@ -16,7 +16,7 @@ pub enum Verdict {
 }
 
 /// Rates that people can read and type.
-fn round(rate: f64) -> f64 {
+pub fn round(rate: f64) -> f64 {
     format!("{rate:.2e}").parse().unwrap_or(rate)
 }
 

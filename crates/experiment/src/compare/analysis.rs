@@ -9,13 +9,18 @@ use shortwire_model::latency::{Percentile, Quantile};
 use shortwire_model::names::{Better, Io, Side, Verdict};
 use shortwire_model::run::Run;
 
-use super::contrast::{Judge, NEGLIGIBLE_SHARE, centre};
+use super::contrast::{Judge, centre};
 use crate::statistics::{Estimate, mean};
 
 /// A stage has changed if it surely has, and by this share of the whole.
 const NOTABLE_SHARE: f64 = 0.01;
 /// A tail is flagged if it surely is worse, and by more than this.
 const TAIL_MARGIN: f64 = 0.1;
+
+/// Loss that comes in bursts passes no test, so it is also flagged at twice the other's and this much more.
+const NOTABLE_FAILURE: f64 = 0.001;
+/// Failures may take this share of the room above a stored percentile, which moves p99 to p99.1 at most.
+const TOLERATED: f64 = 0.1;
 
 /// One trial of one variant.
 #[derive(Clone, Debug, Default)]
@@ -43,7 +48,7 @@ fn stored(document: &impl serde::Serialize, metric: &Metric, failure: Option<f64
     let path = metric.path();
     let percentile = path.last().and_then(|field| field.parse::<Percentile>().ok());
     let room = match (percentile, &path[..]) {
-        (Some(percentile), _) => 1.0 - percentile.rank(1 << 40) as f64 / (1u64 << 40) as f64,
+        (Some(percentile), _) => TOLERATED * (1.0 - percentile.rank(1 << 40) as f64 / (1u64 << 40) as f64),
         (None, [.., "mean" | "stddev" | "max"]) => 0.0,
         _ => 1.0,
     };
@@ -76,15 +81,26 @@ impl Sample {
     }
 
     pub fn of_saved(run: &Run, metric: &Metric) -> Self {
-        let read = |metric: &Metric| stored(run, metric, run.figures.failure);
+        let (counts, missed) = (run.figures.counts, run.generator.missed.unwrap_or(0));
+        let with_missed = counts.failures().saturating_add(missed) as f64
+            / counts.attempts().saturating_add(missed).max(1) as f64;
+        let read = |metric: &Metric| {
+            stored(
+                run,
+                metric,
+                if metric.path()[0] == "response_ns" { Some(with_missed) } else { run.figures.failure },
+            )
+        };
         Self { value: read(metric), tail_ns: Self::tail_metric(run).as_ref().map(read), ..Self::about(run) }
     }
 
     /// Of `explain --port`.
     pub fn of_watch(explain: &Explain, metric: &Metric) -> Self {
-        // What its socket dropped is among the unanswered too.
-        let failure =
-            explain.port.as_ref().and_then(|port| Some(port.unanswered? as f64 / port.arrived.max(1) as f64));
+        // The unanswered are only those that the server read.
+        let dropped: u64 = explain.drops.iter().map(|drop| drop.count).sum();
+        let failure = explain.port.as_ref().map(|port| {
+            ((port.unanswered.unwrap_or(0) + dropped) as f64 / port.arrived.max(1) as f64).min(1.0)
+        });
         Self {
             value: stored(explain, metric, failure),
             failure,
@@ -133,11 +149,20 @@ impl Column {
     pub fn against(&self, base: &Self, judge: &Judge) -> Contrast {
         let mut contrast = judge.contrast(&base.values(), &self.values());
         if contrast.verdict != Some(Verdict::Worse) {
-            let loses = self
-                .failure()
-                .zip(base.failure())
-                .is_some_and(|(ours, theirs)| ours > 1.5 * theirs + NEGLIGIBLE_SHARE);
-            let strict = Judge { better: Better::Lower, margin: TAIL_MARGIN, is_share: false, ..*judge };
+            let strict = Judge {
+                better: Better::Lower,
+                margin: TAIL_MARGIN,
+                is_share: false,
+                is_linear: false,
+                ..*judge
+            };
+            let failures = |column: &Self| column.all(|sample| sample.failure.map(Some));
+            let loses = Judge { is_share: true, ..strict }.contrast(&failures(base), &failures(self)).verdict
+                == Some(Verdict::Worse)
+                || self
+                    .failure()
+                    .zip(base.failure())
+                    .is_some_and(|(ours, theirs)| ours > 2.0 * theirs + NOTABLE_FAILURE);
             let tail =
                 strict.contrast(&base.all(|sample| sample.tail_ns), &self.all(|sample| sample.tail_ns));
             let worsens = tail.verdict == Some(Verdict::Worse)
@@ -219,12 +244,18 @@ fn stage_names(columns: &[Column]) -> Vec<(Side, &str)> {
 
 /// The first column is the baseline.
 pub fn analyse(columns: &[Column], judge: Judge) -> Vec<Variant> {
-    let (judge, names) = (Judge { family: columns.len().saturating_sub(1), ..judge }, stage_names(columns));
+    let is_linear = judge.is_share
+        || columns
+            .iter()
+            .flat_map(|column| &column.samples)
+            .any(|sample| sample.value.is_some_and(|value| value <= 0.0));
+    let (judge, names) =
+        (Judge { family: columns.len().saturating_sub(1), is_linear, ..judge }, stage_names(columns));
     let variant = |(index, column): (usize, &Column)| {
         let base = (index > 0).then(|| &columns[0]);
         Variant {
             name: column.name.clone(),
-            value: centre(&column.all(|sample| sample.value)),
+            value: (if is_linear { mean } else { centre })(&column.all(|sample| sample.value)),
             contrast: base.map(|base| column.against(base, &judge)).unwrap_or_default(),
             step: column.versus.map(|at| Step {
                 versus: columns[at].name.clone(),
@@ -238,7 +269,11 @@ pub fn analyse(columns: &[Column], judge: Judge) -> Vec<Variant> {
                 .collect::<Option<Vec<_>>>()
                 .and_then(|tails| centre(&tails)),
             rtt_curve: column.curve(),
-            stages: if judge.is_paired { column.stages(base, &names, &judge) } else { Vec::new() },
+            stages: if judge.is_paired {
+                column.stages(column.versus.map(|at| &columns[at]).or(base), &names, &judge)
+            } else {
+                Vec::new()
+            },
             io: column.samples.first().and_then(|sample| sample.io),
             server_io: column.samples.first().and_then(|sample| sample.server_io),
             recipe: column.recipe.clone(),

@@ -1,13 +1,16 @@
 //! One variant against another. A round is the sample, never a packet: packets of one round share its conditions.
 
+use std::cmp::Ordering;
+
 use shortwire_model::compare::Contrast;
 use shortwire_model::names::{Better, Verdict};
+use statrs::distribution::{Binomial, DiscreteCDF};
 
 use crate::statistics::{Estimate, mean};
 
 pub const CONFIDENCE: f64 = 0.95;
 /// Shares that differ by less than this are the same, however large their ratio.
-pub const NEGLIGIBLE_SHARE: f64 = 1e-4;
+const NEGLIGIBLE_SHARE: f64 = 1e-4;
 const MOST_ROUNDS: usize = 100_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +19,8 @@ pub struct Judge {
     pub margin: f64,
     pub is_share: bool,
     pub is_paired: bool,
+    /// Whether to work on differences, as where some value is zero. Otherwise it takes ratios wherever it can.
+    pub is_linear: bool,
     /// How many contrasts share the risk of a wrong verdict (Bonferroni's correction).
     pub family: usize,
 }
@@ -47,7 +52,8 @@ impl Judge {
 
     fn of_values(&self, base: &[f64], other: &[f64]) -> Option<Contrast> {
         // Drift multiplies both sides of a round alike, so ratios are steady where differences are not.
-        let uses_ratios = base.iter().chain(other).all(|&value| value > 0.0);
+        let uses_ratios =
+            !self.is_linear && !self.is_share && base.iter().chain(other).all(|&value| value > 0.0);
         let [xs, ys] = [base, other].map(|values| {
             values.iter().map(|&value| if uses_ratios { value.ln() } else { value }).collect::<Vec<_>>()
         });
@@ -88,6 +94,24 @@ impl Judge {
         })
     }
 
+    /// Whether one side wins more rounds than chance would let it. It needs no figure for a round that was lost.
+    fn sign_test(&self, base: &[Option<f64>], other: &[Option<f64>]) -> Verdict {
+        let merit = |value: &Option<f64>| {
+            value.map(|value| if self.better == Better::Lower { -value } else { value })
+        };
+        let count = |wanted| {
+            base.iter().zip(other).filter(|(x, y)| merit(y).partial_cmp(&merit(x)) == Some(wanted)).count()
+                as u64
+        };
+        let [wins, losses] = [Ordering::Greater, Ordering::Less].map(count);
+        match Binomial::new(0.5, wins + losses) {
+            Ok(chance) if self.is_paired && 2.0 * chance.cdf(wins.min(losses)) <= self.risk() => {
+                if wins > losses { Verdict::Better } else { Verdict::Worse }
+            }
+            _ => Verdict::Unclear,
+        }
+    }
+
     /// A round with no value is worse than any that has one. Such rounds are left out of the figures, but not of the verdict.
     pub fn contrast(&self, base: &[Option<f64>], other: &[Option<f64>]) -> Contrast {
         let (xs, ys): (Vec<f64>, Vec<f64>) = match self.is_paired {
@@ -96,14 +120,20 @@ impl Judge {
         };
         let mut contrast = self.of_values(&xs, &ys).unwrap_or_default();
         let missing = |values: &[Option<f64>]| values.iter().filter(|value| value.is_none()).count();
-        let is_empty = |values: &[Option<f64>]| values.len() > 1 && missing(values) == values.len();
         let (theirs, ours, verdict) = (missing(base), missing(other), contrast.verdict.unwrap_or_default());
-        // The sign test, for rounds that all went one way.
-        let is_no_chance = |rounds: usize| 2.0 * 0.5f64.powi(rounds as i32) <= self.risk();
+        let is_empty = |gaps: usize, values: &[Option<f64>]| values.len() > 2 && gaps == values.len();
+        let by_signs = self.sign_test(base, other);
         contrast.verdict = Some(match (theirs, ours) {
             (0, 0) => verdict,
-            (0, _) if is_no_chance(ours) || is_empty(other) || verdict == Verdict::Worse => Verdict::Worse,
-            (_, 0) if is_no_chance(theirs) || is_empty(base) || verdict == Verdict::Better => Verdict::Better,
+            _ if by_signs == Verdict::Worse
+                || (ours >= theirs && verdict == Verdict::Worse)
+                || (theirs == 0 && is_empty(ours, other)) =>
+            {
+                Verdict::Worse
+            }
+            (_, 0) if by_signs == Verdict::Better || verdict == Verdict::Better || is_empty(theirs, base) => {
+                Verdict::Better
+            }
             _ => Verdict::Unclear,
         });
         contrast.more_rounds = contrast.more_rounds.filter(|_| theirs + ours == 0);

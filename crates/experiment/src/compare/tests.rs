@@ -4,8 +4,14 @@ use shortwire_model::names::{Better, Verdict};
 
 use super::*;
 
-const JUDGE: Judge =
-    Judge { better: Better::Lower, margin: DEFAULT_MARGIN, is_share: false, is_paired: true, family: 1 };
+const JUDGE: Judge = Judge {
+    better: Better::Lower,
+    margin: DEFAULT_MARGIN,
+    is_share: false,
+    is_paired: true,
+    is_linear: false,
+    family: 1,
+};
 const BASE: [f64; 8] = [20.1, 22.4, 19.8, 35.2, 21.0, 20.6, 23.9, 40.3];
 const OTHER: [f64; 8] = [21.9, 24.0, 22.3, 37.1, 22.4, 23.5, 25.0, 45.2];
 
@@ -123,8 +129,12 @@ fn a_round_with_no_value_is_never_good_news() {
     let (base, faster) = (some(&[10.0; 8]), some(&[5.0; 8]));
     let with_gaps = |gaps: usize| [vec![None; gaps], faster[gaps..].to_vec()].concat();
     let found = [0, 1, 6, 8].map(|gaps| JUDGE.contrast(&base, &with_gaps(gaps)).verdict.unwrap());
-    assert_eq!(found, [Verdict::Better, Verdict::Unclear, Verdict::Worse, Verdict::Worse]);
+    assert_eq!(found, [Verdict::Better, Verdict::Unclear, Verdict::Unclear, Verdict::Worse]);
     assert_eq!(JUDGE.contrast(&with_gaps(8), &base).verdict, Some(Verdict::Better));
+    let gap_in_the_baseline = [vec![None], some(&[10.0; 9])].concat();
+    for hopeless in [some(&[100.0; 10]), vec![None; 10]] {
+        assert_eq!(JUDGE.contrast(&gap_in_the_baseline, &hopeless).verdict, Some(Verdict::Worse));
+    }
 }
 
 #[test]
@@ -155,6 +165,11 @@ fn a_win_that_costs_packets_or_the_tail_is_flagged() {
     );
     let flags: Vec<&[Flag]> = variants[1..].iter().map(|variant| &variant.contrast.flags[..]).collect();
     assert_eq!(flags, [&[Flag::LosesPackets][..], &[Flag::WorsensTail], &[]]);
+
+    let mut stray = with(5.0, 0.0, 20.0);
+    stray.samples[0].failure = Some(0.001);
+    assert_eq!(stray.against(&with(10.0, 0.0, 20.0), &JUDGE).flags, []);
+    assert_eq!(with(5.0, 0.29, 20.0).against(&with(10.0, 0.2, 20.0), &JUDGE).flags, [Flag::LosesPackets]);
 }
 
 const FILE: &str = "rounds = 4\nclient = \"ping\"\n\n[[variant]]\nname = \"a\"\n\n[[variant]]\nname = \"b\"\nsettings = { gro = \"off\", sysctl.net.core.busy_read = 50 }\n";

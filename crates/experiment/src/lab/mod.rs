@@ -182,6 +182,25 @@ impl Lab {
         self.set_offloads(finish_checksums, true).map(|()| is_threaded)
     }
 
+    fn unthread(&mut self) -> Result<()> {
+        self.napi.take().map_or(Ok(()), |_| self.agent.ask(&Request::UnthreadNapi))
+    }
+
+    fn take_gro_back(&mut self) -> Result<()> {
+        if self.lent_gro.contains(&true) {
+            self.set_offloads(false, false)?;
+            self.lent_gro = [false; 2];
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::serve`] for a run that failed before [`Self::finish`].
+    pub fn abandon(&mut self) -> Result<()> {
+        let unthreaded = self.unthread();
+        remote::stop_serving(&mut self.agent, &mut Run::default());
+        unthreaded.and(self.take_gro_back())
+    }
+
     fn set_offloads(&mut self, finish_checksums: bool, gro: bool) -> Result<()> {
         let [client, server] =
             self.lent_gro.map(|is_lent| Preparation { finish_checksums, gro: is_lent.then_some(gro) });
@@ -247,9 +266,9 @@ impl Lab {
             link_bits_per_s: self.link_bits_per_s,
         });
         run.notes.extend(self.fallback_note());
-        let unthreaded = self.napi.take().map_or(Ok(()), |_| self.agent.ask(&Request::UnthreadNapi));
+        let unthreaded = self.unthread();
         remote::stop_serving(&mut self.agent, run);
-        let restored = if self.lent_gro.contains(&true) { self.set_offloads(false, false) } else { Ok(()) };
+        let restored = self.take_gro_back();
         run.error = run.error.take().or(unthreaded.and(restored).err().map(|error| error.message));
         let shares = |cpu: usize| run.setup.cpus.iter().flatten().any(|&ours| ours == cpu);
         if let Some(server) = &run.server

@@ -148,6 +148,16 @@ pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) ->
     journal.save()
 }
 
+fn note_drift(tuning: &mut Tuning) {
+    for kept in tuning.settings.iter().filter(|setting| setting.state == State::Drifted) {
+        let now = kept.current.as_deref().unwrap_or_default();
+        tuning.notes.push(format!(
+            "{} was left at {now}, which someone else set. Before the apply it was {}.",
+            kept.key, kept.old
+        ));
+    }
+}
+
 /// With `forgets`, what can't be restored is dropped from the journal.
 pub fn revert(folder: &Path, overrides: bool, forgets: bool) -> Result<Tuning> {
     let (mut journal, mut tuning) = (Journal::read(folder)?, document("revert"));
@@ -167,22 +177,16 @@ pub fn revert(folder: &Path, overrides: bool, forgets: bool) -> Result<Tuning> {
             journal.save()?;
         }
     }
-    for kept in tuning.settings.iter().filter(|setting| setting.state == State::Drifted) {
-        let now = kept.current.as_deref().unwrap_or_default();
-        tuning.notes.push(format!(
-            "{} was left at {now}, which someone else set. Before the apply it was {}.",
-            kept.key, kept.old
-        ));
-    }
+    note_drift(&mut tuning);
     tuning.notes.extend(journal.note_on_others());
     Ok(tuning)
 }
 
 /// Undoes the transaction `id` and no other. It may have been reverted by someone else already.
-pub fn revert_one(folder: &Path, id: u64) -> Result<()> {
-    let mut journal = Journal::lock(folder)?;
+pub fn revert_one(folder: &Path, id: u64) -> Result<Tuning> {
+    let (mut journal, mut tuning) = (Journal::lock(folder)?, document("revert"));
     let Some(at) = journal.transactions.iter().position(|transaction| transaction.id == id) else {
-        return Ok(());
+        return Ok(tuning);
     };
     let ours = journal.transactions.remove(at);
     // A later apply of the same setting took our value for the original one.
@@ -197,7 +201,9 @@ pub fn revert_one(folder: &Path, id: u64) -> Result<()> {
             .for_each(|other| other.old.clone_from(&entry.old));
     }
     journal.transactions.push(ours);
-    undo_last(&mut journal, false, &mut document("revert"))
+    undo_last(&mut journal, false, &mut tuning)?;
+    note_drift(&mut tuning);
+    Ok(tuning)
 }
 
 pub fn status(folder: &Path) -> Result<Tuning> {

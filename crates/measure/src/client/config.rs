@@ -56,4 +56,7 @@ pub struct Config {
     pub connection_per_request: bool,
     pub one_way: bool,
     pub background: Option<Background>,
+    /// Where in the query file to start, and how many lines to leave to other generators after each of ours.
+    pub first_query: u64,
+    pub queries_between: u64,
 }

@@ -69,6 +69,11 @@ pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
         .filter(|_| counts.sent == 0 && (!plan.is_tcp() || plan.config.connection_per_request))
     {
         format!("no request could leave this host ({}).", reason.replace('_', " "))
+    } else if plan.config.connection_per_request && commonest(&run.connections_closed) == Some("timed_out") {
+        format!(
+            "no connection had its reply within {}. Raise --timeout.",
+            show_duration(plan.timeout_ns as f64)
+        )
     } else if !run.connections_closed.is_empty() {
         format!(
             "the connection ended ({}). The server may speak another protocol than {}: check --protocol.",
@@ -96,8 +101,10 @@ pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
     let obstacle = accounts.iter().find_map(|account| account.seen.obstacle);
     let cause = match obstacle {
         Some(Obstacle::NoFreeId) => {
-            "It ran out of request ids, each of which rests for 5 timeouts: add --flows, or lower --timeout."
-                .into()
+            format!(
+                "It ran out of request ids on {} source ports, since each id rests for 5 timeouts. Lower --timeout. If `ulimit -n` or --source-port allows no more ports, raise that.",
+                show_count(run.setup.source_ports as u64)
+            )
         }
         Some(Obstacle::TooManyInFlight) => {
             format!(
@@ -172,6 +179,9 @@ pub fn notes(
         notes.push(format!(
             "The server or the network held the client back by filling its buffers: {shortfall}"
         ));
+    }
+    if let Some(wait_ns @ 1..) = accounts.iter().map(|account| account.log_wait_ns).max() {
+        notes.push(format!("The raw log could not be written fast enough, and held the client up for as long as {}. That is in the round trips, and may be in the loss.", show_duration(wait_ns as f64)));
     }
     let lag_ns = accounts.iter().map(|account| account.seen.longest_lag_ns).max().unwrap_or(0);
     if lag_ns >= NOTABLE_LAG_NS {

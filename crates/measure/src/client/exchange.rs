@@ -162,6 +162,7 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
             .window
             .map_or(0, |window| plan.config.count.map_or(window, |count| window.min(count as usize)));
         let requests_per_turn = (at_once / plan.flows).clamp(1, datapath.batch());
+        let stride = plan.config.queries_between + 1;
         let spans_batch = flows == 1 || datapath.batches_across_flows();
         Self {
             books: Books {
@@ -172,7 +173,7 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
                 seen: Observations::default(),
                 counting: false,
                 times_responses: plan.shape.has_response,
-                ordinals: (worker as u64, plan.cpus.len() as u64),
+                ordinals: (plan.config.first_query + stride * worker as u64, stride * plan.cpus.len() as u64),
             },
             flows,
             first_port: 0,

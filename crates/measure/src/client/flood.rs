@@ -18,6 +18,7 @@ use crate::tally::Tally;
 const MS: u64 = 1_000_000;
 /// A server that is still working through the flood drops or delays our question.
 const TRIES: u64 = 20;
+const TRIES_AFTER_STOP: u64 = 4;
 const LONGEST_WAIT_NS: u64 = 250 * MS;
 /// The count is final once it has stood still for this long.
 const SETTLE_NS: u64 = 50 * MS;
@@ -49,11 +50,21 @@ impl<'a, D: Requester> Flood<'a, D> {
             .take_failures(|token, reason| self.send_errors.add(reason, u64::from(token == COUNTED)));
     }
 
+    fn refusals(&mut self) -> u64 {
+        self.datapath.report().icmp.get("port_unreachable")
+    }
+
     /// Sends `message` until a reply comes that `pick` accepts.
     fn ask<T>(&mut self, message: &[u8], pick: impl Fn(Reply) -> Option<T>) -> Result<Option<T>> {
         let give_up = clock::now_ns() + (TRIES * LONGEST_WAIT_NS).max(self.shared.plan.timeout_ns);
-        let mut found = None;
-        while found.is_none() && clock::now_ns() < give_up && !self.datapath.saw_icmp() {
+        let (mut found, refusals) = (None, self.refusals());
+        for tries in 0.. {
+            let is_hopeless = clock::now_ns() >= give_up
+                || self.refusals() > refusals + 1
+                || (self.shared.stop.is_raised() && tries >= TRIES_AFTER_STOP);
+            if found.is_some() || is_hopeless {
+                break;
+            }
             self.datapath.queue(0, UNCOUNTED, message.len(), |out| out.copy_from_slice(message));
             self.datapath.flush();
             let deadline = clock::now_ns() + LONGEST_WAIT_NS;

@@ -1,12 +1,16 @@
 //! Splits a run among several generators, and merges what they measured.
 
-use shortwire_datapath::{Error, Result};
+use std::net::SocketAddr;
+use std::time::SystemTime;
+
+use shortwire_datapath::Result;
 use shortwire_model::Breakdown;
-use shortwire_model::run::{Contribution, Run};
+use shortwire_model::run::{Contribution, Ending, Run};
 
 use super::{Client, Config, Mode, Outcome};
 use crate::common::{self, require};
 use crate::distribution::Distribution;
+use crate::tally::Tally;
 
 impl Config {
     /// The part of generator `index` among `generators`. The rate, the window and the count are totals.
@@ -22,7 +26,13 @@ impl Config {
             Mode::Window(Some(window)) => Mode::Window(Some(share(window as u64, "--window")? as usize)),
             other => other,
         };
-        Ok(Self { mode, count: self.count.map(|count| share(count, "--count")).transpose()?, ..self.clone() })
+        Ok(Self {
+            first_query: self.first_query + index as u64,
+            queries_between: generators as u64 - 1,
+            mode,
+            count: self.count.map(|count| share(count, "--count")).transpose()?,
+            ..self.clone()
+        })
     }
 }
 
@@ -62,13 +72,23 @@ fn add(total: &mut Run, part: Run) {
 }
 
 impl Client {
-    /// One outcome from each generator's, by its name. It fails only if all of them did.
-    pub fn merge(&self, parts: Vec<(String, Result<Outcome>)>) -> Result<Outcome> {
+    /// One outcome from each generator's, by its name. `was_stopped` says whether we ended the run ourselves.
+    pub fn merge(
+        &self,
+        target: SocketAddr,
+        parts: Vec<(String, Result<Outcome>)>,
+        was_stopped: bool,
+    ) -> Outcome {
+        let mut is_partial = false;
         let (mut merged, mut contributions) = (None::<Outcome>, Vec::new());
         let (mut notes, mut errors, mut spans) = (Vec::new(), Vec::new(), [0; 2]);
         for (destination, part) in parts {
+            let ended_early =
+                part.as_ref().map_or(true, |part| part.run.ended != Ending::Completed && !was_stopped);
             let error =
                 part.as_ref().map_or_else(|error| Some(error.message.clone()), |part| part.run.error.clone());
+            let error = error.or_else(|| ended_early.then(|| "it was interrupted on its own host.".into()));
+            is_partial |= ended_early;
             errors.extend(error.iter().map(|error| format!("generator {destination}: {error}")));
             let Ok(mut part) = part else {
                 contributions.push(Contribution { destination, error, ..Contribution::default() });
@@ -95,15 +115,17 @@ impl Client {
                 Some(merged) => {
                     merged.tally.absorb(&mut part.tally);
                     merged.backlog += part.backlog;
+                    merged.was_held_back |= part.was_held_back;
                     add(&mut merged.run, part.run);
                 }
             }
         }
-        let Outcome { mut run, tally, backlog } = merged.ok_or_else(|| Error::failed(errors.join(" ")))?;
-        run.partial = contributions.iter().any(|part| part.counts.is_none());
-        notes.extend(
-            run.partial.then(|| "The result is partial: it covers only the generators that finished.".into()),
-        );
+        let nothing =
+            || Outcome::new(&self.plan, target, SystemTime::now(), &[], Tally::new(&self.plan.shape), None);
+        let mut outcome = merged.unwrap_or_else(nothing);
+        let Outcome { run, tally, .. } = &mut outcome;
+        run.partial = is_partial;
+        notes.extend(is_partial.then(|| "The result is partial: not every generator ran to the end.".into()));
         run.figures = tally.figures(&self.plan.shape, spans[0], spans[1]);
         (run.rtt_histogram, run.rtt_curve) =
             tally.rtt.with_all(|times: &Distribution| (times.bins(), times.curve()));
@@ -111,6 +133,6 @@ impl Client {
             (Vec::new(), None, None, common::this_host());
         (run.generators, run.notes, run.error) =
             (Some(contributions), notes, (!errors.is_empty()).then(|| errors.join(" ")));
-        Ok(Outcome { run, tally, backlog })
+        outcome
     }
 }

@@ -22,7 +22,7 @@ use std::net::SocketAddr;
 use std::time::SystemTime;
 
 use shortwire_datapath::{Error, ErrorKind, Result};
-use shortwire_model::condition::Condition;
+use shortwire_model::condition::Metric;
 use shortwire_model::run::{Ending, Interval};
 use shortwire_sys::{limits, stop::Stop};
 
@@ -66,10 +66,10 @@ impl Client {
         &self.plan.cpus
     }
 
-    /// Refuses a condition on a kind of answer that this protocol never gives: it could only ever be 0.
-    pub fn check_condition(&self, condition: &Condition) -> Result<()> {
+    /// Refuses a kind of answer that this protocol never gives: it could only ever be 0.
+    pub fn check_metric(&self, metric: &Metric) -> Result<()> {
         let kinds = self.plan.shape.answer_kinds;
-        match condition.metric.path()[..] {
+        match metric.path()[..] {
             ["answers", kind] if !kinds.is_empty() && !kinds.contains(&kind) => Err(Error::invalid(format!(
                 "{kind:?} is no kind of answer. Choose from {}.",
                 kinds.join(", ")

@@ -9,6 +9,7 @@ use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::condition::{Condition, Metric, Reading};
 use shortwire_model::run::{Generator, Run, Setup};
 
+use super::exchange::Obstacle;
 use super::plan::Plan;
 use super::worker::Account;
 use super::{Mode, diagnosis};
@@ -18,12 +19,16 @@ use crate::egress::Egress;
 use crate::ledger::HORIZON_TIMEOUTS;
 use crate::tally::Tally;
 
+/// A queue this much longer at the end of a run than at its start is chance.
+const QUEUE_NOISE: f64 = 4.0;
+
 /// A finished run, with the samples behind its figures.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
     pub run: Run,
     pub(super) tally: Tally,
     pub(super) backlog: i64,
+    pub(super) was_held_back: bool,
 }
 
 fn setup(plan: &Plan, report: &Report) -> Setup {
@@ -47,7 +52,8 @@ fn setup(plan: &Plan, report: &Report) -> Setup {
         pacing,
         interval_ns,
         timeout_ns: plan.timeout_ns,
-        horizon_ns: HORIZON_TIMEOUTS * plan.timeout_ns,
+        // A connection of its own is closed at the timeout, so no late reply can come.
+        horizon_ns: if config.connection_per_request { 1 } else { HORIZON_TIMEOUTS } * plan.timeout_ns,
         warmup_ns: nanos(config.warmup),
         cpus: plan.cpus.iter().copied().collect(),
         datapath: config.common.setup(&plan.options, report),
@@ -128,7 +134,22 @@ impl Outcome {
         run.generator.is_bottleneck = limit.is_some();
         run.notes =
             limit.into_iter().chain(diagnosis::notes(&run, plan, accounts, &report, egress)).collect();
-        Self { run, tally, backlog: accounts.iter().map(|account| account.backlog).sum() }
+        let was_held_back =
+            accounts.iter().any(|account| account.seen.obstacle == Some(Obstacle::Backpressure));
+        Self { run, tally, was_held_back, backlog: accounts.iter().map(|account| account.backlog).sum() }
+    }
+
+    /// Whether the server or the network left the client no room to send.
+    pub fn was_held_back(&self) -> bool {
+        self.was_held_back
+    }
+
+    /// The replies that came while the run was sending, whichever requests they were for.
+    pub fn served_per_s(&self) -> Option<f64> {
+        let counts = self.run.figures.counts;
+        self.run.figures.offered_per_s.map(|offered| {
+            offered * (counts.received as i64 - self.backlog) as f64 / counts.sent.max(1) as f64
+        })
     }
 
     /// The share of the answered requests that the server fell behind by. Its buffers hide that from a short run's loss.
@@ -137,7 +158,7 @@ impl Outcome {
         // After a warm-up that is shorter than the path, the path's own delay is no queue.
         let unfilled_ns = figures.rtt_ns.as_ref().map_or(0, |rtt| rtt.min.saturating_sub(warmup_ns));
         let on_the_path = figures.offered_per_s.unwrap_or(0.0) * unfilled_ns as f64 / 1e9;
-        (self.backlog as f64 - on_the_path) / figures.counts.received.max(1) as f64
+        (self.backlog as f64 - on_the_path - QUEUE_NOISE) / figures.counts.received.max(1) as f64
     }
 
     /// A metric as a condition sees it. Round trips and response times then include the requests that got no useful

@@ -1,7 +1,9 @@
 //! A CSV row for each counted request, written by a thread of its own while the run goes on.
 
 use std::io::{self, BufWriter, Write};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
+
+use shortwire_sys::clock;
 
 use super::plan::Plan;
 use crate::ledger::{Record, Verdict};
@@ -22,6 +24,8 @@ struct Batch {
 pub struct Feed {
     worker: usize,
     pub origin_ns: u64,
+    /// The longest that the worker had to wait for the writer.
+    pub longest_wait_ns: u64,
     batches: SyncSender<Batch>,
     spares: Receiver<Vec<Record>>,
 }
@@ -32,10 +36,16 @@ impl Feed {
     }
 
     #[cold]
-    pub fn send(&self, records: &mut Vec<Record>) {
+    pub fn send(&mut self, records: &mut Vec<Record>) {
         let records = std::mem::replace(records, self.buffer());
         // A writer that has failed has ended the run, and reports why.
-        let _ = self.batches.send(Batch { worker: self.worker, origin_ns: self.origin_ns, records });
+        if let Err(TrySendError::Full(batch)) =
+            self.batches.try_send(Batch { worker: self.worker, origin_ns: self.origin_ns, records })
+        {
+            let began = clock::now_ns();
+            let _ = self.batches.send(batch);
+            self.longest_wait_ns = self.longest_wait_ns.max(clock::now_ns() - began);
+        }
     }
 }
 
@@ -49,7 +59,7 @@ impl Writer {
         let (sender, batches) = sync_channel(MAX_WAITING);
         let link = |worker| {
             let (spare_sender, spares) = sync_channel(4);
-            (spare_sender, Feed { worker, origin_ns: 0, batches: sender.clone(), spares })
+            (spare_sender, Feed { worker, origin_ns: 0, longest_wait_ns: 0, batches: sender.clone(), spares })
         };
         let (spares, feeds) = (0..workers).map(link).unzip();
         (Self { batches, spares }, feeds)

@@ -58,6 +58,7 @@ pub struct Account {
     pub abandoned: u64,
     /// How many more replies came after the sending than the warm-up had left outstanding: a queue's growth.
     pub backlog: i64,
+    pub log_wait_ns: u64,
     /// Lost on the way out, and on the way back.
     pub lost_by_direction: Option<(u64, u64)>,
     pub seen: Observations,
@@ -166,6 +167,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             account.sending_end = account.end;
         }
         account.backlog = self.counts().received as i64 - answered_meanwhile as i64;
+        account.log_wait_ns = self.log.as_ref().map_or(0, |log| log.longest_wait_ns);
         account.abandoned = self.exchange.books.ledger.counted_in_flight();
         if account.abandoned == 0 {
             if let Some(observed) = &mut self.observed {
@@ -326,7 +328,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
 
     #[inline]
     fn hand_over_log(&mut self, least: usize) {
-        if let Some((records, log)) = self.exchange.books.ledger.log.as_mut().zip(self.log.as_ref())
+        if let Some((records, log)) = self.exchange.books.ledger.log.as_mut().zip(self.log.as_mut())
             && records.len() >= least
         {
             log.send(records);

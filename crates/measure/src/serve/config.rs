@@ -1,6 +1,6 @@
 //! What the user asked of `serve`.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -49,6 +49,7 @@ impl Config {
             }
         };
         let is_tcp = transport == Transport::Tcp;
+        let is_group = self.listen.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_multicast());
         common::refuse(&[
             (self.work > MAX_WORK, "--work can be 1s at most."),
             (
@@ -70,10 +71,10 @@ impl Config {
             ),
             (
                 self.common.priority.is_some()
-                    && self.steer == Steer::Shared
+                    && (self.steer == Steer::Shared || (is_group && self.common.workers != Some(1)))
                     && !is_tcp
                     && self.keep_dscp != Switch::Off,
-                "workers that share a socket can't keep both a priority and each DSCP. Use --steer hash, or --keep-dscp off.",
+                "workers that share a socket can't keep both a priority and each DSCP. Use --workers 1, or --keep-dscp off.",
             ),
             (self.ip_id_shortcut == Switch::On && is_tcp, "--ip-id-shortcut applies only to UDP."),
             (

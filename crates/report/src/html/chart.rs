@@ -143,7 +143,9 @@ pub fn figure(title: &str, caption: &str, body: Markup) -> Markup {
 }
 
 pub fn plot(x: &Axis, y: &Axis, marks: Markup) -> Markup {
-    let is_crowded = x.ticks.iter().map(|(_, text)| text.chars().count() + 1).sum::<usize>() > 34;
+    let letters: usize = x.ticks.iter().map(|(_, text)| text.chars().count() + 1).sum();
+    let (is_crowded, longest) =
+        (letters > 34, x.ticks.iter().map(|(_, text)| text.chars().count()).max().unwrap_or(0));
     html! { div.plot { svg role="img" aria-label={ (y.label) " against " (x.label) } {
         @for (tick, text) in &y.ticks {
             @let at = percent(1.0 - y.place(*tick));
@@ -153,7 +155,9 @@ pub fn plot(x: &Axis, y: &Axis, marks: Markup) -> Markup {
         @for (index, (tick, text)) in x.ticks.iter().enumerate() {
             @let at = percent(x.place(*tick));
             line.grid x1=(at) x2=(at) y1="0" y2="100%" {}
-            text.crowded[is_crowded && index % 2 == 1] x=(at) y="100%" dy="18" text-anchor="middle" { (text) }
+            @if index % 2 == 0 || longest * x.ticks.len() < 50 {
+                text.crowded[is_crowded && index % 2 == 1] x=(at) y="100%" dy="18" text-anchor="middle" { (text) }
+            }
         }
         text x="-60" y="-14" { (y.label) }
         text x="50%" y="100%" dy="38" text-anchor="middle" { (x.label) }

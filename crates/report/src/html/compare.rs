@@ -8,9 +8,9 @@ use shortwire_model::tune::{Evidence, Plan};
 use shortwire_model::units::show_duration;
 
 use super::chart::{self, Axis, MOST_SERIES, Series, figure, percent, span, xs, ys};
-use super::prose;
+use super::{command, prose};
 use crate::text;
-use crate::verdict::{change, judgement, metric_name, stage_name};
+use crate::verdict::{change, judgement, metric_name, stage_name, value};
 
 /// One row of a chart of intervals.
 struct Estimate {
@@ -61,8 +61,8 @@ fn contrasts<'a>(all: impl Iterator<Item = (Markup, &'a Contrast)>, comparison: 
         } else {
             (contrast.difference, contrast.difference_interval)
         };
-        let words =
-            html! { b class=(class) { (judgement(contrast)) } small { (change) " (" (interval) ")" } };
+        let words = html! { b class=(class) { (judgement(&Contrast { more_rounds: None, ..contrast.clone() })) } small { (change) " (" (interval) ")" }
+        @if let Some(more) = contrast.more_rounds { small { "needs about " (text::quantity(more, "more round")) } } };
         Estimate {
             label,
             value,
@@ -97,7 +97,7 @@ fn values(comparison: &Comparison) -> Markup {
     let longest =
         comparison.variants.iter().filter_map(|variant| variant.value).fold(f64::MIN_POSITIVE, f64::max);
     html! { @for variant in &comparison.variants {
-        div.row { span { (variant.name) } div.track { (span(0.0, variant.value.unwrap_or(0.0) / longest, 0)) } b { (variant.value.map_or("no value".into(), |value| metric.show(value))) } }
+        div.row { span { (variant.name) } div.track { (span(0.0, variant.value.unwrap_or(0.0) / longest, 0)) } b { (value(variant, &metric)) } }
     } }
 }
 
@@ -208,11 +208,15 @@ pub fn comparison(comparison: &Comparison) -> Markup {
         @if let Some(description) = &comparison.description { p { (description) "." } }
         (figure("Values", &format!("The {what}, averaged over the rounds. {} is better.", if comparison.better == Better::Lower { "Lower" } else { "Higher" }), values(comparison)))
         (figure(&title, &format!("{} That is the grey band.", text::method(comparison)), contrasts(others.iter().map(|variant| (label(variant), variant.main_contrast())), comparison)))
-        @for variant in others.iter().filter(|variant| !variant.stages.is_empty()) { (stage_changes(variant, &base.name)) }
+        @for variant in others.iter().filter(|variant| !variant.stages.is_empty()) {
+            @let versus = variant.step.as_ref().map_or(&base.name, |step| &step.versus);
+            @if others.len() == 1 || variant.stages.iter().any(|stage| stage.changed) { (stage_changes(variant, versus)) }
+            @else { p.soft { "No stage surely changed from \"" (versus) "\" to \"" (variant.name) "\"." } }
+        }
         (distributions(comparison, &what))
         (skipped(comparison))
         h3 { "What each variant ran" @if let Some(place) = &comparison.place { " (" (place) ")" } }
-        @for variant in &comparison.variants { small { (variant.name) } pre { (recipe(variant)) } }
+        @for variant in &comparison.variants { small { (variant.name) } (command(&recipe(variant))) }
     }
 }
 

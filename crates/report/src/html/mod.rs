@@ -63,6 +63,11 @@ fn prose(text: &str) -> Markup {
     html! { @for (index, part) in text.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
 }
 
+/// A browser would break its lines inside a flag's dashes.
+fn command(text: &str) -> Markup {
+    html! { pre { @for word in text.split_inclusive([' ', '\n']) { @if word.starts_with('-') && word.len() < 30 { span.flag { (word) } } @else { (word) } } } }
+}
+
 fn tiles(figures: &[(&str, Option<String>)]) -> Markup {
     html! { div.tiles { @for (label, value) in figures { @if let Some(value) = value { div { small { (label) } b { (value) } } } } } }
 }
@@ -132,7 +137,7 @@ fn origin(section: &Section<'_>, made: Option<(&str, &Host)>) -> Markup {
         _ => None,
     };
     html! {
-        @if let Some(command) = section.command.map(String::from).or(typed) { h3 { "Command and environment" } pre { (command) } }
+        @if let Some(line) = section.command.map(String::from).or(typed) { h3 { "Command and environment" } (command(&line)) }
         @if let Some((when, host)) = made {
             dl {
                 dt { "Started" } dd { (when) }

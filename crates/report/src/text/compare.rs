@@ -6,7 +6,7 @@ use shortwire_model::units::show_duration;
 use shortwire_model::{Experiments, Report};
 
 use super::{bar, fact, printable, quantity, table, wrap};
-use crate::verdict::{change, judgement, metric_name, stage_name};
+use crate::verdict::{change, judgement, metric_name, stage_name, value};
 
 const INDENT: &str = "            ";
 
@@ -38,11 +38,7 @@ pub fn variants(comparison: &Comparison) -> Vec<String> {
         (vec![headings.iter().map(ToString::to_string).collect::<Vec<_>>()], vec!["Verdict".to_owned()]);
     for (index, variant) in all.iter().enumerate() {
         let length = bar((variant.value.unwrap_or(0.0) / longest).max(0.0), 12);
-        let mut row = vec![
-            printable(&variant.name),
-            variant.value.map_or("-".into(), |value| metric.show(value)),
-            format!("{length:<12}"),
-        ];
+        let mut row = vec![printable(&variant.name), value(variant, &metric), format!("{length:<12}")];
         if index > 0 {
             row.extend(has_steps.then(|| change(&variant.contrast, &metric)[0].clone()));
             row.extend(change(variant.main_contrast(), &metric));

@@ -36,8 +36,9 @@ pub fn sweep(sweep: &Sweep) -> Vec<String> {
     let mut rows =
         vec![["Bytes", "Answered", "Failed", "min", "mean", "p50", "p99", "max"].map(String::from).to_vec()];
     for run in &sweep.runs {
-        let (figures, picks): (_, [fn(&Latency) -> u64; 5]) =
-            (&run.figures, [|rtt| rtt.min, |rtt| rtt.mean, |rtt| rtt.p50, |rtt| rtt.p99, |rtt| rtt.max]);
+        let figures = &run.figures;
+        let picks: [fn(&Latency) -> u64; 5] =
+            [|rtt| rtt.min, |rtt| rtt.mean, |rtt| rtt.p50, |rtt| rtt.p99, |rtt| rtt.max];
         let counts = [
             format!("{:>9}", show_count(run.setup.size_bytes.unwrap_or(0) as u64)),
             show_count(figures.counts.received),

@@ -9,6 +9,9 @@ use shortwire_model::names::{Group, Side};
 use crate::processes::Processes;
 use crate::{tail, waterfall};
 
+/// This many times our own requests can't be only a quick warm-up.
+const OTHERS_FROM: f64 = 2.0;
+
 fn total(stages: &[Stage], column: fn(&Stage) -> u64) -> u64 {
     stages.iter().map(column).sum()
 }
@@ -40,6 +43,17 @@ pub fn join(ours: &mut Explain, far: Explain) {
         inner.splice(at..at, unseen.iter().filter(|stage| stage.side == Side::Server).cloned());
     }
     let room = [total(&unseen, |stage| stage.typical_ns), total(&unseen, |stage| stage.tail_ns)];
+    let sent = ours.run.as_ref().map(|run| {
+        run.figures.counts.attempts() as f64
+            * (1.0 + run.setup.warmup_ns as f64 / run.figures.duration_ns.max(1) as f64)
+    });
+    if far.port.zip(sent).is_some_and(|(port, sent)| port.arrived as f64 > OTHERS_FROM * sent) {
+        ours.notes
+            .push("The server had other clients too, and its stages are those of all their requests.".into());
+    }
+    if total(&inner, |stage| stage.typical_ns) > room[0] {
+        ours.notes.push("The server's typical stages are scaled down, since they took longer than our round trip left for them.".into());
+    }
     fit(&mut inner, room);
     let network = Stage {
         name: "network".into(),
