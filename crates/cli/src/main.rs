@@ -46,6 +46,7 @@ fn run(command: Command) -> Result<Status> {
         Command::Compare(args) => commands::compare::run(&args),
         Command::Report(args) => commands::report::run(&args),
         Command::Demo(args) => commands::demo::run(&args),
+        Command::WriteManuals { share } => commands::manuals::run(&share),
         Command::Agent => Ok(shortwire_experiment::agent::run().map_or(Status::Failed, |()| Status::Done)),
     }
 }

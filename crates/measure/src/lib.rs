@@ -10,7 +10,7 @@ mod ids;
 pub mod interval_log;
 mod ledger;
 mod pacer;
-mod protocol;
+pub mod protocol;
 pub mod serve;
 mod tally;
 

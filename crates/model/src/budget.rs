@@ -1,11 +1,12 @@
 //! The document of `budget`.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Host;
 use crate::names::Io;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Budget {
     pub version: u32,
     pub link_bits_per_s: f64,
@@ -23,7 +24,7 @@ pub struct Budget {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cost {
     pub name: String,
     pub time_ns: Option<f64>,
@@ -33,7 +34,7 @@ pub struct Cost {
     pub skipped: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Datapath {
     pub io: Io,
     /// What one core answered, and the number of such cores that line rate would take.

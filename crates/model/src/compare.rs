@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Host;
@@ -9,7 +10,7 @@ use crate::latency::Quantile;
 use crate::names::{Better, Io, Side, Verdict};
 use crate::run::Ending;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Comparison {
     pub version: u32,
     pub name: String,
@@ -38,14 +39,14 @@ pub struct Comparison {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Skipped {
     pub name: String,
     pub reason: String,
 }
 
 /// What a variant really ran.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Recipe {
     pub client: Option<String>,
     pub command: Option<String>,
@@ -57,7 +58,7 @@ pub struct Recipe {
     pub teardown: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Variant {
     pub name: String,
     pub value: Option<f64>,
@@ -78,7 +79,7 @@ pub struct Variant {
     pub recipe: Recipe,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Contrast {
     pub difference: Option<f64>,
     pub difference_interval: Option<[f64; 2]>,
@@ -91,7 +92,7 @@ pub struct Contrast {
     pub flags: Vec<Flag>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Flag {
     LosesPackets,
@@ -104,14 +105,14 @@ impl std::fmt::Display for Flag {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Step {
     pub versus: String,
     #[serde(flatten)]
     pub contrast: Contrast,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StageChange {
     pub name: String,
     pub side: Side,

@@ -1,5 +1,6 @@
 //! What every command produces. Text, JSON, CSV and HTML are views of it.
 
+use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -11,7 +12,7 @@ pub const DOCUMENT_VERSION: u32 = 1;
 
 macro_rules! documents {
     ($($variant:ident($inner:ty) = $kind:literal),+ $(,)?) => {
-        #[derive(Clone, Debug, PartialEq, Serialize)]
+        #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
         #[serde(tag = "kind")]
         pub enum Document {
             $(#[serde(rename = $kind)] $variant(Box<$inner>)),+
@@ -21,6 +22,11 @@ macro_rules! documents {
             pub fn kind(&self) -> &'static str {
                 match self { $(Self::$variant(_) => $kind),+ }
             }
+        }
+
+        #[cfg(test)]
+        fn schemas() -> Vec<(&'static str, schemars::Schema)> {
+            vec![$(($kind, schemars::schema_for!($inner))),+]
         }
 
         // By hand, since serde's own tagging can't read maps whose keys are numbers, and can't look at the version first.
@@ -63,13 +69,13 @@ documents! {
 }
 
 /// The built-in experiments.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Experiments {
     pub version: u32,
     pub experiments: Vec<Listed>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Listed {
     pub name: String,
     pub description: String,
@@ -77,7 +83,7 @@ pub struct Listed {
 }
 
 /// What `report` wrote.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub version: u32,
     pub html: Option<String>,
@@ -86,7 +92,7 @@ pub struct Report {
     pub verdicts: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Demo {
     pub version: u32,
     pub lab: run::LabKind,
@@ -96,10 +102,31 @@ pub struct Demo {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Chapter {
     pub title: String,
     /// What repeats it.
     pub command: String,
     pub document: Document,
+}
+
+#[cfg(test)]
+#[test]
+fn the_published_schemas_are_those_of_the_types() {
+    for (kind, schema) in schemas() {
+        let (path, mut schema) =
+            (format!("{}/../../docs/schema/{kind}.json", env!("CARGO_MANIFEST_DIR")), schema.to_value());
+        schema["properties"]["kind"] = serde_json::json!({"const": kind});
+        let mut required = schema["required"].as_array().cloned().unwrap_or_default();
+        required.push("kind".into());
+        schema["required"] = required.into();
+        let text = format!("{schema}\n");
+        if std::env::var_os("SHORTWIRE_REGENERATE").is_some() {
+            std::fs::write(&path, &text).unwrap();
+        }
+        assert!(
+            std::fs::read_to_string(&path).is_ok_and(|found| found == text),
+            "{path} is out of date: run this test with SHORTWIRE_REGENERATE=1"
+        );
+    }
 }

@@ -3,12 +3,13 @@
 use std::net::Ipv6Addr;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ParseError;
 
 /// `host`, `host:port`, `[v6]:port`, a bare IPv6 address, or `:port`, which leaves the host empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Endpoint {
     pub host: String,
     pub port: Option<u16>,

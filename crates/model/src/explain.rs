@@ -1,5 +1,6 @@
 //! The document of `explain`. docs/explain.md defines each field.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Host;
@@ -7,7 +8,7 @@ use crate::latency::{Bin, Latency};
 use crate::names::{Group, Method, Side, Transport};
 use crate::run::{Counts, Run};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Explain {
     pub version: u32,
     pub method: Method,
@@ -40,7 +41,7 @@ pub struct Explain {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Stage {
     pub name: String,
     pub side: Side,
@@ -59,7 +60,7 @@ pub struct Stage {
 }
 
 /// The stage that grows most from the typical message to the p99 one.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tail {
     pub stage: String,
     pub side: Side,
@@ -70,14 +71,14 @@ pub struct Tail {
     pub fix: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Process {
     pub name: String,
     pub pid: u32,
     pub cgroup: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct KernelDrop {
     /// The kernel's name for it, such as `NO_SOCKET`.
     pub reason: String,
@@ -90,7 +91,7 @@ pub struct KernelDrop {
 }
 
 /// A server that was running already.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Port {
     pub number: u16,
     pub duration_ns: u64,
@@ -108,7 +109,7 @@ pub struct Port {
     pub cpus: Vec<Cpu>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Socket {
     /// `None` for TCP, whose connections count as one.
     pub inode: Option<u64>,
@@ -118,7 +119,7 @@ pub struct Socket {
     pub stages: Vec<StageTime>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cpu {
     pub id: usize,
     pub arrived: u64,
@@ -128,7 +129,7 @@ pub struct Cpu {
     pub stages: Vec<StageTime>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StageTime {
     pub name: String,
     pub typical_ns: u64,

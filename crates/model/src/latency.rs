@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ParseError;
 
 /// A percentile, held exactly: in floating point, 99.9% of 1,000 is a little more than 999.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Percentile(u64);
 
 const DECIMALS: usize = 7;
@@ -61,7 +62,7 @@ impl FromStr for Percentile {
 }
 
 /// Nanoseconds. `min`, `mean`, `stddev` and `max` are exact to the nanosecond, and percentiles to 0.1%.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Latency {
     pub min: u64,
     pub mean: u64,
@@ -94,14 +95,14 @@ impl Latency {
 }
 
 /// A point of a percentile curve.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Quantile {
     pub percentile: f64,
     pub ns: u64,
 }
 
 /// One bar of a histogram: the samples from `from_ns` up to, but not including, `to_ns`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Bin {
     pub from_ns: u64,
     pub to_ns: u64,

@@ -25,6 +25,7 @@ pub mod units;
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use document::{Chapter, DOCUMENT_VERSION, Demo, Document, Experiments, Listed, Report};
@@ -38,7 +39,7 @@ pub struct ParseError(pub String);
 pub type Breakdown = BTreeMap<String, u64>;
 
 /// Where a document was made.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Host {
     pub shortwire: String,
     pub kernel: String,
@@ -49,7 +50,7 @@ pub struct Host {
 }
 
 /// How a datapath really ran. What doesn't apply to it is `None`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct DatapathSetup {
     pub spin: bool,
     pub busy_poll_ns: Option<u64>,

@@ -2,6 +2,7 @@
 
 use std::ops::AddAssign;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::doctor::{Finding, Lost};
@@ -12,7 +13,7 @@ use crate::serve::Serve;
 use crate::snapshot::Snapshot;
 use crate::{Breakdown, DatapathSetup, Host};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Counts {
     pub sent: u64,
     pub received: u64,
@@ -73,7 +74,7 @@ impl AddAssign for Counts {
 }
 
 /// What a whole run and each of its intervals have in common.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Figures {
     pub duration_ns: u64,
     pub counts: Counts,
@@ -101,7 +102,7 @@ impl Figures {
 }
 
 /// About a second of a run. A request belongs to the interval in which its fate was decided.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Interval {
     pub version: u32,
     /// From the end of the warm-up.
@@ -110,7 +111,7 @@ pub struct Interval {
     pub figures: Figures,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
     #[default]
@@ -123,7 +124,7 @@ pub enum Ending {
 }
 
 /// What really ran.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Setup {
     pub size_bytes: Option<usize>,
     pub reply_size_bytes: Option<usize>,
@@ -148,7 +149,7 @@ pub struct Setup {
 }
 
 /// How the client itself fared.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Generator {
     pub is_bottleneck: bool,
     /// The share of its time that the busiest worker spent working.
@@ -161,7 +162,7 @@ pub struct Generator {
     pub rings: Option<Breakdown>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LabKind {
     #[default]
@@ -169,7 +170,7 @@ pub enum LabKind {
     Loopback,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Lab {
     pub network: LabKind,
     /// From the counters of the client's interface, warm-up included.
@@ -182,7 +183,7 @@ pub struct Lab {
 }
 
 /// Bulk traffic that ran beside the requests.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Background {
     pub target: String,
     /// Of the payload that this host's kernel took.
@@ -190,7 +191,7 @@ pub struct Background {
 }
 
 /// What the host at the other end of `--ssh` saw during the run.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Remote {
     pub destination: String,
     /// The kernel's counters that grew, by how much.
@@ -201,7 +202,7 @@ pub struct Remote {
 }
 
 /// One of the hosts of `--generators`. One that died has only its `error`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Contribution {
     pub destination: String,
     pub counts: Option<Counts>,
@@ -213,7 +214,7 @@ pub struct Contribution {
 }
 
 /// A stretch of a run: a second at first, and longer as a long run goes on.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Moment {
     pub start_ns: u64,
     pub duration_ns: u64,
@@ -225,7 +226,7 @@ pub struct Moment {
 }
 
 /// The outcome of one `--fail-if`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Checked {
     pub condition: String,
     pub holds: bool,
@@ -234,7 +235,7 @@ pub struct Checked {
     pub explanation: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
     pub version: u32,
     pub command: String,

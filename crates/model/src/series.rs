@@ -1,11 +1,12 @@
 //! Series of runs: the sweep of `ping --sizes`, and the search of `load --find-max`.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::latency::Latency;
 use crate::run::{Counts, Remote, Run};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Sweep {
     pub version: u32,
     /// One for each size, in the order given.
@@ -15,7 +16,7 @@ pub struct Sweep {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Search {
     pub slo: Vec<String>,
     /// The confirmed rate, and the lowest above it that failed.
@@ -26,7 +27,7 @@ pub struct Search {
     pub trials: Vec<Trial>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Trial {
     pub rate_per_s: f64,
     pub transactions_per_s: Option<f64>,

@@ -1,12 +1,13 @@
 //! The document of `serve`. docs/formats.md defines each field.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::names::{Io, Protocol, Steer, Transport};
 use crate::{Breakdown, DatapathSetup, Host};
 
 /// The counts of one worker, or of all.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Served {
     /// `None` for echo over TCP, which has no message boundaries.
     pub requests: Option<u64>,
@@ -22,7 +23,7 @@ pub struct Served {
     pub cpu_ns: Option<u64>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Worker {
     pub cpu: Option<usize>,
     #[serde(flatten)]
@@ -30,7 +31,7 @@ pub struct Worker {
 }
 
 /// What really ran.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Setup {
     pub steer: Steer,
     pub work_ns: u64,
@@ -43,7 +44,7 @@ pub struct Setup {
     pub datapath: DatapathSetup,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Serve {
     pub version: u32,
     pub listen: String,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ParseError;
@@ -37,7 +38,7 @@ const GUARDS: [&str; 7] =
     ["syncookies", "l3mdev", "rfc1337", "challenge_ack", "fastopen", "fwmark", "ratelimit"];
 
 /// A knob, for all its queues or CPUs (`rps`), for one (`rps.3`), or with a name (`sysctl.net.core.rmem_max`).
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Key {
     pub knob: Knob,

@@ -1,10 +1,11 @@
 //! One frame of `top`: rates along the path, busiest first.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::doctor::{Finding, Lost};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Top {
     pub version: u32,
     pub hostname: Option<String>,
@@ -20,7 +21,7 @@ pub struct Top {
     pub findings: Vec<Finding>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Queue {
     pub interface: String,
     /// `None` for the whole interface, whose driver doesn't count by queue.
@@ -32,7 +33,7 @@ pub struct Queue {
     pub cpu: Option<usize>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cpu {
     pub id: usize,
     pub packets_per_s: Option<f64>,
@@ -43,7 +44,7 @@ pub struct Cpu {
     pub steal: Option<f64>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Socket {
     pub name: String,
     pub inode: u64,

@@ -1,5 +1,6 @@
 //! The documents of `tune` and `steer`.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::compare::{Comparison, Contrast};
@@ -8,7 +9,7 @@ use crate::names::{Goal, Transport, Weakening};
 use crate::setting::Key;
 
 /// Users edit it, so all but a change's key and value may be left out.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Plan {
     pub version: u32,
     pub interface: Option<String>,
@@ -26,7 +27,7 @@ pub struct Plan {
 }
 
 /// What a change did in the experiments of `tune prove`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Evidence {
     /// Against the host as it was. `None` if it can't be made without another change.
     pub alone: Option<Contrast>,
@@ -34,7 +35,7 @@ pub struct Evidence {
     pub together: Option<Contrast>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
     pub key: Key,
     pub value: String,
@@ -53,7 +54,7 @@ impl Change {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Skipped {
     pub key: Key,
     pub reason: String,
@@ -61,7 +62,7 @@ pub struct Skipped {
 }
 
 /// What `tune apply`, `revert`, `confirm` or `status` did or found.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tuning {
     pub version: u32,
     pub command: String,
@@ -74,7 +75,7 @@ pub struct Tuning {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tuned {
     pub interface: Option<String>,
     pub key: Key,
@@ -85,7 +86,7 @@ pub struct Tuned {
     pub state: State,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Applied,
@@ -99,7 +100,7 @@ pub enum State {
     Failed,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Steered {
     pub version: u32,
     pub port: u16,
@@ -111,7 +112,7 @@ pub struct Steered {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SteeredSocket {
     pub name: String,
     pub inode: u64,

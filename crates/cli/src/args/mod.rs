@@ -30,7 +30,7 @@ pub const STATE_DIR: &str = "/var/lib/shortwire";
 const EXIT_STATUS: &str =
     "Exit status: 0 done, 1 could not do it or got no reply, 2 bad arguments, 3 a --fail-if condition holds.";
 
-/// Measures round trips and transaction rates of small UDP and TCP messages.
+/// Measures, explains, tunes and proves the performance of small UDP and TCP messages.
 #[derive(Debug, Parser)]
 #[command(name = "shortwire", version, args_override_self = true, max_term_width = 110, after_help = format!("Start with `shortwire demo`.\n{EXIT_STATUS}"))]
 pub struct Cli {
@@ -70,6 +70,8 @@ pub enum Command {
     Demo(OutputArgs),
     #[command(hide = true)]
     Agent,
+    #[command(hide = true)]
+    WriteManuals { share: PathBuf },
 }
 
 /// What clap says of a bad command line, without its usage text.

@@ -5,6 +5,7 @@ pub mod compare;
 pub mod demo;
 pub mod explain;
 pub mod host;
+pub mod manuals;
 pub mod measure;
 pub mod profile;
 mod prove;

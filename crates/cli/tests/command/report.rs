@@ -53,6 +53,7 @@ fn every_chart_opens_with_no_error_and_no_request_and_names_stay_text() {
         run_in(&bed.server, &format!("{command} --out {}", saved[index + 1]));
     }
     load.finish().expect_status(0);
+    crate::stored::assert_valid(&saved);
     let written = run(&format!(
         "report {} --out {} --csv {}",
         saved.join(" "),

@@ -138,7 +138,7 @@ impl Content {
                 Box::new(radius::Client::new(secret, self.login.as_ref()))
             }
             (Name::Snmp, _) => Box::new(snmp::Client::new(self.secret.as_ref(), &self.oids)),
-            (Name::Ntp, _) => Box::new(ntp::Client::new()),
+            (Name::Ntp, _) => Box::new(ntp::Client::default()),
             (Name::Echo, _) => return AnyProtocol::Echo(echo::Client::new(size)),
             (Name::Sockperf, _) => return AnyProtocol::Sockperf(sockperf::Client::new(size)),
             _ => return AnyProtocol::Native(native::Client::new(size, reply_size, timed_every)),

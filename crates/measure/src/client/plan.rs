@@ -268,6 +268,16 @@ impl Plan {
         total / workers + u64::from((worker as u64) < total % workers)
     }
 
+    /// A worker sends only while it has no more than this in flight.
+    ///
+    /// Past the kernel's stack a receive is free, so a worker would make a send call for nearly each reply. One that
+    /// doesn't spin is to spare its CPU, and lets a few gather.
+    pub fn refill_at(&self, worker: usize) -> usize {
+        let gathers = self.config.common.io.is_bypass() && !self.config.common.spin;
+        let window = self.window.filter(|_| gathers).map(|window| self.share(window as u64, worker) as usize);
+        window.map_or(usize::MAX, |window| window - (window / 16).min(self.options.batch / 8))
+    }
+
     pub fn flows_before(&self, worker: usize) -> u64 {
         (0..worker).map(|other| self.share(self.flows as u64, other)).sum()
     }

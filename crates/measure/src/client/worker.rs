@@ -243,12 +243,13 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
     fn send_until(&mut self, schedule: &mut Schedule, quota: u64, end: u64, overrun: u64) -> Result<u64> {
         let is_open_loop = schedule.pacer().is_some();
         let (mut attempts, mut not_before) = (0, 0);
+        let refill_at = self.shared.plan.refill_at(self.index);
         while attempts < quota && self.ended == Ending::Completed {
             if self.now >= end && (self.now >= end + overrun || schedule.end_of_slot() >= end) {
                 break;
             }
             let mut just_sent = false;
-            if self.now >= not_before {
+            if self.now >= not_before && self.exchange.books.ledger.in_flight() <= refill_at {
                 let sent = match self.observed.is_some() && self.exchange.books.counting {
                     true => self.send_observed(schedule, end)?,
                     false => self.exchange.send(schedule, self.now, quota - attempts, end),
@@ -265,7 +266,12 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
                 }
             }
             let next_send = match schedule.next(self.exchange.books.ledger.in_flight()) {
-                Next::At(time) if schedule.end_of_slot() < end => time.max(not_before),
+                Next::At(time)
+                    if schedule.end_of_slot() < end
+                        && self.exchange.books.ledger.in_flight() <= refill_at =>
+                {
+                    time.max(not_before)
+                }
                 _ => end,
             };
             let until = next_send.min(end).min(self.courier.next_cut()).min(self.next_check);

@@ -20,8 +20,8 @@ pub struct Client {
     first_id: u64,
 }
 
-impl Client {
-    pub fn new() -> Self {
+impl Default for Client {
+    fn default() -> Self {
         // Far from zero, which means "no time".
         Self { first_id: fastrand::u64(1 << 62..1 << 63) }
     }

@@ -20,7 +20,7 @@ fn kind(client: &dyn Protocol, message: &[u8]) -> (&'static str, bool) {
 fn clients() -> [Box<dyn Protocol>; 4] {
     let secret = Secret(b"secret".into());
     [
-        Box::new(ntp::Client::new()),
+        Box::new(ntp::Client::default()),
         Box::new(radius::Client::new(&secret, Some(&Login { user: "a".into(), password: secret.clone() }))),
         Box::new(snmp::Client::new(None, &[])),
         Box::new(payload::Client::new(
@@ -43,7 +43,7 @@ fn only_a_synchronised_ntp_server_gives_the_time() {
         (0x23, 2, b"\0\0\0\0", "not_a_reply"),
     ] {
         let reply = [&[first, stratum][..], &[0; 10], reference, &[0; 32]].concat();
-        assert_eq!(kind(&ntp::Client::new(), &reply), (expected, expected != "TIME"));
+        assert_eq!(kind(&ntp::Client::default(), &reply), (expected, expected != "TIME"));
     }
 }
 

@@ -47,7 +47,7 @@ impl Queries {
         parsed.map_err(|cause| Error::invalid(format!("cannot read the queries in {path:?}: {cause}.")))
     }
 
-    pub(super) fn parse(reader: impl BufRead) -> std::result::Result<Self, String> {
+    pub fn parse(reader: impl BufRead) -> std::result::Result<Self, String> {
         let mut reader = as_utf8(reader.take(MAX_FILE + 1))?;
         let mut queries = Self { bytes: Vec::new(), bounds: vec![0] };
         let (mut line, mut size) = (Vec::new(), 0);
