@@ -1,7 +1,6 @@
 //! Choosing and opening a datapath.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use shortwire_sys::stop::Stop;
 
@@ -90,7 +89,7 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
     }
     let (address, sockets) = sockets::listen(listen, &options)?;
     let shared = (listen.steer == Steer::Shared || address.ip().is_multicast()) && sockets.len() > 1;
-    let shared_turn = Arc::default();
+
     let mut openers = Vec::<Opener>::new();
     for (worker, socket) in sockets.into_iter().enumerate() {
         let (options, stop) = (options.clone(), stop.clone());
@@ -100,14 +99,13 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
             }));
             continue;
         }
-        let turn = if shared { Arc::clone(&shared_turn) } else { Arc::default() };
+
         let sharing = match (shared, worker) {
             (false, _) => Sharing::None,
             (true, 0) => Sharing::First,
             (true, _) => Sharing::Other,
         };
-        let listener =
-            Listener::new(socket, address, sharing, turn, &options).doing("set a socket's options")?;
+        let listener = Listener::new(socket, address, sharing, &options).doing("set a socket's options")?;
         openers.push(Box::new(move || match options.io {
             Io::IoUring => Uring::serve(listener, &options, &stop).map(AnyResponder::Uring),
             _ => UdpServer::new(listener, &options, &stop).map(AnyResponder::Udp),

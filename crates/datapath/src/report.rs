@@ -86,6 +86,7 @@ impl Report {
         self.send_retries += other.send_retries;
         self.connections += other.connections;
         self.gso &= other.gso;
+        self.ip_id_shortcut &= other.ip_id_shortcut;
         self.can_busy_poll |= other.can_busy_poll;
         self.queues = self.queues.zip(other.queues).map(|(ours, theirs)| ours + theirs);
         self.rings.iter_mut().zip(&other.rings).for_each(|(ours, theirs)| ours.1 += theirs.1);

@@ -177,7 +177,7 @@ fn replies_come_from_the_address_that_was_asked() {
 }
 
 #[test]
-fn replies_past_the_mtu_arrive_and_leave_the_ip_id_shortcut_on() {
+fn replies_past_the_mtu_arrive_and_only_a_shared_socket_loses_the_ip_id_shortcut() {
     let Some(bed) = Bed::new() else { return };
     for args in ["--workers 1", "--workers 2 --steer shared --listen 0.0.0.0"] {
         let server = Server::start_in(&bed.server, &format!("{args} --max-reply 9000"));
@@ -194,7 +194,10 @@ fn replies_past_the_mtu_arrive_and_leave_the_ip_id_shortcut_on() {
             }
         });
         let served = server.stop();
-        assert_eq!((number(&served["dropped"]), &served["setup"]["ip_id_shortcut"]), (0, &json!(true)));
+        assert_eq!(
+            (number(&served["dropped"]), &served["setup"]["ip_id_shortcut"]),
+            (0, &json!(!args.contains("shared")))
+        );
     }
 }
 

@@ -3,14 +3,13 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
 
 use shortwire_sys::message::{Ancillary, Incoming, Receiver};
 use shortwire_sys::{sockopt, stop::Stop};
 use socket2::Socket;
 
 use super::peer_socket::{PeerSocket, Source, Streak};
-use super::transmit::{Destination, Transmitter};
+use super::transmit::{Destination, Shortcut, Transmitter};
 use super::{DropCounter, errors};
 use crate::outbox::Outbox;
 use crate::report::DropSampler;
@@ -86,20 +85,13 @@ pub struct Listener {
     pub(super) socket: Socket,
     pub(super) sharing: Sharing,
     /// Set while the IP ID shortcut is on.
-    pub(super) shortcut: Option<Arc<Mutex<()>>>,
+    pub(super) shortcut: Option<Shortcut>,
     gro_is_deferred: bool,
     pub(super) report: Report,
 }
 
 impl Listener {
-    /// Workers that share the socket must share `turn`.
-    pub fn new(
-        socket: Socket,
-        address: SocketAddr,
-        sharing: Sharing,
-        turn: Arc<Mutex<()>>,
-        options: &Options,
-    ) -> io::Result<Self> {
+    pub fn new(socket: Socket, address: SocketAddr, sharing: Sharing, options: &Options) -> io::Result<Self> {
         let mut report = Report { io: options.io, ..Report::default() };
         if address.ip().is_unspecified() {
             let option = if address.is_ipv4() { sockopt::V4_PACKET_INFO } else { sockopt::V6_PACKET_INFO };
@@ -116,7 +108,11 @@ impl Listener {
         Ok(Self {
             socket,
             sharing,
-            shortcut: report.ip_id_shortcut.then_some(turn),
+            shortcut: report.ip_id_shortcut.then_some(if sharing == Sharing::None {
+                Shortcut::Suspend
+            } else {
+                Shortcut::GiveUp
+            }),
             gro_is_deferred: defers && report.gro,
             report,
         })

@@ -3,7 +3,6 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use shortwire_sys::message::{Outgoing, RingSender, Sender};
 use shortwire_sys::sockopt;
@@ -31,12 +30,19 @@ pub struct Destination {
 
 type Datagram = Entry<Destination>;
 
+/// What becomes of the IP ID shortcut at a datagram past the MTU, which it would keep from being fragmented.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortcut {
+    Suspend,
+    /// For a shared socket. The kernel reads the option several times in a send, and another worker's must not see it come back on.
+    GiveUp,
+}
+
 pub struct Transmitter {
     sender: Sender,
     /// The trains that a ring failed to send, by their position.
     refused: Vec<(usize, io::Error)>,
-    /// Set while the IP ID shortcut is on. Workers that share a socket take turns to suspend it.
-    shortcut: Option<Arc<Mutex<()>>>,
+    shortcut: Option<Shortcut>,
     /// That of a server's replies.
     priority: Option<u32>,
     /// The socket that was last given a TOS of its own, and that TOS.
@@ -76,7 +82,7 @@ fn outgoing<'a>(outbox: &'a Outbox<Destination>, train: &[Datagram], socket_has_
 }
 
 impl Transmitter {
-    pub fn new(batch: usize, shortcut: Option<Arc<Mutex<()>>>, priority: Option<u32>) -> Self {
+    pub fn new(batch: usize, shortcut: Option<Shortcut>, priority: Option<u32>) -> Self {
         Self {
             sender: Sender::new(batch),
             refused: Vec::with_capacity(batch),
@@ -222,7 +228,11 @@ impl Transmitter {
                 break;
             }
             let too_large = error.raw_os_error() == Some(libc::EMSGSIZE);
-            match if too_large { self.send_in_fragments(fd, message) } else { self.send_one(fd, message) } {
+            match if too_large {
+                self.send_in_fragments(fd, message, report)
+            } else {
+                self.send_one(fd, message)
+            } {
                 Ok(()) => return Ok(()),
                 Err(again) => error = again,
             }
@@ -230,14 +240,17 @@ impl Transmitter {
         Err(error)
     }
 
-    /// The IP ID shortcut forbids fragments, so it is suspended for a datagram past the MTU.
-    fn send_in_fragments(&mut self, fd: BorrowedFd<'_>, message: Outgoing<'_>) -> io::Result<()> {
-        let Some(shortcut) = self.shortcut.clone() else { return self.send_one(fd, message) };
-        let _turn = shortcut.lock().unwrap_or_else(PoisonError::into_inner);
+    fn send_in_fragments(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        message: Outgoing<'_>,
+        report: &mut Report,
+    ) -> io::Result<()> {
+        let Some(shortcut) = self.shortcut else { return self.send_one(fd, message) };
         sockopt::V4_MTU_DISCOVER.set(fd, libc::IP_PMTUDISC_WANT)?;
         let sent = self.send_one(fd, message);
-        // The same call worked when the socket was opened, and must not hide the send's result.
-        let _ = sockopt::V4_MTU_DISCOVER.set(fd, libc::IP_PMTUDISC_DO);
+        report.ip_id_shortcut =
+            shortcut == Shortcut::Suspend && sockopt::V4_MTU_DISCOVER.set(fd, libc::IP_PMTUDISC_DO).is_ok();
         sent
     }
 }
