@@ -78,7 +78,7 @@ fn contrasts<'a>(all: impl Iterator<Item = (Markup, &'a Contrast)>, comparison: 
         true => intervals(
             &rows,
             &Axis::log(&format!("Ratio (log scale); {way} is better"), spread(&rows).chain(band), |tick| {
-                format!("{}x", chart::short(tick))
+                format!("{}x", (tick * 1e9).round() / 1e9)
             }),
             1.0,
             Some(band),
@@ -184,7 +184,7 @@ fn distributions(comparison: &Comparison, what: &str) -> Markup {
 
 fn recipe(variant: &Variant) -> String {
     let recipe = &variant.recipe;
-    let settings = [("server has", &recipe.settings), ("client has", &recipe.client_settings)];
+    let settings = [("on the server's side:", &recipe.settings), ("on this host:", &recipe.client_settings)];
     let settings = settings
         .into_iter()
         .flat_map(|(label, all)| all.iter().map(move |(key, value)| format!("# {label} {key}={value}")));
@@ -237,7 +237,7 @@ pub fn plan(plan: &Plan) -> Markup {
     html! {
         @for change in &plan.changes {
             div.verdict {
-                code { (change.key) ": " (change.old.as_deref().unwrap_or("?")) " → " (change.value) } @if change.resets_link { " (resets the link)" }
+                code { (change.key) ": " @if let Some(old) = &change.old { (old) " → " } (change.value) } @if change.resets_link { " (resets the link)" }
                 @if let Some(reason) = &change.reason { p { (prose(reason)) } }
                 @if let Some(risk) = &change.risk { p.soft { "Risk: " (prose(risk)) } }
             }
