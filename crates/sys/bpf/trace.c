@@ -234,10 +234,14 @@ SECTION("tp_btf/net_dev_queue") int net_dev_queue(void **arguments)
 	if (!is_ours)
 		return 0;
 	if (!settings.watches_client) {
+		u16 datagrams = datagrams_in(skb);
+
 		if (is_repeat(&cpu->queued, &packet, &event))
 			return 0;
 		event.socket = inode_of(FIELD(void *, skb, skb_sk));
-		count_here(event.socket, COUNT_SENT, datagrams_in(skb));
+		count_here(event.socket, COUNT_SENT, datagrams);
+		if (datagrams > 1)
+			count_here(event.socket, COUNT_TRAINS, 1);
 	}
 	if (control.is_paused)
 		return 0;

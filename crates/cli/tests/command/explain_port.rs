@@ -205,3 +205,20 @@ fn other_peoples_drops_on_the_same_port_are_not_the_servers() {
         ([Some(100), Some(100), Some(100), Some(0)], &serde_json::json!([]))
     );
 }
+
+#[test]
+fn replies_that_leave_as_one_train_are_not_called_unanswered() {
+    let Some(bed) = python_bed() else { return };
+    let _server = python_server(
+        &bed,
+        "s.setsockopt(socket.IPPROTO_UDP, 103, 32)  # UDP_SEGMENT
+for batch in [1] * 30 + [3] + [1] * 99:
+    requests = [s.recvfrom(99) for _ in range(batch)]
+    s.sendto(b''.join(data for data, _ in requests), requests[0][1])",
+    );
+    let (explained, _) = watch(&bed, "--port 7000 --timeout 200ms", || {
+        let flags = "--protocol echo --size 32 --rate 200 --batch 1 --count 60 --warmup 0";
+        bed.client.run(&format!("{SHORTWIRE} load {SERVER_IP}:7000 {flags}")).expect_status(0)
+    });
+    assert_eq!(counts(&explained), [Some(60), Some(60), Some(60), Some(0)], "{}", explained["port"]);
+}

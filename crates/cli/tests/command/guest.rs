@@ -232,7 +232,8 @@ fn every_command_works_or_degrades_on_linux_6_1() {
         );
         assert_mentions(explained["notes"][0].as_str().unwrap(), &["merged", "sk_data_ready"]);
     }
-    serve(&mut guest, "--workers 2");
+    // With trains of replies, the count may be off by the requests in hand.
+    serve(&mut guest, "--workers 2 --batch 1");
     let _load =
         guest.outside.spawn(&format!("{SHORTWIRE} load {VIRTIO_IP} --rate 200 --batch 1 --duration 120s"));
     let watched = json(&mut guest, "explain --port 4321 --duration 1s");

@@ -27,6 +27,11 @@ pub struct Totals {
 type Counters = (Vec<Count>, Vec<DropCount>);
 
 impl Totals {
+    /// What arrives is counted before it has a socket.
+    fn arrived_in_trains(&self) -> bool {
+        self.sum(|count| if count.socket == 0 { count.trains } else { 0 }) > 0
+    }
+
     pub fn between(before: &Counters, after: &Counters, is_partial: bool) -> Self {
         let earlier: HashMap<_, _> =
             before.0.iter().map(|count| ((count.socket, count.cpu), *count)).collect();
@@ -80,12 +85,13 @@ pub fn unanswered(follower: &Follower, totals: &Totals, sampled: f64) -> Option<
     // A train of datagrams is read as one.
     if follower.is_tcp
         || totals.is_partial
-        || totals.sum(|count| count.trains) > 0
+        || totals.arrived_in_trains()
         || !(is_paired(follower) || sent == 0)
     {
         return None;
     }
-    if sampled == 1.0 {
+    // A train of replies is paired with one request only, so then the counters decide.
+    if sampled == 1.0 && totals.sum(|count| count.trains) == 0 {
         return Some(found.unanswered + found.strangers.saturating_sub(follower.pairing.tally.orphans));
     }
     let dropped = totals.drops.iter().filter(|drop| drop.is_request).map(|drop| drop.count).sum();
@@ -134,7 +140,7 @@ fn notes(port: &Port, follower: &Follower, totals: &Totals) -> Vec<String> {
                 show_share(port.sampled)
             )
         }),
-        (totals.sum(|count| count.trains) > 0 && !follower.is_tcp).then(|| {
+        (totals.arrived_in_trains() && !follower.is_tcp).then(|| {
             "Datagrams came in trains (GRO or GSO). The stages follow the first of each, a read may take a whole train, \
              and unanswered requests can't be counted.".into()
         }),
