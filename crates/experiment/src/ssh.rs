@@ -109,7 +109,11 @@ impl Ssh {
                         "{destination} has no {program:?}. Add --ssh-copy to send this program along, or give its place with --ssh-path."
                     )
                 }
-                _ if self.copies && !complaint.contains("sudo") => format!(
+                _ if self.uses_sudo && complaint.contains("sudo") => format!(
+                    "sudo failed on {destination}: {complaint}. It can't ask for a password here, so allow it with NOPASSWD, \
+                     or log in as root without --ssh-sudo."
+                ),
+                _ if self.copies => format!(
                     "the copy of this program did not run on {destination}: {complaint}. It needs the same architecture, a C library \
                      as new as this host's, and a TMPDIR that allows programs."
                 ),

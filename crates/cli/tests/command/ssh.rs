@@ -158,6 +158,29 @@ fn a_host_without_shortwire_or_with_another_version_is_named_and_gets_a_copy() {
 }
 
 #[test]
+fn ssh_sudo_starts_the_agent_through_sudo_and_a_refusal_is_quoted() {
+    let Some(hosts) = Hosts::new() else { return };
+    let (sudo, log) = (hosts.sshd.bin().join("sudo"), hosts.sshd.bin().join("log"));
+    let stand_in = |script: &str| {
+        fs::write(&sudo, format!("#!/bin/sh\n{script}\n")).unwrap();
+        fs::set_permissions(&sudo, fs::Permissions::from_mode(0o755)).unwrap();
+    };
+    for copy in ["", "--ssh-copy"] {
+        let ping = format!("ping --ssh far --ssh-sudo --count 10 {copy}");
+        stand_in(&format!("printf '%s\\n' \"$*\" >{}; shift; exec \"$@\"", log.display()));
+        assert_all_answered(&hosts.run(&ping), 10);
+        let arguments = fs::read_to_string(&log).unwrap();
+        assert!(arguments.starts_with("-n /") && arguments.ends_with("/shortwire agent\n"), "{arguments}");
+
+        stand_in("echo 'sudo: a password is required' >&2; exit 1");
+        assert_mentions(
+            &hosts.finish(&ping).expect_status(1).stderr,
+            &["far", "a password is required", "NOPASSWD"],
+        );
+    }
+}
+
+#[test]
 fn the_far_side_ends_however_the_client_or_the_connection_does() {
     let Some(hosts) = Hosts::new() else { return };
     let start = || {
