@@ -90,11 +90,25 @@ impl Process {
         status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse().ok())
     }
 
+    /// The peak memory in KiB without the program's code, whose size depends on the build.
+    pub fn peak_data(&self) -> Option<u64> {
+        Some(self.status_field("VmHWM")?.saturating_sub(self.status_field("RssFile")?))
+    }
+
     /// Waits for the end, and returns the most memory that the process held, in KiB.
-    pub fn finish_with_peak_memory(mut self) -> (Finished, u64) {
+    pub fn finish_with_peak_memory(self) -> (Finished, u64) {
+        self.finish_watching(|process| process.status_field("VmHWM"))
+    }
+
+    /// Waits for the end, and returns the highest [`Self::peak_data`].
+    pub fn finish_with_peak_data(self) -> (Finished, u64) {
+        self.finish_watching(Self::peak_data)
+    }
+
+    fn finish_watching(mut self, measure: fn(&Self) -> Option<u64>) -> (Finished, u64) {
         let mut peak = 0;
         wait_for(&self.line.clone(), || {
-            peak = peak.max(self.status_field("VmHWM").unwrap_or(0));
+            peak = peak.max(measure(&self).unwrap_or(0));
             self.child.try_wait().unwrap()
         });
         (self.finish(), peak)

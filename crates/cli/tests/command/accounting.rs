@@ -164,11 +164,11 @@ fn memory_is_small_and_the_same_for_a_run_ten_times_as_long() {
         let [short, long] = ["500ms", "5s"].map(|duration| {
             let (finished, peak_kib) =
                 spawn(&format!("load {} {mode} --duration {duration}", server.address))
-                    .finish_with_peak_memory();
+                    .finish_with_peak_data();
             finished.expect_status(0);
             peak_kib
         });
-        assert!(long < 20_000 && long < short + 1024, "{short} KiB, then {long} KiB");
+        assert!(long < MAX_DATA_KIB && long < short + 1024, "{short} KiB, then {long} KiB");
     }
 }
 
@@ -177,7 +177,7 @@ fn a_thirty_day_run_starts_at_once_and_ctrl_c_gives_its_result() {
     let server = Server::start("");
     let mut client = spawn(&format!("load {} --duration 30d --json", server.address));
     client.wait_for_output("1.0s");
-    assert!(client.status_field("VmHWM").unwrap() < 20_000);
+    assert!(client.peak_data().unwrap() < MAX_DATA_KIB);
     let run = client.interrupt().expect_status(0).json();
     assert_eq!((&run["ended"], number(&run["abandoned"])), (&json!("interrupted"), 0));
     assert_all_answered(&run, number(&run["counts"]["sent"]).max(1));

@@ -229,8 +229,8 @@ fn the_lab_prepares_itself_for_each_datapath_and_says_how() {
         assert!(run["server_time_ns"].is_null(), "xdp takes no times");
     }
     let (finished, peak_kib) =
-        spawn("load --lab --io af-xdp --flows 256 --duration 500ms").finish_with_peak_memory();
-    assert!(finished.status == Some(0) && peak_kib < 20_000, "{peak_kib} KiB");
+        spawn("load --lab --io af-xdp --flows 256 --duration 500ms").finish_with_peak_data();
+    assert!(finished.status == Some(0) && peak_kib < MAX_DATA_KIB, "{peak_kib} KiB");
 }
 
 #[test]

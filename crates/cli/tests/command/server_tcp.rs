@@ -61,7 +61,7 @@ fn stalled_connections_are_closed_and_idle_ones_are_kept() {
     sleep(Duration::from_millis(700));
     idle.write_all(&native_request(32, 32)).unwrap();
     idle.read_exact(&mut [0; 32]).unwrap();
-    assert!(server.process.status_field("VmHWM").unwrap() < 20_000 && cpu_ticks(&server.process) < 50);
+    assert!(server.process.peak_data().unwrap() < MAX_DATA_KIB && cpu_ticks(&server.process) < 50);
     let served = server.stop();
     assert_eq!(served["connections_closed"], json!({"stalled": 2, "by_peer": 1, "server_stopped": 1}));
     assert_eq!(
@@ -107,9 +107,9 @@ fn ten_thousand_connections_work() {
         "load --tcp {} --flows 10000 --count 30000 --warmup 0 --timeout 10s --json",
         server.address
     ));
-    let (finished, peak_kib) = client.finish_with_peak_memory();
+    let (finished, peak_kib) = client.finish_with_peak_data();
     assert_all_answered(&finished.expect_status(0).json(), 30_000);
-    assert!(peak_kib < 20_000);
+    assert!(peak_kib < MAX_DATA_KIB);
     assert_eq!(number(&server.stop()["connections"]), 10_000);
 }
 

@@ -8,6 +8,8 @@ use serde_json::Value;
 use shortwire_testbed::{Finished, Host, Process};
 
 pub const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
+/// What a limit of 20 MB leaves beside the code of a release build.
+pub const MAX_DATA_KIB: u64 = 11_000;
 
 pub fn spawn(args: &str) -> Process {
     Process::spawn(&format!("{SHORTWIRE} {args}"))
