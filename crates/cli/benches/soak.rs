@@ -10,7 +10,7 @@ use serde_json::Value;
 use shortwire_testbed::{Bed, Process, SERVER_IP, Signal};
 
 const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
-const RATE: u64 = 5000;
+const MAX_CLIENT_KIB: u64 = 20_000_000 / 1024;
 /// Longer than the timeout, so that requests are lost and come late.
 const OUTAGE: Duration = Duration::from_millis(1500);
 const CALM: Duration = Duration::from_secs(2);
@@ -60,6 +60,11 @@ impl Watched {
             memory[1] <= memory[0] + MEMORY_SLACK_KIB && descriptors[1] <= descriptors[0] + DESCRIPTOR_SLACK,
         )
     }
+}
+
+/// A connection costs each end about ten times what a datagram does.
+fn rate(pair: usize) -> u64 {
+    if PAIRS[pair].1.contains("--connection-per-request") { 500 } else { 5000 }
 }
 
 fn port(pair: usize) -> usize {
@@ -121,7 +126,8 @@ fn main() {
         (0..PAIRS.len()).map(|pair| Watched(serve(&bed, pair), Vec::new())).collect();
     let load = |pair: usize| {
         let flags = format!(
-            "--rate {RATE} --duration {minutes}m --cpus none --json --quiet --jsonl {} {}",
+            "--rate {} --duration {minutes}m --cpus none --json --quiet --jsonl {} {}",
+            rate(pair),
             log(pair).display(),
             PAIRS[pair].1
         );
@@ -163,11 +169,12 @@ fn main() {
     }
 
     println!(
-        "{minutes} minutes, {faults} faults.\n\n| Load | Answered | Lost or unsent | Its memory | Its descriptors | Server's memory | Server's descriptors |\n|---|--:|--:|---|---|---|---|"
+        "{minutes} minutes, {faults} faults.\n\n| Load | Requests due | Answered | Its memory | Its descriptors | Server's memory | Server's descriptors |\n|---|--:|--:|---|---|---|---|"
     );
     let mut is_sound = true;
     for (pair, (client, server)) in clients.into_iter().zip(servers).enumerate() {
         let ((ours, is_client_flat), (theirs, is_server_flat)) = (client.trend(), server.trend());
+        let is_small = client.1.iter().all(|[kib, _]| *kib <= MAX_CLIENT_KIB);
         let run = client.0.finish_undisturbed().expect_status(0).json();
         let last = server.0.interrupt().expect_status(0).json()["replies"].as_u64().expect("replies");
         let lines = fs::read_to_string(log(pair)).expect("its log");
@@ -176,17 +183,18 @@ fn main() {
             .filter_map(|line| serde_json::from_str::<Value>(line).ok())
             .filter(|line| line["kind"] == "interval")
             .collect();
-        let is_balanced = balances(&run, &intervals, replies[pair] + last, RATE * 60 * minutes);
+        let due = rate(pair) * 60 * minutes;
+        let is_balanced = balances(&run, &intervals, replies[pair] + last, due);
         let restarted = if PAIRS[pair].2 { ", server restarted" } else { "" };
-        let failed = 100.0 * run["failure"].as_f64().unwrap_or(1.0);
-        println!(
-            "| `{}`{restarted} | {} | {failed:.1}% | {ours} | {theirs} |",
-            PAIRS[pair].1, run["counts"]["received"]
-        );
+        let answered = 100.0 * run["counts"]["received"].as_f64().expect("received") / due as f64;
+        println!("| `{}`{restarted} | {due} | {answered:.1}% | {ours} | {theirs} |", PAIRS[pair].1);
+        if !is_small {
+            eprintln!("That client held more than 20 MB.");
+        }
         if !is_balanced {
             eprintln!("These don't balance: {} {}", run["counts"], run["generator"]);
         }
-        is_sound &= is_client_flat && is_server_flat && is_balanced && failed < 50.0;
+        is_sound &= is_client_flat && is_server_flat && is_balanced && is_small && answered > 50.0;
     }
     assert!(is_sound, "the soak failed");
 }
