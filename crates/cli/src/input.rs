@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use shortwire_host::read::decode;
 use shortwire_measure::{Error, Result};
 use shortwire_model::Document;
+use shortwire_model::encoding::decode;
 
 const MAX_DOCUMENT_BYTES: usize = 1 << 30;
 

@@ -12,8 +12,9 @@ mod streams;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-use shortwire_measure::{ErrorKind, Result};
+use clap::FromArgMatches;
+use shortwire_measure::{Context, ErrorKind, Result};
+use shortwire_sys::stop::Stop;
 
 use args::{Cli, Command};
 
@@ -24,6 +25,11 @@ enum Status {
     Failed = 1,
     BadInput = 2,
     ConditionHolds = 3,
+}
+
+/// A stop that SIGINT and SIGTERM raise, so that the command still gives its result.
+fn stop_on_signals() -> Result<Stop> {
+    Stop::new().and_then(|stop| stop.raise_on_signals().map(|()| stop)).doing("handle signals")
 }
 
 fn run(command: Command) -> Result<Status> {
@@ -52,7 +58,8 @@ fn run(command: Command) -> Result<Status> {
 }
 
 fn main() -> ExitCode {
-    let status = run(Cli::parse().command).unwrap_or_else(|error| {
+    let cli = Cli::from_arg_matches(&args::definition().get_matches()).unwrap_or_else(|error| error.exit());
+    let status = run(cli.command).unwrap_or_else(|error| {
         output::say(&format!("error: {error}"));
         if error.kind == ErrorKind::Invalid { Status::BadInput } else { Status::Failed }
     });

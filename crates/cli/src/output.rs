@@ -18,7 +18,7 @@ pub fn say(line: &str) {
 }
 
 pub fn is_stdout(path: &Path) -> bool {
-    path == Path::new("-")
+    ["-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"].iter().any(|name| path == Path::new(name))
 }
 
 /// A path that can't be written is a bad argument, and is found before the run rather than after it.
@@ -43,7 +43,9 @@ pub fn check_paths(args: &OutputArgs, files: &[(&str, &Option<PathBuf>)]) -> Res
     let json = args.json.then(|| PathBuf::from("-"));
     let out = args.out.clone().filter(|path| !(args.json && is_stdout(path)));
     let named = [&[("--json", &json), ("--out", &out)], files].concat();
-    let identity = |path: &Path| path.canonicalize().or_else(|_| path::absolute(path)).unwrap_or_default();
+    let identity = |path: &Path| {
+        (!is_stdout(path)).then(|| path.canonicalize().or_else(|_| path::absolute(path)).unwrap_or_default())
+    };
     let used: Vec<_> = named
         .iter()
         .filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
@@ -64,7 +66,7 @@ pub fn check_paths(args: &OutputArgs, files: &[(&str, &Option<PathBuf>)]) -> Res
 enum Destination {
     /// Written beside its place and then renamed, so that an earlier result is never half replaced.
     Replaced(PathBuf),
-    /// A pipe or a device.
+    /// A pipe, a device or an inherited descriptor.
     InPlace(File),
     Stdout,
 }
@@ -86,10 +88,17 @@ impl Destination {
         if path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return Err(io::ErrorKind::IsADirectory.into());
         }
-        if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-            return File::create(path).map(Self::InPlace);
-        }
-        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let is_descriptor =
+            ["/dev/stderr", "/dev/fd", "/proc/self/fd"].iter().any(|start| path.starts_with(start));
+        // `canonicalize` reads links itself, so the kernel must first agree to follow them (fs.protected_symlinks).
+        let path = match fs::metadata(path) {
+            Ok(found) if is_descriptor || !found.is_file() => {
+                return File::options().append(true).open(path).map(Self::InPlace);
+            }
+            Ok(_) => fs::canonicalize(path)?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => path.to_owned(),
+            Err(error) => return Err(error),
+        };
         draft_beside(&path).map(|_| Self::Replaced(path))
     }
 
@@ -137,7 +146,6 @@ pub struct Output {
 impl Output {
     pub fn prepare(args: &OutputArgs) -> Result<Self> {
         let file = args.out.as_deref().filter(|path| !is_stdout(path));
-
         let json = args.json || args.out.as_deref().is_some_and(is_stdout);
         Ok(Self {
             json,

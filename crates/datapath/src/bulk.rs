@@ -8,12 +8,16 @@ use std::time::Duration;
 use shortwire_sys::sockopt;
 use socket2::{Domain, Socket, Type};
 
+use crate::udp::may_be_icmp;
 use crate::waiter::{NAP, is_transient};
 use crate::{Context, Options, Result, sockets};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub struct Bulk(Socket);
+pub struct Bulk {
+    socket: Socket,
+    is_udp: bool,
+}
 
 impl Bulk {
     /// It takes the transport and the interface from `options`, and neither the priority nor the DSCP.
@@ -21,8 +25,8 @@ impl Bulk {
         let kind = if options.framing.is_some() { Type::STREAM } else { Type::DGRAM };
         let socket =
             Socket::new(Domain::for_address(target), kind, None).doing("open a socket for bulk traffic")?;
+        sockets::bind_to_interface(&socket, options)?;
         let connect = || {
-            options.interface.iter().try_for_each(|name| socket.bind_device(Some(name.as_bytes())))?;
             socket.set_write_timeout(Some(NAP))?;
             // With it, what our own qdisc drops is not counted as sent.
             let errors =
@@ -32,16 +36,17 @@ impl Bulk {
             socket.connect_timeout(&target.into(), CONNECT_TIMEOUT)
         };
         connect().map_err(|cause| sockets::connect_error(target, &cause, options))?;
-        Ok(Self(socket))
+        Ok(Self { socket, is_udp: kind == Type::DGRAM })
     }
 
     /// Sends what the kernel takes within a short wait, and says how much that was.
     pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        match self.0.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
-            // A closed UDP port still lets the traffic cross the link.
+        match self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
+            // An ICMP error, as from a closed port or a smaller MTU on the way, still lets the traffic cross the link.
             Err(error)
                 if is_transient(&error)
-                    || matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::ECONNREFUSED)) =>
+                    || error.raw_os_error() == Some(libc::ENOBUFS)
+                    || (self.is_udp && may_be_icmp(&error)) =>
             {
                 Ok(0)
             }

@@ -98,6 +98,8 @@ pub struct Options {
     pub busy_poll: Option<Duration>,
     pub gso: bool,
     pub gro: bool,
+    /// A server may leave GRO off until requests queue up.
+    pub defers_gro: bool,
     /// Lets a UDP server skip the kernel's shared IP ID counter.
     pub ip_id_shortcut: bool,
     /// Lets a sole UDP worker connect a second socket to a peer that sends alone. That worker must spin.
@@ -133,6 +135,7 @@ impl Default for Options {
             busy_poll: None,
             gso: true,
             gro: true,
+            defers_gro: true,
             ip_id_shortcut: true,
             peer_socket: false,
             timestamps: false,

@@ -43,16 +43,7 @@ pub fn open(address: SocketAddr, options: &Options) -> Result<Socket> {
     let kind = if options.framing.is_some() { Type::STREAM } else { Type::DGRAM };
     let socket = Socket::new(Domain::for_address(address), kind, None)
         .doing(format_args!("open a {} socket for {address}", transport_name(options)))?;
-    if let Some(name) = &options.interface {
-        // The kernel would cut a long name short, and take an empty one as "any interface".
-        let bound = match name.len() {
-            1..libc::IFNAMSIZ => socket.bind_device(Some(name.as_bytes())),
-            _ => Err(io::Error::from_raw_os_error(libc::ENODEV)),
-        };
-        bound.map_err(|cause| {
-            Error::cannot(format_args!("use interface {name:?}"), &cause, "`ip link` lists the interfaces.")
-        })?;
-    }
+    bind_to_interface(&socket, options)?;
     if let Some(duration) = options.busy_poll {
         sockopt::BUSY_POLL.set(socket.as_fd(), duration.as_micros() as i32).map_err(|cause| {
             Error::cannot(
@@ -271,4 +262,20 @@ pub fn describe(socket: &Socket, report: &mut Report) {
         .tcp_congestion()
         .ok()
         .map(|name| String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned());
+}
+
+pub fn interface_error(name: &str, cause: &io::Error) -> Error {
+    Error::cannot(format_args!("use interface {name:?}"), cause, "`ip link` lists the interfaces.")
+}
+
+pub fn bind_to_interface(socket: &Socket, options: &Options) -> Result<()> {
+    if let Some(name) = &options.interface {
+        // The kernel would cut a long name short, and take an empty one as "any interface".
+        let bound = match name.len() {
+            1..libc::IFNAMSIZ => socket.bind_device(Some(name.as_bytes())),
+            _ => Err(io::Error::from_raw_os_error(libc::ENODEV)),
+        };
+        bound.map_err(|cause| interface_error(name, &cause))?;
+    }
+    Ok(())
 }

@@ -59,7 +59,10 @@ fn await_ready(script: &Script, stop: &Stop) -> Result<()> {
         if ended.succeeded {
             return Ok(());
         }
-        if began.elapsed() > READY_LIMIT || stop.is_raised() {
+        if stop.is_raised() {
+            return Err(Error::failed(format!("`{}` was interrupted.", script.text)));
+        }
+        if began.elapsed() > READY_LIMIT {
             return Err(Error::failed(format!(
                 "`{}` did not say ready within {} s. {}",
                 script.text,

@@ -14,8 +14,8 @@ use shortwire_model::serve::Serve;
 use shortwire_model::snapshot::Snapshot;
 use shortwire_model::units::Cpus;
 
-use crate::agent::{Agent, Request};
-use crate::errands::{Scope, Site, Watching, failure};
+use crate::agent::{Agent, Request, Site};
+use crate::errands::{Scope, Watching, failure};
 
 /// Fixed, so that a firewall can let it through.
 pub const SINK_PORT: u16 = 4322;

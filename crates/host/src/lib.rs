@@ -4,6 +4,7 @@
 
 mod case;
 pub mod doctor;
+mod placement;
 pub mod read;
 mod rules;
 pub mod top;

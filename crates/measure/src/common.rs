@@ -1,7 +1,6 @@
 //! What the server and the client have in common: their settings, and how those reach the datapath and documents.
 
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shortwire_datapath::stream::Framing;
@@ -9,8 +8,9 @@ use shortwire_datapath::{self as datapath, Error, Options, Reasons, Report, Resu
 use shortwire_engine::internal::Pinning;
 use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
 use shortwire_model::units::Cpus;
-use shortwire_model::{Breakdown, DatapathSetup, Host};
-use shortwire_sys::clock;
+use shortwire_model::{Breakdown, DatapathSetup};
+
+use crate::{nanos, refuse};
 
 /// The documents and the datapath crate each have their own type for these, since neither knows the other.
 const DATAPATHS: [(Io, datapath::Io); 7] = [
@@ -156,25 +156,6 @@ impl Common {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Family {
-    #[default]
-    Any,
-    V4,
-    V6,
-}
-
-/// The first address of `host` in `family`.
-pub fn resolve(host: &str, port: u16, family: Family) -> Result<SocketAddr> {
-    let mut addresses = (host, port).to_socket_addrs().map_err(|cause| {
-        Error::cannot(format_args!("resolve {host:?}"), &cause, "Check the spelling, or give an IP address.")
-    })?;
-    let version = if family == Family::V4 { 4 } else { 6 };
-    addresses
-        .find(|address| family == Family::Any || address.is_ipv4() == (family == Family::V4))
-        .ok_or_else(|| Error::invalid(format!("{host} has no IPv{version} address. Drop --ipv{version}.")))
-}
-
 pub(crate) fn io_name(io: datapath::Io) -> Io {
     paired(&DATAPATHS.map(|(name, io)| (io, name)), io)
 }
@@ -192,36 +173,6 @@ pub(crate) fn merged<'a>(mut reports: impl Iterator<Item = &'a Report>) -> Optio
     Some(all)
 }
 
-pub(crate) fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::invalid(problem())) }
-}
-
-/// Fails with the first of `problems` that applies.
-pub(crate) fn refuse(problems: &[(bool, &str)]) -> Result<()> {
-    problems.iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, problem)| Err(Error::invalid(*problem)))
-}
-
 pub(crate) fn breakdown(reasons: &Reasons) -> Breakdown {
     reasons.iter().map(|(reason, count)| (reason.to_owned(), count)).collect()
-}
-
-pub fn nanos(duration: Duration) -> u64 {
-    duration.as_nanos().try_into().unwrap_or(u64::MAX)
-}
-
-pub fn timestamp(time: SystemTime) -> String {
-    humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
-}
-
-pub fn this_host() -> Host {
-    Host {
-        shortwire: env!("CARGO_PKG_VERSION").into(),
-        kernel: shortwire_sys::kernel_release(),
-        clock: "CLOCK_MONOTONIC".into(),
-        clock_source: clock::source(),
-        hostname: std::fs::read_to_string("/proc/sys/kernel/hostname")
-            .ok()
-            .map(|name| name.trim().to_owned()),
-        command_line: std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
-    }
 }

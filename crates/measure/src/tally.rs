@@ -8,14 +8,22 @@ use shortwire_model::run::{Counts, Figures};
 use crate::distribution::Distribution;
 use crate::protocol::MAX_ANSWER_KINDS;
 
+/// Nearly 5 hours. The limit on lag doesn't bound it: one request is later, the one that shows that we are behind.
+const HIGHEST_RESPONSE_NS: u64 = 1 << 44;
+
 /// What a run measures, which decides what its tallies hold.
 #[derive(Clone, Debug, Default)]
 pub struct Shape {
+    /// The longest round trip.
     pub highest_ns: u64,
     pub has_response: bool,
     pub has_server_time: bool,
     pub answer_kinds: &'static [&'static str],
     pub percentiles: Vec<Percentile>,
+}
+
+pub fn per_s(count: u64, ns: u64) -> Option<f64> {
+    (ns > 0).then(|| count as f64 * 1e9 / ns as f64)
 }
 
 /// The times of received requests. Refused ones are kept apart, because a condition counts them as unanswered.
@@ -33,6 +41,11 @@ impl Times {
     #[inline]
     pub fn record(&mut self, ns: u64, refused: bool) {
         if refused { &mut self.refused } else { &mut self.useful }.record(ns, 1);
+    }
+
+    pub fn add_to(&self, total: &mut Distribution) {
+        total.add(&self.useful);
+        total.add(&self.refused);
     }
 
     /// Calls `look` with all the times together.
@@ -78,7 +91,7 @@ impl Tally {
         let mut tally = Self {
             counts: Counts::default(),
             rtt: Times::new(shape.highest_ns),
-            response: Times::new(shape.highest_ns),
+            response: Times::new(if shape.has_response { HIGHEST_RESPONSE_NS } else { 0 }),
             server_time: Distribution::new(shape.highest_ns),
             receive_delay: Distribution::new(shape.highest_ns),
             answers: [0; _],
@@ -119,7 +132,6 @@ impl Tally {
 
     /// `sending_ns` is the part of `duration_ns` in which requests were sent.
     pub fn figures(&self, shape: &Shape, duration_ns: u64, sending_ns: u64) -> Figures {
-        let per_s = |count: u64, ns: u64| (ns > 0).then(|| count as f64 * 1e9 / ns as f64);
         let summary = |times: &Distribution| times.summary(&shape.percentiles);
         let answers = shape.answer_kinds.iter().zip(self.answers).filter(|(_, count)| *count > 0);
         Figures {

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::ParseError;
@@ -104,8 +105,14 @@ impl Metric {
     }
 }
 
-fn may_be_number(value: &Value) -> bool {
-    value.is_number() || value.is_null()
+/// A `null` may stand for anything, so this tries a number in its place.
+fn takes_number<T: DeserializeOwned>(specimen: &Value, path: &[String]) -> bool {
+    let mut trial = specimen.clone();
+    match path.iter().try_fold(&mut trial, |node, field| node.get_mut(field)) {
+        Some(node) if node.is_null() => *node = 1.into(),
+        other => return other.is_some_and(|node| node.is_number()),
+    }
+    serde_json::from_str::<T>(&trial.to_string()).is_ok()
 }
 
 impl FromStr for Metric {
@@ -118,7 +125,11 @@ impl FromStr for Metric {
 
 impl Metric {
     /// Looks for it in a document that has every optional part.
-    pub fn find(text: &str, specimen: &impl Serialize, examples: &str) -> Result<Self, ParseError> {
+    pub fn find<T: Serialize + DeserializeOwned>(
+        text: &str,
+        specimen: &T,
+        examples: &str,
+    ) -> Result<Self, ParseError> {
         let specimen = serde_json::to_value(specimen).map_err(|error| ParseError(error.to_string()))?;
         let text = text.trim().to_lowercase();
         let (mut node, mut rest, mut path) = (&specimen, text.as_str(), Vec::<String>::new());
@@ -141,12 +152,12 @@ impl Metric {
             path.push(field.clone());
             (node, rest) = (value, later);
         }
-        if rest.is_empty() && may_be_number(node) {
+        if rest.is_empty() && takes_number::<T>(&specimen, &path) {
             return Ok(Self(path));
         }
         let fields = node.as_object().filter(|_| !path.is_empty()).into_iter().flatten();
         let siblings: Vec<String> = fields
-            .filter(|(_, value)| may_be_number(value))
+            .filter(|(name, _)| takes_number::<T>(&specimen, &[&path[..], &[name.to_string()]].concat()))
             .map(|(name, _)| format!("{}.{name}", path.join(".")))
             .collect();
         let hint = if siblings.is_empty() { examples.into() } else { siblings.join(", ") };
@@ -185,7 +196,11 @@ impl FromStr for Condition {
 
 impl Condition {
     /// Reads a condition on documents like `specimen`. An error offers `examples` of their metrics.
-    pub fn on(text: &str, specimen: &impl Serialize, examples: &str) -> Result<Self, ParseError> {
+    pub fn on<T: Serialize + DeserializeOwned>(
+        text: &str,
+        specimen: &T,
+        examples: &str,
+    ) -> Result<Self, ParseError> {
         let split =
             OPERATORS.iter().find_map(|(operator, compare)| Some((text.split_once(operator)?, *compare)));
         let Some(((metric, limit), compare)) = split else {
@@ -197,9 +212,9 @@ impl Condition {
         let names_unit = metric.to_lowercase().contains("_ns");
         let metric = Metric::find(metric, specimen, examples)?;
         let limit = metric.parse_limit(limit, names_unit)?;
-        if metric.is_share() && limit >= 1.0 && !compare(&1.0, &limit) && !compare(&0.0, &limit) {
+        if metric.is_share() && limit >= 1.0 && compare(&1.0, &limit) == compare(&0.0, &limit) {
             return Err(ParseError(
-                "a share is between 0 and 1, so that can never hold. For a percentage, add %".into(),
+                "a share is between 0 and 1, so that decides nothing. For a percentage, add %".into(),
             ));
         }
         let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
@@ -244,6 +259,20 @@ mod tests {
 
     fn holds(text: &str, reading: Reading) -> bool {
         text.parse::<Condition>().unwrap().check_as_failure(reading).holds
+    }
+
+    #[test]
+    fn a_condition_that_means_nothing_is_refused() {
+        for text in
+            ["failure<5", "loss<=1", "loss>5", "error>0", "limited_by>0", "search>0", "setup.pacing>0"]
+        {
+            assert!(text.parse::<Condition>().is_err(), "{text}");
+        }
+        for text in
+            ["failure<1", "loss>=1", "max_rate>1k", "lost_outbound>0", "setup.window>1", "server.replies>1"]
+        {
+            assert!(text.parse::<Condition>().is_ok(), "{text}");
+        }
     }
 
     #[test]

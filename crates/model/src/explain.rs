@@ -32,7 +32,7 @@ pub struct Explain {
     /// How often a message moved to another CPU within a host, on average.
     pub cpu_changes: Option<f64>,
     pub tail: Option<Tail>,
-    pub drops: Vec<KernelDrop>,
+    pub kernel_drops: Vec<KernelDrop>,
     pub port: Option<Port>,
     /// Probed and unprobed round trips together.
     pub run: Option<Run>,
@@ -134,4 +134,37 @@ pub struct StageTime {
     pub name: String,
     pub typical_ns: u64,
     pub tail_ns: u64,
+}
+
+impl Explain {
+    /// The runs of stages that one message goes through, each with the name of its total. Where requests can't be
+    /// paired with replies there are two, and their sum means nothing.
+    pub fn paths(&self) -> Vec<(&[Stage], &'static str)> {
+        let sending = self.stages.iter().position(|stage| stage.group == Group::Send);
+        let (inward, outward) = self.stages.split_at(sending.unwrap_or(self.stages.len()));
+        let mut paths = match &self.port {
+            None => vec![(&self.stages[..], "Round trip")],
+            Some(port) if port.is_paired => vec![(&self.stages[..], "Arrival to reply")],
+            Some(_) => vec![(inward, "Arrival to read"), (outward, "Call to driver")],
+        };
+        paths.retain(|(stages, _)| !stages.is_empty());
+        paths
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stages_of_unpaired_messages_are_not_added_up() {
+        let stages =
+            [Group::Receive, Group::Wakeup, Group::Send].map(|group| Stage { group, ..Stage::default() });
+        let lengths = |is_paired| {
+            let port = Some(Port { is_paired, ..Port::default() });
+            let explain = Explain { stages: stages.to_vec(), port, ..Explain::default() };
+            explain.paths().iter().map(|(stages, _)| stages.len()).collect::<Vec<_>>()
+        };
+        assert_eq!((lengths(true), lengths(false)), (vec![3], vec![2, 1]));
+    }
 }

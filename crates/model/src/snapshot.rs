@@ -284,3 +284,10 @@ impl Nic {
         Some(self.offloads.as_ref()?.get(name)?.is_on)
     }
 }
+
+impl Irq {
+    /// The CPUs that it fires on, or else those that it may fire on.
+    pub fn cpus(&self) -> Option<&CpuSet> {
+        self.effective_affinity.as_ref().filter(|cpus| !cpus.is_empty()).or(self.affinity.as_ref())
+    }
+}

@@ -60,6 +60,9 @@ pub fn parse_rate(text: &str) -> Result<f64, ParseError> {
 
 /// Reads bits per second, such as `10G`, `2.5Gbit/s`, `100 Mbps` or `10GbE`.
 pub fn parse_link_speed(text: &str) -> Result<f64, ParseError> {
+    if ["B/s", "Bps"].iter().any(|unit| text.trim().ends_with(unit)) {
+        return error("that is bytes per second. Write bits, which are 8 times as many, as in 100M or 10G");
+    }
     let text = tidy(text);
     let number = ["bit/s", "bits/s", "bit", "bps", "b/s", "be", "b", "e"]
         .iter()
@@ -254,6 +257,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_speed_in_bytes_is_not_read_as_bits() {
+        assert!(parse_link_speed("100MB/s").is_err() && parse_link_speed("1 GBps").is_err());
+        assert_eq!(parse_link_speed("100Mb/s").unwrap(), 1e8);
+    }
 
     #[test]
     fn durations_read_as_people_type_them() {

@@ -8,3 +8,4 @@ pub mod netpipe;
 pub mod prometheus;
 pub mod text;
 pub mod verdict;
+mod words;

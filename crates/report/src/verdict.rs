@@ -4,14 +4,14 @@ use shortwire_model::Document;
 use shortwire_model::compare::{Comparison, Contrast, Variant};
 use shortwire_model::condition::Metric;
 use shortwire_model::doctor::{Doctor, Severity};
-use shortwire_model::explain::{Explain, Stage};
-use shortwire_model::names::{Better, Side, Verdict as Judged};
+use shortwire_model::explain::Explain;
+use shortwire_model::names::{Better, Verdict as Judged};
 use shortwire_model::run::Run;
 use shortwire_model::series::Sweep;
 use shortwire_model::tune::Plan;
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 
-use crate::text::quantity;
+use crate::words::{change, duration, metric_name, quantity, stage_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
@@ -23,68 +23,6 @@ pub enum Tone {
 pub struct Verdict {
     pub tone: Tone,
     pub text: String,
-}
-
-fn time(ns: u64) -> String {
-    show_duration(ns as f64)
-}
-
-pub(crate) fn stage_name(side: Side, name: &str) -> String {
-    if side == Side::Network { "network".into() } else { format!("{side} {}", name.replace('_', " ")) }
-}
-
-/// `0.52x`, with as many digits as tell it from 0.
-pub(crate) fn ratio(ratio: f64) -> String {
-    let decimals = match ratio.abs() {
-        100.0.. => 0,
-        10.0.. => 1,
-        0.0 | 0.0995.. => 2,
-        small => (1.0 - small.log10().floor()).min(9.0) as usize,
-    };
-    format!("{ratio:.decimals$}x")
-}
-
-/// The ratio and its interval, or the difference where there is no ratio.
-pub(crate) fn change(contrast: &Contrast, metric: &Metric) -> [String; 2] {
-    let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, metric.show(value));
-    let (show, value, interval): (&dyn Fn(f64) -> String, _, _) = match contrast.ratio {
-        Some(_) => (&ratio, contrast.ratio, contrast.ratio_interval),
-        None => (&signed, contrast.difference, contrast.difference_interval),
-    };
-    [value.map(show), interval.map(|ends| ends.map(show).join(" to "))].map(|text| text.unwrap_or("-".into()))
-}
-
-/// The verdict's word, and what qualifies it.
-pub(crate) fn judgement(contrast: &Contrast) -> String {
-    let mut text = contrast.verdict.map(|verdict| verdict.to_string()).unwrap_or_default();
-    text.extend(contrast.more_rounds.map(|more| format!(" (about {})", quantity(more, "more round"))));
-    let flags: Vec<String> = contrast.flags.iter().map(ToString::to_string).collect();
-    text.extend((!flags.is_empty()).then(|| format!(", but {}", flags.join(" and "))));
-    text
-}
-
-/// A variant's value, which leaves out the rounds that have none.
-pub(crate) fn value(variant: &Variant, metric: &Metric) -> String {
-    match (variant.value, variant.rounds_without_value()) {
-        (None, _) => "no value".into(),
-        (Some(value), 0) => metric.show(value),
-        (Some(value), gaps) => format!("{} ({gaps} without)", metric.show(value)),
-    }
-}
-
-/// `rtt_ns.p50` as a reader would say it.
-pub(crate) fn metric_name(metric: &str) -> String {
-    let (start, field) = metric.rsplit_once('.').unwrap_or((metric, ""));
-    let field = field.replace('_', ".");
-    match start {
-        "rtt_ns" => format!("{field} round trip"),
-        "response_ns" => format!("{field} response time"),
-        "port.time_ns" => format!("{field} time in the server"),
-        "transactions_per_s" => "transaction rate".into(),
-        "max_rate_per_s" => "highest rate".into(),
-        "cpu_ns_per_transaction" => "CPU time for each request".into(),
-        _ => metric.into(),
-    }
 }
 
 fn run(run: &Run) -> (Tone, String) {
@@ -110,7 +48,7 @@ fn run(run: &Run) -> (Tone, String) {
         )
     }));
     parts.extend(figures.rtt_ns.as_ref().map(|rtt| {
-        format!("A round trip takes {} at the median and {} at p99.", time(rtt.p50), time(rtt.p99))
+        format!("A round trip takes {} at the median and {} at p99.", duration(rtt.p50), duration(rtt.p99))
     }));
     parts.push(match figures.counts.failures() {
         0 => format!(
@@ -134,18 +72,19 @@ fn sweep(sweep: &Sweep) -> String {
     let points = || {
         sweep.runs.iter().filter_map(|run| Some((run.setup.size_bytes?, run.figures.rtt_ns.as_ref()?.p50)))
     };
-    let show = |(size, ns): (usize, u64)| format!("{} at {}", time(ns), quantity(size, "byte"));
+    let show = |(size, ns): (usize, u64)| format!("{} at {}", duration(ns), quantity(size, "byte"));
     points().min().zip(points().max()).map_or("Nothing was answered.".into(), |(first, last)| {
         format!("The median round trip goes from {} to {}.", show(first), show(last))
     })
 }
 
 fn explain(explain: &Explain) -> String {
-    let total = |stage: fn(&Stage) -> u64| explain.stages.iter().map(stage).fold(0, u64::saturating_add);
-    let Some(longest) = explain.stages.iter().max_by_key(|stage| stage.typical_ns) else {
+    let each = explain.paths().into_iter().flat_map(|(path, _)| path.iter().map(move |stage| (stage, path)));
+    let Some((longest, path)) = each.max_by_key(|(stage, _)| stage.typical_ns) else {
         return "No message could be followed.".into();
     };
-    let (whole, name) = (total(|stage| stage.typical_ns), stage_name(longest.side, &longest.name));
+    let whole = path.iter().map(|stage| stage.typical_ns).fold(0, u64::saturating_add);
+    let name = stage_name(longest.side, &longest.name);
     let tail = explain
         .tail
         .as_ref()
@@ -154,8 +93,8 @@ fn explain(explain: &Explain) -> String {
         .unwrap_or_default();
     format!(
         "The longest stage is {name}, with {} of the typical {}.{tail}",
-        time(longest.typical_ns),
-        time(whole)
+        duration(longest.typical_ns),
+        duration(whole)
     )
 }
 

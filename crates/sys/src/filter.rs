@@ -98,6 +98,17 @@ pub(crate) fn index_of_cpu(cpus: &[usize]) -> Vec<sock_filter> {
     program
 }
 
+/// For a fanout group, which takes the result modulo its size and has no fallback (`fanout_demux_bpf`).
+pub(crate) fn index_of_cpu_or_hash(cpus: &[usize]) -> Vec<sock_filter> {
+    let mut program = index_of_cpu(cpus);
+    program.pop();
+    program.extend([
+        instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0, (libc::SKF_AD_OFF + libc::SKF_AD_RXHASH) as u32),
+        instruction(BPF_RET | BPF_A, 0, 0, 0),
+    ]);
+    program
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -90,7 +90,7 @@ pub struct PacketReceiver {
 pub struct PacketSender {
     ring: Ring,
     /// The tokens of the frames from the head on that wait for a flush.
-    queued: Vec<u64>,
+    queued: Vec<(u64, usize)>,
 }
 
 /// Opens a socket that takes the unfragmented UDP packets which come to `ports` on a link.
@@ -163,7 +163,7 @@ impl PacketReceiver {
             &(u32::from(group.unwrap_or(0)) | (kind | fresh) << 16),
         )?;
         if let Some(cpus) = cpus {
-            filter::attach(fd, SOL_PACKET, libc::PACKET_FANOUT_DATA, &filter::index_of_cpu(cpus))?;
+            filter::attach(fd, SOL_PACKET, libc::PACKET_FANOUT_DATA, &filter::index_of_cpu_or_hash(cpus))?;
         }
         // SAFETY: any bytes are a valid integer.
         Ok(unsafe { sockopt::get(fd, SOL_PACKET, libc::PACKET_FANOUT, 0u32) }? as u16)
@@ -214,6 +214,20 @@ impl PacketReceiver {
     }
 }
 
+/// The kernel passes over frames that are longer than an MTU that has shrunk, and only its count of bytes shows that.
+#[inline]
+fn report_skipped(taken: &[(u64, usize)], sent_bytes: usize, failed: &mut impl FnMut(u64, &io::Error)) {
+    let mut missing = taken.iter().map(|(_, len)| len).sum::<usize>().saturating_sub(sent_bytes);
+    if missing > 0 {
+        let mut longest_last = taken.to_vec();
+        longest_last.sort_by_key(|(_, len)| *len);
+        while let Some((token, len)) = longest_last.pop().filter(|_| missing > 0) {
+            failed(token, &io::Error::from_raw_os_error(libc::EMSGSIZE));
+            missing = missing.saturating_sub(len);
+        }
+    }
+}
+
 impl PacketSender {
     /// A frame to write the next packet in, unless the kernel has them all.
     #[inline]
@@ -241,7 +255,7 @@ impl PacketSender {
     pub fn commit(&mut self, len: usize, token: u64) {
         self.set_len(self.queued.len(), len as u32);
         self.ring.status(self.queued.len()).store(libc::TP_STATUS_SEND_REQUEST, Ordering::Release);
-        self.queued.push(token);
+        self.queued.push((token, len));
     }
 
     /// Sends what is queued. Each frame either leaves, or has its token and error passed to `failed`.
@@ -262,13 +276,18 @@ impl PacketSender {
             } else {
                 count
             };
+            if let Ok(&bytes) = result.as_ref() {
+                report_skipped(&self.queued[before..taken], bytes as usize, &mut failed);
+            }
             match result {
                 _ if taken == count => {}
                 Ok(_) if taken > before => {}
                 // The kernel stops at a frame that was dropped, and would try it again (`tpacket_snd`).
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) && withdrawn != Some(taken) => {
-                    failed(self.queued[taken], &error);
-                    self.set_len(taken, i32::MAX as u32);
+                    failed(self.queued[taken].0, &error);
+                    // It skips an empty one in silence (`dev_validate_header`), but would log one that is too long.
+                    self.set_len(taken, 0);
+                    self.queued[taken].1 = 0;
                     withdrawn = Some(taken);
                 }
                 // It won't go on, so we take the rest back. Its place in the ring stays where ours does.
@@ -277,7 +296,7 @@ impl PacketSender {
                     for ahead in taken..count {
                         self.ring.status(ahead).store(libc::TP_STATUS_AVAILABLE, Ordering::Release);
                         if withdrawn != Some(ahead) {
-                            failed(self.queued[ahead], &error);
+                            failed(self.queued[ahead].0, &error);
                         }
                     }
                     break;

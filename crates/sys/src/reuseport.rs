@@ -40,17 +40,36 @@ pub fn attach(sockets: &[OwnedFd], places: &[(usize, usize)]) -> io::Result<bool
     let key = |number: usize| (number as u32).to_ne_bytes();
     places.iter().try_for_each(|&(cpu, index)| object.maps["socket_of_cpu"].set(&key(cpu), &key(index)))?;
     let replaced = detach(&sockets[0])?;
-    for (index, socket) in sockets.iter().enumerate() {
-        let add = || object.maps["sockets"].set(&key(index), &(socket.as_raw_fd() as u64).to_ne_bytes());
-        // A socket can be in one such map only, and the kernel frees the last program's a moment later.
-        for _ in 0..200 {
-            if !add().is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY)) {
-                break;
-            }
-            std::thread::sleep(Duration::from_millis(10));
+    let attach = || {
+        for (index, socket) in sockets.iter().enumerate() {
+            once_free(|| {
+                object.maps["sockets"].set(&key(index), &(socket.as_raw_fd() as u64).to_ne_bytes())
+            })?;
         }
-        object.maps["sockets"].get(&key(index))?;
+        sockopt::set(
+            sockets[0].as_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_ATTACH_REUSEPORT_EBPF,
+            &program.as_raw_fd(),
+        )
+    };
+    attach().map(|()| replaced).map_err(|error| match replaced {
+        true => io::Error::other(format!(
+            "the sockets' earlier program was removed and can't be brought back, and then: {error}"
+        )),
+        false => error,
+    })
+}
+
+/// A socket can be in one map only, and the kernel frees the last program's a moment after it was detached.
+fn once_free(add: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    for _ in 0..200 {
+        match add() {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
+            other => return other,
+        }
     }
-    sockopt::set(sockets[0].as_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_EBPF, &program.as_raw_fd())
-        .map(|()| replaced)
+    add()
 }

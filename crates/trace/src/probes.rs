@@ -111,6 +111,10 @@ impl Probes {
         self.loaded.iter().any(|probe| probe.name == name)
     }
 
+    pub fn sees_drops(&self) -> bool {
+        self.drop_link.is_some()
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.loaded
             .iter()

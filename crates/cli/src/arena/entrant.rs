@@ -137,6 +137,17 @@ fn parse_client(line: &str) -> Result<Client> {
         .map_or_else(|| Client::Traffic(Box::new(Traffic { args, config, search, explains })), Client::Watch))
 }
 
+/// What a run of this kind is for.
+pub fn usual_metric(is_search: bool, is_ping: bool, is_paced: bool, is_one_way: bool) -> &'static str {
+    match is_paced {
+        _ if is_search => "max_rate",
+        _ if is_ping => "rtt.p50",
+        true if is_one_way => "loss",
+        true => "response.p99",
+        false => "transactions",
+    }
+}
+
 impl Entrant {
     pub fn new(recipe: Recipe, name: &Text) -> Result<Self> {
         let (mut client, line) = match (&recipe.command, recipe.client.last()) {
@@ -223,15 +234,12 @@ impl Entrant {
                     name.strip_prefix("rtt.").map_or(name.clone(), |field| format!("port.time.{field}"));
                 Metric::find(&name, &specimen, "port.time.p50, port.time.p99, port.unanswered")
             }
-            Client::Traffic(traffic) => name
-                .unwrap_or(match traffic.config.mode {
-                    _ if traffic.search.is_some() => "max_rate",
-                    Mode::Window(_) => "transactions",
-                    Mode::Rate { .. } if traffic.config.one_way => "loss",
-                    Mode::Rate { .. } => "response.p99",
-                    Mode::Ping { .. } => "rtt.p50",
-                })
-                .parse(),
+            Client::Traffic(traffic) => {
+                let Config { mode, one_way, .. } = &traffic.config;
+                let (is_ping, is_paced) =
+                    (matches!(mode, Mode::Ping { .. }), matches!(mode, Mode::Rate { .. }));
+                name.unwrap_or(usual_metric(traffic.search.is_some(), is_ping, is_paced, *one_way)).parse()
+            }
         };
         let metric = found.map_err(|error| Error::invalid(error.0))?;
         if let Client::Traffic(traffic) = &self.client {

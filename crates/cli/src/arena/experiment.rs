@@ -192,7 +192,9 @@ impl Arena {
             let own = [&variant.recipe.settings[..], &variant.recipe.client_settings].concat();
             let is_idle = !own.is_empty()
                 && own.iter().all(|setting| {
+                    let mut earlier = below.settings.iter().chain(&below.client_settings);
                     admitted.in_force.contains(&format!("{}={}", setting.value.key, setting.value.value))
+                        && earlier.all(|other| other.value.key != setting.value.key)
                 });
             if is_idle && experiment.is_ladder {
                 notes.push(format!("{name:?} changes nothing, since the host is set that way already."));

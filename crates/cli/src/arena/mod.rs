@@ -6,11 +6,11 @@ pub mod experiment;
 use std::net::{IpAddr, UdpSocket};
 use std::path::PathBuf;
 
-use shortwire_experiment::agent::Agent;
+use shortwire_experiment::agent::{Agent, Site};
 use shortwire_experiment::compare::Sample;
 use shortwire_experiment::compare::file::{Text, Written};
 use shortwire_experiment::conditions::{self, Conditions};
-use shortwire_experiment::errands::{Change as Errand, Site};
+use shortwire_experiment::errands::Change as Errand;
 use shortwire_experiment::lab::Lab;
 use shortwire_experiment::remote;
 use shortwire_experiment::shell::Script;
@@ -21,10 +21,9 @@ use shortwire_model::run::Ending;
 use shortwire_model::tune::{Change, Plan};
 use shortwire_sys::stop::Stop;
 
-use crate::commands::{explain, series};
-use crate::stage::{Far, Stage};
+use crate::stage::{self, Far, Stage};
 use entrant::{Client, Traffic};
-pub use entrant::{Entrant, is_ours};
+pub use entrant::{Entrant, is_ours, usual_metric};
 
 const SERVER: usize = 0;
 const CLIENT: usize = 1;
@@ -57,7 +56,7 @@ impl Arena {
     pub fn new(stage: Stage, state_dir: PathBuf) -> Result<Self> {
         let interfaces =
             if stage.is_lab() { Lab::interfaces().map(|name| Some(name.into())) } else { [None, None] };
-        let stop = crate::commands::stop_on_signals()?;
+        let stop = crate::stop_on_signals()?;
         Ok(Self {
             stage,
             stop,
@@ -211,9 +210,9 @@ impl Arena {
         let (stage, stop) = (&mut self.stage, &self.stop);
         let (outcome, mut explained) = match (search, *explains) {
             (Some((slos, pacing)), _) => {
-                (series::search(stage, args, config, (slos, *pacing), stop, |_, _| {})?, None)
+                (stage::search(stage, args, config, (slos, *pacing), stop, |_, _| {})?, None)
             }
-            (_, Some(detail)) => explain::quietly(stage, args, config.clone(), detail, stop)
+            (_, Some(detail)) => stage::explain(stage, args, config.clone(), detail, stop)
                 .map(|(outcome, explained)| (outcome, Some(explained)))?,
             _ => (stage.run(args, config.clone(), stop)?, None),
         };
@@ -236,7 +235,7 @@ impl Arena {
         }
         // A trial of its own, so that the probes are not in the metric.
         if self.wants_stages && explained.is_none() && shortwire_trace::trips::check(config).is_ok() {
-            explained = Some(explain::quietly(stage, args, config.clone(), false, stop)?.1);
+            explained = Some(stage::explain(stage, args, config.clone(), false, stop)?.1);
         }
         Ok(Sample::of_outcome(&outcome, metric)
             .with_stages(&explained.map(|explained| explained.stages).unwrap_or_default()))
@@ -252,7 +251,10 @@ impl Arena {
         if let (rate, Far::Lab(lab)) = (self.stage.lab_rate, &mut self.stage.far) {
             lab.shape(rate)?;
         }
-        if let Some(server) = entrant.server.clone() {
+        if let Some(mut server) = entrant.server.clone() {
+            if let Far::Lab(lab) = &self.stage.far {
+                lab.confine(&mut server);
+            }
             remote::serve(self.agent(SERVER)?, server)?;
         }
         match &entrant.client {

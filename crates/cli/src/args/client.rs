@@ -2,12 +2,11 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-
 use std::time::Duration;
 
 use clap::Args;
 use shortwire_measure::client::{Background, Config, DEFAULT_SIZE, Mode};
-use shortwire_measure::{Common, Error, Family, Result, serve};
+use shortwire_measure::{Common, Error, Family, Result, refuse, serve};
 use shortwire_model::ParseError;
 use shortwire_model::condition::Condition;
 use shortwire_model::endpoint::Endpoint;
@@ -50,13 +49,7 @@ pub struct PingArgs {
     #[arg(long, value_name = "LIST", value_parser = parse_sizes, conflicts_with_all = ["size", "hdr_log", "raw_log"])]
     pub sizes: Option<std::vec::Vec<usize>>,
     /// With --sizes, write NetPIPE's three columns: bytes, Mbit/s and half the round trip in seconds
-    #[arg(
-        long,
-        value_name = "FILE",
-        requires = "sizes",
-        conflicts_with = "reply_size",
-        help_heading = "Output"
-    )]
+    #[arg(long, value_name = "FILE", conflicts_with = "reply_size", help_heading = "Output")]
     pub netpipe: Option<PathBuf>,
     #[command(flatten)]
     pub client: ClientArgs,
@@ -75,7 +68,7 @@ pub struct LoadArgs {
     #[arg(long, conflicts_with_all = ["window", "rate", "count", "one_way", "hdr_log", "raw_log"])]
     pub find_max: bool,
     /// What a rate must meet, as in 'rtt.p99<1ms'. May be repeated. 'failure<0.1%' applies unless replaced
-    #[arg(long, value_name = "COND", requires = "find_max", conflicts_with_all = ["window", "rate"])]
+    #[arg(long, value_name = "COND", conflicts_with_all = ["window", "rate"])]
     pub slo: Vec<Condition>,
     /// The spacing of --rate and --find-max: even or poisson [default: even]
     #[arg(long, value_name = "HOW", conflicts_with = "window")]
@@ -114,10 +107,10 @@ pub struct ClientArgs {
     pub uses_own_server: bool,
     /// Where the lab's server end receives: inline (on the client's CPU) or threaded (on the server's) [default:
     /// threaded for a window against xdp, otherwise inline]
-    #[arg(long, value_name = "HOW", conflicts_with_all = ["target", "ssh"], help_heading = "Conditions")]
+    #[arg(long, value_name = "HOW", conflicts_with_all = ["target", "ssh"], help_heading = "Surroundings")]
     pub lab_napi: Option<Napi>,
     /// Slow the lab's link from the client to this many bits a second, as in 100M
-    #[arg(long, value_name = "SPEED", value_parser = parse_lab_rate, conflicts_with_all = ["target", "ssh"], help_heading = "Conditions")]
+    #[arg(long, value_name = "SPEED", value_parser = parse_lab_rate, conflicts_with_all = ["target", "ssh"], help_heading = "Surroundings")]
     pub lab_rate: Option<f64>,
     /// Attempt exactly this many requests after the warm-up
     #[arg(long, value_name = "N", value_parser = parse_count)]
@@ -135,16 +128,16 @@ pub struct ClientArgs {
     #[arg(long, value_name = "COND")]
     pub fail_if: Vec<Condition>,
     /// With --tcp, open a new connection for each request. The round trip includes the handshake
-    #[arg(long, help_heading = "Conditions")]
+    #[arg(long, help_heading = "Surroundings")]
     connection_per_request: bool,
     /// Send bulk traffic beside the requests, as fast as the link takes it
-    #[arg(long, help_heading = "Conditions")]
+    #[arg(long, help_heading = "Surroundings")]
     background: bool,
     /// Limit the bulk traffic to this many bits a second, as in 500M
-    #[arg(long, value_name = "SPEED", value_parser = parse_link_speed, requires = "background", help_heading = "Conditions")]
+    #[arg(long, value_name = "SPEED", value_parser = parse_link_speed, help_heading = "Surroundings")]
     background_rate: Option<f64>,
     /// The `shortwire serve` that takes the bulk traffic [default: one that --lab or --ssh starts, or else the TARGET]
-    #[arg(long, value_name = "TARGET", requires = "background", help_heading = "Conditions")]
+    #[arg(long, value_name = "TARGET", help_heading = "Surroundings")]
     pub background_to: Option<Endpoint>,
     #[command(flatten)]
     pub content: ContentArgs,
@@ -191,8 +184,10 @@ fn parse_lab_rate(text: &str) -> std::result::Result<f64, ParseError> {
         .map_err(|problem| ParseError(problem.into()))
 }
 
+// What one flag needs of another is checked by hand: clap waives `requires` when a conflicting flag is given.
 impl PingArgs {
     pub fn config(&self) -> Result<Config> {
+        refuse(&[(self.netpipe.is_some() && self.sizes.is_none(), "--netpipe needs --sizes.")])?;
         let common = self.client.common.config(None, &BatchArgs::default());
         let mode = Mode::Ping { interval: self.interval.unwrap_or_default() };
         Ok(Config { timestamps: self.timestamps, ..self.client.config(common, mode)? })
@@ -202,9 +197,16 @@ impl PingArgs {
 impl LoadArgs {
     pub fn config(&self) -> Result<Config> {
         let common = self.client.common.config(self.workers, &self.batching);
-        if self.pacing.is_some() && self.rate.is_none() && !self.find_max {
-            return Err(Error::invalid("--pacing needs --rate or --find-max."));
-        }
+        refuse(&[
+            (
+                self.pacing.is_some() && self.rate.is_none() && !self.find_max,
+                "--pacing needs --rate or --find-max.",
+            ),
+            (
+                !self.slo.is_empty() && !self.find_max,
+                "--slo needs --find-max. To judge one run, use --fail-if.",
+            ),
+        ])?;
         let mode = match self.rate {
             Some(per_s) => Mode::Rate { per_s, pacing: self.pacing.unwrap_or_default() },
             None => Mode::Window(self.window),
@@ -249,6 +251,11 @@ impl ClientArgs {
     }
 
     fn config(&self, common: Common, mode: Mode) -> Result<Config> {
+        let shapes_background = self.background_rate.is_some() || self.background_to.is_some();
+        refuse(&[(
+            shapes_background && !self.background,
+            "--background-rate and --background-to need --background.",
+        )])?;
         Ok(Config {
             content: self.content.load(common.protocol)?,
             common,

@@ -30,6 +30,27 @@ const REPORT_EXAMPLES: &str = "Examples:
   shortwire report doctor.json explain.json proven.json --out ns1.html
   shortwire report result.json --csv result.csv";
 
+/// The flags that mean nothing when experiments are only shown.
+const RUN_ONLY: [&str; 17] = [
+    "lab",
+    "target",
+    "stages",
+    "interface",
+    "client_interface",
+    "state_dir",
+    "rounds",
+    "metric",
+    "better",
+    "margin",
+    "allow",
+    "ssh",
+    "ssh_copy",
+    "ssh_sudo",
+    "ssh_path",
+    "ssh_command",
+    "csv",
+];
+
 /// How an experiment is judged. Each overrides the file's own.
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Judging")]
@@ -47,7 +68,7 @@ pub struct JudgeArgs {
     #[arg(long, value_name = "PERCENT", value_parser = parse_margin)]
     pub margin: Option<f64>,
     /// Allow these, which weaken security: no-source-validation, conntrack-bypass, module-unload
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set, help_heading = None)]
     pub allow: Vec<Weakening>,
 }
 
@@ -67,10 +88,10 @@ pub struct CompareArgs {
     #[arg(long)]
     pub stages: bool,
     /// List the built-in experiments
-    #[arg(long, conflicts_with_all = ["inputs", "print"])]
+    #[arg(long, conflicts_with_all = ["inputs", "print"], conflicts_with_all = RUN_ONLY)]
     pub list: bool,
     /// Print a built-in experiment's file, to edit it
-    #[arg(long, value_name = "NAME", conflicts_with = "inputs")]
+    #[arg(long, value_name = "NAME", conflicts_with = "inputs", conflicts_with_all = RUN_ONLY)]
     pub print: Option<String>,
     /// The interface that `settings` are about [default: the one with the target's address]
     #[arg(long, value_name = "IF")]

@@ -71,7 +71,7 @@ fn read_secret(file: Option<&Path>, variable: &str) -> Result<Option<Secret>> {
         (None, Some(value)) => (value.into_vec(), variable.into()),
         (None, None) => return Ok(None),
     };
-    let (is_too_long, text) = (bytes.len() > MAX_SECRET, shortwire_host::read::as_utf8(bytes));
+    let (is_too_long, text) = (bytes.len() > MAX_SECRET, shortwire_model::encoding::as_utf8(bytes));
     match text.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.is_empty()).collect::<Vec<_>>()[..] {
         [line] if !is_too_long => Ok(Some(Secret(line.into()))),
         _ => Err(Error::invalid(format!(

@@ -3,6 +3,7 @@
 mod client;
 mod compare;
 mod content;
+mod help;
 mod host;
 mod server;
 mod ssh;
@@ -20,6 +21,7 @@ use shortwire_model::units::{Cpus, parse_count, parse_duration};
 
 pub use client::{ClientArgs, LoadArgs, PingArgs};
 pub use compare::{CompareArgs, JudgeArgs, ProveArgs, ReportArgs};
+pub use help::definition;
 pub use host::{DoctorArgs, SnapshotArgs, TopArgs};
 pub use server::{ServeArgs, ServerArgs};
 pub use ssh::SshArgs;
@@ -67,6 +69,9 @@ pub enum Command {
     /// Make one HTML page of charts from saved results
     Report(ReportArgs),
     /// Measure, plant a fault, find it, fix it and prove that, with no root and no set-up
+    #[command(
+        after_help = "Examples:\n  shortwire demo            takes 30 s, and writes its report in the current folder"
+    )]
     Demo(OutputArgs),
     #[command(hide = true)]
     Agent,
@@ -192,15 +197,5 @@ impl CommonArgs {
             congestion: self.congestion.clone(),
             priority: self.priority,
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    #[test]
-    fn the_definition_is_consistent() {
-        super::Cli::command().debug_assert();
     }
 }

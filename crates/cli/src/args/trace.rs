@@ -32,7 +32,8 @@ const BUDGET_EXAMPLES: &str = "Examples:
   shortwire budget --link 10G --payload 100 --measure  with this host's costs and datapaths";
 
 /// The flags of a ping, which mean nothing for a server that is only watched.
-const PING_ONLY: [&str; 49] = [
+const PING_ONLY: [&str; 50] = [
+    "netpipe",
     "lab_rate",
     "uses_own_server",
     "connection_per_request",

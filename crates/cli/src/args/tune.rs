@@ -21,6 +21,30 @@ const EXAMPLES: &str = "Examples:
   shortwire tune apply --interface eth0 --set gro=off --set rps=0-3
   shortwire tune revert";
 
+const PLAN_EXAMPLES: &str = "Examples:
+  shortwire tune plan --interface eth0 --goal latency --cpus 2-3 --out plan.json
+  shortwire tune plan --interface eth0 --goal throughput --port 53 --host-wide
+  shortwire tune plan --interface eth0 --goal throughput --from sosreport-ns1/";
+
+const APPLY_EXAMPLES: &str = "Examples:
+  shortwire tune apply proven.json --revert-after 60s     then `shortwire tune confirm`
+  shortwire tune apply --interface eth0 --set gro=off --set rps=0-3 --yes";
+
+const CONFIRM_EXAMPLES: &str = "Examples:
+  shortwire tune confirm --ssh server1 --ssh-sudo         after `tune apply --revert-after` there";
+
+const STATUS_EXAMPLES: &str = "Examples:
+  shortwire tune status
+  shortwire tune status --ssh server1 --ssh-sudo --json";
+
+const REVERT_EXAMPLES: &str = "Examples:
+  shortwire tune revert
+  shortwire tune revert --force                           also what has drifted";
+
+const EXPORT_EXAMPLES: &str = "Examples:
+  shortwire tune export proven.json --format shell > tune.sh
+  shortwire tune export /etc/shortwire/eth0.json --format systemd";
+
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
 pub struct TuneArgs {
@@ -36,18 +60,24 @@ pub struct TuneArgs {
 #[derive(Debug, Subcommand)]
 pub enum Action {
     /// Work out the changes for a goal, and change nothing
+    #[command(after_help = PLAN_EXAMPLES)]
     Plan(PlanArgs),
     /// Try a plan's changes against a workload, and keep those that help
     Prove(ProveArgs),
     /// Make a plan's changes, all or none, and journal the old values
+    #[command(after_help = APPLY_EXAMPLES)]
     Apply(ApplyArgs),
     /// Keep a change that was applied with --revert-after
+    #[command(after_help = CONFIRM_EXAMPLES)]
     Confirm(OutputArgs),
     /// Show what is applied, and what has drifted
+    #[command(after_help = STATUS_EXAMPLES)]
     Status(OutputArgs),
     /// Restore everything that was applied
+    #[command(after_help = REVERT_EXAMPLES)]
     Revert(RevertArgs),
     /// Print a plan as a shell script or a systemd unit
+    #[command(after_help = EXPORT_EXAMPLES)]
     Export(ExportArgs),
     #[command(hide = true)]
     Watch { transaction: u64 },
@@ -71,7 +101,7 @@ pub struct PlanArgs {
     #[arg(long)]
     pub host_wide: bool,
     /// Also plan these, which weaken security: no-source-validation, conntrack-bypass, module-unload
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set)]
     pub allow: Vec<Weakening>,
     /// Plan for a saved folder or snapshot
     #[arg(long, value_name = "DIR|FILE")]
@@ -105,7 +135,7 @@ pub struct ApplyArgs {
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     pub revert_after: Option<Duration>,
     /// Allow these, which weaken security: no-source-validation, conntrack-bypass, module-unload
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set)]
     pub allow: Vec<Weakening>,
     #[command(flatten)]
     pub output: OutputArgs,
@@ -135,6 +165,7 @@ pub enum Format {
 pub struct ExportArgs {
     /// A file that `tune plan --out` saved
     pub plan: PathBuf,
+    /// What to print
     #[arg(long, ignore_case = true)]
     pub format: Format,
     /// Take the script's CPUs and queues from a saved folder or snapshot [default: this host]
@@ -154,7 +185,7 @@ pub struct SteerArgs {
     /// Also pin each socket's process to that socket's CPUs
     #[arg(long, conflicts_with = "undo")]
     pub pin: bool,
-    /// Remove the steering, and any pinning
+    /// Remove the sockets' steering program, even one that the server attached, and any pinning of ours
     #[arg(long)]
     pub undo: bool,
     #[command(flatten)]

@@ -36,7 +36,7 @@ fn capacity(lab: &mut Stage, io: Io, size: usize, stop: &Stop) -> Result<f64> {
 
 fn measure(budget: &mut Budget, is_ipv6: bool, output: &Output) -> Result<()> {
     let mut lab = Stage::lab(if is_ipv6 { Family::V6 } else { Family::Any })?;
-    let stop = super::stop_on_signals()?;
+    let stop = crate::stop_on_signals()?;
     output.progress("timing this host's costs ...");
     budget.costs = Some(budget::measure(budget.ns_per_packet)?);
     let wanted = budget.payload_bytes.unwrap_or(budget.frame_bytes - UDP_FRAME_OVERHEAD);

@@ -11,8 +11,8 @@ use shortwire_model::run::Run;
 use shortwire_model::{DOCUMENT_VERSION, Document, Experiments, Listed};
 use shortwire_report::csv;
 
-use crate::arena::Arena;
 use crate::arena::experiment::{self, Rules};
+use crate::arena::{Arena, usual_metric};
 use crate::args::{CompareArgs, STATE_DIR};
 use crate::output::{self, Output, Saved, is_stdout};
 use crate::stage::Stage;
@@ -87,11 +87,20 @@ fn saved_runs(path: &PathBuf) -> Result<(String, Vec<Run>)> {
             });
         }
     }
-    if runs.is_empty() {
-        Err(Error::invalid(format!("{path:?} holds no .json file.")))
-    } else {
-        Ok((path.display().to_string(), runs))
+    // A search's JSON lines hold its trials before its result.
+    if runs.iter().any(|run| run.search.is_some()) {
+        runs.retain(|run| run.search.is_some());
     }
+    let Some(first) = runs.first() else {
+        return Err(Error::invalid(format!("{path:?} holds no .json file.")));
+    };
+    let load = |run: &Run| (run.setup.size_bytes, run.setup.rate_per_s.filter(|_| run.search.is_none()));
+    if runs.iter().any(|run| load(run) != load(first)) {
+        return Err(Error::invalid(format!(
+            "the runs in {path:?} differ in size or rate, so they are no repeats. Give each kind a file or folder of its own."
+        )));
+    }
+    Ok((path.display().to_string(), runs))
 }
 
 fn compare_saved(args: &CompareArgs) -> Result<Comparison> {
@@ -99,19 +108,22 @@ fn compare_saved(args: &CompareArgs) -> Result<Comparison> {
         || args.target.is_some()
         || args.ssh.ssh.is_some()
         || args.interface.is_some()
-        || args.client_interface.is_some();
-    if has_place || args.stages || args.judge.rounds.is_some() {
+        || args.client_interface.is_some()
+        || args.state_dir.is_some();
+    args.ssh.refuse_if_unused()?;
+    if has_place || args.stages || args.judge.rounds.is_some() || !args.judge.allow.is_empty() {
         return Err(Error::invalid(
             "several files are saved runs, for which nothing is run. Give one experiment, or only --metric, --better and --margin.",
         ));
     }
     let groups: Vec<(String, Vec<Run>)> = args.inputs.iter().map(saved_runs).collect::<Result<_>>()?;
-    let usual = match &groups[0].1[0] {
-        run if run.search.is_some() => "max_rate",
-        run if run.command == "ping" => "rtt.p50",
-        run if run.figures.response_ns.is_some() => "response.p99",
-        _ => "transactions",
-    };
+    let first = &groups[0].1[0];
+    let usual = usual_metric(
+        first.search.is_some(),
+        first.command == "ping",
+        first.setup.rate_per_s.is_some(),
+        first.setup.one_way,
+    );
     let metric = args
         .judge
         .metric

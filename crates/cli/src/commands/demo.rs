@@ -1,4 +1,4 @@
-//! `shortwire demo`: the whole loop in the lab, through the same command lines that it prints.
+//! `shortwire demo`: the whole loop in the lab, with the command line that repeats each part.
 
 use std::path::Path;
 use std::time::Duration;
@@ -13,12 +13,12 @@ use shortwire_model::{Chapter, DOCUMENT_VERSION, Demo, Document};
 use shortwire_report::html;
 use shortwire_sys::cpu;
 
-use super::{explain, trial};
+use super::trial;
 use crate::Status;
 use crate::arena::{Arena, experiment};
 use crate::args::{JudgeArgs, OutputArgs, STATE_DIR};
 use crate::output::{Output, Saved};
-use crate::stage::Stage;
+use crate::stage::{self, Stage};
 
 const REPORT: &str = "shortwire-demo.html";
 const LINK: &str = "--lab --lab-rate 100M --interval 1ms --duration 2s";
@@ -57,7 +57,7 @@ impl Story<'_> {
         self.tell(title, &format!("shortwire explain {flags}"), |arena| {
             let (args, config) = trial::parse(&format!("shortwire ping {flags}"))?;
             Ok(Document::Explain(Box::new(
-                explain::quietly(&mut arena.stage, &args, config, false, &arena.stop)?.1,
+                stage::explain(&mut arena.stage, &args, config, false, &arena.stop)?.1,
             )))
         })
     }
@@ -66,13 +66,16 @@ impl Story<'_> {
     fn compare(&mut self, title: &str, name: &str, keeps: impl Fn(&str) -> bool) -> Result<()> {
         let mut experiment =
             file::parse(&builtin::find(name).map(|listed| listed.toml).unwrap_or_default(), name, name)?;
+        let all = experiment.variants.len();
         experiment.variants.retain(|variant| keeps(&variant.name.value));
+        let part =
+            if experiment.variants.len() < all { "  # runs more steps than are shown here" } else { "" };
         let rules = experiment::check(
             &experiment,
             &JudgeArgs { rounds: Some(ROUNDS), ..JudgeArgs::default() },
             false,
         )?;
-        self.tell(title, &format!("shortwire compare {name} --lab"), |arena| {
+        self.tell(title, &format!("shortwire compare {name} --lab --rounds {ROUNDS}{part}"), |arena| {
             let mut comparison = arena.run(&experiment, &rules, |_| {})?;
             comparison
                 .error

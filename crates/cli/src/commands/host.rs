@@ -1,6 +1,7 @@
 //! `shortwire snapshot` and `shortwire doctor`.
 
-use shortwire_experiment::errands::{Sampled, Sampling, Site, failure};
+use shortwire_experiment::agent::Site;
+use shortwire_experiment::errands::{Sampled, Sampling, failure};
 use shortwire_host::doctor::diagnose;
 use shortwire_host::read;
 use shortwire_measure::Result;
@@ -13,6 +14,7 @@ use crate::args::{DoctorArgs, SnapshotArgs};
 use crate::output::{self, Output, Saved, is_stdout, say};
 
 pub fn snapshot(args: &SnapshotArgs) -> Result<Status> {
+    output::check_paths(&args.output, &[("--from", &args.from)])?;
     let output = Output::prepare(&args.output)?;
     let mut far = args.ssh.connect()?;
     let snapshot = match &args.from {
@@ -35,7 +37,7 @@ fn sample(args: &DoctorArgs, output: &Output) -> Result<Sampled> {
     let sampling = Sampling { scope: args.scope.scope(), duration: args.duration, profiles: args.profile };
     let begun =
         || output.progress(&format!("sampling for {} ...", show_duration(args.duration.as_nanos() as f64)));
-    Site(far.as_mut()).sample(sampling, &super::stop_on_signals()?, begun)
+    Site(far.as_mut()).sample(sampling, &crate::stop_on_signals()?, begun)
 }
 
 pub fn doctor(args: &DoctorArgs) -> Result<Status> {

@@ -3,12 +3,11 @@
 use std::path::Path;
 use std::{fs, io};
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 use shortwire_measure::{Context, Result};
 
 use crate::Status;
-use crate::args::Cli;
+use crate::args::definition;
 
 const COMPLETIONS: [(Shell, &str, &str); 3] = [
     (Shell::Bash, "bash-completion/completions", "shortwire"),
@@ -20,10 +19,10 @@ const COMPLETIONS: [(Shell, &str, &str); 3] = [
 pub fn run(share: &Path) -> Result<Status> {
     let folder = |name: &str| fs::create_dir_all(share.join(name)).map(|()| share.join(name));
     let write = || -> io::Result<()> {
-        clap_mangen::generate_to(Cli::command(), folder("man/man1")?)?;
+        clap_mangen::generate_to(definition(), folder("man/man1")?)?;
         COMPLETIONS.into_iter().try_for_each(|(shell, place, name)| {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "shortwire", &mut script);
+            clap_complete::generate(shell, &mut definition(), "shortwire", &mut script);
             fs::write(folder(place)?.join(name), script)
         })
     };

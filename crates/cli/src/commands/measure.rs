@@ -1,6 +1,7 @@
 //! `shortwire ping` and `shortwire load`: what every kind of run shares, and the single run.
 
-use shortwire_experiment::errands::{Scope, Site};
+use shortwire_experiment::agent::Site;
+use shortwire_experiment::errands::Scope;
 use shortwire_experiment::remote;
 use shortwire_measure::Result;
 use shortwire_measure::client::{Config, Hooks, Mode, Observer, Outcome};
@@ -45,7 +46,7 @@ impl<'a> Session<'a> {
             stage.host().map(|agent| Site(Some(agent)).snapshot(Scope::default())).transpose()?;
         let streams = Streams::new(args);
         output.stdout_is_taken = streams.use_stdout();
-        Ok(Self { args, stage, output, streams, stop: super::stop_on_signals()?, far_before })
+        Ok(Self { args, stage, output, streams, stop: crate::stop_on_signals()?, far_before })
     }
 
     /// One run with its progress. Follow it with [`Self::conclude`].

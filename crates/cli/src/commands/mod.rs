@@ -16,17 +16,10 @@ pub mod top;
 mod trial;
 pub mod tune;
 
-use shortwire_measure::{Context, Result};
 use shortwire_model::run::Checked;
-use shortwire_sys::stop::Stop;
 
 use crate::Status;
 use crate::output::say;
-
-/// A stop that SIGINT and SIGTERM raise, so that the command still gives its result.
-pub fn stop_on_signals() -> Result<Stop> {
-    Stop::new().and_then(|stop| stop.raise_on_signals().map(|()| stop)).doing("handle signals")
-}
 
 /// Names the `--fail-if` conditions that hold. Any that does wins over `status`.
 fn judge(conditions: &[Checked], mut status: Status) -> Status {

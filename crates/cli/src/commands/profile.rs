@@ -15,7 +15,7 @@ pub fn run(args: &ProfileArgs) -> Result<Status> {
     let mut output = Output::prepare(&args.output)?;
     output.stdout_is_taken = [&args.svg, &args.folded].into_iter().flatten().any(|path| is_stdout(path));
     let [svg, folded] = [&args.svg, &args.folded].map(|path| path.as_deref().map(Saved::prepare).transpose());
-    let (svg, folded, stop) = (svg?, folded?, super::stop_on_signals()?);
+    let (svg, folded, stop) = (svg?, folded?, crate::stop_on_signals()?);
     let begun =
         || output.progress(&format!("sampling for {} ...", show_duration(config.duration.as_nanos() as f64)));
     let (profile, stacks) = profile::run(&config, &stop, begun)?;

@@ -2,28 +2,20 @@
 
 use std::time::Duration;
 
-use shortwire_experiment::capacity::{self, Trials};
-use shortwire_experiment::errands::sleep_until;
-use shortwire_measure::client::{Config, Mode, Outcome};
-use shortwire_measure::{Error, HORIZON_TIMEOUTS, Result, nanos};
-use shortwire_model::condition::Condition;
-use shortwire_model::names::Pacing;
+use shortwire_measure::Result;
+use shortwire_measure::client::{Config, Outcome};
 use shortwire_model::run::Ending;
-use shortwire_model::series::{Sweep, Trial};
+use shortwire_model::series::Sweep;
 use shortwire_model::{DOCUMENT_VERSION, Document};
 use shortwire_report::{netpipe, text};
-use shortwire_sys::{clock, stop::Stop};
 
 use super::measure::Session;
-use crate::args::{ClientArgs, LoadArgs, PingArgs};
+use crate::args::{LoadArgs, PingArgs};
 use crate::output::{self, Saved, is_stdout};
-use crate::stage::Stage;
+use crate::stage::{TRIAL_DURATION, search};
 use crate::{Status, stage};
 
 const SIZE_DURATION: Duration = Duration::from_secs(1);
-const TRIAL_DURATION: Duration = Duration::from_secs(2);
-const SETTLE_TRIES: usize = 20;
-const SETTLE_PAUSE_NS: u64 = 100_000_000;
 
 pub fn sweep(args: &PingArgs, sizes: &[usize]) -> Result<Status> {
     let mut config = args.config()?;
@@ -79,71 +71,6 @@ pub fn sweep(args: &PingArgs, sizes: &[usize]) -> Result<Status> {
         }));
     }
     Ok(session.deliver(&Document::Sweep(Box::new(sweep)), &notes, error, &conditions))
-}
-
-struct Search<'a, F> {
-    stage: &'a mut Stage,
-    args: &'a ClientArgs,
-    config: &'a Config,
-    pacing: Pacing,
-    stop: &'a Stop,
-    /// Each trial goes on in the query file where the last one ended, or a resolver would answer from its cache.
-    next_query: u64,
-    report: F,
-}
-
-impl<F: FnMut(&Trial, &Outcome)> Trials for Search<'_, F> {
-    fn run(&mut self, rate_per_s: Option<f64>) -> Result<Outcome> {
-        let mode = rate_per_s.map_or(Mode::Window(None), |per_s| Mode::Rate { per_s, pacing: self.pacing });
-        let outcome = self.stage.run(
-            self.args,
-            Config { mode, first_query: self.next_query, ..self.config.clone() },
-            self.stop,
-        )?;
-        self.next_query += outcome.run.figures.counts.attempts();
-        Ok(outcome)
-    }
-
-    /// A request that is answered has been through the whole queue.
-    fn settle(&mut self) -> Result<()> {
-        let count = Some(self.stage.generators().max(1) as u64);
-        let probe =
-            Config { count, duration: None, warmup: Duration::ZERO, background: None, ..self.config.clone() };
-        if self.config.source_ports.is_some() {
-            // The next trial has the same ports, and knows nothing of the ids that this one used.
-            sleep_until(clock::now_ns() + HORIZON_TIMEOUTS * nanos(self.config.timeout), self.stop)?;
-        }
-        let mut error = None;
-        for _ in 0..SETTLE_TRIES {
-            let run = self.stage.run(self.args, probe.clone(), self.stop)?.run;
-            if self.stop.is_raised() || run.figures.counts.received > 0 {
-                return Ok(());
-            }
-            error = run.error;
-            // A probe that is refused at once must not use up the tries within a moment.
-            sleep_until(clock::now_ns() + SETTLE_PAUSE_NS, self.stop)?;
-        }
-        Err(Error::failed(error.unwrap_or_default()))
-    }
-
-    fn report(&mut self, trial: &Trial, outcome: &Outcome) {
-        (self.report)(trial, outcome);
-    }
-}
-
-pub fn search(
-    stage: &mut Stage,
-    args: &ClientArgs,
-    config: &Config,
-    (slos, pacing): (&[Condition], Pacing),
-    stop: &Stop,
-    report: impl FnMut(&Trial, &Outcome),
-) -> Result<Outcome> {
-    capacity::find_max(
-        slos,
-        config.duration.unwrap_or(TRIAL_DURATION),
-        &mut Search { stage, args, config, pacing, stop, next_query: 0, report },
-    )
 }
 
 pub fn find_max(args: &LoadArgs) -> Result<Status> {

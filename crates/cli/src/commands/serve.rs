@@ -15,7 +15,7 @@ use crate::output::Output;
 pub fn run(args: &ServeArgs) -> Result<Status> {
     let config = args.server.config()?;
     let output = Output::prepare(&args.output)?;
-    let stop = super::stop_on_signals()?;
+    let stop = crate::stop_on_signals()?;
     let serving = serve::start(&config, &stop)?;
     let cpus: Option<Vec<usize>> = serving.cpus().iter().copied().collect();
     output.progress(&format!(

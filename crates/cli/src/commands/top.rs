@@ -97,7 +97,7 @@ impl Drop for Screen {
 
 pub fn run(args: &TopArgs) -> Result<Status> {
     let (output, place, stop) =
-        (Output::prepare(&args.output)?, args.scope.scope().place()?, super::stop_on_signals()?);
+        (Output::prepare(&args.output)?, args.scope.scope().place()?, crate::stop_on_signals()?);
     stop.raise_on_terminal_signals().doing("handle signals")?;
     let is_json = args.output.json || args.output.out.as_deref().is_some_and(is_stdout);
     let frames = args.count.unwrap_or(if is_json && args.duration.is_none() { 1 } else { u64::MAX });

@@ -3,7 +3,8 @@
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
-use shortwire_experiment::errands::{Change, Scope, Site, failure, hold_signals};
+use shortwire_experiment::agent::Site;
+use shortwire_experiment::errands::{Change, Scope, failure, hold_signals};
 use shortwire_host::read;
 use shortwire_host::tune::{self, Request, Steering};
 use shortwire_measure::{Context, Error, Result};

@@ -1,9 +1,11 @@
 //! Where runs take place: against a server that is there already, in the lab, or with other hosts over SSH.
 
+mod probing;
+mod search;
+
 use std::net::{IpAddr, SocketAddr};
 
-use shortwire_experiment::agent::Agent;
-use shortwire_experiment::errands::Site;
+use shortwire_experiment::agent::{Agent, Site};
 use shortwire_experiment::lab::{self, Lab};
 use shortwire_experiment::{generators, remote};
 use shortwire_measure::client::{Client, Config, Hooks, Outcome, Samples};
@@ -13,6 +15,9 @@ use shortwire_model::names::Protocol;
 use shortwire_model::run::{Interval, Run};
 use shortwire_model::units::Cpus;
 use shortwire_sys::stop::Stop;
+
+pub use probing::{Probing, explain};
+pub use search::{TRIAL_DURATION, search};
 
 use crate::args::{ClientArgs, SshArgs};
 

@@ -31,6 +31,13 @@ fn bad_arguments_are_refused_before_anything_runs() {
         ("ping 127.0.0.1 --protocol dns --queries /dev/zero", "line 1"),
         ("load --lab --rate 1k --window 2", "cannot be used with"),
         ("load --lab --pacing poisson", "--rate"),
+        ("load --lab --count 5 --slo rtt.p99<1ns", "needs --find-max"),
+        ("load --lab --find-max --slo failure<5", "add %"),
+        ("ping --lab --size 100 --netpipe -", "needs --sizes"),
+        ("load 127.0.0.1 --generators g --background-rate 1M", "need --background"),
+        ("compare --list --csv -", "cannot be used with"),
+        ("serve --listen 127.0.0.1:0 --spin --peer-socket on --workers 2", "--workers 1"),
+        ("serve --listen 127.0.0.1:0 --io xdp --ip-id-shortcut on", "kernel sockets"),
         ("load --lab --flows 9 --source-port 5000-5001", "widen --source-port"),
         ("load --lab --workers 4 --flows 2", "flow of its own"),
         ("load --lab --workers 1000000000000", "4096"),
@@ -76,7 +83,7 @@ fn what_this_host_cannot_do_is_status_1() {
 
 #[test]
 fn every_command_has_help() {
-    for command in ["", "serve", "ping", "load", "demo"] {
+    for command in ["", "serve", "ping", "load", "tune apply", "demo"] {
         assert_mentions(
             &shortwire(&format!("{command} --help")).expect_status(0).stdout,
             &[&format!("Usage: shortwire {command}")],

@@ -130,12 +130,25 @@ fn af_packet_goes_past_the_qdisc_unless_told_not_to() {
     bed.client.must("tc qdisc add dev eth0 root tbf rate 1mbit burst 2000 limit 3000");
     let load = format!("load {SERVER_IP} --count 3000 --rate 20k --size 100 --warmup 0");
     assert_all_answered(&run_in(&bed.client, &format!("{load} --io af-packet")), 3000);
+    let logged = || {
+        Process::spawn("dmesg")
+            .finish()
+            .stdout
+            .lines()
+            .rfind(|line| line.contains("af_packet:"))
+            .map(String::from)
+    };
+    let last_logged = logged();
     for client in ["af-packet --qdisc-bypass off", "io-uring"] {
+        let before = bed.server.link_counter("rx_packets");
         let run = run_in(&bed.client, &format!("{load} --io {client}"));
         let sent = number(&run["counts"]["sent"]);
+        // The slack is for neighbour discovery.
+        assert!(bed.server.link_counter("rx_packets") - before < sent + 20);
         assert_counts(&run, &[("sent", sent), ("received", sent), ("send_errors", 3000 - sent)]);
         assert!(sent < 2000);
     }
+    assert_eq!(logged(), last_logged, "a dropped frame must not go into the kernel's log");
 }
 
 #[test]
@@ -155,4 +168,30 @@ fn a_full_ring_shows_in_the_servers_report() {
         assert_eq!(served["drops"], json!({"rx_ring_full": 5001 - number(&served["requests"])}));
         assert_eq!(served["rings"][counter], served["dropped"]);
     }
+}
+
+#[test]
+fn frames_that_a_shrunken_mtu_holds_back_are_send_errors() {
+    let Some(bed) = Bed::new() else { return };
+    let _server = Server::start_in(&bed.server, "--workers 1");
+    let mut load = bed.client.spawn(&format!(
+        "{SHORTWIRE} load {SERVER_IP} --io af-packet --size 1400 --rate 50 --count 100 --warmup 0 --json"
+    ));
+    load.wait_for_output("1.0s");
+    bed.client.must("ip link set eth0 mtu 1300");
+    let run = load.finish().expect_status(0).json();
+    let unsent = number(&run["counts"]["send_errors"]);
+    assert!(unsent > 0 && number(&run["counts"]["lost"]) <= 1, "{}", run["counts"]);
+    assert_eq!(run["send_errors_by_reason"], json!({"too_large": unsent}));
+}
+
+#[test]
+fn af_xdp_refuses_queues_that_cannot_transmit() {
+    let Some(bed) = Bed::with_queues(2) else { return };
+    bed.server.must("ethtool -L eth0 tx 1");
+    let refused = bed.server.run(&format!("{SHORTWIRE} serve --io af-xdp --interface eth0 --duration 100ms"));
+    assert_mentions(
+        &refused.expect_status(1).stderr,
+        &["2 queues to receive but 1 to transmit", "channels=N"],
+    );
 }

@@ -428,3 +428,14 @@ fn prove_keeps_the_helpful_change_and_leaves_the_host_as_it_was() {
     run_in(&bed.server, &format!("{tune} apply {out} --yes"));
     assert!(has_gro(&bed.server));
 }
+
+#[test]
+fn the_runs_of_a_sweep_are_not_taken_for_repeats() {
+    let file = File::new("");
+    let sweep = file.path("sweep.jsonl");
+    run(&format!("ping --lab --sizes 32,1000 --count 5 --warmup 0 --jsonl {sweep}"));
+    assert_mentions(
+        &shortwire(&format!("compare {sweep} {sweep}")).expect_status(2).stderr,
+        &["differ in size or rate"],
+    );
+}

@@ -153,7 +153,7 @@ fn each_lost_request_gets_the_kernels_reason() {
             (only_drops(&explained, "NETFILTER_DROP", "nf"), number(&explained["counts"]["lost"])),
             (10, 10)
         );
-        assert_eq!(explained["drops"][0]["is_request"], hook == "input");
+        assert_eq!(explained["kernel_drops"][0]["is_request"], hook == "input");
     }
     for (transport, place) in [("", "udp"), ("--tcp", "tcp")] {
         let closed =

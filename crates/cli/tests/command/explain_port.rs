@@ -201,7 +201,7 @@ fn other_peoples_drops_on_the_same_port_are_not_the_servers() {
     let (explained, _) =
         watch(&bed, "--port 7000", || (bed.client.must(&send(SERVER_IP)), bed.server.run(&send(CLIENT_IP))));
     assert_eq!(
-        (counts(&explained), &explained["drops"]),
+        (counts(&explained), &explained["kernel_drops"]),
         ([Some(100), Some(100), Some(100), Some(0)], &serde_json::json!([]))
     );
 }

@@ -113,3 +113,18 @@ fn a_closed_pipe_ends_the_run_quietly_and_a_full_disk_loudly() {
         assert_all_answered(&finished.json(), 5);
     }
 }
+
+#[test]
+fn a_descriptor_as_the_output_is_appended_to() {
+    let file = crate::compare::File::new("");
+    let log = file.path("log");
+    for redirect in ["/dev/stdout >>", "/dev/fd/3 3>>"] {
+        std::fs::write(&log, "earlier\n").unwrap();
+        shortwire_testbed::Process::spawn(&format!(
+            "sh -c '{SHORTWIRE} budget --link 1G --frame 64 --out {redirect}{log}'"
+        ))
+        .finish()
+        .expect_status(0);
+        assert_mentions(&std::fs::read_to_string(&log).unwrap(), &["earlier\n{", "packets_per_s"]);
+    }
+}

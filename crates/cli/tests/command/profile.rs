@@ -57,3 +57,12 @@ fn many_firewall_rules_show_as_netfilter_time() {
         "{alone}"
     );
 }
+
+#[test]
+fn some_cpus_give_no_figures_per_transaction() {
+    let (Some(bed), Some([cpu, _])) = (Bed::new(), two_cpus()) else { return };
+    let _server = Server::start_in(&bed.server, "--workers 1");
+    let _load = bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --rate 20k"));
+    let profile = run_in(&bed.server, &format!("profile --cpus {cpu} --duration 500ms"));
+    assert!(number(&profile["transactions"]) > 0 && profile["cpu_ns_per_transaction"].is_null());
+}

@@ -292,3 +292,12 @@ fn a_burst_across_the_move_to_the_peer_socket_keeps_its_order() {
         exchange(1000..1100);
     }
 }
+
+#[test]
+fn gro_is_reported_only_if_it_was_turned_on() {
+    for (flag, is_on) in [("auto", false), ("on", true)] {
+        let server = Server::start(&format!("--gro {flag}"));
+        run(&format!("ping {} --count 3 --warmup 0", server.address));
+        assert_eq!(server.stop()["setup"]["gro"], is_on);
+    }
+}

@@ -220,7 +220,9 @@ pub fn assert_planted(explained: &Value, column: &str, side: &str, name: &str, p
 /// Checks that a document reports drops for this one reason, and returns their number.
 #[track_caller]
 pub fn only_drops(explained: &Value, reason: &str, place: &str) -> u64 {
-    let [drop] = &explained["drops"].as_array().unwrap()[..] else { panic!("{}", explained["drops"]) };
+    let [drop] = &explained["kernel_drops"].as_array().unwrap()[..] else {
+        panic!("{}", explained["kernel_drops"])
+    };
     assert!(drop["reason"] == reason && drop["place"].as_str().unwrap().contains(place), "{drop}");
     number(&drop["count"])
 }

@@ -390,3 +390,15 @@ fn what_cant_be_restored_stays_in_the_journal_until_it_is_forgotten() {
     assert_mentions(&lab.dump(), &["generic-receive-offload: off", "udp_rmem_min:5000"]);
     assert_eq!(lab.json("status")["settings"], serde_json::json!([]));
 }
+
+#[test]
+fn a_journal_that_cannot_be_saved_holds_up_no_revert_and_loses_nothing() {
+    let Some(lab) = Lab::new() else { return };
+    let (before, state) = (lab.dump(), lab.state.path().display());
+    lab.bed.server.must(&format!("mount -t tmpfs -o size=64k none {state}"));
+    lab.json("apply --interface eth0 --set gro=on --yes");
+    lab.json("apply --interface eth0 --set rps=0 --yes");
+    lab.bed.server.run(&format!("dd if=/dev/zero of={state}/filler bs=4k count=100"));
+    lab.tune("revert --forget");
+    assert_eq!(lab.dump(), before);
+}

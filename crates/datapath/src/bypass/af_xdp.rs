@@ -24,8 +24,9 @@ const MIN_RX_FRAMES: u32 = 512;
 /// The kernel frees a closed socket's queue in the background, so a run that follows another has to wait for it.
 const BIND_TRIES: u32 = 1000;
 const BIND_PAUSE: Duration = Duration::from_millis(5);
-/// How soon to try again when the kernel has not taken all our frames.
-const RETRY_NS: u64 = 1_000_000;
+/// How soon to try again when the kernel has not taken all our frames, and when it takes none, as on a link that is down.
+const RETRY_NS: u64 = 20_000;
+const REFUSED_RETRY_NS: u64 = 1_000_000;
 
 pub struct XskOutlet {
     sender: XskSender,
@@ -87,6 +88,7 @@ impl XdpWire {
         stop: &Stop,
     ) -> Result<Self> {
         let nic = &shared.nic;
+        nic.require_transmit_queues()?;
         let holds = |frame_size: usize| frame_size - HEADROOM - MAX_LINK_HEADER;
         let frame_size = FRAME_SIZES[usize::from(nic.link.mtu > holds(FRAME_SIZES[0]))];
         let share = RX_FRAMES / (queue_ids.len() as u32).next_power_of_two();
@@ -129,6 +131,11 @@ impl XdpWire {
             is_first: queue_ids.contains(&0),
             shared: Arc::clone(shared),
         })
+    }
+
+    #[inline]
+    fn has_unsent(&self) -> bool {
+        self.queues.iter().any(|(_, outlet)| outlet.sender.has_unsent())
     }
 
     /// Looks at each queue once, starting after the last that had frames.
@@ -186,12 +193,21 @@ impl Wire for XdpWire {
     #[inline]
     fn fetch(&mut self, most: usize, wait: Wait, failures: &mut Failures) -> io::Result<bool> {
         self.queues[self.current].0.release();
-        let mut timeout_ns = wait.timeout_ns();
-        if self.queues.iter().any(|(_, outlet)| outlet.sender.has_unsent()) {
+        let timeout_ns = wait.timeout_ns();
+        if self.has_unsent() {
             self.flush(failures);
-            timeout_ns = Some(timeout_ns.map_or(RETRY_NS, |ns| ns.min(RETRY_NS)));
         }
-        Ok(self.look(most) || (timeout_ns != Some(0) && self.sleep(most, timeout_ns)?))
+        if self.look(most) {
+            return Ok(true);
+        }
+        if self.has_unsent() {
+            // A poll would send the rest too, and swallow the news of a drop (`xsk_poll`).
+            let is_refused = self.queues.iter().any(|(_, outlet)| outlet.refusal.is_some());
+            let pause_ns = if is_refused { REFUSED_RETRY_NS } else { RETRY_NS };
+            thread::sleep(Duration::from_nanos(timeout_ns.unwrap_or(pause_ns).min(pause_ns)));
+            return Ok(false);
+        }
+        Ok(timeout_ns != Some(0) && self.sleep(most, timeout_ns)?)
     }
 
     #[inline]

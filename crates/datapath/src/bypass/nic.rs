@@ -54,9 +54,7 @@ fn netlink() -> Result<Netlink> {
 }
 
 fn named(netlink: &Netlink, name: &str) -> Result<Link> {
-    netlink.link_named(name).map_err(|cause| {
-        Error::cannot(format_args!("use interface {name:?}"), &cause, "`ip link` lists the interfaces.")
-    })
+    netlink.link_named(name).map_err(|cause| crate::sockets::interface_error(name, &cause))
 }
 
 fn unreachable(message: String) -> Error {
@@ -183,9 +181,20 @@ impl Nic {
         self.link.kind.as_deref() == Some("veth")
     }
 
+    /// In copy mode, an AF_XDP socket on a queue that can't transmit reports success and sends nothing
+    /// (`__xsk_generic_xmit`).
+    pub fn require_transmit_queues(&self) -> Result<()> {
+        match Device::open(&self.link.name).and_then(|device| device.queues()) {
+            Ok([rx, tx]) if tx < rx => Err(Error::failed(format!(
+                "{self} has {rx} queues to receive but {tx} to transmit, and AF_XDP needs them in pairs. Use `shortwire tune apply --set channels=N`, or --io af-packet."
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// The number of receive queues in use.
     pub fn queues(&self) -> u32 {
-        let reported = Device::open(&self.link.name).and_then(|device| device.receive_queues());
-        reported.ok().filter(|&queues| queues > 0).unwrap_or(self.link.max_queues)
+        let reported = Device::open(&self.link.name).and_then(|device| device.queues());
+        reported.ok().map(|[rx, _]| rx).filter(|&queues| queues > 0).unwrap_or(self.link.max_queues)
     }
 }

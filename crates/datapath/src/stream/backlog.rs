@@ -6,7 +6,6 @@ use std::os::fd::BorrowedFd;
 
 use shortwire_sys::message::send_bytes;
 
-use super::KEPT_BYTES;
 use crate::outbox::{Entry, Outbox};
 use crate::waiter::is_transient;
 
@@ -38,9 +37,9 @@ impl Backlog {
         self.bytes.capacity() + self.messages.capacity() * size_of::<(usize, u64)>()
     }
 
-    /// Gives back the memory of a large buffer that is no longer used.
-    pub fn trim(&mut self) {
-        if self.is_empty() && self.memory() > KEPT_BYTES {
+    /// Gives back the memory of an empty buffer that is larger than `kept_bytes`.
+    pub fn trim(&mut self, kept_bytes: usize) {
+        if self.is_empty() && self.memory() > kept_bytes {
             *self = Self::default();
         }
     }

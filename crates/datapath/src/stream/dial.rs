@@ -146,24 +146,30 @@ impl DialClient {
 impl Datapath for DialClient {
     fn receive(&mut self, wait: Wait) -> Result<bool> {
         let left_ns = self.expire();
-        let wait = match self.newly_closed.is_empty() {
+        let mut wait = match self.newly_closed.is_empty() {
             true => wait.timeout_ns().into_iter().chain(left_ns).min().map_or(Wait::Forever, Wait::For),
             false => Wait::No,
         };
-        let Some(flow) = self.watch.next(wait).doing("wait for replies")? else { return Ok(false) };
-        let slot = &self.slots[flow];
-        let Some(socket) = &slot.socket else { return Ok(false) };
-        if slot.written < slot.request.len() {
-            if let Some(error) = self.write(flow).err().filter(|error| !is_transient(error)) {
-                self.fail_to_send(flow, &error);
+        // Each request takes two events. If a finished handshake counted as the caller's batch, an open loop that is
+        // behind would dial faster than it reads, and its own backlog would go into the round trips.
+        while let Some(flow) = self.watch.next(wait).doing("wait for replies")? {
+            wait = Wait::No;
+            let slot = &self.slots[flow];
+            let Some(socket) = &slot.socket else { break };
+            if slot.written < slot.request.len() {
+                match self.write(flow) {
+                    Ok(()) => {}
+                    Err(error) if is_transient(&error) => break,
+                    Err(error) => self.fail_to_send(flow, &error),
+                }
+                continue;
             }
-            return Ok(false);
-        }
-        match self.reader.read(flow, socket.as_fd(), Read::Ready) {
-            Ok(Outcome::Bytes) => return Ok(true),
-            Ok(Outcome::Nothing) => {}
-            Ok(Outcome::End) => self.lose(flow, "by_peer"),
-            Err(error) => self.lose(flow, close_reason(&error)),
+            match self.reader.read(flow, socket.as_fd(), Read::Ready) {
+                Ok(Outcome::Bytes) => return Ok(true),
+                Ok(Outcome::Nothing) => break,
+                Ok(Outcome::End) => self.lose(flow, "by_peer"),
+                Err(error) => self.lose(flow, close_reason(&error)),
+            }
         }
         Ok(false)
     }
@@ -223,5 +229,40 @@ impl Requester for DialClient {
 
     fn take_closed(&mut self) -> Option<usize> {
         self.newly_closed.pop().inspect(|&flow| self.slots[flow].is_taken = false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn one_receive_sends_on_every_finished_handshake() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let flows = Flows {
+            connection_lifetime: Some(Duration::from_secs(60)),
+            count: 8,
+            target: listener.local_addr().unwrap(),
+            first_port: None,
+            largest_message: 1,
+            connect_timeout: Duration::from_secs(60),
+            are_busy: false,
+            most_in_flight: None,
+        };
+        let options = Options { framing: Some(Framing::Any), ..Options::default() };
+        let mut client = DialClient::open(&flows, Framing::Any, &options, &Stop::new().unwrap()).unwrap();
+        for flow in 0..8 {
+            client.queue(flow, flow as u64, 1, |out| out[0] = 7);
+            client.flush();
+        }
+        let accepted: Vec<_> = listener.incoming().take(9).collect();
+        assert!(!client.receive(Wait::No).unwrap());
+        assert_eq!(client.report().connections, 8);
+        let mut request = [0];
+        accepted[8].as_ref().unwrap().read_exact(&mut request).unwrap();
+        assert_eq!(request, [7]);
     }
 }

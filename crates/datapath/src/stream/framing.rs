@@ -1,6 +1,6 @@
 //! Finding message boundaries.
 
-use super::{KEPT_BYTES, MAX_MESSAGE};
+use super::MAX_MESSAGE;
 
 /// What the first bytes of a message say about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,9 +55,9 @@ impl Inbox {
         self.0.capacity()
     }
 
-    /// Gives back the memory of a large buffer that is no longer used.
-    pub fn trim(&mut self) {
-        if self.0.is_empty() && self.0.capacity() > KEPT_BYTES {
+    /// Gives back the memory of an empty buffer that is larger than `kept_bytes`.
+    pub fn trim(&mut self, kept_bytes: usize) {
+        if self.0.is_empty() && self.0.capacity() > kept_bytes {
             self.0 = Vec::new();
         }
     }

@@ -192,11 +192,11 @@ impl StreamServer {
         }
     }
 
-    fn trim_buffers(&mut self) {
+    fn trim_buffers(&mut self, kept_bytes: usize) {
         self.buffered = 0;
         for connection in self.connections.iter_mut().flatten() {
-            connection.inbox.trim();
-            connection.backlog.trim();
+            connection.inbox.trim(kept_bytes);
+            connection.backlog.trim(kept_bytes);
             connection.memory = connection.inbox.memory() + connection.backlog.memory();
             self.buffered += connection.memory;
         }
@@ -211,7 +211,8 @@ impl StreamServer {
     /// Closes the connections that have been stuck longest, until a quarter of the budget is free.
     #[cold]
     fn free_memory(&mut self) {
-        self.trim_buffers();
+        // Small buffers go too, or enough idle connections would fill the budget for good.
+        self.trim_buffers(0);
         let mut stuck: Vec<_> = self.stuck().collect();
         stuck.sort_unstable();
         for (_, slot) in stuck {
@@ -229,7 +230,7 @@ impl StreamServer {
                 self.close(slot, "stalled");
             }
         }
-        self.trim_buffers();
+        self.trim_buffers(super::KEPT_BYTES);
         let any_stuck = self.stuck().next().is_some();
         self.next_sweep = any_stuck.then_some(now + self.stall_ns / 4);
     }

@@ -16,7 +16,7 @@ use shortwire_sys::sockopt;
 use socket2::Socket;
 
 pub use client::UdpClient;
-pub use errors::{drain_queue, send_failure};
+pub use errors::{drain_queue, may_be_icmp, send_failure};
 pub use server::{Listener, Sharing, UdpServer};
 pub use uring::Uring;
 

@@ -103,8 +103,9 @@ impl Listener {
         if report.ip_id_shortcut {
             sockopt::V4_MTU_DISCOVER.set(socket.as_fd(), libc::IP_PMTUDISC_DO)?;
         }
-        let defers = sharing == Sharing::None && options.io == Io::Mmsg;
+        let defers = options.defers_gro && sharing == Sharing::None && options.io == Io::Mmsg;
         super::enable_offloads(&socket, options, defers, &mut report);
+        let gro_is_deferred = defers && std::mem::take(&mut report.gro);
         Ok(Self {
             socket,
             sharing,
@@ -113,7 +114,7 @@ impl Listener {
             } else {
                 Shortcut::GiveUp
             }),
-            gro_is_deferred: defers && report.gro,
+            gro_is_deferred,
             report,
         })
     }

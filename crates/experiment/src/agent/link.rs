@@ -148,10 +148,6 @@ fn reap(child: &mut Child, patience: Duration) -> Option<i32> {
 }
 
 impl Agent {
-    pub(crate) fn greet_locally() -> Result<Greeted> {
-        Greeted::local()
-    }
-
     pub(crate) fn over(
         ssh: Child,
         host: &str,

@@ -5,6 +5,7 @@
 
 mod link;
 mod service;
+mod site;
 mod wire;
 
 use std::net::SocketAddr;
@@ -20,7 +21,9 @@ use crate::lab::network::Preparation;
 use crate::shell::Script;
 
 pub use link::Agent;
+pub(crate) use link::Greeted;
 pub use service::run;
+pub use site::Site;
 
 const PROTOCOL_VERSION: u32 = 1;
 

@@ -97,7 +97,7 @@ impl Sample {
     /// Of `explain --port`.
     pub fn of_watch(explain: &Explain, metric: &Metric) -> Self {
         // The unanswered are only those that the server read.
-        let dropped: u64 = explain.drops.iter().map(|drop| drop.count).sum();
+        let dropped: u64 = explain.kernel_drops.iter().map(|drop| drop.count).sum();
         let failure = explain.port.as_ref().map(|port| {
             ((port.unanswered.unwrap_or(0) + dropped) as f64 / port.arrived.max(1) as f64).min(1.0)
         });

@@ -13,7 +13,7 @@ use shortwire_model::run::{self, LabKind, Run};
 use shortwire_model::units::Cpus;
 use shortwire_sys::{cpu, namespace};
 
-use crate::agent::{Agent, Request};
+use crate::agent::{Agent, Greeted, Request};
 use crate::remote;
 use network::{CLIENT, Preparation, SERVER};
 
@@ -33,7 +33,7 @@ pub struct Lab {
 
 /// The agent goes first, because a refusal can leave a process in a namespace that is of no use.
 fn isolate_both() -> Result<Agent> {
-    let mut agent = Agent::greet_locally()?;
+    let mut agent = Greeted::local()?;
     let mut isolate = || {
         if agent.hello(true)? {
             namespace::join_user_of(agent.pid()).doing("join the lab's user namespace")?;
@@ -73,21 +73,25 @@ fn place(common: &mut Common, client_cpus: &[Option<usize>]) -> Result<()> {
 }
 
 impl Lab {
+    fn new(agent: Agent, server_ip: IpAddr, fallback: Option<String>) -> Self {
+        Self {
+            agent,
+            server_ip,
+            fallback,
+            packets_at_start: None,
+            napi: None,
+            link_bits_per_s: None,
+            lent_gro: [false; 2],
+        }
+    }
+
     /// Moves this process into the lab for the rest of its life. It must not have started a thread yet.
     pub fn enter(ipv6: bool) -> Result<Self> {
         let mut agent = match isolate_both() {
             Ok(agent) => agent,
             Err(refusal) => {
                 let server_ip = if ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
-                return Ok(Self {
-                    agent: Agent::here()?,
-                    server_ip,
-                    fallback: Some(refusal.message),
-                    packets_at_start: None,
-                    napi: None,
-                    link_bits_per_s: None,
-                    lent_gro: [false; 2],
-                });
+                return Ok(Self::new(Agent::here()?, server_ip, Some(refusal.message)));
             }
         };
         namespace::mount_own_sysfs().doing("mount a sysfs for the lab")?;
@@ -95,15 +99,7 @@ impl Lab {
         CLIENT.configure(&SERVER, ipv6)?;
         CLIENT.await_link()?;
         agent.ask::<()>(&Request::AwaitLink)?;
-        Ok(Self {
-            agent,
-            server_ip: SERVER.ip(ipv6),
-            fallback: None,
-            packets_at_start: None,
-            napi: None,
-            link_bits_per_s: None,
-            lent_gro: [false; 2],
-        })
+        Ok(Self::new(agent, SERVER.ip(ipv6), None))
     }
 
     /// The process that the server runs in.
@@ -208,6 +204,17 @@ impl Lab {
         self.agent.ask(&Request::Prepare(server))
     }
 
+    /// Keeps a server to the lab's far end.
+    pub fn confine(&self, config: &mut serve::Config) {
+        if self.fallback.is_none() && config.common.io.is_bypass() {
+            config.common.interface.get_or_insert_with(|| SERVER.name.into());
+        }
+        // On loopback we share the host's addresses and ports, so we take only what is ours alone.
+        if config.listen.host.is_empty() || self.fallback.is_some() {
+            config.listen.host = self.server_ip.to_string();
+        }
+    }
+
     /// Starts a server for `client`, unless the user's own is there, and returns the address to measure.
     pub fn serve(
         &mut self,
@@ -237,13 +244,7 @@ impl Lab {
             Io::Xdp => {}
             _ => config.common = placed,
         }
-        if self.fallback.is_none() && config.common.io.is_bypass() {
-            config.common.interface.get_or_insert_with(|| SERVER.name.into());
-        }
-        // On loopback we share the host's addresses and ports, so we take only what is ours alone.
-        if config.listen.host.is_empty() || self.fallback.is_some() {
-            config.listen.host = self.server_ip.to_string();
-        }
+        self.confine(&mut config);
         if self.fallback.is_some() {
             config.listen.port.get_or_insert(0);
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use shortwire_model::snapshot::{Nic, Offload, Values};
 
+use super::tables::unless_empty;
 use super::tree::Tree;
 
 const FOLDER: &str = "sos_commands/networking";
@@ -16,10 +17,6 @@ fn fields(text: &str) -> impl Iterator<Item = (&str, &str)> {
     text.lines()
         .filter_map(|line| line.rsplit_once(": ").or_else(|| line.rsplit_once(":\t")))
         .map(|(name, value)| (name.trim(), value.trim()))
-}
-
-fn unless_empty<V>(map: BTreeMap<String, V>) -> Option<BTreeMap<String, V>> {
-    (!map.is_empty()).then_some(map)
 }
 
 /// Channels, rings, coalescing or pause, by the names that the ioctl's reader gives them.

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::OnceLock;
 
 use shortwire_model::snapshot::{Audit, Chain, Firewall, FlowRule, Nic, Offload, Qdisc};
-use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES, HASH_FIELDS};
+use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES};
 use shortwire_sys::netlink::{self, Link, Netlink};
 
 use super::tree::Tree;
@@ -67,11 +67,9 @@ pub fn nics(tree: &Tree, netlink: &Netlink, links: &[Link]) -> Vec<Nic> {
 }
 
 fn hash_fields(device: &Device) -> io::Result<BTreeMap<String, String>> {
-    let letters =
-        |bits: u32| HASH_FIELDS.iter().filter(|(_, bit)| bits & bit != 0).map(|(letter, _)| letter).collect();
-    let known = FLOW_TYPES
-        .iter()
-        .filter_map(|&(name, code)| Some((name.to_owned(), letters(device.hash_fields(code).ok()?))));
+    let known = FLOW_TYPES.iter().filter_map(|&(name, code)| {
+        Some((name.to_owned(), shortwire_sys::ethtool::hash_letters(device.hash_fields(code).ok()?)))
+    });
     Some(known.collect::<BTreeMap<_, _>>())
         .filter(|fields| !fields.is_empty())
         .ok_or(io::ErrorKind::Unsupported.into())
@@ -105,7 +103,7 @@ pub fn ask_driver(tree: &Tree, nic: &mut Nic) {
     };
     let block = |what: &str, block: Block| {
         let values = device.get(block).inspect_err(|error| note(what, error)).ok()?;
-        Some(block.fields.iter().zip(values).map(|(&name, value)| (name.into(), value.into())).collect())
+        Some(block.fields().iter().zip(values).map(|(&name, value)| (name.into(), value.into())).collect())
     };
     (nic.channels, nic.rings) = (block("channels", ethtool::CHANNELS), block("rings", ethtool::RINGS));
     (nic.coalescing, nic.pause) =

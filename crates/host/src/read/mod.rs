@@ -2,6 +2,7 @@
 
 mod container;
 mod cpus;
+mod document;
 mod ethtool_text;
 mod interrupts;
 mod live;
@@ -24,8 +25,9 @@ use shortwire_sys::namespace::{self, Network};
 use shortwire_sys::netlink::{Link, Netlink};
 
 pub use container::Place;
+pub use document::document;
 pub(crate) use live::flow_rule;
-pub use saved::{as_utf8, decode, document, open};
+pub use saved::open;
 
 use crate::{Error, Result, cause};
 use tree::Tree;

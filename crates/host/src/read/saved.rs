@@ -1,17 +1,13 @@
 //! Snapshots of another time or host: a saved tree, or a saved document.
 
-use std::fs;
 use std::path::Path;
 
-use serde_json::Value;
-use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::snapshot::Snapshot;
 
+use super::document::document;
 use super::tree::Tree;
 use super::{from_tree, narrow, nics, processes};
 use crate::{Error, Result, cause};
-
-const LARGEST_DOCUMENT: u64 = 1 << 30;
 
 fn from_folder(folder: &Path) -> Result<Snapshot> {
     let tree = Tree::saved(folder)
@@ -34,25 +30,6 @@ fn from_folder(folder: &Path) -> Result<Snapshot> {
     Ok(Snapshot { absent: tree.into_absent(), ..snapshot })
 }
 
-/// PowerShell saves redirected output as UTF-16, and other editors add a byte order mark.
-pub fn as_utf8(bytes: Vec<u8>) -> Vec<u8> {
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>())
-            .into_bytes()
-    };
-    match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] => rest.into(),
-        _ => bytes,
-    }
-}
-
-pub fn decode(bytes: Vec<u8>) -> String {
-    String::from_utf8(as_utf8(bytes))
-        .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
-}
-
 /// The lookups need their lists in order, which a file that someone has edited may not be.
 fn put_in_order(snapshot: &mut Snapshot) {
     snapshot.cpus.sort_by_key(|cpu| cpu.id);
@@ -60,32 +37,6 @@ fn put_in_order(snapshot: &mut Snapshot) {
     snapshot.processes.sort_by_key(|process| process.pid);
     snapshot.nics.iter_mut().for_each(|nic| nic.queues.sort_by_key(|queue| queue.index));
     snapshot.outer.iter_mut().for_each(|outer| put_in_order(outer));
-}
-
-/// Opens a saved document of one `kind`, which `command` makes.
-pub fn document<T: serde::de::DeserializeOwned>(path: &Path, kind: &str, command: &str) -> Result<T> {
-    #[derive(serde::Deserialize)]
-    struct Label {
-        kind: Option<Value>,
-        version: Option<u32>,
-    }
-    let invalid = |problem: String| Error::Invalid(format!("{path:?} {problem}"));
-    let mut bytes = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| {
-            std::io::Read::read_to_end(&mut std::io::Read::take(file, LARGEST_DOCUMENT), &mut bytes)
-        })
-        .map_err(|error| invalid(format!("cannot be read: {}.", cause(&error))))?;
-    let text = decode(bytes);
-    let damaged = |error| invalid(format!("is not a {kind}: {error}. Save one with {command}."));
-    let label: Label = serde_json::from_str(&text).map_err(damaged)?;
-    match label.version.filter(|_| label.kind.is_some_and(|found| found == kind)) {
-        Some(..=DOCUMENT_VERSION) => serde_json::from_str(&text).map_err(damaged),
-        Some(version) => Err(invalid(format!(
-            "has version {version}, and this release reads up to {DOCUMENT_VERSION}. Use a newer shortwire."
-        ))),
-        None => Err(invalid(format!("is not a {kind}. Save one with {command}."))),
-    }
 }
 
 fn from_file(path: &Path) -> Result<Snapshot> {

@@ -16,7 +16,7 @@ fn numbers<'a>(words: impl Iterator<Item = &'a str>, radix: u32) -> Option<Vec<u
     words.map(|word| u64::from_str_radix(word, radix).ok()).collect()
 }
 
-fn unless_empty<K, V>(map: BTreeMap<K, V>) -> Option<BTreeMap<K, V>> {
+pub fn unless_empty<K, V>(map: BTreeMap<K, V>) -> Option<BTreeMap<K, V>> {
     (!map.is_empty()).then_some(map)
 }
 

@@ -15,8 +15,9 @@ const LARGEST_SMALL_FILE: u64 = 16 << 20;
 pub struct Tree {
     root: PathBuf,
     pub is_live: bool,
-    /// The folders that depend on the network namespace. `None` where they would show another one.
+    /// The folders that depend on the network namespace.
     pub net: String,
+    /// `None` where it would show another one.
     pub class_net: Option<String>,
     absent: RefCell<Vec<Absent>>,
 }

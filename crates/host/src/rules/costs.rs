@@ -1,5 +1,6 @@
 //! Work that every packet or system call pays for, and settings that no longer do anything.
 
+use shortwire_model::names::Transport;
 use shortwire_model::units::show_count;
 
 use super::{Checked, Report, Rule, busy_hardware, few, need, need_of, quoted, some, warning_if};
@@ -26,7 +27,8 @@ fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
     if entries >= 1000 && case.is_busy(udp) {
         let port = case
             .services()
-            .first()
+            .iter()
+            .find(|service| service.sockets[0].transport == Transport::Udp)
             .and_then(|service| service.sockets[0].address)
             .map_or("PORT".into(), |address| address.port().to_string());
         let fix = format!(

@@ -55,12 +55,12 @@ fn nic(case: &Case<'_>, report: &mut Report) -> Checked {
                 .unwrap_or(0);
             let damaged = total(["rx_crc_errors", "rx_length_errors", "rx_frame_errors"].map(gained));
             // A full backlog is counted here too, at both ends of a veth.
-            let unexplained = |name, of: u64| {
-                Some(gained(name).saturating_sub(backlog).saturating_sub(missed))
+            let unexplained = |dropped: u64, of: u64| { Some(dropped.saturating_sub(backlog))
                     .filter(|&count| count >= 100.max(of / 100))
             };
-            let other = total(
-                [unexplained("rx_dropped", received), unexplained("tx_dropped", gained("tx_packets"))]
+            // /proc/net/dev, and some drivers, count the missed ones as dropped too.
+let rx_dropped = gained("rx_dropped").saturating_sub(missed);
+let other = total( [unexplained(rx_dropped, received), unexplained(gained("tx_dropped"), gained("tx_packets"))]
                     .into_iter()
                     .flatten(),
             );

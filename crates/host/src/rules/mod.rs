@@ -18,8 +18,6 @@ use serde_json::Number;
 use shortwire_model::doctor::{Finding, Severity};
 use shortwire_model::snapshot::{Nic, Snapshot};
 
-pub use queues::rss_limit;
-
 use crate::case::Case;
 
 /// A CPU with this share in softirqs has no room left for them.

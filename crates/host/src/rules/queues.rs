@@ -8,6 +8,7 @@ use super::{
     some, warning_if,
 };
 use crate::case::{Case, total};
+use crate::placement::{receive_groups, rss_limit, transmit_cpus};
 
 /// With fewer packets than this for each queue, an empty one may be chance.
 const TELLING_PACKETS: u64 = 100;
@@ -56,16 +57,6 @@ fn working_cpus(case: &Case<'_>, nic: &Nic, idle: &CpuSet) -> (CpuSet, f64) {
 
 fn spreading<'a>(case: &Case<'a>) -> Result<impl Iterator<Item = &'a Nic> + use<'a>, String> {
     Ok(hardware(case)?.filter(|nic| receive_queues(nic).len() > 1))
-}
-
-/// The most queues that the table of these drivers' NICs can name.
-pub fn rss_limit(nic: &Nic) -> usize {
-    if nic.driver.as_deref() == Some("ixgbe") && nic.rss_table.as_ref().is_none_or(|table| table.len() <= 128)
-    {
-        16
-    } else {
-        usize::MAX
-    }
 }
 
 pub static NO_PORTS: Rule = Rule {
@@ -164,31 +155,24 @@ pub static TOO_FEW: Rule = Rule {
 };
 
 fn rps_commands(case: &Case<'_>, nic: &Nic, idle: &CpuSet, spare: &CpuSet) -> String {
-    let node = |cpu: usize| case.now.cpu(cpu).and_then(|cpu| cpu.node);
-    let mut helped: Vec<(usize, Vec<usize>)> = receive_queues(nic)
+    let (queues, receiving): (Vec<usize>, Vec<usize>) = receive_queues(nic)
         .iter()
         .filter(|queue| !idle.contains(queue.index))
-        .filter_map(|queue| Some((queue.index, vec![case.irq_cpu(queue.rx_irq?)?])))
-        .collect();
-    for cpu in spare.iter() {
-        let is_sibling = |other: usize| {
-            case.now
-                .cpu(cpu)
-                .and_then(|cpu| cpu.siblings.as_ref())
-                .is_some_and(|siblings| siblings.contains(other))
-        };
-        let best = helped
-            .iter_mut()
-            .min_by_key(|(_, cpus)| (node(cpus[0]) != node(cpu), cpus.len(), !is_sibling(cpus[0])));
-        best.into_iter().for_each(|(_, cpus)| cpus.push(cpu));
-    }
-    let pairs = helped
+        .filter_map(|queue| Some((queue.index, case.irq_cpu(queue.rx_irq?)?)))
+        .unzip();
+    let pairs = queues
         .into_iter()
+        .zip(receive_groups(case.now, &receiving, spare.iter()))
         .filter(|(_, cpus)| cpus.len() > 1)
-        .map(|(queue, cpus)| format!("{queue}:{}", CpuSet::from_iter(cpus).mask()));
+        .map(|(queue, cpus)| format!("{queue}:{}", CpuSet::from_iter(cpus).mask()))
+        .collect::<Vec<_>>();
+    if pairs.is_empty() {
+        return "Move half of its IRQs to the other node, and then give each queue RPS within its own node."
+            .into();
+    }
     format!(
         "`for p in {}; do echo ${{p#*:}} > /sys/class/net/{}/queues/rx-${{p%:*}}/rps_cpus; done`.",
-        pairs.collect::<Vec<_>>().join(" "),
+        pairs.join(" "),
         quoted(&nic.name)
     )
 }
@@ -265,21 +249,11 @@ fn no_xps(case: &Case<'_>, report: &mut Report) -> Checked {
         let masks: Vec<&CpuSet> =
             need_of(queues.iter().map(|queue| queue.xps_cpus.as_ref()).collect(), case, "XPS masks", nic)?;
         if masks.iter().all(|cpus| cpus.is_empty()) {
-            let mask = |at: usize| {
-                case.now
-                    .cpus
-                    .iter()
-                    .skip(at)
-                    .step_by(queues.len())
-                    .map(|cpu| cpu.id)
-                    .collect::<CpuSet>()
-                    .mask()
-            };
             let pairs: Vec<String> = queues
                 .iter()
-                .enumerate()
-                .take(case.now.cpus.len())
-                .map(|(at, queue)| format!("{}:{}", queue.index, mask(at)))
+                .zip(transmit_cpus(&case.now.cpus, queues.len()))
+                .filter(|(_, cpus)| !cpus.is_empty())
+                .map(|(queue, cpus)| format!("{}:{}", queue.index, cpus.mask()))
                 .collect();
             let fix = format!(
                 "`for p in {}; do echo ${{p#*:}} > /sys/class/net/{}/queues/tx-${{p%:*}}/xps_cpus; done`.",

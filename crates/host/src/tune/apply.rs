@@ -11,6 +11,7 @@ use super::expand::{check_range, check_writable, current, expand};
 use super::journal::{Entry, Journal, Transaction};
 use super::machine::Machine;
 use super::revert;
+use super::values::summarise;
 use crate::{Error, Result};
 
 /// What a reset of the link may change behind our back.
@@ -24,15 +25,6 @@ pub struct Prepared {
     /// Those that would change something, with today's values.
     pub preview: Plan,
     steered: Option<(Transport, u16)>,
-}
-
-/// One value for all queues or CPUs, or else each in turn.
-pub fn summarise(values: &[String]) -> String {
-    if values.iter().all(|value| *value == values[0]) {
-        values.first().cloned().unwrap_or_default()
-    } else {
-        values.join(" ")
-    }
 }
 
 pub fn checked_changes(plan: &Plan) -> Result<Vec<(Key, String)>> {

@@ -5,29 +5,14 @@ use std::io;
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
-use shortwire_model::snapshot::{Cpu, Values};
+use shortwire_model::snapshot::Values;
 use shortwire_model::units::Cpus;
 use shortwire_sys::capability::Capability;
 
-use super::machine::{Machine, show_cpus};
+use super::machine::Machine;
+use super::values::show_cpus;
+use crate::placement::transmit_cpus;
 use crate::{Error, Result, cause};
-
-/// `xps=auto`: each CPU sends on one queue. Where queues are too few, the threads of a core share one.
-pub fn transmit_cpus(cpus: &[Cpu], queues: usize) -> Vec<CpuSet> {
-    let core = |cpu: &Cpu| {
-        cpu.siblings
-            .as_ref()
-            .filter(|_| queues < cpus.len())
-            .and_then(|siblings| siblings.iter().next())
-            .unwrap_or(cpu.id)
-    };
-    let cores: Vec<usize> = cpus.iter().map(core).collect::<CpuSet>().iter().collect();
-    let mut sets = vec![Vec::new(); queues];
-    for cpu in cpus.iter().filter(|_| queues > 0) {
-        sets[cores.binary_search(&core(cpu)).unwrap_or(0) % queues].push(cpu.id);
-    }
-    sets.into_iter().map(CpuSet::from_iter).collect()
-}
 
 /// It goes by the queues that there are now, so call it after any change of channels.
 pub fn expand(machine: &Machine, key: &Key, value: &str) -> Result<Vec<(Key, String)>> {

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
-use shortwire_model::snapshot::Snapshot;
+use shortwire_model::snapshot::{Nic, Snapshot};
 use shortwire_model::tune::Plan;
 use shortwire_model::units::Cpus;
 
 use super::apply::{check_ranges, checked_changes};
-use super::expand::transmit_cpus;
 use super::machine::Machine;
+use crate::placement::transmit_cpus;
 use crate::{Error, Result};
 
 /// IRQ numbers change between boots, so the script finds a queue's by their names.
@@ -42,6 +42,28 @@ aim() {
 # Some versions of ethtool exit with 80 when there is nothing to change.
 tool() { ethtool "$@" || [ $? = 80 ]; }
 "#;
+
+/// Whether `irqs` in the script would find this name for `queue`.
+fn script_finds(name: &str, nic: &str, queue: usize) -> bool {
+    let stem =
+        name.split('@').next().and_then(|name| name.strip_suffix(&queue.to_string())).unwrap_or_default();
+    ["put.", "rx-", "tx-", "_comp", "_q", &format!("{}-", nic.to_lowercase())]
+        .iter()
+        .any(|end| stem.to_lowercase().ends_with(end))
+}
+
+/// A script that missed an IRQ would stop halfway, or aim the wrong one.
+fn check_irq_names(host: &Snapshot, nic: &Nic) -> Result<()> {
+    for (queue, irq) in nic.queues.iter().filter_map(|queue| Some((queue.index, host.irq(queue.rx_irq?)?))) {
+        if !script_finds(&irq.name, &nic.name, queue) {
+            return Err(Error::Failed(format!(
+                "a script can't tell that the IRQ {:?} is queue {queue}'s. Use --format systemd.",
+                irq.name
+            )));
+        }
+    }
+    Ok(())
+}
 
 fn mask(value: &str) -> String {
     value.parse::<CpuSet>().unwrap_or_default().mask()
@@ -142,6 +164,9 @@ pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
     let machine = Machine { host: host.clone(), interface: plan.interface.clone() };
     let queues =
         check_ranges(&machine, &changes)?.unwrap_or_else(|| machine.nic().map_or(0, |nic| nic.queues.len()));
+    if let Some(nic) = machine.nic().filter(|_| changes.iter().any(|(key, _)| key.knob == Knob::Irq)) {
+        check_irq_names(host, nic)?;
+    }
     let nic = shlex::try_quote(plan.interface.as_deref().unwrap_or("none"))
         .map_err(|error| Error::Invalid(format!("the interface's name is unusable: {error}.")))?;
     let mut script = format!(
@@ -199,4 +224,19 @@ pub fn systemd_unit(plan: &Plan, file: &Path, program: &Path, state_dir: &Path) 
         argument(file),
         device.as_deref().unwrap_or("multi-user.target")
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_script_is_trusted_only_with_the_irq_names_that_it_knows() {
+        for name in ["eth0-TxRx-3", "virtio1-input.3", "mlx5_comp3@pci:0000:3b:00.0", "eth0-3"] {
+            assert!(super::script_finds(name, "eth0", 3), "{name}");
+        }
+        for name in
+            ["mlx4-4@0000:05:00.0", "gve-ntfy-blk3@pci", "eth0-fp-3", "eth0", "eth0-rx-4", "eth0-rx-13"]
+        {
+            assert!(!super::script_finds(name, "eth0", 3), "{name}");
+        }
+    }
 }

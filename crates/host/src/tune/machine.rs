@@ -10,6 +10,7 @@ use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES, HASH_FIELDS};
 use shortwire_sys::netlink;
 
 use super::services;
+use super::values::{show_channels, show_cpus, show_table, switch};
 use crate::{Result, read};
 
 /// Where a value lives.
@@ -41,33 +42,6 @@ pub struct Machine {
     /// With only the one interface.
     pub host: Snapshot,
     pub interface: Option<String>,
-}
-
-/// `default`, the queues that it deals out in turn, or else every entry.
-pub fn show_table(table: &[usize], queues: usize) -> String {
-    let used: CpuSet = table.iter().copied().collect();
-    match table.iter().copied().eq(used.iter().collect::<Vec<_>>().into_iter().cycle().take(table.len())) {
-        true if used.iter().eq(0..queues.min(table.len())) => "default".into(),
-        true => used.to_string(),
-        false => format!("table:{}", table.iter().map(usize::to_string).collect::<Vec<_>>().join(",")),
-    }
-}
-
-/// One number, unless the directions differ.
-pub fn show_channels([rx, tx, combined]: [u64; 3]) -> String {
-    match [rx, tx, combined] {
-        [0, 0, count] => count.to_string(),
-        [count, other, 0] if count == other => count.to_string(),
-        _ => format!("{rx}:{tx}:{combined}"),
-    }
-}
-
-pub fn show_cpus(cpus: &CpuSet) -> String {
-    if cpus.is_empty() { "off".into() } else { cpus.to_string() }
-}
-
-pub fn switch(is_on: bool) -> String {
-    if is_on { "on" } else { "off" }.into()
 }
 
 fn bad_value<T>(_: T) -> io::Error {
@@ -104,7 +78,7 @@ impl Machine {
     }
 
     /// Finds the queues and IRQs again, which a reset of the link may have replaced.
-    pub fn refresh(&mut self) -> Result<()> {
+    fn refresh(&mut self) -> Result<()> {
         *self = Self::open(self.interface.as_deref())?;
         Ok(())
     }
@@ -230,10 +204,7 @@ impl Machine {
                 .device()?
                 .get(ethtool::CHANNELS)
                 .map(|all| show_channels([all[4], all[5], all[7]].map(u64::from))),
-            Place::Hash(flow) => {
-                let bits = self.device()?.hash_fields(flow)?;
-                Ok(HASH_FIELDS.iter().filter(|(_, bit)| bits & bit != 0).map(|(letter, _)| letter).collect())
-            }
+            Place::Hash(flow) => self.device()?.hash_fields(flow).map(ethtool::hash_letters),
             Place::Table => match self.device()?.rss_table()? {
                 table if table.is_empty() => Err(io::ErrorKind::Unsupported.into()),
                 table => Ok(show_table(
@@ -278,7 +249,7 @@ impl Machine {
         device.set_rss_table(&queues.into_iter().cycle().take(device.rss_table()?.len()).collect::<Vec<_>>())
     }
 
-    pub fn write(&self, key: &Key, value: &str) -> io::Result<()> {
+    fn write(&self, key: &Key, value: &str) -> io::Result<()> {
         match self.place(key)? {
             Place::File(path, form) => {
                 OpenOptions::new().write(true).open(path)?.write_all((form.encode(value)? + "\n").as_bytes())

@@ -11,6 +11,7 @@ mod planner_tests;
 mod revert;
 mod services;
 mod steer;
+mod values;
 
 pub use apply::Prepared;
 pub use export::{shell_script, systemd_unit};

@@ -8,10 +8,8 @@ use shortwire_model::snapshot::{Cpu, Nic, Queue, Snapshot, Values};
 use shortwire_model::tune::{Change, Plan, Skipped};
 use shortwire_model::units::show_cpus as show_in_order;
 
-use super::apply::summarise;
-use super::expand::transmit_cpus;
-use super::machine::{show_cpus, show_table, switch};
-use crate::rules::rss_limit;
+use super::values::{show_cpus, show_table, summarise, switch};
+use crate::placement::{receive_groups, rss_limit, transmit_cpus};
 use crate::{Error, Result};
 
 /// A running irqbalance takes about a hundred bans, and a queue may have two IRQs.
@@ -220,20 +218,8 @@ impl<'a> Planner<'a> {
                 ["The queues are enough, so a hand-over between CPUs only costs.", "None."],
             );
         }
-        let mut helpers: Vec<Vec<usize>> = receiving.iter().map(|&cpu| vec![cpu]).collect();
-        for &cpu in cpus.iter().filter(|cpu| !receiving.contains(cpu)) {
-            let is_sibling = |other: &usize| {
-                self.host
-                    .cpu(cpu)
-                    .and_then(|cpu| cpu.siblings.as_ref())
-                    .is_some_and(|siblings| siblings.contains(*other))
-            };
-            let near = helpers.iter_mut().filter(|group| self.node(group[0]) == self.node(cpu));
-            near.min_by_key(|group| (!group.iter().any(is_sibling), group.len()))
-                .into_iter()
-                .for_each(|group| group.push(cpu));
-        }
-        for (index, group) in helpers.into_iter().enumerate() {
+        let spare = cpus.iter().copied().filter(|cpu| !receiving.contains(cpu));
+        for (index, group) in receive_groups(self.host, receiving, spare).into_iter().enumerate() {
             let now = self.nic.queues.get(index).map_or(Some("off".into()), old);
             let value = if group.len() > 1 { CpuSet::from_iter(group).to_string() } else { "off".into() };
             self.want(
@@ -500,6 +486,11 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
         Plan { version: DOCUMENT_VERSION, interface, goal: Some(request.goal), allow, ..Plan::default() };
     let mut planner = Planner { host, nic, request, plan };
     let (cpus, cores) = planner.candidates();
+    if cores.is_empty() {
+        return Err(Error::Invalid(
+            "the snapshot has no core to plan for: its lists of sibling CPUs are damaged.".into(),
+        ));
+    }
     let is_app = |&cpu: &usize| request.cpus.as_ref().is_some_and(|app| app.contains(cpu));
     let compromise = match (request.goal, cpus.iter().any(is_app)) {
         (Goal::Latency, true) => Some(

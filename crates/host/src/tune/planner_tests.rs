@@ -6,8 +6,8 @@ use shortwire_model::snapshot::Snapshot;
 use shortwire_model::tune::Plan;
 use shortwire_model::units::Cpus;
 
-use super::expand::transmit_cpus;
 use super::{Request, plan};
+use crate::placement::transmit_cpus;
 use crate::rules::fixture::Host;
 
 /// CPU n and n + `cores` are the threads of a core, and every IRQ may go anywhere.

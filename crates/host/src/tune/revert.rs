@@ -15,10 +15,12 @@ use crate::{Error, Result, cause};
 
 /// What a queue's setting has become once our change of channels has taken the queue away.
 pub const REMOVED: &str = "removed";
+const JOURNAL_IS_KEPT: &str =
+    " The journal is kept, so `shortwire tune revert` can try again. With --forget it gives those up.";
 const WATCHDOG_TRIES: usize = 10;
 
 /// Whether a reset of the link may change it behind our back.
-pub fn is_disturbed(knob: Knob) -> bool {
+fn is_disturbed(knob: Knob) -> bool {
     knob.is_per_queue() || matches!(knob, Knob::RssTable | Knob::Rule)
 }
 
@@ -139,10 +141,7 @@ pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) ->
         tuning.settings.push(describe(&transaction, entry, current.ok().flatten(), state));
     }
     if !failures.is_empty() {
-        return Err(Error::Failed(format!(
-            "{}. The journal is kept, so `shortwire tune revert` can try again. With --forget it gives those up.",
-            failures.join("; ")
-        )));
+        return Err(Error::Failed(format!("{}.{JOURNAL_IS_KEPT}", failures.join("; "))));
     }
     journal.transactions.pop();
     journal.save()
@@ -166,28 +165,33 @@ pub fn revert(folder: &Path, overrides: bool, forgets: bool) -> Result<Tuning> {
         journal = Journal::lock(folder)
             .or_else(|error| if journal.transactions.is_empty() { Ok(journal) } else { Err(error) })?;
     }
-    while !journal.transactions.is_empty() && tuning.error.is_none() {
-        tuning.error = undo_last(&mut journal, overrides, &mut tuning).err().map(|error| error.to_string());
-        if let Some(error) = tuning.error.take_if(|_| forgets) {
-            tuning.notes.push(format!(
-                "Forgotten, and left as it is: {}",
-                error.split(" The journal is kept").next().unwrap_or_default()
-            ));
-            journal.transactions.pop();
-            journal.save()?;
+    let mut unsaved = None;
+    while let left @ 1.. = journal.transactions.len() {
+        match undo_last(&mut journal, overrides, &mut tuning).map_err(|error| error.to_string()) {
+            // It was undone, and a journal that can't be saved must not hold up the older ones.
+            result if journal.transactions.len() < left => unsaved = result.err(),
+            Err(error) if forgets => {
+                tuning.notes.push(format!(
+                    "Forgotten, and left as it is: {}",
+                    error.trim_end_matches(JOURNAL_IS_KEPT)
+                ));
+                journal.transactions.pop();
+                unsaved = journal.save().err().map(|error| error.to_string());
+            }
+            result => {
+                tuning.error = result.err();
+                break;
+            }
         }
     }
+    tuning.error = tuning.error.take().or(unsaved);
     note_drift(&mut tuning);
     tuning.notes.extend(journal.note_on_others());
     Ok(tuning)
 }
 
-/// Undoes the transaction `id` and no other. It may have been reverted by someone else already.
-pub fn revert_one(folder: &Path, id: u64) -> Result<Tuning> {
-    let (mut journal, mut tuning) = (Journal::lock(folder)?, document("revert"));
-    let Some(at) = journal.transactions.iter().position(|transaction| transaction.id == id) else {
-        return Ok(tuning);
-    };
+/// Undoes one transaction that need not be the last.
+pub fn undo_at(journal: &mut Journal, at: usize, tuning: &mut Tuning) -> Result<()> {
     let ours = journal.transactions.remove(at);
     // A later apply of the same setting took our value for the original one.
     for entry in &ours.entries {
@@ -201,7 +205,16 @@ pub fn revert_one(folder: &Path, id: u64) -> Result<Tuning> {
             .for_each(|other| other.old.clone_from(&entry.old));
     }
     journal.transactions.push(ours);
-    undo_last(&mut journal, false, &mut tuning)?;
+    undo_last(journal, false, tuning)
+}
+
+/// Undoes the transaction `id` and no other. It may have been reverted by someone else already.
+pub fn revert_one(folder: &Path, id: u64) -> Result<Tuning> {
+    let (mut journal, mut tuning) = (Journal::lock(folder)?, document("revert"));
+    let Some(at) = journal.transactions.iter().position(|transaction| transaction.id == id) else {
+        return Ok(tuning);
+    };
+    undo_at(&mut journal, at, &mut tuning)?;
     note_drift(&mut tuning);
     Ok(tuning)
 }
@@ -220,9 +233,9 @@ pub fn status(folder: &Path) -> Result<Tuning> {
             }
             tuning.settings.push(setting);
         }
-        tuning.reverts_in_ns =
-            transaction.deadline_ns.and_then(|deadline| deadline.checked_sub(clock::uptime_ns()));
-        let is_overdue = transaction.deadline_ns.is_some() && tuning.reverts_in_ns.is_none();
+        let left_ns = transaction.deadline_ns.map(|deadline| deadline.checked_sub(clock::uptime_ns()));
+        tuning.reverts_in_ns = left_ns.flatten().or(tuning.reverts_in_ns);
+        let is_overdue = left_ns == Some(None);
         tuning.notes.extend(is_overdue.then(|| "The time to confirm has run out, but the watchdog has not undone everything. Run `shortwire tune revert`.".into()));
     }
     if tuning.settings.iter().any(|setting| setting.key.knob == Knob::Pin && setting.state != State::Applied)
@@ -243,7 +256,8 @@ pub fn confirm(folder: &Path) -> Result<Tuning> {
     };
     journal
         .transactions
-        .last_mut()
+        .iter_mut()
+        .rfind(|transaction| transaction.deadline_ns.is_some())
         .filter(is_whole)
         .and_then(|transaction| transaction.deadline_ns.take())
         .ok_or_else(nothing)?;
@@ -256,14 +270,13 @@ pub fn watch(folder: &Path, id: u64) -> Result<()> {
     let mut tries = 0;
     loop {
         let mut journal = Journal::lock(folder)?;
-        let Some(deadline) =
-            journal.transactions.last().filter(|last| last.id == id).and_then(|last| last.deadline_ns)
-        else {
+        let at = journal.transactions.iter().position(|transaction| transaction.id == id);
+        let Some((at, deadline)) = at.and_then(|at| Some((at, journal.transactions[at].deadline_ns?))) else {
             return Ok(());
         };
         if clock::uptime_ns() >= deadline {
             tries += 1;
-            match undo_last(&mut journal, false, &mut document("revert")) {
+            match undo_at(&mut journal, at, &mut document("revert")) {
                 Err(_) if tries < WATCHDOG_TRIES => {}
                 result => return result,
             }

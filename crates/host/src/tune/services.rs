@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use shortwire_model::cpu_set::CpuSet;
+use shortwire_sys::namespace::Network;
 use shortwire_sys::{cpu, iptables};
 
 /// One command on the socket that `irqbalance-ui` uses. `NotFound` if no irqbalance listens.
@@ -63,9 +65,23 @@ pub fn check_unused(module: &str) -> io::Result<()> {
     let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
     let mut processes =
         fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-    if processes.any(|process| {
-        has_it(&process) && namespace(&process).is_some_and(|theirs| Some(theirs) != namespace("self"))
-    }) {
+    // One that `ip netns` keeps may have no process.
+    let ours = fs::metadata("/proc/self/ns/net")?.ino();
+    let mut named = fs::read_dir("/run/netns")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| fs::metadata(entry.path()).is_ok_and(|found| found.ino() != ours));
+    let is_used_there = |entry: fs::DirEntry| {
+        Network::named(&entry.file_name().to_string_lossy())
+            .and_then(|network| network.visit(|| has_it("thread-self")))
+            .unwrap_or(false)
+    };
+    if named.any(is_used_there)
+        || processes.any(|process| {
+            has_it(&process) && namespace(&process).is_some_and(|theirs| Some(theirs) != namespace("self"))
+        })
+    {
         return Err(io::Error::other("another network namespace uses that table"));
     }
     match !has_it("self") || iptables::accepts_everything(table, family == "ip6")? {

@@ -229,8 +229,7 @@ impl Steering<'_> {
         if position(&Journal::read(self.state_dir)?).is_some() {
             let (mut journal, mut tuning) = (Journal::lock(self.state_dir)?, revert::document("revert"));
             while let Some(at) = position(&journal) {
-                journal.transactions[at..].rotate_left(1);
-                revert::undo_last(&mut journal, false, &mut tuning)?;
+                revert::undo_at(&mut journal, at, &mut tuning)?;
             }
             steered.changed |= tuning.changed;
         }

@@ -11,7 +11,7 @@ use shortwire_sys::{clock, cpu};
 use super::plan::Plan;
 use crate::protocol::native;
 
-/// It fits the MTU of most tunnels too.
+/// Large, and within Ethernet's MTU over IPv6 too.
 const DATAGRAM_BYTES: usize = 1400;
 const STREAM_BYTES: usize = 64 * 1024;
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);

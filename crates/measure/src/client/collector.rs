@@ -9,7 +9,6 @@ use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::run::{Interval, Moment};
 
 use super::timeline::Timeline;
-
 use crate::tally::{Shape, Tally};
 
 const INTERVAL_NS: u64 = 1_000_000_000;
@@ -101,7 +100,7 @@ impl Collector {
         shape: &Shape,
         mut observe: impl FnMut(&Interval, &Samples<'_>),
     ) -> (Tally, Vec<Moment>) {
-        let mut timeline = Timeline::default();
+        let mut timeline = Timeline::new(shape);
         let (mut total, mut current) = (Tally::new(shape), Tally::new(shape));
         let mut running = self.spares.len();
         // The emptied tallies of the workers that have reported for this interval.
@@ -122,7 +121,7 @@ impl Collector {
                 let figures = current.figures(shape, to - from, to - from);
                 let interval = Interval { version: DOCUMENT_VERSION, start_ns: from, figures };
                 observe(&interval, &Samples(&current));
-                timeline.add(&interval, &current, shape, running == 0);
+                timeline.add(&interval, &current, running == 0);
                 total.absorb(&mut current);
                 from = to;
             }

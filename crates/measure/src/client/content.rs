@@ -7,9 +7,9 @@ use shortwire_datapath::Result;
 use shortwire_datapath::stream::MAX_MESSAGE;
 use shortwire_model::names::{Protocol as Name, Transport};
 
-use crate::common::{refuse, require};
 use crate::protocol::{dns, echo, native, ntp, payload, radius, snmp, sockperf};
 use crate::{Common, Edns, Login, Oid, Payload, Queries, Secret};
+use crate::{refuse, require};
 
 pub const DEFAULT_SIZE: usize = 32;
 

@@ -31,8 +31,15 @@ pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
     let (counts, target) = (run.figures.counts, &run.target);
     let closed = || commonest(&run.connections_closed).unwrap_or("closed").replace('_', " ");
     if counts.received > 0 {
-        return (run.ended == Ending::Disconnected)
-            .then(|| format!("the connection to {target} ended in mid-run ({}).", closed()));
+        return match run.ended {
+            Ending::Disconnected => {
+                Some(format!("the connection to {target} ended in mid-run ({}).", closed()))
+            }
+            Ending::NoAnswer => {
+                Some(format!("{target} stopped taking requests in mid-run, so --count can't be reached."))
+            }
+            _ => None,
+        };
     }
     let transport = run.transport.to_string().to_uppercase();
     let stranger = accounts.iter().find_map(|account| account.seen.stranger.as_deref());
@@ -131,7 +138,7 @@ pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
              Lower the load, or on sockets add --workers or raise net.core.rmem_max.",
             show_count(dropped)
         ))
-    } else if obstacle == Some(Obstacle::NoFreeId)
+    } else if matches!(obstacle, Some(Obstacle::NoFreeId | Obstacle::TooManyInFlight))
         && run.setup.window.is_some()
         && run.figures.counts.received > 0
     {

@@ -11,7 +11,7 @@ use super::collector::Courier;
 use super::exchange::Observations;
 use super::schedule::{Next, Schedule};
 use super::worker::{Account, Shared};
-use crate::common::nanos;
+use crate::nanos;
 use crate::protocol::{Protocol, Reply, Request, native};
 use crate::tally::Tally;
 
@@ -159,6 +159,7 @@ impl<'a, D: Requester> Flood<'a, D> {
         );
         let (start, cpu_at_start) = (clock::now_ns(), clock::thread_cpu_ns());
         let mut schedule = Schedule::new(plan, self.index, start);
+        let first_slot = schedule.end_of_slot();
         let deadline = plan.duration_ns.map_or(u64::MAX, |ns| start + ns);
         let quota = plan.config.count.map_or(u64::MAX, |count| plan.share(count, self.index));
         courier.begin(start, start);
@@ -183,9 +184,9 @@ impl<'a, D: Requester> Flood<'a, D> {
             send_errors: attempts - sent,
             ..Counts::default()
         };
-        let end = stopped.max(schedule.end_of_slot().min(deadline));
+        let end = stopped.max(schedule.end_of_run(plan).min(deadline));
         courier.finish(tally, end);
-        let pacer = schedule.pacer();
+        let (missed, shortfall) = schedule.arrears(first_slot, stopped, deadline, quota - attempts);
         Ok(Account {
             ended,
             start,
@@ -193,9 +194,8 @@ impl<'a, D: Requester> Flood<'a, D> {
             end,
             cpu_ns,
             busy: (cpu_ns as f64 / (stopped - start).max(1) as f64).min(1.0),
-            missed: pacer.map_or(0, |pacer| pacer.missed(stopped.min(deadline)).min(quota - attempts)),
-            shortfall: pacer
-                .map_or(0.0, |pacer| 1.0 - pacer.covered_ns(start) as f64 / (stopped - start).max(1) as f64),
+            missed,
+            shortfall,
             lost_by_direction: Some((sent - received, 0)),
             seen: Observations { answered: true, send_errors: self.send_errors, ..Observations::default() },
             report,

@@ -7,9 +7,10 @@ use shortwire_datapath::Result;
 use shortwire_model::Breakdown;
 use shortwire_model::run::{Contribution, Ending, Run};
 
+use super::plan::even_share;
 use super::{Client, Config, Mode, Outcome};
-use crate::common::{self, require};
 use crate::distribution::Distribution;
+use crate::require;
 use crate::tally::Tally;
 
 impl Config {
@@ -19,7 +20,7 @@ impl Config {
             require(total >= generators as u64, || {
                 format!("{flag} is shared among {generators} generators, so it must be at least that.")
             })?;
-            Ok(total / generators as u64 + u64::from((index as u64) < total % generators as u64))
+            Ok(even_share(total, index, generators))
         };
         let mode = match self.mode {
             Mode::Rate { per_s, pacing } => Mode::Rate { per_s: per_s / generators as f64, pacing },
@@ -130,7 +131,7 @@ impl Client {
         (run.rtt_histogram, run.rtt_curve) =
             tally.rtt.with_all(|times: &Distribution| (times.bins(), times.curve()));
         (run.timeline, run.incoming_cpu, run.setup.cpus, run.host) =
-            (Vec::new(), None, None, common::this_host());
+            (Vec::new(), None, None, crate::this_host());
         (run.generators, run.notes, run.error) =
             (Some(contributions), notes, (!errors.is_empty()).then(|| errors.join(" ")));
         outcome

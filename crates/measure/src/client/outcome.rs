@@ -13,10 +13,11 @@ use super::exchange::Obstacle;
 use super::plan::Plan;
 use super::worker::Account;
 use super::{Mode, diagnosis};
-use crate::common::{self, breakdown, nanos};
+use crate::common::{self, breakdown};
 use crate::distribution::Distribution;
 use crate::egress::Egress;
 use crate::ledger::HORIZON_TIMEOUTS;
+use crate::nanos;
 use crate::tally::Tally;
 
 /// A queue this much longer at the end of a run than at its start is chance.
@@ -98,7 +99,7 @@ impl Outcome {
             transport: plan.config.common.transport,
             protocol: plan.config.common.protocol,
             io: common::io_name(report.io),
-            started_at: common::timestamp(started),
+            started_at: crate::timestamp(started),
             ended: accounts.iter().map(|account| account.ended).max().unwrap_or_default(),
             figures,
             lost_outbound: lost.as_ref().map(|parts| parts.iter().map(|part| part.0).sum()),
@@ -126,7 +127,7 @@ impl Outcome {
             rtt_histogram: tally.rtt.with_all(Distribution::bins),
             rtt_curve: tally.rtt.with_all(Distribution::curve),
             setup: setup(plan, &report),
-            host: common::this_host(),
+            host: crate::this_host(),
             ..Run::default()
         };
         run.error = diagnosis::error(&run, plan, accounts);

@@ -11,11 +11,11 @@ use shortwire_sys::{cpu, limits};
 
 use super::content::{AnyProtocol, with_protocol};
 use super::{Config, Mode};
-use crate::common::{nanos, refuse, require};
 use crate::ids::Ids;
 use crate::ledger::{HORIZON_TIMEOUTS, MAX_IN_FLIGHT};
 use crate::protocol::{IdSpace, Protocol};
 use crate::tally::Shape;
+use crate::{nanos, refuse, require};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// For each worker: two batches, so that one is with the server while the client handles the other.
@@ -100,6 +100,11 @@ fn check_kind(config: &Config) -> Result<()> {
     ])
 }
 
+/// The shares of all `parts` add up exactly.
+pub fn even_share(total: u64, part: usize, parts: usize) -> u64 {
+    total / parts as u64 + u64::from((part as u64) < total % parts as u64)
+}
+
 impl Plan {
     pub fn new(config: &Config) -> Result<Self> {
         check_kind(config)?;
@@ -137,8 +142,7 @@ impl Plan {
             config: config.clone(),
             options: Options::default(),
             shape: Shape {
-                // One request can be later than the limit on lag: the one whose send shows that we are behind.
-                highest_ns: if has_response { 1 << 44 } else { timeout_ns.max(1 << 32) },
+                highest_ns: timeout_ns.max(1 << 32),
                 has_response,
                 has_server_time: config.common.protocol == Name::Native,
                 answer_kinds: &[],
@@ -262,10 +266,9 @@ impl Plan {
         wanted.min(most / self.flows).max(1)
     }
 
-    /// One worker's share of `total`. The shares add up exactly.
+    /// One worker's share of `total`.
     pub fn share(&self, total: u64, worker: usize) -> u64 {
-        let workers = self.cpus.len() as u64;
-        total / workers + u64::from((worker as u64) < total % workers)
+        even_share(total, worker, self.cpus.len())
     }
 
     /// A worker sends only while it has no more than this in flight.

@@ -1,47 +1,52 @@
 //! A run's figures over time, in a number of points that grows only with the logarithm of its length.
 
-use shortwire_model::run::{Figures, Interval, Moment};
+use shortwire_model::run::{Counts, Interval, Moment};
 
-use crate::tally::{Shape, Tally};
+use crate::distribution::Distribution;
+use crate::tally::{Shape, Tally, per_s};
 
 /// After each so many moments, one takes in twice as many intervals.
 const MOMENTS_PER_DOUBLING: usize = 200;
 
-#[derive(Default)]
 pub struct Timeline {
     pub moments: Vec<Moment>,
-    /// The moment that is being gathered: its start, its number of intervals, and their samples.
-    open: Option<(u64, usize, Tally)>,
-}
-
-fn moment(start_ns: u64, figures: &Figures) -> Moment {
-    let rtt = figures.rtt_ns.as_ref();
-    Moment {
-        start_ns,
-        duration_ns: figures.duration_ns,
-        transactions_per_s: figures.transactions_per_s,
-        failure: figures.failure,
-        p50_ns: rtt.map(|rtt| rtt.p50),
-        p99_ns: rtt.map(|rtt| rtt.p99),
-        max_ns: rtt.map(|rtt| rtt.max),
-    }
+    /// These belong to the moment that is being gathered.
+    intervals: usize,
+    duration_ns: u64,
+    counts: Counts,
+    rtt: Distribution,
 }
 
 impl Timeline {
-    pub fn add(&mut self, interval: &Interval, samples: &Tally, shape: &Shape, is_last: bool) {
-        let wanted = 1 << (self.moments.len() / MOMENTS_PER_DOUBLING);
-        if wanted == 1 {
-            return self.moments.push(moment(interval.start_ns, &interval.figures));
+    pub fn new(shape: &Shape) -> Self {
+        let rtt = Distribution::new(shape.highest_ns);
+        Self { moments: Vec::new(), intervals: 0, duration_ns: 0, counts: Counts::default(), rtt }
+    }
+
+    pub fn add(&mut self, interval: &Interval, samples: &Tally, is_last: bool) {
+        self.intervals += 1;
+        self.duration_ns += interval.figures.duration_ns;
+        self.counts += samples.counts;
+        samples.rtt.add_to(&mut self.rtt);
+        if self.intervals == 1 << (self.moments.len() / MOMENTS_PER_DOUBLING) || is_last {
+            self.close(interval.start_ns + interval.figures.duration_ns);
         }
-        let (start_ns, intervals, tally) =
-            self.open.get_or_insert_with(|| (interval.start_ns, 0, Tally::new(shape)));
-        tally.absorb(&mut samples.clone());
-        *intervals += 1;
-        if *intervals == wanted || is_last {
-            let duration_ns = interval.start_ns + interval.figures.duration_ns - *start_ns;
-            self.moments.push(moment(*start_ns, &tally.figures(shape, duration_ns, duration_ns)));
-            self.open = None;
-        }
+    }
+
+    fn close(&mut self, end_ns: u64) {
+        let (duration_ns, counts) = (std::mem::take(&mut self.duration_ns), std::mem::take(&mut self.counts));
+        let rtt = self.rtt.summary(&[]);
+        self.moments.push(Moment {
+            start_ns: end_ns - duration_ns,
+            duration_ns,
+            transactions_per_s: per_s(counts.received, duration_ns),
+            failure: counts.failure(),
+            p50_ns: rtt.as_ref().map(|rtt| rtt.p50),
+            p99_ns: rtt.as_ref().map(|rtt| rtt.p99),
+            max_ns: rtt.as_ref().map(|rtt| rtt.max),
+        });
+        self.rtt.clear();
+        self.intervals = 0;
     }
 }
 
@@ -52,13 +57,13 @@ mod tests {
     #[test]
     fn a_long_run_keeps_few_moments_that_cover_all_of_it() {
         let shape = Shape { highest_ns: 4000, ..Shape::default() };
-        let mut timeline = Timeline::default();
+        let mut timeline = Timeline::new(&shape);
         for second in 0..3001 {
             let mut tally = Tally::new(&shape);
             tally.rtt.record(second + 1, false);
             let interval =
                 Interval { version: 1, start_ns: second * 10, figures: tally.figures(&shape, 10, 10) };
-            timeline.add(&interval, &tally, &shape, second == 3000);
+            timeline.add(&interval, &tally, second == 3000);
         }
         assert_eq!(timeline.moments.len(), 801);
         assert_eq!(timeline.moments.iter().map(|moment| moment.duration_ns).sum::<u64>(), 30_010);

@@ -13,7 +13,7 @@ use super::observer::Observed;
 use super::plan::Plan;
 use super::raw_log;
 use super::schedule::{Next, Schedule};
-use crate::common::nanos;
+use crate::nanos;
 use crate::protocol::Protocol;
 
 const MS: u64 = 1_000_000;
@@ -123,7 +123,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         self.exchange.books.counting = true;
         self.idle_ns = 0;
         self.now = clock::now_ns();
-        let mut schedule = self.fresh_schedule();
+        let mut schedule = Schedule::new(self.shared.plan, self.index, self.now);
         let first_slot = schedule.end_of_slot();
         let deadline = plan.duration_ns.map_or(u64::MAX, |ns| self.now + ns);
         let overrun =
@@ -143,16 +143,11 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             busy: (working_ns as f64 / (stopped - start).max(1) as f64).min(1.0),
             ..Account::default()
         };
-        // A worker's own slots are as many times longer than the run's as there are workers.
-        let last_slot_end =
-            schedule.end_of_slot().saturating_sub(self.gaps_ns(plan.cpus.len() - 1)).min(deadline);
-        account.sending_end = if attempts == quota { stopped.max(last_slot_end) } else { stopped };
-        if let Some(pacer) = schedule.pacer() {
-            account.missed =
-                pacer.missed(if attempts == quota { 0 } else { stopped.min(deadline) }).min(quota - attempts);
-            if quota > 0 && stopped > first_slot {
-                account.shortfall = 1.0 - pacer.covered_ns(first_slot) as f64 / (stopped - first_slot) as f64;
-            }
+        account.sending_end =
+            if attempts == quota { stopped.max(schedule.end_of_run(plan).min(deadline)) } else { stopped };
+        if quota > 0 {
+            (account.missed, account.shortfall) =
+                schedule.arrears(first_slot, stopped, deadline, quota - attempts);
         }
 
         self.drain()?;
@@ -184,22 +179,9 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         Ok(Account { ended: self.ended, seen: self.exchange.books.seen, ..account })
     }
 
-    /// The time that an open loop takes for this many requests, over all workers.
-    fn gaps_ns(&self, requests: usize) -> u64 {
-        match self.shared.plan.config.mode {
-            super::Mode::Rate { per_s, .. } => (requests as f64 * 1e9 / per_s) as u64,
-            _ => 0,
-        }
-    }
-
-    /// Workers of an open loop start one gap apart, so that together they send evenly.
-    fn fresh_schedule(&self) -> Schedule {
-        Schedule::new(self.shared.plan, self.index, self.now + self.gaps_ns(self.index))
-    }
-
     /// Returns once the warm-up is over and there is room for the first counted request.
     fn warm_up(&mut self) -> Result<()> {
-        let mut schedule = self.fresh_schedule();
+        let mut schedule = Schedule::new(self.shared.plan, self.index, self.now);
         let warmup_ns = nanos(self.shared.plan.config.warmup);
         if warmup_ns > 0 {
             self.send_until(&mut schedule, u64::MAX, self.began + warmup_ns, 0)?;
@@ -242,7 +224,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
     /// Returns the number attempted.
     fn send_until(&mut self, schedule: &mut Schedule, quota: u64, end: u64, overrun: u64) -> Result<u64> {
         let is_open_loop = schedule.pacer().is_some();
-        let (mut attempts, mut not_before) = (0, 0);
+        let (mut attempts, mut not_before, mut moved_at) = (0, 0, self.now);
         let refill_at = self.shared.plan.refill_at(self.index);
         while attempts < quota && self.ended == Ending::Completed {
             if self.now >= end && (self.now >= end + overrun || schedule.end_of_slot() >= end) {
@@ -259,7 +241,13 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
                 let failed = self.exchange.settle_failures() && !is_open_loop;
                 if failed || sent.obstacle.is_some() {
                     not_before = self.now + BACKOFF_NS;
-                    self.note(sent.obstacle);
+                    self.note(
+                        sent.obstacle,
+                        end == u64::MAX && self.now - moved_at > self.shared.plan.max_lag_ns,
+                    );
+                }
+                if just_sent {
+                    moved_at = self.now;
                 }
                 if attempts == quota {
                     break;
@@ -276,7 +264,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             };
             let until = next_send.min(end).min(self.courier.next_cut()).min(self.next_check);
             if self.poll(until, just_sent)? {
-                not_before = 0;
+                (not_before, moved_at) = (0, self.now);
                 // Read faster than we send, or an open loop at full tilt would never clear a backlog of replies.
                 if is_open_loop && self.exchange.books.ledger.in_flight() > 0 {
                     self.poll(0, true)?;
@@ -303,8 +291,12 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         Ok(sent)
     }
 
+    /// `is_stuck` says that nothing has come or gone for long, in a run that no deadline will end.
     #[cold]
-    fn note(&mut self, obstacle: Option<Obstacle>) {
+    fn note(&mut self, obstacle: Option<Obstacle>, is_stuck: bool) {
+        if obstacle == Some(Obstacle::Backpressure) && is_stuck {
+            self.ended = Ending::NoAnswer;
+        }
         if obstacle == Some(Obstacle::Disconnected) {
             self.ended = Ending::Disconnected;
             // The other workers alone would offer less than was asked.

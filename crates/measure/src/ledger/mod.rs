@@ -151,6 +151,10 @@ impl Ledger {
         let slot = &mut self.ring[self.next as usize % RING];
         if self.next - self.oldest == RING as u64 {
             if slot.state == State::InFlight {
+                // One lost request holds the front for a whole timeout, and the answered ones would pile up behind it.
+                if self.stragglers.len() > RING + 2 * self.in_flight {
+                    self.stragglers.retain(|entry| entry.state == State::InFlight);
+                }
                 self.stragglers.push_back(*slot);
             }
             self.oldest += 1;

@@ -133,3 +133,18 @@ proptest! {
         prop_assert_eq!(run.counts, model);
     }
 }
+
+#[test]
+fn answered_requests_do_not_pile_up_behind_a_lost_one() {
+    let (mut ledger, mut counts, window) = (Ledger::new(1, u64::MAX / 8), Counts::default(), 2 * RING as u64);
+    ledger.start_counting();
+    for seq in 0..50 * window {
+        ledger.issue(0, seq);
+        ledger.depart(seq);
+        if seq > window {
+            assert!(matches!(ledger.reply(seq - window, 0, seq, &mut counts), Fate::Received { .. }));
+        }
+    }
+    assert!(ledger.stragglers.len() < 8 * RING, "{}", ledger.stragglers.len());
+    assert!(ledger.awaits(0));
+}

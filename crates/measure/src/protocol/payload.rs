@@ -5,7 +5,7 @@ use shortwire_datapath::Result;
 use shortwire_datapath::stream::{Framing, MAX_MESSAGE};
 
 use super::{Answer, IdSpace, Protocol, Reply, Request};
-use crate::common::{refuse, require};
+use crate::{refuse, require};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Payload {

@@ -7,7 +7,7 @@ use shortwire_datapath::Result;
 use shortwire_datapath::stream::Framing;
 
 use super::{Answer, IdSpace, Protocol, Reply, Request, Secret, USE_ECHO};
-use crate::common::refuse;
+use crate::refuse;
 
 const HEADER: usize = 20;
 const BLOCK: usize = 16;

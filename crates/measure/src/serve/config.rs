@@ -9,7 +9,8 @@ use shortwire_datapath::{Error, Options, Result};
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::names::{Io, Protocol, Steer, Switch, Transport};
 
-use crate::common::{self, Common, Family};
+use crate::Family;
+use crate::common::Common;
 use crate::protocol::{native, sockperf};
 
 /// A worker can't be stopped in the middle of a request.
@@ -50,7 +51,7 @@ impl Config {
         };
         let is_tcp = transport == Transport::Tcp;
         let is_group = self.listen.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_multicast());
-        common::refuse(&[
+        crate::refuse(&[
             (self.work > MAX_WORK, "--work can be 1s at most."),
             (
                 self.max_reply.is_some() && protocol != Protocol::Native,
@@ -76,7 +77,10 @@ impl Config {
                     && self.keep_dscp != Switch::Off,
                 "workers that share a socket can't keep both a priority and each DSCP. Use --workers 1, or --keep-dscp off.",
             ),
-            (self.ip_id_shortcut == Switch::On && is_tcp, "--ip-id-shortcut applies only to UDP."),
+            (
+                self.ip_id_shortcut == Switch::On && (is_tcp || self.common.io.is_bypass()),
+                "--ip-id-shortcut applies only to UDP on kernel sockets.",
+            ),
             (
                 !self.work.is_zero() && self.common.io == Io::Xdp,
                 "--work needs a worker to keep busy, and xdp has none: use --io af-xdp.",
@@ -87,12 +91,13 @@ impl Config {
         let options = self.common.options(framing, batch)?;
         let is_on_sockets = matches!(self.common.io, Io::Auto | Io::Socket | Io::Mmsg);
         let peer_socket = self.peer_socket != Switch::Off && self.common.spin && is_on_sockets && !is_tcp;
-        common::refuse(&[(
+        crate::refuse(&[(
             self.peer_socket == Switch::On && !peer_socket,
             "--peer-socket needs UDP, --spin, and --io socket or mmsg.",
         )])?;
         Ok(Options {
             tos: self.keep_dscp != Switch::Off,
+            defers_gro: self.common.gro != Switch::On,
             ip_id_shortcut: self.ip_id_shortcut != Switch::Off,
             peer_socket,
             stall_timeout: self.stall_timeout.unwrap_or(options.stall_timeout),
@@ -104,7 +109,7 @@ impl Config {
         let port = self.listen.port.unwrap_or(self.common.protocol.default_port());
         match self.listen.host.as_str() {
             "" => Ok((Ipv6Addr::UNSPECIFIED, port).into()),
-            host => common::resolve(host, port, Family::Any),
+            host => crate::resolve(host, port, Family::Any),
         }
     }
 }

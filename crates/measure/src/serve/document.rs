@@ -9,7 +9,8 @@ use shortwire_model::units::{Cpus, show_count};
 use shortwire_sys::limits;
 
 use super::Config;
-use crate::common::{self, Common, breakdown, nanos};
+use crate::common::{self, Common, breakdown};
+use crate::nanos;
 
 /// `report` covers the same workers.
 fn served(workers: &[Details], report: &Report, common: &Common) -> Served {
@@ -56,6 +57,11 @@ fn notes(config: &Config, report: &Report, total: &Served) -> Vec<String> {
             idle.join(", ")
         ));
     }
+    if config.common.io == Io::IoUring && config.common.priority.is_some() {
+        notes.push(
+            "Replies left by sendmmsg, since --priority needs the socket's options set between them.".into(),
+        );
+    }
     if let refused @ 1.. = report.closed.get("descriptor_limit") {
         notes.push(format!(
             "{} connections were closed at once, because this process may have only {} descriptors open. Raise the limit with `ulimit -n`.",
@@ -94,7 +100,7 @@ pub fn describe(config: &Config, options: &Options, report: &Report, workers: &[
             max_reply_bytes: config.max_reply,
             datapath: common.setup(options, report),
         },
-        host: common::this_host(),
+        host: crate::this_host(),
         notes: notes(config, report, &total),
         total,
         ..Serve::default()

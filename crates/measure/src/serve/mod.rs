@@ -18,8 +18,9 @@ use shortwire_sys::{clock, limits, stop::Stop, xdp};
 
 pub use config::Config;
 
-use crate::common::{self, nanos};
+use crate::common;
 use crate::egress;
+use crate::nanos;
 use sessions::Sessions;
 
 enum Answering {
@@ -65,6 +66,10 @@ fn start_workers(config: &Config, options: &Options, stop: &Stop) -> Result<(Ser
         ..Settings::new(address)
     };
     let cpus = settings.cpus()?;
+    crate::refuse(&[(
+        config.peer_socket == Switch::On && (cpus.len() > 1 || address.ip().is_multicast()),
+        "--peer-socket needs --workers 1, and no multicast group.",
+    )])?;
     let settings = Settings { workers: Some(cpus.len()), ..settings };
     let guards_against_loops = common.transport == Transport::Udp;
     let server = match common.protocol {
@@ -144,7 +149,7 @@ impl Serving {
         };
         Ok(Serve {
             listen: address.to_string(),
-            started_at: common::timestamp(self.started.0),
+            started_at: crate::timestamp(self.started.0),
             duration_ns: clock::now_ns() - self.started.1,
             ..document::describe(&self.config, &self.options, &report, &workers)
         })

@@ -10,7 +10,7 @@ use shortwire_model::units::show_duration;
 use super::chart::{self, Axis, MOST_SERIES, Series, figure, percent, span, xs, ys};
 use super::{command, prose};
 use crate::text;
-use crate::verdict::{change, judgement, metric_name, stage_name, value};
+use crate::words::{change, judgement, metric_name, stage_name, value};
 
 /// One row of a chart of intervals.
 struct Estimate {

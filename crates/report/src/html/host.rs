@@ -52,10 +52,7 @@ pub fn doctor(doctor: &Doctor) -> Markup {
 
 /// The CPUs of a queue's interrupt, of its RPS and of its XPS.
 fn roles<'a>(snapshot: &'a Snapshot, queue: &'a Queue) -> [Option<&'a CpuSet>; 3] {
-    let irq = snapshot.irqs.iter().find(|irq| Some(irq.number) == queue.rx_irq);
-    let irq = irq.and_then(|irq| {
-        irq.effective_affinity.as_ref().filter(|cpus| !cpus.is_empty()).or(irq.affinity.as_ref())
-    });
+    let irq = queue.rx_irq.and_then(|irq| snapshot.irq(irq)?.cpus());
     [irq, queue.rps_cpus.as_ref(), queue.xps_cpus.as_ref()].map(|cpus| cpus.filter(|cpus| !cpus.is_empty()))
 }
 

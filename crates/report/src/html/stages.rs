@@ -8,7 +8,7 @@ use shortwire_model::units::{show_count, show_duration};
 use super::chart::{figure, span};
 use super::{facts, prose, table};
 use crate::text;
-use crate::verdict::stage_name;
+use crate::words::stage_name;
 
 /// In the order of the colours.
 const GROUPS: [(Group, &str); 6] = [
@@ -20,7 +20,7 @@ const GROUPS: [(Group, &str); 6] = [
     (Group::Network, "network (not observed)"),
 ];
 
-fn waterfall(stages: &[Stage]) -> Markup {
+fn waterfall(stages: &[Stage], total_name: &str) -> Markup {
     let times = |stage: &Stage| [stage.typical_ns as f64, stage.tail_ns as f64];
     let ends: Vec<[f64; 2]> = stages
         .iter()
@@ -42,7 +42,7 @@ fn waterfall(stages: &[Stage]) -> Markup {
                 }
             }
         }
-        div.row.pair.head { span { "All" } @for total in totals { div.timed { span { (show_duration(total)) } } } }
+        div.row.pair.head { span { (total_name) } @for total in totals { div.timed { span { (show_duration(total)) } } } }
         div.key { @for (index, (_, name)) in GROUPS.iter().enumerate().filter(|(_, (group, _))| stages.iter().any(|stage| stage.group == *group)) {
             span { svg class={ "s" (index) } { rect width="24" height="10" {} } (name) }
         } }
@@ -52,8 +52,8 @@ fn waterfall(stages: &[Stage]) -> Markup {
 pub fn explain(explain: &Explain) -> Markup {
     let count = |count: Option<u64>| count.map_or("-".into(), show_count);
     html! {
-        @if !explain.stages.is_empty() {
-            (figure("Stage waterfall", "In path order. Each bar starts where the one above ends, and each column spans its own total.", waterfall(&explain.stages)))
+        @for (stages, total) in explain.paths() {
+            (figure("Stage waterfall", "In path order. Each bar starts where the one above ends, and each column spans its own total.", waterfall(stages, total)))
         }
         @if let Some(tail) = &explain.tail { p { (tail.summary) " " (prose(&tail.fix)) } }
         @if let Some(port) = explain.port.as_ref().filter(|port| !port.sockets.is_empty()) {

@@ -5,10 +5,8 @@ use shortwire_model::condition::Metric;
 use shortwire_model::units::show_duration;
 use shortwire_model::{Experiments, Report};
 
-use super::{bar, fact, printable, quantity, table, wrap};
-use crate::verdict::{change, judgement, metric_name, stage_name, value};
-
-const INDENT: &str = "            ";
+use super::{bar, fact, labelled, printable, quantity, table, wrap};
+use crate::words::{change, judgement, metric_name, stage_name, value};
 
 pub(crate) fn method(comparison: &Comparison) -> String {
     let (confidence, margin) = (100.0 * comparison.confidence, (1e4 * comparison.margin).round() / 100.0);
@@ -91,13 +89,13 @@ fn stages(variant: &Variant) -> Vec<String> {
 pub fn lines(comparison: &Comparison, verdict: &str) -> Vec<String> {
     let place = comparison.place.as_ref().map(|place| format!(" ({place})")).unwrap_or_default();
     let about = comparison.description.as_ref().map(|text| format!(": {text}")).unwrap_or_default();
-    let mut lines = wrap(&fact("Experiment", format!("{}{place}{about}", comparison.name)), INDENT);
+    let mut lines = labelled("Experiment", format!("{}{place}{about}", comparison.name));
     lines.push(fact(
         "Metric",
         format!("{}; {} is better", metric_name(&comparison.metric), comparison.better),
     ));
     if comparison.rounds > 0 {
-        lines.extend(wrap(&fact("Method", method(comparison)), INDENT));
+        lines.extend(labelled("Method", method(comparison)));
         lines.push(String::new());
         lines.extend(variants(comparison));
         lines.extend(

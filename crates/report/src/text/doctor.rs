@@ -3,9 +3,7 @@
 use shortwire_model::doctor::{Doctor, Finding, Lost};
 use shortwire_model::units::{show_count, show_rate, show_share};
 
-use super::{duration, fact, quantity, wrap};
-
-const INDENT: &str = "            ";
+use super::{duration, fact, labelled, quantity};
 
 /// `Lost` in path order, such as `NIC 0, backlog 12, firewall ?`.
 fn losses(mut lost: Lost) -> String {
@@ -13,10 +11,6 @@ fn losses(mut lost: Lost) -> String {
         format!("{} {}", name.replace('_', " ").replace("nic", "NIC"), count.map_or("?".into(), show_count))
     };
     lost.places().map(place).join(", ")
-}
-
-fn labelled(label: &str, text: &str) -> Vec<String> {
-    wrap(&fact(label, text), INDENT)
 }
 
 fn finding(finding: &Finding) -> Vec<String> {
@@ -43,7 +37,7 @@ fn skipped(doctor: &Doctor) -> Vec<String> {
         }
     }
     let line = |(index, (reason, ids)): (usize, &(&str, Vec<&str>))| {
-        labelled(if index == 0 { "Not checked" } else { "" }, &format!("{} ({reason})", ids.join(", ")))
+        labelled(if index == 0 { "Not checked" } else { "" }, format!("{} ({reason})", ids.join(", ")))
     };
     reasons.iter().enumerate().flat_map(line).collect()
 }
@@ -62,7 +56,7 @@ pub fn lines(doctor: &Doctor) -> Vec<String> {
         "Host",
         format!("{}, {sample}{rate}; goal: {}", doctor.hostname.as_deref().unwrap_or("unnamed"), doctor.goal),
     )];
-    lines.extend(doctor.lost.total.iter().flat_map(|_| labelled("Lost", &losses(doctor.lost))));
+    lines.extend(doctor.lost.total.iter().flat_map(|_| labelled("Lost", losses(doctor.lost))));
     if let Some(profile) = &doctor.profile {
         let shares: Vec<String> = profile
             .groups
@@ -72,7 +66,7 @@ pub fn lines(doctor: &Doctor) -> Vec<String> {
             .collect();
         lines.extend(labelled(
             "Profile",
-            &format!("{:.2} CPUs busy: {}", profile.busy_cpus, shares.join(", ")),
+            format!("{:.2} CPUs busy: {}", profile.busy_cpus, shares.join(", ")),
         ));
     }
     lines.extend(doctor.findings.iter().flat_map(finding));

@@ -2,7 +2,7 @@
 
 use shortwire_model::explain::{Explain, KernelDrop, Port, Stage, StageTime};
 use shortwire_model::latency::Latency;
-use shortwire_model::names::{Group, Method, Side};
+use shortwire_model::names::{Method, Side};
 use shortwire_model::units::{show_count, show_share};
 
 use super::{duration, fact, quantity, table, wrap};
@@ -141,7 +141,7 @@ pub fn facts(explain: &Explain) -> Vec<String> {
         .flat_map(|run| [super::run::setup(run), super::run::outcomes(run)].concat())
         .collect();
     lines.extend(explain.port.iter().flat_map(|port| port_facts(explain, port)));
-    lines.extend(explain.drops.iter().map(drop_line));
+    lines.extend(explain.kernel_drops.iter().map(drop_line));
     if let Some(rtt) = &explain.rtt_ns {
         lines.push(fact("Probed", percentiles(rtt)));
     }
@@ -167,17 +167,7 @@ pub fn facts(explain: &Explain) -> Vec<String> {
 
 pub fn lines(explain: &Explain) -> Vec<String> {
     let mut lines = facts(explain);
-    let sending =
-        explain.stages.iter().position(|stage| stage.group == Group::Send).unwrap_or(explain.stages.len());
-    let parts = match &explain.port {
-        None => vec![(&explain.stages[..], "Round trip")],
-        Some(port) if port.is_paired => vec![(&explain.stages[..], "Arrival to reply")],
-        Some(_) => vec![
-            (&explain.stages[..sending], "Arrival to read"),
-            (&explain.stages[sending..], "Call to driver"),
-        ],
-    };
-    for (stages, total) in parts.into_iter().filter(|(stages, _)| !stages.is_empty()) {
+    for (stages, total) in explain.paths() {
         lines.push(String::new());
         lines.extend(waterfall(stages, total, explain.port.is_none()));
     }

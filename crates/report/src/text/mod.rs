@@ -17,6 +17,8 @@ use shortwire_model::names::Io;
 use shortwire_model::units::{show_count, show_cpus, show_duration};
 use shortwire_model::{Breakdown, DatapathSetup, Document};
 
+use crate::words::duration;
+pub use crate::words::quantity;
 pub(crate) use compare::{method, signed_time};
 pub(crate) use explain::facts as explain_facts;
 pub(crate) use run::facts as run_facts;
@@ -28,6 +30,9 @@ pub use top::screen;
 /// The lines of a frame of `top` that goes to a file.
 const PLAIN_HEIGHT: usize = 100;
 pub(crate) const LABEL_WIDTH: usize = 12;
+const INDENT: &str = "            ";
+/// A longer cell just pushes its row along. `format!` panics on a width past 65,535.
+const MAX_COLUMN_WIDTH: usize = 1000;
 
 pub fn document(document: &Document) -> String {
     let lines = match document {
@@ -64,11 +69,6 @@ pub fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
         .collect()
-}
-
-/// `1 flow`, `2 flows`.
-pub fn quantity(count: usize, noun: &str) -> String {
-    format!("{} {noun}{}", show_count(count as u64), if count == 1 { "" } else { "s" })
 }
 
 /// `1 worker on CPU 0`, `4 workers, unpinned`.
@@ -117,10 +117,6 @@ fn breakdown(counts: &Breakdown) -> String {
         .join(", ")
 }
 
-fn duration(ns: u64) -> String {
-    show_duration(ns as f64)
-}
-
 /// Breaks prose into lines that fit a terminal. All but the first get `indent`.
 fn wrap(text: &str, indent: &str) -> Vec<String> {
     const WIDTH: usize = 100;
@@ -151,12 +147,19 @@ fn fact(label: &str, text: impl AsRef<str>) -> String {
     format!("{label:<LABEL_WIDTH$}{}", text.as_ref())
 }
 
+/// A [`fact`] that may take several lines.
+fn labelled(label: &str, text: impl AsRef<str>) -> Vec<String> {
+    wrap(&fact(label, text), INDENT)
+}
+
 /// Lays out rows in columns. The first is flush left and the others flush right.
 fn table(rows: &[Vec<String>]) -> Vec<String> {
     let width = |column: usize| {
         rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
     };
-    let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0))
+        .map(|column| width(column).min(MAX_COLUMN_WIDTH))
+        .collect();
     let lay_out = |row: &Vec<String>| {
         let cells = row.iter().zip(&widths).enumerate();
         cells
@@ -178,6 +181,11 @@ fn bar(share: f64, width: usize) -> String {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_huge_cell_is_printed_whole() {
+        assert_eq!(super::table(&[vec!["x".repeat(70_000)]])[0].len(), 70_000);
+    }
+
     #[test]
     fn control_characters_are_shown_and_not_obeyed() {
         assert_eq!(super::printable("a\u{1b}[2J\rµ"), "a\\u{1b}[2J\\rµ");

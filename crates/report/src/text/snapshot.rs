@@ -6,13 +6,12 @@ use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::snapshot::{Nic, Snapshot, Socket, Values};
 use shortwire_model::units::show_count;
 
-use super::{fact, quantity, table, wrap};
+use super::{INDENT, fact, labelled, quantity, table, wrap};
 
-const INDENT: &str = "            ";
 const MOST_ROWS: usize = 64;
 
 fn list(label: &str, parts: Vec<String>) -> Vec<String> {
-    if parts.is_empty() { Vec::new() } else { wrap(&fact(label, parts.join(", ")), INDENT) }
+    if parts.is_empty() { Vec::new() } else { labelled(label, parts.join(", ")) }
 }
 
 fn cpus(host: &Snapshot) -> Vec<String> {
@@ -56,10 +55,7 @@ fn queues(host: &Snapshot, nic: &Nic) -> Vec<String> {
     let show = |value: Option<String>| value.filter(|text| !text.is_empty()).unwrap_or("-".into());
     let cpus = |cpus: Option<&CpuSet>| show(cpus.map(CpuSet::to_string));
     let row = |queue: &shortwire_model::snapshot::Queue| {
-        let aimed = queue
-            .rx_irq
-            .and_then(|irq| host.irq(irq))
-            .and_then(|irq| irq.effective_affinity.as_ref().or(irq.affinity.as_ref()));
+        let aimed = queue.rx_irq.and_then(|irq| host.irq(irq)?.cpus());
         let [rx_irq, tx_irq] = [queue.rx_irq, queue.tx_irq].map(|irq| show(irq.map(|irq| irq.to_string())));
         let [received, sent] = [queue.rx_packets, queue.tx_packets].map(|count| show(count.map(show_count)));
         vec![
@@ -112,7 +108,7 @@ fn nic(host: &Snapshot, nic: &Nic) -> Vec<String> {
         nic.qdiscs.iter().flatten().find(|qdisc| qdisc.is_root).map(|qdisc| format!("qdisc {}", qdisc.kind)),
     ];
     let parts: Vec<String> = parts.into_iter().flatten().collect();
-    [wrap(&fact(&format!("{} ", nic.name), parts.join(", ")), INDENT), queues(host, nic)].concat()
+    [labelled(&format!("{} ", nic.name), parts.join(", ")), queues(host, nic)].concat()
 }
 
 fn listeners(host: &Snapshot) -> Vec<String> {

@@ -4,10 +4,8 @@ use shortwire_model::compare::Contrast;
 use shortwire_model::condition::Metric;
 use shortwire_model::tune::{Plan, Steered, Tuning};
 
-use super::{duration, fact, quantity, table, wrap};
-use crate::verdict::change;
-
-const INDENT: &str = "            ";
+use super::{INDENT, duration, fact, labelled, quantity, table, wrap};
+use crate::words::change;
 
 /// A value for each of a thousand queues is for the JSON.
 fn short(value: &str) -> String {
@@ -31,7 +29,7 @@ pub fn plan(plan: &Plan) -> Vec<String> {
             ));
         }
         for (label, text) in [("  Reason", &alike[0].reason), ("  Risk", &alike[0].risk)] {
-            lines.extend(text.iter().flat_map(|text| wrap(&fact(label, text), INDENT)));
+            lines.extend(text.iter().flat_map(|text| labelled(label, text)));
         }
     }
     for (index, alike) in plan.skipped.chunk_by(|a, b| a.reason == b.reason).enumerate() {

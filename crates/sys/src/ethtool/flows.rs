@@ -32,6 +32,7 @@ const RULE_COUNT: usize = 46;
 const RULE_LOCATIONS: usize = 47;
 /// Flags beside the flow type.
 const EXTENSIONS: u32 = 0xe000_0000;
+const FLOW_RSS: u32 = 0x2000_0000;
 
 /// An ntuple rule. A field that it doesn't look at is `None`, as are all for a flow type that we don't know.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -73,11 +74,13 @@ impl FlowRule {
         words
     }
 
-    /// Whether it says all that `words` do, so that it could be put back. A partial mask, a VLAN or a VF would be lost.
+    /// Whether it says all that `words` do, so that it could be put back. A partial mask, a VLAN, a VF or an
+    /// RSS context would be lost.
     fn is_all_of(&self, words: &[u32]) -> bool {
         let ours = self.encode();
         let our = |index: usize| ours.iter().find(|(at, _)| *at == index).map_or(0, |(_, word)| *word);
         self.flow_type.is_some()
+            && words[FLOW_TYPE] & FLOW_RSS == 0
             && (MASK..MASK + 18).chain([RING_COOKIE + 1]).all(|index| words[index] == our(index))
     }
 

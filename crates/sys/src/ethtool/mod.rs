@@ -27,8 +27,13 @@ const LONGEST_ANSWER: usize = 64 << 20;
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
     get: u32,
-    /// The names that `ethtool` gives the fields, in order.
-    pub fields: &'static [&'static str],
+    /// Private, since their number sizes the buffer that the kernel writes.
+    fields: &'static [&'static str],
+}
+
+/// As `ethtool -N IF rx-flow-hash` writes them.
+pub fn hash_letters(bits: u32) -> String {
+    HASH_FIELDS.iter().filter(|(_, bit)| bits & bit != 0).map(|(letter, _)| letter).collect()
 }
 
 pub const CHANNELS: Block = Block {
@@ -69,6 +74,11 @@ pub const COALESCING: Block = Block {
 };
 
 impl Block {
+    /// The names that `ethtool` gives the fields, in order.
+    pub fn fields(self) -> &'static [&'static str] {
+        self.fields
+    }
+
     pub fn position(self, field: &str) -> usize {
         self.fields.iter().position(|name| *name == field).expect("callers name its fields")
     }
@@ -136,9 +146,9 @@ impl Device {
         unsafe { self.request(&mut [&[block.get + 1], values].concat()) }
     }
 
-    /// The number of receive queues in use, if the driver says.
-    pub fn receive_queues(&self) -> io::Result<u32> {
-        self.get(CHANNELS).map(|channels| channels[4] + channels[7])
+    /// The numbers of receive and transmit queues in use, if the driver says.
+    pub fn queues(&self) -> io::Result<[u32; 2]> {
+        self.get(CHANNELS).map(|channels| [channels[4], channels[5]].map(|own| own + channels[7]))
     }
 
     /// The driver's name, and the device's address on its bus.

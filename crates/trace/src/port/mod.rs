@@ -152,12 +152,14 @@ impl Watch {
         }
         let (end_ns, after) = (clock::now_ns(), self.counters()?);
         // The last requests get their time to be answered, unless the count is taken from the counters anyway.
-        let last_ns =
-            end_ns + if stop.is_raised() { self.timeout_ns.min(1000 * MS) } else { self.timeout_ns };
         loop {
             std::thread::sleep(Duration::from_nanos(5 * HELD_BACK_NS));
             self.read_events(end_ns)?;
-            if self.missed_ns > 0 || clock::now_ns() > last_ns || !self.follower.pairing.awaits_measured() {
+            let patience_ns = if stop.is_raised() { self.timeout_ns.min(1000 * MS) } else { self.timeout_ns };
+            if self.missed_ns > 0
+                || clock::now_ns() - end_ns > patience_ns
+                || !self.follower.pairing.awaits_measured()
+            {
                 break;
             }
         }
@@ -170,7 +172,7 @@ impl Watch {
             probes: self.probes.names(),
             transport: self.transport,
             started_at: timestamp(started),
-            drops: drops::describe(&self.probes.tracer, &totals.drops),
+            kernel_drops: drops::describe(&self.probes.tracer, &totals.drops),
             host: this_host(),
             notes: self.probes.notes,
             ..Explain::default()

@@ -129,12 +129,9 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
             "the kernel hides its symbols. Use root or CAP_SYSLOG, with kernel.kptr_restrict at 1 or less.",
         ));
     }
-    // A thread's counter covers every CPU, so it would not match samples from only some.
-    let scopes = if config.pid.is_some() && config.cpus.is_some() {
-        Vec::new()
-    } else {
-        counter_scopes(config.pid, &cpus)
-    };
+    // Transactions are counted on all CPUs, so the time of only some can't be divided by them.
+    let is_partial = config.cpus.is_some() && online_cpus()?.iter().any(|cpu| !cpus.contains(cpu));
+    let scopes = if is_partial { Vec::new() } else { counter_scopes(config.pid, &cpus) };
     let counters = [Countable::Cycles, Countable::Instructions, Countable::CacheMisses]
         .map(|what| Total::open(what, &scopes));
     let mut samplers = open_samplers(&cpus, period_ns)?;
@@ -158,12 +155,13 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
 
     let stacks = collected.into_stacks(&symbols);
     let busy_ns = stacks.samples() * period_ns;
-    let divisor =
-        transactions.filter(|&count| count as f64 * 1e9 / duration_ns as f64 >= FEWEST_TRANSACTIONS_PER_S);
+    let divisor = transactions
+        .filter(|&count| !is_partial && count as f64 * 1e9 / duration_ns as f64 >= FEWEST_TRANSACTIONS_PER_S);
     let each = |total: Option<u64>| Some(total? as f64 / divisor? as f64);
     let notes = [
+        (is_partial, "There are no figures per transaction, since --cpus leaves out some of the work."),
         (
-            divisor.is_none(),
+            divisor.is_none() && !is_partial,
             "This network namespace had next to no traffic, so there are no figures per transaction. For a container, use --pid.",
         ),
         (

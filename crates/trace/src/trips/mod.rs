@@ -236,7 +236,7 @@ impl Explainer {
             samples: waterfall.matched.len() as u64,
             tail: tail::find(&stages, &waterfall.tail, &self.processes, true),
             stages,
-            drops: self
+            kernel_drops: self
                 .probes
                 .as_ref()
                 .map(|probes| drops::describe(&probes.tracer, &drops))
@@ -250,7 +250,7 @@ impl Explainer {
         let counts = run.figures.counts;
         let unexplained = (counts.lost - counts.late + counts.send_errors)
             .saturating_sub(drops.iter().map(|drop| drop.count).sum());
-        if unexplained > 0 && self.probes.is_some() {
+        if unexplained > 0 && self.probes.as_ref().is_some_and(|probes| probes.sees_drops()) {
             document.notes.push(format!(
                 "This kernel dropped none of {} unanswered requests: those were lost on the way, or the server ignored them.",
                 show_count(unexplained)

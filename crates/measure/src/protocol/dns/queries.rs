@@ -112,20 +112,15 @@ impl Queries {
 
 /// Windows PowerShell and Notepad's "Unicode" write UTF-16, which starts with a byte order mark.
 fn as_utf8<'a>(mut reader: impl BufRead + 'a) -> std::result::Result<Box<dyn BufRead + 'a>, String> {
-    let unit: fn([u8; 2]) -> u16 = match reader.fill_buf().map_err(|cause| cause.to_string())? {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return Ok(Box::new(reader)),
-    };
+    if !matches!(reader.fill_buf().map_err(|cause| cause.to_string())?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+        return Ok(Box::new(reader));
+    }
     let mut bytes = Vec::new();
     reader.read_to_end(&mut bytes).map_err(|cause| cause.to_string())?;
     if bytes.len() as u64 > MAX_FILE {
         return Err("the file is larger than 2 GiB".into());
     }
-    let characters = char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit));
-    Ok(Box::new(Cursor::new(
-        characters.map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)).collect::<String>(),
-    )))
+    Ok(Box::new(Cursor::new(shortwire_model::encoding::as_utf8(bytes))))
 }
 
 /// Reads up to and including an LF, a CRLF or a lone CR, but gives up past [`MAX_LINE`].

@@ -1,0 +1,73 @@
+//! Names and figures as every view says them.
+
+use shortwire_model::compare::{Contrast, Variant};
+use shortwire_model::condition::Metric;
+use shortwire_model::names::Side;
+use shortwire_model::units::{show_count, show_duration};
+
+/// `1 flow`, `2 flows`.
+pub fn quantity(count: usize, noun: &str) -> String {
+    format!("{} {noun}{}", show_count(count as u64), if count == 1 { "" } else { "s" })
+}
+
+pub fn duration(ns: u64) -> String {
+    show_duration(ns as f64)
+}
+
+pub fn stage_name(side: Side, name: &str) -> String {
+    if side == Side::Network { "network".into() } else { format!("{side} {}", name.replace('_', " ")) }
+}
+
+/// `0.52x`, with as many digits as tell it from 0.
+pub fn ratio(ratio: f64) -> String {
+    let decimals = match ratio.abs() {
+        100.0.. => 0,
+        10.0.. => 1,
+        0.0 | 0.0995.. => 2,
+        small => (1.0 - small.log10().floor()).min(9.0) as usize,
+    };
+    format!("{ratio:.decimals$}x")
+}
+
+/// The ratio and its interval, or the difference where there is no ratio.
+pub fn change(contrast: &Contrast, metric: &Metric) -> [String; 2] {
+    let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, metric.show(value));
+    let (show, value, interval): (&dyn Fn(f64) -> String, _, _) = match contrast.ratio {
+        Some(_) => (&ratio, contrast.ratio, contrast.ratio_interval),
+        None => (&signed, contrast.difference, contrast.difference_interval),
+    };
+    [value.map(show), interval.map(|ends| ends.map(show).join(" to "))].map(|text| text.unwrap_or("-".into()))
+}
+
+/// The verdict's word, and what qualifies it.
+pub fn judgement(contrast: &Contrast) -> String {
+    let mut text = contrast.verdict.map(|verdict| verdict.to_string()).unwrap_or_default();
+    text.extend(contrast.more_rounds.map(|more| format!(" (about {})", quantity(more, "more round"))));
+    let flags: Vec<String> = contrast.flags.iter().map(ToString::to_string).collect();
+    text.extend((!flags.is_empty()).then(|| format!(", but {}", flags.join(" and "))));
+    text
+}
+
+/// A variant's value, which leaves out the rounds that have none.
+pub fn value(variant: &Variant, metric: &Metric) -> String {
+    match (variant.value, variant.rounds_without_value()) {
+        (None, _) => "no value".into(),
+        (Some(value), 0) => metric.show(value),
+        (Some(value), gaps) => format!("{} ({gaps} without)", metric.show(value)),
+    }
+}
+
+/// `rtt_ns.p50` as a reader would say it.
+pub fn metric_name(metric: &str) -> String {
+    let (start, field) = metric.rsplit_once('.').unwrap_or((metric, ""));
+    let field = field.replace('_', ".");
+    match start {
+        "rtt_ns" => format!("{field} round trip"),
+        "response_ns" => format!("{field} response time"),
+        "port.time_ns" => format!("{field} time in the server"),
+        "transactions_per_s" => "transaction rate".into(),
+        "max_rate_per_s" => "highest rate".into(),
+        "cpu_ns_per_transaction" => "CPU time for each request".into(),
+        _ => metric.into(),
+    }
+}
