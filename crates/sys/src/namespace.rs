@@ -36,6 +36,11 @@ pub fn join_user_of(pid: u32) -> io::Result<()> {
     check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWUSER) }).map(drop)
 }
 
+/// Whether our process ids are the kernel's own. The number is `PROC_PID_INIT_INO`.
+pub fn has_host_pids() -> bool {
+    rustix::fs::stat("/proc/self/ns/pid").map_or(true, |found| found.st_ino == 0xefff_fffc)
+}
+
 /// Moves this process into new network and mount namespaces. Both vanish with their last process.
 pub fn create_network() -> io::Result<()> {
     unshare(libc::CLONE_NEWNET | libc::CLONE_NEWNS)

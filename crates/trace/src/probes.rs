@@ -78,6 +78,11 @@ impl Probes {
                 missing.join(", ")
             ));
         }
+        if !shortwire_sys::namespace::has_host_pids() {
+            probes.notes.push(
+                "Process ids are those of the outer host, since this is a PID namespace of its own.".into(),
+            );
+        }
         match probes.tracer.load(DROPS).and_then(|probe| probe.attach()) {
             Ok(link) => probes.drop_link = Some(link),
             Err(_) => {

@@ -232,7 +232,10 @@ impl Entrant {
                 // All that a server's own host sees of a round trip.
                 let name =
                     name.strip_prefix("rtt.").map_or(name.clone(), |field| format!("port.time.{field}"));
-                Metric::find(&name, &specimen, "port.time.p50, port.time.p99, port.unanswered")
+                match name.as_str() {
+                    "failure" | "loss" => Ok(Metric::named("failure")),
+                    _ => Metric::find(&name, &specimen, "port.time.p50, port.time.p99, failure"),
+                }
             }
             Client::Traffic(traffic) => {
                 let Config { mode, one_way, .. } = &traffic.config;

@@ -32,7 +32,7 @@ const LOAD_EXAMPLES: &str = "Examples:
   shortwire load server1 --flows 256 --size 100           as fast as the server answers
   shortwire load server1 --rate 100k --pacing poisson --fail-if 'response.p99>1ms'
   shortwire load ns1 --protocol dns --queries queries.txt --rate 50k
-  shortwire load ns1 --protocol dns --queries queries.txt --find-max --slo 'rtt.p99<1ms'
+  shortwire load ns1 --protocol dns --queries queries.txt --find-max --slo 'response.p99<1ms'
   shortwire load server1 --generators gen1,gen2 --rate 2M --flows 256
   shortwire load --lab --spin --server-args --spin        no second host needed";
 
@@ -67,7 +67,7 @@ pub struct LoadArgs {
     /// Search for the highest rate that meets every --slo. --duration is then one trial's, 2s by default
     #[arg(long, conflicts_with_all = ["window", "rate", "count", "one_way", "hdr_log", "raw_log"])]
     pub find_max: bool,
-    /// What a rate must meet, as in 'rtt.p99<1ms'. May be repeated. 'failure<0.1%' applies unless replaced
+    /// What a rate must meet, as in 'response.p99<1ms'. May be repeated. 'failure<0.1%' applies unless replaced
     #[arg(long, value_name = "COND", conflicts_with_all = ["window", "rate"])]
     pub slo: Vec<Condition>,
     /// The spacing of --rate and --find-max: even or poisson [default: even]

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::{fs, io};
 
+use clap::Command;
 use clap_complete::Shell;
+use clap_mangen::Man;
 use shortwire_measure::{Context, Result};
 
 use crate::Status;
@@ -15,11 +17,28 @@ const COMPLETIONS: [(Shell, &str, &str); 3] = [
     (Shell::Fish, "fish/vendor_completions.d", "shortwire.fish"),
 ];
 
+fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
+    let (man, mut page) =
+        (Man::new(command.clone()).source(concat!("shortwire ", env!("CARGO_PKG_VERSION"))), Vec::new());
+    man.render(&mut page)?;
+    // That section is the text after the help, whose columns must not be refilled.
+    let page = String::from_utf8_lossy(&page)
+        .replace(".SH EXTRA\nExamples:\n", ".SH EXAMPLES\n.nf\n")
+        .replace(".SH EXTRA", ".SH NOTES");
+    fs::write(folder.join(man.get_filename()), page)?;
+    command
+        .get_subcommands()
+        .filter(|command| !command.is_hide_set())
+        .try_for_each(|command| write_pages(command, folder))
+}
+
 /// Writes the man pages and completions where they belong under `share`.
 pub fn run(share: &Path) -> Result<Status> {
     let folder = |name: &str| fs::create_dir_all(share.join(name)).map(|()| share.join(name));
     let write = || -> io::Result<()> {
-        clap_mangen::generate_to(definition(), folder("man/man1")?)?;
+        let mut command = definition().disable_help_subcommand(true);
+        command.build();
+        write_pages(&command, &folder("man/man1")?)?;
         COMPLETIONS.into_iter().try_for_each(|(shell, place, name)| {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut definition(), "shortwire", &mut script);

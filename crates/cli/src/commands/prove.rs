@@ -5,11 +5,14 @@ use std::time::SystemTime;
 use shortwire_experiment::compare::file::{Experiment, Recipe, Written};
 use shortwire_experiment::compare::{Column, rounds};
 use shortwire_experiment::prove::{self, Set};
+use shortwire_experiment::statistics::mean;
 use shortwire_measure::{Error, Result};
 use shortwire_model::Document;
 use shortwire_model::compare::Comparison;
+use shortwire_model::condition::Metric;
 use shortwire_model::names::{Better, Goal, Verdict};
 use shortwire_model::tune::{Change, Evidence, Plan, Skipped};
+use shortwire_model::units::show_share;
 
 use crate::Status;
 use crate::arena::experiment::Rules;
@@ -65,6 +68,23 @@ impl Prover<'_> {
     }
 }
 
+/// Where every combination lacks a value in most rounds, "no benefit" would be a claim about nothing.
+fn require_values(columns: &[Column], metric: &Metric) -> Result<()> {
+    let has_values = |column: &Column| {
+        2 * column.samples.iter().filter(|sample| sample.value.is_some()).count() >= column.samples.len()
+    };
+    if columns.iter().any(has_values) {
+        return Ok(());
+    }
+    let failures: Vec<f64> = columns[0].samples.iter().filter_map(|sample| sample.failure).collect();
+    let cause = mean(&failures).map(|share| format!(", since {} of the requests failed", show_share(share)));
+    Err(Error::failed(format!(
+        "with or without the changes, most rounds gave no {}{}. Judge by that first, with --metric failure. The host is as it was.",
+        metric.name(),
+        cause.unwrap_or_default()
+    )))
+}
+
 impl prove::Arena for Prover<'_> {
     fn can_apply(&mut self, set: &Set) -> Result<bool> {
         let rehearsed = self.admit(set).and_then(|admitted| self.arena.rehearse_settings(&admitted));
@@ -97,7 +117,7 @@ impl prove::Arena for Prover<'_> {
         if stop.is_raised() {
             Err(Error::failed("it was interrupted, so there is no plan. The host is as it was."))
         } else {
-            Ok(columns)
+            require_values(&columns, &rules.metric).map(|()| columns)
         }
     }
 }

@@ -439,3 +439,22 @@ fn the_runs_of_a_sweep_are_not_taken_for_repeats() {
         &["differ in size or rate"],
     );
 }
+
+#[test]
+fn prove_on_a_server_that_drops_asks_for_the_metric_that_shows_it() {
+    let Some(bed) = Bed::new() else { return };
+    let _server = Server::start_in(&bed.server, "--workers 1");
+    bed.server.must("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c udp dport 4321 numgen inc mod 4 == 0 drop'");
+    let _users = bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --rate 2k --duration 60s"));
+    let file = File::new("");
+    let prove = format!(
+        "tune prove {}/tests/samples/1/plan.json --state-dir {} --rounds 3 --workload 'explain --port 4321 --duration 200ms --timeout 50ms'",
+        env!("CARGO_MANIFEST_DIR"),
+        file.path("state")
+    );
+    let refused = bed.server.run(&format!("{SHORTWIRE} {prove}")).expect_status(1);
+    assert_mentions(&refused.stderr, &["of the requests failed", "--metric failure"]);
+    let proven = run_in(&bed.server, &format!("{prove} --metric failure"));
+    let failure = proven["proof"]["variants"][0]["value"].as_f64().unwrap();
+    assert!((0.23..0.27).contains(&failure), "{failure}");
+}

@@ -155,7 +155,7 @@ pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl 
             let fault = search.trials.last().and_then(|trial| trial.fault.as_deref()).unwrap_or_default();
             run.error = Some(format!(
                 "no rate down to {} a second met {}: {fault}.",
-                show_rate(lowest),
+                show_rate(search.trials.last().map_or(lowest, |trial| trial.rate_per_s)),
                 search.slo.join(" and ")
             ));
         }

@@ -102,7 +102,7 @@ impl Sample {
             ((port.unanswered.unwrap_or(0) + dropped) as f64 / port.arrived.max(1) as f64).min(1.0)
         });
         Self {
-            value: stored(explain, metric, failure),
+            value: if metric.path() == ["failure"] { failure } else { stored(explain, metric, failure) },
             failure,
             tail_ns: Some(stored(explain, &Metric::named("port.time_ns.p99"), failure)),
             server_host: Some(explain.host.clone()),

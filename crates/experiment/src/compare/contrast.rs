@@ -73,7 +73,9 @@ impl Judge {
         let judge = |estimate| {
             interval_of(estimate).map_or(Verdict::Unclear, |interval| self.verdict(interval, [-slack, slack]))
         };
-        let to_ratio = |difference: f64| 1.0 + difference / level;
+        // An interval of differences can reach further down than a count or a share can.
+        let floor = if other.iter().all(|&value| value >= 0.0) { 0.0 } else { f64::MIN };
+        let to_ratio = |difference: f64| (1.0 + difference / level).max(floor);
         let (difference, verdict, rounds) =
             (to_difference(estimate.mean), judge(estimate), base.len().min(other.len()));
         let mut totals = std::iter::successors(Some(rounds + 1), |total| Some(total + 1 + total / 20))

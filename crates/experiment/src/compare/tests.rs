@@ -230,3 +230,17 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_ratio_of_losses_is_never_negative() {
+    let judge = Judge {
+        better: Better::Lower,
+        margin: 0.05,
+        is_share: true,
+        is_paired: true,
+        is_linear: false,
+        family: 1,
+    };
+    let contrast = judge.contrast(&[0.05, 0.2, 0.08, 0.12].map(Some), &[0.0, 0.001, 0.0, 0.0].map(Some));
+    assert_eq!(contrast.ratio_interval.unwrap()[0], 0.0);
+}

@@ -117,6 +117,9 @@ impl Tree {
         let note = |error: &io::Error| match error.kind() {
             io::ErrorKind::NotFound if self.is_live => format!("this kernel has no /{source}"),
             io::ErrorKind::NotFound => format!("the folder has no {source}"),
+            io::ErrorKind::PermissionDenied if shortwire_sys::capability::is_root() => {
+                format!("reading {source} needs root on the host itself")
+            }
             io::ErrorKind::PermissionDenied => format!("reading {source} needs root"),
             io::ErrorKind::InvalidData => format!("{source} is empty or damaged"),
             _ => format!("cannot read {source}: {}", crate::cause(error)),

@@ -216,7 +216,7 @@ fn socket_buffer(case: &Case<'_>, report: &mut Report) -> Checked {
             format!(": {}", few(&shares, "; "))
         };
         let fix = format!(
-            "Add workers or make them faster. For bursts, {} and {}, then restart the server or raise its SO_RCVBUF.",
+            "Add workers or make them faster. For bursts, raise the server's own buffer setting (SO_RCVBUF), which `ss -uam` shows as rb. {} lifts the cap on that, and {} is for a server that sets none. Then restart it.",
             doubled(case, "net.core.rmem_max", 4 << 20),
             doubled(case, "net.core.rmem_default", 1 << 20)
         );

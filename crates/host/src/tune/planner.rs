@@ -41,7 +41,10 @@ impl<'a> Planner<'a> {
     /// `old` is `None` where the host doesn't have the setting.
     fn want(&mut self, key: Key, old: Option<String>, value: impl ToString, [reason, risk]: [&str; 2]) {
         let (value, resets_link) = (value.to_string(), key.knob.resets_link());
-        let is_undone = self.changes_queues() && (key.knob.is_per_queue() || key.knob == Knob::RssTable);
+        // A reset can erase RPS, but never turns it on.
+        let stays_off = key.knob == Knob::Rps && value == "off";
+        let is_undone =
+            self.changes_queues() && !stays_off && (key.knob.is_per_queue() || key.knob == Knob::RssTable);
         match old {
             None => {
                 self.skip(key, "the driver or the kernel doesn't offer it, or the snapshot doesn't show it")

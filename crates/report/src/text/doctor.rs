@@ -13,6 +13,8 @@ fn losses(mut lost: Lost) -> String {
     lost.places().map(place).join(", ")
 }
 
+const IDLE_PER_S: f64 = 20.0;
+
 fn finding(finding: &Finding) -> Vec<String> {
     let place = if finding.is_outer { " (on the host)" } else { "" };
     let heading = fact(&finding.severity.to_string().to_uppercase(), format!("{}{place}", finding.id));
@@ -72,6 +74,9 @@ pub fn lines(doctor: &Doctor) -> Vec<String> {
     lines.extend(doctor.findings.iter().flat_map(finding));
     let counts = doctor.counts;
     let verdict = match counts.problems {
+        0 if doctor.received_per_s.is_some_and(|rate| rate < IDLE_PER_S) => {
+            "No problem found, but the host was idle".into()
+        }
         0 => "No problem found".into(),
         _ => format!("{} critical, {}", counts.critical, quantity(counts.warning, "warning")),
     };

@@ -78,7 +78,7 @@ fn port_facts(explain: &Explain, port: &Port) -> Vec<String> {
         (Some(port.arrived), "arrived"),
         (port.read, "read"),
         (Some(port.sent), "sent"),
-        (port.unanswered, "never answered"),
+        (port.unanswered, "read but never answered"),
     ];
     let counts: Vec<String> =
         counts.iter().filter_map(|(count, what)| Some(format!("{} {what}", show_count((*count)?)))).collect();

@@ -131,7 +131,11 @@ pub fn far_host(remote: &Remote) -> Vec<String> {
         .collect();
     let drops = match remote.lost.total {
         Some(0) => "dropped nothing".into(),
-        Some(_) => format!("dropped {}", breakdown(&places)),
+        Some(total) => format!(
+            "dropped {}, warm-up included ({})",
+            super::quantity(total as usize, "packet"),
+            breakdown(&places)
+        ),
         None => "drops unknown".into(),
     };
     let findings =

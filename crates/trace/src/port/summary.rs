@@ -221,7 +221,7 @@ pub fn complete(
 
     if port.arrived + port.sent == 0 && document.kernel_drops.is_empty() {
         document.error = Some(format!(
-            "no {} packet came to port {} or left it. Check the port and --tcp, and use --pid or --netns for a server in a container.",
+            "no {} packet came to port {} or left it. Run this while the server has traffic, check the port and --tcp, and use --pid or --netns for a server in a container.",
             document.transport.to_string().to_uppercase(),
             port.number
         ));
