@@ -101,6 +101,11 @@ impl Ssh {
             let (complaint, program) =
                 (complaint.trim_end_matches('.'), self.program.as_deref().unwrap_or("shortwire"));
             Error::failed(match status {
+                Some(SSH_FAILED) if std::env::var_os("SUDO_USER").is_some() && !destination.contains('@') => {
+                    format!(
+                        "ssh could not reach {destination}: {complaint}. Under sudo it logs in as root: use `sudo -E` and --ssh USER@{destination}."
+                    )
+                }
                 Some(SSH_FAILED) => {
                     format!("ssh could not reach {destination}: {complaint}. Try `ssh {destination} true`.")
                 }

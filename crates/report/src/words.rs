@@ -21,6 +21,7 @@ pub fn stage_name(side: Side, name: &str) -> String {
 /// `0.52x`, with as many digits as tell it from 0.
 pub fn ratio(ratio: f64) -> String {
     let decimals = match ratio.abs() {
+        1e6.. => return format!("{ratio:.0e}x"),
         100.0.. => 0,
         10.0.. => 1,
         0.0 | 0.0995.. => 2,

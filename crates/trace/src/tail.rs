@@ -40,7 +40,7 @@ fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
             _ => "Keep the CPU awake with net.core.busy_read and busy_poll, or limit its C-states.",
         },
         ("socket_queue", _) => {
-            "Requests wait behind others: add workers with SO_REUSEPORT, or make each request cheaper."
+            "The server was busy when the request came. If that was with other requests, add workers with SO_REUSEPORT, or make each request cheaper."
         }
         ("qdisc", _) => {
             "Other traffic is ahead in the queue: see `tc -s qdisc`, and use fq_codel or a higher SO_PRIORITY."
@@ -50,7 +50,7 @@ fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
             "Other packets are ahead on that CPU: spread the IRQs, or give this flow a queue of its own."
         }
         (_, Group::Network) => {
-            "It is outside the stages seen here: check interrupt coalescing (rx-usecs), the switches, and `explain --port` on the server."
+            "It is outside the stages seen here: check interrupt coalescing (rx-usecs), the switches and, if its stages are not shown, the server."
         }
         (_, Group::Application) if stage.side == Side::Server => {
             "It is in the server's own code: profile that, and check --work if the server is ours."
@@ -72,6 +72,16 @@ fn describe(process: &Process) -> String {
     format!("{} (pid {}{cgroup})", process.name, process.pid)
 }
 
+/// The same finding with another size, as once the far host's stages have been fitted in.
+pub fn resized(tail: Tail, excess_ns: u64) -> Tail {
+    let summary = tail.summary.replacen(&takes_longer(tail.excess_ns), &takes_longer(excess_ns), 1);
+    Tail { excess_ns, summary, ..tail }
+}
+
+fn takes_longer(excess_ns: u64) -> String {
+    format!("takes {} longer at p99", show_duration(excess_ns as f64))
+}
+
 /// `is_ours` says whether our own flags apply to the process that waited.
 pub fn find(stages: &[Stage], tail: &[&Sample], processes: &Processes, is_ours: bool) -> Option<Tail> {
     let excess = |stage: &Stage| stage.tail_ns.saturating_sub(stage.typical_ns);
@@ -91,10 +101,7 @@ pub fn find(stages: &[Stage], tail: &[&Sample], processes: &Processes, is_ours: 
         stage: stage.name.clone(),
         side: stage.side,
         excess_ns: excess(stage),
-        summary: format!(
-            "The tail comes from {place}, which takes {} longer at p99{cause}.",
-            show_duration(excess(stage) as f64)
-        ),
+        summary: format!("The tail comes from {place}, which {}{cause}.", takes_longer(excess(stage))),
         holder: process,
         fix: fix(stage, task, is_ours).into(),
     })

@@ -162,6 +162,7 @@ impl Arena {
         if experiment.is_optional {
             progress("trying each step once ...");
         }
+        let mut idle = Vec::new();
         for variant in &experiment.variants {
             let (name, recipe) = (&variant.name.value, below.then(&variant.recipe));
             let entrant = Entrant::new(recipe.clone(), &variant.name)?;
@@ -197,6 +198,7 @@ impl Arena {
                         && earlier.all(|other| other.value.key != setting.value.key)
                 });
             if is_idle && experiment.is_ladder {
+                idle.push(columns.len());
                 notes.push(format!("{name:?} changes nothing, since the host is set that way already."));
             }
             let versus = match &variant.versus {
@@ -230,6 +232,12 @@ impl Arena {
             ),
         };
         let mut document = rules.document(&experiment.name, &columns, started);
+        // No number of rounds would show what isn't there.
+        for at in idle {
+            if let Some(step) = document.variants.get_mut(at).and_then(|variant| variant.step.as_mut()) {
+                step.contrast.more_rounds = None;
+            }
+        }
         if stop.is_raised() && played.is_ok() && document.rounds < rules.rounds {
             document.ended = Ending::Interrupted;
             notes.push(format!(

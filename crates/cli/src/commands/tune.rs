@@ -117,8 +117,13 @@ fn apply(site: &mut Site<'_>, args: &ApplyArgs, folder: &Path) -> Result<Tuning>
     Ok(site.tune(folder, Change::Apply { plan, revert_after })?.tuning)
 }
 
-fn report(args: &OutputArgs, act: impl FnOnce() -> Result<Tuning>) -> Result<Status> {
-    let (output, tuning) = (Output::prepare(args)?, act()?);
+fn report(args: &OutputArgs, far_host: Option<&str>, act: impl FnOnce() -> Result<Tuning>) -> Result<Status> {
+    let (output, mut tuning) = (Output::prepare(args)?, act()?);
+    if let Some(host) = far_host.filter(|_| tuning.command != "revert" && !tuning.settings.is_empty()) {
+        tuning.notes.push(format!(
+            "This is on {host}, so `tune confirm` and `tune revert` need the same --ssh flags."
+        ));
+    }
     let (notes, error) = (tuning.notes.clone(), tuning.error.clone());
     output.deliver(&Document::Tuning(Box::new(tuning)), &notes)?;
     error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))
@@ -129,18 +134,20 @@ pub fn run(args: &TuneArgs) -> Result<Status> {
         return super::prove::run(args, prove);
     }
     let (folder, mut far) = (&args.state_dir, args.ssh.connect()?);
-    let site = &mut Site(far.as_mut());
+    let (site, far_host) = (&mut Site(far.as_mut()), args.ssh.ssh.as_deref());
     match &args.action {
         Action::Plan(args) => plan(site, args),
         Action::Prove(_) => unreachable!("it has its own connection"),
         Action::Export(args) => export(site, args, folder),
         Action::Apply(args) => {
             output::check_paths(&args.output, &[("the plan", &args.plan)])?;
-            report(&args.output, || apply(site, args, folder))
+            report(&args.output, far_host, || apply(site, args, folder))
         }
-        Action::Confirm(output) => report(output, || Ok(site.tune(folder, Change::Confirm)?.tuning)),
-        Action::Status(output) => report(output, || Ok(site.tune(folder, Change::Status)?.tuning)),
-        Action::Revert(args) => report(&args.output, || {
+        Action::Confirm(output) => {
+            report(output, far_host, || Ok(site.tune(folder, Change::Confirm)?.tuning))
+        }
+        Action::Status(output) => report(output, far_host, || Ok(site.tune(folder, Change::Status)?.tuning)),
+        Action::Revert(args) => report(&args.output, far_host, || {
             Ok(site.tune(folder, Change::Revert { overrides: args.force, forgets: args.forget })?.tuning)
         }),
         Action::Watch { transaction } => {

@@ -44,7 +44,7 @@ fn check_privileges(io: Io) -> Result<()> {
     }
     let (names, list) = (missing.join(" and "), missing.join(",").to_lowercase());
     Err(Error::failed(format!(
-        "the {} datapath needs {names}. Run it as root, or grant the program that with `setcap {list}+ep`.",
+        "the {} datapath needs {names} at the end that uses it. Run that as root or, on a host of your own, use `setcap {list}+ep PROGRAM`.",
         io.name()
     )))
 }

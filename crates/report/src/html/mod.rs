@@ -134,6 +134,7 @@ fn origin(section: &Section<'_>, made: Option<(&str, &Host)>) -> Markup {
     let server = match section.document {
         Document::Run(run) => run.server.as_ref().map(|server| &server.host),
         Document::Compare(comparison) => comparison.server_host.as_ref(),
+        Document::Plan(plan) => plan.proof.as_ref().and_then(|proof| proof.server_host.as_ref()),
         _ => None,
     };
     html! {

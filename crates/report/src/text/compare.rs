@@ -2,6 +2,7 @@
 
 use shortwire_model::compare::{Comparison, Variant};
 use shortwire_model::condition::Metric;
+use shortwire_model::names::Verdict;
 use shortwire_model::units::show_duration;
 use shortwire_model::{Experiments, Report};
 
@@ -28,12 +29,14 @@ pub fn variants(comparison: &Comparison) -> Vec<String> {
     let has_steps = all.iter().any(|variant| variant.step.is_some());
     let longest = all.iter().filter_map(|variant| variant.value).fold(f64::MIN_POSITIVE, f64::max);
     let headings = if has_steps {
-        &["Variant", "Value", "", "To first", "Step", "Interval"][..]
+        &["Variant", "Value", "", "To first", "Step", "Its interval"][..]
     } else {
         &["Variant", "Value", "", "Change", "Interval"]
     };
-    let (mut rows, mut verdicts) =
-        (vec![headings.iter().map(ToString::to_string).collect::<Vec<_>>()], vec!["Verdict".to_owned()]);
+    let (mut rows, mut verdicts) = (
+        vec![headings.iter().map(ToString::to_string).collect::<Vec<_>>()],
+        vec![if has_steps { "Its verdict" } else { "Verdict" }.to_owned()],
+    );
     for (index, variant) in all.iter().enumerate() {
         let length = bar((variant.value.unwrap_or(0.0) / longest).max(0.0), 12);
         let mut row = vec![printable(&variant.name), value(variant, &metric), format!("{length:<12}")];
@@ -52,7 +55,11 @@ pub fn variants(comparison: &Comparison) -> Vec<String> {
         verdicts.push(if index == 0 {
             "baseline".into()
         } else {
-            judgement(variant.main_contrast()) + &versus
+            let is_behind = variant.contrast.verdict == Some(Verdict::Worse)
+                && variant.main_contrast().verdict != Some(Verdict::Worse);
+            judgement(variant.main_contrast())
+                + &versus
+                + if is_behind { "; worse than the first" } else { "" }
         });
     }
     table(&rows).into_iter().zip(verdicts).map(|(row, verdict)| format!("{row}  {verdict}")).collect()

@@ -149,7 +149,7 @@ pub fn facts(explain: &Explain) -> Vec<String> {
         let means = if explain.method == Method::Bpf { "probes" } else { "timestamps" };
         let overhead = explain
             .overhead
-            .map(|share| format!("; the {means} change the median by {:+.0}%", 100.0 * share));
+            .map(|share| format!("; the {means} change the median by {:+}%", (100.0 * share).round() as i64));
         lines.push(fact("Unprobed", percentiles(rtt) + &overhead.unwrap_or_default()));
     }
     if let Some(matched) = explain.matched {

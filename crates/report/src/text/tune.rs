@@ -94,7 +94,11 @@ pub fn tuning(tuning: &Tuning) -> Vec<String> {
     let deadline = tuning
         .reverts_in_ns
         .map(|ns| format!("This is undone in {} unless you run `shortwire tune confirm`.", duration(ns)));
-    table(&rows).into_iter().chain(deadline).collect()
+    table(&rows)
+        .into_iter()
+        .chain(deadline)
+        .chain((tuning.command == "confirm").then(|| "These are kept.".into()))
+        .collect()
 }
 
 pub fn steered(steered: &Steered) -> Vec<String> {

@@ -72,7 +72,8 @@ pub fn join(ours: &mut Explain, far: Explain) {
             (&known.stage, known.side) == (&found.stage, found.side)
         })
     };
-    ours.tail = [ours.tail.take(), far.tail].into_iter().flatten().find(is_same).or(found);
+    let known = [ours.tail.take(), far.tail].into_iter().flatten().find(is_same);
+    ours.tail = found.map(|found| tail::resized(known.unwrap_or(found.clone()), found.excess_ns));
     waterfall::add_up(ours, true);
     let far_drops: u64 = far.kernel_drops.iter().map(|drop| drop.count).sum();
     ours.notes.retain(|note| far_drops == 0 || !note.starts_with("This kernel dropped none"));
@@ -95,6 +96,17 @@ mod tests {
             ..Stage::default()
         };
         Explain { stages: stages.iter().map(stage).collect(), ..Explain::default() }
+    }
+
+    #[test]
+    fn the_tail_is_as_long_as_the_table_says() {
+        let mut ours =
+            document(&[(Side::Client, Group::Send, 5, 5), (Side::Network, Group::Network, 100, 900)]);
+        ours.tail = tail::find(&ours.stages, &[], &Processes::default(), true);
+        join(&mut ours, document(&[(Side::Server, Group::Application, 40, 240)]));
+        let tail = ours.tail.unwrap();
+        assert_eq!((tail.side, tail.excess_ns), (Side::Network, 600));
+        assert!(tail.summary.contains("600 ns longer"), "{}", tail.summary);
     }
 
     #[test]
