@@ -13,6 +13,8 @@ const STEPS: [u64; 6] = [10, 15, 20, 30, 50, 70];
 #[serde(from = "Packed", into = "Packed")]
 pub struct Distribution {
     histogram: Histogram<u64>,
+    /// The range that the histogram is to have, for as long as it is only a tiny stand-in.
+    unallocated_ns: Option<u64>,
     min: u64,
     max: u64,
     sum: u128,
@@ -36,7 +38,7 @@ impl From<Distribution> for Packed {
             .map(|bucket| (bucket.value_iterated_to(), bucket.count_at_value()))
             .collect();
         Self {
-            highest_ns: whole.histogram.high(),
+            highest_ns: whole.unallocated_ns.unwrap_or(whole.histogram.high()),
             buckets,
             extremes: [whole.min, whole.max],
             sums: [whole.sum, whole.sum_of_squares],
@@ -48,27 +50,43 @@ impl From<Packed> for Distribution {
     fn from(
         Packed { highest_ns, buckets, extremes: [min, max], sums: [sum, sum_of_squares] }: Packed,
     ) -> Self {
-        let mut histogram = Self::new(highest_ns).histogram;
+        let mut histogram = histogram_up_to(highest_ns);
         buckets.into_iter().for_each(|(ns, count)| histogram.saturating_record_n(ns, count));
-        Self { histogram, min, max, sum, sum_of_squares }
+        Self { histogram, unallocated_ns: None, min, max, sum, sum_of_squares }
     }
+}
+
+fn histogram_up_to(highest_ns: u64) -> Histogram<u64> {
+    Histogram::new_with_max(highest_ns.max(2), SIGNIFICANT_DIGITS).expect("the bounds are valid")
 }
 
 impl Distribution {
     /// Samples above `highest_ns` keep the mean and the maximum exact, but count as `highest_ns` in percentiles.
     pub fn new(highest_ns: u64) -> Self {
-        let histogram =
-            Histogram::new_with_max(highest_ns.max(2), SIGNIFICANT_DIGITS).expect("the bounds are valid");
-        Self { histogram, min: u64::MAX, max: 0, sum: 0, sum_of_squares: 0 }
+        Self {
+            histogram: histogram_up_to(0),
+            unallocated_ns: Some(highest_ns),
+            min: u64::MAX,
+            max: 0,
+            sum: 0,
+            sum_of_squares: 0,
+        }
     }
 
-    /// Touches every page now, so that memory doesn't creep up and no page fault lands in the run.
-    pub fn prefault(&mut self) {
-        std::hint::black_box(&mut self.histogram).reset();
+    /// Takes its memory, and touches every page. The first sample does that otherwise, in the middle of the run.
+    #[cold]
+    pub fn allocate(&mut self) {
+        if let Some(highest_ns) = self.unallocated_ns.take() {
+            self.histogram = histogram_up_to(highest_ns);
+            std::hint::black_box(&mut self.histogram).reset();
+        }
     }
 
     #[inline]
     pub fn record(&mut self, ns: u64, times: u64) {
+        if self.unallocated_ns.is_some() {
+            self.allocate();
+        }
         self.histogram.saturating_record_n(ns, times);
         self.min = self.min.min(ns);
         self.max = self.max.max(ns);
@@ -80,6 +98,7 @@ impl Distribution {
     /// Adds a distribution that was made with the same `highest_ns`.
     pub fn add(&mut self, other: &Self) {
         if !other.histogram.is_empty() {
+            self.allocate();
             self.histogram.add(&other.histogram).expect("both have the same bounds");
             self.min = self.min.min(other.min);
             self.max = self.max.max(other.max);

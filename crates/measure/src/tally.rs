@@ -18,6 +18,7 @@ pub struct Shape {
     pub highest_ns: u64,
     pub has_response: bool,
     pub has_server_time: bool,
+    pub has_receive_delay: bool,
     pub answer_kinds: &'static [&'static str],
     pub percentiles: Vec<Percentile>,
 }
@@ -86,22 +87,29 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Distributions that `shape` doesn't use are never touched, so they take no memory.
+    /// Distributions that `shape` doesn't expect take no memory until they get a sample.
     pub fn new(shape: &Shape) -> Self {
         let mut tally = Self {
             counts: Counts::default(),
             rtt: Times::new(shape.highest_ns),
-            response: Times::new(if shape.has_response { HIGHEST_RESPONSE_NS } else { 0 }),
+            response: Times::new(HIGHEST_RESPONSE_NS),
             server_time: Distribution::new(shape.highest_ns),
             receive_delay: Distribution::new(shape.highest_ns),
             answers: [0; _],
         };
-        tally.rtt.useful.prefault();
-        if shape.has_response {
-            tally.response.useful.prefault();
-        }
-        if shape.has_server_time {
-            tally.server_time.prefault();
+        let may_refuse = !shape.answer_kinds.is_empty();
+        let expected = [
+            true,
+            may_refuse,
+            shape.has_response,
+            shape.has_response && may_refuse,
+            shape.has_server_time,
+            shape.has_receive_delay,
+        ];
+        for (distribution, is_expected) in tally.distributions().into_iter().zip(expected) {
+            if is_expected {
+                distribution.allocate();
+            }
         }
         tally
     }

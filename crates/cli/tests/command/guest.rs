@@ -27,7 +27,7 @@ pub fn stop(guest: &mut Guest) -> Value {
 fn load(guest: &Guest) -> Process {
     let mut load = guest
         .outside
-        .spawn(&format!("{SHORTWIRE} load {VIRTIO_IP} --flows 512 --rate 2500 --batch 1 --duration 120s"));
+        .spawn(&format!("{SHORTWIRE} load {VIRTIO_IP} --flows 512 --rate 2500 --batch 1 --duration 10m"));
     load.wait_for_output("1.0s");
     load
 }
@@ -235,7 +235,7 @@ fn every_command_works_or_degrades_on_linux_6_1() {
     // With trains of replies, the count may be off by the requests in hand.
     serve(&mut guest, "--workers 2 --batch 1");
     let _load =
-        guest.outside.spawn(&format!("{SHORTWIRE} load {VIRTIO_IP} --rate 200 --batch 1 --duration 120s"));
+        guest.outside.spawn(&format!("{SHORTWIRE} load {VIRTIO_IP} --rate 200 --batch 1 --duration 10m"));
     let watched = json(&mut guest, "explain --port 4321 --duration 1s");
     assert!(
         watched["port"]["is_paired"] == true

@@ -145,6 +145,7 @@ impl Plan {
                 highest_ns: timeout_ns.max(1 << 32),
                 has_response,
                 has_server_time: config.common.protocol == Name::Native,
+                has_receive_delay: config.timestamps,
                 answer_kinds: &[],
                 percentiles: config.percentiles.clone(),
             },
