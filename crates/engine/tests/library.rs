@@ -96,3 +96,12 @@ fn each_worker_owns_its_handler_and_long_replies_need_leave() {
     assert_eq!((stats.requests(), stats.replies()), (4, 1));
     assert_eq!(stats.drops().collect::<Vec<_>>(), [("on_request", 1), ("reply_too_large", 2)]);
 }
+
+#[test]
+fn the_public_types_can_cross_threads() {
+    fn crosses<T: Send + Sync + 'static>() {}
+    crosses::<(shortwire_engine::Builder, shortwire_engine::Error, Server, shortwire_engine::WorkerStats)>();
+    let error = "carrier-pigeon".parse::<shortwire_engine::Io>().unwrap_err();
+    let boxed: Box<dyn std::error::Error + Send + Sync> = error.into();
+    assert!(std::thread::spawn(move || boxed.to_string()).join().unwrap().contains("is no datapath"));
+}
