@@ -44,7 +44,7 @@ fn check_privileges(io: Io) -> Result<()> {
     }
     let (names, list) = (missing.join(" and "), missing.join(",").to_lowercase());
     Err(Error::failed(format!(
-        "the {} datapath needs {names} at the end that uses it. Run that as root or, on a host of your own, use `setcap {list}+ep PROGRAM`.",
+        "the {} datapath needs {names}. Run the end that uses it as root or, on a host of your own, use `setcap {list}+ep PROGRAM`.",
         io.name()
     )))
 }
