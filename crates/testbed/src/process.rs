@@ -70,18 +70,24 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// Waits until the process prints `text`, and returns the rest of that line.
-    pub fn wait_for_output(&mut self, text: &str) -> String {
-        wait_for(&format!("{text:?} from {}", self.line), || {
+    fn wait_to_find(&mut self, what: &str, find: impl Fn(&str) -> Option<&str>) -> String {
+        wait_for(&format!("{what} from {}", self.line), || {
             let has_ended = self.child.try_wait().unwrap().is_some();
             let output = read(&self.stdout) + &read(&self.stderr);
-            let rest = output
-                .split_once(text)
-                .and_then(|(_, rest)| rest.split_once('\n'))
-                .map(|(rest, _)| rest.to_owned());
-            assert!(rest.is_some() || !has_ended, "{} ended early:\n{output}", self.line);
-            rest
+            let found = find(&output).map(String::from);
+            assert!(found.is_some() || !has_ended, "{} ended early:\n{output}", self.line);
+            found
         })
+    }
+
+    /// Waits until the process prints `text`, and returns the rest of that line.
+    pub fn wait_for_output(&mut self, text: &str) -> String {
+        self.wait_to_find(&format!("{text:?}"), |output| Some(output.split_once(text)?.1.split_once('\n')?.0))
+    }
+
+    /// Waits for a client's first line of progress. Its time is 1.0s, or later after a stall.
+    pub fn wait_for_progress(&mut self) {
+        self.wait_to_find("progress", |output| output.split_once("trans/s")?.1.lines().nth(1));
     }
 
     /// A number from `/proc/PID/status`, such as `VmHWM` in KiB. `None` once the process has ended.

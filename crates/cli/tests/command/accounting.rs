@@ -176,7 +176,7 @@ fn memory_is_small_and_the_same_for_a_run_ten_times_as_long() {
 fn a_thirty_day_run_starts_at_once_and_ctrl_c_gives_its_result() {
     let server = Server::start("");
     let mut client = spawn(&format!("load {} --duration 30d --json", server.address));
-    client.wait_for_output("1.0s");
+    client.wait_for_progress();
     assert!(client.peak_data().unwrap() < MAX_DATA_KIB);
     let run = client.interrupt().expect_status(0).json();
     assert_eq!((&run["ended"], number(&run["abandoned"])), (&json!("interrupted"), 0));
@@ -187,7 +187,7 @@ fn a_thirty_day_run_starts_at_once_and_ctrl_c_gives_its_result() {
 fn ctrl_c_neither_waits_out_a_long_timeout_nor_calls_it_loss() {
     let peer = Peer::dropping(|number| number >= 10);
     let mut client = spawn(&format!("ping {} {ECHO} --timeout 5m --json", peer.address));
-    client.wait_for_output("1.0s");
+    client.wait_for_progress();
     let run = client.interrupt().expect_status(0).json();
     assert_all_answered(&run, 10);
     assert_eq!(number(&run["abandoned"]), 1);

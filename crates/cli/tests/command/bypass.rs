@@ -177,7 +177,7 @@ fn frames_that_a_shrunken_mtu_holds_back_are_send_errors() {
     let mut load = bed.client.spawn(&format!(
         "{SHORTWIRE} load {SERVER_IP} --io af-packet --size 1400 --rate 50 --count 100 --warmup 0 --json"
     ));
-    load.wait_for_output("1.0s");
+    load.wait_for_progress();
     bed.client.must("ip link set eth0 mtu 1300");
     let run = load.finish().expect_status(0).json();
     let unsent = number(&run["counts"]["send_errors"]);

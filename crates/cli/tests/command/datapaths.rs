@@ -164,7 +164,7 @@ fn a_link_that_goes_down_in_mid_run_is_counted_and_survived() {
         let mut client = bed.client.spawn(&format!(
             "{SHORTWIRE} load {SERVER_IP} --io {io} --rate 2k --count 5000 --timeout 200ms --jsonl -"
         ));
-        client.wait_for_output("1.0s");
+        client.wait_for_progress();
         for host in [&bed.client, &bed.server] {
             host.must("ip link set eth0 down");
             let ticks = cpu_ticks(&server.process);
@@ -195,7 +195,7 @@ fn a_device_that_vanishes_in_mid_run_hangs_nothing() {
         let mut client = bed
             .client
             .spawn(&format!("{SHORTWIRE} load {SERVER_IP} --io {io} --duration 2s --timeout 200ms --json"));
-        client.wait_for_output("1.0s");
+        client.wait_for_progress();
         bed.client.must("ip link delete eth0");
         assert!(number(&client.finish().expect_status(0).json()["counts"]["send_errors"]) > 0);
         server.stop();

@@ -99,7 +99,7 @@ fn a_shaped_and_loaded_link_shows_in_the_queue() {
     let mut load = bed
         .client
         .spawn(&format!("{SHORTWIRE} load {SERVER_IP} --size 958 --window 10 --batch 1 --duration 60s"));
-    load.wait_for_output("1.0s");
+    load.wait_for_progress();
     for transport in TRANSPORTS {
         let explained = run_in(&bed.client, &format!("explain {SERVER_IP} --count 100 {transport}"));
         assert_planted(&explained, "typical_ns", "client", "qdisc", 10_000_000);
@@ -209,10 +209,14 @@ fn kill_9_leaves_no_program_attached() {
     let programs = || {
         Process::spawn("bpftool prog show").finish().expect_status(0).stdout.matches("name shortwire").count()
     };
-    for (command, started) in [("explain --lab --detail", "1.0s"), ("explain --port 4399", "watching")] {
+    for command in ["explain --lab --detail", "explain --port 4399"] {
         wait_for("earlier programs to go", || (programs() == 0).then_some(()));
         let mut explain = spawn(command);
-        explain.wait_for_output(started);
+        if command.contains("--port") {
+            explain.wait_for_output("watching");
+        } else {
+            explain.wait_for_progress();
+        }
         assert!(programs() >= 8);
         explain.signal(Signal::KILL);
     }

@@ -28,7 +28,7 @@ fn load(guest: &Guest) -> Process {
     let mut load = guest
         .outside
         .spawn(&format!("{SHORTWIRE} load {VIRTIO_IP} --flows 512 --rate 2500 --batch 1 --duration 10m"));
-    load.wait_for_output("1.0s");
+    load.wait_for_progress();
     load
 }
 

@@ -61,7 +61,7 @@ fn each_end_sees_only_its_own_devices_and_kill_9_leaves_nothing() {
     };
     let before = devices("self");
     let mut client = spawn("ping --lab --duration 1m --server-args --spin");
-    client.wait_for_output("1.0s");
+    client.wait_for_progress();
     let pid = client.pid().to_string();
     let agent = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().trim().to_owned();
     assert!(devices(&pid).contains(&"sw-client".into()) && !devices(&pid).contains(&"sw-server".into()));

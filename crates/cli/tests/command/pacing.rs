@@ -55,7 +55,7 @@ fn a_slow_server_is_not_blamed_on_the_generator() {
 fn a_stalled_sender_shows_in_the_response_time_and_not_in_the_round_trip() {
     let server = Server::start("");
     let mut client = spawn(&format!("load {} --rate 1k --count 3000 --json", server.address));
-    client.wait_for_output("1.0s");
+    client.wait_for_progress();
     client.signal(Signal::STOP);
     sleep(Duration::from_millis(400));
     client.signal(Signal::CONT);

@@ -21,7 +21,7 @@ fn many_firewall_rules_show_as_netfilter_time() {
     let server = Server::start_in(&bed.server, "--workers 1");
     let mut load =
         bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --flows 64 --window 64 --duration 60s"));
-    load.wait_for_output("1.0s");
+    load.wait_for_progress();
     let before = run("profile --duration 1s");
     assert!(
         share(&before, "netfilter") < 0.05 && share(&before, "network_stack") > 0.05,

@@ -156,7 +156,7 @@ fn a_count_that_a_stopped_server_blocks_ends_the_run() {
     let server = Server::start("--tcp");
     let mut load =
         spawn(&format!("load {} --tcp --size 60000 --rate 500 --count 1M --timeout 100ms", server.address));
-    load.wait_for_output("1.0s");
+    load.wait_for_progress();
     server.process.signal(shortwire_testbed::Signal::STOP);
     assert_mentions(&load.finish().expect_status(1).stderr, &["stopped taking requests"]);
 }

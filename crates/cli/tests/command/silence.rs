@@ -82,7 +82,7 @@ fn a_server_that_goes_away_ends_a_tcp_run_with_its_result() {
         "load --tcp {} --flows 3 --window 2 --timeout 10m --duration 1h --json",
         server.address
     ));
-    client.wait_for_output("1.0s");
+    client.wait_for_progress();
     server.stop();
     let run = client.finish().expect_status(1).json();
     assert!(run["ended"] == "disconnected" && number(&run["counts"]["received"]) > 0, "{run}");

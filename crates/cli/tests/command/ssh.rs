@@ -185,7 +185,7 @@ fn the_far_side_ends_however_the_client_or_the_connection_does() {
     let Some(hosts) = Hosts::new() else { return };
     let start = || {
         let mut client = hosts.spawn("ping --ssh far --duration 50s --interval 1ms --json");
-        client.wait_for_output("1.0s");
+        client.wait_for_progress();
         assert_eq!(agents(&hosts.bed.server).len(), 1);
         client
     };

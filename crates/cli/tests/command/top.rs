@@ -47,7 +47,7 @@ fn a_pipe_gets_plain_lines_with_true_rates() {
     let Some(bed) = Bed::new() else { return };
     let _server = Server::start_in(&bed.server, "--workers 1");
     let mut load = bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --rate 5k --duration 60s"));
-    load.wait_for_output("1.0s");
+    load.wait_for_progress();
     let top = run_in(&bed.server, "top");
     assert!(
         top["queues"][0]["interface"] == "eth0"
