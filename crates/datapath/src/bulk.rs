@@ -3,16 +3,19 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use shortwire_sys::sockopt;
 use socket2::{Domain, Socket, Type};
 
-use crate::udp::may_be_icmp;
+use crate::udp::{drain_queue, may_be_icmp};
 use crate::waiter::{NAP, is_transient};
-use crate::{Context, Options, Result, sockets};
+use crate::{Context, Options, Report, Result, sockets};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A little over the kernel's three tries at a neighbour.
+const NEIGHBOUR_TIMEOUT: Duration = Duration::from_millis(3500);
 
 pub struct Bulk {
     socket: Socket,
@@ -35,22 +38,45 @@ impl Bulk {
             socket.set_linger(Some(Duration::ZERO))?;
             socket.connect_timeout(&target.into(), CONNECT_TIMEOUT)
         };
-        connect().map_err(|cause| sockets::connect_error(target, &cause, options))?;
-        Ok(Self { socket, is_udp: kind == Type::DGRAM })
+        let bulk = connect().map(|()| Self { socket, is_udp: kind == Type::DGRAM });
+        bulk.and_then(Self::await_neighbour).map_err(|cause| sockets::connect_error(target, &cause, options))
+    }
+
+    /// While ARP goes unanswered the kernel takes datagrams and drops them, so a short run would count them as sent.
+    fn await_neighbour(self) -> io::Result<Self> {
+        if self.is_udp {
+            self.send(&[])?;
+            let began = Instant::now();
+            while sockopt::unsent_bytes(self.socket.as_fd())? > 0 && began.elapsed() < NEIGHBOUR_TIMEOUT {
+                thread::sleep(Duration::from_millis(1));
+            }
+            self.send(&[])?;
+        }
+        Ok(self)
+    }
+
+    /// Whether ICMP has said that the target can't be reached. A closed port, a firewall's refusal or a smaller MTU on the
+    /// way still lets the traffic cross the link. `None` if it has said nothing.
+    fn is_unreachable(&self) -> Option<bool> {
+        let mut report = Report::default();
+        drain_queue(self.socket.as_fd(), &mut report)
+            .then(|| report.icmp.get("host_unreachable") + report.icmp.get("network_unreachable") > 0)
     }
 
     /// Sends what the kernel takes within a short wait, and says how much that was.
     pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        match self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
-            // An ICMP error, as from a closed port or a smaller MTU on the way, still lets the traffic cross the link.
-            Err(error)
-                if is_transient(&error)
-                    || error.raw_os_error() == Some(libc::ENOBUFS)
-                    || (self.is_udp && may_be_icmp(&error)) =>
-            {
-                Ok(0)
-            }
-            other => other,
+        let mut is_retry = false;
+        loop {
+            return match self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
+                Err(error) if is_transient(&error) || error.raw_os_error() == Some(libc::ENOBUFS) => Ok(0),
+                Err(error) if self.is_udp && may_be_icmp(&error) => match self.is_unreachable() {
+                    Some(false) => Ok(0),
+                    // The error may be that of a message which we read a moment ago. One of this host's own repeats.
+                    None if !std::mem::replace(&mut is_retry, true) => continue,
+                    _ => Err(error),
+                },
+                other => other,
+            };
         }
     }
 }

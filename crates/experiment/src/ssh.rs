@@ -100,12 +100,16 @@ impl Ssh {
                 String::from_utf8_lossy(&complaint).split_whitespace().collect::<Vec<_>>().join(" ");
             let (complaint, program) =
                 (complaint.trim_end_matches('.'), self.program.as_deref().unwrap_or("shortwire"));
+            let is_under_sudo = std::env::var_os("SUDO_USER").is_some();
             Error::failed(match status {
-                Some(SSH_FAILED) if std::env::var_os("SUDO_USER").is_some() && !destination.contains('@') => {
+                Some(SSH_FAILED) if is_under_sudo && !destination.contains('@') => {
                     format!(
                         "ssh could not reach {destination}: {complaint}. Under sudo it logs in as root: use `sudo -E` and --ssh USER@{destination}."
                     )
                 }
+                Some(SSH_FAILED) if is_under_sudo => format!(
+                    "ssh could not reach {destination}: {complaint}. Under sudo it has root's known hosts and configuration: try `sudo -E ssh {destination} true`."
+                ),
                 Some(SSH_FAILED) => {
                     format!("ssh could not reach {destination}: {complaint}. Try `ssh {destination} true`.")
                 }

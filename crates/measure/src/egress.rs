@@ -41,12 +41,8 @@ impl Egress {
     /// `None` where the kernel won't say. The run then goes without these checks.
     pub fn find(target: SocketAddr, interface: Option<&str>) -> Option<Self> {
         let netlink = Netlink::open().ok()?;
-        let through = match (interface, target) {
-            (Some(name), _) => Some(netlink.link_named(name).ok()?.index),
-            (None, SocketAddr::V6(target)) => Some(target.scope_id()).filter(|&scope| scope != 0),
-            (None, SocketAddr::V4(_)) => None,
-        };
-        let link = netlink.link(netlink.route(target.ip().to_canonical(), through).ok()?.link_index).ok()?;
+        let through = interface.map(|name| netlink.link_named(name)).transpose().ok()?.map(|link| link.index);
+        let link = netlink.link(netlink.route_to(target, through).ok()?.link_index).ok()?;
         let mut egress = Self { netlink, link, drops_at_start: 0 };
         egress.drops_at_start = egress.qdisc_drops() as u32;
         Some(egress)

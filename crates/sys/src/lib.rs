@@ -4,6 +4,7 @@
 
 mod bpf;
 pub mod capability;
+pub mod cgroup;
 pub mod child;
 pub mod clock;
 pub mod cpu;

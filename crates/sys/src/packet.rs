@@ -19,6 +19,9 @@ use crate::{check, filter, sockopt};
 const TX_DATA: usize = 32;
 /// More than the kernel puts before a received packet, plus its link header.
 const OVERHEAD: usize = 128;
+/// A group has its own hook, which doesn't heed its members' `PACKET_IGNORE_OUTGOING`. Kernels before 6.2 ignore this.
+const FANOUT_IGNORE_OUTGOING: u32 = 0x4000;
+const DEFAULT_FANOUT_MEMBERS: usize = 256;
 const RX_BYTES: usize = 4 << 20;
 const TX_BYTES: usize = 2 << 20;
 /// The largest page size of the architectures that we run on.
@@ -150,18 +153,18 @@ impl PacketReceiver {
         .map(drop)
     }
 
-    /// Joins the `group` that shares a link's packets, or starts one, and returns its id. With `cpus`, the `i`th
-    /// member gets the packets that arrive on `cpus[i]`. Otherwise they are spread by their flow's hash.
-    pub fn share(&self, group: Option<u16>, cpus: Option<&[usize]>) -> io::Result<u16> {
+    /// Joins the `group` of `members` that shares a link's packets, or starts one, and returns its id. With `cpus`, the
+    /// `i`th member gets the packets that arrive on `cpus[i]`. Otherwise they are spread by their flow's hash.
+    pub fn share(&self, group: Option<u16>, members: usize, cpus: Option<&[usize]>) -> io::Result<u16> {
         let fd = self.socket().as_fd();
         let kind = if cpus.is_some() { libc::PACKET_FANOUT_CBPF } else { libc::PACKET_FANOUT_HASH };
         let fresh = if group.is_none() { libc::PACKET_FANOUT_FLAG_UNIQUEID } else { 0 };
-        sockopt::set(
-            fd,
-            SOL_PACKET,
-            libc::PACKET_FANOUT,
-            &(u32::from(group.unwrap_or(0)) | (kind | fresh) << 16),
-        )?;
+        let joining = u32::from(group.unwrap_or(0)) | (kind | fresh | FANOUT_IGNORE_OUTGOING) << 16;
+        match members {
+            ..=DEFAULT_FANOUT_MEMBERS => sockopt::set(fd, SOL_PACKET, libc::PACKET_FANOUT, &joining)?,
+            // struct fanout_args, from Linux 5.11.
+            _ => sockopt::set(fd, SOL_PACKET, libc::PACKET_FANOUT, &[joining, members as u32])?,
+        }
         if let Some(cpus) = cpus {
             filter::attach(fd, SOL_PACKET, libc::PACKET_FANOUT_DATA, &filter::index_of_cpu_or_hash(cpus))?;
         }

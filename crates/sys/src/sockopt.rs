@@ -70,6 +70,14 @@ pub fn drops(fd: BorrowedFd<'_>) -> io::Result<u32> {
     Ok(info[DROPS])
 }
 
+/// The memory of the packets that this socket has sent and the host still holds.
+pub fn unsent_bytes(fd: BorrowedFd<'_>) -> io::Result<u32> {
+    const UNSENT: usize = libc::SK_MEMINFO_WMEM_ALLOC as usize;
+    // SAFETY: any bytes are a valid array of integers.
+    let info = unsafe { get(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, [0u32; UNSENT + 1]) }?;
+    Ok(info[UNSENT])
+}
+
 /// The TOS of the packet that completed an accepted connection's handshake.
 pub fn handshake_tos(fd: BorrowedFd<'_>, is_ipv4: bool) -> io::Result<u8> {
     const VALUE_AT: usize = size_of::<libc::cmsghdr>() / size_of::<c_int>();

@@ -338,6 +338,7 @@ impl XskSender {
                 Ok(_) => self.unsent = 0,
                 Err(error) => match error.raw_os_error() {
                     // The kernel stops at a frame that the device dropped, and completes it (`__xsk_generic_xmit`).
+                    // Older kernels complete the oldest frame instead, so behind a busy NIC the token may be a neighbour's.
                     Some(libc::EBUSY) if !self.is_zero_copy => match self.reclaim() {
                         Some((_, token)) => dropped(token),
                         None => kicks -= 1,

@@ -33,14 +33,7 @@ pub fn numbers_in(folder: &str) -> Vec<u32> {
 fn cgroup(task: Task, thread: u32) -> Option<String> {
     let folder = format!("/proc/{}/task/{thread}", task.process);
     read(format!("{folder}/comm")).filter(|name| name.trim_end_matches('\n') == task.name())?;
-    let text = read(format!("{folder}/cgroup"))?;
-    let with = |wanted: &str| {
-        text.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|name| name == wanted).then(|| path.to_owned())
-        })
-    };
-    with("cpu").or_else(|| with(""))
+    shortwire_sys::cgroup::of_cpu(&read(format!("{folder}/cgroup"))?).map(|(_, path)| path.into())
 }
 
 /// Looks each process up when it is first seen, since it may be gone by the end.

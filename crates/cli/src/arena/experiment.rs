@@ -191,7 +191,7 @@ impl Arena {
                 notes.push(format!("The first variant can't run, so {name:?} is the baseline."));
             }
             let own = [&variant.recipe.settings[..], &variant.recipe.client_settings].concat();
-            let is_idle = !own.is_empty()
+            let is_idle = variant.recipe.is_only_settings()
                 && own.iter().all(|setting| {
                     let mut earlier = below.settings.iter().chain(&below.client_settings);
                     admitted.in_force.contains(&format!("{}={}", setting.value.key, setting.value.value))

@@ -75,9 +75,10 @@ fn saved_runs(path: &PathBuf) -> Result<(String, Vec<Run>)> {
     }
     let mut runs = Vec::new();
     for file in &files {
+        let mut found = Vec::new();
         for document in input::documents(file)? {
             let kind = document.kind();
-            runs.push(match document {
+            found.push(match document {
                 Document::Run(run) => *run,
                 _ => {
                     return Err(Error::invalid(format!(
@@ -86,15 +87,16 @@ fn saved_runs(path: &PathBuf) -> Result<(String, Vec<Run>)> {
                 }
             });
         }
-    }
-    // A search's JSON lines hold its trials before its result.
-    if runs.iter().any(|run| run.search.is_some()) {
-        runs.retain(|run| run.search.is_some());
+        // A search's JSON lines hold its trials before its result.
+        if found.iter().any(|run| run.search.is_some()) {
+            found.retain(|run| run.search.is_some());
+        }
+        runs.append(&mut found);
     }
     let Some(first) = runs.first() else {
         return Err(Error::invalid(format!("{path:?} holds no .json file.")));
     };
-    let load = |run: &Run| (run.setup.size_bytes, run.setup.rate_per_s.filter(|_| run.search.is_none()));
+    let load = |run: &Run| (run.setup.size_bytes, run.search.is_none().then_some(run.setup.rate_per_s));
     if runs.iter().any(|run| load(run) != load(first)) {
         return Err(Error::invalid(format!(
             "the runs in {path:?} differ in size or rate, so they are no repeats. Give each kind a file or folder of its own."

@@ -195,3 +195,20 @@ fn af_xdp_refuses_queues_that_cannot_transmit() {
         &["2 queues to receive but 1 to transmit", "channels=N"],
     );
 }
+
+#[test]
+fn what_the_link_refuses_from_af_xdp_is_not_the_networks_loss() {
+    let Some(bed) = Bed::new() else { return };
+    let _server = Server::start_in(&bed.server, "--workers 1");
+    let mut load = bed.client.spawn(&format!(
+        "{SHORTWIRE} load {SERVER_IP} --io af-xdp --size 1400 --rate 200 --count 600 --warmup 0 --json"
+    ));
+    load.wait_for_progress();
+    bed.server.must("ip link set eth0 mtu 1300");
+    let run = load.finish().expect_status(0).json();
+    assert!(
+        number(&run["counts"]["send_errors"]) > 0 && number(&run["counts"]["lost"]) <= 1,
+        "{}",
+        run["counts"]
+    );
+}

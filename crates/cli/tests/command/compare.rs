@@ -389,6 +389,12 @@ fn saved_runs_are_compared_with_a_warning() {
     assert!(
         single["variants"][1]["verdict"] == "unclear" && single["variants"][1]["ratio"].as_f64() < Some(0.6)
     );
+    let mut search: Value = serde_json::from_str(&file.read("before/0.json")).unwrap();
+    search["search"] =
+        run("load --lab --find-max --duration 20ms --warmup 0 --server-args '--work 1ms'")["search"].take();
+    fs::write(file.path("before/search.json"), search.to_string()).unwrap();
+    let mixed = shortwire(&format!("compare {} {}", file.path("before"), file.path("after")));
+    assert_mentions(&mixed.expect_status(2).stderr, &["no repeats"]);
 }
 
 #[test]
@@ -457,4 +463,15 @@ fn prove_on_a_server_that_drops_asks_for_the_metric_that_shows_it() {
     let proven = run_in(&bed.server, &format!("{prove} --metric failure"));
     let failure = proven["proof"]["variants"][0]["value"].as_f64().unwrap();
     assert!((0.23..0.27).contains(&failure), "{failure}");
+}
+
+#[test]
+fn only_a_step_that_has_nothing_new_is_said_to_change_nothing() {
+    let file = File::new(
+        "ladder = true\nrounds = 2\nclient = 'ping --count 5 --warmup 0'\n[[variant]]\nname = 'a'\n\
+         [[variant]]\nname = 'idle'\nsettings = { defer-irqs = '0' }\n\
+         [[variant]]\nname = 'larger'\nsettings = { gro = 'off' }\nclient = '--size 100'",
+    );
+    let notes = run(&file.compare("--lab"))["notes"].to_string();
+    assert!(notes.contains("idle") && notes.matches("changes nothing").count() == 1, "{notes}");
 }

@@ -248,3 +248,17 @@ fn every_command_works_or_degrades_on_linux_6_1() {
     assert_eq!(json(&mut guest, "top")["cpus"].as_array().unwrap().len(), 8);
     assert_eq!(json(&mut guest, "budget --link 10G --frame 64")["ns_per_packet"], 67.2);
 }
+
+#[test]
+fn af_packet_spreads_the_packets_of_a_cpu_that_has_no_worker() {
+    let Some(mut guest) = Guest::boot("6.1", 4, &[SHORTWIRE, "ethtool"]) else { return };
+    guest.must("ethtool -K eth0 rxhash on");
+    place_irqs(&mut guest, "0");
+    serve(&mut guest, "--io af-packet --interface eth0 --steer cpu --workers 2 --cpus 2,3");
+    run_in(&guest.outside, &format!("load {VIRTIO_IP} --flows 64 --rate 500 --count 256 --warmup 0"));
+    let served = stop(&mut guest);
+    assert!(
+        served["workers"].as_array().unwrap().iter().all(|worker| number(&worker["requests"]) > 40),
+        "{served}"
+    );
+}

@@ -5,6 +5,14 @@ use shortwire_testbed::{Bed, SERVER_IP, SERVER_IPV6};
 
 use crate::support::*;
 
+/// Has the server's firewall send `answer` for every datagram to `port`.
+fn reject(bed: &Bed, port: u16, answer: &str) {
+    bed.server.must("sysctl net.ipv4.icmp_ratemask=0");
+    bed.server.must(&format!(
+        "nft 'flush ruleset; table inet t {{ chain c {{ type filter hook input priority 0; udp dport {port} reject with {answer}; }}; }}'"
+    ));
+}
+
 #[test]
 fn requests_that_our_own_qdisc_drops_are_send_errors() {
     let Some(bed) = Bed::new() else { return };
@@ -69,6 +77,51 @@ fn icmp_errors_are_counted_and_fail_no_other_request() {
         run_in(&bed.client, &format!("load {SERVER_IP} --count 1000 --window 32 --warmup 0 --timeout 200ms"));
     assert_counts(&run, &[("sent", 1000), ("received", 980), ("lost", 20)]);
     assert_eq!(run["icmp_errors"], json!({"port_unreachable": 20}));
+}
+
+#[test]
+fn a_firewalls_refusal_is_told_from_an_unreachable_host() {
+    let Some(bed) = Bed::new() else { return };
+    for (target, answer, kind) in [
+        (SERVER_IP, "icmp type admin-prohibited", "prohibited"),
+        (SERVER_IP, "icmp type host-prohibited", "prohibited"),
+        (SERVER_IP, "icmp type net-prohibited", "prohibited"),
+        (SERVER_IP, "icmp type host-unreachable", "host_unreachable"),
+        (SERVER_IPV6, "icmpv6 type admin-prohibited", "prohibited"),
+    ] {
+        reject(&bed, 4321, answer);
+        let failed =
+            bed.client.run(&format!("{SHORTWIRE} ping {target} --count 1 --warmup 0 --timeout 200ms --json"));
+        assert_eq!(failed.expect_status(1).json()["icmp_errors"], json!({kind: 1}), "{answer}");
+    }
+}
+
+#[test]
+fn bulk_traffic_goes_on_if_it_is_refused_and_fails_if_it_reaches_nobody() {
+    let Some(bed) = Bed::new() else { return };
+    let _server = Server::start_in(&bed.server, "--workers 1");
+    let ping = |to: &str, duration: &str| {
+        bed.client.spawn(&format!(
+            "{SHORTWIRE} ping {SERVER_IP} --duration {duration} --warmup 0 --background --background-rate 5M --background-to {to}:9"
+        ))
+    };
+    for answer in ["icmp type port-unreachable", "icmp type admin-prohibited"] {
+        reject(&bed, 9, answer);
+        let before = bed.server.link_counter("rx_bytes");
+        ping(SERVER_IP, "300ms --interval 10ms").finish().expect_status(0);
+        assert!(bed.server.link_counter("rx_bytes") - before > 50_000, "{answer}");
+    }
+    assert_mentions(
+        &ping("198.18.1.99", "100ms").finish().expect_status(1).stderr,
+        &["198.18.1.99:9", "No route to host"],
+    );
+
+    bed.server.must("ip address add 198.18.7.7/32 dev lo");
+    bed.client.must(&format!("ip route add 198.18.7.7 via {SERVER_IP}"));
+    let mut running = ping("198.18.7.7", "3s");
+    running.wait_for_progress();
+    bed.client.must("ip route delete 198.18.7.7");
+    assert_mentions(&running.finish().expect_status(1).stderr, &["bulk traffic to 198.18.7.7:9"]);
 }
 
 #[test]

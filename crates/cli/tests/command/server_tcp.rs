@@ -114,6 +114,26 @@ fn ten_thousand_connections_work() {
 }
 
 #[test]
+fn the_buffers_of_idle_connections_cost_no_other_its_place() {
+    if shortwire_sys::limits::raise_descriptor_limit() < 10_100 {
+        return shortwire_testbed::skip("it needs 10,100 descriptors");
+    }
+    let server = Server::start("--tcp");
+    let (request, mut idle) = (native_request(4096, 32), Vec::new());
+    // Each request that comes in halves leaves a buffer of 4 KiB, and 9,000 of those pass the budget.
+    for _ in 0..90 {
+        let mut batch: Vec<_> =
+            (0..100).map(|_| connect_and_send(server.address, &request[..2048])).collect();
+        connect_and_send(server.address, &request).read_exact(&mut [0; 32]).unwrap();
+        for stream in &mut batch {
+            stream.write_all(&request[2048..]).and_then(|()| stream.read_exact(&mut [0; 32])).unwrap();
+        }
+        idle.append(&mut batch);
+    }
+    assert_eq!(number(&server.stop()["connections_closed"]["server_stopped"]), idle.len() as u64);
+}
+
+#[test]
 fn the_descriptor_limit_is_named_at_either_end() {
     let limited = |args: &str| Process::spawn(&format!("prlimit --nofile=64 {SHORTWIRE} {args}"));
     let server = Server::await_port(limited("serve --tcp --listen 127.0.0.1:0 --workers 1 --json"));

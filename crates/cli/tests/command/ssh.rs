@@ -261,3 +261,13 @@ fn two_generators_merge_exactly_and_a_dead_one_is_named() {
     );
     [&hosts.bed.client, &hosts.bed.server].into_iter().for_each(await_no_agents);
 }
+
+#[test]
+fn under_sudo_the_advice_is_about_roots_ssh() {
+    let Some(hosts) = Hosts::new() else { return };
+    let ssh = hosts.sshd.command();
+    for (user, advice) in [("", "--ssh USER@198.18.9.9"), ("a@", "`sudo -E ssh a@198.18.9.9 true`")] {
+        let line = format!("env SUDO_USER=a SHORTWIRE_SSH='{ssh}' {SHORTWIRE} ping --ssh {user}198.18.9.9");
+        assert_mentions(&hosts.bed.client.run(&line).expect_status(1).stderr, &[advice]);
+    }
+}

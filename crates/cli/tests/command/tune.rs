@@ -170,6 +170,29 @@ fn the_watchdog_reverts_what_is_not_confirmed_even_after_a_hangup() {
 }
 
 #[test]
+fn confirm_and_the_watchdog_find_an_apply_that_is_not_the_last() {
+    let Some(lab) = Lab::new() else { return };
+    lab.json("apply --yes --interface eth0 --set gro=on");
+    let with_gro = lab.dump();
+    // A failed `steer --undo` moves an older transaction to the end in this way.
+    let apply_and_reorder = |flags: &str| {
+        lab.json(&format!("apply --yes --interface eth0 {flags}"));
+        let files = fs::read_dir(lab.state.path()).unwrap().map(|entry| entry.unwrap().path());
+        let file = files.into_iter().find(|file| file.extension().is_some_and(|end| end == "json")).unwrap();
+        let mut journal: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+        journal["transactions"].as_array_mut().unwrap().reverse();
+        let draft = file.with_extension("new");
+        fs::write(&draft, journal.to_string()).and_then(|()| fs::rename(draft, file)).unwrap();
+    };
+    apply_and_reorder("--set rps.0=0 --revert-after 2s");
+    wait_for("the watchdog", || (lab.json("status")["settings"].as_array()?.len() == 1).then_some(()));
+    assert_eq!(lab.dump(), with_gro);
+    apply_and_reorder("--set rps.0=0 --revert-after 60s");
+    lab.json("confirm");
+    assert!(lab.json("status")["reverts_in_ns"].is_null());
+}
+
+#[test]
 fn two_applies_at_once_dont_interleave() {
     let Some(lab) = Lab::new() else { return };
     let original = lab.dump();
@@ -262,8 +285,19 @@ fn a_bypassed_port_gets_no_conntrack_entry() {
         &["udp dport 4321 notrack", "udp sport 4321 notrack"],
     );
     assert_eq!(entries(), "0");
+    let applied = lab.bed.server.must("nft list ruleset");
     lab.json("revert");
     assert_eq!((lab.bed.server.must("nft list ruleset"), entries()), (original, "50".into()));
+
+    let file = lab.state.path().join("plan");
+    let mut plan = lab.json("plan --interface eth0 --goal latency");
+    plan["changes"] = serde_json::json!([{"key": "notrack.4321", "value": "on"}]);
+    plan["allow"] = serde_json::json!(["conntrack-bypass"]);
+    fs::write(&file, plan.to_string()).unwrap();
+    let script = lab.tune(&format!("export {} --format shell", file.display())).expect_status(0).stdout;
+    fs::write(&file, script).unwrap();
+    lab.bed.server.must(&format!("sh {}", file.display()));
+    assert_eq!(lab.bed.server.must("nft list ruleset"), applied);
 }
 
 #[test]

@@ -128,6 +128,19 @@ fn every_setting_shows_in_ethtool_and_reverts_on_both_drivers() {
 }
 
 #[test]
+fn a_plan_is_not_written_through_a_link_that_the_kernel_protects() {
+    let Some(mut guest) = Guest::boot("6.1", 4, &[SHORTWIRE]) else { return };
+    guest.must("sysctl -w fs.protected_symlinks=1; chmod 1777 /tmp; echo kept >/etc/file; ln -s /etc/file /tmp/plan; chown -h 9 /tmp/plan");
+    let plan = "shortwire tune plan --interface eth0 --goal latency --out /tmp/plan";
+    assert_mentions(&guest.run(plan).expect_status(2).stderr, &["Permission denied"]);
+    assert_eq!(guest.must("cat /etc/file"), "kept\n");
+    assert_mentions(
+        &guest.must(&format!("chown -h 0 /tmp/plan; {plan} >/dev/null; cat /etc/file")),
+        &["changes"],
+    );
+}
+
+#[test]
 fn masks_wider_than_32_cpus_work() {
     let Some(mut guest) = Guest::boot("6.1", 40, &[SHORTWIRE, "ethtool"]) else { return };
     let original = dump(&mut guest);
@@ -142,7 +155,8 @@ fn masks_wider_than_32_cpus_work() {
 #[test]
 fn the_script_irqbalance_modules_rfs_and_steer_do_as_planned() {
     let irqbalance = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/guest/irqbalance");
-    let Some(mut guest) = Guest::boot("6.1", 8, &[SHORTWIRE, "ethtool", "xtables-legacy-multi", irqbalance])
+    let Some(mut guest) =
+        Guest::boot("6.1", 8, &[SHORTWIRE, "ethtool", "ip", "xtables-legacy-multi", irqbalance])
     else {
         return;
     };
@@ -170,13 +184,14 @@ fn the_script_irqbalance_modules_rfs_and_steer_do_as_planned() {
     guest.must("modprobe iptable_filter; xtables-legacy-multi iptables -P FORWARD DROP");
     let unload = "shortwire tune apply --yes --set module.iptable_filter=off --allow module-unload";
     assert_mentions(&guest.run(unload).expect_status(1).stderr, &["a policy that drops"]);
-    assert!(
-        !guest
-            .must(&format!(
-                "xtables-legacy-multi iptables -P FORWARD ACCEPT; {unload} >/dev/null; cat /proc/modules"
-            ))
-            .contains("iptable_filter")
+    guest.must(
+        "xtables-legacy-multi iptables -P FORWARD ACCEPT; /opt/ip netns add kept
+         /opt/ip netns exec kept xtables-legacy-multi iptables -P INPUT DROP",
     );
+    assert_mentions(&guest.run(unload).expect_status(1).stderr, &["another network namespace"]);
+    let unloaded =
+        guest.must(&format!("/opt/ip netns delete kept; sleep 1; {unload} >/dev/null; cat /proc/modules"));
+    assert!(!unloaded.contains("iptable_filter"));
     json(&mut guest, "tune revert");
     assert_mentions(&guest.must("cat /proc/modules"), &["iptable_filter"]);
 

@@ -52,7 +52,11 @@ impl PacketWire {
     pub(super) fn share(wires: &mut [Self], cpus: Option<&[usize]>) -> Result<()> {
         let mut group = None;
         for wire in wires.iter() {
-            group = Some(wire.receiver.share(group, cpus).doing("divide the packets among the workers")?);
+            group = Some(
+                wire.receiver
+                    .share(group, wires.len(), cpus)
+                    .doing("divide the packets among the workers")?,
+            );
         }
         // Until it joined, each socket got every packet, and these would be answered once by each.
         wires.iter_mut().for_each(|wire| _ = wire.receiver.fetch(usize::MAX));

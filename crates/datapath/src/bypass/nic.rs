@@ -116,11 +116,7 @@ impl Nic {
     pub fn for_client(target: SocketAddr, options: &Options) -> Result<(Self, Path)> {
         check_privileges(options.io)?;
         let netlink = netlink()?;
-        let through = match (&options.interface, target) {
-            (Some(name), _) => Some(named(&netlink, name)?.index),
-            (None, SocketAddr::V6(target)) => Some(target.scope_id()).filter(|&scope| scope != 0),
-            (None, SocketAddr::V4(_)) => None,
-        };
+        let through = options.interface.as_ref().map(|name| named(&netlink, name)).transpose()?;
         let ip = target.ip().to_canonical();
         let no_route = |cause| {
             unreachable(
@@ -132,7 +128,7 @@ impl Nic {
                 .message,
             )
         };
-        let route = netlink.route(ip, through).map_err(no_route)?;
+        let route = netlink.route_to(target, through.map(|link| link.index)).map_err(no_route)?;
         let nic = Self::new(netlink.link(route.link_index).doing("find the interface")?, options.io)?;
 
         let all = netlink.addresses().doing("list this host's addresses")?;

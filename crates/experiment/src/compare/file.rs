@@ -48,6 +48,12 @@ pub struct Recipe {
 }
 
 impl Recipe {
+    /// Whether it has settings and nothing else.
+    pub fn is_only_settings(&self) -> bool {
+        let (settings, client_settings) = (self.settings.clone(), self.client_settings.clone());
+        *self != Self::default() && *self == Self { settings, client_settings, ..Self::default() }
+    }
+
     pub fn then(&self, more: &Self) -> Self {
         fn join<T: Clone>(first: &[T], second: &[T]) -> Vec<T> {
             [first, second].concat()

@@ -35,13 +35,7 @@ fn thread(tree: &Tree, folder: &str, id: u32) -> Option<Thread> {
 /// The folder of its hierarchy under the cgroup mount, and its path there.
 fn cgroup_of(tree: &Tree, pid: u32) -> Option<(&'static str, String)> {
     let text = tree.text(&format!("proc/{pid}/cgroup")).ok()?;
-    let with = |wanted: &str| {
-        text.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|name| name == wanted).then(|| path.to_owned())
-        })
-    };
-    with("cpu").map(|path| ("/cpu", path)).or_else(|| with("").map(|path| ("", path)))
+    shortwire_sys::cgroup::of_cpu(&text).map(|(mount, path)| (mount, path.into()))
 }
 
 /// `None` if it has no quota.

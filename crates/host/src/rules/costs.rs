@@ -31,10 +31,7 @@ fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
             .find(|service| service.sockets[0].transport == Transport::Udp)
             .and_then(|service| service.sockets[0].address)
             .map_or("PORT".into(), |address| address.port().to_string());
-        let fix = format!(
-            "`nft 'table inet raw {{ chain in {{ type filter hook prerouting priority raw; udp dport {port} notrack; }}; \
-             chain out {{ type filter hook output priority raw; udp sport {port} notrack; }}; }}'`."
-        );
+        let fix = format!("`nft '{}'`.", shortwire_sys::netlink::notrack_text("raw", port));
         report
             .find(
                 warning_if(share >= COSTLY),

@@ -14,9 +14,6 @@ use super::revert;
 use super::values::summarise;
 use crate::{Error, Result};
 
-/// What a reset of the link may change behind our back.
-const DISTURBED: [Knob; 6] = [Knob::Rule, Knob::Irq, Knob::TxIrq, Knob::Xps, Knob::Rps, Knob::Rfs];
-
 /// A plan that has been checked against this host.
 pub struct Prepared {
     machine: Machine,
@@ -166,7 +163,7 @@ impl Prepared {
             self.remember(&mut journal.transactions[last], keys, false, false)?;
         }
         if self.preview.changes.iter().any(|change| change.resets_link) {
-            let keys = DISTURBED
+            let keys = revert::DISTURBED
                 .iter()
                 .flat_map(|&knob| self.machine.indexes(knob).into_iter().map(move |index| knob.at(index)));
             self.remember(&mut journal.transactions[last], keys.chain([Knob::RssTable.key()]), false, false)?;

@@ -7,6 +7,7 @@ use shortwire_model::setting::{Key, Knob};
 use shortwire_model::snapshot::{Nic, Snapshot};
 use shortwire_model::tune::Plan;
 use shortwire_model::units::Cpus;
+use shortwire_sys::netlink::{notrack_table, notrack_text};
 
 use super::apply::{check_ranges, checked_changes};
 use super::machine::Machine;
@@ -142,13 +143,11 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
             "power/pm_qos_resume_latency_us",
         ),
         (Governor, _) => of_cpu(value, "cpufreq/scaling_governor"),
-        (Notrack, "on") => format!(
-            "nft 'table inet shortwire_notrack_{index}; delete table inet shortwire_notrack_{index}; table inet shortwire_notrack_{index} {{ \
-             chain in {{ type filter hook prerouting priority raw; udp dport {index} notrack; }}; \
-             chain out {{ type filter hook output priority raw; udp sport {index} notrack; }}; }}'"
-        ),
         (Notrack, _) => {
-            format!("nft 'table inet shortwire_notrack_{index}; delete table inet shortwire_notrack_{index}'")
+            let table = notrack_table(&index);
+            let rules =
+                if value == "on" { format!("; {}", notrack_text(&table, &index)) } else { String::new() };
+            format!("nft 'table inet {table}; delete table inet {table}{rules}'")
         }
         (Module, "on") => format!("modprobe {name}"),
         // Unloading needs a check for rules, and the others have no plain command.

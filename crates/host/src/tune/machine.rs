@@ -10,7 +10,7 @@ use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES, HASH_FIELDS};
 use shortwire_sys::netlink;
 
 use super::services;
-use super::values::{show_channels, show_cpus, show_table, switch};
+use super::values::{show_channels, show_cpus, show_hash, show_table, switch};
 use crate::{Result, read};
 
 /// Where a value lives.
@@ -204,7 +204,7 @@ impl Machine {
                 .device()?
                 .get(ethtool::CHANNELS)
                 .map(|all| show_channels([all[4], all[5], all[7]].map(u64::from))),
-            Place::Hash(flow) => self.device()?.hash_fields(flow).map(ethtool::hash_letters),
+            Place::Hash(flow) => show_hash(self.device()?.hash_fields(flow)?),
             Place::Table => match self.device()?.rss_table()? {
                 table if table.is_empty() => Err(io::ErrorKind::Unsupported.into()),
                 table => Ok(show_table(

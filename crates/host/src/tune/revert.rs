@@ -19,9 +19,12 @@ const JOURNAL_IS_KEPT: &str =
     " The journal is kept, so `shortwire tune revert` can try again. With --forget it gives those up.";
 const WATCHDOG_TRIES: usize = 10;
 
-/// Whether a reset of the link may change it behind our back.
+/// What a reset of the link may change behind our back, for each queue or rule.
+pub const DISTURBED: [Knob; 6] = [Knob::Rule, Knob::Irq, Knob::TxIrq, Knob::Xps, Knob::Rps, Knob::Rfs];
+
+/// A reset may also rewrite the RSS table, and give a queue a new IRQ that irqbalance has no ban for.
 fn is_disturbed(knob: Knob) -> bool {
-    knob.is_per_queue() || matches!(knob, Knob::RssTable | Knob::Rule)
+    DISTURBED.contains(&knob) || matches!(knob, Knob::RssTable | Knob::Irqbalance)
 }
 
 pub fn document(command: &str) -> Tuning {

@@ -1,6 +1,9 @@
 //! The values of settings, as plans and journals write them.
 
+use std::io;
+
 use shortwire_model::cpu_set::CpuSet;
+use shortwire_sys::ethtool::{HASH_FIELDS, hash_letters};
 
 /// `default`, the queues that it deals out in turn, or else every entry.
 pub fn show_table(table: &[usize], queues: usize) -> String {
@@ -21,6 +24,14 @@ pub fn show_channels([rx, tx, combined]: [u64; 3]) -> String {
     }
 }
 
+/// It fails on a field that has no letter, such as IPv6's flow label, since a revert would lose that.
+pub fn show_hash(bits: u32) -> io::Result<String> {
+    match HASH_FIELDS.iter().fold(bits, |left, (_, bit)| left & !bit) {
+        0 => Ok(hash_letters(bits)),
+        _ => Err(io::Error::other("it hashes a field that could not be put back")),
+    }
+}
+
 pub fn show_cpus(cpus: &CpuSet) -> String {
     if cpus.is_empty() { "off".into() } else { cpus.to_string() }
 }
@@ -35,5 +46,16 @@ pub fn summarise(values: &[String]) -> String {
         values.first().cloned().unwrap_or_default()
     } else {
         values.join(" ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hash_of_the_flow_label_is_not_taken_for_one_without() {
+        assert_eq!(show_hash(0xf0).unwrap(), "sdfn");
+        assert!(show_hash(0xf0 | 1 << 9).is_err());
     }
 }

@@ -201,6 +201,7 @@ mod tests {
             int main(void) {
                 static union { struct ethtool_rxnfc rule; unsigned words[48]; } u;
                 _Static_assert(sizeof(u.rule) == sizeof(u.words), "size");
+                _Static_assert(FLOW_RSS == 0x20000000, "flag");
                 u.rule.fs.flow_type = UDP_V4_FLOW | FLOW_EXT;
                 u.rule.fs.h_u.udp_ip4_spec.ip4dst = htonl(0xc0000207), u.rule.fs.m_u.udp_ip4_spec.ip4dst = ~0;
                 u.rule.fs.h_u.udp_ip4_spec.pdst = htons(53), u.rule.fs.m_u.udp_ip4_spec.pdst = ~0;
@@ -233,5 +234,8 @@ mod tests {
         );
         let subnet = [&words[..MASK + 1], &[0xff_ffff], &words[MASK + 2..]].concat();
         assert!(expected.is_all_of(&words) && !FlowRule::decode(&subnet).is_all_of(&subnet));
+        let mut with_context = words;
+        with_context[FLOW_TYPE] |= FLOW_RSS;
+        assert!(!FlowRule::decode(&with_context).is_all_of(&with_context));
     }
 }

@@ -222,14 +222,21 @@ pub enum Queued {
 /// Takes the oldest entry of the error queue that `IP_RECVERR` and `SO_TIMESTAMPING` fill, if there is one.
 pub fn take_queued_error(fd: BorrowedFd<'_>) -> Option<Queued> {
     const SCM_TSTAMP_SCHED: u32 = 1;
+    const DESTINATION_UNREACHABLE: u8 = 3;
     let mut control = Control::BLANK;
     let (_, len) =
         receive_with_control(fd, &mut [], &mut control, libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT).ok()?;
     let control = control.filled(len);
     let queued = entries(control).find_map(|(level, kind, data)| match (level, kind) {
-        // struct sock_extended_err: the errno, the origin, three more bytes, and the kind of stamp.
+        // struct sock_extended_err: the errno, the origin, ICMP's type and code, a pad, and the kind of stamp.
         (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR) => {
             Some(match (*data.get(4)?, u32::from_ne_bytes(field(data, 8)?)) {
+                // The codes for "administratively prohibited", which only ICMPv6 gives an errno of their own.
+                (libc::SO_EE_ORIGIN_ICMP, _)
+                    if matches!(field(data, 5)?, [DESTINATION_UNREACHABLE, 9 | 10 | 13]) =>
+                {
+                    Queued::Icmp(libc::EACCES)
+                }
                 (libc::SO_EE_ORIGIN_ICMP | libc::SO_EE_ORIGIN_ICMP6, _) => {
                     Queued::Icmp(i32::from_ne_bytes(field(data, 0)?))
                 }

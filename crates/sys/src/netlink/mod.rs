@@ -16,7 +16,7 @@ use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 pub use audit::{Audit, audit};
 pub use netdev::{DeviceQueue, device_queues, napi_threads};
 pub use nftables::{Chain, Rule, nftables};
-pub use notrack::{notrack_table, set_notrack};
+pub use notrack::{notrack_table, notrack_text, set_notrack};
 pub use query::{Link, Qdisc, Route};
 
 fn encode_attributes(attributes: &[(u16, &[u8])]) -> Vec<u8> {

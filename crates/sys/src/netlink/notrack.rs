@@ -1,5 +1,6 @@
 //! An nftables table of our own that exempts one UDP port from connection tracking.
 
+use std::fmt::Display;
 use std::io;
 
 use netlink_packet_core::{NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE};
@@ -14,8 +15,16 @@ const NEW_RULE: u16 = 6;
 const NESTED: u16 = 1 << 15;
 const RAW_PRIORITY: i32 = -300;
 
-pub fn notrack_table(port: u16) -> String {
+pub fn notrack_table(port: impl Display) -> String {
     format!("shortwire_notrack_{port}")
+}
+
+/// The rules of [`set_notrack`], as `nft` reads them.
+pub fn notrack_text(table: &str, port: impl Display) -> String {
+    format!(
+        "table inet {table} {{ chain in {{ type filter hook prerouting priority raw; udp dport {port} notrack; }}; \
+         chain out {{ type filter hook output priority raw; udp sport {port} notrack; }}; }}"
+    )
 }
 
 fn nest(attributes: &[(u16, &[u8])]) -> Vec<u8> {

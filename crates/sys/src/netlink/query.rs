@@ -4,7 +4,7 @@
 //! grows an attribute that we don't care about.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NlasIterator};
@@ -217,6 +217,15 @@ impl Netlink {
                 source: attribute(body, RTMSG, libc::RTA_PREFSRC).and_then(ip),
             })
         })
+    }
+
+    /// The route to a socket address, by `link_index` or else by the address's own scope.
+    pub fn route_to(&self, target: SocketAddr, link_index: Option<u32>) -> io::Result<Route> {
+        let scope = match target {
+            SocketAddr::V6(target) => Some(target.scope_id()).filter(|&scope| scope != 0),
+            SocketAddr::V4(_) => None,
+        };
+        self.route(target.ip().to_canonical(), link_index.or(scope))
     }
 
     /// Every address of this host, each with the index of its link.
