@@ -31,3 +31,4 @@ mod support;
 mod top;
 mod tune;
 mod tune_guest;
+mod unit;
