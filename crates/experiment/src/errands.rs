@@ -86,6 +86,32 @@ impl Scope {
     }
 }
 
+/// The kernel's reasons for its drops, with conntrack's part in them.
+pub struct DropReasons<'a> {
+    place: &'a Place,
+    watch: std::result::Result<DropWatch, String>,
+    conntrack_drops: Option<u32>,
+}
+
+impl<'a> DropReasons<'a> {
+    pub fn start(place: &'a Place) -> Self {
+        let mut reasons = Self { place, watch: DropWatch::start(&place.network), conntrack_drops: None };
+        // Starting takes a while, and no snapshot covers that time.
+        reasons.take();
+        reasons
+    }
+
+    /// Those since the last call. Conntrack is read on both sides of them, so that none of its drops is left over.
+    pub fn take(&mut self) -> Extras {
+        let earlier = std::mem::replace(&mut self.conntrack_drops, self.place.conntrack_drops());
+        let kernel_drops =
+            Some(self.watch.as_mut().map_err(|reason| reason.clone()).and_then(DropWatch::take));
+        let conntrack_drops =
+            self.place.conntrack_drops().map(|now| now.wrapping_sub(earlier.unwrap_or(0)).into());
+        Extras { kernel_drops, conntrack_drops, profile: None }
+    }
+}
+
 /// What `doctor` needs of a live host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sampling {
@@ -104,10 +130,7 @@ pub struct Sampled {
 impl Sampling {
     pub fn run(&self, stop: &Stop, begun: impl FnOnce()) -> Result<Sampled> {
         let place = self.scope.place()?;
-        let mut drops = DropWatch::start(&place.network);
-        // Counted from here, so that they cover the same time as the snapshots.
-        let mut take_drops = || drops.as_mut().map_err(|reason| reason.clone()).and_then(DropWatch::take);
-        let _ = take_drops();
+        let mut drops = DropReasons::start(&place);
         let before = place.snapshot().map_err(failure)?;
         let deadline_ns = clock::now_ns().saturating_add(nanos(self.duration));
         begun();
@@ -121,10 +144,7 @@ impl Sampling {
             .into_iter()
             .collect();
         sleep_until(deadline_ns, stop)?;
-        let extras = Extras {
-            kernel_drops: Some(take_drops()),
-            profile: profiled.ok().flatten().map(|(profile, _)| profile),
-        };
+        let extras = Extras { profile: profiled.ok().flatten().map(|(profile, _)| profile), ..drops.take() };
         Ok(Sampled { snapshots: vec![before, place.snapshot().map_err(failure)?], extras, notes })
     }
 }

@@ -27,6 +27,8 @@ pub fn gain(before: Option<u64>, after: Option<u64>) -> Option<u64> {
 pub struct Extras {
     /// Or else why there are none.
     pub kernel_drops: Option<Result<Vec<KernelDrop>, String>>,
+    /// What conntrack dropped during a time that holds all of theirs. The snapshots' counters cover another.
+    pub conntrack_drops: Option<u64>,
     pub profile: Option<Profile>,
 }
 

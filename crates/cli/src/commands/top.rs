@@ -5,14 +5,12 @@ use std::os::fd::AsFd;
 
 use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::{cursor, execute, queue, terminal};
-use shortwire_experiment::errands::{failure, sleep_until};
-use shortwire_host::doctor::Extras;
+use shortwire_experiment::errands::{DropReasons, failure, sleep_until};
 use shortwire_measure::{Context, Result, nanos};
 use shortwire_model::Document;
 use shortwire_model::top::Top;
 use shortwire_report::text;
 use shortwire_sys::{clock, poll, stop::Stop};
-use shortwire_trace::DropWatch;
 
 use crate::Status;
 use crate::args::TopArgs;
@@ -101,7 +99,7 @@ pub fn run(args: &TopArgs) -> Result<Status> {
     stop.raise_on_terminal_signals().doing("handle signals")?;
     let is_json = args.output.json || args.output.out.as_deref().is_some_and(is_stdout);
     let frames = args.count.unwrap_or(if is_json && args.duration.is_none() { 1 } else { u64::MAX });
-    let mut drops = DropWatch::start(&place.network);
+    let mut drops = DropReasons::start(&place);
     let mut before = place.snapshot().map_err(failure)?;
     let is_interactive =
         !is_json && io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
@@ -117,12 +115,9 @@ pub fn run(args: &TopArgs) -> Result<Status> {
         if stop.is_raised() && last.is_some() {
             break;
         }
-        let kernel_drops = Some(drops.as_mut().map_err(|reason| reason.clone()).and_then(DropWatch::take));
+        let extras = drops.take();
         let now = place.snapshot().map_err(failure)?;
-        let top = last.insert(
-            shortwire_host::top::frame(&before, &now, args.goal, Extras { kernel_drops, profile: None })
-                .map_err(failure)?,
-        );
+        let top = last.insert(shortwire_host::top::frame(&before, &now, args.goal, extras).map_err(failure)?);
         before = now;
         let shown = match &screen {
             Some(screen) => screen.draw(top),

@@ -7,7 +7,7 @@ use shortwire_sys::namespace::Network;
 use shortwire_sys::netlink::{Link, Netlink};
 
 use super::tree::Tree;
-use super::{failed, from_kernel, live, narrow, processes, sysctls};
+use super::{conntrack_sums, failed, from_kernel, live, narrow, processes, sysctls};
 use crate::{Error, Result};
 
 pub struct Place {
@@ -44,6 +44,12 @@ fn way_out(network: &Network, inner: &[Link]) -> Result<Option<Box<Snapshot>>> {
 }
 
 impl Place {
+    /// Conntrack's count of its drops, which wraps.
+    pub fn conntrack_drops(&self) -> Option<u32> {
+        let sums = self.network.visit(|| conntrack_sums(&Tree::live())).ok()??;
+        sums.get("drop").map(|&drops| drops as u32)
+    }
+
     pub fn snapshot(&self) -> Result<Snapshot> {
         let read = || {
             let (tree, mut snapshot, links) =

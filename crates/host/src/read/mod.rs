@@ -89,13 +89,14 @@ fn counters(tree: &Tree) -> Values {
 }
 
 /// `None` on a live host means that conntrack is not loaded.
+fn conntrack_sums(tree: &Tree) -> Option<Values> {
+    tree.parse("conntrack", &format!("{}/stat/nf_conntrack", tree.net), tables::conntrack)
+}
+
 fn conntrack(tree: &Tree, sysctls: &Values) -> Option<Conntrack> {
     let [entries, max_entries] =
         ["count", "max"].map(|name| sysctls.get(&format!("net.netfilter.nf_conntrack_{name}")).copied());
-    let path = format!("{}/stat/nf_conntrack", tree.net);
-    let sums = (entries.is_some() || !tree.is_live)
-        .then(|| tree.parse("conntrack", &path, tables::conntrack))
-        .flatten();
+    let sums = (entries.is_some() || !tree.is_live).then(|| conntrack_sums(tree)).flatten();
     let sum = |name: &str| sums.as_ref()?.get(name).copied();
     let entries = entries.or(sum("entries"));
     entries.map(|_| Conntrack { entries, max_entries, drops: sum("drop"), evictions: sum("early_drop") })

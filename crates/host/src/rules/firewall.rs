@@ -41,10 +41,12 @@ fn firewall(case: &Case<'_>, report: &mut Report) -> Checked {
     }
     rules.sort_by(|a, b| b.cmp(a));
     let counted = total(rules.iter().map(|(count, _)| *count));
-    // Conntrack's drops have the same reason, and are counted over a slightly different time.
-    let tracked = conntrack_drops(case).unwrap_or(0);
+    // Conntrack's drops have the same reason. It counts a packet just before the kernel frees it, so at the start
+    // each CPU may have one that only the reasons see.
+    let tracked = case.extras.conntrack_drops.unwrap_or(0);
+    let in_hand = if tracked > 0 { case.now.cpus.len() as u64 } else { 0 };
     let by_reason = by_kernel(case, |drop| drop.reason == "NETFILTER_DROP")
-        .map(|all| Some(all.saturating_sub(tracked)).filter(|&rest| rest > tracked / 2).unwrap_or(0));
+        .map(|all| Some(all.saturating_sub(tracked)).filter(|&rest| rest > in_hand).unwrap_or(0));
     let uncounted: Vec<String> = now
         .iter()
         .flat_map(|now| &now.chains)
@@ -180,6 +182,21 @@ mod tests {
             count: 3,
         }]);
         assert_eq!(host.only("firewall-drop", Info).evidence["packets"], 3.into());
+    }
+
+    #[test]
+    fn conntracks_drops_are_not_the_firewalls_however_long_a_snapshot_takes() {
+        let mut host = Host::healthy();
+        let table = |drops| Conntrack { entries: Some(64), max_entries: Some(64), drops, evictions: Some(0) };
+        host.both(|snapshot| snapshot.conntrack = Some(table(Some(0))));
+        host.now.conntrack = Some(table(Some(4445)));
+        let reason = "NETFILTER_DROP".into();
+        host.drops =
+            Some(vec![KernelDrop { reason, meaning: None, place: None, is_request: true, count: 6794 }]);
+        for (tracked, by_rules) in [(6800, 0), (6793, 0), (6000, 794)] {
+            host.conntrack_drops = Some(tracked);
+            assert_eq!(host.doctor().lost.firewall, Some(by_rules));
+        }
     }
 
     #[test]

@@ -20,6 +20,7 @@ pub struct Host {
     pub now: Snapshot,
     pub goal: Goal,
     pub drops: Option<Vec<KernelDrop>>,
+    pub conntrack_drops: Option<u64>,
     profile: Option<Profile>,
 }
 
@@ -129,6 +130,7 @@ impl Host {
             before,
             goal: Goal::Throughput,
             drops: None,
+            conntrack_drops: None,
             profile: None,
         };
         host.now.processes[0].threads.iter_mut().for_each(|thread| thread.cpu_ns = Some(SECOND / 4));
@@ -219,7 +221,11 @@ impl Host {
             Some(&self.before),
             &self.now,
             self.goal,
-            Extras { kernel_drops: self.drops.clone().map(Ok), profile: self.profile.clone() },
+            Extras {
+                kernel_drops: self.drops.clone().map(Ok),
+                conntrack_drops: self.conntrack_drops,
+                profile: self.profile.clone(),
+            },
         )
         .unwrap()
     }
