@@ -25,6 +25,8 @@ mkdir -p /tmp /run /var/run /etc /lib/modules; mv /modules "/lib/modules/$(uname
 for module in crc32c_generic virtio_pci virtio_net e1000e; do modprobe $module; done
 ip link set lo up
 for number in 0 1; do ip address add 198.18.$((number + 2)).2/24 dev eth$number; ip link set eth$number up; done
+# The kernel may take a second to note that a link has its carrier.
+while grep -q down /sys/class/net/eth0/operstate; do sleep 0.1; done
 exec </dev/ttyS1 >/dev/ttyS1
 stty raw -echo
 echo ready

@@ -12,6 +12,7 @@ mod nsd;
 mod process;
 mod services;
 mod sshd;
+mod steal;
 
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,7 @@ pub use process::{Finished, Process, command, words};
 pub use rustix::process::Signal;
 pub use services::{RADIUS_PASSWORD, RADIUS_SECRET, SNMP_COMMUNITY, Service};
 pub use sshd::Sshd;
+pub use steal::despite_steal;
 
 /// The longest that anything is waited for.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -34,10 +34,11 @@ fn work_shows_in_the_servers_application() {
     let one_cpu = format!("--cpus {cpu}");
     for transport in TRANSPORTS {
         for ends in ["", "--spin", &one_cpu] {
-            let explained = run(&format!(
-                "explain --lab --count 1500 {transport} {ends} --server-args '--work 200us {ends}'"
-            ));
-            assert_planted(&explained, "typical_ns", "server", "application", 200_000);
+            let explained = planted_in(("typical_ns", "server", "application"), 200_000, || {
+                run(&format!(
+                    "explain --lab --count 1500 {transport} {ends} --server-args '--work 200us {ends}'"
+                ))
+            });
             assert_adds_up(&explained);
             assert_eq!(
                 (ends == one_cpu),
@@ -101,8 +102,9 @@ fn a_shaped_and_loaded_link_shows_in_the_queue() {
         .spawn(&format!("{SHORTWIRE} load {SERVER_IP} --size 958 --window 10 --batch 1 --duration 60s"));
     load.wait_for_progress();
     for transport in TRANSPORTS {
-        let explained = run_in(&bed.client, &format!("explain {SERVER_IP} --count 100 {transport}"));
-        assert_planted(&explained, "typical_ns", "client", "qdisc", 10_000_000);
+        let explained = planted_in(("typical_ns", "client", "qdisc"), 10_000_000, || {
+            run_in(&bed.client, &format!("explain {SERVER_IP} --count 100 {transport}"))
+        });
         assert_eq!(stage(&explained, "client", "qdisc")["group"], "queue");
     }
 }
@@ -116,15 +118,19 @@ os.sched_setaffinity(0, [{cpu}])
 os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(10))
 open('/proc/self/comm', 'w').write('cpu-hog')
 print('ready', os.getpid())
-for _ in range(20000):
-    end = time.monotonic() + 490e-6
-    while time.monotonic() < end: pass
+end = 0
+for _ in range(150000):
+    # By its CPU time, since going to sleep and waking hold the CPU too.
+    end += 490e-6
+    while (now := time.thread_time()) < end: pass
+    end = now
     time.sleep(500e-6)"
     )));
     let pid: u64 = hog.wait_for_output("ready ").parse().unwrap();
     for transport in TRANSPORTS {
-        let explained = run(&format!("explain --lab --count 9000 {transport}"));
-        assert_planted(&explained, "tail_ns", "server", "wakeup", 500_000);
+        let explained = planted_in(("tail_ns", "server", "wakeup"), 500_000, || {
+            run(&format!("explain --lab --count 9000 {transport}"))
+        });
         let tail = &explained["tail"];
         assert!(
             tail["holder"]["name"] == "cpu-hog"

@@ -79,10 +79,11 @@ fn a_delay_in_a_python_server_shows_in_the_application() {
         "c, _ = socket.create_server(('', 7000)).accept()\nwhile data := c.recv(999):\n{wait}    c.send(data)"
     );
     for (transport, body) in [("", udp), ("--tcp", tcp)] {
-        let _server = python_server(&bed, &body);
         let ping = format!("ping {SERVER_IP}:7000 --protocol echo --count 300 --warmup 0 {transport}");
-        let (explained, _) = watch(&bed, &format!("--port 7000 {transport}"), || run_in(&bed.client, &ping));
-        assert_planted(&explained, "typical_ns", "server", "application", 2_000_000);
+        let explained = planted_in(("typical_ns", "server", "application"), 2_000_000, || {
+            let _server = python_server(&bed, &body);
+            watch(&bed, &format!("--port 7000 {transport}"), || run_in(&bed.client, &ping)).0
+        });
         assert_eq!(counts(&explained), [Some(300), Some(300), Some(300), transport.is_empty().then_some(0)]);
         assert_eq!(explained["port"]["sockets"][0]["readers"][0]["name"], "python3");
         assert!(explained["matched"].as_f64().unwrap() >= 0.99, "{}", explained["matched"]);

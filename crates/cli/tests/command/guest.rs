@@ -16,7 +16,7 @@ pub fn json(guest: &mut Guest, args: &str) -> Value {
 
 /// Starts our server, which `stop` ends.
 pub fn serve(guest: &mut Guest, args: &str) {
-    guest.must(&format!("shortwire serve --json {args} >/tmp/served 2>/tmp/serving & echo $! >/tmp/server; until grep -q listening /tmp/serving; do kill -0 $!; sleep 0.1; done"));
+    guest.must(&format!("shortwire serve --json {args} >/tmp/served 2>/tmp/serving & echo $! >/tmp/server; until grep -q listening /tmp/serving; do kill -0 $! || {{ cat /tmp/serving >&2; exit 1; }}; sleep 0.1; done"));
 }
 
 pub fn stop(guest: &mut Guest) -> Value {
@@ -27,7 +27,7 @@ pub fn stop(guest: &mut Guest) -> Value {
 fn load(guest: &Guest) -> Process {
     let mut load = guest
         .outside
-        .spawn(&format!("{SHORTWIRE} load {VIRTIO_IP} --flows 512 --rate 2500 --batch 1 --duration 10m"));
+        .spawn(&format!("{SHORTWIRE} load {VIRTIO_IP} --flows 512 --rate 1500 --batch 1 --duration 10m"));
     load.wait_for_progress();
     load
 }

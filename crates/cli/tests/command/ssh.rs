@@ -85,10 +85,11 @@ fn ssh_starts_the_server_and_brings_back_that_sides_counters() {
 fn explain_has_each_hosts_stages_and_the_network_as_the_remainder() {
     let Some(hosts) = two_cpus().and_then(|_| Hosts::new()) else { return };
     let [client, server] = two_cpus().unwrap();
-    let explained = hosts.run(&format!(
-        "explain --ssh far --cpus {client} --count 600 --server-args '--cpus {server} --work 1ms'"
-    ));
-    assert_planted(&explained, "typical_ns", "server", "application", 1_000_000);
+    let explained = planted_in(("typical_ns", "server", "application"), 1_000_000, || {
+        hosts.run(&format!(
+            "explain --ssh far --cpus {client} --count 600 --server-args '--cpus {server} --work 1ms'"
+        ))
+    });
     assert!(
         number(&stage(&explained, "server", "wakeup")["typical_ns"]) > 0
             && stage(&explained, "network", "network").is_object()

@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use serde_json::Value;
-use shortwire_testbed::{Finished, Host, Process};
+use shortwire_testbed::{Finished, Host, Process, despite_steal};
 
 pub const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
 /// What a limit of 20 MB leaves beside the code of a release build.
@@ -202,9 +202,16 @@ pub fn stage_table(explained: &Value) -> String {
     explained["stages"].as_array().unwrap().iter().map(row).collect()
 }
 
-/// Checks that one stage has a planted delay to within 15%, and that no other has taken it.
-#[track_caller]
-pub fn assert_planted(explained: &Value, column: &str, side: &str, name: &str, planted_ns: u64) {
+/// What `explain` gives, once checked: one stage has a planted delay to within 15%, and no other has taken it.
+pub fn planted_in(place: (&str, &str, &str), planted_ns: u64, explain: impl Fn() -> Value) -> Value {
+    despite_steal(|| {
+        let explained = explain();
+        assert_planted(&explained, place, planted_ns);
+        explained
+    })
+}
+
+fn assert_planted(explained: &Value, (column, side, name): (&str, &str, &str), planted_ns: u64) {
     let (planted, table) = (stage(explained, side, name), stage_table(explained));
     assert!(
         number(&planted[column]).abs_diff(planted_ns) <= planted_ns * 15 / 100,

@@ -75,42 +75,46 @@ fn apply_is_idempotent_and_revert_restores_side_effects_too() {
     assert_eq!(lab.json("status")["settings"], serde_json::json!([]));
 }
 
-#[test]
-fn a_kill_or_a_failure_at_any_step_is_undone() {
-    let Some(lab) = Lab::new().filter(|_| require(&["strace"])) else { return };
+/// Injects `fault` into each step of an apply or a revert in turn, and returns how many there were.
+fn undo_each_fault(lab: &Lab, is_revert: bool, fault: &str) -> usize {
     let (original, apply) = (lab.dump(), format!("apply --yes {CHANGES}"));
+    let command = if is_revert { "revert" } else { &apply };
     let mut faults = 0;
     // Every change is a write or an ioctl, and a sync of the journal comes before and after each ioctl of an apply.
-    for (command, fault) in [
-        (&apply[..], "signal=KILL"),
-        (&apply, "error=EIO"),
-        ("revert", "signal=KILL"),
-        ("revert", "error=EIO"),
-    ] {
-        for call in ["write", "fsync", "/^rename", "/^unlink", "ioctl"]
-            .into_iter()
-            .filter(|&call| call != "ioctl" || command == "revert")
-        {
-            for step in 1.. {
-                if command == "revert" {
-                    lab.json(&apply);
-                }
-                let hit = lab.bed.server.run(&format!(
-                    "strace -e trace={call} -e inject={call}:{fault}:when={step} {}",
-                    lab.line(command)
-                ));
-                if command != "revert" && hit.stderr.contains("Nothing is changed") {
-                    assert_eq!(lab.dump(), original, "after a rollback at {call} {step}");
-                }
-                lab.json("revert");
-                assert_eq!(lab.dump(), original, "{command}: {fault} at {call} {step}");
-                if !hit.stderr.contains("INJECTED") && !hit.stderr.contains("SIGKILL") {
-                    break;
-                }
-                faults += 1;
+    for call in ["write", "fsync", "/^rename", "/^unlink"].into_iter().chain(is_revert.then_some("ioctl")) {
+        for step in 1.. {
+            if is_revert {
+                lab.json(&apply);
             }
+            let hit = lab.bed.server.run(&format!(
+                "strace -e trace={call} -e inject={call}:{fault}:when={step} {}",
+                lab.line(command)
+            ));
+            if !is_revert && hit.stderr.contains("Nothing is changed") {
+                assert_eq!(lab.dump(), original, "after a rollback at {call} {step}");
+            }
+            lab.json("revert");
+            assert_eq!(lab.dump(), original, "{command}: {fault} at {call} {step}");
+            if !hit.stderr.contains("INJECTED") && !hit.stderr.contains("SIGKILL") {
+                break;
+            }
+            faults += 1;
         }
     }
+    faults
+}
+
+#[test]
+fn a_kill_or_a_failure_at_any_step_is_undone() {
+    let cases = [(false, "signal=KILL"), (false, "error=EIO"), (true, "signal=KILL"), (true, "error=EIO")];
+    let labs: Option<Vec<Lab>> = cases.iter().map(|_| Lab::new()).collect();
+    let Some(labs) = labs.filter(|_| require(&["strace"])) else { return };
+    // Side by side, since they mostly wait for the kernel and the disk.
+    let faults: usize = std::thread::scope(|scope| {
+        let start = |(lab, (is_revert, fault))| scope.spawn(move || undo_each_fault(&lab, is_revert, fault));
+        let threads: Vec<_> = labs.into_iter().zip(cases).map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+    });
     assert!(faults > 80, "{faults}");
 }
 

@@ -7,7 +7,7 @@ use crate::support::*;
 const UNIT: &str = include_str!("../../../../packaging/shortwire.service");
 
 #[test]
-fn the_hardened_unit_serves_without_privileges_and_stops_cleanly() {
+fn in_the_guest_the_hardened_unit_serves_without_privileges_and_stops_cleanly() {
     let Some(mut guest) = Guest::boot("6.12", 4, &[SHORTWIRE, "/lib/systemd/systemd"]) else { return };
     guest.must(&format!(
         "mkdir -p /etc/systemd/system /etc/default /usr/bin /var/tmp; cd /etc/systemd/system
