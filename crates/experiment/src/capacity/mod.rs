@@ -104,9 +104,10 @@ pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl 
     let is_cut_short = |outcome: &Outcome| {
         matches!(outcome.run.ended, Ending::Interrupted | Ending::Disconnected) || outcome.run.partial
     };
-    let Some(estimate) =
-        last.run.figures.transactions_per_s.filter(|_| last.run.error.is_none() && !is_cut_short(&last))
-    else {
+    // A slow server may need longer than the timeout for a full window. The search then starts at its lowest rate.
+    let has_recovered = last.is_swamped() && !is_cut_short(&last) && trials.settle().is_ok();
+    let is_usable = has_recovered || (last.run.error.is_none() && !is_cut_short(&last));
+    let Some(estimate) = last.run.figures.transactions_per_s.filter(|_| is_usable) else {
         last.run.error.get_or_insert("the search was interrupted.".into());
         last.run.search = Some(search);
         return Ok(last);

@@ -117,6 +117,7 @@ impl Client {
                     merged.tally.absorb(&mut part.tally);
                     merged.backlog += part.backlog;
                     merged.was_held_back |= part.was_held_back;
+                    merged.was_answered |= part.was_answered;
                     add(&mut merged.run, part.run);
                 }
             }

@@ -30,6 +30,8 @@ pub struct Outcome {
     pub(super) tally: Tally,
     pub(super) backlog: i64,
     pub(super) was_held_back: bool,
+    /// In the warm-up or too late, if not otherwise.
+    pub(super) was_answered: bool,
 }
 
 fn setup(plan: &Plan, report: &Report) -> Setup {
@@ -137,7 +139,14 @@ impl Outcome {
             limit.into_iter().chain(diagnosis::notes(&run, plan, accounts, &report, egress)).collect();
         let was_held_back =
             accounts.iter().any(|account| account.seen.obstacle == Some(Obstacle::Backpressure));
-        Self { run, tally, was_held_back, backlog: accounts.iter().map(|account| account.backlog).sum() }
+        let was_answered = accounts.iter().any(|account| account.seen.answered);
+        Self {
+            run,
+            tally,
+            was_held_back,
+            was_answered,
+            backlog: accounts.iter().map(|account| account.backlog).sum(),
+        }
     }
 
     /// Whether the server or the network left the client no room to send.
@@ -151,6 +160,12 @@ impl Outcome {
         self.run.figures.offered_per_s.map(|offered| {
             offered * (counts.received as i64 - self.backlog) as f64 / counts.sent.max(1) as f64
         })
+    }
+
+    /// Whether the server answers, but no counted request had its reply in time.
+    pub fn is_swamped(&self) -> bool {
+        let counts = self.run.figures.counts;
+        self.was_answered && counts.received == 0 && counts.lost > 0
     }
 
     /// The share of the answered requests that the server fell behind by. Its buffers hide that from a short run's loss.
