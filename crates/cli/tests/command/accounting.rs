@@ -147,14 +147,16 @@ fn loss_on_the_way_out_is_told_from_loss_on_the_way_back() {
 
 #[test]
 fn the_servers_time_needs_no_common_clock() {
-    let Some(bed) = Bed::new() else { return };
-    let skewed = format!("unshare --time --monotonic 90000 {SHORTWIRE} serve --workers 1 --work 300us");
-    let _server = Server::await_port(bed.server.spawn(&skewed));
-    let run = run_in(&bed.client, &format!("ping {SERVER_IP} --count 300 --timestamps"));
-    let [rtt, server, delay] =
-        ["rtt_ns", "server_time_ns", "receive_delay_ns"].map(|name| number(&run[name]["min"]));
-    assert!((300_000..345_000).contains(&server), "{server}");
-    assert!(delay > 0 && server + delay < rtt, "{server} + {delay} against {rtt}");
+    despite_steal(|| {
+        let Some(bed) = Bed::new() else { return };
+        let skewed = format!("unshare --time --monotonic 90000 {SHORTWIRE} serve --workers 1 --work 300us");
+        let _server = Server::await_port(bed.server.spawn(&skewed));
+        let run = run_in(&bed.client, &format!("ping {SERVER_IP} --count 300 --timestamps"));
+        let [rtt, server, delay] =
+            ["rtt_ns", "server_time_ns", "receive_delay_ns"].map(|name| number(&run[name]["min"]));
+        assert!((300_000..345_000).contains(&server), "{server}");
+        assert!(delay > 0 && server + delay < rtt, "{server} + {delay} against {rtt}");
+    });
 }
 
 #[test]

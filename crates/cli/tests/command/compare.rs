@@ -62,98 +62,107 @@ fn has_gro(host: &Host) -> bool {
 
 #[test]
 fn a_planted_delay_is_found_in_its_stage_and_a_lossy_winner_is_flagged() {
-    if two_cpus().is_none() || !require(&["nft"]) {
-        return;
-    }
-    let file = File::new(
-        "rounds = 6\nclient = 'ping --count 200 --warmup 0 --timeout 20ms'\nserver = 'serve --work 300us'\n\
+    despite_steal(|| {
+        if two_cpus().is_none() || !require(&["nft"]) {
+            return;
+        }
+        let file = File::new(
+            "rounds = 6\nclient = 'ping --count 200 --warmup 0 --timeout 20ms'\nserver = 'serve --work 300us'\n\
          [[variant]]\nname = 'base'\n[[variant]]\nname = 'slow'\nserver = '--work 900us'\n\
          [[variant]]\nname = 'lossy'\nserver = '--work 0'\nteardown = 'nft flush ruleset'\n\
          setup = \"nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c numgen inc mod 50 == 49 drop'\"",
-    );
-    let found = run(&file.compare("--lab --stages"));
-    let (slow, lossy) = (variant(&found, "slow"), variant(&found, "lossy"));
-    assert!(
-        found["variants"][0]["verdict"].is_null()
-            && slow["verdict"] == "worse"
-            && slow["values"].as_array().unwrap().len() == 6,
-        "{found}"
-    );
-    let stages = slow["stages"].as_array().unwrap();
-    let work =
-        stages.iter().find(|stage| stage["side"] == "server" && stage["name"] == "application").unwrap();
-    for difference in [&slow["difference"], &work["difference_ns"]] {
-        assert!((540e3..690e3).contains(&difference.as_f64().unwrap()) && work["changed"] == true, "{slow}");
-    }
-    assert_eq!(
-        (&lossy["verdict"], &lossy["flags"]),
-        (&json!("better"), &json!(["loses_packets", "worsens_tail"]))
-    );
+        );
+        let found = run(&file.compare("--lab --stages"));
+        let (slow, lossy) = (variant(&found, "slow"), variant(&found, "lossy"));
+        assert!(
+            found["variants"][0]["verdict"].is_null()
+                && slow["verdict"] == "worse"
+                && slow["values"].as_array().unwrap().len() == 6,
+            "{found}"
+        );
+        let stages = slow["stages"].as_array().unwrap();
+        let work =
+            stages.iter().find(|stage| stage["side"] == "server" && stage["name"] == "application").unwrap();
+        for difference in [&slow["difference"], &work["difference_ns"]] {
+            assert!(
+                (540e3..690e3).contains(&difference.as_f64().unwrap()) && work["changed"] == true,
+                "{slow}"
+            );
+        }
+        assert_eq!(
+            (&lossy["verdict"], &lossy["flags"]),
+            (&json!("better"), &json!(["loses_packets", "worsens_tail"]))
+        );
+    });
 }
 
 #[test]
 fn the_ladder_finds_spinning_and_bypass_and_never_touches_the_host() {
-    if two_cpus().is_none() {
-        return;
-    }
-    // As a user would edit it.
-    let file = File::new(
-        &shortwire("compare --print latency-ladder")
-            .stdout
-            .replace("200ms --warmup 50ms", "60ms --warmup 20ms"),
-    );
-    let ladder = run(&file.compare("--lab --rounds 14"));
-    for name in ["spinning", "bypass: AF_XDP"] {
-        assert!(
-            variant(&ladder, name)["verdict"] == "better"
-                && variant(&ladder, name)["step"]["verdict"] == "better",
-            "{ladder}"
+    despite_steal(|| {
+        if two_cpus().is_none() {
+            return;
+        }
+        // As a user would edit it.
+        let file = File::new(
+            &shortwire("compare --print latency-ladder")
+                .stdout
+                .replace("200ms --warmup 50ms", "60ms --warmup 20ms"),
         );
-    }
-    assert_eq!(variant(&ladder, "bypass: XDP server")["server_io"], "xdp");
-    assert_skipped(&ladder, "RFS", "never touches");
-    assert_skipped(&ladder, "no coalescing", "driver");
-    assert_skipped(
-        &shortwire("compare tcp-low-latency --lab --json").expect_status(1).json(),
-        "on",
-        "never touches",
-    );
+        let ladder = run(&file.compare("--lab --rounds 14"));
+        for name in ["spinning", "bypass: AF_XDP"] {
+            assert!(
+                variant(&ladder, name)["verdict"] == "better"
+                    && variant(&ladder, name)["step"]["verdict"] == "better",
+                "{ladder}"
+            );
+        }
+        assert_eq!(variant(&ladder, "bypass: XDP server")["server_io"], "xdp");
+        assert_skipped(&ladder, "RFS", "never touches");
+        assert_skipped(&ladder, "no coalescing", "driver");
+        assert_skipped(
+            &shortwire("compare tcp-low-latency --lab --json").expect_status(1).json(),
+            "on",
+            "never touches",
+        );
+    });
 }
 
 #[test]
 fn head_of_queue_shows_the_delay_and_its_cure_and_the_other_built_ins_run() {
-    if two_cpus().is_none() {
-        return;
-    }
-    let queue = run("compare head-of-queue --lab --rounds 4");
-    let [bulk, priority] =
-        ["behind bulk traffic", "with priority"].map(|name| &variant(&queue, name)["step"]);
-    assert!(
-        bulk["verdict"] == "worse"
-            && bulk["difference"].as_f64() > Some(2e6)
-            && priority["verdict"] == "better",
-        "{queue}"
-    );
-    for (name, variants) in [("message-size", 8), ("core-affinity", 3), ("send-cost", 7)] {
-        let file = File::new(
-            &shortwire(&format!("compare --print {name}"))
-                .stdout
-                .replace("200ms", "10ms")
-                .replace("50ms", "5ms"),
+    despite_steal(|| {
+        if two_cpus().is_none() {
+            return;
+        }
+        let queue = run("compare head-of-queue --lab --rounds 4");
+        let [bulk, priority] =
+            ["behind bulk traffic", "with priority"].map(|name| &variant(&queue, name)["step"]);
+        assert!(
+            bulk["verdict"] == "worse"
+                && bulk["difference"].as_f64() > Some(2e6)
+                && priority["verdict"] == "better",
+            "{queue}"
         );
-        let found = run(&file.compare("--lab --rounds 2"));
-        assert_eq!(
-            found["variants"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .filter(|variant| variant["value"].is_number())
-                .count(),
-            variants,
-            "{found}"
-        );
-    }
-    assert_eq!(run("compare --list")["experiments"].as_array().unwrap().len(), 8);
+        for (name, variants) in [("message-size", 8), ("core-affinity", 3), ("send-cost", 7)] {
+            let file = File::new(
+                &shortwire(&format!("compare --print {name}"))
+                    .stdout
+                    .replace("200ms", "10ms")
+                    .replace("50ms", "5ms"),
+            );
+            let found = run(&file.compare("--lab --rounds 2"));
+            assert_eq!(
+                found["variants"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .filter(|variant| variant["value"].is_number())
+                    .count(),
+                variants,
+                "{found}"
+            );
+        }
+        assert_eq!(run("compare --list")["experiments"].as_array().unwrap().len(), 8);
+    });
 }
 
 #[test]
@@ -200,50 +209,58 @@ fn the_experiments_for_real_nics_run_in_the_guest_and_restore_it() {
 
 #[test]
 fn an_nsd_beside_a_cpu_hog_is_judged_by_load_and_on_live_traffic() {
-    let Some(([_, cpu], bed)) = two_cpus().zip(require(&["nsd", "dig", "chrt"]).then(Bed::new).flatten())
-    else {
-        return;
-    };
-    let (files, _hog) = (
-        Nsd::write_files(53, "www A 192.0.2.1", ""),
-        Process::spawn(&format!("timeout 100 taskset -c {cpu} sh -c 'while :; do :; done'")),
-    );
-    let folder = files.path().display();
-    fs::write(format!("{folder}/queries"), "www.example.test A").unwrap();
-    let start = |launcher: &str| {
-        format!("setup = 'taskset -c {cpu} {launcher} nsd -d -c {folder}/nsd.conf & echo $! > FOLDER/pid'")
-    };
-    let experiment = |client: &str| {
-        File::new(&format!(
-            "rounds = 5\nmetric = 'rtt.p90'\nclient = '{client}'\nready = 'dig +time=1 +tries=1 @{SERVER_IP} ns.example.test'\n\
+    despite_steal(|| {
+        let Some(([_, cpu], bed)) = two_cpus().zip(require(&["nsd", "dig", "chrt"]).then(Bed::new).flatten())
+        else {
+            return;
+        };
+        let (files, _hog) = (
+            Nsd::write_files(53, "www A 192.0.2.1", ""),
+            Process::spawn(&format!("timeout 100 taskset -c {cpu} sh -c 'while :; do :; done'")),
+        );
+        let folder = files.path().display();
+        fs::write(format!("{folder}/queries"), "www.example.test A").unwrap();
+        let start = |launcher: &str| {
+            format!(
+                "setup = 'taskset -c {cpu} {launcher} nsd -d -c {folder}/nsd.conf & echo $! > FOLDER/pid'"
+            )
+        };
+        let experiment = |client: &str| {
+            File::new(&format!(
+                "rounds = 5\nmetric = 'rtt.p90'\nclient = '{client}'\nready = 'dig +time=1 +tries=1 @{SERVER_IP} ns.example.test'\n\
              teardown = 'kill $(cat FOLDER/pid); echo $SHORTWIRE_VARIANT >> FOLDER/log'\n\
              [[variant]]\nname = 'batch'\n{}\n[[variant]]\nname = 'real-time'\n{}",
-            start("chrt -b 0"),
-            start("chrt -f 10"),
-        ))
-    };
-    let load = format!("load --protocol dns --queries {folder}/queries --rate 2k");
-    let check = |found: Value, file: &File| {
-        assert!(variant(&found, "real-time")["verdict"] == "better", "{found}");
-        assert!(file.read("log").matches("real-time").count() == 5 && bed.server.must("ss -Huln").is_empty());
-    };
-    // The setup runs where the server is: here through a real sshd.
-    let (sshd, file) = (
-        Sshd::start(&[("far", &bed.server, SERVER_IP)]),
-        experiment(&format!("{load} --duration 300ms --warmup 20ms")),
-    );
-    check(
-        run_in(
-            &bed.client,
-            &file.compare(&format!("--ssh far --ssh-path {SHORTWIRE} --ssh-command '{}'", sshd.command())),
-        ),
-        &file,
-    );
+                start("chrt -b 0"),
+                start("chrt -f 10"),
+            ))
+        };
+        let load = format!("load --protocol dns --queries {folder}/queries --rate 2k");
+        let check = |found: Value, file: &File| {
+            assert!(variant(&found, "real-time")["verdict"] == "better", "{found}");
+            assert!(
+                file.read("log").matches("real-time").count() == 5 && bed.server.must("ss -Huln").is_empty()
+            );
+        };
+        // The setup runs where the server is: here through a real sshd.
+        let (sshd, file) = (
+            Sshd::start(&[("far", &bed.server, SERVER_IP)]),
+            experiment(&format!("{load} --duration 300ms --warmup 20ms")),
+        );
+        check(
+            run_in(
+                &bed.client,
+                &file
+                    .compare(&format!("--ssh far --ssh-path {SHORTWIRE} --ssh-command '{}'", sshd.command())),
+            ),
+            &file,
+        );
 
-    let _users =
-        bed.client.spawn(&format!("dnsperf -s {SERVER_IP} -d {folder}/queries -Q 2000 -q 10000 -t 1 -l 50"));
-    let file = experiment("explain --port 53 --duration 300ms --timeout 200ms");
-    check(run_in(&bed.server, &file.compare("")), &file);
+        let _users = bed
+            .client
+            .spawn(&format!("dnsperf -s {SERVER_IP} -d {folder}/queries -Q 2000 -q 10000 -t 1 -l 50"));
+        let file = experiment("explain --port 53 --duration 300ms --timeout 200ms");
+        check(run_in(&bed.server, &file.compare("")), &file);
+    });
 }
 
 #[test]
@@ -365,74 +382,84 @@ fn what_would_make_a_verdict_wrong_ends_the_experiment() {
 
 #[test]
 fn saved_runs_are_compared_with_a_warning() {
-    let file = File::new("");
-    for (name, flags) in
-        [("before", "--server-args '--work 2ms'"), ("after", "--io io-uring --server-args '--work 500us'")]
-    {
-        fs::create_dir(file.path(name)).unwrap();
-        (0..4).for_each(|index| {
-            _ = run(&format!(
-                "ping --lab --count 30 --warmup 0 {flags} --out {}/{index}.json",
-                file.path(name)
-            ))
-        });
-    }
-    let finished =
-        shortwire(&format!("compare {} {} --json", file.path("before"), file.path("after"))).expect_status(0);
-    assert!(
-        finished.json()["interleaved"] == false && finished.json()["variants"][1]["verdict"] == "better",
-        "{}",
-        finished.stdout
-    );
-    assert_mentions(&finished.stderr, &["not interleaved", "datapath: io (socket against io-uring)"]);
-    let single = run(&format!("compare {} {}", file.path("before/0.json"), file.path("after/0.json")));
-    assert!(
-        single["variants"][1]["verdict"] == "unclear" && single["variants"][1]["ratio"].as_f64() < Some(0.6)
-    );
-    let mut search: Value = serde_json::from_str(&file.read("before/0.json")).unwrap();
-    search["search"] =
-        run("load --lab --find-max --duration 20ms --warmup 0 --server-args '--work 1ms'")["search"].take();
-    fs::write(file.path("before/search.json"), search.to_string()).unwrap();
-    let mixed = shortwire(&format!("compare {} {}", file.path("before"), file.path("after")));
-    assert_mentions(&mixed.expect_status(2).stderr, &["no repeats"]);
+    despite_steal(|| {
+        let file = File::new("");
+        for (name, flags) in [
+            ("before", "--server-args '--work 2ms'"),
+            ("after", "--io io-uring --server-args '--work 500us'"),
+        ] {
+            fs::create_dir(file.path(name)).unwrap();
+            (0..4).for_each(|index| {
+                _ = run(&format!(
+                    "ping --lab --count 30 --warmup 0 {flags} --out {}/{index}.json",
+                    file.path(name)
+                ))
+            });
+        }
+        let finished = shortwire(&format!("compare {} {} --json", file.path("before"), file.path("after")))
+            .expect_status(0);
+        assert!(
+            finished.json()["interleaved"] == false && finished.json()["variants"][1]["verdict"] == "better",
+            "{}",
+            finished.stdout
+        );
+        assert_mentions(&finished.stderr, &["not interleaved", "datapath: io (socket against io-uring)"]);
+        let single = run(&format!("compare {} {}", file.path("before/0.json"), file.path("after/0.json")));
+        assert!(
+            single["variants"][1]["verdict"] == "unclear"
+                && single["variants"][1]["ratio"].as_f64() < Some(0.6)
+        );
+        let mut search: Value = serde_json::from_str(&file.read("before/0.json")).unwrap();
+        search["search"] = run("load --lab --find-max --duration 20ms --warmup 0 --server-args '--work 1ms'")
+            ["search"]
+            .take();
+        fs::write(file.path("before/search.json"), search.to_string()).unwrap();
+        let mixed = shortwire(&format!("compare {} {}", file.path("before"), file.path("after")));
+        assert_mentions(&mixed.expect_status(2).stderr, &["no repeats"]);
+    });
 }
 
 #[test]
 fn prove_keeps_the_helpful_change_and_leaves_the_host_as_it_was() {
-    let Some(bed) = Bed::new() else { return };
-    let file = File::new(
-        "q=/sys/class/net/eth0; score=$((1000 + $(od -An -N1 -tu1 /dev/urandom) / 8))\n\
+    despite_steal(|| {
+        let Some(bed) = Bed::new() else { return };
+        let file = File::new(
+            "q=/sys/class/net/eth0; score=$((1000 + $(od -An -N1 -tu1 /dev/urandom) / 8))\n\
          if ethtool -k eth0 | grep -q 'generic-receive-offload: on'; then score=$((score - 300)); fi\n\
          if [ $(cat $q/napi_defer_hard_irqs) != 0 ]; then score=$((score + 400)); fi\necho $score",
-    );
-    let changes = [("gro", "on"), ("rps", "0"), ("defer-irqs", "2")]
-        .map(|(key, value)| json!({"key": key, "value": value}));
-    fs::write(
-        file.path("plan.json"),
-        json!({"kind": "plan", "version": 1, "interface": "eth0", "goal": "latency", "changes": changes})
-            .to_string(),
-    )
-    .unwrap();
-    let tune = format!("tune --state-dir {}", file.path("state"));
-    let state = || {
-        bed.server.must("sh -c 'ethtool -k eth0; cat /sys/class/net/eth0/napi_defer_hard_irqs /sys/class/net/eth0/queues/rx-0/rps_cpus'")
-    };
-    let before = state();
-    let [plan, workload, out] = ["plan.json", "experiment.toml", "proven.json"].map(|name| file.path(name));
-    let proven = run_in(&bed.server, &format!("{tune} prove {plan} --workload 'sh {workload}' --out {out}"));
-    let [kept] = &proven["changes"].as_array().unwrap()[..] else { panic!("{proven}") };
-    assert!(
-        kept["key"] == "gro" && (0.65..0.76).contains(&kept["evidence"]["alone"]["ratio"].as_f64().unwrap()),
-        "{kept}"
-    );
-    assert!(
-        proven["skipped"][1]["key"] == "defer-irqs"
-            && proven["skipped"][1]["evidence"]["alone"]["verdict"] == "worse",
-        "{proven}"
-    );
-    assert!(state() == before && run_in(&bed.server, &format!("{tune} status"))["settings"] == json!([]));
-    run_in(&bed.server, &format!("{tune} apply {out} --yes"));
-    assert!(has_gro(&bed.server));
+        );
+        let changes = [("gro", "on"), ("rps", "0"), ("defer-irqs", "2")]
+            .map(|(key, value)| json!({"key": key, "value": value}));
+        fs::write(
+            file.path("plan.json"),
+            json!({"kind": "plan", "version": 1, "interface": "eth0", "goal": "latency", "changes": changes})
+                .to_string(),
+        )
+        .unwrap();
+        let tune = format!("tune --state-dir {}", file.path("state"));
+        let state = || {
+            bed.server.must("sh -c 'ethtool -k eth0; cat /sys/class/net/eth0/napi_defer_hard_irqs /sys/class/net/eth0/queues/rx-0/rps_cpus'")
+        };
+        let before = state();
+        let [plan, workload, out] =
+            ["plan.json", "experiment.toml", "proven.json"].map(|name| file.path(name));
+        let proven =
+            run_in(&bed.server, &format!("{tune} prove {plan} --workload 'sh {workload}' --out {out}"));
+        let [kept] = &proven["changes"].as_array().unwrap()[..] else { panic!("{proven}") };
+        assert!(
+            kept["key"] == "gro"
+                && (0.65..0.76).contains(&kept["evidence"]["alone"]["ratio"].as_f64().unwrap()),
+            "{kept}"
+        );
+        assert!(
+            proven["skipped"][1]["key"] == "defer-irqs"
+                && proven["skipped"][1]["evidence"]["alone"]["verdict"] == "worse",
+            "{proven}"
+        );
+        assert!(state() == before && run_in(&bed.server, &format!("{tune} status"))["settings"] == json!([]));
+        run_in(&bed.server, &format!("{tune} apply {out} --yes"));
+        assert!(has_gro(&bed.server));
+    });
 }
 
 #[test]
@@ -448,21 +475,23 @@ fn the_runs_of_a_sweep_are_not_taken_for_repeats() {
 
 #[test]
 fn prove_on_a_server_that_drops_asks_for_the_metric_that_shows_it() {
-    let Some(bed) = Bed::new() else { return };
-    let _server = Server::start_in(&bed.server, "--workers 1");
-    bed.server.must("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c udp dport 4321 numgen inc mod 4 == 0 drop'");
-    let _users = bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --rate 2k --duration 60s"));
-    let file = File::new("");
-    let prove = format!(
-        "tune prove {}/tests/samples/1/plan.json --state-dir {} --rounds 3 --workload 'explain --port 4321 --duration 200ms --timeout 50ms'",
-        env!("CARGO_MANIFEST_DIR"),
-        file.path("state")
-    );
-    let refused = bed.server.run(&format!("{SHORTWIRE} {prove}")).expect_status(1);
-    assert_mentions(&refused.stderr, &["of the requests failed", "--metric failure"]);
-    let proven = run_in(&bed.server, &format!("{prove} --metric failure"));
-    let failure = proven["proof"]["variants"][0]["value"].as_f64().unwrap();
-    assert!((0.23..0.27).contains(&failure), "{failure}");
+    despite_steal(|| {
+        let Some(bed) = Bed::new() else { return };
+        let _server = Server::start_in(&bed.server, "--workers 1");
+        bed.server.must("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c udp dport 4321 numgen inc mod 4 == 0 drop'");
+        let _users = bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --rate 2k --duration 60s"));
+        let file = File::new("");
+        let prove = format!(
+            "tune prove {}/tests/samples/1/plan.json --state-dir {} --rounds 3 --workload 'explain --port 4321 --duration 200ms --timeout 50ms'",
+            env!("CARGO_MANIFEST_DIR"),
+            file.path("state")
+        );
+        let refused = bed.server.run(&format!("{SHORTWIRE} {prove}")).expect_status(1);
+        assert_mentions(&refused.stderr, &["of the requests failed", "--metric failure"]);
+        let proven = run_in(&bed.server, &format!("{prove} --metric failure"));
+        let failure = proven["proof"]["variants"][0]["value"].as_f64().unwrap();
+        assert!((0.23..0.27).contains(&failure), "{failure}");
+    });
 }
 
 #[test]

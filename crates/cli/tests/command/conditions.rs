@@ -41,72 +41,96 @@ fn a_sweep_writes_the_file_that_netpipe_would() {
 
 #[test]
 fn find_max_finds_what_a_busy_server_can_serve() {
-    if two_cpus().is_none() {
-        return;
-    }
-    // The planted work is wall-clock time, so no machine serves more than 10,000 a second.
-    let server = "--lab --server-args '--work 100us'";
-    let served = run(&format!("load {server} --duration 1s"))["transactions_per_s"].as_f64().unwrap();
-    let found = run(&format!("load {server} --find-max --duration 700ms"));
-    let (rate, search) = (found["max_rate_per_s"].as_f64().unwrap(), &found["search"]);
-    assert!(
-        (rate / served - 1.0).abs() < 0.1 && rate < 10_200.0 && found["limited_by"] == "server",
-        "{served} {found}"
-    );
-    let trials = search["trials"].as_array().unwrap();
-    assert!(
-        trials
-            .iter()
-            .rev()
-            .skip(3)
-            .take(3)
-            .all(|trial| trial["rate_per_s"] == rate && trial["fault"].is_null())
-    );
-    assert!(search["range_per_s"][0] == rate && search["slo"] == json!(["failure<0.1%"]));
+    despite_steal(|| {
+        if two_cpus().is_none() {
+            return;
+        }
+        // The planted work is wall-clock time, so no machine serves more than 10,000 a second.
+        let server = "--lab --server-args '--work 100us'";
+        let serve = || run(&format!("load {server} --duration 1s"))["transactions_per_s"].as_f64().unwrap();
+        let (before, found) = (serve(), run(&format!("load {server} --find-max --duration 700ms")));
+        // The machine's speed drifts during the search.
+        let served = f64::midpoint(before, serve());
+        let (rate, search) = (found["max_rate_per_s"].as_f64().unwrap(), &found["search"]);
+        assert!(
+            (rate / served - 1.0).abs() < 0.1 && rate < 10_200.0 && found["limited_by"] == "server",
+            "{served} {found}"
+        );
+        let trials = search["trials"].as_array().unwrap();
+        assert!(
+            trials
+                .iter()
+                .rev()
+                .skip(3)
+                .take(3)
+                .all(|trial| trial["rate_per_s"] == rate && trial["fault"].is_null())
+        );
+        assert!(search["range_per_s"][0] == rate && search["slo"] == json!(["failure<0.1%"]));
+    });
 }
 
 #[test]
 fn find_max_counts_unsent_requests_and_useless_answers_and_names_the_limit() {
-    // 1,000 frames of 1,042 bytes a second fit the link, whose queue then refuses the rest.
-    let shaped = run(
-        "load --lab --lab-rate 8.336M --size 1000 --find-max --duration 300ms --warmup 0 --slo rtt.p50<5ms",
-    );
-    assert!((900.0..1040.0).contains(&shaped["max_rate_per_s"].as_f64().unwrap()), "{shaped}");
+    despite_steal(|| {
+        // 1,000 frames of 1,042 bytes a second fit the link, whose queue then refuses the rest.
+        let shaped = run(
+            "load --lab --lab-rate 8.336M --size 1000 --find-max --duration 300ms --warmup 0 --slo rtt.p50<5ms",
+        );
+        assert!((900.0..1040.0).contains(&shaped["max_rate_per_s"].as_f64().unwrap()), "{shaped}");
 
-    let Some(bed) = require(&["nft"]).then(Bed::new).flatten() else { return };
-    let _server = Server::start_in(&bed.server, "");
-    bed.client.must("nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }; add rule ip t c udp dport 4321 limit rate over 2000/second burst 20 packets drop'");
-    let limited = run_in(
-        &bed.client,
-        &format!("load {SERVER_IP} --find-max --duration 200ms --warmup 50ms --gso off --slo loss<5%"),
-    );
-    assert!(
-        (1700.0..2400.0).contains(&limited["max_rate_per_s"].as_f64().unwrap())
-            && limited["limited_by"] == "generator",
-        "{limited}"
-    );
+        let Some(bed) = require(&["nft"]).then(Bed::new).flatten() else { return };
+        let _server = Server::start_in(&bed.server, "");
+        bed.client.must("nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }; add rule ip t c udp dport 4321 limit rate over 2000/second burst 20 packets drop'");
+        let limited = run_in(
+            &bed.client,
+            &format!("load {SERVER_IP} --find-max --duration 200ms --warmup 50ms --gso off --slo loss<5%"),
+        );
+        assert!(
+            (1700.0..2400.0).contains(&limited["max_rate_per_s"].as_f64().unwrap())
+                && limited["limited_by"] == "generator",
+            "{limited}"
+        );
 
-    let refused = bed
-        .client
-        .run(&format!(
-            "{SHORTWIRE} load {SERVER_IP} --find-max --duration 50ms --warmup 0 --reply-size 100 --json"
-        ))
-        .expect_status(1);
-    assert!(refused.json()["max_rate_per_s"].is_null() && refused.stderr.contains("no rate down to"));
+        let refused = bed
+            .client
+            .run(&format!(
+                "{SHORTWIRE} load {SERVER_IP} --find-max --duration 50ms --warmup 0 --reply-size 100 --json"
+            ))
+            .expect_status(1);
+        assert!(refused.json()["max_rate_per_s"].is_null() && refused.stderr.contains("no rate down to"));
+    });
 }
 
 #[test]
 fn find_max_blames_a_server_that_pushes_back_and_names_one_that_dies() {
-    let pushed = run(
-        "load --lab --tcp --size 200000 --find-max --duration 200ms --warmup 50ms --timeout 200ms --server-args '--work 5ms'",
-    );
-    assert_eq!(pushed["limited_by"], "server", "{pushed}");
-    let peer = Peer::dropping(|number| number > 30_000);
-    let died = shortwire(&format!(
-        "load {} --protocol echo --find-max --duration 50ms --warmup 0 --timeout 20ms",
-        peer.address
-    ));
-    assert_mentions(&died.expect_status(1).stderr, &["stopped answering at"]);
+    despite_steal(|| {
+        let pushed = run(
+            "load --lab --tcp --size 200000 --find-max --duration 200ms --warmup 50ms --timeout 200ms --server-args '--work 5ms'",
+        );
+        assert_eq!(pushed["limited_by"], "server", "{pushed}");
+        let peer = Peer::dropping(|number| number > 30_000);
+        let died = shortwire(&format!(
+            "load {} --protocol echo --find-max --duration 50ms --warmup 0 --timeout 20ms",
+            peer.address
+        ));
+        assert_mentions(&died.expect_status(1).stderr, &["stopped answering at"]);
+    });
+}
+
+#[test]
+fn find_max_copes_with_a_server_too_slow_for_a_full_window() {
+    despite_steal(|| {
+        // 128 requests take 256 ms.
+        let found = run(
+            "load --lab --find-max --duration 200ms --warmup 50ms --timeout 100ms --server-args '--work 2ms'",
+        );
+        assert!(
+            (300.0..550.0).contains(&found["max_rate_per_s"].as_f64().unwrap())
+                && found["search"]["trials"][0]["rate_per_s"] == 50.0
+                && found["limited_by"] == "server",
+            "{found}"
+        );
+    });
 }
 
 #[test]
@@ -125,15 +149,17 @@ fn each_request_can_have_a_connection_of_its_own() {
 
 #[test]
 fn bulk_traffic_delays_a_probe_and_priority_cures_it() {
-    let median = |flags: &str| {
-        let run = run(&format!("ping --lab --lab-rate 20M --count 20 --warmup 100ms {flags}"));
-        (number(&run["rtt_ns"]["p50"]), run["background"]["bits_per_s"].as_f64())
-    };
-    let (behind, ahead) = (median("--background"), median("--background --priority 6"));
-    // A frame takes 0.6 ms, and a socket's buffer holds dozens.
-    assert!(behind.0 > 10_000_000 && ahead.0 < 3_000_000, "{behind:?} {ahead:?}");
-    assert!((18e6..23e6).contains(&behind.1.unwrap()), "{behind:?}");
-    assert!((4.5e6..5.5e6).contains(&median("--background --background-rate 5M").1.unwrap()));
+    despite_steal(|| {
+        let median = |flags: &str| {
+            let run = run(&format!("ping --lab --lab-rate 20M --count 20 --warmup 100ms {flags}"));
+            (number(&run["rtt_ns"]["p50"]), run["background"]["bits_per_s"].as_f64())
+        };
+        let (behind, ahead) = (median("--background"), median("--background --priority 6"));
+        // A frame takes 0.6 ms, and a socket's buffer holds dozens.
+        assert!(behind.0 > 10_000_000 && ahead.0 < 3_000_000, "{behind:?} {ahead:?}");
+        assert!((18e6..23e6).contains(&behind.1.unwrap()), "{behind:?}");
+        assert!((4.5e6..5.5e6).contains(&median("--background --background-rate 5M").1.unwrap()));
+    });
 }
 
 /// Counts the packets that pass `hook` and match `test`.

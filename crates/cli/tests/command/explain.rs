@@ -179,32 +179,38 @@ fn a_resent_segment_is_its_own_stage() {
 
 #[test]
 fn without_root_it_uses_timestamps_and_says_what_root_would_add() {
-    let (as_nobody, _folder) = unprivileged();
-    for transport in TRANSPORTS {
-        let line =
-            format!("{as_nobody} explain --lab --count 1500 --json {transport} --server-args '--work 500us'");
-        let finished = Process::spawn(&line).finish().expect_status(0);
-        let explained = finished.json();
-        let names: Vec<_> = explained["stages"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|stage| stage["name"].as_str().unwrap())
-            .collect();
-        assert_eq!(
-            (&explained["method"], &names[..]),
-            (&"timestamps".into(), &["send", "qdisc", "network", "application", "receive"][..])
-        );
-        assert!(number(&stage(&explained, "server", "application")["typical_ns"]).abs_diff(500_000) < 75_000);
-        assert_adds_up(&explained);
-        assert_mentions(&finished.stderr, &["With root"]);
-    }
-    for (command, cause) in [("explain --port 53", "needs root"), ("profile --duration 1s", "needs root")] {
-        assert_mentions(
-            &Process::spawn(&format!("{as_nobody} {command}")).finish().expect_status(1).stderr,
-            &[cause],
-        );
-    }
+    despite_steal(|| {
+        let (as_nobody, _folder) = unprivileged();
+        for transport in TRANSPORTS {
+            let line = format!(
+                "{as_nobody} explain --lab --count 1500 --json {transport} --server-args '--work 500us'"
+            );
+            let finished = Process::spawn(&line).finish().expect_status(0);
+            let explained = finished.json();
+            let names: Vec<_> = explained["stages"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|stage| stage["name"].as_str().unwrap())
+                .collect();
+            assert_eq!(
+                (&explained["method"], &names[..]),
+                (&"timestamps".into(), &["send", "qdisc", "network", "application", "receive"][..])
+            );
+            assert!(
+                number(&stage(&explained, "server", "application")["typical_ns"]).abs_diff(500_000) < 75_000
+            );
+            assert_adds_up(&explained);
+            assert_mentions(&finished.stderr, &["With root"]);
+        }
+        for (command, cause) in [("explain --port 53", "needs root"), ("profile --duration 1s", "needs root")]
+        {
+            assert_mentions(
+                &Process::spawn(&format!("{as_nobody} {command}")).finish().expect_status(1).stderr,
+                &[cause],
+            );
+        }
+    });
 }
 
 #[test]

@@ -92,52 +92,62 @@ fn a_delay_in_a_python_server_shows_in_the_application() {
 
 #[test]
 fn waiting_behind_other_requests_shows_in_the_socket() {
-    let Some(bed) = python_bed() else { return };
-    let _server = python_server(
-        &bed,
-        "while True:\n    data, peer = s.recvfrom(999)\n    time.sleep(1e-3)\n    s.sendto(data, peer)",
-    );
-    let load = format!("load {SERVER_IP}:7000 --protocol echo --window 20 --flows 20 --count 600 --warmup 0");
-    let (explained, run) = watch(&bed, "--port 7000", || run_in(&bed.client, &load));
-    let waited =
-        ["socket_queue", "wakeup"].map(|name| number(&stage(&explained, "server", name)["typical_ns"]));
-    let rtt = number(&run["rtt_ns"]["p50"]);
-    assert!(
-        waited[0] > 4 * waited[1] && (waited[0] + waited[1]).abs_diff(rtt * 19 / 20) < rtt / 10,
-        "{rtt}:\n{}",
-        stage_table(&explained)
-    );
+    despite_steal(|| {
+        let Some(bed) = python_bed() else { return };
+        let _server = python_server(
+            &bed,
+            "while True:\n    data, peer = s.recvfrom(999)\n    time.sleep(1e-3)\n    s.sendto(data, peer)",
+        );
+        let load =
+            format!("load {SERVER_IP}:7000 --protocol echo --window 20 --flows 20 --count 600 --warmup 0");
+        let (explained, run) = watch(&bed, "--port 7000", || run_in(&bed.client, &load));
+        let waited =
+            ["socket_queue", "wakeup"].map(|name| number(&stage(&explained, "server", name)["typical_ns"]));
+        let rtt = number(&run["rtt_ns"]["p50"]);
+        assert!(
+            waited[0] > 4 * waited[1] && (waited[0] + waited[1]).abs_diff(rtt * 19 / 20) < rtt / 10,
+            "{rtt}:\n{}",
+            stage_table(&explained)
+        );
+    });
 }
 
 #[test]
 fn a_game_server_gets_its_two_sides_alone() {
-    let Some(bed) = python_bed() else { return };
-    let _server = python_server(
-        &bed,
-        "peers = set()
+    despite_steal(|| {
+        let Some(bed) = python_bed() else { return };
+        let _server = python_server(
+            &bed,
+            "peers = set()
 while True:
     time.sleep(20e-3)
     while select.select([s], [], [], 0)[0]: peers.add(s.recvfrom(999)[1])
     for peer in peers: s.sendto(b'the world', peer)",
-    );
-    let (explained, _) = watch(&bed, "--port 7000", || {
-        bed.client.run(&format!(
-            "{SHORTWIRE} load {SERVER_IP}:7000 --rate 600 --flows 4 --count 600 --warmup 0 --timeout 50ms"
-        ))
+        );
+        let (explained, _) = watch(&bed, "--port 7000", || {
+            bed.client.run(&format!(
+                "{SHORTWIRE} load {SERVER_IP}:7000 --rate 600 --flows 4 --count 600 --warmup 0 --timeout 50ms"
+            ))
+        });
+        assert!(
+            explained["port"]["is_paired"] == false
+                && explained["port"]["unanswered"].is_null()
+                && explained["typical_ns"].is_null()
+        );
+        let names: Vec<_> = explained["stages"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|stage| stage["name"].as_str().unwrap())
+            .collect();
+        assert_eq!(names, ["receive", "socket_queue", "wakeup", "send", "qdisc"]);
+        assert!(
+            number(&stage(&explained, "server", "socket_queue")["typical_ns"]).abs_diff(10_000_000)
+                < 3_000_000,
+            "{}",
+            stage_table(&explained)
+        );
     });
-    assert!(
-        explained["port"]["is_paired"] == false
-            && explained["port"]["unanswered"].is_null()
-            && explained["typical_ns"].is_null()
-    );
-    let names: Vec<_> =
-        explained["stages"].as_array().unwrap().iter().map(|stage| stage["name"].as_str().unwrap()).collect();
-    assert_eq!(names, ["receive", "socket_queue", "wakeup", "send", "qdisc"]);
-    assert!(
-        number(&stage(&explained, "server", "socket_queue")["typical_ns"]).abs_diff(10_000_000) < 3_000_000,
-        "{}",
-        stage_table(&explained)
-    );
 }
 
 #[test]

@@ -5,7 +5,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use serde_json::Value;
-use shortwire_testbed::{Finished, Host, Process, despite_steal};
+pub use shortwire_testbed::despite_steal;
+use shortwire_testbed::{Finished, Host, Process};
 
 pub const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
 /// What a limit of 20 MB leaves beside the code of a release build.

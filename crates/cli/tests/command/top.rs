@@ -44,22 +44,24 @@ fn the_terminal_is_restored_however_it_ends() {
 
 #[test]
 fn a_pipe_gets_plain_lines_with_true_rates() {
-    let Some(bed) = Bed::new() else { return };
-    let _server = Server::start_in(&bed.server, "--workers 1");
-    let mut load = bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --rate 5k --duration 60s"));
-    load.wait_for_progress();
-    let top = run_in(&bed.server, "top");
-    assert!(
-        top["queues"][0]["interface"] == "eth0"
-            && (4500.0..5500.0).contains(&top["queues"][0]["received_per_s"].as_f64().unwrap()),
-        "{top}"
-    );
-    let text = bed.server.must(&format!("{SHORTWIRE} top --interval 100ms --count 3"));
-    assert!(text.matches("UDP [::]:4321").count() >= 3 && !text.contains('\u{1b}'), "{text}");
-    assert_eq!(
-        bed.server.must(&format!("sh -c '{SHORTWIRE} top --interval 100ms | head -n 1'")).lines().count(),
-        1
-    );
+    despite_steal(|| {
+        let Some(bed) = Bed::new() else { return };
+        let _server = Server::start_in(&bed.server, "--workers 1");
+        let mut load = bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --rate 5k --duration 60s"));
+        load.wait_for_progress();
+        let top = run_in(&bed.server, "top");
+        assert!(
+            top["queues"][0]["interface"] == "eth0"
+                && (4500.0..5500.0).contains(&top["queues"][0]["received_per_s"].as_f64().unwrap()),
+            "{top}"
+        );
+        let text = bed.server.must(&format!("{SHORTWIRE} top --interval 100ms --count 3"));
+        assert!(text.matches("UDP [::]:4321").count() >= 3 && !text.contains('\u{1b}'), "{text}");
+        assert_eq!(
+            bed.server.must(&format!("sh -c '{SHORTWIRE} top --interval 100ms | head -n 1'")).lines().count(),
+            1
+        );
+    });
 }
 
 #[test]
