@@ -163,14 +163,17 @@ fn the_servers_time_needs_no_common_clock() {
 fn memory_is_small_and_the_same_for_a_run_ten_times_as_long() {
     let server = Server::start("");
     for mode in ["--flows 256", "--rate 50k"] {
-        let [short, long] = ["500ms", "5s"].map(|duration| {
-            let (finished, peak_kib) =
-                spawn(&format!("load {} {mode} --duration {duration}", server.address))
-                    .finish_with_peak_data();
-            finished.expect_status(0);
-            peak_kib
+        // A server that stalls leaves more requests in flight, and those do take memory.
+        despite_steal(|| {
+            let [short, long] = ["500ms", "5s"].map(|duration| {
+                let (finished, peak_kib) =
+                    spawn(&format!("load {} {mode} --duration {duration}", server.address))
+                        .finish_with_peak_data();
+                finished.expect_status(0);
+                peak_kib
+            });
+            assert!(long < MAX_DATA_KIB && long < short + 1024, "{mode}: {short} KiB, then {long} KiB");
         });
-        assert!(long < MAX_DATA_KIB && long < short + 1024, "{short} KiB, then {long} KiB");
     }
 }
 
