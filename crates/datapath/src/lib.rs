@@ -11,6 +11,7 @@ pub mod frame;
 pub mod open;
 mod options;
 mod outbox;
+mod release;
 mod report;
 pub mod seam;
 mod sockets;

@@ -10,10 +10,12 @@ use shortwire_sys::{filter, sockopt};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::waiter::NAP;
-use crate::{Context, Error, ErrorKind, Flows, Listen, Options, Report, Result, Steer};
+use crate::{Context, Error, ErrorKind, Flows, Listen, Options, Report, Result, Steer, release};
 
 /// Several thousand small datagrams: enough to ride out a scheduling delay at full rate.
 const UDP_BUFFER_BYTES: usize = 4 << 20;
+/// A killed process's io_uring keeps its sockets bound for some milliseconds more (io_ring_exit_work).
+const PORT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn transport_name(options: &Options) -> &'static str {
     if options.framing.is_some() { "TCP" } else { "UDP" }
@@ -130,6 +132,11 @@ pub fn enlarge_send_buffer(socket: &Socket) -> io::Result<()> {
         .or_else(|_| socket.set_send_buffer_size(UDP_BUFFER_BYTES))
 }
 
+/// Binds to a port that the user chose, and that an earlier run may only just have left.
+pub fn bind_when_free(socket: &Socket, address: SocketAddr) -> io::Result<()> {
+    release::wait_for(libc::EADDRINUSE, PORT_PATIENCE, || socket.bind(&address.into()))
+}
+
 pub fn bind_error(action: impl std::fmt::Display, cause: &io::Error) -> Error {
     let fix = match cause.raw_os_error() {
         Some(libc::EADDRINUSE) => {
@@ -161,7 +168,7 @@ pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Soc
         // even if that server set SO_REUSEPORT, and port 0 can't land on one.
         let bind = || {
             socket.set_reuse_port(!sockets.is_empty())?;
-            socket.bind(&address.into())?;
+            bind_when_free(&socket, address)?;
             socket.set_reuse_port(grouped)?;
             if options.framing.is_some() { socket.listen(i32::MAX) } else { Ok(()) }
         };
@@ -198,8 +205,7 @@ pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Soc
     if source_port != 0 || target.ip().is_multicast() {
         let any: IpAddr =
             if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        socket
-            .bind(&SocketAddr::new(any, source_port).into())
+        bind_when_free(&socket, SocketAddr::new(any, source_port))
             .map_err(|cause| bind_error(format_args!("use source port {source_port}"), &cause))?;
         // A normal close would keep the port in TIME_WAIT, and the next run from using it.
         socket.set_linger(Some(Duration::ZERO)).doing("set a socket's options")?;

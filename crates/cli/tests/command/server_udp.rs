@@ -1,6 +1,6 @@
 //! `serve` over UDP.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
@@ -90,6 +90,35 @@ fn a_port_in_use_is_an_error_even_with_reuseport() {
         let second =
             shortwire(&format!("serve --listen {} --workers 2 {transport}", first.address)).expect_status(1);
         assert_mentions(&second.stderr, &["already in use", &first.address.to_string()]);
+    }
+}
+
+#[test]
+fn a_port_that_is_about_to_be_free_is_waited_for() {
+    let Some(bed) = Bed::new() else { return };
+    let _server = Server::start_in(&bed.server, "");
+    let ping = format!("ping {SERVER_IP} --count 3 --source-port 5000");
+    let serve = "serve --duration 10ms --listen :5000 --interface eth0";
+    for (command, io) in [(serve, "mmsg"), (serve, "af-packet"), (&ping, "socket"), (&ping, "af-packet")] {
+        let holder = bed.client.enter(|| UdpSocket::bind("0.0.0.0:5000").unwrap());
+        let mut waiting = bed.client.spawn(&format!("{SHORTWIRE} {command} --io {io}"));
+        sleep(Duration::from_millis(200));
+        assert!(waiting.is_running(), "{command} --io {io} gave up at once");
+        drop(holder);
+        waiting.finish().expect_status(0);
+    }
+}
+
+#[test]
+fn a_killed_server_can_be_started_again_at_once() {
+    let Some(bed) = Bed::new() else { return };
+    for io in ["io-uring", "af-packet", "af-xdp", "xdp"] {
+        for _ in 0..4 {
+            let server = Server::start_in(&bed.server, &format!("--io {io} --interface eth0"));
+            assert_all_answered(&run_in(&bed.client, &format!("ping {SERVER_IP} --count 3 --warmup 0")), 3);
+            server.process.signal(Signal::KILL);
+            server.process.finish_undisturbed();
+        }
     }
 }
 

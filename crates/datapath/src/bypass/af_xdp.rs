@@ -16,14 +16,13 @@ use super::wire::{Failures, Outlet, Wire};
 use crate::frame::{Frame, MAX_LINK_HEADER};
 use crate::seam::Wait;
 use crate::udp::send_failure;
-use crate::{Context, Error, Io, Options, Report, Result, XdpMode, sockets};
+use crate::{Context, Error, Io, Options, Report, Result, XdpMode, release, sockets};
 
 /// The receive frames of a worker, over all its queues, and the fewest that one queue gets.
 const RX_FRAMES: u32 = 2048;
 const MIN_RX_FRAMES: u32 = 512;
 /// The kernel frees a closed socket's queue in the background, so a run that follows another has to wait for it.
-const BIND_TRIES: u32 = 1000;
-const BIND_PAUSE: Duration = Duration::from_millis(5);
+const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
 /// How soon to try again when the kernel has not taken all our frames, and when it takes none, as on a link that is down.
 const RETRY_NS: u64 = 20_000;
 const REFUSED_RETRY_NS: u64 = 1_000_000;
@@ -57,14 +56,7 @@ pub struct XdpWire {
 }
 
 fn bind(binding: Binding, nic: &Nic) -> Result<(XskReceiver, XskSender)> {
-    let mut result = xsk::bind(binding);
-    for _ in 0..BIND_TRIES {
-        if result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY)) {
-            thread::sleep(BIND_PAUSE);
-            result = xsk::bind(binding);
-        }
-    }
-    result.map_err(|cause| {
+    release::wait_for(libc::EBUSY, QUEUE_PATIENCE, || xsk::bind(binding)).map_err(|cause| {
         let fix = match cause.raw_os_error() {
             Some(libc::EBUSY) => "Another program has an AF_XDP socket on it: `ss --xdp` names it.",
             Some(libc::ENOBUFS | libc::ENOMEM) => {

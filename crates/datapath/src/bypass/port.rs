@@ -54,7 +54,11 @@ impl Ports {
             let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)
                 .doing("open a socket to hold a source port")?;
             mute(&socket)?;
-            match socket.bind(&address.into()) {
+            let bound = match first {
+                Some(_) => sockets::bind_when_free(&socket, address),
+                None => socket.bind(&address.into()),
+            };
+            match bound {
                 Ok(()) => last = port,
                 Err(cause) if first.is_none() && cause.raw_os_error() == Some(libc::EADDRINUSE) => continue,
                 Err(cause) => {
