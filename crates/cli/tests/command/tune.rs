@@ -119,6 +119,24 @@ fn a_kill_or_a_failure_at_any_step_is_undone() {
 }
 
 #[test]
+fn a_value_that_a_later_step_undoes_fails_the_apply() {
+    let Some(lab) = Lab::new() else { return };
+    let original = lab.dump();
+    // Two names for one value, as some drivers have with rx-usecs and tx-usecs.
+    let tied = format!(
+        "unshare --mount sh -ec 'mount --bind /proc/sys/net/ipv4/udp_rmem_min /proc/sys/net/ipv4/udp_wmem_min; {}'",
+        lab.line(
+            "apply --yes --set sysctl.net.ipv4.udp_rmem_min=5000 --set sysctl.net.ipv4.udp_wmem_min=6000"
+        )
+    );
+    assert_mentions(
+        &lab.bed.server.run(&tied).expect_status(1).stderr,
+        &["udp_rmem_min did not stay at 5000", "made it 6000", "Nothing is changed"],
+    );
+    assert_eq!(lab.dump(), original);
+}
+
+#[test]
 fn what_someone_else_changed_is_kept_unless_forced() {
     let Some(lab) = Lab::new() else { return };
     let original = lab.dump();

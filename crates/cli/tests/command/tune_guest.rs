@@ -103,6 +103,16 @@ fn every_setting_shows_in_ethtool_and_reverts_on_both_drivers() {
     );
     assert_restored(&mut guest, &original);
 
+    // The link is away for half a second after a reset, and the driver negotiates pause frames when it is back.
+    let script = r#"echo '{"kind":"plan","version":1,"interface":"eth1","changes":[{"key":"rx-ring","value":"512"}]}' >/tmp/ring
+        shortwire tune export /tmp/ring --format shell >/tmp/ring.sh; sh /tmp/ring.sh"#;
+    for reset in
+        ["shortwire tune apply --yes --interface eth1 --set rx-ring=512", "shortwire tune revert", script]
+    {
+        guest.must(&format!("{reset}; grep 1 /sys/class/net/eth1/carrier"));
+    }
+    guest.must("ethtool -G eth1 rx 256; until grep 1 /sys/class/net/eth1/carrier; do sleep 0.1; done");
+
     for (interface, goal) in
         [("eth0", "latency"), ("eth0", "throughput"), ("eth1", "latency"), ("eth1", "throughput")]
     {

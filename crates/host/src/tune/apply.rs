@@ -168,8 +168,10 @@ impl Prepared {
                 .flat_map(|&knob| self.machine.indexes(knob).into_iter().map(move |index| knob.at(index)));
             self.remember(&mut journal.transactions[last], keys.chain([Knob::RssTable.key()]), false, false)?;
         }
+        let mut wanted = Vec::new();
         for at in 0..self.changes.len() {
             let mut cells = cells(&self.machine, &self.changes, at)?;
+            wanted.extend_from_slice(&cells);
             cells.retain(|(key, value)| !self.machine.read(key).is_ok_and(|now| now == *value));
             for (key, _) in &cells {
                 let is_new = key.knob.is_per_queue() && key.index >= Some(queues_before);
@@ -190,8 +192,24 @@ impl Prepared {
                 self.machine.set(&key, &value).map_err(|why| Error::Failed(why + "."))?;
             }
         }
+        self.check_that_all_stayed(&wanted)?;
         for entry in &mut journal.transactions[last].entries {
             entry.applied = Some(self.machine.read(&entry.key).unwrap_or_else(|_| revert::REMOVED.into()));
+        }
+        Ok(())
+    }
+
+    /// Affinities are left out: irqbalance and servers move them at any time, and `status` shows that.
+    fn check_that_all_stayed(&self, wanted: &[(Key, String)]) -> Result<()> {
+        for (key, value) in
+            wanted.iter().filter(|(key, _)| !matches!(key.knob, Knob::Irq | Knob::TxIrq | Knob::Pin))
+        {
+            if let Some(now) = self.machine.read(key).ok().filter(|now| now != value) {
+                return Err(Error::Failed(format!(
+                    "{} did not stay at {value}: a later step made it {now}. Leave out one of the two.",
+                    self.machine.name(key)
+                )));
+            }
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use shortwire_model::units::Cpus;
 use shortwire_sys::netlink::{notrack_table, notrack_text};
 
 use super::apply::{check_ranges, checked_changes};
-use super::machine::Machine;
+use super::machine::{Machine, RELINK_PATIENCE};
 use crate::placement::transmit_cpus;
 use crate::{Error, Result};
 
@@ -40,8 +40,18 @@ aim() {
   done
 }
 
-# Some versions of ethtool exit with 80 when there is nothing to change.
-tool() { ethtool "$@" || [ $? = 80 ]; }
+has_carrier() { grep -qs 1 "$net/carrier"; }
+
+# tool ARGUMENT...: ethtool. It waits for a link that it has reset, whose return would overwrite pause settings.
+tool() {
+  if has_carrier; then left=$relink_seconds; else left=0; fi
+  # Some versions exit with 80 when there is nothing to change.
+  ethtool "$@" || [ $? = 80 ] || return
+  while [ "$left" -gt 0 ] && ! has_carrier; do
+    sleep 1
+    left=$((left - 1))
+  done
+}
 "#;
 
 /// Whether `irqs` in the script would find this name for `queue`.
@@ -169,7 +179,8 @@ pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
     let nic = shlex::try_quote(plan.interface.as_deref().unwrap_or("none"))
         .map_err(|error| Error::Invalid(format!("the interface's name is unusable: {error}.")))?;
     let mut script = format!(
-        "#!/bin/sh\n# Made by `shortwire tune export`. It keeps no journal, so `shortwire tune revert` can't undo it.\nset -eu\nnic={nic}\nnet=/sys/class/net/$nic\n{PREAMBLE}"
+        "#!/bin/sh\n# Made by `shortwire tune export`. It keeps no journal, so `shortwire tune revert` can't undo it.\nset -eu\nnic={nic}\nnet=/sys/class/net/$nic\nrelink_seconds={}\n{PREAMBLE}",
+        RELINK_PATIENCE.as_secs()
     );
     for (key, value) in &changes {
         let reason = plan

@@ -2,6 +2,8 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
@@ -12,6 +14,9 @@ use shortwire_sys::netlink;
 use super::services;
 use super::values::{show_channels, show_cpus, show_hash, show_table, switch};
 use crate::{Result, read};
+
+/// Copper links take several seconds to negotiate.
+pub const RELINK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Where a value lives.
 enum Place {
@@ -293,11 +298,29 @@ impl Machine {
         }
     }
 
+    /// Unlike the link's operational state, this changes as soon as the driver says so.
+    fn has_carrier(&self) -> bool {
+        let name = self.interface.as_deref().unwrap_or_default();
+        fs::read_to_string(format!("/sys/class/net/{name}/carrier")).is_ok_and(|text| text.trim() == "1")
+    }
+
+    /// A link that comes back is negotiated anew, which overwrites pause settings that were made meanwhile.
+    fn wait_for_carrier(&self) {
+        let deadline = Instant::now() + RELINK_PATIENCE;
+        while !self.has_carrier() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(20));
+        }
+    }
+
     /// Writes a value and reads it back, since drivers round, drop and ignore what they don't like.
     pub fn set(&mut self, key: &Key, value: &str) -> std::result::Result<(), String> {
         let failed =
             |error: io::Error| format!("cannot set {} to {value}: {}", self.name(key), crate::cause(&error));
+        let may_lose_carrier = key.knob.resets_link() && self.has_carrier();
         self.write(key, value).map_err(failed)?;
+        if may_lose_carrier {
+            self.wait_for_carrier();
+        }
         if key.knob.resets_link() {
             self.refresh().map_err(|error| error.to_string())?;
         }
