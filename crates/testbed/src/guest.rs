@@ -116,9 +116,11 @@ impl Guest {
         let (folder, (ours, theirs)) = (tempfile::tempdir().unwrap(), UnixStream::pair().unwrap());
         build_initramfs(folder.path(), &kernel, programs);
         let (kernel, files) = (kernel.display(), folder.path().display());
+        // At fixed addresses a program is translated once, not on each start.
+        let options = "console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests";
         // It is killed with this thread, should the test itself be killed.
         let mut qemu = outside.command(&format!(
-            "setpriv --pdeathsig KILL {} -kernel {kernel}/vmlinux -initrd {files}/initramfs -append 'console=ttyS0 quiet panic=-1 mitigations=off' \
+            "setpriv --pdeathsig KILL {} -kernel {kernel}/vmlinux -initrd {files}/initramfs -append '{options}' \
              -serial file:{files}/console -chardev socket,id=line,fd=0 -serial chardev:line",
             machine(cpus)
         ));
