@@ -55,6 +55,8 @@ pub struct Report {
     /// TCP connections that were opened, and those that ended, by cause.
     pub connections: u64,
     pub closed: Reasons,
+    /// Those of a client's connections that took the place of one that had ended.
+    pub reconnects: u64,
     /// Whether these were still on at the end.
     pub gso: bool,
     pub gro: bool,
@@ -85,6 +87,7 @@ impl Report {
         self.closed.merge(&other.closed);
         self.send_retries += other.send_retries;
         self.connections += other.connections;
+        self.reconnects += other.reconnects;
         self.gso &= other.gso;
         self.ip_id_shortcut &= other.ip_id_shortcut;
         self.can_busy_poll |= other.can_busy_poll;

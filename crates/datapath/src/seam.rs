@@ -62,7 +62,11 @@ pub enum Room {
     Yes,
     /// Earlier requests are still waiting to be written.
     Full,
-    /// The connection has ended.
+    /// The connection has ended, and a new one is being made.
+    Reconnecting,
+    /// The same, but the last try failed, for this reason.
+    Unreachable(&'static str),
+    /// The connection has ended for good.
     Closed,
 }
 
@@ -87,7 +91,7 @@ pub trait Requester: Datapath {
     /// Visits the token of each request that is now known never to have left, with the reason.
     fn take_failures(&mut self, failed: impl FnMut(u64, &'static str));
 
-    /// A flow whose connection has ended, so that no more replies can come on it. Each is given once.
+    /// A flow whose connection has ended, so that no more replies can come on it. Each ending is given once.
     fn take_closed(&mut self) -> Option<usize> {
         None
     }

@@ -61,8 +61,9 @@ impl Times {
 
     /// A field of the summary as a condition sees it: with `unanswered` more samples, each slower than any limit.
     pub fn reading(&self, field: &str, unanswered: u64) -> Reading {
+        let no_answer = Reading::Unanswered(unanswered as f64 / (self.useful.count() + unanswered) as f64);
         let Some(summary) = self.useful.summary(&[]) else {
-            return if unanswered > 0 { Reading::Unanswered } else { Reading::Missing };
+            return if unanswered > 0 { no_answer } else { Reading::Missing };
         };
         let value = match (field, field.parse::<Percentile>()) {
             (_, Ok(percentile)) => self.useful.at_rank(percentile.rank(self.useful.count() + unanswered)),
@@ -72,7 +73,7 @@ impl Times {
             ("stddev", _) => Some(summary.stddev),
             _ => Some(summary.max),
         };
-        value.map_or(Reading::Unanswered, |ns| Reading::Value(ns as f64))
+        value.map_or(no_answer, |ns| Reading::Value(ns as f64))
     }
 }
 
@@ -169,8 +170,8 @@ mod tests {
         (1..=98).for_each(|ns| times.record(ns, false));
         times.record(1, true);
         assert_eq!(times.reading("p98", 2), Reading::Value(98.0));
-        assert_eq!(times.reading("p99", 2), Reading::Unanswered);
-        assert_eq!(times.reading("mean", 2), Reading::Unanswered);
+        assert_eq!(times.reading("p99", 2), Reading::Unanswered(0.02));
+        assert_eq!(times.reading("mean", 2), Reading::Unanswered(0.02));
         assert_eq!(times.reading("min", 2), Reading::Value(1.0));
         assert_eq!(times.reading("max", 0), Reading::Value(98.0));
         assert_eq!(times.with_all(Distribution::count), 99);

@@ -15,7 +15,7 @@ use crate::units::{parse_duration, parse_number, show_duration, show_rate, show_
 /// The endings of field names that a metric may leave out.
 const UNIT_SUFFIXES: [&str; 5] = ["", "_ns", "_per_s", "_bytes", "_ns_per_transaction"];
 const RUN_EXAMPLES: &str = "rtt.p99, response.p99, loss, failure, transactions, counts.lost";
-const SHARES: [&str; 3] = ["loss", "failure", "busy"];
+const SHARES: [&str; 4] = ["loss", "failure", "outage", "busy"];
 
 /// The full path of a numeric field of a document.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,9 +25,29 @@ pub struct Metric(Vec<String>);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reading {
     Value(f64),
-    /// It falls on a request that got no useful answer, which is slower than any limit.
-    Unanswered,
+    /// A share that an outage has raised above the document's field, by being weighed by its time.
+    Weighted(f64),
+    /// It falls on a request that got no useful answer, which is slower than any limit. This share got none.
+    Unanswered(f64),
     Missing,
+}
+
+impl Reading {
+    pub fn value(self) -> Option<f64> {
+        match self {
+            Self::Value(value) | Self::Weighted(value) => Some(value),
+            Self::Unanswered(_) | Self::Missing => None,
+        }
+    }
+
+    /// A share as a condition sees it, given its field and its value with outages weighed by time.
+    pub fn of_share(field: Option<f64>, weighted: Option<f64>) -> Self {
+        match weighted {
+            None => Self::Missing,
+            Some(share) if weighted > field => Self::Weighted(share),
+            Some(share) => Self::Value(share),
+        }
+    }
 }
 
 impl Metric {
@@ -240,10 +260,15 @@ impl Condition {
                 Some(value),
                 format!("{name} is {}", self.metric.show(value)),
             ),
-            Reading::Unanswered => (
+            Reading::Weighted(share) => (
+                (self.compare)(&share, &self.limit),
+                Some(share),
+                format!("{name} is {}, with an outage weighed by its time", show_share(share)),
+            ),
+            Reading::Unanswered(share) => (
                 (self.compare)(&f64::INFINITY, &self.limit),
                 None,
-                format!("{name} falls on a request with no useful answer, which is slower than any limit"),
+                format!("{name} can't be given: {} of the requests got no useful answer", show_share(share)),
             ),
             Reading::Missing => (true, None, format!("{name} could not be measured in this run")),
         };
@@ -312,8 +337,8 @@ mod tests {
 
     #[test]
     fn no_answer_is_slow_and_null_is_bad_news() {
-        assert!(holds("rtt.p99>1h", Reading::Unanswered));
-        assert!(!holds("rtt.p99<1h", Reading::Unanswered));
+        assert!(holds("rtt.p99>1h", Reading::Unanswered(0.5)));
+        assert!(!holds("rtt.p99<1h", Reading::Unanswered(0.5)));
         assert!(holds("transactions<1", Reading::Missing) && holds("loss>1%", Reading::Missing));
     }
 

@@ -117,7 +117,7 @@ pub enum Ending {
     #[default]
     Completed,
     Interrupted,
-    /// Every TCP connection of a worker was closed.
+    /// Every TCP connection of a worker was closed, and no new one could be made.
     Disconnected,
     /// Nothing had ever answered.
     NoAnswer,
@@ -225,6 +225,34 @@ pub struct Moment {
     pub max_ns: Option<u64>,
 }
 
+/// A document lists this many stalls at most.
+pub const MOST_STALLS: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Staller {
+    /// It was stopped, or kept from its CPU.
+    Client,
+    /// By its own account of the time that it took.
+    Server,
+    /// The client was looking, and nothing came.
+    ServerOrNetwork,
+    #[default]
+    Unknown,
+}
+
+/// A stretch in which requests waited and nothing was answered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Stall {
+    /// From the end of the warm-up.
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    pub lost: u64,
+    pub stalled: Staller,
+    /// How many of the client's workers saw it.
+    pub workers: usize,
+}
+
 /// The outcome of one `--fail-if`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Checked {
@@ -247,6 +275,13 @@ pub struct Run {
     pub ended: Ending,
     #[serde(flatten)]
     pub figures: Figures,
+    /// The share of the time in which requests went unanswered one after another, and the number of those.
+    pub outage: Option<f64>,
+    #[serde(default)]
+    pub failed_in_outages: u64,
+    /// Longest first.
+    #[serde(default)]
+    pub stalls: Vec<Stall>,
     pub lost_outbound: Option<u64>,
     pub lost_inbound: Option<u64>,
     /// In flight when an interrupted run ended, before their timeout. They are in no other count.
@@ -255,6 +290,11 @@ pub struct Run {
     pub invalid_by_reason: Breakdown,
     pub icmp_errors: Breakdown,
     pub connections_closed: Breakdown,
+    /// Connections that took the place of one that had ended, and queries that were asked again on them.
+    #[serde(default)]
+    pub reconnects: u64,
+    #[serde(default)]
+    pub resent: u64,
     pub cpu_ns_per_transaction: Option<f64>,
     pub incoming_cpu: Option<usize>,
     pub generator: Generator,
@@ -283,6 +323,33 @@ pub struct Run {
 }
 
 impl Run {
+    /// The share of `failed` in `total`, with an outage weighed by its time. A closed loop sends almost nothing
+    /// during one, so its counts alone would make little of it.
+    pub fn weigh(&self, failed: u64, total: u64) -> Option<f64> {
+        let by_count = (total > 0).then(|| failed as f64 / total as f64)?;
+        let outage = self.outage.unwrap_or(0.0);
+        if outage == 0.0 {
+            return Some(by_count);
+        }
+        let in_outages = self.failed_in_outages.min(failed);
+        let otherwise = (failed - in_outages) as f64 / total.saturating_sub(in_outages).max(1) as f64;
+        Some(by_count.max(outage + (1.0 - outage) * otherwise))
+    }
+
+    pub fn weighted_failure(&self) -> Option<f64> {
+        self.weigh(self.figures.counts.failures(), self.figures.counts.attempts())
+    }
+
+    pub fn weighted_loss(&self) -> Option<f64> {
+        self.weigh(self.figures.counts.lost, self.figures.counts.sent)
+    }
+
+    /// As [`Self::weighted_failure`], with the requests that were due and never attempted.
+    pub fn weighted_failure_of_due(&self) -> Option<f64> {
+        let (counts, missed) = (self.figures.counts, self.generator.missed.unwrap_or(0));
+        self.weigh(counts.failures().saturating_add(missed), counts.attempts().saturating_add(missed))
+    }
+
     /// A run with every optional part present, against which a metric's name can be checked before running.
     pub fn specimen() -> Self {
         let latency = || Some(Latency::default());

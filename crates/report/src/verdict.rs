@@ -5,13 +5,13 @@ use shortwire_model::compare::{Comparison, Contrast, Variant};
 use shortwire_model::condition::Metric;
 use shortwire_model::doctor::{Doctor, Severity};
 use shortwire_model::explain::Explain;
-use shortwire_model::names::{Better, Verdict as Judged};
+use shortwire_model::names::{Better, Limiter, Verdict as Judged};
 use shortwire_model::run::Run;
 use shortwire_model::series::Sweep;
 use shortwire_model::tune::Plan;
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 
-use crate::words::{change, duration, metric_name, quantity, stage_name};
+use crate::words::{self, change, duration, metric_name, quantity, stage_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
@@ -29,14 +29,13 @@ fn run(run: &Run) -> (Tone, String) {
     let figures = &run.figures;
     if let Some(rate) = run.max_rate_per_s {
         let slos = run.search.as_ref().map(|search| search.slo.join(" and ")).unwrap_or_default();
-        let limit = run.limited_by.unwrap_or_default();
+        let limit = match run.limited_by.unwrap_or_default() {
+            Limiter::Server => "The server, or the network on the way to it, is the limit.",
+            Limiter::Generator => "The generator is the limit, so the server may do more.",
+        };
         return (
             Tone::Plain,
-            format!(
-                "{} meets {slos} up to {} requests a second. The {limit} is the limit.",
-                run.target,
-                show_rate(rate)
-            ),
+            format!("{} meets {slos} up to {} requests a second. {limit}", run.target, show_rate(rate)),
         );
     }
     let mut parts = Vec::new();
@@ -48,7 +47,8 @@ fn run(run: &Run) -> (Tone, String) {
         )
     }));
     parts.extend(figures.rtt_ns.as_ref().map(|rtt| {
-        format!("A round trip takes {} at the median and {} at p99.", duration(rtt.p50), duration(rtt.p99))
+        let [p50, p99, p99_9, max] = [rtt.p50, rtt.p99, rtt.p99_9, rtt.max].map(duration);
+        format!("A round trip takes {p50} at the median, {p99} at p99, {p99_9} at p99.9 and {max} at most.")
     }));
     parts.push(match figures.counts.failures() {
         0 => format!(
@@ -58,13 +58,19 @@ fn run(run: &Run) -> (Tone, String) {
         ),
         _ => format!("{} of the requests failed.", show_share(figures.failure.unwrap_or(1.0))),
     });
+    if let Some(outage) = run.outage.filter(|&share| share > 0.0) {
+        parts.push(format!("An outage took {} of the time.", show_share(outage)));
+    }
+    if let Some(worst) = run.stalls.first() {
+        parts.push(format!("In the worst stall, {}.", words::stall(worst, run.setup.workers)));
+    }
     parts.extend(
         run.conditions
             .iter()
             .filter(|checked| checked.holds)
             .map(|checked| format!("It fails on {}.", checked.condition)),
     );
-    let is_bad = figures.failure > Some(0.001) || run.conditions.iter().any(|checked| checked.holds);
+    let is_bad = run.weighted_failure() > Some(0.001) || run.conditions.iter().any(|checked| checked.holds);
     (if is_bad { Tone::Bad } else { Tone::Plain }, parts.join(" "))
 }
 

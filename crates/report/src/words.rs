@@ -3,6 +3,7 @@
 use shortwire_model::compare::{Contrast, Variant};
 use shortwire_model::condition::Metric;
 use shortwire_model::names::Side;
+use shortwire_model::run::{Stall, Staller};
 use shortwire_model::units::{show_count, show_duration};
 
 /// `1 flow`, `2 flows`.
@@ -16,6 +17,26 @@ pub fn duration(ns: u64) -> String {
 
 pub fn stage_name(side: Side, name: &str) -> String {
     if side == Side::Network { "network".into() } else { format!("{side} {}", name.replace('_', " ")) }
+}
+
+/// `nothing was answered for 300 ms, 1.5 s into the run; 2 lost`. The run had this many `workers`.
+pub fn stall(stall: &Stall, workers: usize) -> String {
+    let who = match stall.workers {
+        some if some < workers => format!("{some} of {workers} workers got no answer"),
+        _ => "nothing was answered".into(),
+    };
+    let lost = if stall.lost > 0 { format!("; {} lost", show_count(stall.lost)) } else { String::new() };
+    let start_s = stall.start_ns as f64 / 1e9;
+    format!("{who} for {}, {start_s:.2} s into the run{lost}", duration(stall.duration_ns))
+}
+
+pub fn staller(staller: Staller) -> &'static str {
+    match staller {
+        Staller::Client => "the client itself was stopped, or had no CPU",
+        Staller::Server => "the server took that long, by its own clock",
+        Staller::ServerOrNetwork => "it was the server or the network: the client was running",
+        Staller::Unknown => "who stalled is unknown",
+    }
 }
 
 /// `0.52x`, with as many digits as tell it from 0.

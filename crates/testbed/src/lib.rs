@@ -13,6 +13,7 @@ mod process;
 mod services;
 mod sshd;
 mod steal;
+mod unbound;
 
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,7 @@ pub use rustix::process::Signal;
 pub use services::{RADIUS_PASSWORD, RADIUS_SECRET, SNMP_COMMUNITY, Service};
 pub use sshd::Sshd;
 pub use steal::despite_steal;
+pub use unbound::Unbound;
 
 /// The longest that anything is waited for.
 pub const PATIENCE: Duration = Duration::from_secs(60);

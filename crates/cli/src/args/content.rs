@@ -12,8 +12,6 @@ use shortwire_model::units::parse_bytes;
 
 use crate::input;
 
-/// What DNS Flag Day 2020 settled on.
-const EDNS_SIZE: u16 = 1232;
 const MAX_SECRET: usize = 1024;
 const MAX_PAYLOAD: usize = 1 << 20;
 
@@ -108,7 +106,8 @@ impl ContentArgs {
         };
         let wants_secret =
             self.secret_file.is_some() || matches!(protocol, Protocol::Radius | Protocol::Snmp);
-        let edns = Edns { udp_size: self.edns_size.unwrap_or(EDNS_SIZE), wants_dnssec: self.dnssec };
+        let edns =
+            Edns { udp_size: self.edns_size.unwrap_or(Edns::DEFAULT_UDP_SIZE), wants_dnssec: self.dnssec };
         Ok(Content {
             size: self.size,
             reply_size: self.reply_size,

@@ -4,7 +4,7 @@ use clap::Parser;
 
 use shortwire_measure::client::Config;
 use shortwire_measure::{Error, Result};
-use shortwire_model::condition::{Metric, Reading};
+use shortwire_model::condition::Metric;
 use shortwire_sys::stop::Stop;
 
 use crate::args::{Cli, ClientArgs, Command};
@@ -24,9 +24,9 @@ pub fn parse(command: &str) -> Result<(ClientArgs, Config)> {
 pub fn run(stage: &mut Stage, command: &str, metric: &str, stop: &Stop) -> Result<f64> {
     let (metric, (args, config)) = (Metric::named(metric), parse(&format!("{command} {SHORT}"))?);
     let outcome = stage.run(&args, config, stop)?;
-    match (outcome.reading(&metric), outcome.run.error) {
+    match (outcome.reading(&metric).value(), outcome.run.error) {
         _ if stop.is_raised() => Err(Error::failed("it was interrupted.")),
-        (Reading::Value(value), None) => Ok(value),
+        (Some(value), None) => Ok(value),
         (_, error) => Err(Error::failed(format!(
             "`{command}` gave no result: {}",
             error.unwrap_or("most requests were lost.".into())

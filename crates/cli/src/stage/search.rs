@@ -9,6 +9,7 @@ use shortwire_measure::{Error, HORIZON_TIMEOUTS, Result, nanos};
 use shortwire_model::condition::Condition;
 use shortwire_model::names::Pacing;
 use shortwire_model::series::Trial;
+use shortwire_model::units::show_count;
 use shortwire_sys::{clock, stop::Stop};
 
 use super::Stage;
@@ -26,6 +27,9 @@ struct Search<'a, F> {
     stop: &'a Stop,
     /// Each trial goes on in the query file where the last one ended, or a resolver would answer from its cache.
     next_query: u64,
+    trials: usize,
+    /// The trial that reached the end of the query file, where 0 is the one with a full window.
+    wrapped_in: Option<usize>,
     report: F,
 }
 
@@ -37,15 +41,25 @@ impl<F: FnMut(&Trial, &Outcome)> Trials for Search<'_, F> {
             Config { mode, first_query: self.next_query, ..self.config.clone() },
             self.stop,
         )?;
-        self.next_query += outcome.run.figures.counts.attempts();
+        self.next_query = self.next_query.max(outcome.next_query);
+        if self.config.content.queries.as_ref().is_some_and(|queries| self.next_query > queries.count()) {
+            self.wrapped_in.get_or_insert(self.trials);
+        }
+        self.trials += 1;
         Ok(outcome)
     }
 
     /// A request that is answered has been through the whole queue.
     fn settle(&mut self) -> Result<()> {
         let count = Some(self.stage.generators().max(1) as u64);
-        let probe =
-            Config { count, duration: None, warmup: Duration::ZERO, background: None, ..self.config.clone() };
+        let probe = Config {
+            count,
+            duration: None,
+            warmup: Duration::ZERO,
+            background: None,
+            is_probe: true,
+            ..self.config.clone()
+        };
         if self.config.source_ports.is_some() {
             // The next trial has the same ports, and knows nothing of the ids that this one used.
             sleep_until(clock::now_ns() + HORIZON_TIMEOUTS * nanos(self.config.timeout), self.stop)?;
@@ -76,9 +90,16 @@ pub fn search(
     stop: &Stop,
     report: impl FnMut(&Trial, &Outcome),
 ) -> Result<Outcome> {
-    capacity::find_max(
-        slos,
-        config.duration.unwrap_or(TRIAL_DURATION),
-        &mut Search { stage, args, config, pacing, stop, next_query: 0, report },
-    )
+    let mut search =
+        Search { stage, args, config, pacing, stop, next_query: 0, trials: 0, wrapped_in: None, report };
+    let mut outcome = capacity::find_max(slos, config.duration.unwrap_or(TRIAL_DURATION), &mut search)?;
+    if let Some((trial, queries)) = search.wrapped_in.zip(config.content.queries.as_ref()) {
+        let when = if trial == 0 { "before the first trial".into() } else { format!("in trial {trial}") };
+        outcome.run.notes.push(format!(
+            "The query file wrapped {when}: its {} queries were used up and repeated, so a resolver answered from its cache. The search went through {}.",
+            show_count(queries.count()),
+            show_count(search.next_query)
+        ));
+    }
+    Ok(outcome)
 }

@@ -94,7 +94,7 @@ pub struct Arrival<'a> {
     pub number: usize,
     pub bytes: &'a [u8],
     pub from: SocketAddr,
-    socket: &'a UdpSocket,
+    pub socket: &'a UdpSocket,
 }
 
 impl Arrival<'_> {

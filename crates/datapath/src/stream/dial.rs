@@ -11,9 +11,9 @@ use shortwire_sys::poll::{READABLE, WRITABLE};
 use shortwire_sys::{clock, stop::Stop};
 use socket2::Socket;
 
-use super::close_reason;
 use super::framing::{Framing, Inbox};
 use super::reader::{Outcome, Reader};
+use super::{close_reason, connect_failure};
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::waiter::{Read, Watch, is_transient};
 use crate::{Context, Flows, Options, Report, Result, sockets};
@@ -44,14 +44,6 @@ pub struct DialClient {
     failures: Vec<(u64, &'static str)>,
     newly_closed: Vec<usize>,
     report: Report,
-}
-
-fn connect_failure(error: &io::Error) -> &'static str {
-    match error.raw_os_error() {
-        Some(libc::ECONNREFUSED) => "connection_refused",
-        Some(libc::EADDRNOTAVAIL | libc::EMFILE | libc::ENFILE) => "no_free_socket",
-        _ => crate::udp::send_failure(error),
-    }
 }
 
 impl DialClient {

@@ -27,8 +27,6 @@ const SATURATED: f64 = 0.95;
 const FEWEST_REQUESTS: f64 = 10.0;
 /// The first rate, as a share of what a full window gets.
 const START: f64 = 0.75;
-/// The shares of the result at which further trials fill in the curve.
-const CURVE: [f64; 3] = [0.25, 0.5, 0.9];
 
 /// What the search needs of the command line.
 pub trait Trials {
@@ -46,14 +44,14 @@ fn is_about_failure(slo: &Condition) -> bool {
 fn judge(outcome: &Outcome, rate_per_s: f64, slos: &[Condition]) -> (Trial, Verdict, Limiter) {
     let (run, counts) = (&outcome.run, outcome.run.figures.counts);
     let missed = run.generator.missed.unwrap_or(0);
-    let failure = (counts.attempts() + missed > 0)
-        .then(|| (counts.failures() + missed) as f64 / (counts.attempts() + missed) as f64);
+    let failure = run.weighted_failure_of_due();
     let check = |slo: &Condition| match is_about_failure(slo) {
         true => slo.check_as_goal(failure.map_or(Reading::Missing, Reading::Value)),
         false => slo.check_as_goal(outcome.reading(&slo.metric)),
     };
     let (unmet, arrears) = (slos.iter().find(|slo| !check(slo).holds), outcome.arrears());
     let fault = (unmet.map(|slo| check(slo).explanation))
+        .or_else(|| outcome.ends_in_outage.then(|| "it ended in an outage".into()))
         .or_else(|| {
             (arrears > MAX_ARREARS).then(|| format!("the server fell behind by {}", show_share(arrears)))
         })
@@ -89,6 +87,40 @@ fn judge(outcome: &Outcome, rate_per_s: f64, slos: &[Condition]) -> (Trial, Verd
     (trial, verdict, if is_ours { Limiter::Generator } else { Limiter::Server })
 }
 
+/// Who failed the nearest few trials above `rate`. A single one may have met a stall on either side.
+fn limiter_above(rate: f64, mut limits: Vec<(f64, Limiter)>) -> Limiter {
+    limits.retain(|(failed, _)| *failed > rate);
+    limits.sort_by(|a, b| a.0.total_cmp(&b.0));
+    limits.truncate(5);
+    let ours = limits.iter().filter(|(_, limiter)| *limiter == Limiter::Generator).count();
+    if 2 * ours > limits.len() { Limiter::Generator } else { Limiter::Server }
+}
+
+/// Says so if single trials fall on the wrong side of the range.
+fn unsteadiness(trials: &[Trial], [low, high]: [f64; 2]) -> Option<String> {
+    let rates = |passed: bool| {
+        trials.iter().filter(move |trial| trial.fault.is_none() == passed).map(|trial| trial.rate_per_s)
+    };
+    let failed = rates(false).reduce(f64::min).filter(|&rate| rate <= low);
+    let passed = rates(true).reduce(f64::max).filter(|&rate| rate > high);
+    let exceptions = [
+        failed.map(|rate| {
+            format!(
+                "a trial failed at only {} a second, though that rate passed when repeated",
+                show_rate(rate)
+            )
+        }),
+        passed.map(|rate| format!("a trial passed at as much as {} a second", show_rate(rate))),
+    ];
+    let exceptions: Vec<String> = exceptions.into_iter().flatten().collect();
+    (!exceptions.is_empty()).then(|| {
+        format!(
+            "The limit is not sharp: {}. A longer --duration gives a steadier result.",
+            exceptions.join(", and ")
+        )
+    })
+}
+
 /// Returns the last trial at the rate that it found, with the search's own fields filled in.
 pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl Trials) -> Result<Outcome> {
     let mut slos = slos.to_vec();
@@ -105,54 +137,61 @@ pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl 
         matches!(outcome.run.ended, Ending::Interrupted | Ending::Disconnected) || outcome.run.partial
     };
     // A slow server may need longer than the timeout for a full window. The search then starts at its lowest rate.
-    let has_recovered = last.is_swamped() && !is_cut_short(&last) && trials.settle().is_ok();
+    let has_recovered =
+        (last.is_swamped() || last.ends_in_outage) && !is_cut_short(&last) && trials.settle().is_ok();
     let is_usable = has_recovered || (last.run.error.is_none() && !is_cut_short(&last));
     let Some(estimate) = last.run.figures.transactions_per_s.filter(|_| is_usable) else {
         last.run.error.get_or_insert("the search was interrupted.".into());
         last.run.search = Some(search);
         return Ok(last);
     };
-    let (lowest, mut limits) = ((FEWEST_REQUESTS / trial_duration.as_secs_f64()).max(1.0), Vec::new());
-    let mut try_rate = |rate: f64, last: &mut Outcome| {
-        *last = trials.run(Some(rate))?;
-        if is_cut_short(last) {
+    let lowest = (FEWEST_REQUESTS / trial_duration.as_secs_f64()).max(1.0);
+    // Who was to blame at each rate that failed, and the latest trial at each rate that may be the result.
+    let mut limits: Vec<(f64, Limiter)> = Vec::new();
+    let mut confirming: Vec<(f64, Outcome)> = Vec::new();
+    let mut searching = search::Search::new(lowest, |rate: f64| {
+        last = trials.run(Some(rate))?;
+        if is_cut_short(&last) {
             return Err(Error::failed(last.run.error.take().unwrap_or("the search was interrupted.".into())));
         }
-        let (trial, verdict, limiter) = judge(last, rate, &slos);
-        trials.report(&trial, last);
+        let (trial, verdict, limiter) = judge(&last, rate, &slos);
+        trials.report(&trial, &last);
         search.trials.push(trial);
+        let latest = search.trials.iter().rev();
+        let passes = latest.take_while(|trial| trial.rate_per_s == rate && trial.fault.is_none()).count();
+        if passes >= search::CONFIRMATIONS {
+            confirming.retain(|(other, _)| *other != rate);
+            confirming.push((rate, last.clone()));
+        }
         if verdict != Verdict::Passed {
             limits.push((rate, limiter));
             trials.settle().map_err(|error| {
-                Error::failed(format!(
-                    "the server stopped answering at {} requests a second: {error}",
-                    show_rate(rate)
-                ))
+                let rate = show_rate(rate);
+                Error::failed(format!("the server stopped answering at {rate} requests a second: {error}"))
             })?;
         }
         Ok(verdict)
-    };
-    let found = search::find(START * estimate, lowest, |rate| try_rate(rate, &mut last));
-    if let Ok(Some([low, _])) = found {
-        let (mut spare, rates) = (last.clone(), CURVE.map(|share| search::round(share * low)));
-        let filled = rates
-            .into_iter()
-            .filter(|&rate| rate >= lowest)
-            .try_for_each(|rate| try_rate(rate, &mut spare).map(drop));
-        last.run.notes.extend(filled.err().map(|error| format!("The curve is unfinished: {error}")));
+    });
+    let ending = searching.run(START * estimate);
+    let range = searching.range();
+
+    if let Some((_, outcome)) =
+        confirming.into_iter().find(|(rate, _)| Some(*rate) == range.map(|[low, _]| low))
+    {
+        last = outcome;
     }
     let run = &mut last.run;
-    match found {
-        Ok(Some(range @ [low, _])) => {
-            // The nearest few, since a single one may have met a stall on either side.
-            limits.retain(|(rate, _)| *rate > low);
-            limits.sort_by(|a, b| a.0.total_cmp(&b.0));
-            limits.truncate(5);
-            let ours = limits.iter().filter(|(_, limiter)| *limiter == Limiter::Generator).count();
-            run.limited_by = Some(if 2 * ours > limits.len() { Limiter::Generator } else { Limiter::Server });
-            (run.max_rate_per_s, search.range_per_s) = (Some(low), Some(range));
+    match (range, ending) {
+        (Some(range @ [low, _]), ending) => {
+            run.limited_by = Some(limiter_above(low, limits));
+            run.max_rate_per_s = Some(low);
+            run.notes.extend(
+                ending.err().map(|error| format!("The trials at lower rates are unfinished: {error}")),
+            );
+            run.notes.extend(unsteadiness(&search.trials, range));
+            search.range_per_s = Some(range);
         }
-        Ok(None) => {
+        (None, Ok(())) => {
             let fault = search.trials.last().and_then(|trial| trial.fault.as_deref()).unwrap_or_default();
             run.error = Some(format!(
                 "no rate down to {} a second met {}: {fault}.",
@@ -160,7 +199,7 @@ pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl 
                 search.slo.join(" and ")
             ));
         }
-        Err(error) => run.error = Some(error.message),
+        (None, Err(error)) => run.error = Some(error.message),
     }
     run.search = Some(search);
     Ok(last)

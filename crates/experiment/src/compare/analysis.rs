@@ -3,7 +3,7 @@
 use shortwire_measure::client::Outcome;
 use shortwire_model::Host;
 use shortwire_model::compare::{Contrast, Flag, Recipe, StageChange, Step, Variant};
-use shortwire_model::condition::{Metric, Reading};
+use shortwire_model::condition::Metric;
 use shortwire_model::explain::{Explain, Stage};
 use shortwire_model::latency::{Percentile, Quantile};
 use shortwire_model::names::{Better, Io, Side, Verdict};
@@ -39,10 +39,6 @@ pub struct Sample {
     pub notes: Vec<String>,
 }
 
-fn value(reading: Reading) -> Option<f64> {
-    if let Reading::Value(value) = reading { Some(value) } else { None }
-}
-
 /// A stored percentile covers the answered requests, so it stands only while the others are too few to reach it.
 fn stored(document: &impl serde::Serialize, metric: &Metric, failure: Option<f64>) -> Option<f64> {
     let path = metric.path();
@@ -52,13 +48,13 @@ fn stored(document: &impl serde::Serialize, metric: &Metric, failure: Option<f64
         (None, [.., "mean" | "stddev" | "max"]) => 0.0,
         _ => 1.0,
     };
-    value(metric.read(&serde_json::to_value(document).ok()?)).filter(|_| failure.unwrap_or(0.0) <= room)
+    metric.read(&serde_json::to_value(document).ok()?).value().filter(|_| failure.unwrap_or(0.0) <= room)
 }
 
 impl Sample {
     fn about(run: &Run) -> Self {
         Self {
-            failure: run.figures.failure,
+            failure: run.weighted_failure(),
             curve: run.rtt_curve.clone(),
             io: Some(run.io),
             server_io: run.server.as_ref().map(|server| server.io),
@@ -76,20 +72,27 @@ impl Sample {
     }
 
     pub fn of_outcome(outcome: &Outcome, metric: &Metric) -> Self {
-        let tail_ns = Self::tail_metric(&outcome.run).map(|tail| value(outcome.reading(&tail)));
-        Self { value: value(outcome.reading(metric)), tail_ns, ..Self::about(&outcome.run) }
+        let tail_ns = Self::tail_metric(&outcome.run).map(|tail| outcome.reading(&tail).value());
+        let mut sample =
+            Self { value: outcome.reading(metric).value(), tail_ns, ..Self::about(&outcome.run) };
+        if outcome.ends_in_outage {
+            // However quick it was until then, a server that stops answering has lost the round.
+            sample.value = sample.value.filter(|_| metric.is_share());
+            sample.error = None;
+            sample.notes.push(
+                "Some rounds ended in an outage: the server answered at first, and not at the end.".into(),
+            );
+        }
+        sample
     }
 
     pub fn of_saved(run: &Run, metric: &Metric) -> Self {
-        let (counts, missed) = (run.figures.counts, run.generator.missed.unwrap_or(0));
-        let with_missed = counts.failures().saturating_add(missed) as f64
-            / counts.attempts().saturating_add(missed).max(1) as f64;
-        let read = |metric: &Metric| {
-            stored(
-                run,
-                metric,
-                if metric.path()[0] == "response_ns" { Some(with_missed) } else { run.figures.failure },
-            )
+        let read = |metric: &Metric| match metric.path()[0] {
+            "failure" => run.weighted_failure(),
+            "loss" => run.weighted_loss(),
+            _ if run.error.is_some() && run.outage > Some(0.0) && !metric.is_share() => None,
+            "response_ns" => stored(run, metric, run.weighted_failure_of_due()),
+            _ => stored(run, metric, run.weighted_failure()),
         };
         Self { value: read(metric), tail_ns: Self::tail_metric(run).as_ref().map(read), ..Self::about(run) }
     }

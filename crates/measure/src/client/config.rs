@@ -59,4 +59,6 @@ pub struct Config {
     /// Where in the query file to start, and how many lines to leave to other generators after each of ours.
     pub first_query: u64,
     pub queries_between: u64,
+    /// The run only asks whether the server answers, so its requests are those of a warm-up.
+    pub is_probe: bool,
 }

@@ -3,7 +3,7 @@
 use shortwire_datapath::Report;
 use shortwire_model::Breakdown;
 use shortwire_model::names::{Io, Protocol as Name};
-use shortwire_model::run::{Ending, Run};
+use shortwire_model::run::{Ending, Run, Staller};
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 
 use super::content::{AnyProtocol, with_protocol};
@@ -26,6 +26,27 @@ fn commonest(counts: &Breakdown) -> Option<&str> {
     counts.iter().max_by_key(|(_, count)| **count).map(|(name, _)| name.as_str())
 }
 
+/// Describes the outage that the run ended in, if it did.
+fn last_outage(run: &Run, accounts: &[Account]) -> Option<String> {
+    let outages: Vec<_> = accounts.iter().filter_map(|account| account.outages.last).collect();
+    let duration_ns = outages.iter().map(|outage| outage.duration_ns).max()?;
+    let requests: u64 = outages.iter().map(|outage| outage.requests).sum();
+    let whose = match outages.len() {
+        all if all == accounts.len() => String::new(),
+        some => format!(" of {some} of the {} workers", accounts.len()),
+    };
+    let sign = match commonest(&run.icmp_errors) {
+        Some(kind) => format!(" ICMP says \"{}\".", kind.replace('_', " ")),
+        None => String::new(),
+    };
+    Some(format!(
+        "the run ended in an outage: for the last {}, none of the {} requests{whose} got an answer from {} in time.{sign}",
+        show_duration(duration_ns as f64),
+        show_count(requests),
+        run.target
+    ))
+}
+
 /// Why the run counts as failed, if it does.
 pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
     let (counts, target) = (run.figures.counts, &run.target);
@@ -33,12 +54,16 @@ pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
     if counts.received > 0 {
         return match run.ended {
             Ending::Disconnected => {
-                Some(format!("the connection to {target} ended in mid-run ({}).", closed()))
+                let again = match commonest(&run.send_errors_by_reason) {
+                    Some(reason) => format!(", and could not be made again ({})", reason.replace('_', " ")),
+                    None => String::new(),
+                };
+                Some(format!("the connection to {target} ended in mid-run ({}){again}.", closed()))
             }
             Ending::NoAnswer => {
                 Some(format!("{target} stopped taking requests in mid-run, so --count can't be reached."))
             }
-            _ => None,
+            _ => last_outage(run, accounts),
         };
     }
     let transport = run.transport.to_string().to_uppercase();
@@ -81,7 +106,7 @@ pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
             "no connection had its reply within {}. Raise --timeout.",
             show_duration(plan.timeout_ns as f64)
         )
-    } else if !run.connections_closed.is_empty() {
+    } else if !run.connections_closed.is_empty() && !accounts.iter().any(|account| account.seen.answered) {
         format!(
             "the connection ended ({}). The server may speak another protocol than {}: check --protocol.",
             closed(),
@@ -128,8 +153,14 @@ pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
         .sum::<u64>();
     let lacks_sockets = obstacle == Some(Obstacle::Backpressure) && run.setup.connection_per_request;
     let cause = if lacks_sockets { "Every flow had a connection open: add --flows.".into() } else { cause };
+    let cause = match run.stalls.iter().find(|stall| stall.stalled == Staller::Client) {
+        Some(stall) if 10 * stall.duration_ns >= run.figures.duration_ns => {
+            format!("It was not running for {}.", show_duration(stall.duration_ns as f64))
+        }
+        _ => cause,
+    };
     if let Some(shortfall) =
-        shortfall(run, accounts).filter(|_| obstacle != Some(Obstacle::Backpressure) || lacks_sockets)
+        shortfall(run, accounts).filter(|_| !obstacle.is_some_and(Obstacle::is_remote) || lacks_sockets)
     {
         Some(format!("The generator is the bottleneck: {shortfall} {cause}"))
     } else if dropped > 0 && run.figures.counts.lost > 0 {
@@ -187,6 +218,18 @@ pub fn notes(
             "The server or the network held the client back by filling its buffers: {shortfall}"
         ));
     }
+    let reconnected = accounts.iter().any(|account| account.seen.obstacle == Some(Obstacle::Reconnecting));
+    if let Some(shortfall) = shortfall(run, accounts).filter(|_| reconnected) {
+        notes.push(format!("The client had to wait for new connections, and {shortfall}"));
+    }
+    let own_stalls = run.stalls.iter().filter(|stall| stall.stalled == Staller::Client);
+    if let Some(stall) = own_stalls.max_by_key(|stall| stall.lost).filter(|stall| stall.lost > 0) {
+        notes.push(format!(
+            "The client itself was stopped or had no CPU for {}. The {} requests that timed out meanwhile count as lost, but say nothing of the server or the network.",
+            show_duration(stall.duration_ns as f64),
+            show_count(stall.lost)
+        ));
+    }
     if let Some(wait_ns @ 1..) = accounts.iter().map(|account| account.log_wait_ns).max() {
         notes.push(format!("The raw log could not be written fast enough, and held the client up for as long as {}. That is in the round trips, and may be in the loss.", show_duration(wait_ns as f64)));
     }
@@ -209,12 +252,25 @@ pub fn notes(
     {
         notes.push("Every answer was an Access-Reject: check the user and the password.".into());
     }
-    if closed > 0 && run.ended != Ending::Disconnected && !plan.config.connection_per_request {
+    let never_replaced = closed.saturating_sub(run.reconnects);
+    // One that ends with the run's last reply has no time to be replaced.
+    let stayed_closed = never_replaced > 0 && run.reconnects == 0 && counts.failures() > 0;
+    if stayed_closed && run.ended != Ending::Disconnected && !plan.config.connection_per_request {
         notes.push(format!(
             "{} of {} connections ended early. If the server ran out of descriptors, raise its `ulimit -n`.",
-            show_count(closed),
+            show_count(never_replaced),
             show_count(plan.flows as u64)
         ));
+    }
+    if run.resent > 0 {
+        notes.push(
+            "The server closed connections that had queries in flight. Those were asked again, and their round trips run from the first time.".into(),
+        );
+    } else if run.reconnects > 0 && counts.lost > 0 {
+        notes.push(
+            "Connections ended and were made again. Requests that were in flight on them count as lost."
+                .into(),
+        );
     }
     if run.generator.drops.contains_key("reached_kernel") {
         notes.push(

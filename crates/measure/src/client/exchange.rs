@@ -1,13 +1,16 @@
 //! A worker's hot path: turns the schedule into requests, and replies into counts and times.
 
+use std::collections::VecDeque;
+
 use shortwire_datapath::Reasons;
 use shortwire_datapath::seam::{Message, Requester, Room};
+use shortwire_datapath::stream::CONNECTION_CLOSED;
 use shortwire_sys::clock;
 
 use super::plan::Plan;
 use super::schedule::{Next, Schedule};
 use crate::ids::Ids;
-use crate::ledger::{Fate, Ledger};
+use crate::ledger::{Fate, Ledger, NO_FLOW};
 use crate::protocol::{Answer, Protocol, Reply, Request};
 use crate::tally::Tally;
 
@@ -22,8 +25,19 @@ pub enum Obstacle {
     /// Every id is taken by a request that may still be answered.
     NoFreeId,
     TooManyInFlight,
-    /// Every connection has closed.
+    /// Every connection has ended, and new ones are being made.
+    Reconnecting,
+    /// The same, but the last try of each failed. It has the reason of one.
+    Unreachable(&'static str),
+    /// Every connection has closed for good.
     Disconnected,
+}
+
+impl Obstacle {
+    /// Whether it is the doing of the server or the network.
+    pub fn is_remote(self) -> bool {
+        !matches!(self, Self::NoFreeId | Self::TooManyInFlight)
+    }
 }
 
 /// What the replies showed, beyond the tally.
@@ -43,6 +57,8 @@ pub struct Observations {
     pub census: Option<Option<u64>>,
     pub longest_lag_ns: u64,
     pub obstacle: Option<Obstacle>,
+    /// Counted requests that were asked again, each time counted.
+    pub resent: u64,
 }
 
 /// Everything but the datapath, which stays borrowed while a batch is read.
@@ -53,6 +69,7 @@ pub struct Books<P> {
     pub tally: Box<Tally>,
     pub seen: Observations,
     pub counting: bool,
+    is_probe: bool,
     times_responses: bool,
     /// Workers take turns through a query file: this worker's first ordinal, and the step to its next.
     ordinals: (u64, u64),
@@ -62,6 +79,22 @@ impl<P: Protocol> Books<P> {
     #[inline]
     fn ordinal(&self, seq: u64) -> u64 {
         self.ordinals.0.wrapping_add(self.ledger.ordinal(seq).wrapping_mul(self.ordinals.1))
+    }
+
+    /// The place in the query file after the last counted request.
+    pub fn next_query(&self) -> u64 {
+        let last = self.ledger.next_seq().checked_sub(1).filter(|&seq| self.ledger.is_counted(seq));
+        last.map_or(0, |seq| self.ordinal(seq).saturating_add(1))
+    }
+
+    #[inline]
+    fn request(&self, id: u64, seq: u64) -> Request {
+        Request {
+            id,
+            seq,
+            ordinal: self.ordinal(seq),
+            counted: self.ledger.is_counted(seq) && !self.is_probe,
+        }
     }
 
     /// `wall_ns` is `now` on the clock of the kernel's stamps.
@@ -149,6 +182,9 @@ pub struct Exchange<D, P> {
     /// The most requests to stamp with one send time: those that one system call carries.
     requests_per_flush: u64,
     stamped: bool,
+    /// Whether requests outlive their connection, and those that wait for a new one.
+    asks_again: bool,
+    to_resend: VecDeque<u64>,
 }
 
 /// The token of a message that is no request.
@@ -165,6 +201,8 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
         let stride = plan.config.queries_between + 1;
         let spans_batch = flows == 1 || datapath.batches_across_flows();
         Self {
+            asks_again: protocol.asks_again() && !plan.config.connection_per_request,
+            to_resend: VecDeque::new(),
             books: Books {
                 ledger: Ledger::new(flows * plan.ports_per_flow, plan.timeout_ns),
                 ids: Ids::new(protocol.id_space(), flows * plan.ports_per_flow, plan.id_hold_ns()),
@@ -172,6 +210,7 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
                 tally: Box::new(Tally::new(&plan.shape)),
                 seen: Observations::default(),
                 counting: false,
+                is_probe: plan.config.is_probe,
                 times_responses: plan.shape.has_response,
                 ordinals: (plan.config.first_query + stride * worker as u64, stride * plan.cpus.len() as u64),
             },
@@ -211,11 +250,32 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
             match self.datapath.room(self.port()) {
                 Room::Yes => return Ok(self.port()),
                 Room::Full => obstacle = Obstacle::Backpressure,
-                Room::Closed => {}
+                Room::Reconnecting if obstacle != Obstacle::Backpressure => obstacle = Obstacle::Reconnecting,
+                Room::Unreachable(reason) if obstacle == Obstacle::Disconnected => {
+                    obstacle = Obstacle::Unreachable(reason);
+                }
+                _ => {}
             }
             self.pass_turn();
         }
         Err(obstacle)
+    }
+
+    /// Whether the server takes no connection.
+    pub fn is_cut_off(&mut self) -> bool {
+        matches!(self.pick_flow(), Err(Obstacle::Unreachable(_) | Obstacle::Disconnected))
+    }
+
+    /// Fails the request that is due, since there is no connection for it. Holding it back would hide the outage.
+    #[cold]
+    pub fn turn_away(&mut self, schedule: &mut Schedule, now: u64, reason: &'static str) {
+        let Books { ledger, tally, seen, .. } = &mut self.books;
+        let seq = ledger.next_seq();
+        ledger.issue(0, schedule.advance(now));
+        ledger.depart(now);
+        ledger.fail(seq, &mut tally.counts);
+        ledger.stalls.note_turned_away();
+        seen.send_errors.add(reason, ledger.is_counted(seq).into());
     }
 
     #[inline]
@@ -231,7 +291,7 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
             self.pass_turn();
             return Err(Obstacle::NoFreeId);
         };
-        let request = Request { id, seq, ordinal: books.ordinal(seq), counted: books.counting };
+        let request = books.request(id, seq);
         self.datapath.queue(flow, seq, books.protocol.request_len(request.ordinal), |out| {
             books.protocol.write(request, out)
         });
@@ -278,6 +338,9 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
     pub fn settle_failures(&mut self) -> bool {
         let mut any = false;
         self.datapath.take_failures(|seq, reason| {
+            if self.asks_again && reason == CONNECTION_CLOSED {
+                return;
+            }
             let Books { ledger, tally, seen, .. } = &mut self.books;
             let before = tally.counts.send_errors;
             ledger.fail(seq, &mut tally.counts);
@@ -285,9 +348,57 @@ impl<D: Requester, P: Protocol> Exchange<D, P> {
             any = true;
         });
         while let Some(flow) = self.datapath.take_closed() {
-            self.books.ledger.lose_flow(flow, &mut self.books.tally.counts);
+            if self.asks_again {
+                self.to_resend.extend(self.books.ledger.detach_flow(flow));
+            } else {
+                self.books.ledger.lose_flow(flow, &mut self.books.tally.counts);
+            }
+        }
+        if !self.to_resend.is_empty() {
+            self.resend();
         }
         any
+    }
+
+    /// Asks again what was in flight on connections that have ended, as far as there is room.
+    #[cold]
+    fn resend(&mut self) {
+        let now = clock::now_ns();
+        let mut is_queued = false;
+        while let Some(&seq) = self.to_resend.front() {
+            if !self.books.ledger.is_in_flight(seq) {
+                self.to_resend.pop_front();
+                continue;
+            }
+            let flow = match self.pick_flow() {
+                Ok(flow) => flow,
+                // It may only be that the datapath's batch is full.
+                Err(_) if std::mem::take(&mut is_queued) => {
+                    self.datapath.flush();
+                    continue;
+                }
+                Err(Obstacle::Unreachable(_) | Obstacle::Disconnected) => {
+                    self.books.ledger.lose_flow(NO_FLOW, &mut self.books.tally.counts);
+                    self.to_resend.clear();
+                    break;
+                }
+                Err(_) => break,
+            };
+            let books = &mut self.books;
+            let Some(id) = books.ids.assign(flow, seq, now, |holder| books.ledger.awaits(holder)) else {
+                break;
+            };
+            let request = books.request(id, seq);
+            let len = books.protocol.request_len(request.ordinal);
+            self.datapath.queue(flow, seq, len, |out| books.protocol.write(request, out));
+            books.ledger.reissue(seq, flow);
+            books.seen.resent += u64::from(books.ledger.is_counted(seq));
+            self.to_resend.pop_front();
+            is_queued = true;
+        }
+        if is_queued {
+            self.datapath.flush();
+        }
     }
 
     /// Asks the server how many of our requests it saw. Returns false if the protocol has no such question.

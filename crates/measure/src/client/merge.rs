@@ -8,7 +8,7 @@ use shortwire_model::Breakdown;
 use shortwire_model::run::{Contribution, Ending, Run};
 
 use super::plan::even_share;
-use super::{Client, Config, Mode, Outcome};
+use super::{Client, Config, Mode, Outcome, stalls};
 use crate::distribution::Distribution;
 use crate::require;
 use crate::tally::Tally;
@@ -55,6 +55,14 @@ fn add(total: &mut Run, part: Run) {
     total.lost_outbound = both(total.lost_outbound, part.lost_outbound);
     total.lost_inbound = both(total.lost_inbound, part.lost_inbound);
     total.abandoned += part.abandoned;
+    total.reconnects += part.reconnects;
+    total.resent += part.resent;
+    total.failed_in_outages += part.failed_in_outages;
+    // Each worker stands for an equal part of the load.
+    let outage_of_workers = |run: &Run| run.outage.map(|share| share * run.setup.workers as f64);
+    let workers = (total.setup.workers + part.setup.workers) as f64;
+    total.outage = both(outage_of_workers(total), outage_of_workers(&part)).map(|sum| sum / workers);
+    total.stalls = stalls::join([std::mem::take(&mut total.stalls), part.stalls].concat());
     add_breakdown(&mut total.send_errors_by_reason, part.send_errors_by_reason);
     add_breakdown(&mut total.invalid_by_reason, part.invalid_by_reason);
     add_breakdown(&mut total.icmp_errors, part.icmp_errors);
@@ -116,6 +124,8 @@ impl Client {
                 Some(merged) => {
                     merged.tally.absorb(&mut part.tally);
                     merged.backlog += part.backlog;
+                    merged.ends_in_outage |= part.ends_in_outage;
+                    merged.next_query = merged.next_query.max(part.next_query);
                     merged.was_held_back |= part.was_held_back;
                     merged.was_answered |= part.was_answered;
                     add(&mut merged.run, part.run);

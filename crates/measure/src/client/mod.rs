@@ -14,6 +14,7 @@ mod outcome;
 mod plan;
 mod raw_log;
 mod schedule;
+mod stalls;
 mod timeline;
 mod worker;
 

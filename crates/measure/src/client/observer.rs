@@ -20,7 +20,7 @@ pub struct Trip {
 pub trait Observer: Send {
     fn connected(&mut self, source_port: Option<u16>) -> Result<()>;
 
-    /// The ping has moved on to another source port, for fresh ids.
+    /// The ping has moved on to another source port, for fresh ids or on a new connection.
     fn moved(&mut self, source_port: Option<u16>) -> Result<()>;
 
     /// Comes before each counted request, and says whether the socket is to stamp it.
@@ -33,6 +33,8 @@ pub trait Observer: Send {
 pub(super) struct Observed<'a> {
     observer: &'a mut dyn Observer,
     flow: usize,
+    /// It also changes when a connection is made again.
+    source_port: Option<u16>,
     is_stamping: bool,
     is_prepared: bool,
     sent_ns: Option<u64>,
@@ -40,8 +42,9 @@ pub(super) struct Observed<'a> {
 
 impl<'a> Observed<'a> {
     pub fn new(observer: &'a mut dyn Observer, datapath: &impl Requester) -> Result<Self> {
-        observer.connected(datapath.source_port(0))?;
-        Ok(Self { observer, flow: 0, is_stamping: false, is_prepared: false, sent_ns: None })
+        let source_port = datapath.source_port(0);
+        observer.connected(source_port)?;
+        Ok(Self { observer, flow: 0, source_port, is_stamping: false, is_prepared: false, sent_ns: None })
     }
 
     pub fn note_departure(&mut self, sent_ns: u64) {
@@ -62,12 +65,14 @@ impl<'a> Observed<'a> {
 
     /// Gets ready for the next request, unless that is done already.
     pub fn prepare(&mut self, datapath: &mut impl Requester, flow: usize) -> Result<()> {
-        if flow != self.flow {
+        let source_port = datapath.source_port(flow);
+        if source_port != self.source_port {
             if self.is_stamping {
                 datapath.set_stamping(self.flow, false).and(datapath.set_stamping(flow, true))?;
             }
             self.flow = flow;
-            self.observer.moved(datapath.source_port(flow))?;
+            self.source_port = source_port;
+            self.observer.moved(source_port)?;
         }
         if !std::mem::replace(&mut self.is_prepared, true) && self.observer.before()? != self.is_stamping {
             self.is_stamping = !self.is_stamping;

@@ -12,7 +12,7 @@ use shortwire_model::run::{Generator, Run, Setup};
 use super::exchange::Obstacle;
 use super::plan::Plan;
 use super::worker::Account;
-use super::{Mode, diagnosis};
+use super::{Mode, diagnosis, stalls};
 use crate::common::{self, breakdown};
 use crate::distribution::Distribution;
 use crate::egress::Egress;
@@ -27,6 +27,10 @@ const QUEUE_NOISE: f64 = 4.0;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
     pub run: Run,
+    /// Whether the server answered at first, and not at the end.
+    pub ends_in_outage: bool,
+    /// Where another run has to start in the query file, to repeat none of this one's queries.
+    pub next_query: u64,
     pub(super) tally: Tally,
     pub(super) backlog: i64,
     pub(super) was_held_back: bool,
@@ -94,6 +98,14 @@ impl Outcome {
             invalid.merge(&account.seen.invalid);
             send_errors.merge(&account.seen.send_errors);
         }
+        let sending_ns = sum(|account| account.sending_end.saturating_sub(account.start));
+        let outage = (counts.attempts() > 0 && !plan.config.one_way).then(|| match counts.received {
+            0 if counts.attempts() > 1 => 1.0,
+            _ => {
+                (sum(|account| account.outages.total.duration_ns) as f64 / sending_ns.max(1) as f64).min(1.0)
+            }
+        });
+        let stalls = stalls::of_workers(accounts, start, figures.rtt_ns.as_ref().map_or(0, |rtt| rtt.p50));
         let mut run = Run {
             version: DOCUMENT_VERSION,
             command: if matches!(plan.config.mode, Mode::Ping { .. }) { "ping" } else { "load" }.into(),
@@ -104,6 +116,11 @@ impl Outcome {
             started_at: crate::timestamp(started),
             ended: accounts.iter().map(|account| account.ended).max().unwrap_or_default(),
             figures,
+            outage,
+            failed_in_outages: sum(|account| account.outages.total.requests),
+            stalls,
+            reconnects: report.reconnects,
+            resent: sum(|account| account.seen.resent),
             lost_outbound: lost.as_ref().map(|parts| parts.iter().map(|part| part.0).sum()),
             lost_inbound: lost.as_ref().map(|parts| parts.iter().map(|part| part.1).sum()),
             abandoned: sum(|account| account.abandoned),
@@ -138,10 +155,13 @@ impl Outcome {
         run.notes =
             limit.into_iter().chain(diagnosis::notes(&run, plan, accounts, &report, egress)).collect();
         let was_held_back =
-            accounts.iter().any(|account| account.seen.obstacle == Some(Obstacle::Backpressure));
+            accounts.iter().any(|account| account.seen.obstacle.is_some_and(Obstacle::is_remote));
         let was_answered = accounts.iter().any(|account| account.seen.answered);
         Self {
             run,
+            ends_in_outage: counts.received > 0
+                && accounts.iter().any(|account| account.outages.last.is_some()),
+            next_query: accounts.iter().map(|account| account.next_query).max().unwrap_or(0),
             tally,
             was_held_back,
             was_answered,
@@ -177,22 +197,38 @@ impl Outcome {
         (self.backlog as f64 - on_the_path - QUEUE_NOISE) / figures.counts.received.max(1) as f64
     }
 
+    /// The requests with no useful answer that make up `share` of all: as many as would have been sent, had an outage
+    /// not held the client up.
+    fn unanswered(&self, share: Option<f64>, at_least: u64) -> u64 {
+        let counts = self.run.figures.counts;
+        let useful = (counts.received - counts.refused) as f64;
+        let by_time = match share.filter(|_| self.run.outage > Some(0.0)) {
+            Some(share) => (useful * share / (1.0 - share).max(1e-6)).round() as u64,
+            None => 0,
+        };
+        by_time.max(at_least)
+    }
+
     /// A metric as a condition sees it. Round trips and response times then include the requests that got no useful
-    /// answer, as slower than any limit.
+    /// answer, as slower than any limit, and an outage is weighed by its time.
     pub fn reading(&self, metric: &Metric) -> Reading {
-        let (run, unanswered) = (&self.run, self.run.figures.counts.failures());
+        let run = &self.run;
+        let failures = run.figures.counts.failures();
         let at = |times: &Distribution, percentile| {
             let rank = shortwire_model::latency::Percentile::rank(percentile, times.count());
             times.at_rank(rank).map_or(Reading::Missing, |ns| Reading::Value(ns as f64))
         };
-        match (
-            metric.path().as_slice(),
-            metric.path().last().and_then(|field| field.parse().ok()),
-            run.generator.missed,
-        ) {
-            (["rtt_ns", field], ..) => self.tally.rtt.reading(field, unanswered),
+        let path = metric.path();
+        let percentile = path.last().and_then(|field| field.parse().ok());
+        match (path.as_slice(), percentile, run.generator.missed) {
+            (["failure"], ..) => Reading::of_share(run.figures.failure, run.weighted_failure()),
+            (["loss"], ..) => Reading::of_share(run.figures.loss, run.weighted_loss()),
+            (["rtt_ns", field], ..) => {
+                self.tally.rtt.reading(field, self.unanswered(run.weighted_failure(), failures))
+            }
             (["response_ns", field], _, Some(missed)) => {
-                self.tally.response.reading(field, unanswered + missed)
+                let unanswered = self.unanswered(run.weighted_failure_of_due(), failures + missed);
+                self.tally.response.reading(field, unanswered)
             }
             (["server_time_ns", _], Some(percentile), _) => at(&self.tally.server_time, percentile),
             (["receive_delay_ns", _], Some(percentile), _) => at(&self.tally.receive_delay, percentile),

@@ -8,11 +8,13 @@ use shortwire_model::run::{Counts, Ending};
 use shortwire_sys::{clock, stop::Stop};
 
 use super::collector::Courier;
-use super::exchange::{Exchange, Observations, Obstacle, Sent};
+use super::exchange::{Books, Exchange, Observations, Obstacle, Sent};
 use super::observer::Observed;
 use super::plan::Plan;
 use super::raw_log;
 use super::schedule::{Next, Schedule};
+use crate::ledger::outages;
+use crate::ledger::stalls::{Look, Stall};
 use crate::nanos;
 use crate::protocol::Protocol;
 
@@ -24,6 +26,8 @@ const PATIENCE_NS: u64 = 3500 * MS;
 const CHECK_EVERY_NS: u64 = 250 * MS;
 /// The pause after an obstacle, or a failed send in a closed loop, unless a reply ends it sooner.
 const BACKOFF_NS: u64 = 100_000;
+/// The pause in a closed loop after a request for which no connection could be made.
+const TURNED_AWAY_NS: u64 = 10 * MS;
 /// The longest wait for replies after Ctrl-C.
 const INTERRUPTED_DRAIN_NS: u64 = 1000 * MS;
 /// How long to listen after the last reply, for its duplicate.
@@ -32,6 +36,8 @@ const LINGER_NS: u64 = 10 * MS;
 const OVERRUN_NS: u64 = 10 * MS;
 const CENSUS_TRIES: usize = 3;
 const CENSUS_WAIT_NS: u64 = 250 * MS;
+/// The longest wait for late replies, to tell them from replies that were lost.
+const LONGEST_HORIZON_WAIT_NS: u64 = 5000 * MS;
 
 /// What all workers of a run share.
 pub struct Shared<'a> {
@@ -61,6 +67,10 @@ pub struct Account {
     pub log_wait_ns: u64,
     /// Lost on the way out, and on the way back.
     pub lost_by_direction: Option<(u64, u64)>,
+    pub outages: outages::Summary,
+    pub stalls: Vec<Stall>,
+    /// The place in the query file after the last request.
+    pub next_query: u64,
     pub seen: Observations,
     pub report: Report,
 }
@@ -123,6 +133,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         self.exchange.books.counting = true;
         self.idle_ns = 0;
         self.now = clock::now_ns();
+        self.exchange.books.ledger.stalls.restart(self.now);
         let mut schedule = Schedule::new(self.shared.plan, self.index, self.now);
         let first_slot = schedule.end_of_slot();
         let deadline = plan.duration_ns.map_or(u64::MAX, |ns| self.now + ns);
@@ -161,6 +172,18 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
                 account.end.max(if last_received.is_none() && attempts == quota { self.now } else { 0 });
             account.sending_end = account.end;
         }
+        if attempts < quota && schedule.pacer().is_none() {
+            self.confirm_last_loss()?;
+        }
+        if self.exchange.is_cut_off() {
+            self.ended = self.ended.max(Ending::Disconnected);
+        }
+        let received = self.counts().received;
+        let books = &mut self.exchange.books;
+        books.ledger.expire(self.now, &mut books.tally.counts);
+        account.outages = books.ledger.outages.finish(start, account.sending_end, received);
+        account.stalls = books.ledger.stalls.finish(account.end, self.now);
+        account.next_query = books.next_query();
         account.backlog = self.counts().received as i64 - answered_meanwhile as i64;
         account.log_wait_ns = self.log.as_ref().map_or(0, |log| log.longest_wait_ns);
         account.abandoned = self.exchange.books.ledger.counted_in_flight();
@@ -196,6 +219,18 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         Ok(())
     }
 
+    /// A closed loop whose time ran out while it waited for one lost request can't tell that from a server that has
+    /// gone. One more request can.
+    fn confirm_last_loss(&mut self) -> Result<()> {
+        let is_in_doubt = self.exchange.books.ledger.outages.trailing_failures() == 1;
+        if is_in_doubt && self.ended == Ending::Completed && self.counts().received > 0 {
+            let mut schedule = Schedule::new(self.shared.plan, self.index, self.now);
+            self.send_until(&mut schedule, 1, self.now + self.shared.plan.timeout_ns, 0)?;
+            self.drain()?;
+        }
+        Ok(())
+    }
+
     /// Receives one batch, sleeping until `until` at most, and says whether there was one.
     #[inline]
     fn poll(&mut self, until: u64, just_sent: bool) -> Result<bool> {
@@ -203,19 +238,32 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         let wait = if spins || until <= self.now {
             Wait::No
         } else {
-            let until = until.min(self.exchange.books.ledger.next_expiry().unwrap_or(u64::MAX));
-            Wait::For(until.saturating_sub(if just_sent { clock::now_ns() } else { self.now }))
+            let ledger = &self.exchange.books.ledger;
+            let now = if just_sent { clock::now_ns() } else { self.now };
+            let until = until.min(ledger.next_expiry().unwrap_or(u64::MAX));
+            Wait::For(until.saturating_sub(now).min(ledger.stalls.longest_sleep_ns(now)))
         };
         let received = self.exchange.datapath.receive(wait)?;
         let before = std::mem::replace(&mut self.now, clock::now_ns());
         if spins && !received && !just_sent {
             self.idle_ns += self.now - before;
         }
+        let allowed_ns = if let Wait::For(ns) = wait { ns } else { 0 };
+        let look = Look { from_ns: before, to_ns: self.now, allowed_ns };
         self.exchange.settle_failures();
         let books = &mut self.exchange.books;
+        books.ledger.note_absence(look.absent_ns(), self.now);
         books.ledger.expire(self.now, &mut books.tally.counts);
+        let answered_before = books.ledger.answered;
         if received {
             self.exchange.read(self.now);
+        }
+        let Books { ledger, seen, .. } = &mut self.exchange.books;
+        let any_wait = ledger.in_flight() > 0;
+        if ledger.answered > answered_before {
+            ledger.stalls.note_answer(look, seen.last_server_time_ns.unwrap_or(0), any_wait);
+        } else {
+            ledger.stalls.note_no_answer(look, any_wait);
         }
         Ok(received)
     }
@@ -239,7 +287,11 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
                 attempts += sent.attempts;
                 just_sent = sent.attempts > 0;
                 let failed = self.exchange.settle_failures() && !is_open_loop;
-                if failed || sent.obstacle.is_some() {
+                if let Some(Obstacle::Unreachable(reason)) = sent.obstacle {
+                    self.exchange.turn_away(schedule, self.now, reason);
+                    attempts += 1;
+                    not_before = if is_open_loop { 0 } else { self.now + TURNED_AWAY_NS };
+                } else if failed || sent.obstacle.is_some() {
                     not_before = self.now + BACKOFF_NS;
                     self.note(
                         sent.obstacle,
@@ -302,7 +354,9 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
             // The other workers alone would offer less than was asked.
             self.shared.stop.raise();
         }
-        self.exchange.books.seen.obstacle = obstacle.or(self.exchange.books.seen.obstacle);
+        let known = &mut self.exchange.books.seen.obstacle;
+        *known =
+            if obstacle == Some(Obstacle::Reconnecting) { known.or(obstacle) } else { obstacle.or(*known) };
     }
 
     /// The duties beside sending and receiving.
@@ -379,9 +433,9 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         Ok(())
     }
 
-    fn listen_for(&mut self, ns: u64, is_done: impl Fn(&Observations) -> bool) -> Result<()> {
+    fn listen_for(&mut self, ns: u64, is_done: impl Fn(&Books<P>) -> bool) -> Result<()> {
         let deadline = clock::now_ns() + ns;
-        while self.now < deadline && !is_done(&self.exchange.books.seen) {
+        while self.now < deadline && !is_done(&self.exchange.books) {
             self.poll(deadline, false)?;
         }
         Ok(())
@@ -389,6 +443,27 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
 
     /// Splits the requests that never had a reply into those that the server didn't see, and the rest.
     fn locate_loss(&mut self) -> Result<Option<(u64, u64)>> {
+        let Some((outbound, inbound)) = self.take_census()? else { return Ok(None) };
+        let drops = self.exchange.datapath.report().receive_drops.total();
+        // A reply that the server has sent may be lost or only slow, and so may a request where others came late.
+        let may_still_come = inbound > drops || (outbound > 0 && self.counts().late > 0);
+        let Some(horizon_ns) = self.exchange.books.ledger.horizon_ns().filter(|_| may_still_come) else {
+            return Ok(Some((outbound, inbound)));
+        };
+        let wait_ns = horizon_ns.saturating_sub(self.now);
+        if wait_ns > LONGEST_HORIZON_WAIT_NS {
+            return Ok(None);
+        }
+        let stop = self.shared.stop;
+        self.listen_for(wait_ns, |books| books.ledger.horizon_ns().is_none() || stop.is_raised())?;
+        if stop.is_raised() {
+            return Ok(None);
+        }
+        self.take_census()
+    }
+
+    /// Asks the server how many requests it has seen, and returns those that it hasn't, and the replies that we lack.
+    fn take_census(&mut self) -> Result<Option<(u64, u64)>> {
         let counts = self.counts();
         if counts.lost == counts.late {
             return Ok(Some((0, 0)));
@@ -396,9 +471,10 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         if self.shared.plan.is_tcp() || self.exchange.books.seen.epoch.is_none() {
             return Ok(None);
         }
+        self.exchange.books.seen.census = None;
         for _ in 0..CENSUS_TRIES {
             if self.exchange.books.seen.census.is_none() && self.exchange.ask_for_census() {
-                self.listen_for(CENSUS_WAIT_NS, |seen| seen.census.is_some())?;
+                self.listen_for(CENSUS_WAIT_NS, |books| books.seen.census.is_some())?;
             }
         }
         let counts = self.counts();

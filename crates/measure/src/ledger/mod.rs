@@ -3,7 +3,9 @@
 //! A request is counted when its fate is decided, so `sent` equals `received + lost` at every moment.
 //! Memory follows what is in flight or lost, never the length of the run.
 
+pub mod outages;
 mod overdue;
+pub mod stalls;
 #[cfg(test)]
 mod tests;
 
@@ -11,7 +13,9 @@ use std::collections::VecDeque;
 
 use shortwire_model::run::Counts;
 
+use outages::Outages;
 use overdue::Overdue;
+use stalls::Stalls;
 
 /// A reply counts as late for this many timeouts after its request was sent.
 pub const HORIZON_TIMEOUTS: u64 = 5;
@@ -19,12 +23,16 @@ pub const HORIZON_TIMEOUTS: u64 = 5;
 const RING: usize = 4096;
 /// The most requests that a worker keeps track of at once: 128 MB, if they really are all in flight.
 pub const MAX_IN_FLIGHT: usize = 4 << 20;
+/// The flow of a request whose connection has ended, until it is sent again on another.
+pub const NO_FLOW: usize = u16::MAX as usize;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
     InFlight,
     Unsent,
-    /// Answered or lost.
+    /// Lost with its connection.
+    Cut,
+    /// Answered, or timed out.
     #[default]
     Decided,
 }
@@ -34,8 +42,11 @@ struct Entry {
     seq: u64,
     sent_ns: u64,
     due_ns: u64,
-    flow: u32,
+    /// How much later the next request left.
+    gap_us: u32,
+    flow: u16,
     state: State,
+    is_resent: bool,
 }
 
 /// What a reply turned out to be.
@@ -71,7 +82,13 @@ fn note(log: &mut Option<Vec<Record>>, entry: Entry, first_counted: u64, verdict
     if let Some(log) = log
         && let Some(ordinal) = entry.seq.checked_sub(first_counted)
     {
-        log.push(Record { ordinal, flow: entry.flow, due_ns: entry.due_ns, sent_ns: entry.sent_ns, verdict });
+        log.push(Record {
+            ordinal,
+            flow: entry.flow.into(),
+            due_ns: entry.due_ns,
+            sent_ns: entry.sent_ns,
+            verdict,
+        });
     }
 }
 
@@ -90,6 +107,10 @@ pub struct Ledger {
     /// For each flow, the latest request that has had a reply.
     latest_answered: Vec<u64>,
     timeout_ns: u64,
+    /// Requests that left before this moment timed out while the client was not running.
+    excused_before_ns: u64,
+    pub outages: Outages,
+    pub stalls: Stalls,
     /// First replies that came in time, those of the warm-up too.
     pub answered: u64,
     /// Gets each counted request as its fate is decided, if it is set.
@@ -109,6 +130,9 @@ impl Ledger {
             in_flight: 0,
             latest_answered: vec![0; flows],
             timeout_ns,
+            excused_before_ns: 0,
+            outages: Outages::default(),
+            stalls: Stalls::default(),
             answered: 0,
             log: None,
         }
@@ -122,6 +146,11 @@ impl Ledger {
     #[inline]
     pub fn next_seq(&self) -> u64 {
         self.next
+    }
+
+    #[inline]
+    pub fn is_counted(&self, seq: u64) -> bool {
+        seq >= self.first_counted
     }
 
     /// A request's place among the counted ones, or among those of the warm-up.
@@ -159,7 +188,8 @@ impl Ledger {
             }
             self.oldest += 1;
         }
-        *slot = Entry { seq: self.next, sent_ns: 0, due_ns, flow: flow as u32, state: State::InFlight };
+        *slot =
+            Entry { seq: self.next, due_ns, flow: flow as u16, state: State::InFlight, ..Entry::default() };
         self.next += 1;
         self.in_flight += 1;
     }
@@ -167,6 +197,12 @@ impl Ledger {
     /// Sets the send time of every request issued since the last call.
     #[inline]
     pub fn depart(&mut self, now: u64) {
+        if let Some(previous) = self.undeparted.checked_sub(1) {
+            let previous = &mut self.ring[previous as usize % RING];
+            previous.gap_us = (now.saturating_sub(previous.sent_ns) / 1000).try_into().unwrap_or(u32::MAX);
+        }
+        self.outages.note_departure(now);
+        self.stalls.note_departure(now);
         for seq in self.undeparted..self.next {
             self.ring[seq as usize % RING].sent_ns = now;
         }
@@ -185,7 +221,7 @@ impl Ledger {
     /// Whether a first reply to this request could still be recognised, so that its id must not be reused.
     #[inline]
     pub fn awaits(&mut self, seq: u64) -> bool {
-        self.entry(seq).is_some_and(|entry| entry.state == State::InFlight) || self.overdue.contains(seq)
+        self.is_in_flight(seq) || self.overdue.contains(seq)
     }
 
     /// Records that a request never left.
@@ -199,19 +235,79 @@ impl Ledger {
         }
     }
 
+    fn in_flight_on(&mut self, flow: usize) -> impl Iterator<Item = &mut Entry> {
+        let oldest = self.oldest;
+        let in_ring = self.ring.iter_mut().filter(move |entry| entry.seq >= oldest);
+        let all = self.stragglers.iter_mut().chain(in_ring);
+        all.filter(move |entry| entry.state == State::InFlight && usize::from(entry.flow) == flow)
+    }
+
     /// Gives up at once on the requests of a connection that has ended.
     #[cold]
     pub fn lose_flow(&mut self, flow: usize, counts: &mut Counts) {
-        let in_ring = self.ring.iter_mut().filter(|entry| entry.seq >= self.oldest);
-        for entry in self.stragglers.iter_mut().chain(in_ring) {
-            if entry.state == State::InFlight && entry.flow as usize == flow {
-                entry.state = State::Decided;
-                self.in_flight -= 1;
-                note(&mut self.log, *entry, self.first_counted, Verdict::Lost);
-                let counted = u64::from(entry.seq >= self.first_counted);
-                counts.sent += counted;
-                counts.lost += counted;
-            }
+        let cut = |entry: &mut Entry| {
+            entry.state = State::Cut;
+            *entry
+        };
+        for entry in self.in_flight_on(flow).map(cut).collect::<Vec<_>>() {
+            self.count_loss(entry, counts);
+        }
+    }
+
+    /// Moves the requests of a connection that has ended to [`NO_FLOW`], and returns them in order.
+    #[cold]
+    pub fn detach_flow(&mut self, flow: usize) -> Vec<u64> {
+        let detach = |entry: &mut Entry| {
+            entry.flow = NO_FLOW as u16;
+            entry.seq
+        };
+        let mut detached: Vec<u64> = self.in_flight_on(flow).map(detach).collect();
+        detached.sort_unstable();
+        detached
+    }
+
+    #[inline]
+    pub fn is_in_flight(&mut self, seq: u64) -> bool {
+        self.entry(seq).is_some_and(|entry| entry.state == State::InFlight)
+    }
+
+    /// Records that a request goes out again on `flow`. Its round trip and its timeout still run from the first time.
+    pub fn reissue(&mut self, seq: u64, flow: usize) {
+        if let Some(entry) = self.entry(seq) {
+            entry.flow = flow as u16;
+            entry.is_resent = true;
+        }
+    }
+
+    fn count_loss(&mut self, entry: Entry, counts: &mut Counts) {
+        self.in_flight -= 1;
+        note(&mut self.log, entry, self.first_counted, Verdict::Lost);
+        if self.is_counted(entry.seq) {
+            counts.sent += 1;
+            counts.lost += 1;
+            self.stalls.note_loss(entry.sent_ns);
+        }
+    }
+
+    /// The client was not running for `absent_ns`, until `now`. What times out because of that is no outage.
+    #[inline]
+    pub fn note_absence(&mut self, absent_ns: u64, now: u64) {
+        if 2 * absent_ns >= self.timeout_ns {
+            self.excused_before_ns = now;
+        }
+    }
+
+    /// Settles a request that had no answer, now that all before it are settled.
+    #[cold]
+    fn retire_failure(&mut self, entry: Entry, counts: &mut Counts) {
+        if entry.state == State::InFlight {
+            self.overdue.insert(entry.seq, entry.sent_ns + HORIZON_TIMEOUTS * self.timeout_ns);
+            self.count_loss(entry, counts);
+        }
+        if self.is_counted(entry.seq) && entry.sent_ns >= self.excused_before_ns {
+            let has_successor = entry.seq + 1 < self.undeparted;
+            let next_sent_ns = has_successor.then(|| entry.sent_ns + 1000 * u64::from(entry.gap_us));
+            self.outages.note_failure(entry.seq, entry.sent_ns, next_sent_ns);
         }
     }
 
@@ -225,17 +321,15 @@ impl Ledger {
                 None if self.oldest < self.next => &mut self.ring[self.oldest as usize % RING],
                 None => break,
             };
-            if entry.state == State::InFlight {
-                if now <= entry.sent_ns + self.timeout_ns {
-                    break;
+            if entry.state != State::Decided {
+                let failed = *entry;
+                if entry.state == State::InFlight {
+                    if now <= entry.sent_ns + self.timeout_ns {
+                        break;
+                    }
+                    entry.state = State::Decided;
                 }
-                entry.state = State::Decided;
-                self.in_flight -= 1;
-                self.overdue.insert(entry.seq, entry.sent_ns + HORIZON_TIMEOUTS * self.timeout_ns);
-                note(&mut self.log, *entry, self.first_counted, Verdict::Lost);
-                let counted = u64::from(entry.seq >= self.first_counted);
-                counts.sent += counted;
-                counts.lost += counted;
+                self.retire_failure(failed, counts);
             }
             if straggling {
                 self.stragglers.pop_front();
@@ -244,6 +338,11 @@ impl Ledger {
             }
         }
         self.overdue.forget(now);
+    }
+
+    /// Until when a late reply to any of the lost requests would still be recognised.
+    pub fn horizon_ns(&self) -> Option<u64> {
+        self.overdue.last_horizon_ns()
     }
 
     /// No request times out before this moment.
@@ -282,7 +381,7 @@ impl Ledger {
         }
         counts.sent += 1;
         counts.received += 1;
-        counts.reordered += u64::from(reordered);
+        counts.reordered += u64::from(reordered && !entry.is_resent);
         note(
             &mut self.log,
             entry,

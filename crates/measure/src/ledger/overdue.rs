@@ -44,6 +44,11 @@ impl Overdue {
         self.position(seq).inspect(|&position| self.blocks[position].lost &= !(1 << (seq % 64))).is_some()
     }
 
+    /// When the last request that is still missing will be forgotten.
+    pub fn last_horizon_ns(&self) -> Option<u64> {
+        self.blocks.iter().rev().find(|block| block.lost != 0).map(|block| block.forget_at)
+    }
+
     pub fn is_forgotten(&self, seq: u64) -> bool {
         seq < self.forgotten_below
     }

@@ -148,3 +148,41 @@ fn answered_requests_do_not_pile_up_behind_a_lost_one() {
     assert!(ledger.stragglers.len() < 8 * RING, "{}", ledger.stragglers.len());
     assert!(ledger.awaits(0));
 }
+
+/// A ping on virtual time, whose answers take 10. Returns its outages and its length.
+fn ping(count: u64, is_lost: impl Fn(u64) -> bool) -> (outages::Summary, u64) {
+    const LONG_TIMEOUT: u64 = 1_000_000_000;
+    let mut run = Run { ledger: Ledger::new(1, LONG_TIMEOUT), counts: Counts::default() };
+    run.ledger.start_counting();
+    let mut now = 0;
+    for seq in 0..count {
+        run.send(0, now);
+        if is_lost(seq) {
+            now += LONG_TIMEOUT + 1000;
+        } else {
+            now += 10_000;
+            run.reply(seq, 0, now);
+        }
+    }
+    run.ledger.expire(now, &mut run.counts);
+    (run.ledger.outages.finish(0, now, run.counts.received), now)
+}
+
+#[test]
+fn an_outage_lasts_until_the_next_request_that_is_answered() {
+    assert_eq!(ping(100, |seq| seq == 50 || seq == 99).0, outages::Summary::default());
+    let three = outages::Outage { duration_ns: 3_000_003_000, requests: 3 };
+    assert_eq!(ping(100, |seq| (50..53).contains(&seq)).0, outages::Summary { total: three, last: None });
+    assert_eq!(ping(100, |seq| seq >= 97).0, outages::Summary { total: three, last: Some(three) });
+}
+
+#[test]
+fn random_loss_is_no_outage_and_hides_none() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for percent in [1, 10, 50] {
+        let lost: Vec<bool> = (0..20_000).map(|_| random.u8(..100) < percent).collect();
+        assert_eq!(ping(20_000, |seq| lost[seq as usize]).0.total.requests, 0, "{percent}%");
+        let with_outage = ping(20_000, |seq| lost[seq as usize] || (900..930).contains(&seq)).0;
+        assert!((30..40).contains(&with_outage.total.requests), "{percent}%");
+    }
+}

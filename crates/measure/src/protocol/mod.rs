@@ -38,7 +38,7 @@ pub struct Request {
     pub seq: u64,
     /// Its place in the run over all workers, from 0 at the start of the warm-up and again at its end.
     pub ordinal: u64,
-    /// False during the warm-up.
+    /// False during the warm-up, and for a probe. Such a request should leave no trace in a server's cache.
     pub counted: bool,
 }
 
@@ -98,6 +98,11 @@ pub trait Protocol {
         None
     }
 
+    /// Whether a request whose connection ends before its reply is asked again on the next one.
+    fn asks_again(&self) -> bool {
+        false
+    }
+
     /// What most often makes a server of this protocol ignore a request.
     fn silence_hint(&self) -> Option<&'static str> {
         None
@@ -139,6 +144,10 @@ impl Protocol for Box<dyn Protocol> {
 
     fn misfit(&self, message: &[u8], seq: u64, ordinal: u64) -> Option<&'static str> {
         (**self).misfit(message, seq, ordinal)
+    }
+
+    fn asks_again(&self) -> bool {
+        (**self).asks_again()
     }
 
     fn silence_hint(&self) -> Option<&'static str> {

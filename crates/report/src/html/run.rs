@@ -2,13 +2,13 @@
 
 use maud::{Markup, html};
 use shortwire_model::latency::{Bin, Latency, Quantile};
-use shortwire_model::run::{Moment, Remote, Run};
+use shortwire_model::run::{Moment, Remote, Run, Stall};
 use shortwire_model::series::{Search, Sweep, Trial};
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 
 use super::chart::{self, Axis, Series, figure, percent, xs, ys};
 use super::{facts, host, table, tiles};
-use crate::text;
+use crate::{text, words};
 
 fn time(latency: &Option<Latency>, pick: fn(&Latency) -> u64) -> Option<String> {
     latency.as_ref().map(|latency| show_duration(pick(latency) as f64))
@@ -125,6 +125,18 @@ fn search(search: &Search) -> Markup {
     }
 }
 
+fn stalls(stalls: &[Stall]) -> Markup {
+    let row = |stall: &Stall| {
+        vec![
+            words::staller(stall.stalled).into(),
+            format!("{:.2} s", stall.start_ns as f64 / 1e9),
+            show_duration(stall.duration_ns as f64),
+            show_count(stall.lost),
+        ]
+    };
+    table(&["Longest stalls", "From", "Lasted", "Lost"], stalls.iter().map(row))
+}
+
 fn far_host(remote: &Option<Remote>) -> Markup {
     html! { @if let Some(remote) = remote { (host::findings(&remote.findings)) @if let Some(snapshot) = &remote.snapshot { (host::queue_maps(snapshot)) } } }
 }
@@ -149,16 +161,20 @@ pub fn run(run: &Run) -> Markup {
             ("Minimum", time(rtt, |rtt| rtt.min)),
             ("Median", time(rtt, |rtt| rtt.p50)),
             ("p99", time(rtt, |rtt| rtt.p99)),
+            ("p99.9", time(rtt, |rtt| rtt.p99_9)),
             ("p99 from due", time(&figures.response_ns, |response| response.p99)),
             ("Maximum", time(rtt, |rtt| rtt.max)),
             ("Rate", figures.transactions_per_s.map(|rate| format!("{}/s", show_rate(rate)))),
             ("Failed", figures.failure.map(show_share)),
+            ("Outage", run.outage.filter(|&share| share > 0.0).map(show_share)),
+            ("Worst stall", run.stalls.first().map(|stall| show_duration(stall.duration_ns as f64))),
         ]))
         div.charts {
             (percentiles([("", &run.rtt_curve[..])].into_iter(), "Full round trips, of the answered requests only."))
             (histogram(&run.rtt_histogram))
             (timeline(&run.timeline, run.command != "ping"))
         }
+        @if run.stalls.len() > 1 { (stalls(&run.stalls)) }
         @if let Some(parts) = &run.generators { (table(&["Generator", "Sent", "Lost", "p50", "p99"], parts.iter().map(generator))) }
         (facts(&text::run_facts(run)))
         (far_host(&run.remote))

@@ -5,6 +5,7 @@ use shortwire_model::run::{Interval, LabKind, Remote, Run};
 use shortwire_model::units::{show_bits, show_count, show_duration, show_rate, show_share};
 
 use super::{bar, breakdown, datapath, duration, fact, quantity, table, workers};
+use crate::words;
 
 const ABSENT: &str = "-";
 const MAX_BARS: usize = 10;
@@ -208,6 +209,24 @@ pub fn outcomes(run: &Run) -> Vec<String> {
     ];
     for (label, counts) in breakdowns {
         lines.extend(counts.filter(|counts| !counts.is_empty()).map(|counts| fact(label, breakdown(counts))));
+    }
+    if run.reconnects > 0 {
+        let resent = match run.resent {
+            0 => String::new(),
+            resent => format!("; {} times, a query was asked again", show_count(resent)),
+        };
+        lines.push(fact("Reconnects", format!("{}, warm-up included{resent}", show_count(run.reconnects))));
+    }
+    if let Some(outage) = run.outage.filter(|&share| share > 0.0 && counts.received > 0) {
+        let share = show_share(outage);
+        lines.push(fact(
+            "Outage",
+            format!("requests went unanswered one after another for {share} of the time"),
+        ));
+    }
+    if let Some(worst) = run.stalls.first().filter(|_| counts.received > 0) {
+        lines.push(fact("Worst stall", words::stall(worst, run.setup.workers)));
+        lines.push(fact("", words::staller(worst.stalled)));
     }
     lines.extend(run.remote.iter().flat_map(far_host));
     lines

@@ -53,12 +53,23 @@ pub struct Edns {
     pub wants_dnssec: bool,
 }
 
+impl Edns {
+    /// The size that avoids fragments on nearly every path (DNS flag day 2020).
+    pub const DEFAULT_UDP_SIZE: u16 = 1232;
+
+    fn record(self) -> Vec<u8> {
+        let flags = [u8::from(self.wants_dnssec) << 7, 0];
+        // The extended code and the version come before the flags, and the length of the options after them.
+        [&OPT[..], &self.udp_size.to_be_bytes(), &[0, 0], &flags, &[0, 0]].concat()
+    }
+}
+
 pub struct Client {
     queries: Arc<Queries>,
     /// Over TCP each message follows its length in two bytes.
     prefix: usize,
-    /// The OPT record, or nothing.
-    additional: Vec<u8>,
+    /// The OPT record or nothing, for each [`queries::Extension`] that a line of the file can ask for.
+    additional: [Vec<u8>; 3],
 }
 
 impl Client {
@@ -69,7 +80,7 @@ impl Client {
             // Servers may leave the question out of a refusal.
             return matches!(self.read(message), Reply::Answer(Answer { refused: true, .. }));
         }
-        let asked = self.queries.question(ordinal);
+        let (asked, _) = self.queries.query(ordinal);
         let name_len = asked.len() - 4;
         body.get(..asked.len()).is_some_and(|echoed| {
             echoed == asked
@@ -79,15 +90,13 @@ impl Client {
     }
 
     pub fn new(queries: Arc<Queries>, over_tcp: bool, edns: Option<Edns>) -> Self {
-        let record = |edns: Edns| {
-            [&OPT[..], &edns.udp_size.to_be_bytes(), &[0, 0, u8::from(edns.wants_dnssec) << 7, 0, 0, 0]]
-                .concat()
-        };
-        Self {
-            queries,
-            prefix: if over_tcp { 2 } else { 0 },
-            additional: edns.map(record).unwrap_or_default(),
-        }
+        let at_least = edns.unwrap_or(Edns { udp_size: Edns::DEFAULT_UDP_SIZE, wants_dnssec: false });
+        let additional = [
+            edns.map(Edns::record).unwrap_or_default(),
+            at_least.record(),
+            Edns { wants_dnssec: true, ..at_least }.record(),
+        ];
+        Self { queries, prefix: if over_tcp { 2 } else { 0 }, additional }
     }
 
     #[inline]
@@ -125,7 +134,8 @@ impl Protocol for Client {
 
     #[inline]
     fn request_len(&self, ordinal: u64) -> usize {
-        self.prefix + HEADER + self.queries.question(ordinal).len() + self.additional.len()
+        let (question, extension) = self.queries.query(ordinal);
+        self.prefix + HEADER + question.len() + self.additional[extension as usize].len()
     }
 
     #[inline]
@@ -133,24 +143,15 @@ impl Protocol for Client {
         let (prefix, message) = out.split_at_mut(self.prefix);
         prefix.copy_from_slice(&(message.len() as u16).to_be_bytes()[..self.prefix]);
         let [high, low] = (request.id as u16).to_be_bytes();
-        message[..HEADER].copy_from_slice(&[
-            high,
-            low,
-            RECURSION_DESIRED,
-            0,
-            0,
-            1,
-            0,
-            0,
-            0,
-            0,
-            0,
-            u8::from(!self.additional.is_empty()),
-        ]);
-        let asked = self.queries.question(request.ordinal);
+        let (asked, extension) = self.queries.query(request.ordinal);
+        let record = &self.additional[extension as usize];
+        // Without recursion a resolver neither asks upstream nor caches, so the counted queries find it as it was.
+        let flags = if request.counted { RECURSION_DESIRED } else { 0 };
+        let additional_count = u8::from(!record.is_empty());
+        message[..HEADER].copy_from_slice(&[high, low, flags, 0, 0, 1, 0, 0, 0, 0, 0, additional_count]);
         let (question, additional) = message[HEADER..].split_at_mut(asked.len());
         question.copy_from_slice(asked);
-        additional.copy_from_slice(&self.additional);
+        additional.copy_from_slice(record);
     }
 
     #[inline]
@@ -181,12 +182,17 @@ impl Protocol for Client {
         (!self.fits(message, ordinal)).then_some("payload_differs")
     }
 
+    /// RFC 7766, section 6.2.4: servers may close at any time, and clients should then ask again.
+    fn asks_again(&self) -> bool {
+        true
+    }
+
     fn answer_kinds(&self) -> &'static [&'static str] {
         &ANSWER_KINDS
     }
 
     fn explain(&self, message: &[u8]) -> Option<String> {
-        (self.split(message)?.0[2..6] == [RECURSION_DESIRED, 0, 0, 1]).then(|| USE_ECHO.into())
+        matches!(self.split(message)?.0[2..6], [0 | RECURSION_DESIRED, 0, 0, 1]).then(|| USE_ECHO.into())
     }
 }
 
@@ -224,6 +230,20 @@ mod tests {
         assert!(!exchange(|reply| reply.truncate(15)).1);
         assert!(!exchange(|reply| reply[5] = 0).1);
         assert!(exchange(|reply| (reply[3], reply[5]) = (5, 0)).1);
+    }
+
+    #[test]
+    fn the_warm_up_asks_for_no_recursion_and_a_line_can_ask_for_edns() {
+        let queries = Queries::parse(&b"a.test A\na.test A E\na.test A D"[..]).unwrap();
+        let client = Client::new(Arc::new(queries), false, None);
+        let [plain, edns, dnssec] = [0, 1, 2].map(|ordinal| {
+            let mut message = vec![0; client.request_len(ordinal)];
+            client.write(Request { id: 0, seq: 0, ordinal, counted: ordinal > 0 }, &mut message);
+            message
+        });
+        assert_eq!([plain[2], edns[2], plain[11], edns[11]], [0, RECURSION_DESIRED, 0, 1]);
+        assert_eq!(edns[plain.len()..], [0, 0, 41, 4, 208, 0, 0, 0, 0, 0, 0]);
+        assert_eq!(dnssec[plain.len()..], [0, 0, 41, 4, 208, 0, 0, 0x80, 0, 0, 0]);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Query files in dnsperf's format: a name and a type on each line.
+//! Query files as dnsperf and kxdpgun take them: on each line a name, then its type and a flag for EDNS, if any.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor};
@@ -16,7 +16,17 @@ const MAX_LABEL: usize = 63;
 const MAX_NAME: usize = 255;
 const CLASS_IN: u16 = 1;
 
-/// The questions of a file, in wire format and end to end.
+const TYPE_A: u16 = 1;
+
+/// What a line's third column adds to its query.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Extension {
+    None,
+    Edns,
+    Dnssec,
+}
+
+/// The questions of a file, in wire format and end to end. Each is followed by one byte for its [`Extension`].
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queries {
     #[serde(with = "base64_text")]
@@ -39,6 +49,14 @@ mod base64_text {
     }
 }
 
+/// What a line turned out to hold.
+enum Line {
+    Nothing,
+    /// A name with no dot and no type.
+    Word,
+    Query,
+}
+
 impl Queries {
     pub fn load(path: &Path) -> Result<Self> {
         let parsed = File::open(path)
@@ -51,6 +69,8 @@ impl Queries {
         let mut reader = as_utf8(reader.take(MAX_FILE + 1))?;
         let mut queries = Self { bytes: Vec::new(), bounds: vec![0] };
         let (mut line, mut size) = (Vec::new(), 0);
+        // A first line of one word without a dot may be a heading, or else a top-level domain in a list of them.
+        let mut possible_heading = None;
         for number in 1.. {
             line.clear();
             let len = read_line(&mut reader, &mut line).map_err(|cause| cause.to_string())? as u64;
@@ -63,7 +83,18 @@ impl Queries {
                     ));
                 }
                 _ if size > MAX_FILE => return Err("the file is larger than 2 GiB".into()),
-                _ => queries.add(&line).map_err(|cause| format!("line {number}: {cause}"))?,
+                _ => {}
+            }
+            let is_first = queries.bytes.is_empty();
+            let added = queries.add(&line).map_err(|cause| format!("line {number}: {cause}"))?;
+            match (added, &possible_heading) {
+                (Line::Word, _) if is_first => possible_heading = Some((number, quote(line.trim_ascii()))),
+                (Line::Query, Some((number, word))) => {
+                    return Err(format!(
+                        "line {number}: {word} may be a heading. If so, remove it or put ; before it. If it is a name, end it with a dot"
+                    ));
+                }
+                _ => {}
             }
         }
         if queries.bytes.is_empty() {
@@ -72,41 +103,74 @@ impl Queries {
         Ok(queries)
     }
 
-    fn add(&mut self, line: &[u8]) -> std::result::Result<(), String> {
+    fn add(&mut self, line: &[u8]) -> std::result::Result<Line, String> {
         let line = match line.is_ascii() {
             true => line,
             // Joined files have byte order marks in the middle, and pasted text has no-break spaces.
             false => &String::from_utf8_lossy(line).replace(['\u{feff}', '\u{a0}'], " ").into_bytes(),
         };
-        let fields = line.split(u8::is_ascii_whitespace).filter(|field| !field.is_empty());
-        let mut fields = fields.take_while(|field| !matches!(field[0], b';' | b'#'));
-        let Some(name) = fields.next() else { return Ok(()) };
-        let mut fields = fields.filter(|field| !field.eq_ignore_ascii_case(b"IN"));
-        let Some(kind) = fields.next() else {
-            return Err(format!(
-                "{} has no type. Write a name, a space and a type, as in `www.example.com A`",
-                quote(name)
-            ));
-        };
-        let commented = kind.iter().position(|byte| matches!(byte, b';' | b'#'));
-        let kind = &kind[..commented.unwrap_or(kind.len())];
-        let code = types::code(kind).ok_or_else(|| {
-            format!("{} is not a record type. Write one such as A, AAAA, MX or TYPE65", quote(kind))
-        })?;
-        if let Some(extra) = fields.next().filter(|_| commented.is_none()) {
-            return Err(format!("{} follows the type. Remove it, or start a comment with ;", quote(extra)));
+        let line = line.trim_ascii_start();
+        let is_comment = |byte: &u8| matches!(byte, b';' | b'#');
+        if line.first().is_none_or(is_comment) {
+            return Ok(Line::Nothing);
         }
+        let (name, rest) = line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len()));
+        let rest = &rest[..rest.iter().position(is_comment).unwrap_or(rest.len())];
+        let mut fields = rest
+            .split(u8::is_ascii_whitespace)
+            .filter(|field| !field.is_empty() && !field.eq_ignore_ascii_case(b"IN"));
+
+        let kind = fields.next();
+        let code = match kind {
+            Some(kind) => types::code(kind).ok_or_else(|| {
+                format!("{} is not a record type. Write one such as A, AAAA, MX or TYPE65", quote(kind))
+            })?,
+            // A row of a spreadsheet would otherwise pass for one long name.
+            None if name.iter().any(|byte| b",;|".contains(byte)) => {
+                return Err(format!(
+                    "{} has columns. Put a space between a name and its type, as in `www.example.com A`",
+                    quote(name)
+                ));
+            }
+            None => TYPE_A,
+        };
+        let mut extension = Extension::None;
+        for field in fields {
+            extension = match (field, extension) {
+                (b"E" | b"e", Extension::None) => Extension::Edns,
+                (b"D" | b"d", Extension::None) => Extension::Dnssec,
+                _ => {
+                    return Err(format!(
+                        "{} follows the type, where only E (for EDNS) or D (for DNSSEC) can. Start a comment with ;",
+                        quote(field)
+                    ));
+                }
+            };
+        }
+
         encode_name(name, &mut self.bytes).map_err(|cause| format!("the name {} {cause}", quote(name)))?;
-        self.bytes.extend(code.to_be_bytes().into_iter().chain(CLASS_IN.to_be_bytes()));
+        self.bytes.extend(code.to_be_bytes());
+        self.bytes.extend(CLASS_IN.to_be_bytes());
+        self.bytes.push(extension as u8);
         self.bounds.push(self.bytes.len().try_into().map_err(|_| "the queries take more than 4 GiB")?);
-        Ok(())
+        Ok(if kind.is_none() && !name.contains(&b'.') { Line::Word } else { Line::Query })
+    }
+
+    pub fn count(&self) -> u64 {
+        self.bounds.len() as u64 - 1
     }
 
     /// The question for the `ordinal`th request: the file in order, repeated.
     #[inline]
-    pub(super) fn question(&self, ordinal: u64) -> &[u8] {
-        let index = (ordinal % (self.bounds.len() as u64 - 1)) as usize;
-        &self.bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize]
+    pub(super) fn query(&self, ordinal: u64) -> (&[u8], Extension) {
+        let index = (ordinal % self.count()) as usize;
+        let (start, last) = (self.bounds[index] as usize, self.bounds[index + 1] as usize - 1);
+        let extension = match self.bytes[last] {
+            0 => Extension::None,
+            1 => Extension::Edns,
+            _ => Extension::Dnssec,
+        };
+        (&self.bytes[start..last], extension)
     }
 }
 
@@ -199,13 +263,14 @@ mod tests {
     #[test]
     fn files_as_people_save_them_read_like_a_clean_one() {
         let clean = parse("a.test A\nb.test MX\n").unwrap();
-        assert_eq!(clean.question(3), b"\x01b\x04test\0\0\x0f\0\x01");
+        assert_eq!(clean.query(3).0, b"\x01b\x04test\0\0\x0f\0\x01");
         let utf16: Vec<u8> =
             "\u{feff}a.test A\r\nb.test MX".encode_utf16().flat_map(u16::to_le_bytes).collect();
         for text in [
             "\u{feff}a.test A\r\nb.test MX\r\n".as_bytes(),
             b"; caf\xe9\n\n  a.test.\ta  # first\n# b\nb.test mx; second one",
             b"a.test IN A\rb.test type15\r",
+            b"a.test ; with no type\nb.test MX",
             "a.test\u{a0}A\n\u{feff}b.test MX".as_bytes(),
             &utf16,
         ] {
@@ -215,15 +280,16 @@ mod tests {
 
     #[test]
     fn escapes_are_decimal_and_the_root_is_a_dot() {
-        assert_eq!(parse("a\\.b\\065.c A").unwrap().question(0), b"\x04a.bA\x01c\0\0\x01\0\x01");
-        assert_eq!(parse(". NS").unwrap().question(0), b"\0\0\x02\0\x01");
+        assert_eq!(parse("a\\.b\\065.c A").unwrap().query(0).0, b"\x04a.bA\x01c\0\0\x01\0\x01");
+        assert_eq!(parse(". NS").unwrap().query(0).0, b"\0\0\x02\0\x01");
     }
 
     #[test]
     fn a_bad_line_is_named_by_its_number() {
         let long_name = format!("{} A", vec!["a".repeat(63); 4].join("."));
         for (line, cause) in [
-            ("b.test", "has no type"),
+            ("b.test,MX", "has columns"),
+            ("b.test A E D", "\"D\" follows the type"),
             ("b.test AAA", "\"AAA\" is not a record type"),
             ("b.test A 7", "\"7\" follows the type"),
             ("b..test A", "empty label"),
@@ -236,6 +302,8 @@ mod tests {
             let error = parse(format!("a.test A\r\n\r\n{line}\r\n")).unwrap_err();
             assert!(error.starts_with("line 3: ") && error.contains(cause), "{error}");
         }
+        assert!(parse("Names\na.test").unwrap_err().starts_with("line 1: \"Names\" may be a heading"));
+        assert_eq!(parse("com\nnet\n"), parse("com. A\nnet. A"));
         assert!(parse("; nothing\n").unwrap_err().contains("no queries"));
         assert!(Queries::parse(BufReader::new(std::io::repeat(0))).unwrap_err().contains("line 1 is longer"));
     }
@@ -246,7 +314,7 @@ mod tests {
         #[test]
         fn whatever_parses_is_a_well_formed_question(name in "[a-c.\\\\0-9;# \r\n]{0,20}", junk in any::<Vec<u8>>()) {
             for queries in [parse(format!("{name} A")), parse(junk)].into_iter().flatten() {
-                let mut rest = queries.question(0);
+                let mut rest = queries.query(0).0;
                 while rest[0] != 0 {
                     rest = &rest[1 + usize::from(rest[0])..];
                 }

@@ -1,0 +1,116 @@
+//! When a client's connection that has ended is made again. It touches no socket and no clock.
+
+use crate::seam::Room;
+
+const MS: u64 = 1_000_000;
+/// The pause after a try that failed.
+const RETRY_NS: u64 = 20 * MS;
+/// A server that takes no connection for this long is not restarting.
+const PATIENCE_NS: u64 = 3500 * MS;
+/// A connection that lasted this long was not turned away, even if it carried nothing.
+const ACCEPTED_NS: u64 = 1000 * MS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Open,
+    /// A write failed, for this reason. Replies that came before that are still to be read.
+    Draining(&'static str),
+    Waiting {
+        until_ns: u64,
+    },
+    Connecting {
+        until_ns: u64,
+    },
+    Closed,
+}
+
+#[derive(Debug)]
+pub struct Redial {
+    pub state: State,
+    /// Whether this connection has brought a reply.
+    pub has_delivered: bool,
+    opened_ns: u64,
+    /// Since when every try has failed, and why the last one did.
+    failing: Option<(u64, &'static str)>,
+}
+
+impl Redial {
+    pub fn new(now: u64) -> Self {
+        Self { state: State::Open, has_delivered: false, opened_ns: now, failing: None }
+    }
+
+    /// For a connection that is not open.
+    pub fn room(&self) -> Room {
+        match (self.state, self.failing) {
+            (State::Closed, _) => Room::Closed,
+            (State::Waiting { .. } | State::Connecting { .. }, Some((_, reason))) => {
+                Room::Unreachable(reason)
+            }
+            _ => Room::Reconnecting,
+        }
+    }
+
+    /// When to dial, or to give up on the try that is under way.
+    pub fn due_ns(&self) -> Option<u64> {
+        match self.state {
+            State::Waiting { until_ns } | State::Connecting { until_ns } => Some(until_ns),
+            _ => None,
+        }
+    }
+
+    pub fn note_opened(&mut self, now: u64) {
+        self.state = State::Open;
+        self.has_delivered = false;
+        self.opened_ns = now;
+    }
+
+    pub fn note_ended(&mut self, now: u64) {
+        if self.has_delivered || now - self.opened_ns >= ACCEPTED_NS {
+            self.failing = None;
+            self.state = State::Waiting { until_ns: now };
+        } else {
+            self.note_failure(super::CONNECTION_CLOSED, now);
+        }
+    }
+
+    pub fn note_failure(&mut self, reason: &'static str, now: u64) {
+        let since_ns = self.failing.map_or(now, |(since_ns, _)| since_ns);
+        self.failing = Some((since_ns, reason));
+        self.state = if now - since_ns < PATIENCE_NS {
+            State::Waiting { until_ns: now + RETRY_NS }
+        } else {
+            State::Closed
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_that_answered_is_dialled_at_once_and_one_that_refuses_is_given_up() {
+        let mut redial = Redial::new(0);
+        redial.has_delivered = true;
+        redial.note_ended(MS);
+        assert_eq!((redial.due_ns(), redial.room()), (Some(MS), Room::Reconnecting));
+        redial.note_failure("connection_refused", MS);
+        assert_eq!(
+            (redial.due_ns(), redial.room()),
+            (Some(21 * MS), Room::Unreachable("connection_refused"))
+        );
+        redial.note_opened(3000 * MS);
+        redial.note_ended(3600 * MS);
+        assert_eq!(redial.room(), Room::Closed);
+    }
+
+    #[test]
+    fn idle_connections_that_time_out_are_made_again_for_ever() {
+        let mut redial = Redial::new(0);
+        for second in (10..100).step_by(10) {
+            redial.note_ended(second * 1000 * MS);
+            assert_eq!(redial.room(), Room::Reconnecting);
+            redial.note_opened(second * 1000 * MS);
+        }
+    }
+}
