@@ -101,14 +101,17 @@ impl<'a> DropReasons<'a> {
         reasons
     }
 
+    fn watch(&mut self) -> std::result::Result<&mut DropWatch, String> {
+        self.watch.as_mut().map_err(|reason| reason.clone())
+    }
+
     /// Those since the last call. Conntrack is read on both sides of them, so that none of its drops is left over.
     pub fn take(&mut self) -> Extras {
         let earlier = std::mem::replace(&mut self.conntrack_drops, self.place.conntrack_drops());
-        let kernel_drops =
-            Some(self.watch.as_mut().map_err(|reason| reason.clone()).and_then(DropWatch::take));
+        let traced = Some(self.watch().and_then(DropWatch::take));
         let conntrack_drops =
             self.place.conntrack_drops().map(|now| now.wrapping_sub(earlier.unwrap_or(0)).into());
-        Extras { kernel_drops, conntrack_drops, profile: None }
+        Extras { traced, conntrack_drops, ..Extras::default() }
     }
 }
 
@@ -131,6 +134,9 @@ impl Sampling {
     pub fn run(&self, stop: &Stop, begun: impl FnOnce()) -> Result<Sampled> {
         let place = self.scope.place()?;
         let mut drops = DropReasons::start(&place);
+        let sampling_flows = drops.watch().and_then(DropWatch::sample_flows);
+        // Loading those probes took a while too.
+        drops.take();
         let before = place.snapshot().map_err(failure)?;
         let deadline_ns = clock::now_ns().saturating_add(nanos(self.duration));
         begun();
@@ -144,8 +150,11 @@ impl Sampling {
             .into_iter()
             .collect();
         sleep_until(deadline_ns, stop)?;
-        let extras = Extras { profile: profiled.ok().flatten().map(|(profile, _)| profile), ..drops.take() };
-        Ok(Sampled { snapshots: vec![before, place.snapshot().map_err(failure)?], extras, notes })
+        let mut extras = drops.take();
+        let after = place.snapshot().map_err(failure)?;
+        extras.profile = profiled.ok().flatten().map(|(profile, _)| profile);
+        extras.flows = Some(sampling_flows.and_then(|()| drops.watch()?.flows(&place.network)));
+        Ok(Sampled { snapshots: vec![before, after], extras, notes })
     }
 }
 

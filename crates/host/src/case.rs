@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use shortwire_model::cpu_set::CpuSet;
-use shortwire_model::explain::KernelDrop;
+use shortwire_model::drops::{Flows, Traced};
 use shortwire_model::names::{Goal, Transport};
 use shortwire_model::profile::Profile;
 use shortwire_model::snapshot::{Cpu, CpuTime, Nic, Process, Queue, Snapshot, Socket, Thread};
@@ -25,8 +25,9 @@ pub fn gain(before: Option<u64>, after: Option<u64>) -> Option<u64> {
 /// What was gathered besides the snapshots.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 pub struct Extras {
-    /// Or else why there are none.
-    pub kernel_drops: Option<Result<Vec<KernelDrop>, String>>,
+    /// What the probes saw, or else why they could not run.
+    pub traced: Option<Result<Traced, String>>,
+    pub flows: Option<Result<Flows, String>>,
     /// What conntrack dropped during a time that holds all of theirs. The snapshots' counters cover another.
     pub conntrack_drops: Option<u64>,
     pub profile: Option<Profile>,
@@ -64,6 +65,10 @@ pub struct Case<'a> {
     pub before: Option<&'a Snapshot>,
     pub goal: Goal,
     pub extras: &'a Extras,
+    /// Whether this is the host around the container that was asked about.
+    pub is_outer: bool,
+    /// What the container received, if so.
+    inner_received: Option<u64>,
     pub duration_ns: Option<u64>,
     pub loads: BTreeMap<usize, Load>,
     earlier_nics: HashMap<&'a str, &'a Nic>,
@@ -120,6 +125,8 @@ impl<'a> Case<'a> {
             before,
             goal,
             extras,
+            is_outer: false,
+            inner_received: None,
             duration_ns: by_uptime
                 .or_else(|| pairs().filter_map(|(before, after)| Some(time_spent(before, after)?[3])).max()),
             loads: pairs().map(|(before, after)| (after.id, load(before, after))).collect(),
@@ -135,6 +142,13 @@ impl<'a> Case<'a> {
                 .collect(),
             earlier_threads: threads.map(|thread| (thread.id, thread)).collect(),
         }
+    }
+
+    /// The host around a container.
+    pub fn outer(&self) -> Option<Self> {
+        let before = self.before.and_then(|before| before.outer.as_deref());
+        let outer = Self::new(before, self.now.outer.as_deref()?, self.goal, self.extras);
+        Some(Self { is_outer: true, inner_received: self.received(), ..outer })
     }
 
     pub fn per_s(&self, count: u64) -> Option<f64> {
@@ -237,6 +251,27 @@ impl<'a> Case<'a> {
         })
     }
 
+    pub fn sent(&self) -> Option<u64> {
+        let lowest = self.now.nics.iter().filter(|nic| nic.lower.is_empty());
+        let at_nics =
+            lowest.filter_map(|nic| self.nic_counter(nic, "tx_packets")).reduce(u64::saturating_add);
+        at_nics.or_else(|| {
+            ["UdpOutDatagrams", "TcpOutSegs"]
+                .iter()
+                .filter_map(|name| self.counter(name))
+                .reduce(u64::saturating_add)
+        })
+    }
+
+    /// The traffic that a loss is measured against. A container's loss is as bad however busy its neighbours are.
+    pub fn traffic(&self, is_incoming: bool) -> Option<u64> {
+        match (self.is_outer, is_incoming) {
+            (true, _) => self.inner_received,
+            (false, true) => self.received(),
+            (false, false) => self.sent(),
+        }
+    }
+
     /// Whether there are enough `packets` for a cost to matter. With no rate to go by, there may be.
     pub fn is_busy(&self, packets: Option<u64>) -> bool {
         packets.and_then(|packets| self.per_s(packets)).is_none_or(|per_s| per_s >= BUSY_PACKETS_PER_S)
@@ -254,7 +289,8 @@ impl<'a> Case<'a> {
 
     /// A group's share of the profile, if one was taken.
     pub fn profiled(&self, group: &str) -> Option<f64> {
-        let profile = self.extras.profile.as_ref().filter(|profile| profile.samples >= 200)?;
+        let profile =
+            self.extras.profile.as_ref().filter(|profile| profile.samples >= 200 && !self.is_outer)?;
         Some(profile.groups.iter().find(|cost| cost.name == group).map_or(0.0, |cost| cost.share))
     }
 
@@ -269,6 +305,11 @@ impl<'a> Case<'a> {
 
     pub fn had_a_queue(&self, socket: &Socket) -> bool {
         socket.queued > 0 || self.earlier_sockets.get(&socket.inode).is_some_and(|earlier| earlier.queued > 0)
+    }
+
+    /// The most that it was seen to have waiting to leave.
+    pub fn unsent(&self, socket: &Socket) -> u64 {
+        socket.unsent.max(self.earlier_sockets.get(&socket.inode).map_or(0, |earlier| earlier.unsent))
     }
 
     pub fn owners(&self, socket: &'a Socket) -> impl Iterator<Item = &'a Process> + use<'a> {

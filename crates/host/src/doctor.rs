@@ -1,7 +1,12 @@
 //! Runs every rule on one or two snapshots.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::doctor::{Counts, Doctor, Finding, Lost, Severity, Skipped};
+use shortwire_model::drops::{Cause, Traced};
+use shortwire_model::explain::KernelDrop;
 use shortwire_model::names::Goal;
 use shortwire_model::snapshot::Snapshot;
 
@@ -28,30 +33,35 @@ fn check_pair(before: &Snapshot, now: &Snapshot) -> Result<()> {
     Err(Error::Invalid(format!("the two snapshots {problem}")))
 }
 
-fn examine(case: &Case<'_>, is_outer: bool, doctor: &mut Doctor) {
-    for rule in rules::all().filter(|rule| rule.applies_outside || !is_outer) {
+/// A finding, and what decides its place in the list.
+struct Ranked {
+    finding: Finding,
+    /// The rules' sections put causes before their symptoms.
+    section: usize,
+    /// The lost packets that it explains.
+    weight: u64,
+}
+
+fn examine(case: &Case<'_>, doctor: &mut Doctor) -> Vec<Ranked> {
+    let (mut ranked, is_outer) = (Vec::new(), case.is_outer);
+    for (section, rule) in rules::by_section().filter(|(_, rule)| rule.applies_outside || !is_outer) {
         let mut report = Report::default();
         if let Err(reason) = (rule.check)(case, &mut report) {
             report.skip(reason);
         }
-        if let Some((.., lost)) = doctor.lost.places().into_iter().find(|(_, id, _)| *id == rule.id) {
-            // Nothing lost inside a container is no news of the host around it.
-            let is_unknown =
-                is_outer && report.lost.is_none() && !report.skipped.is_empty() && *lost == Some(0);
-            *lost = [*lost, report.lost]
-                .into_iter()
-                .flatten()
-                .reduce(u64::saturating_add)
-                .filter(|_| !is_unknown);
+        if let Some((place, count)) = report.lost {
+            let lost = doctor.lost.at(place);
+            *lost = Some(lost.unwrap_or(0).saturating_add(count));
         }
-        let finding = |finding| Finding {
-            id: rule.id.into(),
-            why: rule.why.into(),
-            cost: rule.cost.into(),
-            is_outer,
-            ..finding
-        };
-        doctor.findings.extend(report.findings.into_iter().map(finding));
+        // Nothing lost inside a container is no news of the host around it.
+        if let Some(place) = report.uncounted {
+            doctor.lost.at(place).take_if(|lost| *lost == 0);
+        }
+        doctor.unexplained = doctor.unexplained.or(report.unexplained);
+        for (finding, weight) in report.findings {
+            let (id, why, cost) = (rule.id.into(), rule.why.into(), rule.cost.into());
+            ranked.push(Ranked { finding: Finding { id, why, cost, is_outer, ..finding }, section, weight });
+        }
         for reason in report.skipped {
             let skipped = Skipped {
                 id: rule.id.into(),
@@ -60,6 +70,25 @@ fn examine(case: &Case<'_>, is_outer: bool, doctor: &mut Doctor) {
             doctor.checks_skipped.extend((!doctor.checks_skipped.contains(&skipped)).then_some(skipped));
         }
     }
+    ranked
+}
+
+/// Most frequent first. The host's drops are a container's only if its way out leads through this host.
+fn kernel_drops(traced: &Traced, has_outer: bool) -> Vec<KernelDrop> {
+    let mut counts: BTreeMap<_, u64> = BTreeMap::new();
+    for drop in traced.drops.iter().filter(|drop| has_outer || !drop.is_outer) {
+        let is_routine = drop.cause() == Cause::Routine;
+        *counts
+            .entry((&drop.reason, &drop.place, drop.meaning(), drop.is_incoming, is_routine))
+            .or_default() += drop.count;
+    }
+    let mut drops = Vec::new();
+    for ((reason, place, meaning, is_request, is_routine), count) in counts {
+        let (reason, place, meaning) = (reason.clone(), place.clone(), meaning.map(Into::into));
+        drops.push(KernelDrop { reason, meaning, place, is_request, is_routine, count });
+    }
+    drops.sort_by_key(|drop| Reverse(drop.count));
+    drops
 }
 
 pub fn diagnose(before: Option<&Snapshot>, now: &Snapshot, goal: Goal, extras: Extras) -> Result<Doctor> {
@@ -77,16 +106,13 @@ pub fn diagnose(before: Option<&Snapshot>, now: &Snapshot, goal: Goal, extras: E
         lost: Lost::default(),
         ..Doctor::default()
     };
-    examine(&case, false, &mut doctor);
-    if let Some(outer) = &now.outer {
-        examine(
-            &Case::new(before.and_then(|before| before.outer.as_deref()), outer, goal, &Extras::default()),
-            true,
-            &mut doctor,
-        );
+    let mut ranked = examine(&case, &mut doctor);
+    if let Some(outer) = case.outer() {
+        ranked.extend(examine(&outer, &mut doctor));
     }
-    // The sort is stable, so among equals the rules' order stands: causes before their symptoms.
-    doctor.findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
+    // The sort is stable, so among equals the rules' order stands.
+    ranked.sort_by_key(|each| (Reverse(each.finding.severity), each.section, Reverse(each.weight)));
+    doctor.findings = ranked.into_iter().map(|each| each.finding).collect();
     let is_mentioned = |id: &str| {
         doctor.findings.iter().any(|finding| finding.id == id)
             || doctor.checks_skipped.iter().any(|skipped| skipped.id == id)
@@ -94,7 +120,7 @@ pub fn diagnose(before: Option<&Snapshot>, now: &Snapshot, goal: Goal, extras: E
     doctor.checks_passed =
         rules::all().filter(|rule| !is_mentioned(rule.id)).map(|rule| rule.id.into()).collect();
     doctor.lost.total =
-        doctor.lost.places().into_iter().filter_map(|(.., lost)| *lost).reduce(u64::saturating_add);
+        doctor.lost.places().into_iter().filter_map(|(_, lost)| lost).reduce(u64::saturating_add);
     let count = |severity| doctor.findings.iter().filter(|finding| finding.severity == severity).count();
     let [critical, warning, info] = [Severity::Critical, Severity::Warning, Severity::Info].map(count);
     doctor.counts = Counts {
@@ -119,9 +145,6 @@ pub fn diagnose(before: Option<&Snapshot>, now: &Snapshot, goal: Goal, extras: E
             format!("These went away between the samples, and are left out: {}{more}.", gone.join(", "))
         }));
     }
-    Ok(Doctor {
-        kernel_drops: extras.kernel_drops.and_then(std::result::Result::ok),
-        profile: extras.profile,
-        ..doctor
-    })
+    let kernel_drops = case.probes().map(|traced| kernel_drops(traced, now.outer.is_some()));
+    Ok(Doctor { kernel_drops, profile: extras.profile, ..doctor })
 }

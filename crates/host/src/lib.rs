@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod accounting;
 mod case;
 pub mod doctor;
 mod placement;

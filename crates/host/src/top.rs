@@ -70,7 +70,7 @@ fn sockets(case: &Case<'_>) -> Vec<Socket> {
 pub fn frame(before: &Snapshot, now: &Snapshot, goal: Goal, extras: Extras) -> Result<Top> {
     let (doctor, none) = (diagnose(Some(before), now, goal, extras)?, Extras::default());
     let case = Case::new(Some(before), now, goal, &none);
-    let outer = now.outer.as_ref().map(|outer| Case::new(before.outer.as_deref(), outer, goal, &none));
+    let outer = case.outer();
     let mut rows: Vec<Queue> = Vec::new();
     for (case, label) in [(Some(&case), ""), (outer.as_ref(), " (host)")] {
         let is_up = |nic: &&Nic| nic.is_up != Some(false);
@@ -98,18 +98,13 @@ pub fn frame(before: &Snapshot, now: &Snapshot, goal: Goal, extras: Extras) -> R
             steal: load.steal,
         }
     };
-    let sent = now
-        .nics
-        .iter()
-        .filter(|nic| nic.lower.is_empty())
-        .filter_map(|nic| case.nic_counter(nic, "tx_packets"));
     Ok(Top {
         version: DOCUMENT_VERSION,
         hostname: doctor.hostname,
         taken_at: doctor.taken_at,
         duration_ns: doctor.duration_ns,
         received_per_s: doctor.received_per_s,
-        sent_per_s: rate(sent.reduce(u64::saturating_add)),
+        sent_per_s: rate(case.sent()),
         lost: doctor.lost,
         queues: rows,
         cpus: now.cpus.iter().map(|online| cpu(online.id)).collect(),

@@ -24,6 +24,9 @@ pub struct Doctor {
     pub interfaces: Vec<String>,
     pub received_per_s: Option<f64>,
     pub lost: Lost,
+    /// Packets that came in or were sent, and that no cause accounts for. `None` if that could not be worked out.
+    #[serde(default)]
+    pub unexplained: Option<u64>,
     /// Most severe first.
     pub findings: Vec<Finding>,
     pub counts: Counts,
@@ -52,19 +55,45 @@ pub struct Lost {
     pub total: Option<u64>,
 }
 
+/// A field of [`Lost`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Nic,
+    Backlog,
+    Firewall,
+    Conntrack,
+    NoListener,
+    SocketBuffer,
+    Qdisc,
+    Other,
+}
+
 impl Lost {
-    /// Each place's name, the id of its finding, and its count.
-    pub fn places(&mut self) -> [(&'static str, &'static str, &mut Option<u64>); 8] {
+    /// Each place's name and count.
+    pub fn places(&self) -> [(&'static str, Option<u64>); 8] {
         [
-            ("nic", "nic-drop", &mut self.nic),
-            ("backlog", "backlog-drop", &mut self.backlog),
-            ("firewall", "firewall-drop", &mut self.firewall),
-            ("conntrack", "conntrack-full", &mut self.conntrack),
-            ("no_listener", "no-listener", &mut self.no_listener),
-            ("socket_buffer", "socket-buffer-overflow", &mut self.socket_buffer),
-            ("qdisc", "qdisc-drop", &mut self.qdisc),
-            ("other", "kernel-drop", &mut self.other),
+            ("nic", self.nic),
+            ("backlog", self.backlog),
+            ("firewall", self.firewall),
+            ("conntrack", self.conntrack),
+            ("no_listener", self.no_listener),
+            ("socket_buffer", self.socket_buffer),
+            ("qdisc", self.qdisc),
+            ("other", self.other),
         ]
+    }
+
+    pub fn at(&mut self, place: Place) -> &mut Option<u64> {
+        match place {
+            Place::Nic => &mut self.nic,
+            Place::Backlog => &mut self.backlog,
+            Place::Firewall => &mut self.firewall,
+            Place::Conntrack => &mut self.conntrack,
+            Place::NoListener => &mut self.no_listener,
+            Place::SocketBuffer => &mut self.socket_buffer,
+            Place::Qdisc => &mut self.qdisc,
+            Place::Other => &mut self.other,
+        }
     }
 }
 

@@ -87,6 +87,9 @@ pub struct KernelDrop {
     pub place: Option<String>,
     /// If not, it was a reply.
     pub is_request: bool,
+    /// Whether nobody misses such a packet, as with a TCP segment that came twice.
+    #[serde(default)]
+    pub is_routine: bool,
     pub count: u64,
 }
 

@@ -8,6 +8,7 @@ pub mod condition;
 pub mod cpu_set;
 pub mod doctor;
 mod document;
+pub mod drops;
 pub mod encoding;
 pub mod endpoint;
 pub mod explain;

@@ -42,6 +42,12 @@ data! {
         /// By the names that `nstat` uses, such as `UdpNoPorts`.
         pub counters: Values,
         pub conntrack: Option<Conntrack>,
+        /// Datagrams that wait for the rest of their fragments.
+        pub incomplete_datagrams: Option<u64>,
+        /// Those that have not answered ARP or IPv6's neighbour discovery.
+        pub unresolved_neighbours: Option<Vec<Neighbour>>,
+        /// Whether IPVS is loaded, which forwards packets without counting them.
+        pub has_ipvs: bool,
         /// UDP sockets and TCP listeners.
         pub sockets: Option<Vec<Socket>>,
         /// Their owners.
@@ -107,6 +113,7 @@ data! {
         pub bus_address: Option<String>,
         pub node: Option<usize>,
         pub is_up: Option<bool>,
+        pub is_promiscuous: Option<bool>,
         pub mtu: Option<u64>,
         pub speed_bits_per_s: Option<u64>,
         /// The interfaces under a bond, a bridge or a VLAN.
@@ -191,6 +198,14 @@ data! {
         pub max_entries: Option<u64>,
         pub drops: Option<u64>,
         pub evictions: Option<u64>,
+        /// New flows whose entry clashed with another.
+        pub failed_inserts: Option<u64>,
+    }
+
+    pub struct Neighbour {
+        pub address: Option<IpAddr>,
+        /// Whether it is being asked now, so that packets wait for it. If not, the kernel has given up.
+        pub is_awaited: bool,
     }
 
     pub struct Socket {
@@ -200,6 +215,13 @@ data! {
         pub is_connected: bool,
         /// Bytes waiting to be read. For a TCP listener, connections waiting to be accepted.
         pub queued: u64,
+        /// For UDP: bytes that it has sent and that have not left yet.
+        pub unsent: u64,
+        /// The limits of those two. They are read only when some UDP socket has a queue or has dropped packets.
+        pub receive_buffer_bytes: Option<u64>,
+        pub send_buffer_bytes: Option<u64>,
+        /// Whether its owner may get the same packets from an AF_PACKET socket, and only holds the port with this.
+        pub is_tapped: bool,
         pub drops: Option<u64>,
         /// The number of sockets that listen on its address: more than 1 with SO_REUSEPORT.
         pub group_size: usize,
@@ -236,6 +258,16 @@ data! {
         pub chains: Vec<Chain>,
         /// Tables of the older iptables backend, whose rules are not read.
         pub legacy_tables: Vec<String>,
+        pub queues: Vec<FirewallQueue>,
+    }
+
+    /// An NFQUEUE that has a reader, or that a rule sends to.
+    pub struct FirewallQueue {
+        pub number: u16,
+        pub has_reader: bool,
+        pub waiting: u64,
+        /// What its reader had no room for. Without one, all that rules have sent and not let pass.
+        pub drops: u64,
     }
 
     pub struct Chain {

@@ -62,11 +62,11 @@ impl Exposition {
             "A check that could not run.",
             doctor.checks_skipped.iter().map(|skipped| (vec![("id", skipped.id.clone())], 1.0)),
         );
-        let mut lost = doctor.lost;
-        let places = lost
+        let places = doctor
+            .lost
             .places()
             .into_iter()
-            .filter_map(|(place, _, count)| Some((vec![("place", place.into())], (*count)? as f64)));
+            .filter_map(|(place, count)| Some((vec![("place", place.into())], count? as f64)));
         self.family("sample_lost_packets", "Packets lost during the last sample.", places);
         self.family(
             "sample_duration_seconds",
@@ -130,7 +130,7 @@ impl Exposition {
         self.family("interrupts_total", "A queue's interrupts.", irqs);
         let protocols =
             host.counters.iter().map(|(name, &count)| (vec![("counter", name.clone())], count as f64));
-        self.family("protocol_events_total", "The kernel's UDP and TCP counters.", protocols);
+        self.family("protocol_events_total", "The kernel's IP, UDP and TCP counters.", protocols);
         let listeners = host.sockets.iter().flatten().filter(|socket| !socket.is_connected);
         let drops = listeners.filter_map(|socket| {
             Some((vec![("address", socket.address?.to_string())], socket.drops? as f64))

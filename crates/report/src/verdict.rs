@@ -106,10 +106,10 @@ fn explain(explain: &Explain) -> String {
 
 fn doctor(doctor: &Doctor) -> (Tone, String) {
     match doctor.findings.first().filter(|finding| finding.severity > Severity::Info) {
-        None => (
-            Tone::Good,
-            format!("No problem was found in {}.", quantity(doctor.checks_passed.len(), "check")),
-        ),
+        None => {
+            let (is_all_clear, text) = words::without_problems(doctor);
+            (if is_all_clear { Tone::Good } else { Tone::Plain }, text)
+        }
         Some(first) if doctor.counts.problems <= 1 => (Tone::Bad, first.summary.clone()),
         Some(first) => {
             (Tone::Bad, format!("{} problems. The first: {}", doctor.counts.problems, first.summary))

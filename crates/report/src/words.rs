@@ -2,6 +2,7 @@
 
 use shortwire_model::compare::{Contrast, Variant};
 use shortwire_model::condition::Metric;
+use shortwire_model::doctor::Doctor;
 use shortwire_model::names::Side;
 use shortwire_model::run::{Stall, Staller};
 use shortwire_model::units::{show_count, show_duration};
@@ -92,4 +93,31 @@ pub fn metric_name(metric: &str) -> String {
         "cpu_ns_per_transaction" => "CPU time for each request".into(),
         _ => metric.into(),
     }
+}
+
+/// What `doctor` can claim when it has no warning, and whether that is the all-clear. The all-clear needs traffic,
+/// and books that balance.
+pub fn without_problems(doctor: &Doctor) -> (bool, String) {
+    const IDLE_PER_S: f64 = 20.0;
+    let uncounted: Vec<String> = doctor
+        .lost
+        .places()
+        .into_iter()
+        .filter(|(_, count)| count.is_none())
+        .map(|(place, _)| place.replace('_', " ").replace("nic", "NIC"))
+        .collect();
+    let doubt = match doctor.unexplained {
+        _ if doctor.samples < 2 => "one snapshot can't show whether packets are being lost".into(),
+        Some(count @ 1..) => format!("the fate of {} is unknown", quantity(count as usize, "packet")),
+        _ if !uncounted.is_empty() => format!("some losses could not be counted ({})", uncounted.join(", ")),
+        None => "without IP's counters, it is unknown whether every packet is accounted for".into(),
+        _ if doctor.checks_skipped.iter().any(|skipped| skipped.id == "dead-neighbour") => {
+            "packets for dead neighbours could not be counted".into()
+        }
+        _ if doctor.received_per_s.is_some_and(|rate| rate < IDLE_PER_S) => {
+            return (false, "No problem found, but the host was idle.".into());
+        }
+        _ => return (true, "No problem found.".into()),
+    };
+    (false, format!("No warning, but {doubt}."))
 }

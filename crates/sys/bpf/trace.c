@@ -3,9 +3,6 @@
 
 #include "trace.h"
 
-/* The kernel keeps its tracing helpers for programs that may be used under the GPL. */
-char licence[] SECTION("license") = "Dual MIT/GPL";
-
 /* A thread that has used a watched socket. */
 struct thread {
 	/* Keeps what one CPU writes out of the cache line that all CPUs read to find the entry. */
@@ -129,12 +126,7 @@ INLINE u64 inode_of(void *sk)
 
 INLINE u16 datagrams_in(void *skb)
 {
-	u16 segments = 0;
-
-	if (settings.protocol != PROTOCOL_TCP)
-		probe_read_kernel(&segments, 2,
-				  FIELD(char *, skb, skb_head) + FIELD(u32, skb, skb_end) + settings.at.shared_segments);
-	return segments ?: 1;
+	return settings.protocol == PROTOCOL_TCP ? 1 : segments_in(skb);
 }
 
 INLINE void describe_task(void *task, struct event *event)
@@ -501,14 +493,4 @@ SECTION("tp_btf/local_in") int local_in(void **context)
 {
 	packet_point(LOCAL_IN, context[1]);
 	return 1;
-}
-
-/* For `doctor`: counts every drop in the namespace, whatever its port. It attaches to kfree_skb. */
-SECTION("tp_btf/every_drop") int every_drop(u64 *arguments)
-{
-	void *skb = (void *)arguments[0];
-
-	if (skb && is_watched_namespace(namespace_of_packet(skb)))
-		count(&drops, (struct key){ arguments[1], arguments[2], FIELD(u32, skb, skb_iif) != 0 }, 0, 1);
-	return 0;
 }

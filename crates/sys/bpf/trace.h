@@ -4,14 +4,6 @@
 
 #include "kernel.h"
 
-static long (*const map_update_elem)(void *map, const void *key, const void *value, u64 flags) = (void *)2;
-static u64 (*const ktime_get_ns)(void) = (void *)5;
-static u32 (*const get_smp_processor_id)(void) = (void *)8;
-static long (*const probe_read_kernel)(void *to, u32 size, const void *from) = (void *)113;
-static void *(*const get_current_task_btf)(void) = (void *)158;
-
-enum { ONLY_IF_NEW = 1, MAPPABLE = 1 << 10 };
-
 /* Where this kernel keeps each field, from its BTF. In the order of FIELDS in src/trace/settings.rs. */
 struct offsets {
 	u32 skb_head, skb_data, skb_tail, skb_end, skb_len, skb_network_header, skb_protocol, skb_dev, skb_sk, skb_iif;
@@ -43,7 +35,7 @@ volatile struct {
 	u32 is_paused;
 } control SECTION(".bss");
 
-#define FIELD(type, object, name) (*(type *)((char *)(object) + settings.at.name))
+#include "tracing.h"
 
 enum point { LOCAL_OUT, QUEUE, TRANSMIT, TRANSMITTED, INTERRUPT, ARRIVE, LOCAL_IN, ENQUEUE, RUN, READ, RETURN, DROP };
 enum flag { AT_SERVER = 1, PEEKED = 2, SLEPT = 4 };
@@ -57,13 +49,7 @@ struct event {
 	char name[16];
 };
 
-enum { PROTOCOL_TCP = 6, IPV6_FRAGMENT = 44, FAMILY_IPV6 = 10, TCP_SYN = 2, NATIVE_MAGIC = 0x57f5 };
-
-struct transport {
-	u16 source, destination;
-	u32 sequence, acknowledged;
-	u8 header_words, flags;
-};
+enum { FAMILY_IPV6 = 10, NATIVE_MAGIC = 0x57f5 };
 
 struct packet {
 	u32 source[4], destination[4];
@@ -87,21 +73,6 @@ INLINE int is_server_address(const u32 *address)
 INLINE int is_watched_namespace(u32 inode)
 {
 	return inode == settings.namespaces[0] || inode == settings.namespaces[1];
-}
-
-INLINE u32 namespace_of_device(void *device)
-{
-	return device ? FIELD(u32, FIELD(void *, device, dev_net), net_inode) : 0;
-}
-
-INLINE u32 namespace_of_socket(void *sk)
-{
-	return sk ? FIELD(u32, FIELD(void *, sk, sk_net), net_inode) : 0;
-}
-
-INLINE u32 namespace_of_packet(void *skb)
-{
-	return namespace_of_device(FIELD(void *, skb, skb_dev)) ?: namespace_of_socket(FIELD(void *, skb, skb_sk));
 }
 
 INLINE int goes_between(u16 client_port, const u32 *server, u16 server_port)
@@ -163,21 +134,6 @@ INLINE int parse(void *skb, const char *start, int likely_request, struct packet
 		return 0;
 	/* A bare ACK is no message. */
 	return protocol != PROTOCOL_TCP || FIELD(const char *, skb, skb_data) + FIELD(u32, skb, skb_len) > packet->payload;
-}
-
-INLINE const char *network_header(void *skb)
-{
-	return FIELD(const char *, skb, skb_head) + FIELD(u16, skb, skb_network_header);
-}
-
-/* A received packet has no network header yet, and may still have its VLAN tag. */
-INLINE const char *received_header(void *skb)
-{
-	u16 type = BE16(FIELD(u16, skb, skb_protocol));
-
-	if (type != TYPE_IPV4 && type != TYPE_IPV6 && type != TYPE_VLAN)
-		return 0;
-	return FIELD(const char *, skb, skb_data) + (type == TYPE_VLAN ? 4 : 0);
 }
 
 /* Only the end of the address, so that a connected socket gives the same as its packets. */

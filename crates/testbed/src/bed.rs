@@ -70,6 +70,28 @@ impl Host {
         })
     }
 
+    /// A new host at 198.18.`subnet`.2, whose default route leads to this one.
+    pub fn attach(&self, subnet: u8) -> Host {
+        let (other, network) = (Host::new().unwrap(), format!("198.18.{subnet}"));
+        self.must(&format!(
+            "sh -ec 'ip link add to{subnet} up type veth peer name eth0 netns {}
+             ip address add {network}.1/24 dev to{subnet}'",
+            other.pid()
+        ));
+        other.must(&format!(
+            "sh -ec 'ip link set lo up
+             ip link set eth0 up
+             ip address add {network}.2/24 dev eth0
+             ip route add default via {network}.1'"
+        ));
+        for (host, link) in [(self, format!("to{subnet}")), (&other, "eth0".into())] {
+            wait_for("the link", || {
+                host.must(&format!("ip link show {link}")).contains("state UP").then_some(())
+            });
+        }
+        other
+    }
+
     /// One of `eth0`'s counters, such as `tx_packets`.
     pub fn link_counter(&self, name: &str) -> u64 {
         self.must(&format!("cat /sys/class/net/eth0/statistics/{name}")).trim().parse().unwrap()

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod budget;
+mod drop_watch;
 mod drops;
 mod layout;
 pub mod port;
@@ -16,7 +17,7 @@ mod timeline;
 pub mod trips;
 mod waterfall;
 
-pub use drops::DropWatch;
+pub use drop_watch::DropWatch;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -13,7 +13,7 @@ use crate::support::*;
 const NOT_THE_LABS: [&str; 1] = ["busy-hypervisor"];
 
 /// Looks into a namespace from outside it, while `traffic` runs.
-fn diagnose<T>(host: &Host, traffic: impl FnOnce() -> T) -> (Value, T) {
+pub fn diagnose<T>(host: &Host, traffic: impl FnOnce() -> T) -> (Value, T) {
     let mut doctor = spawn(&format!("doctor --json --duration 60s --pid {}", host.pid()));
     doctor.wait_for_output("sampling");
     let result = traffic();
@@ -21,7 +21,7 @@ fn diagnose<T>(host: &Host, traffic: impl FnOnce() -> T) -> (Value, T) {
 }
 
 #[track_caller]
-fn assert_problems(doctor: &Value, expected: &[&str]) {
+pub fn assert_problems(doctor: &Value, expected: &[&str]) {
     let is_problem = |finding: &&Value| {
         finding["severity"] != "info" && !NOT_THE_LABS.iter().any(|id| finding["id"] == *id)
     };
@@ -36,7 +36,7 @@ fn assert_problems(doctor: &Value, expected: &[&str]) {
 }
 
 #[track_caller]
-fn assert_only_loss(doctor: &Value, id: &str, place: &str, packets: u64) {
+pub fn assert_only_loss(doctor: &Value, id: &str, place: &str, packets: u64) {
     assert_problems(doctor, &[id]);
     let counts =
         [&finding(doctor, id)["evidence"]["packets"], &doctor["lost"][place], &doctor["lost"]["total"]];
@@ -113,10 +113,10 @@ fn a_shaped_qdisc_is_found() {
 }
 
 /// A cgroup with a tenth of a CPU.
-struct Quota(PathBuf);
+pub struct Quota(pub PathBuf);
 
 impl Quota {
-    fn new() -> Option<Self> {
+    pub fn new() -> Option<Self> {
         let attempt = |(root, file, quota): (&str, &str, &str)| {
             let path = PathBuf::from(root).join(format!("shortwire-test-{}", std::process::id()));
             let made = path

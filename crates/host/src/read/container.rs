@@ -55,6 +55,7 @@ impl Place {
             let (tree, mut snapshot, links) =
                 from_kernel(|nics| self.interface.as_ref().map_or(Ok(()), |name| narrow(nics, name)))?;
             processes::read(&tree, &mut snapshot, self.pid);
+            live::add_buffer_sizes(&tree, snapshot.sockets.as_deref_mut().unwrap_or_default());
             snapshot.audit = live::audit(&tree);
             Ok((Snapshot { absent: tree.into_absent(), ..snapshot }, links))
         };

@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::sync::OnceLock;
 
-use shortwire_model::snapshot::{Audit, Chain, Firewall, FlowRule, Nic, Offload, Qdisc};
+use shortwire_model::snapshot::{
+    Audit, Chain, Firewall, FirewallQueue, FlowRule, Neighbour, Nic, Offload, Qdisc, Socket,
+};
 use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES};
+use shortwire_sys::iptables::{self, QueueTarget};
 use shortwire_sys::netlink::{self, Link, Netlink};
 
 use super::tree::Tree;
-use super::vectors;
+use super::{tables, vectors};
 
 /// Those that bear on small packets. The kernel has about sixty.
 const OFFLOADS: [&str; 11] = [
@@ -57,6 +60,7 @@ pub fn nics(tree: &Tree, netlink: &Netlink, links: &[Link]) -> Vec<Nic> {
         index: Some(link.index),
         kind: link.kind.clone().or_else(|| link.is_loopback.then(|| "loopback".into())),
         is_up: Some(link.is_running),
+        is_promiscuous: Some(link.is_promiscuous),
         mtu: Some(link.mtu as u64),
         lower: lower.remove(&link.index).unwrap_or_default(),
         qdiscs: all_qdiscs.is_some().then(|| qdiscs.remove(&link.index).unwrap_or_default()),
@@ -161,6 +165,24 @@ fn has_nftables(tree: &Tree) -> bool {
         || *IS_BUILT_IN.get_or_init(is_built_in)
 }
 
+/// The queues that have a reader, and those that `rules` send to in vain.
+fn queues(tree: &Tree, rules: &[(QueueTarget, u64)]) -> Vec<FirewallQueue> {
+    let lines = tree.lines(&format!("{}/netfilter/nfnetlink_queue", tree.net));
+    let read = lines.map(|mut lines| tables::firewall_queues(&mut lines)).unwrap_or_default();
+    let mut queues: BTreeMap<u16, FirewallQueue> =
+        read.into_iter().map(|queue| (queue.number, queue)).collect();
+    for (target, packets) in rules.iter().filter(|(target, _)| !target.bypasses) {
+        // A rule spreads its flows over its queues, and has one counter for all.
+        for number in target.first..=target.first.saturating_add(target.count - 1) {
+            let queue = queues.entry(number).or_insert(FirewallQueue { number, ..FirewallQueue::default() });
+            if !queue.has_reader {
+                queue.drops = queue.drops.saturating_add(packets / u64::from(target.count));
+            }
+        }
+    }
+    queues.into_values().collect()
+}
+
 pub fn firewall(tree: &Tree) -> Option<Firewall> {
     let (chains, rules) = if has_nftables(tree) {
         tree.need("firewall", "the nftables rules", netlink::nftables())?
@@ -175,21 +197,56 @@ pub fn firewall(tree: &Tree) -> Option<Firewall> {
         )
     };
     let mut chains: BTreeMap<[String; 3], Chain> = chains.into_iter().map(chain).collect();
+    let mut queue_rules = Vec::new();
     for rule in rules {
+        queue_rules.extend(rule.queue.map(|target| (target, rule.packets.unwrap_or(0))));
         if let Some(chain) = chains.get_mut(&rule.chain) {
             chain.rules += 1;
             chain.dropped.extend(rule.packets.filter(|_| rule.drops).map(|packets| (rule.handle, packets)));
             chain.uncounted_drop_rules += usize::from(rule.drops && rule.packets.is_none());
         }
     }
-    let legacy = |family: &str| {
-        let names = tree.text(&format!("{}/{family}_tables_names", tree.net)).unwrap_or_default();
-        names.lines().map(|table| format!("{family}table_{table}")).collect::<Vec<_>>()
-    };
+    let mut legacy_tables = Vec::new();
+    for family in ["ip", "ip6"] {
+        for name in tree.text(&format!("{}/{family}_tables_names", tree.net)).unwrap_or_default().lines() {
+            legacy_tables.push(format!("{family}table_{name}"));
+            let table = iptables::Table::read(name, family == "ip6");
+            queue_rules.extend(table.iter().flat_map(iptables::Table::queue_rules));
+        }
+    }
     Some(Firewall {
         chains: chains.into_values().collect(),
-        legacy_tables: [legacy("ip"), legacy("ip6")].concat(),
+        legacy_tables,
+        queues: queues(tree, &queue_rules),
     })
+}
+
+pub fn unresolved_neighbours(tree: &Tree, netlink: &Netlink) -> Option<Vec<Neighbour>> {
+    let found = tree.need("neighbours", "the neighbour table", netlink.unresolved_neighbours())?;
+    Some(
+        found
+            .into_iter()
+            .map(|(address, is_awaited)| Neighbour { address: Some(address), is_awaited })
+            .collect(),
+    )
+}
+
+/// Asking may load a module, so it is done only where a finding could need the sizes.
+pub fn add_buffer_sizes(tree: &Tree, sockets: &mut [Socket]) {
+    let is_strained = |socket: &Socket| {
+        socket.drops.is_some_and(|drops| drops > 0 || socket.queued > 0 || socket.unsent > 0)
+    };
+    if !sockets.iter().any(is_strained) {
+        return;
+    }
+    let Some(sizes) = tree.need("buffer sizes", "the sockets' buffers", netlink::udp_buffers()) else {
+        return;
+    };
+    for socket in sockets {
+        let buffers = sizes.get(&socket.inode);
+        socket.receive_buffer_bytes = buffers.map(|buffers| buffers.receive.into());
+        socket.send_buffer_bytes = buffers.map(|buffers| buffers.send.into());
+    }
 }
 
 pub fn audit(tree: &Tree) -> Option<Audit> {

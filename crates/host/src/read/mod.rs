@@ -33,7 +33,9 @@ use crate::{Error, Result, cause};
 use tree::Tree;
 use vectors::{Identity, Vectors};
 
-const SYSCTLS: [&str; 18] = [
+const SYSCTLS: [&str; 20] = [
+    "net.ipv4.ip_forward",
+    "net.ipv6.conf.all.forwarding",
     "net.ipv4.conf.all.rp_filter",
     "net.core.busy_poll",
     "net.core.busy_read",
@@ -53,14 +55,34 @@ const SYSCTLS: [&str; 18] = [
     "net.netfilter.nf_conntrack_max",
     "net.netfilter.nf_conntrack_udp_timeout",
 ];
-const COUNTER_FAMILIES: [&str; 7] = [
+/// The counters that are kept, by the start of their names.
+const COUNTER_FAMILIES: [&str; 26] = [
     "Udp",
+    "IpIn",
+    "IpOut",
+    "IpForwDatagrams",
+    "IpReasm",
+    "IpFrag",
+    "IpExtInNoRoutes",
+    "IpExtInTruncatedPkts",
+    "IpExtInMcastPkts",
+    "Ip6",
     "TcpIn",
     "TcpOut",
     "TcpRetrans",
     "TcpExtListen",
-    "TcpExtTCPBacklogDrop",
     "TcpExtIPReversePathFilter",
+    "TcpExtPFMemallocDrop",
+    "TcpExtTCPBacklogDrop",
+    "TcpExtTCPRcvQDrop",
+    "TcpExtTCPOFODrop",
+    "TcpExtTCPZeroWindowDrop",
+    "TcpExtTCPMinTTLDrop",
+    "TcpExtTCPMD5",
+    "TcpExtTCPAORequired",
+    "TcpExtTCPAOBad",
+    "TcpExtTCPAOKeyNotFound",
+    "TcpExtTCPReqQFullDrop",
 ];
 
 fn sysctls(tree: &Tree) -> Values {
@@ -99,7 +121,18 @@ fn conntrack(tree: &Tree, sysctls: &Values) -> Option<Conntrack> {
     let sums = (entries.is_some() || !tree.is_live).then(|| conntrack_sums(tree)).flatten();
     let sum = |name: &str| sums.as_ref()?.get(name).copied();
     let entries = entries.or(sum("entries"));
-    entries.map(|_| Conntrack { entries, max_entries, drops: sum("drop"), evictions: sum("early_drop") })
+    entries.map(|_| Conntrack {
+        entries,
+        max_entries,
+        drops: sum("drop"),
+        evictions: sum("early_drop"),
+        failed_inserts: sum("insert_failed"),
+    })
+}
+
+fn incomplete_datagrams(tree: &Tree) -> Option<u64> {
+    let count = |name: &str| tables::fragment_queues(&mut tree.lines(&format!("{}/{name}", tree.net)).ok()?);
+    Some(count("sockstat")?.saturating_add(count("sockstat6").unwrap_or(0)))
 }
 
 fn sockets(tree: &Tree) -> Option<Vec<Socket>> {
@@ -182,8 +215,9 @@ fn from_tree(tree: &Tree, mut nics: Vec<Nic>) -> Snapshot {
     let uptime_s =
         tree.text("proc/uptime").ok().and_then(|text| text.split_whitespace().next()?.parse::<f64>().ok());
     // The counters of a live host come first and together, so that they describe one moment.
-    let (counters, sysctls, sockets) = (counters(tree), sysctls(tree), sockets(tree));
-    let conntrack = conntrack(tree, &sysctls);
+    let (counters, incomplete_datagrams) = (counters(tree), incomplete_datagrams(tree));
+    let sysctls = sysctls(tree);
+    let (conntrack, sockets) = (conntrack(tree, &sysctls), sockets(tree));
     let aimed = |irq| {
         affinity(tree, irq, "effective_affinity")
             .filter(|cpus| cpus.len() <= 8)
@@ -209,6 +243,8 @@ fn from_tree(tree: &Tree, mut nics: Vec<Nic>) -> Snapshot {
         nics,
         counters,
         conntrack,
+        incomplete_datagrams,
+        has_ipvs: tree.exists(&format!("{}/ip_vs", tree.net)),
         sockets,
         sysctls,
         ..Snapshot::default()
@@ -272,6 +308,7 @@ fn from_kernel(choose: impl FnOnce(&mut Vec<Nic>) -> Result<()>) -> Result<(Tree
         uptime_ns: Some(shortwire_sys::clock::uptime_ns()),
         namespace: Network::own().ok().map(|network| network.inode),
         firewall,
+        unresolved_neighbours: live::unresolved_neighbours(&tree, &netlink),
         ..from_tree(&tree, nics)
     };
     drop(own_sysfs);

@@ -1,6 +1,6 @@
 //! The processes that own sockets: their threads, and the cgroups that limit them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use shortwire_model::snapshot::{Cgroup, Process, Snapshot, Thread};
 
@@ -81,6 +81,10 @@ pub fn read(tree: &Tree, snapshot: &mut Snapshot, also: Option<u32>) {
         .enumerate()
         .map(|(index, socket)| (format!("socket:[{}]", socket.inode), index))
         .collect();
+    let taps =
+        tree.lines(&format!("{}/packet", tree.net)).map(|mut lines| tables::packet_sockets(&mut lines));
+    let taps: HashSet<String> = taps.iter().flatten().map(|inode| format!("socket:[{inode}]")).collect();
+    let mut tap_owners = HashSet::new();
     let (mut quotas, mut sees_cgroups, mut seen) = (BTreeMap::new(), true, 0);
     let mut runs_irqbalance = false;
     for pid in tree.numbered::<u32>("proc", "") {
@@ -92,8 +96,11 @@ pub fn read(tree: &Tree, snapshot: &mut Snapshot, also: Option<u32>) {
         (seen, runs_irqbalance) = (seen + 1, runs_irqbalance || name == "irqbalance");
         let (folder, mut is_wanted) = (format!("proc/{pid}/fd"), also == Some(pid));
         for descriptor in if by_name.is_empty() { Vec::new() } else { tree.list(&folder) } {
-            if let Some(&index) = tree.link_name(&folder, &descriptor).and_then(|target| by_name.get(&target))
-            {
+            let Some(target) = tree.link_name(&folder, &descriptor) else { continue };
+            if taps.contains(&target) {
+                tap_owners.insert(pid);
+            }
+            if let Some(&index) = by_name.get(&target) {
                 let owners = &mut sockets[index].owners;
                 owners.extend((owners.last() != Some(&pid)).then_some(pid));
                 is_wanted = true;
@@ -107,6 +114,10 @@ pub fn read(tree: &Tree, snapshot: &mut Snapshot, also: Option<u32>) {
             let threads = ids.filter_map(|id| thread(tree, &format!("proc/{pid}/task/{id}"), id)).collect();
             snapshot.processes.push(Process { pid, name, cgroup: cgroup.map(|(_, path)| path), threads });
         }
+    }
+    for socket in sockets.iter_mut() {
+        let owner_may_have_tap = socket.owners.is_empty() && !taps.is_empty();
+        socket.is_tapped = owner_may_have_tap || socket.owners.iter().any(|pid| tap_owners.contains(pid));
     }
     // A saved tree with a process or two says nothing about the rest.
     snapshot.runs_irqbalance = (runs_irqbalance || tree.is_live || seen > 10).then_some(runs_irqbalance);

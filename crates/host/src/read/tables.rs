@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use shortwire_model::names::Transport;
-use shortwire_model::snapshot::{CpuTime, Socket, Softnet, Values};
+use shortwire_model::snapshot::{CpuTime, FirewallQueue, Socket, Softnet, Values};
 use shortwire_model::units::CPU_LIMIT;
 
 pub type Lines<'a> = &'a mut dyn Iterator<Item = String>;
@@ -124,6 +124,28 @@ pub fn conntrack(lines: Lines<'_>) -> Option<Values> {
     unless_empty(sums)
 }
 
+/// The datagrams under reassembly, from /proc/net/sockstat or sockstat6.
+pub fn fragment_queues(lines: Lines<'_>) -> Option<u64> {
+    let row = lines.filter(|line| line.starts_with("FRAG")).last()?;
+    row.split_whitespace().nth(2)?.parse().ok()
+}
+
+/// /proc/net/netfilter/nfnetlink_queue, which lists only the queues that have a reader.
+pub fn firewall_queues(lines: Lines<'_>) -> Vec<FirewallQueue> {
+    let row = |line: String| {
+        let [number, _reader, waiting, _mode, _range, queue_full, socket_full] =
+            *numbers(line.split_whitespace(), 10)?.first_chunk()?;
+        let drops = queue_full.saturating_add(socket_full);
+        Some(FirewallQueue { number: number.try_into().ok()?, has_reader: true, waiting, drops })
+    };
+    lines.filter_map(row).collect()
+}
+
+/// The inodes of the sockets in /proc/net/packet.
+pub fn packet_sockets(lines: Lines<'_>) -> Vec<u64> {
+    lines.filter_map(|line| line.split_whitespace().nth(8)?.parse().ok()).collect()
+}
+
 /// /proc/net/dev, by the names that sysfs gives its counters. Its `drop` column includes the missed packets.
 pub fn devices(lines: Lines<'_>) -> Option<BTreeMap<String, Values>> {
     let columns = [
@@ -170,12 +192,15 @@ pub fn sockets(lines: Lines<'_>, transport: Transport) -> Option<Vec<Socket>> {
     let is_udp = transport == Transport::Udp;
     let row = |line: String| {
         let words: Vec<&str> = line.split_whitespace().collect();
+        let inode = words.get(9)?.parse().ok()?;
+        let (unsent, queued) = words[4].split_once(':')?;
         Some(Socket {
-            inode: words.get(9)?.parse().ok()?,
+            inode,
             transport,
             address: Some(address(words[1])?),
             is_connected: address(words[2])?.port() != 0,
-            queued: u64::from_str_radix(words[4].split_once(':')?.1, 16).ok()?,
+            queued: u64::from_str_radix(queued, 16).ok()?,
+            unsent: if is_udp { u64::from_str_radix(unsent, 16).ok()? } else { 0 },
             drops: words.get(12).filter(|_| is_udp).and_then(|drops| drops.parse().ok()),
             ..Socket::default()
         })
@@ -241,6 +266,7 @@ mod tests {
                 .chain(softnet(&mut lines(&text), &[]).into_iter().flat_map(BTreeMap::into_keys));
             prop_assert!(ids.max() < Some(CPU_LIMIT));
             let _ = (named_rows(&mut lines(&text)), pairs(&mut lines(&text)), conntrack(&mut lines(&text)), devices(&mut lines(&text)), sockets(&mut lines(&text), Transport::Udp));
+            let _ = (fragment_queues(&mut lines(&text)), firewall_queues(&mut lines(&text)), packet_sockets(&mut lines(&text)));
         }
     }
 }

@@ -212,7 +212,7 @@ mod tests {
                 entries: Some(50_000),
                 max_entries: Some(262_144),
                 drops: Some(0),
-                evictions: Some(0),
+                ..Conntrack::default()
             })
         });
         assert!(host.only("conntrack-tracking", Info).fix.contains("udp dport 53 notrack"));

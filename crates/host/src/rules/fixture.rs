@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::doctor::{Doctor, Finding, Severity};
-use shortwire_model::explain::KernelDrop;
+use shortwire_model::drops::{Flows, Traced, TracedDrop, Traffic};
 use shortwire_model::names::Goal;
 use shortwire_model::profile::{Cost, Profile};
 use shortwire_model::snapshot::*;
@@ -19,7 +19,7 @@ pub struct Host {
     pub before: Snapshot,
     pub now: Snapshot,
     pub goal: Goal,
-    pub drops: Option<Vec<KernelDrop>>,
+    pub traced: Option<Traced>,
     pub conntrack_drops: Option<u64>,
     profile: Option<Profile>,
 }
@@ -68,9 +68,11 @@ fn nic(queues: usize) -> Nic {
         counters: values([
             ("rx_packets", 0),
             ("rx_bytes", 0),
+            ("tx_packets", 0),
             ("rx_dropped", 9),
             ("rx_missed_errors", 500),
             ("rx_fifo_errors", 0),
+            ("rx_otherhost_dropped", 0),
         ]),
         driver_counters: Some(Values::new()),
         ..Nic::default()
@@ -113,6 +115,14 @@ impl Host {
                 ("Udp6NoPorts", 0),
                 ("UdpRcvbufErrors", 7000),
                 ("TcpInSegs", 0),
+                ("UdpInCsumErrors", 0),
+                ("UdpSndbufErrors", 0),
+                ("IpInReceives", 0),
+                ("IpInDelivers", 0),
+                ("IpInAddrErrors", 0),
+                ("IpOutDiscards", 0),
+                ("IpReasmReqds", 0),
+                ("IpReasmFails", 0),
             ]),
             processes: vec![Process {
                 pid: 7,
@@ -121,6 +131,8 @@ impl Host {
                 threads: (0..queues).map(thread).collect(),
             }],
             firewall: Some(Firewall::default()),
+            incomplete_datagrams: Some(0),
+            unresolved_neighbours: Some(Vec::new()),
             audit: Some(Audit::default()),
             sysctls: values([("net.core.rps_sock_flow_entries", 0)]),
             ..Snapshot::default()
@@ -129,7 +141,7 @@ impl Host {
             now: Snapshot { uptime_ns: Some(101 * SECOND), ..before.clone() },
             before,
             goal: Goal::Throughput,
-            drops: None,
+            traced: None,
             conntrack_drops: None,
             profile: None,
         };
@@ -141,7 +153,10 @@ impl Host {
             0.25,
         );
         host.raise("UdpInDatagrams", packets)
+            .raise("IpInReceives", packets)
+            .raise("IpInDelivers", packets)
             .raise_nic("rx_packets", packets)
+            .raise_nic("tx_packets", packets)
             .raise_nic("rx_bytes", 142 * packets);
         host
     }
@@ -158,6 +173,15 @@ impl Host {
 
     pub fn raise_nic(&mut self, counter: &str, by: u64) -> &mut Self {
         *self.now.nics[0].counters.get_mut(counter).unwrap() += by;
+        self
+    }
+
+    /// Adds incoming packets for our own address to what the probes saw dropped.
+    pub fn trace(&mut self, reason: &str, place: &str, traffic: Traffic, count: u64) -> &mut Self {
+        let (reason, place) = (reason.into(), Some(place.into()));
+        let drop =
+            TracedDrop { reason, place, traffic, is_incoming: true, is_ours: true, is_outer: false, count };
+        self.traced.get_or_insert_default().drops.push(drop);
         self
     }
 
@@ -222,7 +246,8 @@ impl Host {
             &self.now,
             self.goal,
             Extras {
-                kernel_drops: self.drops.clone().map(Ok),
+                traced: self.traced.clone().map(Ok),
+                flows: Some(Ok(Flows::default())),
                 conntrack_drops: self.conntrack_drops,
                 profile: self.profile.clone(),
             },

@@ -2,7 +2,6 @@
 
 mod costs;
 mod device;
-mod firewall;
 #[cfg(test)]
 pub mod fixture;
 mod irqs;
@@ -15,7 +14,7 @@ mod sockets;
 mod workers;
 
 use serde_json::Number;
-use shortwire_model::doctor::{Finding, Severity};
+use shortwire_model::doctor::{Finding, Place, Severity};
 use shortwire_model::snapshot::{Nic, Snapshot};
 
 use crate::case::Case;
@@ -48,19 +47,7 @@ static SECTIONS: [(&str, &[&Rule]); 8] = [
     ("Queues", &[&queues::NO_PORTS, &queues::IDLE, &queues::TOO_FEW, &queues::NO_XPS, &queues::HALF_RFS]),
     ("Sockets", &[&sockets::SHARED, &sockets::UNSTEERED]),
     ("Workers", &[&workers::THROTTLED, &workers::WAITING, &workers::UNPINNED, &workers::PLACEMENT]),
-    (
-        "Lost packets",
-        &[
-            &losses::NIC,
-            &losses::BACKLOG,
-            &firewall::FIREWALL,
-            &firewall::CONNTRACK,
-            &losses::NO_LISTENER,
-            &losses::SOCKET_BUFFER,
-            &losses::QDISC,
-            &losses::OTHER,
-        ],
-    ),
+    ("Lost packets", &losses::RULES),
     (
         "The NIC",
         &[
@@ -80,7 +67,14 @@ static SECTIONS: [(&str, &[&Rule]); 8] = [
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Rule> {
-    SECTIONS.iter().flat_map(|(_, rules)| rules.iter().copied())
+    by_section().map(|(_, rule)| rule)
+}
+
+pub fn by_section() -> impl Iterator<Item = (usize, &'static Rule)> {
+    SECTIONS
+        .iter()
+        .enumerate()
+        .flat_map(|(section, (_, rules))| rules.iter().map(move |&rule| (section, rule)))
 }
 
 /// The text of docs/findings.md.
@@ -100,29 +94,33 @@ fn manual() -> String {
 
 #[derive(Default)]
 pub struct Report {
-    pub findings: Vec<Finding>,
+    /// Each with the lost packets that it explains.
+    pub findings: Vec<(Finding, u64)>,
     pub skipped: Vec<String>,
-    /// For a rule about a place where packets are lost.
-    pub lost: Option<u64>,
+    /// For a rule about lost packets: where they count, and how many.
+    pub lost: Option<(Place, u64)>,
+    /// A place where it could not count them all.
+    pub uncounted: Option<Place>,
+    pub unexplained: Option<u64>,
 }
 
 /// A finding while its rule is still adding to it.
-pub struct Draft<'a>(Option<&'a mut Finding>);
+pub struct Draft<'a>(Option<&'a mut (Finding, u64)>);
 
 impl Report {
     pub fn skip(&mut self, reason: String) {
         self.skipped.push(reason);
     }
 
-    fn add_lost(&mut self, count: u64) {
-        self.lost = Some(self.lost.unwrap_or(0).saturating_add(count));
+    fn add_lost(&mut self, place: Place, count: u64) {
+        self.lost = Some((place, self.lost.map_or(0, |(_, lost)| lost).saturating_add(count)));
     }
 
     fn find(&mut self, severity: Severity, summary: String, fix: impl Into<String>) -> Draft<'_> {
         if self.findings.len() == MOST_FINDINGS {
             return Draft(None);
         }
-        self.findings.push(Finding { severity, summary, fix: fix.into(), ..Finding::default() });
+        self.findings.push((Finding { severity, summary, fix: fix.into(), ..Finding::default() }, 0));
         Draft(self.findings.last_mut())
     }
 
@@ -143,14 +141,14 @@ impl Report {
 
 impl Draft<'_> {
     fn about(mut self, subject: impl Into<String>) -> Self {
-        if let Some(finding) = &mut self.0 {
+        if let Some((finding, _)) = &mut self.0 {
             finding.subject = Some(subject.into());
         }
         self
     }
 
     fn evidence(mut self, name: &str, number: Option<Number>) -> Self {
-        if let Some((finding, number)) = self.0.as_mut().zip(number) {
+        if let Some(((finding, _), number)) = self.0.as_mut().zip(number) {
             finding.evidence.insert(name.into(), number);
         }
         self
@@ -158,6 +156,19 @@ impl Draft<'_> {
 
     fn count(self, name: &str, count: impl TryInto<u64>) -> Self {
         self.evidence(name, count.try_into().ok().map(Number::from))
+    }
+
+    /// The packets that it is about.
+    fn packets(self, lost: u64) -> Self {
+        self.count("packets", lost).explains(lost)
+    }
+
+    /// For the cause of other findings' losses, which is to come before them.
+    fn explains(mut self, lost: u64) -> Self {
+        if let Some((_, weight)) = &mut self.0 {
+            *weight = lost;
+        }
+        self
     }
 
     fn value(self, name: &str, value: impl Into<Option<f64>>) -> Self {

@@ -84,7 +84,7 @@ pub fn check_unused(module: &str) -> io::Result<()> {
     {
         return Err(io::Error::other("another network namespace uses that table"));
     }
-    match !has_it("self") || iptables::accepts_everything(table, family == "ip6")? {
+    match !has_it("self") || iptables::Table::read(table, family == "ip6")?.accepts_everything() {
         true => Ok(()),
         false => Err(io::Error::other("its table has rules, or a policy that drops")),
     }

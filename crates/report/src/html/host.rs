@@ -23,8 +23,7 @@ pub fn findings(findings: &[Finding]) -> Markup {
 }
 
 pub fn doctor(doctor: &Doctor) -> Markup {
-    let mut lost = doctor.lost;
-    let places = lost.places().map(|(name, _, count)| {
+    let places = doctor.lost.places().map(|(name, count)| {
         vec![name.replace('_', " ").replace("nic", "NIC"), count.map_or("not counted".into(), show_count)]
     });
     html! {

@@ -4,16 +4,15 @@ use shortwire_model::doctor::{Doctor, Finding, Lost};
 use shortwire_model::units::{show_count, show_rate, show_share};
 
 use super::{duration, fact, labelled, quantity};
+use crate::words;
 
 /// `Lost` in path order, such as `NIC 0, backlog 12, firewall ?`.
-fn losses(mut lost: Lost) -> String {
-    let place = |(name, _, count): (&str, &str, &mut Option<u64>)| {
+fn losses(lost: Lost) -> String {
+    let place = |(name, count): (&str, Option<u64>)| {
         format!("{} {}", name.replace('_', " ").replace("nic", "NIC"), count.map_or("?".into(), show_count))
     };
     lost.places().map(place).join(", ")
 }
-
-const IDLE_PER_S: f64 = 20.0;
 
 fn finding(finding: &Finding) -> Vec<String> {
     let place = if finding.is_outer { " (on the host)" } else { "" };
@@ -74,17 +73,19 @@ pub fn lines(doctor: &Doctor) -> Vec<String> {
     lines.extend(doctor.findings.iter().flat_map(finding));
     let counts = doctor.counts;
     let verdict = match counts.problems {
-        0 if doctor.received_per_s.is_some_and(|rate| rate < IDLE_PER_S) => {
-            "No problem found, but the host was idle".into()
-        }
-        0 => "No problem found".into(),
-        _ => format!("{} critical, {}", counts.critical, quantity(counts.warning, "warning")),
+        0 => words::without_problems(doctor).1,
+        _ => format!("{} critical, {}.", counts.critical, quantity(counts.warning, "warning")),
     };
-    let info = if counts.info > 0 { format!(", {} for information", counts.info) } else { String::new() };
-    lines.extend([
-        String::new(),
-        fact("Result", format!("{verdict}{info}. {} passed.", quantity(doctor.checks_passed.len(), "check"))),
-    ]);
+    let info = if counts.info > 0 {
+        format!(", {} for information", quantity(counts.info, "finding"))
+    } else {
+        String::new()
+    };
+    lines.push(String::new());
+    lines.extend(labelled(
+        "Result",
+        format!("{verdict} {} passed{info}.", quantity(doctor.checks_passed.len(), "check")),
+    ));
     lines.extend(skipped(doctor));
     lines
 }

@@ -124,11 +124,11 @@ pub fn setup(run: &Run) -> Vec<String> {
 }
 
 pub fn far_host(remote: &Remote) -> Vec<String> {
-    let mut lost = remote.lost;
-    let places = lost
+    let places = remote
+        .lost
         .places()
         .into_iter()
-        .filter_map(|(name, _, count)| Some((name.to_owned(), count.filter(|&count| count > 0)?)))
+        .filter_map(|(name, count)| Some((name.to_owned(), count.filter(|&count| count > 0)?)))
         .collect();
     let drops = match remote.lost.total {
         Some(0) => "dropped nothing".into(),

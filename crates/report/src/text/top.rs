@@ -117,12 +117,12 @@ pub fn screen(top: &Top, width: usize, height: usize) -> Vec<(String, bool)> {
         .and_then(|time| time.get(11..19))
         .map(|time| format!("  {time} UTC"))
         .unwrap_or_default();
-    let mut lost = top.lost;
     let per_s = |count: u64| show_rate(count as f64 * 1e9 / top.duration_ns.unwrap_or(1) as f64);
-    let places: Vec<String> = lost
+    let places: Vec<String> = top
+        .lost
         .places()
         .into_iter()
-        .filter_map(|(name, _, count)| {
+        .filter_map(|(name, count)| {
             Some(format!("{} {}", name.replace('_', " "), per_s(count.filter(|&count| count > 0)?)))
         })
         .collect();

@@ -1,11 +1,13 @@
-//! Links, addresses, routes, qdiscs, queues, the firewall and audit, over blocking netlink.
+//! Links, addresses, routes, qdiscs, queues, sockets, the firewall and audit, over blocking netlink.
 
 mod audit;
 mod change;
+mod conntrack;
 mod netdev;
 mod nftables;
 mod notrack;
 mod query;
+mod sockets;
 
 use std::io;
 
@@ -14,10 +16,12 @@ use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
 pub use audit::{Audit, audit};
+pub use conntrack::{Conntrack, Tracked};
 pub use netdev::{DeviceQueue, device_queues, napi_threads};
 pub use nftables::{Chain, Rule, nftables};
 pub use notrack::{notrack_table, notrack_text, set_notrack};
 pub use query::{Link, Qdisc, Route};
+pub use sockets::{Buffers, udp_buffers};
 
 fn encode_attributes(attributes: &[(u16, &[u8])]) -> Vec<u8> {
     let mut bytes = Vec::new();

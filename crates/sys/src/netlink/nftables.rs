@@ -7,8 +7,9 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::query::{attribute, text};
 use super::{Netlink, raw_request};
+use crate::iptables::QueueTarget;
 
-const NFGENMSG: usize = 4;
+pub(super) const NFGENMSG: usize = 4;
 const GET_CHAIN: u16 = 10 << 8 | 4;
 const GET_RULE: u16 = 10 << 8 | 7;
 const TABLE: u16 = 1;
@@ -32,16 +33,17 @@ pub struct Rule {
     pub chain: [String; 3],
     pub handle: u64,
     pub drops: bool,
+    pub queue: Option<QueueTarget>,
     /// Set if a counter sees exactly the packets that reach its verdict.
     pub packets: Option<u64>,
 }
 
 /// Follows nested attributes.
-fn inside(bytes: &[u8], path: &[u16]) -> Option<Vec<u8>> {
+pub(super) fn inside(bytes: &[u8], path: &[u16]) -> Option<Vec<u8>> {
     path.iter().try_fold(bytes.to_vec(), |bytes, &kind| attribute(&bytes, 0, kind))
 }
 
-fn big_endian(bytes: Vec<u8>) -> u64 {
+pub(super) fn big_endian(bytes: Vec<u8>) -> u64 {
     bytes.iter().fold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
@@ -69,7 +71,7 @@ fn chain(body: &[u8]) -> Option<Chain> {
 
 fn rule(body: &[u8]) -> Option<Rule> {
     let handle = big_endian(attribute(body, NFGENMSG, RULE_HANDLE)?);
-    let mut rule = Rule { chain: path(body, RULE_CHAIN)?, handle, drops: false, packets: None };
+    let mut rule = Rule { chain: path(body, RULE_CHAIN)?, handle, drops: false, queue: None, packets: None };
     let expressions = attribute(body, NFGENMSG, RULE_EXPRESSIONS).unwrap_or_default();
     for expression in NlasIterator::new(&expressions[..]).map_while(Result::ok) {
         // Each has a name, and then data of its own kind.
@@ -77,7 +79,18 @@ fn rule(body: &[u8]) -> Option<Rule> {
         match part(&[1]).map(text).as_deref() {
             Some("counter") => rule.packets = part(&[2, 2]).map(big_endian),
             Some("immediate") => rule.drops |= part(&[2, 2, 2, 1]).map(big_endian) == Some(0),
-            Some("target") => rule.drops |= part(&[2, 1]).map(text).as_deref() == Some("REJECT"),
+            // An iptables target has a name, a revision, and the structure that the older backend uses.
+            Some("target") => match part(&[2, 1]).map(text).as_deref() {
+                Some("REJECT") => rule.drops = true,
+                Some("NFQUEUE") => rule.queue = part(&[2, 3]).and_then(|data| QueueTarget::parse(&data)),
+                _ => {}
+            },
+            Some("queue") => {
+                let [first, count, flags] =
+                    [1, 2, 3].map(|kind| part(&[2, kind]).map(|bytes| big_endian(bytes) as u16));
+                rule.queue =
+                    first.map(|first| QueueTarget::new(first, count.unwrap_or(1), flags.unwrap_or(0)));
+            }
             Some("reject") => rule.drops = true,
             Some("log") => {}
             _ => rule.packets = None,

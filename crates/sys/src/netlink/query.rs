@@ -43,9 +43,10 @@ pub struct Link {
     pub max_queues: u32,
     /// Up, with a carrier, and with its queues started.
     pub is_running: bool,
+    pub is_promiscuous: bool,
     pub packets_received: u64,
     pub packets_sent: u64,
-    /// The start of `struct rtnl_link_stats64`, by the names that sysfs gives them.
+    /// Fields of `struct rtnl_link_stats64`, by the names that sysfs gives them.
     pub statistics: Vec<(&'static str, u64)>,
     /// The bond or bridge that it is part of.
     pub master: Option<u32>,
@@ -71,6 +72,8 @@ const STATISTICS: [&str; 16] = [
     "rx_fifo_errors",
     "rx_missed_errors",
 ];
+/// Linux 5.19 added it at this index.
+const OTHER_HOST: (&str, usize) = ("rx_otherhost_dropped", 24);
 
 /// The kernel's choice for one destination.
 #[derive(Clone, Debug)]
@@ -122,7 +125,7 @@ pub(super) fn text(bytes: Vec<u8>) -> String {
     String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned()
 }
 
-fn ip(bytes: Vec<u8>) -> Option<IpAddr> {
+pub(super) fn ip(bytes: Vec<u8>) -> Option<IpAddr> {
     let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
     v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()
 }
@@ -145,11 +148,14 @@ fn parse_link(body: &[u8]) -> Option<Link> {
             .and_then(|count| u32_at(&count, 0))
             .unwrap_or(1),
         is_running: flags & libc::IFF_RUNNING as u32 != 0,
+        is_promiscuous: number(libc::IFLA_PROMISCUITY) > Some(0),
         packets_received: u64_at(&statistics, 0)?,
         packets_sent: u64_at(&statistics, 8)?,
         statistics: STATISTICS
             .into_iter()
-            .zip((0..).map_while(|index| u64_at(&statistics, 8 * index)))
+            .zip(0..)
+            .chain([OTHER_HOST])
+            .filter_map(|(name, index)| Some((name, u64_at(&statistics, 8 * index)?)))
             .collect(),
         master: number(libc::IFLA_MASTER),
         parent: number(libc::IFLA_LINK).map(|index| (index, number(libc::IFLA_LINK_NETNSID))),
@@ -247,6 +253,21 @@ impl Netlink {
     pub fn neighbour(&self, link_index: u32, ip: IpAddr) -> Option<[u8; 6]> {
         let bodies = self.request(GetNeighbour(neighbour_message(link_index, ip)), 0).ok()?;
         attribute(bodies.first()?, NDMSG, libc::NDA_LLADDR)?.try_into().ok()
+    }
+
+    /// The neighbours that have not answered, and for each whether it is still being asked.
+    pub fn unresolved_neighbours(&self) -> io::Result<Vec<(IpAddr, bool)>> {
+        let parse = |body: &Vec<u8>| {
+            let state = u16::from_ne_bytes(*body.get(8..)?.first_chunk()?);
+            let address = ip(attribute(body, NDMSG, libc::NDA_DST)?)?;
+            (state & (libc::NUD_INCOMPLETE | libc::NUD_FAILED) != 0)
+                .then_some((address, state == libc::NUD_INCOMPLETE))
+        };
+        Ok(self
+            .request(GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?
+            .iter()
+            .filter_map(parse)
+            .collect())
     }
 
     pub fn qdiscs(&self, link_index: u32) -> io::Result<Vec<Qdisc>> {

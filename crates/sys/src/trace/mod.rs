@@ -2,6 +2,7 @@
 //!
 //! Each is attached by a link, so the kernel removes it when the process ends, however it ends.
 
+pub mod drops;
 mod event;
 mod rings;
 mod settings;
@@ -25,8 +26,16 @@ static TRACE: &Aligned<[u8]> = &Aligned(*include_bytes!("../../bpf/trace.o"));
 pub const LOCAL_OUT: &str = "local_out";
 pub const LOCAL_IN: &str = "local_in";
 
-/// Counts all drops in the namespaces, and needs only a [`Filter::for_drops`].
-pub const EVERY_DROP: &str = "every_drop";
+fn kernel_types() -> io::Result<Btf> {
+    Btf::of_kernel().map_err(|cause| io::Error::other(format!("this kernel has no BTF ({})", cause.kind())))
+}
+
+/// The kernel's names for its reasons to drop a packet, such as `NO_SOCKET`.
+fn drop_reasons(btf: &Btf) -> HashMap<u32, String> {
+    // Newer kernels give the qdiscs a range of codes of their own.
+    let names = btf.enumeration("qdisc_drop_reason").into_iter().chain(btf.enumeration("skb_drop_reason"));
+    names.map(|(code, name)| (code, name.trim_start_matches("SKB_DROP_REASON_").to_owned())).collect()
+}
 
 pub struct Tracer {
     object: Object,
@@ -85,13 +94,8 @@ pub struct DropCount {
 
 impl Tracer {
     pub fn new(filter: &Filter) -> io::Result<Self> {
-        let btf = Btf::of_kernel()
-            .map_err(|cause| io::Error::other(format!("this kernel has no BTF ({})", cause.kind())))?;
-        let sizes: &[_] = match (filter.target, filter.watches_server) {
-            (Some(_), _) => &[("counts", 1), ("drops", 1)],
-            (None, true) => &[],
-            (None, false) => &[("counts", 1), ("events", 8), ("threads", 1)],
-        };
+        let btf = kernel_types()?;
+        let sizes: &[_] = if filter.target.is_some() { &[("counts", 1), ("drops", 1)] } else { &[] };
         let object = Object::open(TRACE, &settings::encode(filter, &btf)?, sizes)?;
         let is_ipv6 = filter.target.is_some_and(|ip| ip.to_canonical().is_ipv6());
         Ok(Self {
@@ -111,7 +115,6 @@ impl Tracer {
     pub fn load(&self, name: &'static str) -> io::Result<Probe> {
         let kind = match name {
             LOCAL_OUT | LOCAL_IN => Kind::Netfilter,
-            EVERY_DROP => Kind::Tracepoint(self.btf.tracepoint("kfree_skb").ok_or(io::ErrorKind::NotFound)?),
             _ => Kind::Tracepoint(self.btf.tracepoint(name).ok_or(io::ErrorKind::NotFound)?),
         };
         Ok(Probe { name, program: self.object.load(name, kind)?, is_ipv6: self.is_ipv6 })
@@ -174,9 +177,7 @@ impl Tracer {
         Ok(self.entries("drops")?.map(count).collect())
     }
 
-    /// The kernel's names for its reasons to drop a packet, such as `NO_SOCKET`.
     pub fn drop_reasons(&self) -> HashMap<u32, String> {
-        let names = self.btf.enumeration("skb_drop_reason").into_iter();
-        names.map(|(code, name)| (code, name.trim_start_matches("SKB_DROP_REASON_").to_owned())).collect()
+        drop_reasons(&self.btf)
     }
 }

@@ -21,7 +21,7 @@ pub struct Rings {
     slots: usize,
 }
 
-fn word(mapping: &Mapping, offset: usize) -> &AtomicU64 {
+pub(super) fn word(mapping: &Mapping, offset: usize) -> &AtomicU64 {
     assert!(offset.is_multiple_of(8));
     // SAFETY: it is aligned and inside the mapping, which outlives it. The probes write whole aligned fields.
     unsafe { AtomicU64::from_ptr(mapping.at(offset, 8)) }

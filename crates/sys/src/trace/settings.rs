@@ -64,26 +64,19 @@ pub struct Filter {
     pub salt: u32,
 }
 
-impl Filter {
-    pub fn for_drops(namespace: u32) -> Self {
-        Self {
-            is_tcp: false,
-            port: 0,
-            target: None,
-            watches_server: false,
-            namespaces: [namespace; 2],
-            salt: 0,
-        }
-    }
-}
-
-pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
+/// Where this kernel keeps each of `fields`.
+pub(super) fn offsets(fields: &[&str], btf: &Btf) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    for field in FIELDS {
+    for field in fields {
         let offset =
             btf.offset(field).ok_or_else(|| io::Error::other(format!("this kernel has no field {field}")))?;
         bytes.extend(offset.to_ne_bytes());
     }
+    Ok(bytes)
+}
+
+pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
+    let mut bytes = offsets(&FIELDS, btf)?;
     // A kernel without IPv6 lacks it.
     bytes.extend(btf.offset("sock.__sk_common.skc_v6_daddr").unwrap_or(0).to_ne_bytes());
     bytes.extend(crate::as_v6(filter.target.unwrap_or(Ipv6Addr::UNSPECIFIED.into())));
