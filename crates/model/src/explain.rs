@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Host;
 use crate::latency::{Bin, Latency};
-use crate::names::{Group, Method, Side, Transport};
+use crate::names::{Group, Method, Side, StallCause, Transport};
 use crate::run::{Counts, Run};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -32,6 +32,9 @@ pub struct Explain {
     /// How often a message moved to another CPU within a host, on average.
     pub cpu_changes: Option<f64>,
     pub tail: Option<Tail>,
+    /// The server's longest stalls, over the whole time. `None` where they could not be looked for.
+    #[serde(default)]
+    pub stalls: Option<Vec<Stall>>,
     pub kernel_drops: Vec<KernelDrop>,
     pub port: Option<Port>,
     /// Probed and unprobed round trips together.
@@ -59,7 +62,7 @@ pub struct Stage {
     pub histogram: Vec<Bin>,
 }
 
-/// The stage that grows most from the typical message to the p99 one.
+/// The stage that grows most from the typical message to the p99 one, or in which stalls take over 1% of the time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tail {
     pub stage: String,
@@ -67,6 +70,24 @@ pub struct Tail {
     pub excess_ns: u64,
     /// Who had the CPU, where the stage is a wait for it.
     pub holder: Option<Process>,
+    pub summary: String,
+    pub fix: String,
+}
+
+/// A stretch in which a request waited for a thread that did nothing else for the port.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Stall {
+    /// Since the watch began.
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    /// What the thread did for most of it.
+    pub cause: StallCause,
+    /// The task that had its CPU for longest. For a thread that slept, one of its own process that ran meanwhile.
+    pub holder: Option<Process>,
+    /// The thread that was waited for.
+    pub reader: Option<Process>,
+    /// Whether it still lasted when the watch ended.
+    pub is_ongoing: bool,
     pub summary: String,
     pub fix: String,
 }

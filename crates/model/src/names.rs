@@ -40,6 +40,7 @@ macro_rules! named {
 }
 
 named!(Protocol { #[default] Native = "native", Echo = "echo", Sockperf = "sockperf", Dns = "dns", Ntp = "ntp", Radius = "radius", Snmp = "snmp", Payload = "payload" });
+named!(StallCause { #[default] Running = "running", Sleeping = "sleeping", Stopped = "stopped", Preempted = "preempted", Throttled = "throttled" });
 named!(Transport { #[default] Udp = "udp", Tcp = "tcp" });
 named!(Io { #[default] Auto = "auto", Socket = "socket", Mmsg = "mmsg", IoUring = "io-uring", AfPacket = "af-packet", AfXdp = "af-xdp", Xdp = "xdp" });
 named!(XdpMode { #[default] Auto = "auto", Native = "native", Generic = "generic" });

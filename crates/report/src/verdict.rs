@@ -85,9 +85,11 @@ fn sweep(sweep: &Sweep) -> String {
 }
 
 fn explain(explain: &Explain) -> String {
+    let worst = explain.stalls.iter().flatten().next();
+    let stall = worst.map(|stall| format!(" It stalled. {}", stall.summary)).unwrap_or_default();
     let each = explain.paths().into_iter().flat_map(|(path, _)| path.iter().map(move |stage| (stage, path)));
     let Some((longest, path)) = each.max_by_key(|(stage, _)| stage.typical_ns) else {
-        return "No message could be followed.".into();
+        return format!("No message could be followed.{stall}");
     };
     let whole = path.iter().map(|stage| stage.typical_ns).fold(0, u64::saturating_add);
     let name = stage_name(longest.side, &longest.name);
@@ -97,8 +99,9 @@ fn explain(explain: &Explain) -> String {
         .filter(|tail| tail.excess_ns > whole / 2)
         .map(|tail| format!(" {}", tail.summary))
         .unwrap_or_default();
+    let stall = if worst.is_some_and(|worst| tail.ends_with(&worst.summary)) { "" } else { &stall };
     format!(
-        "The longest stage is {name}, with {} of the typical {}.{tail}",
+        "The longest stage is {name}, with {} of the typical {}.{tail}{stall}",
         duration(longest.typical_ns),
         duration(whole)
     )

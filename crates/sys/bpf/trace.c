@@ -1,14 +1,9 @@
 /* The probes of `explain`. Each reports one point on the path of a watched message, and user space joins them up.
  * A program's section names its tracepoint. */
 
+#include "emit.h"
+#include "stalls.h"
 #include "trace.h"
-
-/* A thread that has used a watched socket. */
-struct thread {
-	/* Keeps what one CPU writes out of the cache line that all CPUs read to find the entry. */
-	char apart[72];
-	u64 off_cpu_ns, waking_ns, woken_ns, sending_call_ns;
-};
 
 struct sighting {
 	u64 buffer;
@@ -16,33 +11,23 @@ struct sighting {
 };
 
 struct cpu {
+	/* When the current thread got this CPU, and its id. src/trace/stalls.rs reads these two. */
+	u64 switch_ns, running;
 	struct sighting arrived, queued;
-	u64 switch_ns, transmitting;
+	u64 transmitting;
 	/* The packet that was queued last, and whether it is ours. Most go to the driver at once. */
 	u64 just_queued;
 	u32 reader;
 	u8 just_queued_is_ours, just_queued_flags, reader_flags, transmitting_flags;
 };
 
-enum counter { COUNT_ARRIVED, COUNT_TRAINS, COUNT_READ, COUNT_SENT, COUNTERS };
+enum counter { COUNT_ARRIVED, COUNT_READ, COUNT_SENT, COUNTERS };
 
 struct key {
 	u64 socket_or_place;
 	u32 cpu_or_reason, is_request;
 };
 
-/* CPUs share a ring only where there are more than this many, so that its lines seldom move between them.
- * Each CPU that is between the test for room and its claim may overshoot by one, hence the spare slots. */
-enum { RINGS = 8, SLOTS = 1 << 16, SPARE_SLOTS = 4096 };
-
-struct ring {
-	u64 written, read;
-	char apart[112];
-};
-
-struct map rings SECTION("maps") = { MAP_ARRAY, 4, sizeof(struct ring), RINGS, MAPPABLE };
-struct map events SECTION("maps") = { MAP_ARRAY, 4, sizeof(struct event), RINGS * SLOTS, MAPPABLE };
-struct map threads SECTION("maps") = { MAP_LRU_HASH, 4, sizeof(struct thread), 1 << 14, 0 };
 struct map cpus SECTION("maps") = { MAP_PERCPU_ARRAY, 4, sizeof(struct cpu), 1, 0 };
 struct map counts SECTION("maps") = { MAP_HASH, sizeof(struct key), 8 * COUNTERS, 1 << 16, 0 };
 struct map drops SECTION("maps") = { MAP_HASH, sizeof(struct key), 8 * COUNTERS, 1 << 10, 0 };
@@ -54,48 +39,6 @@ INLINE struct cpu *this_cpu(void)
 	u32 zero = 0;
 
 	return map_lookup_elem(&cpus, &zero);
-}
-
-INLINE struct thread *watch_thread(u32 id)
-{
-	struct thread *thread = map_lookup_elem(&threads, &id), blank = {};
-
-	/* Every CPU's idle task has id 0. */
-	if (!thread && id)
-		map_update_elem(&threads, &id, &blank, ONLY_IF_NEW);
-	return thread;
-}
-
-INLINE void emit(enum point point, struct event *event)
-{
-	u64 ns = event->ns ?: ktime_get_ns();
-	u32 cpu = get_smp_processor_id(), index = cpu % RINGS;
-	struct ring *ring = map_lookup_elem(&rings, &index);
-
-	if (!ring || ring->written - ring->read >= SLOTS - SPARE_SLOTS) {
-		control.is_paused = 1;
-		return;
-	}
-	index = index * SLOTS + __sync_fetch_and_add(&ring->written, 1) % SLOTS;
-
-	struct event *slot = map_lookup_elem(&events, &index);
-
-	if (!slot)
-		return;
-	event->point = point, event->cpu = cpu, event->ns = 0;
-	*slot = *event;
-	/* The time tells the reader that the rest is there. */
-	__asm__ volatile("" ::: "memory");
-	if (settings.keeps_store_order)
-		slot->ns = ns;
-	else
-		__sync_lock_test_and_set(&slot->ns, ns);
-}
-
-/* A call costs more than these loads, and the kernel inlines this one. */
-INLINE u32 current_thread(void)
-{
-	return FIELD(u32, get_current_task_btf(), task_thread);
 }
 
 /* These go on while the events are paused. */
@@ -129,12 +72,6 @@ INLINE u16 datagrams_in(void *skb)
 	return settings.protocol == PROTOCOL_TCP ? 1 : segments_in(skb);
 }
 
-INLINE void describe_task(void *task, struct event *event)
-{
-	event->process = FIELD(u32, task, task_process);
-	probe_read_kernel(event->name, sizeof(event->name), (char *)task + settings.at.task_name);
-}
-
 INLINE int match_packet(enum point point, void *skb, struct packet *packet, struct event *event)
 {
 	int is_received = point >= INTERRUPT;
@@ -151,7 +88,7 @@ INLINE int match_packet(enum point point, void *skb, struct packet *packet, stru
 
 	const char *start = is_received && point != LOCAL_IN ? received_header(skb) : network_header(skb);
 
-	if (!start || !parse(skb, start, is_received, packet))
+	if (!start || !parse(skb, start, is_received, 0, packet))
 		return 0;
 	event->flags = packet->is_request == (u32)is_received ? AT_SERVER : 0;
 	event->buffer = (u64)skb;
@@ -195,6 +132,31 @@ INLINE u64 queue_end(void *sk, int is_last)
 	return 0;
 }
 
+/* Each queue has its length after its two ends. */
+INLINE int has_data(void *sk)
+{
+	u32 older = 0;
+
+	if (*(u32 *)((char *)sk + settings.at.sk_queue + 16))
+		return 1;
+	if (settings.protocol != PROTOCOL_TCP)
+		probe_read_kernel(&older, 4, (char *)sk + settings.at.udp_reader_queue + 16);
+	return older != 0;
+}
+
+/* Says which bytes a read took, and whether the connection has had one segment more than it has sent. */
+INLINE void describe_stream(void *sk, u32 length, int is_peek, struct event *event)
+{
+	u32 copied = 0, segments_in = 0, segments_out = 0;
+
+	probe_read_kernel(&copied, 4, (char *)sk + settings.at.tcp_copied);
+	probe_read_kernel(&segments_in, 4, (char *)sk + settings.at.tcp_segments_in);
+	probe_read_kernel(&segments_out, 4, (char *)sk + settings.at.tcp_segments_out);
+	event->id = is_peek ? copied : copied - length;
+	event->digest = length;
+	event->flags |= segments_in == segments_out + 1 ? BALANCED : 0;
+}
+
 SECTION("tp_btf/sys_enter") int sys_enter(u64 *arguments)
 {
 	u64 call = arguments[1];
@@ -232,8 +194,8 @@ SECTION("tp_btf/net_dev_queue") int net_dev_queue(void **arguments)
 			return 0;
 		event.socket = inode_of(FIELD(void *, skb, skb_sk));
 		count_here(event.socket, COUNT_SENT, datagrams);
-		if (datagrams > 1)
-			count_here(event.socket, COUNT_TRAINS, 1);
+		note_send(event.socket ?: connection(packet.destination[3], packet.transport.destination), datagrams);
+		event.process = datagrams << 16;
 	}
 	if (control.is_paused)
 		return 0;
@@ -307,8 +269,7 @@ SECTION("tp_btf/netif_receive_skb") int netif_receive_skb(void **arguments)
 		if (!cpu || is_repeat(&cpu->arrived, &packet, &event))
 			return 0;
 		count_here(0, COUNT_ARRIVED, datagrams);
-		if (datagrams > 1)
-			count_here(0, COUNT_TRAINS, 1);
+		event.process = datagrams << 16;
 	}
 	if (!control.is_paused) {
 		identify(skb, &packet, &event);
@@ -322,11 +283,23 @@ SECTION("tp_btf/sk_data_ready") int sk_data_ready(void **arguments)
 	struct event event = {};
 	void *sk = arguments[0];
 
-	if (control.is_paused || !match_socket(sk, &event))
+	if ((control.is_paused && settings.watches_client) || !match_socket(sk, &event))
 		return 0;
-	event.ns = ktime_get_ns();
-	event.thread = current_thread();
 	event.socket = inode_of(sk);
+	if (!settings.watches_client) {
+		struct queue *queue = watch_queue(event.socket ?: event.flow);
+
+		/* A spinning reader may have taken the data already. The time is taken first, so that its read is later. */
+		if (queue && queue->ready_ns <= queue->read_ns && !queue->has_more) {
+			event.ns = ktime_get_ns();
+			if (has_data(sk))
+				queue->ready_ns = event.ns;
+		}
+		if (control.is_paused)
+			return 0;
+	}
+	event.ns = event.ns ?: ktime_get_ns();
+	event.thread = current_thread();
 	event.buffer = queue_end(sk, 1);
 	emit(ENQUEUE, &event);
 	return 0;
@@ -334,14 +307,23 @@ SECTION("tp_btf/sk_data_ready") int sk_data_ready(void **arguments)
 
 SECTION("tp_btf/sched_waking") int sched_waking(void **arguments)
 {
-	if (control.is_paused || !arguments[0])
+	void *task = arguments[0];
+
+	if (!task)
 		return 0;
 
-	u32 id = FIELD(u32, arguments[0], task_thread);
+	u32 id = FIELD(u32, task, task_thread);
 	struct thread *thread = map_lookup_elem(&threads, &id);
 
-	if (thread)
-		thread->waking_ns = ktime_get_ns();
+	if (!thread)
+		return 0;
+	thread->waking_ns = ktime_get_ns();
+	if (!settings.watches_client && (thread->activity == SLEEPING || thread->activity == STOPPED)) {
+		/* A task that sleeps is frozen where it lies. */
+		if (FIELD(u32, task, task_state) & TASK_HALTED)
+			thread->activity = STOPPED;
+		change_activity(id, thread, is_throttled(task) ? THROTTLED : PREEMPTED, thread->waking_ns);
+	}
 	return 0;
 }
 
@@ -363,18 +345,37 @@ SECTION("tp_btf/sched_switch") int sched_switch(void **arguments)
 	void *previous = arguments[1], *next = arguments[2];
 	struct cpu *cpu = this_cpu();
 
-	if (control.is_paused || !cpu || !previous || !next)
+	if (!cpu || !previous || !next)
 		return 0;
 
 	u32 previous_id = FIELD(u32, previous, task_thread), next_id = FIELD(u32, next, task_thread);
 	u64 now = ktime_get_ns(), held_since = cpu->switch_ns;
 	struct thread *thread = previous_id ? map_lookup_elem(&threads, &previous_id) : 0;
 
-	cpu->switch_ns = now;
-	if (thread)
+	cpu->switch_ns = now, cpu->running = next_id;
+	if (previous_id && held_since && now - held_since >= (control.is_paused ? SHORTEST_SPAN_NS : SHORTEST_HOLD_NS)) {
+		struct event held = { .ns = now, .since_ns = held_since, .thread = previous_id };
+
+		describe_task(previous, &held);
+		emit(HELD, &held);
+	}
+	if (thread) {
 		thread->off_cpu_ns = now;
+		if (!settings.watches_client) {
+			thread->activity = RUNNING, thread->left_cpu = get_smp_processor_id();
+			change_activity(previous_id, thread, activity_off_cpu(previous, arguments[0] != 0), now);
+		}
+	}
 	thread = next_id ? map_lookup_elem(&threads, &next_id) : 0;
 	if (!thread)
+		return 0;
+	if (!settings.watches_client) {
+		/* It was woken on its way out, before it was marked as asleep. */
+		if (thread->activity == SLEEPING || thread->activity == RUNNING)
+			thread->activity = PREEMPTED;
+		change_activity(next_id, thread, RUNNING, now);
+	}
+	if (control.is_paused)
 		return 0;
 
 	/* With no wake-up since it left, the thread was preempted, or woken on its way out. */
@@ -410,12 +411,18 @@ SECTION("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments)
 	if (!match_socket(sk, &event))
 		return 0;
 	event.socket = inode_of(sk);
-	if (!settings.watches_client && !(flags & MSG_PEEK))
-		count_here(event.socket, COUNT_READ, 1);
-	if (control.is_paused)
-		return 0;
 	/* The time is taken first, so that whatever was queued before it shows in the queue. */
 	event.ns = ktime_get_ns();
+	if (!settings.watches_client) {
+		struct queue *queue = watch_queue(event.socket ?: event.flow);
+
+		if (queue)
+			note_read(queue, has_data(sk), event.ns);
+		if (!(flags & MSG_PEEK))
+			count_here(event.socket, COUNT_READ, 1);
+	}
+	if (control.is_paused)
+		return 0;
 	event.thread = current_thread();
 	if (settings.watches_client) {
 		struct cpu *cpu = this_cpu();
@@ -425,7 +432,8 @@ SECTION("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments)
 	} else {
 		void *task = get_current_task_btf();
 
-		watch_thread(event.thread);
+		if (settings.protocol == PROTOCOL_TCP)
+			describe_stream(sk, length, flags & MSG_PEEK, &event);
 		event.buffer = queue_end(sk, 0);
 		event.sleeps = FIELD(u64, task, task_sleeps);
 		describe_task(task, &event);
@@ -453,7 +461,7 @@ SECTION("tp_btf/kfree_skb") int kfree_skb(u64 *arguments)
 
 	if (!skb)
 		return 0;
-	if (!parse(skb, network_header(skb), FIELD(u32, skb, skb_iif), &packet) &&
+	if (!parse(skb, network_header(skb), FIELD(u32, skb, skb_iif), settings.watches_client, &packet) &&
 	    !(packet.is_request && packet.transport.flags & TCP_SYN))
 		return 0;
 

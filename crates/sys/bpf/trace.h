@@ -10,7 +10,10 @@ struct offsets {
 	u32 shared_segments, dev_ifindex, dev_net, net_inode;
 	u32 sk_port, sk_peer_port, sk_peer_address, sk_family, sk_net, sk_protocol, sk_queue, sk_socket;
 	u32 udp_reader_queue, socket_file, file_inode, inode_number;
-	u32 task_thread, task_process, task_name, task_sleeps, sk_peer_address6;
+	u32 task_thread, task_process, task_name, task_sleeps, task_state, task_job_control;
+	u32 tcp_copied, tcp_segments_in, tcp_segments_out;
+	/* These are 0 where the kernel lacks them. */
+	u32 sk_peer_address6, task_is_throttled, task_run_queue, run_queue_throttles;
 };
 
 enum id_place { ID_AT_START, ID_RADIUS, ID_NTP };
@@ -37,8 +40,12 @@ volatile struct {
 
 #include "tracing.h"
 
-enum point { LOCAL_OUT, QUEUE, TRANSMIT, TRANSMITTED, INTERRUPT, ARRIVE, LOCAL_IN, ENQUEUE, RUN, READ, RETURN, DROP };
-enum flag { AT_SERVER = 1, PEEKED = 2, SLEPT = 4 };
+enum point {
+	LOCAL_OUT, QUEUE, TRANSMIT, TRANSMITTED, INTERRUPT, ARRIVE, LOCAL_IN, ENQUEUE, RUN, READ, RETURN, DROP,
+	/* These are few, and go on while the others are paused. */
+	HELD, SPAN, STALL,
+};
+enum flag { AT_SERVER = 1, PEEKED = 2, SLEPT = 4, KNOWN_ID = 8, BALANCED = 16, IN_HAND = 32 };
 
 /* src/trace/event.rs says what each field means at each point. */
 struct event {
@@ -85,7 +92,7 @@ INLINE int goes_between(u16 client_port, const u32 *server, u16 server_port)
 }
 
 /* Reads the IP header at `start`. `likely_request` settles a packet with our port at both ends. */
-INLINE int parse(void *skb, const char *start, int likely_request, struct packet *packet)
+INLINE int parse(void *skb, const char *start, int likely_request, int follows_nat, struct packet *packet)
 {
 	union {
 		struct {
@@ -128,6 +135,11 @@ INLINE int parse(void *skb, const char *start, int likely_request, struct packet
 	int is_request = goes_between(ports->source, packet->destination, ports->destination);
 	int is_reply = goes_between(ports->destination, packet->source, ports->source);
 
+	/* Behind a NAT, the client's port is all that stays the same. */
+	if (follows_nat && control.client_port) {
+		is_request |= BE16(ports->source) == control.client_port;
+		is_reply |= BE16(ports->destination) == control.client_port;
+	}
 	packet->is_request = is_request && (likely_request || !is_reply);
 	packet->payload = start + header + (protocol == PROTOCOL_TCP ? (ports->header_words >> 4) * 4 : sizeof(struct udp));
 	if (!is_request && !is_reply)
@@ -142,7 +154,17 @@ INLINE u32 connection(u32 address_end, u16 port)
 	return mix(settings.salt, (u64)address_end << 16 | port);
 }
 
-/* Fills in what pairs a reply with its request. Only salted hashes leave the kernel, never the payload. */
+/* A DNS header has the id, a bit that marks a reply, and then the numbers of questions and of answers. */
+INLINE int looks_like_dns(u64 header, u64 size, int is_request)
+{
+	u32 is_reply = header >> 23 & 1, counts = header >> 32;
+
+	if (is_request)
+		return size > 16 && !is_reply && counts == BE16(1);
+	return size >= 12 && is_reply && BE16((u16)counts) <= 1;
+}
+
+/* Fills in what pairs a reply with its request. Of the payload, only two bytes and salted hashes leave the kernel. */
 INLINE void identify(void *skb, const struct packet *packet, struct event *event)
 {
 	const u32 *client = packet->is_request ? packet->source : packet->destination;
@@ -150,7 +172,8 @@ INLINE void identify(void *skb, const struct packet *packet, struct event *event
 
 	if (settings.protocol == PROTOCOL_TCP) {
 		event->flow = connection(client[3], port);
-		event->id = packet->transport.sequence;
+		event->id = BE32(packet->transport.sequence);
+		event->process = FIELD(const char *, skb, skb_data) + FIELD(u32, skb, skb_len) - packet->payload;
 		return;
 	}
 	if (settings.watches_client)
@@ -164,6 +187,7 @@ INLINE void identify(void *skb, const struct packet *packet, struct event *event
 
 	if (size > sizeof(words))
 		size = sizeof(words);
+	/* A payload that lies in pages, as after GSO, can't be read from here. */
 	if (linear < (long)size)
 		return;
 	__asm__ volatile("" : "+r"(size));
@@ -175,6 +199,11 @@ INLINE void identify(void *skb, const struct packet *packet, struct event *event
 		id = packet->is_request ? words[5] : words[3];
 	else
 		id = words[0] & (settings.id_place == ID_RADIUS ? 0xff00 : 0xffff);
+	if ((u16)words[0] == NATIVE_MAGIC || settings.id_place != ID_AT_START || looks_like_dns(words[0], size, packet->is_request))
+		event->flags |= KNOWN_ID;
+	event->process |= (u16)words[0];
+	/* Two sides that each count their packets there would otherwise seem to echo each other. */
+	words[0] &= ~0xffffull;
 	for (int word = 0; word < 8; word++)
 		digest = mix(digest, words[word]);
 	event->id = mix(settings.salt, id) | 1;

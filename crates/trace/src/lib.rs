@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod activity;
 pub mod budget;
 mod drop_watch;
 mod drops;

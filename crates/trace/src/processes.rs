@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 
 use shortwire_model::explain::Process;
-use shortwire_sys::trace::Task;
+use shortwire_sys::trace::{Event, Point, Task};
 
 /// A host that forks without pause must not make us grow for ever.
 const MAX_REMEMBERED: usize = 1 << 16;
@@ -20,6 +20,22 @@ pub fn name(pid: u32) -> Option<String> {
 pub fn parent(pid: u32) -> Option<u32> {
     // The name before it may hold anything, a bracket too.
     read(format!("/proc/{pid}/stat"))?.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+}
+
+/// A thread as the probes would describe it.
+pub fn task(thread: u32) -> Option<Task> {
+    let status = read(format!("/proc/{thread}/status"))?;
+    let mut task = Task {
+        process: status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?,
+        name: [0; 16],
+    };
+    task.name.iter_mut().zip(name(thread)?.bytes()).for_each(|(to, from)| *to = from);
+    Some(task)
+}
+
+/// The letter for a thread's state, such as `R` or `T`.
+pub fn state(thread: u32) -> Option<char> {
+    read(format!("/proc/{thread}/stat"))?.rsplit_once(')')?.1.trim_start().chars().next()
 }
 
 /// The numbers in a folder of /proc.
@@ -41,7 +57,9 @@ fn cgroup(task: Task, thread: u32) -> Option<String> {
 pub struct Processes(HashMap<Task, Option<String>>);
 
 impl Processes {
-    pub fn meet(&mut self, task: Task, thread: u32) {
+    pub fn meet(&mut self, event: &Event) {
+        let (task, thread) =
+            (event.task, if event.point == Point::Run { event.wake.holder } else { event.thread });
         if task.process != 0 && self.0.len() < MAX_REMEMBERED {
             self.0.entry(task).or_insert_with(|| cgroup(task, thread));
         }

@@ -5,23 +5,106 @@ use std::collections::BTreeMap;
 use shortwire_model::explain::{Process, Stage, Tail};
 use shortwire_model::names::{Group, Side};
 use shortwire_model::units::show_duration;
-use shortwire_sys::trace::Task;
+use shortwire_sys::trace::{Activity, Task};
 
+use crate::activity::{self, Spent};
 use crate::processes::Processes;
-use crate::timeline::Sample;
+use crate::timeline::{Handler, Sample};
 
 /// An idle CPU wakes in far less, so a thread that waits this long for one was not allowed to run.
 const LONGEST_IDLE_EXIT_NS: u64 = 5_000_000;
 
-/// The task that is known to have had the CPU longest during the tail's waits.
+/// The task that had the CPU longest during the tail's waits, unless one that was not seen may have had it longer.
 fn holder(stage: &Stage, tail: &[&Sample]) -> Option<Task> {
-    let mut held: BTreeMap<Task, u64> = BTreeMap::new();
+    let (mut held, mut unknown_ns) = (BTreeMap::<Task, u64>::new(), 0);
     for holder in tail.iter().filter_map(|sample| sample.holder).filter(|holder| holder.side == stage.side) {
         *held.entry(holder.task).or_default() += holder.ns;
+        unknown_ns += holder.unknown_ns;
     }
-    // Only the last holder of each wait is known, so an idle CPU is to blame only if that explains most of them.
+    // An idle CPU is to blame only if that explains most of the waits.
     held.retain(|task, ns| task.process != 0 || 2 * *ns > stage.tail_ns * tail.len() as u64);
-    held.into_iter().max_by_key(|(_, ns)| *ns).filter(|_| stage.group == Group::Wakeup).map(|(task, _)| task)
+    let (task, ns) = held.into_iter().max_by_key(|(_, ns)| *ns)?;
+    (stage.group == Group::Wakeup && ns >= unknown_ns).then_some(task)
+}
+
+/// What is known of why a stage is slow in the tail.
+struct Why {
+    /// Ends the summary's sentence.
+    because: String,
+    holder: Option<Process>,
+    fix: &'static str,
+}
+
+/// From what the server's thread was seen to do. `None` where that adds nothing to the stage's name.
+fn by_activity(stage: &Stage, tail: &[&Sample], processes: &Processes) -> Option<Why> {
+    let handlers: Vec<&Handler> = tail.iter().filter_map(|sample| sample.handler.as_deref()).collect();
+    let pid = tail.first().filter(|_| 2 * handlers.len() > tail.len())?.process;
+    let mut spent = Spent::default();
+    for handler in &handlers {
+        if stage.group != Group::Application {
+            spent.add(&handler.until_read);
+        }
+        if stage.name != "socket_queue" {
+            spent.add(&handler.until_reply);
+        }
+    }
+    // Waits for a CPU are a stage of their own, which has nothing else.
+    let activities: &[Activity] = match (stage.name.as_str(), stage.group) {
+        (_, Group::Wakeup) => &[Activity::Preempted, Activity::Throttled],
+        ("socket_queue", _) | (_, Group::Application) => {
+            &[Activity::Running, Activity::Sleeping, Activity::Stopped]
+        }
+        _ => return None,
+    };
+    Activity::ALL
+        .iter()
+        .filter(|each| !activities.contains(each))
+        .for_each(|&other| spent.ns[other as usize] = 0);
+    let activity = spent.most();
+    if 2 * spent.of(activity) < stage.tail_ns * handlers.len() as u64 {
+        return None;
+    }
+
+    let holder = spent.culprit().map(|task| processes.describe(task));
+    let were_set_aside = 2 * handlers.iter().filter(|handler| handler.set_it_aside).count() > handlers.len();
+    let (because, fix) = match (activity, stage.group) {
+        (Activity::Preempted, _) if holder.is_none() => return None,
+        (Activity::Running, Group::Application) if were_set_aside => (
+            "the server worked on other requests meanwhile".into(),
+            "These waited their turn, or for something else, such as an upstream server.",
+        ),
+        (Activity::Running, Group::Application) => (
+            "the server was running its own code".into(),
+            "Profile that, and check --work if the server is ours.",
+        ),
+        (Activity::Running, _) => (
+            "the server was busy when the request came".into(),
+            "If that was with other requests, add workers with SO_REUSEPORT, or make each request cheaper.",
+        ),
+        _ => {
+            let (did, fix) = activity::describe(activity, holder.as_ref(), pid);
+            (format!("the server {did}"), fix)
+        }
+    };
+    Some(Why { because: format!(": {because}"), holder, fix })
+}
+
+fn by_stage(stage: &Stage, tail: &[&Sample], processes: &Processes, is_ours: bool) -> Why {
+    let task = holder(stage, tail);
+    let holder = task.filter(|task| task.process != 0).map(|task| processes.describe(task));
+    let is_own = |process: &Process| !is_ours && tail.iter().any(|sample| sample.process == process.pid);
+    let (because, fix) = match (&holder, task) {
+        (Some(own), _) if is_own(own) => {
+            let (did, fix) = activity::describe(Activity::Preempted, Some(own), own.pid);
+            (format!(": the server {did}"), fix)
+        }
+        (Some(other), _) => {
+            (format!(", while {} held the CPU", activity::name(other)), fix(stage, task, is_ours))
+        }
+        (None, Some(_)) => (", on a CPU that was idle".into(), fix(stage, task, is_ours)),
+        (None, None) => (String::new(), fix(stage, task, is_ours)),
+    };
+    Why { because, holder, fix }
 }
 
 fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
@@ -31,7 +114,7 @@ fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
                 "Give each a CPU of its own, with --cpus for us and taskset or a cpuset for the other."
             }
             Some(1..) | None => {
-                "Give each a CPU of its own with taskset or a cpuset, or raise the server's priority with chrt."
+                "Give each a CPU of its own with taskset or a cpuset, or raise the server's priority with `chrt -a`."
             }
             Some(0) if stage.tail_ns > LONGEST_IDLE_EXIT_NS => {
                 "Look for a CPU quota (nr_throttled in its cgroup's cpu.stat), or steal time from the hypervisor."
@@ -40,10 +123,10 @@ fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
             _ => "Keep the CPU awake with net.core.busy_read and busy_poll, or limit its C-states.",
         },
         ("socket_queue", _) => {
-            "The server was busy when the request came. If that was with other requests, add workers with SO_REUSEPORT, or make each request cheaper."
+            "The server was not reading when the request came. If it was busy with other requests, add workers with SO_REUSEPORT, or make each request cheaper."
         }
         ("qdisc", _) => {
-            "Other traffic is ahead in the queue: see `tc -s qdisc`, and use fq_codel or a higher SO_PRIORITY."
+            "Other traffic or a shaper holds it in the queue: see `tc -s qdisc`, and use fq_codel or a higher SO_PRIORITY."
         }
         ("retransmission", _) => "TCP is resending lost packets: find the loss in the drops, or on the way.",
         ("softirq", _) => {
@@ -53,23 +136,17 @@ fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
             "It is outside the stages seen here: check interrupt coalescing (rx-usecs), the switches and, if its stages are not shown, the server."
         }
         (_, Group::Application) if stage.side == Side::Server => {
-            "It is in the server's own code: profile that, and check --work if the server is ours."
+            "The server ran its own code, or waited for something: profile it, and check --work if the server is ours."
         }
         (_, Group::Application | Group::Receive)
             if matches!(stage.name.as_str(), "application" | "copy" | "syscall_return") =>
         {
-            "Interrupts or the hypervisor took the CPU: use --cpus with an isolated one."
+            "Most likely interrupts or the hypervisor took the CPU: use --cpus with an isolated one."
         }
         _ => {
             "It is kernel work, or interrupts during it: `shortwire profile` shows whether firewall rules or locks take the time."
         }
     }
-}
-
-fn describe(process: &Process) -> String {
-    let cgroup = process.cgroup.as_ref().filter(|path| *path != "/");
-    let cgroup = cgroup.map(|path| format!(", cgroup {path}")).unwrap_or_default();
-    format!("{} (pid {}{cgroup})", process.name, process.pid)
 }
 
 /// The same finding with another size, as once the far host's stages have been fitted in.
@@ -86,23 +163,18 @@ fn takes_longer(excess_ns: u64) -> String {
 pub fn find(stages: &[Stage], tail: &[&Sample], processes: &Processes, is_ours: bool) -> Option<Tail> {
     let excess = |stage: &Stage| stage.tail_ns.saturating_sub(stage.typical_ns);
     let stage = stages.iter().max_by_key(|stage| excess(stage)).filter(|stage| excess(stage) > 0)?;
-    let task = holder(stage, tail);
-    let process = task.filter(|task| task.process != 0).map(|task| processes.describe(task));
     let place = match stage.side {
         Side::Network => "the network".into(),
         side => format!("the {side}'s {} stage", stage.name.replace('_', " ")),
     };
-    let cause = match (&process, task) {
-        (Some(process), _) => format!(", while {} held the CPU", describe(process)),
-        (None, Some(_)) => ", on a CPU that was idle".into(),
-        (None, None) => String::new(),
-    };
+    let Why { because, holder, fix } =
+        by_activity(stage, tail, processes).unwrap_or_else(|| by_stage(stage, tail, processes, is_ours));
     Some(Tail {
         stage: stage.name.clone(),
         side: stage.side,
         excess_ns: excess(stage),
-        summary: format!("The tail comes from {place}, which {}{cause}.", takes_longer(excess(stage))),
-        holder: process,
-        fix: fix(stage, task, is_ours).into(),
+        summary: format!("The tail comes from {place}, which {}{because}.", takes_longer(excess(stage))),
+        holder,
+        fix: fix.into(),
     })
 }

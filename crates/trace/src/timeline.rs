@@ -1,8 +1,11 @@
 //! Divides one message's time among the steps, so that they always add up to the whole.
 
+use std::collections::BTreeMap;
+
 use shortwire_model::names::Side;
 use shortwire_sys::trace::{Event, Task};
 
+use crate::activity::Spent;
 use crate::step::{Leg, SLOTS, Slot, Slots, Step};
 
 /// One message's way.
@@ -16,6 +19,18 @@ pub struct Sample {
     /// Who kept it waiting for a CPU longest.
     pub holder: Option<Holder>,
     pub socket: u64,
+    /// The process that read it, or 0.
+    pub process: u32,
+    /// What the server's thread did, where the message took long enough for that to be known.
+    pub handler: Option<Box<Handler>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Handler {
+    pub until_read: Spent,
+    pub until_reply: Spent,
+    /// Whether it slept, or read or answered other requests, between this one's read and its reply.
+    pub set_it_aside: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +38,8 @@ pub struct Holder {
     pub task: Task,
     pub side: Side,
     pub ns: u64,
+    /// The part of the wait for which no holder is known.
+    pub unknown_ns: u64,
 }
 
 const NO_CPU: u16 = u16::MAX;
@@ -45,7 +62,16 @@ pub struct Timeline {
 impl Timeline {
     pub fn new(start_ns: u64) -> Self {
         let (ns, cpus) = ([0; SLOTS], [NO_CPU; SLOTS]);
-        let sample = Sample { total_ns: 0, ns, cpus, seen: Slots::default(), holder: None, socket: 0 };
+        let sample = Sample {
+            total_ns: 0,
+            ns,
+            cpus,
+            seen: Slots::default(),
+            holder: None,
+            socket: 0,
+            process: 0,
+            handler: None,
+        };
         Self { sample, start_ns, ends: Vec::new() }
     }
 
@@ -82,8 +108,16 @@ impl Timeline {
         }
     }
 
-    /// Gives `leg` the part of a thread's wait for its CPU that fell between two moments. `run` ended the wait.
-    pub fn carve_wait(&mut self, run: &Event, from_ns: u64, to_ns: u64, leg: Leg) {
+    /// Gives `leg` the part of a thread's wait for its CPU that fell between two moments. `run` ended the wait, and
+    /// `holds` has the `Held` events of that time.
+    pub fn carve_wait<'a>(
+        &mut self,
+        run: &Event,
+        holds: impl Iterator<Item = &'a Event>,
+        from_ns: u64,
+        to_ns: u64,
+        leg: Leg,
+    ) {
         let (start, end) = (run.since_ns.max(from_ns), run.ns.min(to_ns));
         if start >= end {
             return;
@@ -92,9 +126,18 @@ impl Timeline {
         self.carve(start, woken, leg.at(Step::Wakeup));
         self.carve(woken, end, leg.at(Step::ContextSwitch));
         self.sample.cpus[leg.at(Step::ContextSwitch).0] = run.cpu;
-        let ns = end.saturating_sub(start.max(run.wake.held_since_ns));
-        if self.sample.holder.is_none_or(|holder| holder.ns < ns) {
-            self.sample.holder = Some(Holder { task: run.task, side: leg.at(Step::Wakeup).side(), ns });
+
+        let overlap = |since_ns: u64, until_ns: u64| until_ns.min(end).saturating_sub(since_ns.max(start));
+        let mut held = BTreeMap::from([(run.task, overlap(run.wake.held_since_ns, run.ns))]);
+        for hold in holds.filter(|hold| hold.cpu == run.cpu && hold.ns < run.ns && hold.thread != run.thread)
+        {
+            *held.entry(hold.task).or_default() += overlap(hold.since_ns, hold.ns);
+        }
+        let unknown_ns = (end - start).saturating_sub(held.values().sum());
+        if let Some((task, ns)) = held.into_iter().max_by_key(|(_, ns)| *ns)
+            && self.sample.holder.is_none_or(|holder| holder.ns + holder.unknown_ns < ns + unknown_ns)
+        {
+            self.sample.holder = Some(Holder { task, side: leg.at(Step::Wakeup).side(), ns, unknown_ns });
         }
     }
 }

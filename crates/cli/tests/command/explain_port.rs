@@ -9,14 +9,14 @@ use shortwire_testbed::{Bed, CLIENT_IP, Nsd, Process, SERVER_IP, require};
 use crate::support::*;
 
 /// Watches the server's namespace from outside it, while `traffic` runs.
-fn watch<T>(bed: &Bed, args: &str, traffic: impl FnOnce() -> T) -> (Value, T) {
+pub fn watch<T>(bed: &Bed, args: &str, traffic: impl FnOnce() -> T) -> (Value, T) {
     let mut explain = spawn(&format!("explain --json --duration 60s --pid {} {args}", bed.server.pid()));
     explain.wait_for_output("watching");
     let result = traffic();
     (explain.interrupt().expect_status(0).json(), result)
 }
 
-fn python_server(bed: &Bed, body: &str) -> Process {
+pub fn python_server(bed: &Bed, body: &str) -> Process {
     let program = format!(
         "import os, select, socket, time\ns = socket.socket(type=socket.SOCK_DGRAM)\ns.bind(('', 7000))\nprint('ready')\n{body}"
     );
@@ -25,11 +25,11 @@ fn python_server(bed: &Bed, body: &str) -> Process {
     server
 }
 
-fn counts(explained: &Value) -> [Option<u64>; 4] {
+pub fn counts(explained: &Value) -> [Option<u64>; 4] {
     ["arrived", "read", "sent", "unanswered"].map(|name| explained["port"][name].as_u64())
 }
 
-fn python_bed() -> Option<Bed> {
+pub fn python_bed() -> Option<Bed> {
     Bed::new().filter(|_| require(&["python3"]))
 }
 

@@ -1,13 +1,14 @@
 //! The waterfall of `explain`.
 
-use shortwire_model::explain::{Explain, KernelDrop, Port, Stage, StageTime};
+use shortwire_model::explain::{Explain, KernelDrop, Port, Stage, StageTime, Stall};
 use shortwire_model::latency::Latency;
 use shortwire_model::names::{Method, Side};
 use shortwire_model::units::{show_count, show_share};
 
-use super::{duration, fact, quantity, table, wrap};
+use super::{duration, fact, labelled, quantity, table, wrap};
 
 const BAR_CELLS: usize = 16;
+const SHOWN_STALLS: usize = 3;
 
 /// A bar that starts where the stages before it ended.
 fn step_bar(start: u64, length: u64, total: u64) -> String {
@@ -74,21 +75,44 @@ fn drop_line(drop: &KernelDrop) -> String {
 
 fn port_facts(explain: &Explain, port: &Port) -> Vec<String> {
     let transport = explain.transport.to_string().to_uppercase();
+    let share =
+        port.unanswered.filter(|&count| count > 0).map(|count| count as f64 / (count + port.sent) as f64);
+    let unanswered = format!(
+        "read but never answered{}",
+        share.map(|share| format!(" ({})", show_share(share))).unwrap_or_default()
+    );
     let counts = [
         (Some(port.arrived), "arrived"),
         (port.read, "read"),
         (Some(port.sent), "sent"),
-        (port.unanswered, "read but never answered"),
+        (port.unanswered, &unanswered),
     ];
     let counts: Vec<String> =
         counts.iter().filter_map(|(count, what)| Some(format!("{} {what}", show_count((*count)?)))).collect();
-    vec![
+    let mut lines = vec![
         fact(
             "Server",
             format!("{transport} port {}, watched for {}", port.number, duration(port.duration_ns)),
         ),
         fact("Packets", counts.join(", ")),
-    ]
+    ];
+    let with_max = |times: &Latency| {
+        format!("{}, max {} from arrival to reply", percentiles(times), duration(times.max))
+    };
+    lines.extend(port.time_ns.iter().map(|times| fact("Time", with_max(times))));
+    lines
+}
+
+fn stall_lines(stalls: &[Stall]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for stall in stalls.iter().take(SHOWN_STALLS) {
+        lines.extend(labelled("Stall", format!("At {}. {}", duration(stall.start_ns), stall.summary)));
+    }
+    if let Some(next) = stalls.get(SHOWN_STALLS) {
+        lines
+            .push(fact("", format!("There were more, of up to {}: see --json.", duration(next.duration_ns))));
+    }
+    lines
 }
 
 /// A row for each socket or CPU: its counts, then the typical and p99 time of the stages that differ between them.
@@ -142,6 +166,7 @@ pub fn facts(explain: &Explain) -> Vec<String> {
         .collect();
     lines.extend(explain.port.iter().flat_map(|port| port_facts(explain, port)));
     lines.extend(explain.kernel_drops.iter().map(drop_line));
+    lines.extend(stall_lines(explain.stalls.as_deref().unwrap_or_default()));
     if let Some(rtt) = &explain.rtt_ns {
         lines.push(fact("Probed", percentiles(rtt)));
     }
@@ -153,11 +178,14 @@ pub fn facts(explain: &Explain) -> Vec<String> {
         lines.push(fact("Unprobed", percentiles(rtt) + &overhead.unwrap_or_default()));
     }
     if let Some(matched) = explain.matched {
+        // Without pairing, it is the share that was followed up to its read.
+        let is_unpaired = explain.port.as_ref().is_some_and(|port| !port.is_paired);
         lines.push(fact(
-            "Matched",
+            if is_unpaired { "Followed" } else { "Matched" },
             format!(
-                "{}; the stages come from {}",
+                "{}{}; the stages come from {}",
                 show_share(matched),
+                if is_unpaired { " as far as their read, and none to a reply" } else { "" },
                 quantity(explain.samples as usize, "message")
             ),
         ));

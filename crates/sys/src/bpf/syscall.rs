@@ -170,8 +170,8 @@ pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result
         Some(libc::EACCES | libc::EINVAL | libc::E2BIG) => {
             let mut log = vec![0; 1 << 20];
             load(&mut log).map_err(|_| {
-                let log = String::from_utf8_lossy(&log);
-                let mut last: Vec<&str> = log.trim_end_matches('\0').lines().rev().skip(1).take(3).collect();
+                let log = String::from_utf8_lossy(log.split(|&byte| byte == 0).next().unwrap_or_default());
+                let mut last: Vec<&str> = log.lines().rev().skip(1).take(3).collect();
                 last.reverse();
                 io::Error::other(format!("the verifier says: {}", last.join(" / ")))
             })

@@ -27,6 +27,34 @@ pub enum Point {
     /// The call that read it returns.
     Return,
     Drop,
+    /// A task gives up the CPU that it has held since `since_ns`. From here on, events flow also while paused.
+    Held,
+    /// A watched thread ends an activity that began at `since_ns`.
+    Span,
+    /// A thread deals with what has waited for it since `since_ns`.
+    Stall,
+}
+
+/// What a thread does: `enum activity` of bpf/stalls.h.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Activity {
+    #[default]
+    Running,
+    Sleeping,
+    /// By a signal, a debugger or the cgroup freezer.
+    Stopped,
+    /// Ready to run, and without a CPU.
+    Preempted,
+    Throttled,
+}
+
+impl Activity {
+    pub const ALL: [Self; 5] =
+        [Self::Running, Self::Sleeping, Self::Stopped, Self::Preempted, Self::Throttled];
+
+    pub(super) fn from_code(code: u32) -> Self {
+        Self::ALL.get(code as usize).copied().unwrap_or_default()
+    }
 }
 
 /// A field that says nothing at an event's point is zero.
@@ -45,11 +73,21 @@ pub struct Event {
     pub device: u32,
     /// A UDP socket's inode.
     pub socket: u64,
-    /// Hashes of the client's address, of the bytes where an id may be, and of the start of the payload.
-    /// Over TCP, `id` is the sequence number.
+    /// Hashes of the client's address, of the bytes where an id may be, and of the payload's bytes 3 to 64. The last
+    /// two are 0 where the payload can't be read. Over TCP, `id` is the sequence number of the first byte.
     pub flow: u32,
     pub id: u32,
     pub digest: u32,
+    /// The payload's first two bytes.
+    pub serial: u16,
+    /// Whether the payload is of a protocol whose id we know.
+    pub has_known_id: bool,
+    /// The datagrams in a UDP train.
+    pub datagrams: u16,
+    /// The bytes of a TCP segment or read.
+    pub length: u32,
+    /// At a TCP `Read`: whether the connection has had exactly one segment more than it has sent.
+    pub is_balanced: bool,
     /// At `Queue`: when the thread last entered a call that sends. At `Run`: since when it has waited for a CPU.
     pub since_ns: u64,
     /// How often the thread has gone to sleep so far.
@@ -60,6 +98,12 @@ pub struct Event {
     pub wake: Wake,
     /// At `Drop`: the kernel's code for the reason, and the address of the code that dropped it.
     pub cause: (u32, u64),
+    /// At `Span`, with the CPU that the thread last left.
+    pub activity: Activity,
+    pub left_cpu: u16,
+    /// At `Stall`: whether the request had been read already, and since when the thread has been running.
+    pub was_in_hand: bool,
+    pub running_since_ns: u64,
 }
 
 /// Process 0 is an idle CPU.
@@ -92,7 +136,7 @@ pub(super) const WORDS: usize = 10;
 impl Event {
     pub(super) fn parse(words: [u64; WORDS]) -> Option<Self> {
         use Point::*;
-        const POINTS: [Point; 12] = [
+        const POINTS: [Point; 15] = [
             LocalOut,
             Queue,
             Transmit,
@@ -105,6 +149,9 @@ impl Event {
             Read,
             Return,
             Drop,
+            Held,
+            Span,
+            Stall,
         ];
         let ([ns, buffer, socket, since_ns, ..], bytes) = (words, words.map(u64::to_ne_bytes));
         let record = bytes.as_flattened();
@@ -132,6 +179,21 @@ impl Event {
                 ..event
             },
             Drop => Self { buffer, cause: (number, socket), ..event },
+            Span => Self { activity: Activity::from_code(number), left_cpu: id as u16, ..event },
+            Stall => Self { was_in_hand: flags & 32 != 0, running_since_ns: buffer, ..event },
+            Read => Self { buffer, socket, length: digest, is_balanced: flags & 16 != 0, ..event },
+            // A packet belongs to no process, so that field has its size and its first bytes.
+            Arrive | Queue => Self {
+                buffer,
+                socket,
+                device: number,
+                serial: process as u16,
+                datagrams: (process >> 16) as u16,
+                length: process,
+                has_known_id: flags & 8 != 0,
+                task: Task::default(),
+                ..event
+            },
             _ => Self { buffer, socket, device: number, ..event },
         })
     }

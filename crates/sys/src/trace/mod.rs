@@ -6,13 +6,15 @@ pub mod drops;
 mod event;
 mod rings;
 mod settings;
+mod stalls;
 
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 
-pub use event::{Event, Point, Task, Wake};
+pub use event::{Activity, Event, Point, Task, Wake};
 pub use settings::Filter;
+pub use stalls::{ThreadState, Unread};
 
 use crate::bpf::btf::Btf;
 
@@ -78,8 +80,6 @@ pub struct Count {
     pub socket: u64,
     pub cpu: u32,
     pub arrived: u64,
-    /// Arrivals that held several datagrams.
-    pub trains: u64,
     pub read: u64,
     pub sent: u64,
 }
@@ -95,7 +95,8 @@ pub struct DropCount {
 impl Tracer {
     pub fn new(filter: &Filter) -> io::Result<Self> {
         let btf = kernel_types()?;
-        let sizes: &[_] = if filter.target.is_some() { &[("counts", 1), ("drops", 1)] } else { &[] };
+        let sizes: &[_] =
+            if filter.target.is_some() { &[("counts", 1), ("drops", 1), ("queues", 1)] } else { &[] };
         let object = Object::open(TRACE, &settings::encode(filter, &btf)?, sizes)?;
         let is_ipv6 = filter.target.is_some_and(|ip| ip.to_canonical().is_ipv6());
         Ok(Self {
@@ -142,7 +143,7 @@ impl Tracer {
         events.sort_by_key(|event| event.ns);
     }
 
-    fn entries(&self, map: &str) -> io::Result<impl Iterator<Item = (u64, [u32; 2], [u64; 4])>> {
+    fn entries(&self, map: &str) -> io::Result<impl Iterator<Item = (u64, [u32; 2], [u64; 3])>> {
         Ok(self.object.maps[map].entries()?.into_iter().map(|(key, value)| {
             let half = |index: usize| u32::from_ne_bytes(key.as_chunks().0[index]);
             let counters = std::array::from_fn(|index| u64::from_ne_bytes(value.as_chunks().0[index]));
@@ -152,11 +153,10 @@ impl Tracer {
 
     /// Totals since the probes were attached. They cover every packet, also while events are paused.
     pub fn counts(&self) -> io::Result<Vec<Count>> {
-        let count = |(socket, [cpu, _], [arrived, trains, read, sent]): (u64, [u32; 2], [u64; 4])| Count {
+        let count = |(socket, [cpu, _], [arrived, read, sent]): (u64, [u32; 2], [u64; 3])| Count {
             socket,
             cpu,
             arrived,
-            trains,
             read,
             sent,
         };
@@ -169,7 +169,7 @@ impl Tracer {
     }
 
     pub fn drops(&self) -> io::Result<Vec<DropCount>> {
-        let count = |(place, [reason, is_request], [count, ..]): (u64, [u32; 2], [u64; 4])| DropCount {
+        let count = |(place, [reason, is_request], [count, ..]): (u64, [u32; 2], [u64; 3])| DropCount {
             cause: (reason, place),
             is_request: is_request != 0,
             count,

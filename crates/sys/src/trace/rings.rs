@@ -1,4 +1,4 @@
-//! The reading side of the probes' rings: `struct ring` and `emit` of bpf/trace.c.
+//! The reading side of the probes' rings: `struct ring` and `emit` of bpf/emit.h.
 //!
 //! They are plain arrays, since the calls and the lock of the kernel's own ring buffer cost more than all the rest
 //! of a probe.

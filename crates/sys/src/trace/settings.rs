@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use crate::bpf::btf::Btf;
 
 /// In the order of `struct offsets`.
-const FIELDS: [&str; 30] = [
+const FIELDS: [&str; 35] = [
     "sk_buff.head",
     "sk_buff.data",
     "sk_buff.tail",
@@ -37,6 +37,19 @@ const FIELDS: [&str; 30] = [
     "task_struct.tgid",
     "task_struct.comm",
     "task_struct.nvcsw",
+    "task_struct.__state",
+    "task_struct.jobctl",
+    "tcp_sock.copied_seq",
+    "tcp_sock.data_segs_in",
+    "tcp_sock.data_segs_out",
+];
+
+/// Those that depend on the kernel's version and configuration.
+const OPTIONAL_FIELDS: [&str; 4] = [
+    "sock.__sk_common.skc_v6_daddr",
+    "task_struct.throttled",
+    "task_struct.se.cfs_rq",
+    "cfs_rq.throttle_count",
 ];
 
 const SENDING_CALLS: [libc::c_long; 8] = [
@@ -68,8 +81,9 @@ pub struct Filter {
 pub(super) fn offsets(fields: &[&str], btf: &Btf) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for field in fields {
-        let offset =
-            btf.offset(field).ok_or_else(|| io::Error::other(format!("this kernel has no field {field}")))?;
+        // Before Linux 5.14, a task's `__state` had no underscores.
+        let offset = btf.offset(field).or_else(|| btf.offset(&field.replace("__state", "state")));
+        let offset = offset.ok_or_else(|| io::Error::other(format!("this kernel has no field {field}")))?;
         bytes.extend(offset.to_ne_bytes());
     }
     Ok(bytes)
@@ -77,8 +91,7 @@ pub(super) fn offsets(fields: &[&str], btf: &Btf) -> io::Result<Vec<u8>> {
 
 pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
     let mut bytes = offsets(&FIELDS, btf)?;
-    // A kernel without IPv6 lacks it.
-    bytes.extend(btf.offset("sock.__sk_common.skc_v6_daddr").unwrap_or(0).to_ne_bytes());
+    bytes.extend(OPTIONAL_FIELDS.iter().flat_map(|field| btf.offset(field).unwrap_or(0).to_ne_bytes()));
     bytes.extend(crate::as_v6(filter.target.unwrap_or(Ipv6Addr::UNSPECIFIED.into())));
     bytes.extend(filter.namespaces.into_iter().chain([filter.salt]).flat_map(u32::to_ne_bytes));
     bytes.extend(filter.port.to_ne_bytes());

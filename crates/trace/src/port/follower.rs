@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use shortwire_sys::trace::{Event, Point, Task};
 
 use super::connections::Connections;
-use super::pairing::Pairing;
+use super::evidence::Tally;
+use super::pairing::{Key, Pairing};
 use super::request::{self, Request, Threads};
 use super::sockets::Sockets;
+use crate::activity::History;
 use crate::step::{Leg, Step};
 use crate::timeline::Timeline;
 use crate::waterfall::Reservoir;
@@ -18,10 +20,12 @@ const MEMORY_NS: u64 = 30_000_000_000;
 const LONGEST_SEND_NS: u64 = 1_000_000_000;
 const MOST_READERS: usize = 64;
 
-/// A reply on its way to the driver: alone, and as the end of its request's way.
+/// A reply or a train of them on its way to the driver: alone, and as the end of each request's way.
+#[derive(Default)]
 struct Leaving {
-    alone: Option<Timeline>,
-    whole: Option<Timeline>,
+    queued_ns: u64,
+    alone: Vec<Timeline>,
+    whole: Vec<Timeline>,
     transmitted: Option<(u64, u16)>,
 }
 
@@ -46,13 +50,15 @@ pub struct Follower {
     pub is_tcp: bool,
     /// Without probes on the socket, a request goes from its arrival straight to its reply.
     pub sees_reads: bool,
-    sockets: Sockets,
+    pub sockets: Sockets,
     connections: Connections,
     pub pairing: Pairing,
     threads: Threads,
+    /// It is told of events ahead of the rest, since a span is reported only when it ends.
+    pub history: History,
     leaving: HashMap<u64, Leaving>,
     /// By CPU, in case it is dropped next.
-    last_arrival: HashMap<u16, (u64, (u32, u32, u64))>,
+    last_arrival: HashMap<u16, (u64, Key)>,
     pub found: Findings,
 }
 
@@ -61,11 +67,15 @@ impl Follower {
         Self { is_tcp, sees_reads, ..Self::default() }
     }
 
+    pub fn tally(&self) -> Tally {
+        if self.is_tcp { self.connections.tally } else { self.pairing.tally }
+    }
+
     /// Requests that arrive after `cut_ns` are followed, but give no sample.
     pub fn take(&mut self, event: &Event, cut_ns: u64) {
         let is_measured = event.ns <= cut_ns;
         match event.point {
-            Point::Arrive => self.arrive(Request::new(event, is_measured)),
+            Point::Arrive => self.arrive(event, is_measured),
             Point::Drop if event.at_server => self.note_drop(event),
             Point::Drop
                 if self.leaving.get(&event.buffer).is_some_and(|leaving| leaving.transmitted.is_none()) =>
@@ -79,14 +89,14 @@ impl Follower {
                     self.read(request, &read);
                 }
             }
-            Point::Read => {
-                match if self.is_tcp { self.connections.read(event) } else { self.sockets.read(event) } {
-                    Some(request) => self.read(request, event),
-                    None => self.found.strangers += u64::from(is_measured),
-                }
-            }
+            Point::Read if self.is_tcp => self.read_stream(event, is_measured),
+            Point::Read => match self.sockets.read(event) {
+                Some(request) => self.read(Request { left_more: event.buffer != 0, ..request }, event),
+                None => self.found.strangers += u64::from(is_measured),
+            },
             Point::Run => self.threads.note_run(event),
-            Point::Queue => self.reply(event, is_measured),
+            Point::Queue if self.is_tcp => self.reply(event, is_measured),
+            Point::Queue => self.reply_train(event, is_measured),
             Point::Transmit => {
                 // With a VLAN or a bond it passes again on the lower device, so it is settled only later.
                 if let Some(leaving) = self.leaving.get_mut(&event.buffer) {
@@ -97,27 +107,28 @@ impl Follower {
         }
     }
 
-    fn arrive(&mut self, request: Request) {
-        let is_new = match (self.sees_reads, self.is_tcp) {
-            (true, true) => self.connections.arrive(request),
-            (true, false) => {
-                self.sockets.arrive(request);
-                true
-            }
+    fn arrive(&mut self, arrival: &Event, is_measured: bool) {
+        let mut request = Request::new(arrival, is_measured);
+        if self.is_tcp {
+            request.datagrams = 1;
+        }
+        match (self.sees_reads, self.is_tcp) {
+            // How many requests a segment holds shows only when it is read.
+            (true, true) => return self.connections.arrive(arrival, request),
+            (true, false) => self.sockets.arrive(request),
             (false, _) => {
-                self.hand_over(Request { burst: request.arrived.ns, ..request });
-                true
+                request.split().for_each(|part| self.hand_over(Request { burst: arrival.ns, ..part }))
             }
-        };
-        self.found.arrived += u64::from(is_new && request.is_measured);
+        }
+        self.found.arrived += u64::from(is_measured) * u64::from(request.datagrams);
     }
 
     fn note_drop(&mut self, drop: &Event) {
         let unread = self.last_arrival.remove(&drop.cpu).filter(|(buffer, _)| *buffer == drop.buffer);
         let handed_over = unread.and_then(|(_, key)| self.pairing.remove(key));
-        if handed_over.or_else(|| self.sockets.take_dropped(drop)).is_some_and(|request| request.is_measured)
-        {
-            self.found.arrived -= 1;
+        let dropped = handed_over.or_else(|| self.sockets.take_dropped(drop));
+        if let Some(request) = dropped.filter(|request| request.is_measured) {
+            self.found.arrived -= u64::from(request.datagrams);
             self.found.handled -= u64::from(handed_over.is_some());
         }
     }
@@ -125,6 +136,7 @@ impl Follower {
     fn read(&mut self, request: Request, read: &Event) {
         let request = Request {
             read: Some(read.into()),
+            process: read.task.process,
             sleeps: read.sleeps,
             burst: self.threads.note_read(read),
             ..request
@@ -133,16 +145,31 @@ impl Follower {
         if readers.len() < MOST_READERS {
             readers.insert(read.task);
         }
-        if request.is_measured {
-            self.found.receiving.offer(request.timeline(None, &self.threads).sample);
+        for request in request.split() {
+            if request.is_measured {
+                self.found.receiving.offer(request.timeline(None, &self.threads, &self.history).sample);
+            }
+            self.hand_over(request);
         }
-        self.hand_over(request);
+    }
+
+    fn read_stream(&mut self, read: &Event, is_measured: bool) {
+        let Some(requests) = self.connections.read(read) else { return };
+        if requests.is_empty() {
+            self.found.strangers += u64::from(is_measured);
+        }
+        for request in requests {
+            self.found.arrived += u64::from(request.is_measured);
+            self.read(request, read);
+        }
     }
 
     fn hand_over(&mut self, request: Request) {
         self.found.handled += u64::from(request.is_measured);
-        if self.is_tcp {
-            return self.connections.hand_over(request);
+        match (self.is_tcp, self.sees_reads) {
+            (true, true) => return self.connections.hand_over(request),
+            (true, false) => return self.connections.hand_over_unread(request),
+            (false, _) => {}
         }
         let key = self.pairing.add(request);
         self.found.most_in_hand = self.found.most_in_hand.max(self.pairing.len());
@@ -151,12 +178,23 @@ impl Follower {
         }
     }
 
+    /// Only the first datagram's payload is known, and they all leave together.
+    fn reply_train(&mut self, train: &Event, is_measured: bool) {
+        self.reply(train, is_measured);
+        for _ in 1..train.datagrams {
+            self.reply(&Event { id: 0, digest: 0, has_known_id: false, ..*train }, is_measured);
+        }
+    }
+
     fn reply(&mut self, reply: &Event, is_measured: bool) {
         self.threads.note_send(reply);
-        let request = if self.is_tcp { self.connections.answer(reply) } else { self.pairing.answer(reply) };
+        let request = match self.is_tcp {
+            true => self.connections.answer(reply, &self.threads),
+            false => self.pairing.answer(reply, &self.threads),
+        };
         let whole = request
             .filter(|request| request.is_measured)
-            .map(|request| request.timeline(Some(reply), &self.threads));
+            .map(|request| request.timeline(Some(reply), &self.threads, &self.history));
         let alone =
             (is_measured && reply.since_ns > 0 && reply.ns.saturating_sub(reply.since_ns) < LONGEST_SEND_NS)
                 .then(|| {
@@ -165,21 +203,22 @@ impl Follower {
                     timeline.sample.socket = reply.socket;
                     timeline
                 });
-        if let Some(earlier) = self.leaving.insert(reply.buffer, Leaving { alone, whole, transmitted: None })
-        {
-            self.settle(earlier);
-        }
+        // The datagrams of a train share their buffer. Otherwise it has been freed, and is used again.
+        let leaving = self.leaving.entry(reply.buffer).or_default();
+        let earlier = (leaving.queued_ns != reply.ns)
+            .then(|| std::mem::replace(leaving, Leaving { queued_ns: reply.ns, ..Leaving::default() }));
+        leaving.whole.extend(whole);
+        leaving.alone.extend(alone);
+        earlier.into_iter().for_each(|earlier| self.settle(earlier));
     }
 
     fn settle(&mut self, leaving: Leaving) {
-        for (timeline, samples) in
-            [(leaving.whole, &mut self.found.whole), (leaving.alone, &mut self.found.sending)]
-        {
-            if let Some(mut timeline) = timeline {
-                leaving
-                    .transmitted
-                    .into_iter()
-                    .for_each(|(ns, cpu)| timeline.mark(Leg::Server.at(Step::Qdisc), ns, Some(cpu)));
+        let found = &mut self.found;
+        for (timelines, samples) in [(leaving.whole, &mut found.whole), (leaving.alone, &mut found.sending)] {
+            for mut timeline in timelines {
+                if let Some((ns, cpu)) = leaving.transmitted {
+                    timeline.mark(Leg::Server.at(Step::Qdisc), ns, Some(cpu));
+                }
                 samples.offer(timeline.sample);
             }
         }
@@ -189,13 +228,7 @@ impl Follower {
     pub fn tidy(&mut self, now_ns: u64, timeout_ns: u64) {
         let overdue_ns = now_ns.saturating_sub(timeout_ns);
         self.found.unanswered += self.pairing.expire_before(overdue_ns);
-        let is_done = |leaving: &Leaving| {
-            leaving.transmitted.is_some()
-                || [&leaving.whole, &leaving.alone]
-                    .into_iter()
-                    .flatten()
-                    .all(|timeline| timeline.end_ns() < overdue_ns)
-        };
+        let is_done = |leaving: &Leaving| leaving.transmitted.is_some() || leaving.queued_ns < overdue_ns;
         let done: Vec<Leaving> =
             self.leaving.extract_if(|_, leaving| is_done(leaving)).map(|(_, leaving)| leaving).collect();
         done.into_iter().for_each(|leaving| self.settle(leaving));

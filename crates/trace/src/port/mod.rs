@@ -1,13 +1,16 @@
 //! `explain --port`: the stages inside a server that is already running.
 //!
 //! Counters see every packet. Events flow until their ring is full, and again after it is next read, about once a
-//! second. That bounds their cost whatever the traffic.
+//! second. That bounds their cost whatever the traffic. Stalls, and the little that explains them, are never paused.
 
 mod connections;
+mod evidence;
 mod follower;
 mod pairing;
 mod request;
+mod server;
 mod sockets;
+mod stalls;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -21,13 +24,14 @@ use shortwire_model::explain::{Explain, Port};
 use shortwire_model::names::Transport;
 use shortwire_sys::namespace::Network;
 use shortwire_sys::stop::Stop;
-use shortwire_sys::trace::{Count, DropCount, Event, Filter, Point};
+use shortwire_sys::trace::{Activity, Count, DropCount, Event, Filter, Point, Unread};
 use shortwire_sys::{clock, poll};
 
 use crate::drops;
 use crate::probes::{self, Probes};
-use crate::processes::Processes;
+use crate::processes::{self, Processes};
 use follower::Follower;
+use stalls::{SHORTEST_STALL_NS, Stalls};
 use summary::Totals;
 
 const MS: u64 = 1_000_000;
@@ -35,6 +39,9 @@ const MS: u64 = 1_000_000;
 const PERIOD_NS: std::ops::Range<u64> = 750 * MS..1250 * MS;
 /// Events from different CPUs reach the ring slightly out of order, so the newest wait for the next reading.
 const HELD_BACK_NS: u64 = 2 * MS;
+
+/// What threads and CPUs did is kept for this long, to explain a stall when it ends.
+const HISTORY_NS: u64 = 60_000 * MS;
 
 /// A reply is still paired after this many timeouts, so that a very slow one shows in the tail.
 const HORIZON_TIMEOUTS: u64 = 10;
@@ -51,7 +58,9 @@ pub struct Config {
 pub struct Watch {
     probes: Probes,
     follower: Follower,
+    stalls: Stalls,
     processes: Processes,
+    network: Network,
     events: Vec<Event>,
     port: u16,
     transport: Transport,
@@ -74,7 +83,7 @@ impl Watch {
             namespaces,
             salt: fastrand::u32(..),
         };
-        let mut probes = Probes::load(&filter, vec![config.network], &probes::DEFAULT).map_err(|error| {
+        let mut probes = Probes::load(&filter, Vec::new(), &probes::DEFAULT).map_err(|error| {
             Error::failed(format!(
                 "cannot watch port {}, because {}. Without that, `shortwire explain TARGET` still shows the client's side.",
                 config.port,
@@ -82,10 +91,18 @@ impl Watch {
             ))
         })?;
         probes.attach()?;
+        for thread in server::threads(&server::sockets(&config.network, config.transport, config.port)) {
+            probes
+                .tracer
+                .watch_thread(thread, server::activity(thread), clock::now_ns())
+                .doing("name the server's threads")?;
+        }
         Ok(Self {
             follower: Follower::new(is_tcp, probes.has("sk_data_ready") && probes.has("sock_recv_length")),
             probes,
+            stalls: Stalls::default(),
             processes: Processes::default(),
+            network: config.network,
             events: Vec::new(),
             port: config.port,
             transport: config.transport,
@@ -101,27 +118,102 @@ impl Watch {
         tracer.counts().and_then(|counts| Ok((counts, tracer.drops()?))).doing("read the probes' counters")
     }
 
+    /// Keeps the events of messages for later, and deals with those that never pause.
+    fn take_in(&mut self, fresh: Vec<Event>, now: u64) {
+        for event in fresh {
+            self.processes.meet(&event);
+            self.follower.history.note(&event);
+            match event.point {
+                Point::Held | Point::Span => {}
+                Point::Stall => self.stalls.note(&event),
+                _ => self.events.push(event),
+            }
+        }
+        self.events.sort_by_key(|event| event.ns);
+        self.stalls.explain_before(now.saturating_sub(PERIOD_NS.start), &self.follower.history);
+        self.follower.history.forget_before(now.saturating_sub(HISTORY_NS));
+    }
+
+    /// The stall of a socket that still has data, unless its reader has been serving others.
+    fn ongoing_stall(&mut self, unread: Unread, owners: &[u32], now: u64) -> Option<Event> {
+        let thread = unread.last_reader.or(owners.first().copied())?;
+        let state = self.probes.tracer.thread(thread)?;
+        let since_ns = unread.since_ns.max(state.progress_ns);
+        if now < since_ns + SHORTEST_STALL_NS {
+            return None;
+        }
+        let task = processes::task(thread).unwrap_or_default();
+        let stall = Event {
+            point: Point::Stall,
+            ns: now,
+            since_ns,
+            thread,
+            task,
+            running_since_ns: now,
+            ..Event::default()
+        };
+        // A thread that was stopped in its sleep has not been seen since.
+        let activity =
+            Some(server::activity(thread)).filter(|&now| now == Activity::Stopped).unwrap_or(state.activity);
+        let (cpu, left_cpu) = (state.left_cpu, state.left_cpu);
+        self.follower.history.note(&Event {
+            point: Point::Span,
+            since_ns: state.since_ns,
+            activity,
+            cpu,
+            left_cpu,
+            ..stall
+        });
+        self.processes.meet(&stall);
+        Some(stall)
+    }
+
+    /// Explains the last stalls, also those that have not ended. Call it once the probes are detached at `now`.
+    fn finish_stalls(&mut self, now: u64) -> Result<()> {
+        let mut fresh = Vec::new();
+        self.probes.tracer.drain(&mut fresh);
+        for (cpu, thread, since_ns) in self.probes.tracer.running().doing("read the probes' state")? {
+            let held =
+                |task| Event { point: Point::Held, ns: now, since_ns, cpu, thread, task, ..Event::default() };
+            fresh.extend(processes::task(thread).map(held));
+        }
+        self.take_in(fresh, now);
+        self.stalls.explain_before(u64::MAX, &self.follower.history);
+
+        // The probes don't see a socket close, so /proc must confirm that data still waits.
+        let mut sockets = server::sockets(&self.network, self.transport, self.port);
+        sockets.retain(|socket| socket.has_unread_data);
+        let mut unread = self.probes.tracer.unread().doing("read the probes' state")?;
+        unread.retain(|(key, _)| {
+            sockets.iter().any(|socket| socket.inode == *key || self.transport == Transport::Tcp)
+        });
+        let (owners, mut seen) = (server::threads(&sockets), std::collections::HashSet::new());
+        unread.sort_by_key(|(_, unread)| unread.since_ns);
+        for (_, unread) in unread.into_iter().filter(|(_, unread)| seen.insert(unread.last_reader)) {
+            if let Some(stall) = self.ongoing_stall(unread, &owners, now) {
+                self.stalls.explain(&stall, true, &self.follower.history);
+            }
+        }
+        Ok(())
+    }
+
     /// Follows the events so far. Requests that arrived after `end_ns` give no sample.
     fn read_events(&mut self, end_ns: u64) -> Result<()> {
         let (now, tracer) = (clock::now_ns(), &mut self.probes.tracer);
-        tracer.drain(&mut self.events);
+        let mut fresh = Vec::new();
+        tracer.drain(&mut fresh);
         // Asked after the ring has room again, so that no gap goes unnoticed.
         let is_cut_short = tracer.is_paused().doing("read the probes' state")?;
         if is_cut_short {
-            tracer.drain(&mut self.events);
+            tracer.drain(&mut fresh);
         }
+        self.take_in(fresh, now);
         let last_ns = self.events.last().map_or(now, |event| event.ns);
         // A slow request in the second half of a window would outlast it, and only the quick ones would be seen.
         let first_ns = self.events.first().map_or(now, |event| event.ns);
         let cut_ns = if is_cut_short { first_ns.midpoint(last_ns).min(end_ns) } else { end_ns };
         let ready = self.events.partition_point(|event| is_cut_short || event.ns + HELD_BACK_NS < now);
         for event in self.events.drain(..ready).filter(|event| event.ns >= self.resumed_ns) {
-            if matches!(event.point, Point::Run | Point::Read) {
-                self.processes.meet(
-                    event.task,
-                    if event.point == Point::Run { event.wake.holder } else { event.thread },
-                );
-            }
             self.follower.take(&event, cut_ns);
         }
         if is_cut_short {
@@ -163,7 +255,9 @@ impl Watch {
                 break;
             }
         }
+        let detached_ns = clock::now_ns();
         self.probes.detach();
+        self.finish_stalls(detached_ns)?;
         self.follower.start_over();
 
         let totals = Totals::between(&before, &after, self.probes.tracer.is_full(&after.0));
@@ -181,6 +275,15 @@ impl Watch {
         let sampled = 1.0 - (self.missed_ns as f64 / duration_ns.max(1) as f64).min(1.0);
         let port = Port { number: self.port, duration_ns, sampled, ..Default::default() };
         let mut document = summary::complete(document, port, &self.follower, &totals, &self.processes);
+        if self.follower.sees_reads {
+            let is_paired = summary::is_paired(&self.follower);
+            summary::add_stalls(
+                &mut document,
+                self.stalls.summarise(began_ns..end_ns, is_paired, &self.processes),
+            );
+        } else {
+            document.notes.push("Stalls were not looked for: that needs Linux 6.3.".into());
+        }
         let is_slow = |port: &Port| {
             port.unanswered > Some(0)
                 && port.time_ns.as_ref().is_some_and(|times| times.max > self.timeout_ns)

@@ -2,14 +2,19 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use shortwire_sys::trace::Event;
+use shortwire_sys::trace::{Activity, Event};
 
+use crate::activity::History;
 use crate::step::{Leg, Step};
-use crate::timeline::Timeline;
+use crate::timeline::{Handler, Timeline};
 
 /// Reads further apart than this are not one batch.
 const BURST_GAP_NS: u64 = 50_000;
 const MOST_WAITS: usize = 256;
+/// The probes report what a thread does only where that lasts this long.
+const SHORTEST_SPAN_NS: u64 = 1_000_000;
+/// A request that wakes its reader does so within this time.
+const WAKE_NS: u64 = 200_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Moment {
@@ -31,31 +36,80 @@ pub struct Request {
     pub flow: u32,
     pub id: u32,
     pub digest: u32,
+    pub has_known_id: bool,
+    /// More than 1 for a train that has not been split.
+    pub datagrams: u16,
     /// False if it came so late in a sampling window that only a quick one could be seen to its end.
     pub is_measured: bool,
     pub socket: u64,
     pub queued: Option<Moment>,
     pub read: Option<Moment>,
-    /// Of its reader: the number of sleeps so far, and of the run of reads that it was in.
+    /// Of its reader: the process, the number of sleeps so far, and that of the run of reads that it was in.
+    pub process: u32,
     pub sleeps: u32,
     pub burst: u64,
+    /// Whether its socket had more to read.
+    pub left_more: bool,
 }
 
 impl Request {
     pub fn new(arrival: &Event, is_measured: bool) -> Self {
-        let Event { buffer, flow, id, digest, .. } = *arrival;
+        let Event { buffer, flow, id, digest, has_known_id, .. } = *arrival;
         Self {
             arrived: arrival.into(),
             buffer,
             flow,
             id,
             digest,
+            has_known_id,
+            datagrams: arrival.datagrams.max(1),
             is_measured,
             socket: 0,
             queued: None,
             read: None,
+            process: 0,
             sleeps: 0,
             burst: 0,
+            left_more: false,
+        }
+    }
+
+    /// The datagrams of a train. Only the first one's payload is known.
+    pub fn split(self) -> impl Iterator<Item = Self> {
+        let first = Self { datagrams: 1, ..self };
+        let later = Self { id: 0, digest: 0, has_known_id: false, ..first };
+        std::iter::once(first).chain(std::iter::repeat_n(later, usize::from(self.datagrams) - 1))
+    }
+
+    /// Whether its reader sent `reply`, and had not slept since.
+    pub fn is_answered_at_once(&self, reply: &Event) -> bool {
+        self.read.is_some_and(|read| read.thread == reply.thread) && self.sleeps == reply.sleeps
+    }
+
+    /// How its reader came to read it.
+    pub fn pickup(&self, threads: &Threads) -> Pickup {
+        let Some((queued, read)) = self.queued.zip(self.read) else { return Pickup::WhileAwake };
+        let runs = threads.runs_after(read.thread, queued.ns);
+        match runs.filter(|run| run.wake.slept && run.ns <= read.ns).map(|run| run.since_ns).max() {
+            None => Pickup::WhileAwake,
+            Some(waking_ns) if waking_ns <= queued.ns + WAKE_NS => Pickup::Woken,
+            Some(_) => Pickup::AfterASleep,
+        }
+    }
+
+    fn handler(&self, read: Moment, reply: Option<&Event>, threads: &Threads, history: &History) -> Handler {
+        let spent = |from_ns: u64, to_ns: u64| {
+            let mut spent = history.spent(read.thread, self.process, from_ns, to_ns);
+            // It was running at the end, and that is reported only once it is over.
+            spent.ns[Activity::Running as usize] +=
+                to_ns.saturating_sub(from_ns).saturating_sub(spent.total_ns());
+            spent
+        };
+        let has_read_since = threads.all.get(&read.thread).is_some_and(|thread| thread.read_ns > read.ns);
+        Handler {
+            until_read: spent(self.arrived.ns, read.ns),
+            until_reply: spent(read.ns, reply.map_or(read.ns, |reply| reply.ns)),
+            set_it_aside: reply.is_some_and(|reply| has_read_since || !self.is_answered_at_once(reply)),
         }
     }
 
@@ -65,7 +119,7 @@ impl Request {
     }
 
     /// Its way so far, and through `reply` if it has one.
-    pub fn timeline(&self, reply: Option<&Event>, threads: &Threads) -> Timeline {
+    pub fn timeline(&self, reply: Option<&Event>, threads: &Threads, history: &History) -> Timeline {
         let mut timeline = Timeline::new(self.arrived.ns);
         timeline.sample.socket =
             if self.queued.is_some() { self.socket } else { reply.map_or(0, |reply| reply.socket) };
@@ -84,14 +138,25 @@ impl Request {
         let until_ns =
             reply.filter(|reply| Some(reply.thread) == thread).map_or(self.last_ns(), |reply| reply.ns);
         let from_ns = self.queued.filter(|queued| Some(queued.thread) != thread).unwrap_or(self.arrived).ns;
-        let runs = thread
-            .and_then(|thread| threads.all.get(&thread))
-            .into_iter()
-            .flat_map(|thread| thread.runs.iter().rev());
-        runs.take_while(|run| run.ns > from_ns)
-            .for_each(|run| timeline.carve_wait(run, from_ns, until_ns, Leg::Server));
+        for run in thread.into_iter().flat_map(|thread| threads.runs_after(thread, from_ns)) {
+            let holds = history.holds(run.cpu, run.since_ns, run.ns);
+            timeline.carve_wait(run, holds, from_ns, until_ns, Leg::Server);
+        }
+        timeline.sample.process = self.process;
+        if let Some(read) = self.read.filter(|_| timeline.sample.total_ns >= SHORTEST_SPAN_NS) {
+            timeline.sample.handler = Some(Box::new(self.handler(read, reply, threads, history)));
+        }
         timeline
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pickup {
+    /// The request woke its reader.
+    Woken,
+    WhileAwake,
+    /// The reader slept on while the request waited, as one does that works by a clock.
+    AfterASleep,
 }
 
 pub fn mark_sending(timeline: &mut Timeline, reply: &Event) {
@@ -103,6 +168,7 @@ pub fn mark_sending(timeline: &mut Timeline, reply: &Event) {
 struct Thread {
     runs: VecDeque<Event>,
     last_ns: u64,
+    read_ns: u64,
     /// The number of its run of reads, while that lasts, and its sleeps and time at the last of them.
     burst: Option<(u64, u32, u64)>,
 }
@@ -120,6 +186,12 @@ impl Threads {
         thread
     }
 
+    /// Latest first.
+    fn runs_after(&self, thread: u32, ns: u64) -> impl Iterator<Item = &Event> {
+        let runs = self.all.get(&thread).into_iter().flat_map(|thread| thread.runs.iter().rev());
+        runs.take_while(move |run| run.ns > ns)
+    }
+
     pub fn note_run(&mut self, run: &Event) {
         let runs = &mut self.of(run).runs;
         if runs.len() == MOST_WAITS {
@@ -132,6 +204,7 @@ impl Threads {
     pub fn note_read(&mut self, read: &Event) -> u64 {
         self.bursts += 1;
         let fresh = self.bursts;
+        self.of(read).read_ns = read.ns;
         let burst = &mut self.of(read).burst;
         let ongoing = burst
             .filter(|&(_, sleeps, ns)| sleeps == read.sleeps && read.ns.saturating_sub(ns) < BURST_GAP_NS);

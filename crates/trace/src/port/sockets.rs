@@ -24,6 +24,8 @@ struct Socket {
     /// Whether all that the socket held before we began has been read.
     is_in_step: bool,
     early_read: Option<Event>,
+    /// Whether it has asked for trains whole (UDP_GRO). For any other socket, the kernel splits them.
+    takes_trains: bool,
 }
 
 impl Socket {
@@ -39,6 +41,8 @@ pub struct Sockets {
     /// By CPU.
     arriving: HashMap<u16, VecDeque<Request>>,
     sockets: HashMap<u64, Socket>,
+    /// Whether any socket was seen to take a train whole, and so reads less often than datagrams come.
+    pub took_trains: bool,
 }
 
 impl Sockets {
@@ -60,13 +64,24 @@ impl Sockets {
     /// Returns the request and its read, if that has come already.
     pub fn enqueue(&mut self, event: &Event) -> Option<(Request, Event)> {
         let arriving = self.arriving.entry(event.cpu).or_default();
-        arriving.drain(..arriving.iter().rposition(|request| request.buffer == event.buffer).unwrap_or(0));
+        let is_this = |request: &Request| request.buffer == event.buffer && event.buffer != 0;
+        arriving.drain(..arriving.iter().rposition(is_this).unwrap_or(0));
         let queued = |request, ns| Request {
             queued: Some(Moment { ns, ..event.into() }),
             socket: event.socket,
             ..request
         };
-        let (request, socket) = (arriving.pop_front(), self.sockets.entry(event.socket).or_default());
+        let (mut request, socket) = (arriving.pop_front(), self.sockets.entry(event.socket).or_default());
+        if let Some(train) = request.filter(|request| request.datagrams > 1) {
+            socket.takes_trains |= train.buffer == event.buffer;
+            self.took_trains |= socket.takes_trains;
+            if !socket.takes_trains {
+                // Each part has a new buffer, which only its own event tells.
+                let mut parts = train.split().map(|part| Request { buffer: 0, ..part });
+                request = parts.next();
+                parts.for_each(|part| arriving.push_front(part));
+            }
+        }
         if let Some(read) = socket
             .early_read
             .take()
@@ -74,7 +89,8 @@ impl Sockets {
         {
             return request.map(|request| (queued(request, read.ns), read));
         }
-        let buffer = request.map_or(event.buffer, |request| request.buffer);
+        let buffer =
+            request.map(|request| request.buffer).filter(|&buffer| buffer != 0).unwrap_or(event.buffer);
         socket.buffers.insert(buffer);
         socket.queue.push_back((buffer, request.map(|request| queued(request, event.ns))));
         None

@@ -9,6 +9,7 @@ use shortwire_model::units::show_share;
 use shortwire_sys::trace::{Count, DropCount};
 
 use super::follower::Follower;
+use super::stalls;
 use crate::layout::Layout;
 use crate::processes::Processes;
 use crate::step::{Leg, Slot, Step};
@@ -27,11 +28,6 @@ pub struct Totals {
 type Counters = (Vec<Count>, Vec<DropCount>);
 
 impl Totals {
-    /// What arrives is counted before it has a socket.
-    fn arrived_in_trains(&self) -> bool {
-        self.sum(|count| if count.socket == 0 { count.trains } else { 0 }) > 0
-    }
-
     pub fn between(before: &Counters, after: &Counters, is_partial: bool) -> Self {
         let earlier: HashMap<_, _> =
             before.0.iter().map(|count| ((count.socket, count.cpu), *count)).collect();
@@ -39,7 +35,6 @@ impl Totals {
             let then = earlier.get(&(now.socket, now.cpu)).copied().unwrap_or_default();
             Count {
                 arrived: now.arrived - then.arrived,
-                trains: now.trains - then.trains,
                 read: now.read - then.read,
                 sent: now.sent - then.sent,
                 ..*now
@@ -66,42 +61,43 @@ impl Totals {
     }
 }
 
-/// Whether the server's packets are replies to single requests.
+/// Whether the server's packets are known to be replies to single requests.
 pub fn is_paired(follower: &Follower) -> bool {
-    let (found, tally) = (&follower.found, follower.pairing.tally);
-    if follower.is_tcp {
-        return found.whole.offered > 0 && 2 * found.whole.offered >= found.handled;
-    }
-    let paired = tally.by_id + tally.by_flow;
-    let doubtful = tally.ambiguous + tally.orphans.saturating_sub(found.strangers);
-    // With no id to go by, a server that sends less than it reads is more likely streaming than ignoring requests.
-    let is_credible = 2 * tally.proven >= paired || 4 * found.unanswered <= found.handled;
-    found.whole.offered > 0 && paired >= 9 * doubtful && is_credible
+    let (found, tally) = (&follower.found, follower.tally());
+    let doubtful = tally.doubtful + tally.orphans.saturating_sub(found.strangers);
+    found.whole.offered > 0 && tally.proven >= 9 * doubtful
 }
 
 /// Requests that were read and never answered. `None` where that can't be told.
 pub fn unanswered(follower: &Follower, totals: &Totals, sampled: f64) -> Option<u64> {
     let (found, sent) = (&follower.found, totals.sum(|count| count.sent));
-    // A train of datagrams is read as one.
-    if follower.is_tcp
-        || totals.is_partial
-        || totals.arrived_in_trains()
-        || !(is_paired(follower) || sent == 0)
-    {
+    if follower.is_tcp || totals.is_partial || !(is_paired(follower) || sent == 0) {
         return None;
     }
-    // A train of replies is paired with one request only, so then the counters decide.
-    if sampled == 1.0 && totals.sum(|count| count.trains) == 0 {
-        return Some(found.unanswered + found.strangers.saturating_sub(follower.pairing.tally.orphans));
-    }
     let dropped = totals.drops.iter().filter(|drop| drop.is_request).map(|drop| drop.count).sum();
-    let taken = match follower.sees_reads {
+    // A train that a socket takes whole is one read.
+    let taken = match follower.sees_reads && !follower.sockets.took_trains {
         true => totals.sum(|count| count.read),
         false => totals.sum(|count| count.arrived).saturating_sub(dropped),
     };
+    if sampled == 1.0 {
+        // A request whose reply could not be told from another's is left over, and so is that reply.
+        let left_over = (found.unanswered + found.strangers).saturating_sub(follower.tally().orphans);
+        return Some(left_over.min(taken));
+    }
     // The counters also differ by the requests that the server had in hand at the end.
     let difference = taken.saturating_sub(sent);
     Some(if found.unanswered == 0 && difference <= 2 * found.most_in_hand as u64 { 0 } else { difference })
+}
+
+pub fn add_stalls(document: &mut Explain, stalls: stalls::Summary) {
+    // The windows may have missed it, but a request did wait that long.
+    let times = document.port.as_mut().and_then(|port| port.time_ns.as_mut());
+    if let Some((times, worst)) = times.zip(stalls.stalls.first()) {
+        times.max = times.max.max(worst.duration_ns);
+    }
+    document.tail = stalls.as_tail(document.tail.as_ref()).or(document.tail.take());
+    document.stalls = Some(stalls.stalls);
 }
 
 fn layout(steps: RangeInclusive<Step>, samples: &[Sample]) -> Layout {
@@ -130,24 +126,31 @@ fn stages_by<K: Ord>(
 }
 
 fn notes(port: &Port, follower: &Follower, totals: &Totals) -> Vec<String> {
-    let notes = [
-        (!port.is_paired && port.arrived > 0 && port.sent > 0).then(|| {
-            "What this server sends doesn't pair up with what it reads, so the receiving and sending sides stand alone.".into()
-        }),
-        (port.sampled < 1.0).then(|| {
-            format!(
-                "To bound the overhead, messages were followed for {} of the time. The counts cover all of it.",
-                show_share(port.sampled)
-            )
-        }),
-        (totals.arrived_in_trains() && !follower.is_tcp).then(|| {
-            "Datagrams came in trains (GRO or GSO). The stages follow the first of each, a read may take a whole train, \
-             and unanswered requests can't be counted.".into()
-        }),
-        (follower.is_tcp && !port.is_paired && port.arrived > 0).then(|| "Little of what this server reads is followed by a reply. Over TCP, unanswered requests can't be counted.".into()),
-totals.is_partial.then(|| "There were more than 65,536 pairs of socket and CPU, and the counts leave the rest out.".into()),
-    ];
-    notes.into_iter().flatten().collect()
+    let mut notes = Vec::new();
+    if !port.is_paired && port.arrived > 0 && port.sent > 0 {
+        let as_with = if follower.is_tcp { "pipelined requests or pushed data" } else { "a game's updates" };
+        notes.push(format!(
+            "What this server sends can't be paired with what it reads, as with {as_with}. So the receiving and sending sides stand alone, and the time from a request to its reply is unknown."
+        ));
+    }
+    if port.sampled < 1.0 {
+        notes.push(format!(
+            "To bound the overhead, messages were followed for {} of the time. The counts and the stalls cover all of it.",
+            show_share(port.sampled)
+        ));
+    }
+    if follower.sockets.took_trains {
+        notes.push(
+            "The server reads trains of datagrams whole (UDP_GRO), so it reads less often than they come."
+                .into(),
+        );
+    }
+    if totals.is_partial {
+        notes.push(
+            "There were more than 65,536 pairs of socket and CPU, and the counts leave the rest out.".into(),
+        );
+    }
+    notes
 }
 
 pub fn complete(
@@ -177,7 +180,11 @@ pub fn complete(
     document.samples = waterfalls.iter().map(|waterfall| waterfall.matched.len() as u64).max().unwrap_or(0);
     document.tail = tail::find(&document.stages, &first.tail, processes, false);
     // An unanswered request was followed as far as it went.
-    let followed = if port.is_paired { found.whole.offered + found.unanswered } else { found.handled };
+    let followed = if port.is_paired && !follower.is_tcp {
+        found.whole.offered + found.unanswered
+    } else {
+        found.handled
+    };
     let fitting = first.matched.len() as f64 / kept.max(1) as f64;
     document.matched =
         (found.arrived > 0 && kept > 0).then(|| (followed as f64 / found.arrived as f64).min(1.0) * fitting);

@@ -42,6 +42,8 @@ impl Script {
 
     fn sleep(&mut self, ns: u64) {
         (self.now, self.sleeps) = (self.now + ns, self.sleeps + 1);
+        let wake = shortwire_sys::trace::Wake { slept: true, ..Default::default() };
+        self.push(Point::Run, Event { thread: 9, since_ns: self.now + 100, wake, ..Event::default() });
     }
 
     fn reply(&mut self, id: u32) {
@@ -72,7 +74,8 @@ fn a_batch_with_skipped_requests_pairs_by_id() {
         (times(&follower, Step::Copy), times(&follower, Step::Application)),
         (vec![300, 500], vec![0, 400])
     );
-    assert_eq!(summary::unanswered(&follower, &Totals::default(), 1.0), Some(1));
+    let totals = Totals { counts: vec![Count { read: 3, sent: 2, ..Count::default() }], ..Totals::default() };
+    assert_eq!(summary::unanswered(&follower, &totals, 1.0), Some(1));
 }
 
 #[test]
@@ -134,7 +137,7 @@ proptest! {
         for (point, id, buffer, gap) in steps {
             let point = [Point::Arrive, Point::Enqueue, Point::Read, Point::Queue, Point::Transmit, Point::Run, Point::Drop][point];
             ns += gap;
-            follower.take(&Event { point, ns, id, buffer, thread: id, since_ns: ns - 300 * buffer, at_server: id > 0, ..Event::default() }, 50_000);
+            follower.take(&Event { point, ns, id, buffer, datagrams: buffer as u16, length: id, thread: id, since_ns: ns - 300 * buffer, at_server: id > 0, ..Event::default() }, 50_000);
         }
         follower.start_over();
         let found = &follower.found;

@@ -32,6 +32,7 @@ use blocks::Blocks;
 
 /// A probe's event may come this long after the reader has already had the message.
 const TRAILING_NS: u64 = 5_000;
+const NO_DROP_SEEN: &str = "This kernel was not seen to drop";
 const SERVER_APPLICATION: Slot = Leg::Server.at(Step::Application);
 
 pub struct Explainer {
@@ -154,9 +155,7 @@ impl Explainer {
         if self.blocks.trips() == 0 {
             self.early_drops.extend(events.iter().filter(|event| event.point == Point::Drop));
         }
-        for run in events.iter().filter(|event| event.point == Point::Run) {
-            self.processes.meet(run.task, run.wake.holder);
-        }
+        events.iter().for_each(|event| self.processes.meet(event));
         let between = |from, to| {
             &events[events.partition_point(|event| event.ns < from)
                 ..events.partition_point(|event| event.ns <= to)]
@@ -249,10 +248,10 @@ impl Explainer {
         waterfall::add_up(&mut document, true);
         let counts = run.figures.counts;
         let unexplained = (counts.lost - counts.late + counts.send_errors)
-            .saturating_sub(drops.iter().map(|drop| drop.count).sum());
+            .saturating_sub(document.kernel_drops.iter().map(|drop| drop.count).sum());
         if unexplained > 0 && self.probes.as_ref().is_some_and(|probes| probes.sees_drops()) {
             document.notes.push(format!(
-                "This kernel dropped none of {} unanswered requests: those were lost on the way, or the server ignored them.",
+                "{NO_DROP_SEEN} {} of the unanswered requests. Those were lost on another host or in a NIC, or after a NAT or a tunnel had changed their port, or the server ignored them.",
                 show_count(unexplained)
             ));
         }

@@ -86,6 +86,10 @@ impl Walk {
     }
 }
 
+fn holds(events: &[Event]) -> impl Iterator<Item = &Event> {
+    events.iter().filter(|event| event.point == Point::Held)
+}
+
 /// Takes the waits of an end's thread out of the steps that needed it, from its message's arrival to `until_ns`.
 fn carve_waits(timeline: &mut Timeline, events: &[Event], found: Found<'_>, leg: Leg, until_ns: u64) {
     let Some((thread, arrive)) = found.sender.map(|sender| sender.thread).zip(found.arrive) else { return };
@@ -101,7 +105,7 @@ fn carve_waits(timeline: &mut Timeline, events: &[Event], found: Found<'_>, leg:
     {
         timeline.carve(enqueue.ns, first.since_ns, leg.at(Step::SocketQueue));
     }
-    runs.for_each(|run| timeline.carve_wait(run, from_ns, until_ns, leg));
+    runs.for_each(|run| timeline.carve_wait(run, holds(events), from_ns, until_ns, leg));
 }
 
 /// `events` run from the departure until a little after the reply.
@@ -122,7 +126,7 @@ pub fn follow(sent_ns: u64, received_ns: u64, events: &[Event], is_tcp: bool) ->
     }
     if let Some(sender) = at_client.sender.filter(|_| timeline.sample.seen.has(FIRST)) {
         let runs = events.iter().filter(|event| event.point == Point::Run && event.thread == sender.thread);
-        runs.for_each(|run| timeline.carve_wait(run, sent_ns, sender.ns, Leg::Reply));
+        runs.for_each(|run| timeline.carve_wait(run, holds(events), sent_ns, sender.ns, Leg::Reply));
     }
     for (end, found, leg) in [(client, at_client, Leg::Request), (server, at_server, Leg::Server)] {
         if let Some(last) = found.queue.filter(|_| is_tcp)

@@ -1,0 +1,74 @@
+//! What the probes know of stalls that have not ended: the structures of bpf/stalls.h.
+
+use std::io;
+
+use super::{Activity, Tracer};
+
+/// The size of `struct thread`, and where its `activity` is. `left_cpu`, `since_ns` and `progress_ns` follow.
+const THREAD_BYTES: usize = 160;
+const ACTIVITY: usize = 72;
+/// The size of `struct cpu` in bpf/trace.c, which starts with what runs there.
+const CPU_WORDS: usize = 9;
+
+#[derive(Clone, Copy, Debug)]
+pub struct ThreadState {
+    pub activity: Activity,
+    pub since_ns: u64,
+    pub left_cpu: u16,
+    /// Its last read or send on the port.
+    pub progress_ns: u64,
+}
+
+/// A socket that was last seen with data in it.
+#[derive(Clone, Copy, Debug)]
+pub struct Unread {
+    pub since_ns: u64,
+    pub last_reader: Option<u32>,
+}
+
+fn u32_at(bytes: &[u8], at: usize) -> u32 {
+    u32::from_ne_bytes(bytes[at..].as_chunks().0[0])
+}
+
+fn u64_at(bytes: &[u8], at: usize) -> u64 {
+    u64::from_ne_bytes(bytes[at..].as_chunks().0[0])
+}
+
+impl Tracer {
+    /// Watches a thread before it has used the port, since its first read may be the end of a stall.
+    pub fn watch_thread(&self, id: u32, activity: Activity, since_ns: u64) -> io::Result<()> {
+        let mut thread = [0; THREAD_BYTES];
+        thread[ACTIVITY..][..4].copy_from_slice(&(activity as u32).to_ne_bytes());
+        thread[ACTIVITY + 8..][..8].copy_from_slice(&since_ns.to_ne_bytes());
+        self.object.maps["threads"].set(&id.to_ne_bytes(), &thread)
+    }
+
+    pub fn thread(&self, id: u32) -> Option<ThreadState> {
+        let thread = self.object.maps["threads"].get(&id.to_ne_bytes()).ok()?;
+        Some(ThreadState {
+            activity: Activity::from_code(u32_at(&thread, ACTIVITY)),
+            left_cpu: u32_at(&thread, ACTIVITY + 4) as u16,
+            since_ns: u64_at(&thread, ACTIVITY + 8),
+            progress_ns: u64_at(&thread, ACTIVITY + 16),
+        })
+    }
+
+    /// Each by its inode, or over TCP by a hash of its connection. Call it once the probes are detached.
+    pub fn unread(&self) -> io::Result<Vec<(u64, Unread)>> {
+        let parse = |(key, queue): (Vec<u8>, Vec<u8>)| {
+            let (ready_ns, read_ns, has_more) =
+                (u64_at(&queue, 0), u64_at(&queue, 8), u32_at(&queue, 32) != 0);
+            let since_ns = if has_more { read_ns } else { Some(ready_ns).filter(|&ns| ns > read_ns)? };
+            let last_reader = Some(u32_at(&queue, 24)).filter(|&id| id != 0);
+            Some((u64_at(&key, 0), Unread { since_ns, last_reader }))
+        };
+        Ok(self.object.maps["queues"].entries()?.into_iter().filter_map(parse).collect())
+    }
+
+    /// Each CPU that is not idle, with the thread that has it and since when.
+    pub fn running(&self) -> io::Result<Vec<(u16, u32, u64)>> {
+        let cpus = self.object.maps["cpus"].first_for_each_cpu::<CPU_WORDS>()?;
+        let busy = (0..).zip(cpus).filter(|(_, [_, thread, ..])| *thread != 0);
+        Ok(busy.map(|(cpu, [since_ns, thread, ..])| (cpu, thread as u32, since_ns)).collect())
+    }
+}

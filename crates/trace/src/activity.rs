@@ -1,0 +1,198 @@
+//! What a server's threads and the CPUs were doing, and what that says of a stretch in which a request waited.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+
+use shortwire_model::explain::Process;
+use shortwire_model::names::StallCause;
+use shortwire_sys::trace::{Activity, Event, Point, Task};
+
+/// For each thread and each CPU. That is several seconds of the busiest.
+const MOST_EVENTS: usize = 1 << 14;
+/// No more threads are remembered, on a host that starts them without pause.
+const MOST_THREADS: usize = 1 << 12;
+
+/// How a thread spent some time.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Spent {
+    /// By [`Activity`].
+    pub ns: [u64; 5],
+    /// Who had its CPU while it was preempted.
+    pub holders: BTreeMap<Task, u64>,
+    /// Threads of its own process that ran while it slept, and that don't serve the port.
+    pub helpers: BTreeMap<Task, u64>,
+}
+
+fn longest(tasks: &BTreeMap<Task, u64>) -> Option<Task> {
+    tasks.iter().max_by_key(|(_, ns)| **ns).map(|(task, _)| *task)
+}
+
+impl Spent {
+    pub fn add(&mut self, other: &Self) {
+        self.ns.iter_mut().zip(other.ns).for_each(|(sum, ns)| *sum += ns);
+        for (sums, tasks) in [(&mut self.holders, &other.holders), (&mut self.helpers, &other.helpers)] {
+            tasks.iter().for_each(|(task, ns)| *sums.entry(*task).or_default() += ns);
+        }
+    }
+
+    pub fn total_ns(&self) -> u64 {
+        self.ns.iter().sum()
+    }
+
+    pub fn of(&self, activity: Activity) -> u64 {
+        self.ns[activity as usize]
+    }
+
+    pub fn most(&self) -> Activity {
+        Activity::ALL.into_iter().max_by_key(|&activity| self.of(activity)).unwrap_or_default()
+    }
+
+    /// The task behind [`Self::most`], if the tasks that were seen account for most of that time.
+    pub fn culprit(&self) -> Option<Task> {
+        let tasks = match self.most() {
+            Activity::Preempted => &self.holders,
+            Activity::Sleeping => &self.helpers,
+            _ => return None,
+        };
+        longest(tasks).filter(|_| 2 * tasks.values().sum::<u64>() > self.of(self.most()))
+    }
+}
+
+/// The `Span` and `Held` events, each kind in order of time.
+#[derive(Default)]
+pub struct History {
+    spans: HashMap<u32, VecDeque<Event>>,
+    holds: HashMap<u16, VecDeque<Event>>,
+    /// The threads that have read from the port.
+    readers: HashSet<u32>,
+}
+
+/// The events that overlap a stretch, each with the start and the end of its part.
+fn within(
+    events: Option<&VecDeque<Event>>,
+    from_ns: u64,
+    to_ns: u64,
+) -> impl Iterator<Item = (&Event, u64, u64)> {
+    let later = events
+        .into_iter()
+        .flat_map(move |events| events.range(events.partition_point(|event| event.ns <= from_ns)..));
+    later
+        .take_while(move |event| event.since_ns < to_ns)
+        .map(move |event| (event, event.since_ns.max(from_ns), event.ns.min(to_ns)))
+        .filter(|(_, start, end)| start < end)
+}
+
+impl History {
+    pub fn note(&mut self, event: &Event) {
+        let events = match event.point {
+            Point::Held => self.holds.entry(event.cpu).or_default(),
+            Point::Span if self.spans.len() < MOST_THREADS || self.spans.contains_key(&event.thread) => {
+                self.spans.entry(event.thread).or_default()
+            }
+            Point::Read | Point::Stall if self.readers.len() < MOST_THREADS => {
+                self.readers.insert(event.thread);
+                return;
+            }
+            _ => return,
+        };
+        if events.len() == MOST_EVENTS {
+            events.pop_front();
+        }
+        events.push_back(*event);
+    }
+
+    pub fn forget_before(&mut self, ns: u64) {
+        for events in self.spans.values_mut().chain(self.holds.values_mut()) {
+            events.drain(..events.partition_point(|event| event.ns < ns));
+        }
+        self.spans.retain(|_, spans| !spans.is_empty());
+    }
+
+    pub fn holds(&self, cpu: u16, from_ns: u64, to_ns: u64) -> impl Iterator<Item = &Event> {
+        within(self.holds.get(&cpu), from_ns, to_ns).map(|(hold, ..)| hold)
+    }
+
+    /// What `thread` of `process` is known to have done between two moments.
+    pub fn spent(&self, thread: u32, process: u32, from_ns: u64, to_ns: u64) -> Spent {
+        let mut spent = Spent::default();
+        let mut was_woken = true;
+        for (span, start, end) in within(self.spans.get(&thread), from_ns, to_ns) {
+            spent.ns[span.activity as usize] += end - start;
+            match span.activity {
+                Activity::Preempted => {
+                    // One that lost its CPU waits there. One that was woken is known only by where it got to run.
+                    let cpu = if was_woken { span.cpu } else { span.left_cpu };
+                    for (hold, start, end) in
+                        within(self.holds.get(&cpu), start, end).filter(|(hold, ..)| hold.thread != thread)
+                    {
+                        *spent.holders.entry(hold.task).or_default() += end - start;
+                    }
+                }
+                Activity::Sleeping => {
+                    let holds = self.holds.values().flat_map(|holds| within(Some(holds), start, end));
+                    let is_helper =
+                        |hold: &Event| hold.task.process == process && !self.readers.contains(&hold.thread);
+                    for (hold, start, end) in holds.filter(|(hold, ..)| is_helper(hold)) {
+                        *spent.helpers.entry(hold.task).or_default() += end - start;
+                    }
+                }
+                _ => {}
+            }
+            was_woken = span.activity != Activity::Running;
+        }
+        spent
+    }
+}
+
+pub fn cause(activity: Activity) -> StallCause {
+    match activity {
+        Activity::Running => StallCause::Running,
+        Activity::Sleeping => StallCause::Sleeping,
+        Activity::Stopped => StallCause::Stopped,
+        Activity::Preempted => StallCause::Preempted,
+        Activity::Throttled => StallCause::Throttled,
+    }
+}
+
+/// `nsd (pid 7, cgroup /dns)`.
+pub fn name(process: &Process) -> String {
+    let cgroup = process.cgroup.as_ref().filter(|path| *path != "/");
+    let cgroup = cgroup.map(|path| format!(", cgroup {path}")).unwrap_or_default();
+    format!("{} (pid {}{cgroup})", process.name, process.pid)
+}
+
+/// What the thread of process `pid` did, to follow its name, and what to do about it.
+pub fn describe(activity: Activity, culprit: Option<&Process>, pid: u32) -> (String, &'static str) {
+    const OWN_THREADS: &str = "That is typical of a pause for garbage collection, or of a lock: see the runtime's own log, and give the process more CPUs.";
+    match (activity, culprit) {
+        (Activity::Running, _) => (
+            "was running, at other work than taking requests".into(),
+            "Profile it with `shortwire profile --pid`. A slow request, housekeeping or garbage collection all look like this, and so does a hypervisor that takes the CPU away.",
+        ),
+        (Activity::Sleeping, Some(own)) => {
+            (format!("slept while its own threads ran, mostly {}", own.name), OWN_THREADS)
+        }
+        (Activity::Sleeping, None) => (
+            "slept, waiting for something other than its CPU".into(),
+            "Find what it waits for, such as an upstream server, a disk, a lock or a timer: `strace -fTp` shows the call. More CPU will not help.",
+        ),
+        (Activity::Stopped, _) => (
+            "was stopped".into(),
+            "Find what stops it: SIGSTOP, a debugger or tracer, or the cgroup freezer, as in `docker pause` or a checkpoint.",
+        ),
+        (Activity::Preempted, Some(own)) if own.pid == pid => {
+            (format!("waited for a CPU that its own threads held, mostly {}", own.name), OWN_THREADS)
+        }
+        (Activity::Preempted, Some(other)) => (
+            format!("was preempted, and {} held its CPU for longest", name(other)),
+            "Give each a CPU of its own with taskset or a cpuset, or raise the server's priority with `chrt -a`.",
+        ),
+        (Activity::Preempted, None) => (
+            "was ready to run and got no CPU, although no task was seen to hold it for long".into(),
+            "Look for steal time from the hypervisor, a flood of interrupts, or a CPU quota (nr_throttled in its cgroup's cpu.stat).",
+        ),
+        (Activity::Throttled, _) => (
+            "was throttled by its cgroup's CPU quota".into(),
+            "Raise or remove the quota: cpu.max, or the container's CPU limit.",
+        ),
+    }
+}

@@ -1,0 +1,177 @@
+//! Gives each stall that the probes report its cause, and keeps the longest.
+
+use std::cmp::Reverse;
+
+use shortwire_model::explain::{Stall, Tail};
+use shortwire_model::names::{Side, StallCause};
+use shortwire_model::run::MOST_STALLS;
+use shortwire_model::units::{show_count, show_duration, show_share};
+use shortwire_sys::trace::{Activity, Event, Task};
+
+use crate::activity::{self, History};
+use crate::processes::Processes;
+
+/// As in bpf/stalls.h.
+pub const SHORTEST_STALL_NS: u64 = 20_000_000;
+/// Beyond this many, the shorter half is forgotten.
+const MOST_KEPT: usize = 4096;
+
+#[derive(Clone, Copy)]
+struct Explained {
+    start_ns: u64,
+    end_ns: u64,
+    activity: Activity,
+    reader: Task,
+    holder: Option<Task>,
+    was_in_hand: bool,
+    is_ongoing: bool,
+}
+
+impl Explained {
+    fn duration_ns(&self) -> u64 {
+        self.end_ns - self.start_ns
+    }
+}
+
+#[derive(Default)]
+pub struct Stalls {
+    /// These wait for the holds of their time to end.
+    pending: Vec<Event>,
+    explained: Vec<Explained>,
+}
+
+/// The stalls of a whole watch.
+pub struct Summary {
+    /// Longest first.
+    pub stalls: Vec<Stall>,
+    count: usize,
+    /// The share of the time in which some thread stalled.
+    share: f64,
+    /// The stage in which the longest held requests up.
+    stage: &'static str,
+}
+
+impl Stalls {
+    pub fn note(&mut self, stall: &Event) {
+        self.pending.push(*stall);
+    }
+
+    /// Explains those that ended before `ns`.
+    pub fn explain_before(&mut self, ns: u64, history: &History) {
+        let ended: Vec<Event> = self.pending.extract_if(.., |stall| stall.ns < ns).collect();
+        ended.iter().for_each(|stall| self.explain(stall, false, history));
+    }
+
+    pub fn explain(&mut self, stall: &Event, is_ongoing: bool, history: &History) {
+        let (start_ns, end_ns) = (stall.since_ns, stall.ns);
+        let running_ns = stall.running_since_ns.clamp(start_ns, end_ns);
+        let mut spent = history.spent(stall.thread, stall.task.process, start_ns, running_ns);
+        spent.ns[Activity::Running as usize] += end_ns - running_ns;
+        // A thread of which nothing was heard has ended or not yet begun, and so nobody was reading.
+        let activity = if spent.total_ns() == 0 { Activity::Sleeping } else { spent.most() };
+        let (reader, holder, was_in_hand) = (stall.task, spent.culprit(), stall.was_in_hand);
+        self.explained.push(Explained {
+            start_ns,
+            end_ns,
+            activity,
+            reader,
+            holder,
+            was_in_hand,
+            is_ongoing,
+        });
+        if self.explained.len() == MOST_KEPT {
+            self.explained.sort_by_key(|stall| Reverse(stall.duration_ns()));
+            self.explained.truncate(MOST_KEPT / 2);
+        }
+    }
+
+    /// Without pairing, a read that no send follows at once need not be waiting for one.
+    pub fn summarise(
+        mut self,
+        watched: std::ops::Range<u64>,
+        is_paired: bool,
+        processes: &Processes,
+    ) -> Summary {
+        self.explained.retain(|stall| {
+            (is_paired || !stall.was_in_hand) && stall.start_ns < watched.end && stall.end_ns > watched.start
+        });
+        self.explained.sort_by_key(|stall| Reverse(stall.duration_ns()));
+        // What stops one thread often stops them all, and that is one stall.
+        let mut distinct: Vec<Explained> = Vec::new();
+        for stall in self.explained {
+            let overlap = |other: &Explained| {
+                other.end_ns.min(stall.end_ns).saturating_sub(other.start_ns.max(stall.start_ns))
+            };
+            if !distinct
+                .iter()
+                .any(|other| other.activity == stall.activity && 2 * overlap(other) > stall.duration_ns())
+            {
+                distinct.push(stall);
+            }
+        }
+        let stalled_ns: u64 = distinct.iter().map(Explained::duration_ns).sum();
+        let stage = match distinct.first() {
+            Some(Explained { activity: Activity::Preempted | Activity::Throttled, .. }) => "wakeup",
+            Some(Explained { was_in_hand: true, .. }) => "application",
+            _ => "socket_queue",
+        };
+        Summary {
+            stalls: distinct
+                .iter()
+                .take(MOST_STALLS)
+                .map(|stall| describe(stall, watched.start, processes))
+                .collect(),
+            count: distinct.len(),
+            share: (stalled_ns as f64 / (watched.end - watched.start).max(1) as f64).min(1.0),
+            stage,
+        }
+    }
+}
+
+fn describe(stall: &Explained, began_ns: u64, processes: &Processes) -> Stall {
+    let reader = (stall.reader.process != 0).then(|| processes.describe(stall.reader));
+    let holder = stall.holder.map(|task| processes.describe(task));
+    let (did, fix) = activity::describe(stall.activity, holder.as_ref(), stall.reader.process);
+    let who = reader.as_ref().map_or("the server".into(), activity::name);
+    let duration = show_duration(stall.duration_ns() as f64);
+    let length =
+        if stall.is_ongoing { format!("For the last {duration}") } else { format!("For {duration}") };
+    Stall {
+        start_ns: stall.start_ns.saturating_sub(began_ns),
+        duration_ns: stall.duration_ns(),
+        cause: activity::cause(stall.activity),
+        holder,
+        reader,
+        is_ongoing: stall.is_ongoing,
+        summary: format!("{length}, {who} {did}."),
+        fix: fix.into(),
+    }
+}
+
+impl Summary {
+    /// Few messages are in flight during a stall of a closed loop, so their p99 misses it. Requests that came at a
+    /// steady rate would meet it, once stalls take more than 1% of the time.
+    pub fn as_tail(&self, measured: Option<&Tail>) -> Option<Tail> {
+        let worst = self.stalls.first().filter(|_| self.share > 0.01)?;
+        if measured.is_some_and(|tail| 4 * tail.excess_ns > worst.duration_ns) {
+            return None;
+        }
+        let stalls = if self.count == 1 {
+            "a stall, which took".into()
+        } else {
+            format!("{} stalls, which took", show_count(self.count as u64))
+        };
+        Some(Tail {
+            stage: self.stage.into(),
+            side: Side::Server,
+            excess_ns: worst.duration_ns,
+            holder: worst.holder.clone().filter(|_| worst.cause == StallCause::Preempted),
+            summary: format!(
+                "The tail comes from {stalls} {} of the time. {}",
+                show_share(self.share),
+                worst.summary
+            ),
+            fix: worst.fix.clone(),
+        })
+    }
+}
