@@ -17,7 +17,7 @@ struct Echo<'a>(&'a mut Vec<u8>);
 impl Visitor for Echo<'_> {
     fn visit<A: Address>(self, datagram: Datagram<'_, A>) -> Result<(), &'static str> {
         let payload = datagram.message(true).payload;
-        let len = datagram.reply(self.0, 1500, true, |out| {
+        let len = datagram.reply(self.0, 1500, datagram.marks(), |out| {
             out[..payload.len()].copy_from_slice(payload);
             Some(payload.len())
         });

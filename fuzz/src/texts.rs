@@ -106,7 +106,7 @@ pub fn host(bytes: &[u8]) {
     let (name, contents) = TREE[usize::from(*file) % TREE.len()];
     let write = |bytes: &[u8]| fs::write(ROOT.path().join(name), bytes).expect("room for a small file");
     write(&[&contents.as_bytes()[..contents.len().min((*kept).into())], more].concat());
-    read::open(ROOT.path(), None).iter().for_each(judge);
+    read::from_folder(ROOT.path(), ROOT.path(), None).iter().for_each(judge);
     write(contents.as_bytes());
 }
 
@@ -115,7 +115,7 @@ pub fn documents(bytes: &[u8]) {
     assert!(!text::document(&document).contains('\x1b'));
     let documents = std::slice::from_ref(&document);
     assert!(!html::page(documents).contains("<script"));
-    csv::fields(documents);
+    csv::fields(documents).expect("memory takes every write");
     match &document {
         Document::Snapshot(snapshot) => judge(snapshot),
         Document::Plan(plan) => _ = tune::shell_script(plan, &Snapshot::default()),

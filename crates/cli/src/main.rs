@@ -5,7 +5,7 @@
 mod arena;
 mod args;
 mod commands;
-mod input;
+mod files;
 mod output;
 mod stage;
 mod streams;
@@ -27,7 +27,7 @@ enum Status {
     ConditionHolds = 3,
 }
 
-/// A stop that SIGINT and SIGTERM raise, so that the command still gives its result.
+/// A stop that SIGINT, SIGTERM and SIGHUP raise, so that the command still gives its result.
 fn stop_on_signals() -> Result<Stop> {
     Stop::new().and_then(|stop| stop.raise_on_signals().map(|()| stop)).doing("handle signals")
 }
@@ -58,7 +58,15 @@ fn run(command: Command) -> Result<Status> {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::from_arg_matches(&args::definition().get_matches()).unwrap_or_else(|error| error.exit());
+    let cli = match args::definition().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
+        Ok(cli) => cli,
+        // It quotes the bad argument, which must stay text.
+        Err(error) if error.use_stderr() => {
+            error.to_string().lines().for_each(output::say);
+            return ExitCode::from(Status::BadInput as u8);
+        }
+        Err(help) => help.exit(),
+    };
     let status = run(cli.command).unwrap_or_else(|error| {
         output::say(&format!("error: {error}"));
         if error.kind == ErrorKind::Invalid { Status::BadInput } else { Status::Failed }

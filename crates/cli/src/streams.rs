@@ -1,110 +1,121 @@
-//! The files that grow while a run goes on: CSV, JSON lines and the HdrHistogram log.
+//! The files that grow while a run goes on: CSV, JSON lines, the HdrHistogram log and the raw log.
 
-use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use shortwire_measure::client::Samples;
 use shortwire_measure::{Context, Result, interval_log};
 use shortwire_model::Document;
-use shortwire_model::run::{Interval, Run};
+use shortwire_model::run::{Figures, Interval, Run};
+use shortwire_model::text::printable_json;
 use shortwire_report::csv::Table;
 
 use crate::args::ClientArgs;
-use crate::output::{is_stdout, unless_pipe_closed, unwritable};
-
-type Sink = Box<dyn Write + Send>;
+use crate::files::{Deferred, unless_pipe_closed};
 
 enum Format {
-    Csv(Box<Table<Sink>>),
-    JsonLines(Sink),
-    HdrLog(Sink),
+    /// `None` once it takes no more rows.
+    Csv(Option<Box<Table<Deferred>>>),
+    JsonLines,
+    HdrLog,
+    /// The run writes it itself.
+    RawLog,
 }
 
-fn write_line(sink: &mut Sink, document: &Document) -> io::Result<()> {
-    sink.write_all((serde_json::to_string(document)? + "\n").as_bytes())
+fn write_line(file: &mut Deferred, document: &Document) -> io::Result<()> {
+    file.write_all((printable_json(&serde_json::to_string(document)?) + "\n").as_bytes())
 }
 
 struct Stream {
-    path: PathBuf,
+    file: Deferred,
     format: Format,
     /// Nothing more is written after a failure.
     state: io::Result<()>,
 }
 
-pub struct Streams {
-    all: Vec<Stream>,
-    use_stdout: bool,
-}
-
-fn create(path: &Path) -> Result<Sink> {
-    Ok(match is_stdout(path) {
-        true => Box::new(io::stdout()),
-        false => Box::new(File::create(path).map_err(|cause| unwritable(path, &cause))?),
-    })
-}
+pub struct Streams(Vec<Stream>);
 
 impl Streams {
-    pub fn new(args: &ClientArgs) -> Self {
-        let paths = [&args.csv, &args.jsonl, &args.hdr_log, &args.raw_log];
-        Self { all: Vec::new(), use_stdout: paths.into_iter().flatten().any(|path| is_stdout(path)) }
+    pub fn prepare(args: &ClientArgs) -> Result<Self> {
+        let named: [(&str, &Option<PathBuf>, Format); 4] = [
+            ("--csv", &args.csv, Format::Csv(None)),
+            ("--jsonl", &args.jsonl, Format::JsonLines),
+            ("--hdr-log", &args.hdr_log, Format::HdrLog),
+            ("--raw-log", &args.raw_log, Format::RawLog),
+        ];
+        let mut streams = Vec::new();
+        for (flag, path, format) in named {
+            if let Some(path) = path {
+                streams.push(Stream { file: Deferred::prepare(flag, path)?, format, state: Ok(()) });
+            }
+        }
+        Ok(Self(streams))
     }
 
-    /// Replaces the files, so call it only once the run is sure to start. Returns the raw log, which the run writes itself.
-    pub fn open(&mut self, args: &ClientArgs) -> Result<Option<Sink>> {
-        let mut open = |path: &Option<PathBuf>, format: &dyn Fn(Sink) -> io::Result<Format>| -> Result<()> {
-            let Some(path) = path else { return Ok(()) };
-            self.all.push(Stream {
-                path: path.clone(),
-                format: format(create(path)?).doing(format_args!("write {path:?}"))?,
-                state: Ok(()),
-            });
-            Ok(())
-        };
-        open(&args.csv, &|sink| Ok(Format::Csv(Box::new(Table::new(sink, &args.percentiles)?))))?;
-        open(&args.jsonl, &|sink| Ok(Format::JsonLines(sink)))?;
-        open(&args.hdr_log, &|sink| Ok(Format::HdrLog(sink)))?;
-        args.raw_log.as_deref().map(create).transpose()
-    }
-
-    pub fn use_stdout(&self) -> bool {
-        self.use_stdout
+    /// Call it once the run is sure to start. Returns the raw log.
+    pub fn start(&mut self, args: &ClientArgs) -> Result<Option<Box<dyn Write + Send>>> {
+        let mut raw_log: Option<Box<dyn Write + Send>> = None;
+        for Stream { file, format, .. } in &mut self.0 {
+            let action = format!("write {:?}", file.path);
+            file.start().doing(&action)?;
+            match format {
+                Format::Csv(table) => {
+                    *table = Some(Box::new(Table::new(file.clone(), &args.percentiles).doing(&action)?));
+                }
+                Format::RawLog => raw_log = Some(Box::new(file.clone())),
+                Format::JsonLines | Format::HdrLog => {}
+            }
+        }
+        Ok(raw_log)
     }
 
     /// Ends the CSV file, for a last run that only repeats one of its rows.
     pub fn close_table(&mut self) {
-        self.all.retain(|stream| !matches!(stream.format, Format::Csv(_)) || stream.state.is_err());
+        for stream in &mut self.0 {
+            if let Format::Csv(table) = &mut stream.format {
+                *table = None;
+            }
+        }
     }
 
     /// Returns false once a stream has failed.
-    fn write(&mut self, write: impl Fn(&mut Format) -> io::Result<()>) -> bool {
-        for stream in self.all.iter_mut().filter(|stream| stream.state.is_ok()) {
-            stream.state = write(&mut stream.format);
+    fn write(
+        &mut self,
+        figures: &Figures,
+        write: impl Fn(&mut Format, &mut Deferred) -> io::Result<()>,
+    ) -> bool {
+        for Stream { file, format, state } in self.0.iter_mut().filter(|stream| stream.state.is_ok()) {
+            let replaced = if figures.counts.sent > 0 { file.replace() } else { Ok(()) };
+            *state = replaced.and_then(|()| write(format, file));
         }
-        self.all.iter().all(|stream| stream.state.is_ok())
+        self.0.iter().all(|stream| stream.state.is_ok())
     }
 
     /// Returns false once a stream has failed.
     pub fn interval(&mut self, interval: &Interval, samples: &Samples<'_>) -> bool {
-        self.write(|format| match format {
-            Format::Csv(table) => table.interval(interval),
-            Format::JsonLines(sink) => write_line(sink, &Document::Interval(Box::new(interval.clone()))),
-            Format::HdrLog(sink) => interval_log::append(sink, interval, samples),
+        self.write(&interval.figures, |format, file| match format {
+            Format::Csv(Some(table)) => table.interval(interval),
+            Format::JsonLines => write_line(file, &Document::Interval(Box::new(interval.clone()))),
+            Format::HdrLog => interval_log::append(file, interval, samples),
+            Format::Csv(None) | Format::RawLog => Ok(()),
         })
     }
 
     /// Returns false once a stream has failed.
     pub fn run(&mut self, run: &Run) -> bool {
-        self.write(|format| match format {
-            Format::Csv(table) => table.total(run),
-            Format::JsonLines(sink) => write_line(sink, &Document::Run(Box::new(run.clone()))),
-            Format::HdrLog(sink) => sink.flush(),
+        self.write(&run.figures, |format, file| match format {
+            Format::Csv(Some(table)) => table.total(run),
+            Format::JsonLines => write_line(file, &Document::Run(Box::new(run.clone()))),
+            Format::HdrLog => file.flush(),
+            Format::Csv(None) | Format::RawLog => Ok(()),
         })
     }
 
     pub fn finish(self) -> Result<()> {
-        self.all.into_iter().try_for_each(|Stream { path, state, .. }| {
-            unless_pipe_closed(state).doing(format_args!("write {path:?}"))
-        })
+        for Stream { file, state, .. } in self.0 {
+            unless_pipe_closed(state).doing(format_args!("write {:?}", file.path))?;
+            file.say_if_kept();
+        }
+        Ok(())
     }
 }

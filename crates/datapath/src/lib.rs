@@ -6,6 +6,7 @@
 
 mod bulk;
 mod bypass;
+mod echo_loop;
 mod error;
 pub mod frame;
 pub mod open;

@@ -108,6 +108,8 @@ pub struct Options {
     pub timestamps: bool,
     /// Whether to learn each request's TOS, whose DSCP its reply then keeps.
     pub tos: bool,
+    /// Whether a UDP server marks its replies, and drops what has that mark.
+    pub breaks_echo_loops: bool,
     /// The TOS of a client's requests.
     pub request_tos: u8,
     /// `SO_PRIORITY`, which picks the band or class of this host's qdisc.
@@ -140,6 +142,7 @@ impl Default for Options {
             peer_socket: false,
             timestamps: false,
             tos: false,
+            breaks_echo_loops: false,
             request_tos: 0,
             priority: None,
             multicast_ttl: 1,
@@ -149,6 +152,13 @@ impl Default for Options {
             congestion: None,
             stall_timeout: Duration::from_secs(10),
         }
+    }
+}
+
+impl Options {
+    /// Whether each datagram must come with control messages, on any address.
+    pub(crate) fn needs_ancillary(&self) -> bool {
+        self.tos || self.timestamps || self.breaks_echo_loops
     }
 }
 

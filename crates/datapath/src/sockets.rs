@@ -10,7 +10,7 @@ use shortwire_sys::{filter, sockopt};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::waiter::NAP;
-use crate::{Context, Error, ErrorKind, Flows, Listen, Options, Report, Result, Steer, release};
+use crate::{Context, Error, ErrorKind, Flows, Listen, Options, Report, Result, Steer, echo_loop, release};
 
 /// Several thousand small datagrams: enough to ride out a scheduling delay at full rate.
 const UDP_BUFFER_BYTES: usize = 4 << 20;
@@ -121,6 +121,14 @@ fn configure(socket: &Socket, address: SocketAddr, options: &Options) -> io::Res
         sockopt::V6_RECEIVE_ERRORS.set(fd, 1)?;
         if options.tos {
             sockopt::V6_RECEIVE_TOS.set(fd, 1)?;
+        }
+    }
+    if options.breaks_echo_loops {
+        sockopt::V4_TTL.set(fd, echo_loop::REPLY_TTL.into())?;
+        sockopt::V4_RECEIVE_TTL.set(fd, 1)?;
+        if address.is_ipv6() {
+            sockopt::V6_TTL.set(fd, echo_loop::REPLY_TTL.into())?;
+            sockopt::V6_RECEIVE_TTL.set(fd, 1)?;
         }
     }
     Ok(())

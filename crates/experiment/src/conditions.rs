@@ -1,5 +1,6 @@
 //! What a variant changes on one host for the length of a trial: settings, and the user's own commands.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -7,6 +8,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use shortwire_host::tune::{self, Journal, Prepared};
 use shortwire_measure::{Context, Error, Result};
+use shortwire_model::text::printable;
 use shortwire_model::tune::Plan;
 use shortwire_sys::netlink::Netlink;
 use shortwire_sys::stop::Stop;
@@ -82,14 +84,13 @@ impl Conditions {
             && self.teardown.is_empty()
     }
 
-    /// Follow it with [`leave`].
+    /// Follow it with [`leave`], even if it fails.
     pub fn enter_through(self, agent: &mut Agent, stop: &Stop) -> Result<()> {
         agent.send(&Request::Enter(Box::new(self)));
         agent.receive(Some(stop))
     }
 
-    pub(crate) fn enter(self, stop: &Stop) -> Result<Entered> {
-        let mut entered = Entered::default();
+    pub(crate) fn enter(self, entered: &mut Entered, stop: &Stop) -> Result<()> {
         if !self.plan.changes.is_empty() {
             let folder = match self.state_dir {
                 Some(folder) => folder,
@@ -99,17 +100,17 @@ impl Conditions {
                     .path()
                     .into(),
             };
-            let mut journal = Journal::lock(&folder).map_err(failure)?;
+            let mut journal = Journal::lock_when_settled(&folder).map_err(failure)?;
             let prepared = Prepared::new(&self.plan).map_err(failure)?;
             entered.reset = self
                 .plan
                 .interface
                 .filter(|_| prepared.preview.changes.iter().any(|change| change.resets_link));
-            let applied = prepared.apply(&mut journal, None, |_| Ok(())).map_err(failure)?;
-            entered.notes = applied.notes;
-            if applied.changed {
-                entered.transaction = journal.transactions.last().map(|ours| (folder, ours.id));
-            }
+            let earlier = journal.transactions.len();
+            let applied = prepared.apply(&mut journal, None, |_| Ok(()));
+            // An apply that failed is still in the journal if undoing it failed too.
+            entered.transaction = journal.transactions.get(earlier).map(|ours| (folder, ours.id));
+            entered.notes = applied.map_err(failure)?.notes;
             entered.reset.as_deref().into_iter().for_each(await_link);
         }
         // From here on it is due, since a setup that fails may have done half of its work.
@@ -122,43 +123,51 @@ impl Conditions {
             (Err(error), Some(setup)) => {
                 Err(Error::failed(format!("{error} The setup had succeeded. {}", setup.complaint())))
             }
-            (readiness, _) => readiness.map(|()| entered),
+            (readiness, _) => readiness,
         }
     }
 }
 
-/// Also stops a server that the agent still runs. Returns what the user should know of the settings.
-pub fn leave(agent: &mut Agent) -> Result<Vec<String>> {
+#[derive(Default, Serialize, Deserialize)]
+pub struct Left {
+    /// What the user should know of the settings.
+    pub notes: Vec<String>,
+    /// Each teardown that failed, and what could not be reverted.
+    pub failures: Vec<String>,
+}
+
+/// Also stops a server that the agent still runs.
+pub fn leave(agent: &mut Agent) -> Result<Left> {
     agent.ask(&Request::Leave)
 }
 
 impl Entered {
     /// Every step is tried, whatever fails.
-    pub fn leave(&mut self) -> Result<Vec<String>> {
-        // A teardown may start the usual server again, which must stay.
-        let mut results: Vec<Result<()>> = self
-            .teardown
-            .drain(..)
-            .rev()
-            .map(|script| script.must(COMMAND_LIMIT, None).map(Ended::release))
-            .collect();
+    pub fn leave(&mut self) -> Left {
+        let mut left = Left { notes: std::mem::take(&mut self.notes), failures: Vec::new() };
+        for script in self.teardown.drain(..).rev() {
+            match script.must(COMMAND_LIMIT, None) {
+                // A teardown may start the usual server again, which must stay.
+                Ok(ended) => ended.release(),
+                Err(error) => left.failures.push(error.message),
+            }
+        }
         self.started.clear();
-        results.extend(self.transaction.take().map(|(folder, id)| {
-            tune::revert_one(&folder, id).map(|undone| self.notes.extend(undone.notes)).map_err(failure)
-        }));
+        match self.transaction.take().map(|(folder, id)| tune::revert_one(&folder, id)) {
+            Some(Ok(undone)) => left.notes.extend(undone.notes),
+            Some(Err(error)) => left.failures.push(error.to_string()),
+            None => {}
+        }
         self.reset.take().as_deref().into_iter().for_each(await_link);
-        results.into_iter().rev().collect::<Result<()>>().map(|()| std::mem::take(&mut self.notes))
+        left
     }
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        if let Err(error) = self.leave() {
-            // Our client has gone, or has another error to report.
-            let _ = std::io::Write::write_all(
-                &mut std::io::stderr(),
-                format!("error: {}\n", error.message.escape_debug()).as_bytes(),
-            );
+        // Our client has gone, so there is nobody else to tell.
+        for failure in self.leave().failures {
+            let _ = writeln!(std::io::stderr(), "error: {}", printable(&failure));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Jobs on one host. Each is plain data, so that it runs the same here and through an agent.
 
 use std::io::{self, Read};
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -9,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shortwire_host::doctor::Extras;
 use shortwire_host::read::Place;
-use shortwire_host::tune::{self, Journal, Prepared};
+use shortwire_host::tune::{self, Journal, Prepared, Watchdog};
 use shortwire_measure::{Context, Error, Result, nanos};
 use shortwire_model::explain::Explain;
 use shortwire_model::names::Transport;
@@ -19,6 +20,8 @@ use shortwire_sys::namespace::Network;
 use shortwire_sys::{clock, poll, stop::Stop};
 use shortwire_trace::port::{self, Watch};
 use shortwire_trace::{DropWatch, profile};
+
+use crate::login;
 
 const PROFILE_FREQUENCY: f64 = 997.0;
 
@@ -38,7 +41,7 @@ pub fn sleep_until(deadline_ns: u64, stop: &Stop) -> Result<()> {
 }
 
 /// The interface that has `ip`, or else the one that leads to it.
-pub fn find_interface(ip: std::net::IpAddr) -> Result<String> {
+pub fn find_interface(ip: IpAddr) -> Result<String> {
     let find = || {
         let netlink = shortwire_sys::netlink::Netlink::open()?;
         let owner =
@@ -47,6 +50,32 @@ pub fn find_interface(ip: std::net::IpAddr) -> Result<String> {
     };
     find().map(|link| link.name).map_err(|cause| {
         Error::cannot(format_args!("find the interface for {ip}"), &cause, "Name it with --interface.")
+    })
+}
+
+/// What a server here must listen on, to get what is sent to `target` and nothing else.
+pub fn listening_host(target: IpAddr) -> Result<String> {
+    let is_local = || -> io::Result<Option<u32>> {
+        let netlink = shortwire_sys::netlink::Netlink::open()?;
+        if let Some((index, _)) = netlink.addresses()?.into_iter().find(|(_, address)| *address == target) {
+            return Ok(Some(index));
+        }
+        // A whole prefix can be local, as 127.0.0.0/8 is.
+        let link = netlink.route(target, None).and_then(|route| netlink.link(route.link_index));
+        Ok(link.ok().filter(|link| link.is_loopback).map(|link| link.index))
+    };
+    match (target, is_local().doing("list this host's addresses")?) {
+        (IpAddr::V6(ip), Some(link)) if ip.is_unicast_link_local() => return Ok(format!("{ip}%{link}")),
+        _ if target.is_multicast() => return Ok(target.to_string()),
+        (_, Some(_)) => return Ok(target.to_string()),
+        (_, None) => {}
+    }
+    // Behind a NAT, the requests arrive where the login did.
+    let arrival = login::arrival_address().filter(|ip| ip.is_ipv4() == target.is_ipv4() && !ip.is_loopback());
+    arrival.map(|ip| ip.to_string()).ok_or_else(|| {
+        Error::failed(format!(
+            "{target} is no address of this host, and SSH did not arrive on one that could stand for it. Say where to listen, with --server-args '--listen ADDRESS'."
+        ))
     })
 }
 
@@ -182,9 +211,11 @@ pub enum Change {
     Preview(Plan),
     Apply {
         plan: Plan,
-        revert_after: Option<Duration>,
+        watchdog: Option<Watchdog>,
     },
     Confirm,
+    /// For an apply that confirms itself. `changed` says whether one was waiting.
+    ConfirmOwn,
     Status,
     Revert {
         overrides: bool,
@@ -216,10 +247,19 @@ fn start_watchdog(folder: &Path, transaction: u64) -> io::Result<()> {
 }
 
 /// From here on a signal or a lost terminal must not leave the host half changed.
-pub fn hold_signals() -> Result<()> {
+pub fn hold_signals() -> Result<Stop> {
     Stop::new()
-        .and_then(|stop| stop.raise_on_signals().and(stop.raise_on_terminal_signals()))
+        .and_then(|stop| stop.raise_on_signals().and(stop.raise_on_quit()).map(|()| stop))
         .doing("handle signals")
+}
+
+fn with_steering(mut tuning: Tuning) -> Tuning {
+    let host = Scope::default().snapshot().map_err(|error| error.message);
+    match host.and_then(|host| tune::steered_groups(&host)) {
+        Ok(groups) => tuning.steering = Some(groups),
+        Err(why) => tuning.notes.push(format!("Steering can't be shown, which needs root and BTF: {why}.")),
+    }
+    tuning
 }
 
 impl Tune {
@@ -232,8 +272,8 @@ impl Tune {
                     ..Tuned::default()
                 });
             }
-            Change::Apply { plan, revert_after } => {
-                let mut journal = Journal::lock(folder).map_err(failure)?;
+            Change::Apply { plan, watchdog } => {
+                let mut journal = Journal::lock_when_settled(folder).map_err(failure)?;
                 hold_signals()?;
                 let arm = |id| {
                     start_watchdog(folder, id).map_err(|error| {
@@ -241,10 +281,13 @@ impl Tune {
                     })
                 };
                 // Checked again, since the host may have changed while we asked or waited.
-                Prepared::new(plan).and_then(|prepared| prepared.apply(&mut journal, *revert_after, arm))
+                Prepared::new(plan).and_then(|prepared| prepared.apply(&mut journal, *watchdog, arm))
             }
             Change::Confirm => tune::confirm(folder),
-            Change::Status => tune::status(folder),
+            Change::ConfirmOwn => {
+                tune::confirm_own(folder).and_then(|changed| Ok(Tuning { changed, ..tune::status(folder)? }))
+            }
+            Change::Status => tune::status(folder).map(with_steering),
             Change::Revert { overrides, forgets } => {
                 hold_signals()?;
                 tune::revert(folder, *overrides, *forgets)

@@ -4,11 +4,14 @@
 
 pub mod agent;
 pub mod capacity;
+pub mod claims;
 pub mod compare;
 pub mod conditions;
 pub mod errands;
 pub mod generators;
 pub mod lab;
+pub mod lockout;
+mod login;
 pub mod prove;
 pub mod remote;
 pub mod shell;

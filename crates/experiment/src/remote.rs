@@ -26,11 +26,23 @@ pub fn serve(agent: &mut Agent, config: serve::Config) -> Result<SocketAddr> {
     agent.ask(&Request::Serve(Box::new(config)))
 }
 
+/// Makes a server that has no address listen only for what is sent to `target`.
+pub fn confine(agent: &mut Agent, config: &mut serve::Config, target: IpAddr) -> Result<()> {
+    if config.listen.host.is_empty() {
+        config.listen.host = listening_host(agent, target)?;
+    }
+    Ok(())
+}
+
+pub fn listening_host(agent: &mut Agent, target: IpAddr) -> Result<String> {
+    agent.ask(&Request::ListeningHost(target.to_canonical()))
+}
+
 /// Starts a server of its own for bulk traffic, which then fills no buffer of the one that is measured.
-pub fn start_sink(agent: &mut Agent, ip: Option<IpAddr>, port: u16, transport: Transport) -> Result<u16> {
+pub fn start_sink(agent: &mut Agent, host: String, port: u16, transport: Transport) -> Result<u16> {
     let config = serve::Config {
         common: Common { transport, cpus: Cpus::None, workers: Some(1), ..Common::default() },
-        listen: Endpoint { host: ip.map(|ip| ip.to_string()).unwrap_or_default(), port: Some(port) },
+        listen: Endpoint { host, port: Some(port) },
         ..serve::Config::default()
     };
     agent.ask(&Request::Sink(Box::new(config))).map(|address: SocketAddr| address.port())

@@ -33,7 +33,7 @@ pub struct Ssh {
 }
 
 impl Ssh {
-    fn command(&self, option: &str, destination: &str) -> Result<Command> {
+    fn command(&self, options: &[&str], destination: &str) -> Result<Command> {
         if destination.is_empty()
             || destination.starts_with('-')
             || destination.contains(|c: char| c.is_whitespace() || c.is_control())
@@ -43,14 +43,14 @@ impl Ssh {
             )));
         }
         let mut command = Command::new(self.command.first().map_or("ssh", String::as_str));
-        command.args(self.command.iter().skip(1)).args([option, "--", destination]);
+        command.args(self.command.iter().skip(1)).args(options).args(["--", destination]);
         Ok(command)
     }
 
     /// The host that a destination stands for, by the user's configuration.
     pub fn host_name(&self, destination: &str) -> Result<String> {
         let settings =
-            self.command("-G", destination)?.stdin(Stdio::null()).output().doing("run ssh")?.stdout;
+            self.command(&["-G"], destination)?.stdin(Stdio::null()).output().doing("run ssh")?.stdout;
         let name = String::from_utf8_lossy(&settings)
             .lines()
             .find_map(|line| line.strip_prefix("hostname ").map(str::to_owned));
@@ -73,7 +73,18 @@ impl Ssh {
 
     /// Call it on the main thread, with which the connection ends.
     pub fn connect(&self, destination: &str) -> Result<Agent> {
-        let (mut command, preamble) = (self.command("-T", destination)?, self.preamble()?);
+        self.connect_with(&["-T"], destination)
+    }
+
+    /// Never through a connection that is open already, and with little patience.
+    pub fn connect_anew(&self, destination: &str) -> Result<Agent> {
+        let options =
+            ["-T", "-S", "none", "-oConnectTimeout=5", "-oServerAliveInterval=2", "-oServerAliveCountMax=2"];
+        self.connect_with(&options, destination)
+    }
+
+    fn connect_with(&self, options: &[&str], destination: &str) -> Result<Agent> {
+        let (mut command, preamble) = (self.command(options, destination)?, self.preamble()?);
         command.arg(format!("exec sh -c '{}'", if self.copies { RUN_COPY } else { RUN_INSTALLED }));
         child::tie_to_us(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
         let mut ssh = command.spawn().map_err(|cause| {

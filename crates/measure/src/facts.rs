@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use shortwire_model::Host;
-use shortwire_sys::clock;
+use shortwire_sys::{clock, text};
 
 pub fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
@@ -22,6 +22,6 @@ pub fn this_host() -> Host {
         hostname: std::fs::read_to_string("/proc/sys/kernel/hostname")
             .ok()
             .map(|name| name.trim().to_owned()),
-        command_line: std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
+        command_line: std::env::args_os().map(text::from_os).collect(),
     }
 }

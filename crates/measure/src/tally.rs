@@ -149,7 +149,7 @@ impl Tally {
             loss: self.counts.loss(),
             failure: self.counts.failure(),
             offered_per_s: per_s(self.counts.sent, sending_ns),
-            transactions_per_s: per_s(self.counts.received, duration_ns),
+            transactions_per_s: per_s(self.counts.received, duration_ns).filter(|_| self.counts.is_settled()),
             rtt_ns: self.rtt.with_all(summary),
             response_ns: self.response.with_all(summary),
             server_time_ns: summary(&self.server_time),

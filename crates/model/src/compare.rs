@@ -35,6 +35,9 @@ pub struct Comparison {
     pub skipped: Vec<Skipped>,
     pub host: Host,
     pub server_host: Option<Host>,
+    /// Each teardown that failed, and each setting that could not be reverted. `error` has them too.
+    #[serde(default)]
+    pub restore_failures: Vec<String>,
     pub error: Option<String>,
     pub notes: Vec<String>,
 }
@@ -101,7 +104,11 @@ pub enum Flag {
 
 impl std::fmt::Display for Flag {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(if *self == Self::LosesPackets { "loses packets" } else { "worsens the tail" })
+        formatter.pad(if *self == Self::LosesPackets {
+            "has more failed requests"
+        } else {
+            "worsens the tail"
+        })
     }
 }
 

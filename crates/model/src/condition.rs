@@ -263,7 +263,10 @@ impl Condition {
             Reading::Weighted(share) => (
                 (self.compare)(&share, &self.limit),
                 Some(share),
-                format!("{name} is {}, with an outage weighed by its time", show_share(share)),
+                format!(
+                    "{name} is {}, counting an outage by its length and not by its requests",
+                    show_share(share)
+                ),
             ),
             Reading::Unanswered(share) => (
                 (self.compare)(&f64::INFINITY, &self.limit),

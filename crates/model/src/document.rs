@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
+use serde_json::value::RawValue;
 
-use crate::{budget, compare, doctor, explain, profile, run, series, serve, snapshot, top, tune};
+use crate::{budget, compare, doctor, explain, intervals, profile, run, series, serve, snapshot, top, tune};
 
 /// The version of every kind of document. Adding a field doesn't change it.
 pub const DOCUMENT_VERSION: u32 = 1;
@@ -29,28 +29,59 @@ macro_rules! documents {
             vec![$(($kind, schemars::schema_for!($inner))),+]
         }
 
-        // By hand, since serde's own tagging can't read maps whose keys are numbers, and can't look at the version first.
-        impl<'a> Deserialize<'a> for Document {
-            fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
-                let mut value = Value::deserialize(from)?;
-                let kind = value.as_object_mut().and_then(|fields| fields.shift_remove("kind"));
-                match (kind.as_ref().and_then(Value::as_str), value["version"].as_u64()) {
-                    (None, _) | (_, None) => return Err(D::Error::custom("it has no `kind` and `version`")),
-                    (_, Some(version)) if version > DOCUMENT_VERSION.into() => {
-                        return Err(D::Error::custom(format!("it has version {version}, and this release reads up to {DOCUMENT_VERSION}: use a newer shortwire")));
-                    }
-                    $((Some($kind), _) => serde_json::from_value(value).map(Self::$variant),)+
-                    (Some(other), _) => return Err(D::Error::custom(format!("this release knows no kind {other:?}"))),
-                }
-                .map_err(D::Error::custom)
+        fn parse_kind(kind: &str, json: &str) -> serde_json::Result<Document> {
+            match kind {
+                $($kind => serde_json::from_str(json).map(Document::$variant),)+
+                other => Err(Error::custom(format!("this release knows no kind {other:?}"))),
             }
         }
     };
 }
 
+/// What is read of a document first, to learn how to read the rest.
+#[derive(Deserialize)]
+struct Label {
+    kind: String,
+    version: u64,
+}
+
+impl Label {
+    fn of(json: &str) -> Result<Self, String> {
+        let label = serde_json::from_str::<Self>(json).ok().filter(|_| json.starts_with('{'));
+        let label = label.ok_or("it has no `kind` and `version`")?;
+        if label.version > DOCUMENT_VERSION.into() {
+            return Err(format!(
+                "it has version {}, and this release reads up to {DOCUMENT_VERSION}: use a newer shortwire",
+                label.version
+            ));
+        }
+        Ok(label)
+    }
+}
+
+// By hand, since serde's own tagging can't read maps whose keys are numbers, can't look at the version first, and
+// builds a tree of the whole document that takes many times its size.
+impl<'a> Deserialize<'a> for Document {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        let json = Box::<RawValue>::deserialize(from)?;
+        let label = Label::of(json.get()).map_err(Error::custom)?;
+        parse_kind(&label.kind, json.get()).map_err(Error::custom)
+    }
+}
+
+/// Demos within demos could nest without end.
+fn any_but_a_demo<'a, D: Deserializer<'a>>(from: D) -> Result<Document, D::Error> {
+    let json = Box::<RawValue>::deserialize(from)?;
+    match Label::of(json.get()).map_err(Error::custom)?.kind.as_str() {
+        "demo" => Err(Error::custom("a demo has a demo as a chapter")),
+        kind => parse_kind(kind, json.get()).map_err(Error::custom),
+    }
+}
+
 documents! {
     Run(run::Run) = "run",
     Interval(run::Interval) = "interval",
+    Intervals(intervals::Intervals) = "intervals",
     Sweep(series::Sweep) = "sweep",
     Serve(serve::Serve) = "serve",
     Explain(explain::Explain) = "explain",
@@ -66,6 +97,22 @@ documents! {
     Experiments(Experiments) = "experiments",
     Report(Report) = "report",
     Demo(Demo) = "demo",
+}
+
+impl Document {
+    /// Whether it is of a run or an experiment that ended before it had measured anything.
+    pub fn measured_nothing(&self) -> bool {
+        match self {
+            Self::Run(run) => {
+                run.figures.counts.sent == 0
+                    && run.search.as_ref().is_none_or(|search| search.trials.is_empty())
+            }
+            Self::Sweep(sweep) => sweep.runs.iter().all(|run| run.figures.counts.sent == 0),
+            Self::Explain(explain) => explain.counts.is_some_and(|counts| counts.sent == 0),
+            Self::Compare(comparison) => comparison.rounds == 0,
+            _ => false,
+        }
+    }
 }
 
 /// The built-in experiments.
@@ -107,6 +154,7 @@ pub struct Chapter {
     pub title: String,
     /// What repeats it.
     pub command: String,
+    #[serde(deserialize_with = "any_but_a_demo")]
     pub document: Document,
 }
 

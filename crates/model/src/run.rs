@@ -50,12 +50,17 @@ impl Counts {
         self.lost + self.send_errors + self.refused
     }
 
+    /// False only after a `--one-way` flood whose server never said how much had arrived.
+    pub fn is_settled(&self) -> bool {
+        self.received.saturating_add(self.lost) >= self.sent
+    }
+
     pub fn loss(&self) -> Option<f64> {
-        (self.sent > 0).then(|| self.lost as f64 / self.sent as f64)
+        (self.sent > 0 && self.is_settled()).then(|| self.lost as f64 / self.sent as f64)
     }
 
     pub fn failure(&self) -> Option<f64> {
-        (self.attempts() > 0).then(|| self.failures() as f64 / self.attempts() as f64)
+        (self.attempts() > 0 && self.is_settled()).then(|| self.failures() as f64 / self.attempts() as f64)
     }
 }
 
@@ -121,6 +126,8 @@ pub enum Ending {
     Disconnected,
     /// Nothing had ever answered.
     NoAnswer,
+    /// An error cut it short, or left it without a result.
+    Failed,
 }
 
 /// What really ran.
@@ -326,7 +333,8 @@ impl Run {
     /// The share of `failed` in `total`, with an outage weighed by its time. A closed loop sends almost nothing
     /// during one, so its counts alone would make little of it.
     pub fn weigh(&self, failed: u64, total: u64) -> Option<f64> {
-        let by_count = (total > 0).then(|| failed as f64 / total as f64)?;
+        let by_count =
+            (total > 0 && self.figures.counts.is_settled()).then(|| failed as f64 / total as f64)?;
         let outage = self.outage.unwrap_or(0.0);
         if outage == 0.0 {
             return Some(by_count);

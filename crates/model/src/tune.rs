@@ -71,8 +71,20 @@ pub struct Tuning {
     pub settings: Vec<Tuned>,
     /// The time left to confirm in.
     pub reverts_in_ns: Option<u64>,
+    /// From `status`: the SO_REUSEPORT groups that have a program. `None` if that could not be seen.
+    pub steering: Option<Vec<SteeredGroup>>,
     pub error: Option<String>,
     pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SteeredGroup {
+    pub name: String,
+    pub port: u16,
+    pub transport: Transport,
+    pub sockets: usize,
+    /// Whether `steer` attached the program.
+    pub is_ours: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use serde_json::Value;
+use indexmap::IndexMap;
+use serde_json::value::{RawValue, to_raw_value};
 use shortwire_model::Document;
 use shortwire_model::compare::{Comparison, Contrast, Variant};
 use shortwire_model::latency::{Latency, Percentile};
@@ -20,7 +21,7 @@ fn cell(value: Option<impl ToString>) -> String {
 
 /// Text from a user or a host. A spreadsheet would run it as a formula if it began with one of these.
 fn text(text: &str) -> String {
-    let text = crate::text::printable(text);
+    let text = shortwire_model::text::printable(text);
     if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }
 
@@ -74,29 +75,42 @@ pub fn variants(comparison: &Comparison) -> Vec<u8> {
     encode([header.collect()].into_iter().chain(comparison.variants.iter().map(row)))
 }
 
-fn flatten(path: &str, value: &Value, out: &mut impl FnMut(&str, String)) {
-    let below = |name: &dyn std::fmt::Display| {
-        if path.is_empty() { name.to_string() } else { format!("{path}.{name}") }
-    };
-    match value {
-        Value::Object(fields) => fields.iter().for_each(|(name, value)| flatten(&below(name), value, out)),
-        Value::Array(items) => {
-            items.iter().enumerate().for_each(|(index, value)| flatten(&below(&index), value, out))
+/// Gives `row` the path and the cell of each value. It walks the text, since a tree would take many times the room.
+fn flatten(
+    path: &str,
+    value: &RawValue,
+    row: &mut impl FnMut(&str, &str) -> io::Result<()>,
+) -> io::Result<()> {
+    let below = |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") };
+    let json = value.get();
+    match json.as_bytes()[0] {
+        b'{' => {
+            let fields: IndexMap<String, &RawValue> = serde_json::from_str(json)?;
+            fields.iter().try_for_each(|(name, value)| flatten(&below(name), value, row))
         }
-        Value::String(found) => out(path, text(found)),
-        other => out(path, cell(Some(other).filter(|other| !other.is_null()))),
+        b'[' => {
+            let items: Vec<&RawValue> = serde_json::from_str(json)?;
+            items
+                .iter()
+                .enumerate()
+                .try_for_each(|(index, value)| flatten(&below(&index.to_string()), value, row))
+        }
+        b'"' => row(path, &text(&serde_json::from_str::<String>(json)?)),
+        _ if json == "null" => row(path, ""),
+        _ => row(path, json),
     }
 }
 
 /// A row for each field of each document: its number, the field's path and its value.
-pub fn fields(documents: &[Document]) -> Vec<u8> {
-    let mut rows = vec![["document", "field", "value"].map(String::from).to_vec()];
-    for (document, number) in documents.iter().zip(1..) {
-        flatten("", &serde_json::to_value(document).unwrap_or_default(), &mut |path, value| {
-            rows.push(vec![format!("{number}"), text(path), value])
-        });
+pub fn fields(documents: &[Document]) -> io::Result<Vec<u8>> {
+    let mut writer = ::csv::Writer::from_writer(Vec::new());
+    writer.write_record(["document", "field", "value"])?;
+    for (index, document) in documents.iter().enumerate() {
+        let number = (index + 1).to_string();
+        let mut row = |path: &str, cell: &str| Ok(writer.write_record([&number, &text(path), cell])?);
+        flatten("", &to_raw_value(document)?, &mut row)?;
     }
-    encode(rows)
+    writer.into_inner().map_err(|error| error.into_error())
 }
 
 impl<W: Write> Table<W> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use shortwire_model::doctor::Doctor;
 use shortwire_model::snapshot::Snapshot;
+use shortwire_model::text::printable_lines;
 
 type Labels<'a> = Vec<(&'a str, String)>;
 
@@ -11,7 +12,7 @@ type Labels<'a> = Vec<(&'a str, String)>;
 struct Exposition(String);
 
 fn escape(value: &str) -> String {
-    value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
+    printable_lines(value).replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
 }
 
 impl Exposition {

@@ -5,6 +5,7 @@ use shortwire_model::compare::{Comparison, Contrast, Variant};
 use shortwire_model::condition::Metric;
 use shortwire_model::doctor::{Doctor, Severity};
 use shortwire_model::explain::Explain;
+use shortwire_model::intervals::Intervals;
 use shortwire_model::names::{Better, Limiter, Verdict as Judged};
 use shortwire_model::run::Run;
 use shortwire_model::series::Sweep;
@@ -74,6 +75,17 @@ fn run(run: &Run) -> (Tone, String) {
     (if is_bad { Tone::Bad } else { Tone::Plain }, parts.join(" "))
 }
 
+fn unfinished(intervals: &Intervals) -> (Tone, String) {
+    let counts = intervals.counts;
+    let text = format!(
+        "The run did not finish. In the {} that it recorded, {} requests were sent and {} failed.",
+        duration(intervals.duration_ns),
+        show_count(counts.sent),
+        show_count(counts.failures())
+    );
+    (if counts.failure() > Some(0.001) { Tone::Bad } else { Tone::Plain }, text)
+}
+
 fn sweep(sweep: &Sweep) -> String {
     let points = || {
         sweep.runs.iter().filter_map(|run| Some((run.setup.size_bytes?, run.figures.rtt_ns.as_ref()?.p50)))
@@ -134,9 +146,18 @@ fn comparison(comparison: &Comparison) -> (Tone, String) {
         let [change, interval] = change(contrast, &metric);
         let figures =
             if change == "-" { String::new() } else { format!(": {change} the {what} ({interval})") };
+        let sides =
+            comparison.variants.iter().filter(|side| side.name == variant.name || side.name == versus);
+        let gaps = match sides.map(Variant::rounds_without_value).sum() {
+            0 => String::new(),
+            gaps => format!(
+                " The figures leave out {} with no value, which the verdict counts as the worst.",
+                quantity(gaps, "trial")
+            ),
+        };
         let flags: String = contrast.flags.iter().map(|flag| format!(" It also {flag}.")).collect();
         format!(
-            "\"{}\" is {} than \"{versus}\"{figures}.{flags}",
+            "\"{}\" is {} than \"{versus}\"{figures}.{flags}{gaps}",
             variant.name,
             contrast.verdict.unwrap_or_default()
         )
@@ -154,10 +175,21 @@ fn comparison(comparison: &Comparison) -> (Tone, String) {
         winners.min_by(|a, b| (sign * a.value.unwrap_or(0.0)).total_cmp(&(sign * b.value.unwrap_or(0.0))));
     let margin = format!("{}%", (1e4 * comparison.margin).round() / 100.0);
     match (best, largest(Judged::Worse), largest(Judged::Better)) {
-        (Some(best), ..) => (
-            if best.contrast.flags.is_empty() { Tone::Good } else { Tone::Plain },
-            sentence(best, &best.contrast, &base.name),
-        ),
+        (Some(best), worse, _) => {
+            let mut text = sentence(best, &best.contrast, &base.name);
+            // In a ladder, the steps below it may have made all the gain.
+            if let Some(own) = best.step.as_ref().filter(|own| own.versus != base.name) {
+                let own_verdict = words::judgement(&own.contrast);
+                text += &format!(
+                    " That includes the steps before it. Against \"{}\" alone: {own_verdict}.",
+                    own.versus
+                );
+            }
+            text.extend(
+                worse.filter(|worse| worse.name != best.name).map(|worse| format!(" {}", step(worse))),
+            );
+            (if best.contrast.flags.is_empty() && worse.is_none() { Tone::Good } else { Tone::Plain }, text)
+        }
         (_, Some(worse), Some(better)) => (Tone::Plain, format!("{} {}", step(worse), step(better))),
         (_, None, Some(better)) => (Tone::Good, step(better)),
         (_, Some(worse), None) => (Tone::Bad, step(worse)),
@@ -170,31 +202,32 @@ fn comparison(comparison: &Comparison) -> (Tone, String) {
         _ if let Some(gappy) =
             comparison.variants.iter().find(|variant| variant.rounds_without_value() > 0) =>
         {
-            (
-                Tone::Bad,
-                format!(
-                    "There is no verdict: in {} of \"{}\", too many requests failed to give the {what}.",
-                    quantity(gappy.rounds_without_value(), "round"),
-                    gappy.name
-                ),
-            )
+            let rounds = quantity(gappy.rounds_without_value(), "round");
+            let why = if gappy.failure > Some(0.0) { ", since too many requests failed" } else { "" };
+            (Tone::Bad, format!("There is no verdict: {rounds} of \"{}\" gave no {what}{why}.", gappy.name))
         }
         _ if let Some((variant, flag)) =
             others.iter().find_map(|variant| Some((variant, variant.main_contrast().flags.first()?))) =>
         {
             (Tone::Bad, format!("No difference in the {what} has shown, but \"{}\" {flag}.", variant.name))
         }
-        _ if with(Judged::Same).count() == others.len() => {
-            (Tone::Plain, format!("No difference: the {what} stays within {margin}."))
-        }
+        _ if with(Judged::Same).count() == others.len() => (
+            Tone::Plain,
+            format!(
+                "No difference: the {what} changes by less than {margin} of its value{}.",
+                words::smallest_change(&metric)
+            ),
+        ),
         _ => {
             let more = with(Judged::Unclear).filter_map(|variant| variant.main_contrast().more_rounds).max();
             let more = more
-                .map(|more| format!(" About {} would settle it.", quantity(more, "more round")))
+                .map(|more| format!(" About {} may settle it.", quantity(more, "more round")))
                 .unwrap_or_default();
             (
                 Tone::Plain,
-                format!("No difference in the {what} has shown, but one of {margin} is not ruled out.{more}"),
+                format!(
+                    "No difference in the {what} has shown, but the rounds vary too much to rule out one of {margin} or more.{more}"
+                ),
             )
         }
     }
@@ -227,6 +260,7 @@ pub fn of(document: &Document) -> Verdict {
     let plain = |text: String| (Tone::Plain, text);
     let ((tone, text), error) = match document {
         Document::Run(found) => (run(found), &found.error),
+        Document::Intervals(found) => (unfinished(found), &None),
         Document::Sweep(found) => (plain(sweep(found)), &found.error),
         Document::Explain(found) => (plain(explain(found)), &found.error),
         Document::Compare(found) => (comparison(found), &found.error),

@@ -62,6 +62,11 @@ pub fn change(contrast: &Contrast, metric: &Metric) -> [String; 2] {
     [value.map(show), interval.map(|ends| ends.map(show).join(" to "))].map(|text| text.unwrap_or("-".into()))
 }
 
+/// What follows the margin, for a metric whose smallest changes count as none.
+pub fn smallest_change(metric: &Metric) -> &'static str {
+    if metric.is_share() { ", or 0.01 percentage points" } else { "" }
+}
+
 /// The verdict's word, and what qualifies it.
 pub fn judgement(contrast: &Contrast) -> String {
     let mut text = contrast.verdict.map(|verdict| verdict.to_string()).unwrap_or_default();
@@ -76,7 +81,7 @@ pub fn value(variant: &Variant, metric: &Metric) -> String {
     match (variant.value, variant.rounds_without_value()) {
         (None, _) => "no value".into(),
         (Some(value), 0) => metric.show(value),
-        (Some(value), gaps) => format!("{} ({gaps} without)", metric.show(value)),
+        (Some(value), gaps) => format!("{} (none in {})", metric.show(value), quantity(gaps, "round")),
     }
 }
 

@@ -16,13 +16,15 @@ enum protocol { NATIVE, ECHO, SOCKPERF };
 /* In the order of COUNTERS in src/xdp/mod.rs. A function that returns one of these gives REPLIES for "go on". */
 enum counter {
 	REQUESTS, REQUEST_BYTES, REPLIES, BAD_FRAME, BAD_CHECKSUM, BAD_SOURCE, MALFORMED, TRUNCATED, OVERSIZE,
-	IS_REPLY, NO_REPLY_WANTED, OWN_SOURCE_PORT, WELL_KNOWN_SOURCE_PORT, TOO_LARGE, COUNTERS
+	IS_REPLY, NO_REPLY_WANTED, OWN_SOURCE_PORT, WELL_KNOWN_SOURCE_PORT, TOO_LARGE, FROM_ECHO_SERVER, COUNTERS
 };
 
 struct map counters SECTION("maps") = { MAP_PERCPU_ARRAY, 4, COUNTERS * sizeof(u64), 1, 0 };
 
 enum { TTL = 64, DONT_FRAGMENT = 0x4000, FIRST_UNPRIVILEGED_PORT = 1024, CHUNK = 128, MAX_CHUNKS = 32 };
 enum { DSCP = 0xfc };
+/* echo_loop.rs in the datapath crate explains these. */
+enum { ECHO_TTL = 192, LOWEST_ECHO_TTL = 129 };
 #define VERSION_AND_DSCP 0xffc00000u
 
 /* docs/protocol.md defines this. */
@@ -202,6 +204,8 @@ INLINE enum counter check_headers(struct xdp_md *context, struct packet *packet)
 /* Swapping addresses and ports changes no checksum. */
 INLINE void turn_around(struct packet *packet, u32 udp_length)
 {
+	u8 ttl = settings.protocol == ECHO ? ECHO_TTL : TTL;
+
 	for (int i = 0; i < 3; i++)
 		SWAP(packet->ethernet->source[i], packet->ethernet->destination[i]);
 	SWAP(packet->udp->source, packet->udp->destination);
@@ -211,7 +215,7 @@ INLINE void turn_around(struct packet *packet, u32 udp_length)
 			SWAP(packet->ipv6->source[i], packet->ipv6->destination[i]);
 		packet->ipv6->version_class_label &= BE32(VERSION_AND_DSCP);
 		packet->ipv6->payload_length = BE16(udp_length);
-		packet->ipv6->hop_limit = TTL;
+		packet->ipv6->hop_limit = ttl;
 	} else {
 		struct ipv4 *ip = packet->ipv4;
 
@@ -220,7 +224,7 @@ INLINE void turn_around(struct packet *packet, u32 udp_length)
 			.tos = ip->tos & DSCP,
 			.length = BE16(sizeof(*ip) + udp_length),
 			.fragment = BE16(DONT_FRAGMENT),
-			.ttl = TTL,
+			.ttl = ttl,
 			.protocol = PROTOCOL_UDP,
 			.source = ip->destination,
 			.destination = ip->source,
@@ -241,6 +245,10 @@ INLINE enum counter answer(struct xdp_md *context, struct packet *packet, int ca
 
 	if (outcome != REPLIES)
 		return outcome;
+	u8 ttl = packet->is_ipv6 ? packet->ipv6->hop_limit : packet->ipv4->ttl;
+
+	if (settings.protocol == ECHO && ttl >= LOWEST_ECHO_TTL && ttl <= ECHO_TTL)
+		return FROM_ECHO_SERVER;
 	u32 offset = packet->udp_offset, old_length = BE16(packet->udp->length);
 	u16 checksum = packet->udp->checksum;
 	u64 addresses = (packet->is_ipv6 ? sum_words(packet->ipv6->source, 8) : sum_words(&packet->ipv4->source, 2)) + BE16(PROTOCOL_UDP);

@@ -10,14 +10,17 @@ use rustix::process::{
     test_kill_process_group, waitid,
 };
 
-/// Has the child ignore Ctrl-C while it keeps the terminal for its prompts, and end with the thread that starts it.
+/// Has the child ignore Ctrl-C and a hangup while it keeps the terminal for its prompts, and end with the thread
+/// that starts it.
 pub fn tie_to_us(command: &mut Command) {
     let prepare = || {
-        // SAFETY: ignoring a signal installs no handler.
-        unsafe { libc::signal(libc::SIGINT, libc::SIG_IGN) };
+        for signal in [libc::SIGINT, libc::SIGHUP] {
+            // SAFETY: ignoring a signal installs no handler.
+            unsafe { libc::signal(signal, libc::SIG_IGN) };
+        }
         Ok(set_parent_process_death_signal(Some(Signal::TERM))?)
     };
-    // SAFETY: it makes two system calls, and neither allocates nor locks.
+    // SAFETY: it makes only system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
 }
 

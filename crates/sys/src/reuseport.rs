@@ -39,13 +39,20 @@ pub fn attach(sockets: &[OwnedFd], places: &[(usize, usize)]) -> io::Result<bool
     let program = object.load("steer", Kind::Reuseport)?;
     let key = |number: usize| (number as u32).to_ne_bytes();
     places.iter().try_for_each(|&(cpu, index)| object.maps["socket_of_cpu"].set(&key(cpu), &key(index)))?;
+    let add = |index: usize| {
+        object.maps["sockets"].set(&key(index), &(sockets[index].as_raw_fd() as u64).to_ne_bytes())
+    };
+    // All that can fail is done before the earlier program goes, but for the sockets that its own map holds.
+    let mut held = Vec::new();
+    for index in 0..sockets.len() {
+        match add(index) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => held.push(index),
+            other => other?,
+        }
+    }
     let replaced = detach(&sockets[0])?;
     let attach = || {
-        for (index, socket) in sockets.iter().enumerate() {
-            once_free(|| {
-                object.maps["sockets"].set(&key(index), &(socket.as_raw_fd() as u64).to_ne_bytes())
-            })?;
-        }
+        held.iter().try_for_each(|&index| once_free(|| add(index)))?;
         sockopt::set(
             sockets[0].as_fd(),
             libc::SOL_SOCKET,
@@ -53,12 +60,13 @@ pub fn attach(sockets: &[OwnedFd], places: &[(usize, usize)]) -> io::Result<bool
             &program.as_raw_fd(),
         )
     };
-    attach().map(|()| replaced).map_err(|error| match replaced {
-        true => io::Error::other(format!(
+    match attach() {
+        Ok(()) => Ok(replaced),
+        Err(error) if replaced => Err(io::Error::other(format!(
             "the sockets' earlier program was removed and can't be brought back, and then: {error}"
-        )),
-        false => error,
-    })
+        ))),
+        Err(error) => Err(error),
+    }
 }
 
 /// A socket can be in one map only, and the kernel frees the last program's a moment after it was detached.

@@ -31,6 +31,14 @@ pub const V4_RECEIVE_TOS: IntOption = IntOption(libc::SOL_IP, libc::IP_RECVTOS);
 pub const V6_PACKET_INFO: IntOption = IntOption(libc::SOL_IPV6, libc::IPV6_RECVPKTINFO);
 pub const V6_RECEIVE_ERRORS: IntOption = IntOption(libc::SOL_IPV6, libc::IPV6_RECVERR);
 pub const V6_RECEIVE_TOS: IntOption = IntOption(libc::SOL_IPV6, libc::IPV6_RECVTCLASS);
+pub const V4_TTL: IntOption = IntOption(libc::SOL_IP, libc::IP_TTL);
+pub const V6_TTL: IntOption = IntOption(libc::SOL_IPV6, libc::IPV6_UNICAST_HOPS);
+pub const V4_RECEIVE_TTL: IntOption = IntOption(libc::SOL_IP, libc::IP_RECVTTL);
+pub const V6_RECEIVE_TTL: IntOption = IntOption(libc::SOL_IPV6, libc::IPV6_RECVHOPLIMIT);
+pub const KEEPALIVE: IntOption = IntOption(libc::SOL_SOCKET, libc::SO_KEEPALIVE);
+pub const KEEPALIVE_IDLE: IntOption = IntOption(libc::SOL_TCP, libc::TCP_KEEPIDLE);
+pub const KEEPALIVE_INTERVAL: IntOption = IntOption(libc::SOL_TCP, libc::TCP_KEEPINTVL);
+pub const KEEPALIVE_COUNT: IntOption = IntOption(libc::SOL_TCP, libc::TCP_KEEPCNT);
 pub const UDP_GRO: IntOption = IntOption(libc::SOL_UDP, libc::UDP_GRO);
 pub const UDP_SEGMENT: IntOption = IntOption(libc::SOL_UDP, libc::UDP_SEGMENT);
 

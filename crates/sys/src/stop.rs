@@ -13,6 +13,14 @@ pub struct Stop {
     ends: Arc<(UnixStream, UnixStream)>,
 }
 
+fn is_ignored(signal: libc::c_int) -> io::Result<bool> {
+    // SAFETY: all zeros is a valid sigaction.
+    let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+    // SAFETY: with no new action, the call only writes the current one.
+    crate::check(unsafe { libc::sigaction(signal, std::ptr::null(), &mut action) })?;
+    Ok(action.sa_sigaction == libc::SIG_IGN)
+}
+
 impl Stop {
     pub fn new() -> io::Result<Self> {
         let (reader, writer) = UnixStream::pair()?;
@@ -20,18 +28,19 @@ impl Stop {
         Ok(Self { raised: Arc::default(), ends: Arc::new((reader, writer)) })
     }
 
-    /// Makes SIGINT and SIGTERM raise this flag instead of ending the process.
+    /// Makes SIGINT, SIGTERM and SIGHUP raise this flag instead of ending the process. Under `nohup`, SIGHUP stays ignored.
     pub fn raise_on_signals(&self) -> io::Result<()> {
-        self.raise_on([libc::SIGINT, libc::SIGTERM])
+        self.raise_on(&[libc::SIGINT, libc::SIGTERM])?;
+        if is_ignored(libc::SIGHUP)? { Ok(()) } else { self.raise_on(&[libc::SIGHUP]) }
     }
 
-    /// The same for the other two signals that a terminal ends a program with.
-    pub fn raise_on_terminal_signals(&self) -> io::Result<()> {
-        self.raise_on([libc::SIGHUP, libc::SIGQUIT])
+    /// The same for SIGQUIT, where a process must clean up however its terminal ends it.
+    pub fn raise_on_quit(&self) -> io::Result<()> {
+        self.raise_on(&[libc::SIGQUIT])
     }
 
-    fn raise_on(&self, signals: [libc::c_int; 2]) -> io::Result<()> {
-        for signal in signals {
+    fn raise_on(&self, signals: &[libc::c_int]) -> io::Result<()> {
+        for &signal in signals {
             // Actions run in this order, so a woken thread always finds the flag set.
             signal_hook::flag::register(signal, Arc::clone(&self.raised))?;
             signal_hook::low_level::pipe::register(signal, self.ends.1.try_clone()?)?;

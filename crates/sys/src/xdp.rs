@@ -16,7 +16,7 @@ static REDIRECT: &Aligned<[u8]> = &Aligned(*include_bytes!("../bpf/redirect.o"))
 static REFLECT: &Aligned<[u8]> = &Aligned(*include_bytes!("../bpf/reflect.o"));
 
 /// `enum counter` of bpf/reflect.c. Those after the first three are reasons for drops.
-pub const COUNTERS: [&str; 14] = [
+pub const COUNTERS: [&str; 15] = [
     "requests",
     "request_bytes",
     "replies",
@@ -31,6 +31,7 @@ pub const COUNTERS: [&str; 14] = [
     "own_source_port",
     "well_known_source_port",
     "too_large",
+    "from_echo_server",
 ];
 
 /// Which packets are ours. All others go on to the kernel.

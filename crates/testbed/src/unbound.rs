@@ -15,10 +15,15 @@ impl Unbound {
     pub const PORT: u16 = 5353;
 
     pub fn start(host: &Host) -> Self {
+        Self::start_with(host, "")
+    }
+
+    /// `settings` go into its `server` section.
+    pub fn start_with(host: &Host, settings: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
         let config = format!(
-            "server:\n interface: {SERVER_IP}@{port}\n access-control: 198.18.0.0/15 allow\n username: \"\"\n \
+            "server:\n {settings}\n interface: {SERVER_IP}@{port}\n access-control: 198.18.0.0/15 allow\n username: \"\"\n \
              chroot: \"\"\n pidfile: \"\"\n directory: {path}\n use-syslog: no\n do-ip6: no\n \
              module-config: iterator\n local-zone: test. nodefault\n msg-cache-size: 64m\n rrset-cache-size: 64m\n\
              remote-control:\n control-enable: yes\n control-interface: {path}/control\n\

@@ -160,32 +160,34 @@ pub fn name(process: &Process) -> String {
     format!("{} (pid {}{cgroup})", process.name, process.pid)
 }
 
+pub const SEPARATE: &str = "Give each a CPU of its own with taskset or a cpuset. Or give the server real-time priority with `chrt -a -f -p 1 PID`, which can starve other tasks.";
+
 /// What the thread of process `pid` did, to follow its name, and what to do about it.
 pub fn describe(activity: Activity, culprit: Option<&Process>, pid: u32) -> (String, &'static str) {
-    const OWN_THREADS: &str = "That is typical of a pause for garbage collection, or of a lock: see the runtime's own log, and give the process more CPUs.";
     match (activity, culprit) {
         (Activity::Running, _) => (
-            "was running, at other work than taking requests".into(),
+            "was running, but neither read nor sent on this port".into(),
             "Profile it with `shortwire profile --pid`. A slow request, housekeeping or garbage collection all look like this, and so does a hypervisor that takes the CPU away.",
         ),
-        (Activity::Sleeping, Some(own)) => {
-            (format!("slept while its own threads ran, mostly {}", own.name), OWN_THREADS)
-        }
+        (Activity::Sleeping, Some(own)) => (
+            format!("slept while its own threads ran, mostly {}", own.name),
+            "It may have waited for that thread, as for garbage collection, a lock or a worker. The runtime's own log shows a collection.",
+        ),
         (Activity::Sleeping, None) => (
             "slept, waiting for something other than its CPU".into(),
-            "Find what it waits for, such as an upstream server, a disk, a lock or a timer: `strace -fTp` shows the call. More CPU will not help.",
+            "Find what it waits for, such as an upstream server, a disk, a lock or a timer. `strace -fT -p PID` shows the call, but slows the server.",
         ),
         (Activity::Stopped, _) => (
             "was stopped".into(),
             "Find what stops it: SIGSTOP, a debugger or tracer, or the cgroup freezer, as in `docker pause` or a checkpoint.",
         ),
-        (Activity::Preempted, Some(own)) if own.pid == pid => {
-            (format!("waited for a CPU that its own threads held, mostly {}", own.name), OWN_THREADS)
-        }
-        (Activity::Preempted, Some(other)) => (
-            format!("was preempted, and {} held its CPU for longest", name(other)),
-            "Give each a CPU of its own with taskset or a cpuset, or raise the server's priority with `chrt -a`.",
+        (Activity::Preempted, Some(own)) if own.pid == pid => (
+            format!("waited for a CPU that its own threads held, mostly {}", own.name),
+            "Its threads compete for a CPU: give the process more CPUs or fewer threads. If that thread does garbage collection, see the runtime's own log.",
         ),
+        (Activity::Preempted, Some(other)) => {
+            (format!("was preempted, and {} held its CPU for longest", name(other)), SEPARATE)
+        }
         (Activity::Preempted, None) => (
             "was ready to run and got no CPU, although no task was seen to hold it for long".into(),
             "Look for steal time from the hypervisor, a flood of interrupts, or a CPU quota (nr_throttled in its cgroup's cpu.stat).",

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::fs;
 
 use shortwire_model::explain::Process;
+use shortwire_sys::text;
 use shortwire_sys::trace::{Event, Point, Task};
 
 /// A host that forks without pause must not make us grow for ever.
 const MAX_REMEMBERED: usize = 1 << 16;
 
 fn read(path: String) -> Option<String> {
-    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    fs::read(path).ok().map(|bytes| text::from_bytes(&bytes))
 }
 
 pub fn name(pid: u32) -> Option<String> {
@@ -29,7 +30,8 @@ pub fn task(thread: u32) -> Option<Task> {
         process: status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?,
         name: [0; 16],
     };
-    task.name.iter_mut().zip(name(thread)?.bytes()).for_each(|(to, from)| *to = from);
+    let name = fs::read(format!("/proc/{thread}/comm")).ok()?;
+    task.name.iter_mut().zip(name.strip_suffix(b"\n")?).for_each(|(to, from)| *to = *from);
     Some(task)
 }
 

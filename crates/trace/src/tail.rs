@@ -75,7 +75,7 @@ fn by_activity(stage: &Stage, tail: &[&Sample], processes: &Processes) -> Option
         ),
         (Activity::Running, Group::Application) => (
             "the server was running its own code".into(),
-            "Profile that, and check --work if the server is ours.",
+            "`shortwire profile --pid PID` shows how much of that is the kernel's.",
         ),
         (Activity::Running, _) => (
             "the server was busy when the request came".into(),
@@ -110,18 +110,25 @@ fn by_stage(stage: &Stage, tail: &[&Sample], processes: &Processes, is_ours: boo
 fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
     match (stage.name.as_str(), stage.group) {
         (_, Group::Wakeup) => match holder.map(|task| task.process) {
-            Some(1..) | None if is_ours => {
-                "Give each a CPU of its own, with --cpus for us and taskset or a cpuset for the other."
+            None => {
+                "No one task was seen to hold the CPU. Check that CPU's load, its interrupts and its steal time."
             }
-            Some(1..) | None => {
-                "Give each a CPU of its own with taskset or a cpuset, or raise the server's priority with `chrt -a`."
+            Some(1..) if is_ours => {
+                "Put them on different CPUs: --cpus moves shortwire, and taskset or a cpuset the other task."
             }
+            Some(1..) => activity::SEPARATE,
             Some(0) if stage.tail_ns > LONGEST_IDLE_EXIT_NS => {
                 "Look for a CPU quota (nr_throttled in its cgroup's cpu.stat), or steal time from the hypervisor."
+            }
+            _ if is_ours && stage.side == Side::Server => {
+                "Keep the server's CPU awake: limit its C-states or, for `shortwire serve`, add `--server-args --spin`."
             }
             _ if is_ours => "Keep the CPU awake with --spin or --busy-poll, or limit its C-states.",
             _ => "Keep the CPU awake with net.core.busy_read and busy_poll, or limit its C-states.",
         },
+        ("socket_queue", _) if stage.side == Side::Client => {
+            "The reply waited in the client's socket until its thread was woken."
+        }
         ("socket_queue", _) => {
             "The server was not reading when the request came. If it was busy with other requests, add workers with SO_REUSEPORT, or make each request cheaper."
         }
@@ -136,12 +143,15 @@ fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
             "It is outside the stages seen here: check interrupt coalescing (rx-usecs), the switches and, if its stages are not shown, the server."
         }
         (_, Group::Application) if stage.side == Side::Server => {
-            "The server ran its own code, or waited for something: profile it, and check --work if the server is ours."
+            "The server ran its own code, or waited for something: `shortwire explain --port` on its host tells which."
         }
         (_, Group::Application | Group::Receive)
             if matches!(stage.name.as_str(), "application" | "copy" | "syscall_return") =>
         {
-            "Most likely interrupts or the hypervisor took the CPU: use --cpus with an isolated one."
+            "Most likely interrupts or the hypervisor took the CPU: pin that end to an isolated one."
+        }
+        _ if stage.covers.iter().any(|step| step == "wakeup") => {
+            "This stage includes the wait for a CPU. Run as root to see that apart, or try --spin."
         }
         _ => {
             "It is kernel work, or interrupts during it: `shortwire profile` shows whether firewall rules or locks take the time."
@@ -169,11 +179,14 @@ pub fn find(stages: &[Stage], tail: &[&Sample], processes: &Processes, is_ours: 
     };
     let Why { because, holder, fix } =
         by_activity(stage, tail, processes).unwrap_or_else(|| by_stage(stage, tail, processes, is_ours));
+    let is_main = 2 * excess(stage) >= stages.iter().map(excess).sum();
+    let start =
+        if is_main { "The tail comes from" } else { "No one stage makes the tail. Its largest part is" };
     Some(Tail {
         stage: stage.name.clone(),
         side: stage.side,
         excess_ns: excess(stage),
-        summary: format!("The tail comes from {place}, which {}{because}.", takes_longer(excess(stage))),
+        summary: format!("{start} {place}, which {}{because}.", takes_longer(excess(stage))),
         holder,
         fix: fix.into(),
     })

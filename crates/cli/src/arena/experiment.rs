@@ -62,6 +62,10 @@ impl Rules {
             }
         }
         let note = |(note, names): (&String, Vec<&str>)| match &names[..] {
+            // Its figures are those of one trial.
+            _ if names.len() == columns.len() && note.contains(|c: char| c.is_ascii_digit()) => {
+                format!("In every variant, for example: {note}")
+            }
             _ if names.len() == columns.len() => note.clone(),
             [first, more @ ..] if !more.is_empty() => format!("In {first:?} and {} more: {note}", more.len()),
             _ => format!("In {:?}: {note}", names[0]),
@@ -162,11 +166,12 @@ impl Arena {
         if experiment.is_optional {
             progress("trying each step once ...");
         }
-        let mut idle = Vec::new();
+        let (mut idle, mut rehearsed) = (Vec::new(), Ok(()));
         for variant in &experiment.variants {
             let (name, recipe) = (&variant.name.value, below.then(&variant.recipe));
             let entrant = Entrant::new(recipe.clone(), &variant.name)?;
             self.check_place(&entrant)?;
+            self.claim(&entrant)?;
             if let Some(versus) = variant
                 .versus
                 .as_ref()
@@ -179,7 +184,10 @@ impl Arena {
                 continue;
             }
             let admitted = match self.try_out(entrant, &variant.name, experiment.is_optional, &rules.metric) {
-                Err(error) if self.is_spoilt => return Err(error),
+                Err(error) if self.is_spoilt() => {
+                    rehearsed = Err(error);
+                    break;
+                }
                 _ if self.stop.is_raised() => break,
                 Err(error) if experiment.is_optional && !(experiment.is_ladder && columns.is_empty()) => {
                     skipped.push(Skipped { name: name.clone(), reason: reason(&error) });
@@ -219,7 +227,7 @@ impl Arena {
         let (stop, names) =
             (self.stop.clone(), columns.iter().map(|column| column.name.clone()).collect::<Vec<_>>());
         let played = match columns.len() {
-            _ if stop.is_raised() => Ok(()),
+            _ if self.is_spoilt() || stop.is_raised() => rehearsed,
             ..2 => {
                 Err(Error::failed("fewer than two variants can run here, so there is nothing to compare."))
             }
@@ -247,12 +255,17 @@ impl Arena {
         }
         let nothing =
             (document.rounds == 0).then(|| "it was interrupted before a round was finished.".into());
+        let error = self.with_restore_failures(played).err().map(|error| error.message).or(nothing);
+        if error.is_some() && document.ended == Ending::Completed {
+            document.ended = if stop.is_raised() { Ending::Interrupted } else { Ending::Failed };
+        }
         document.notes.splice(0..0, notes);
         Ok(Comparison {
             description: experiment.description.clone(),
             place: self.stage.place(),
             skipped,
-            error: played.err().map(|error| error.message).or(nothing),
+            restore_failures: self.restore_failures.clone(),
+            error,
             ..document
         })
     }

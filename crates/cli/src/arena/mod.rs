@@ -7,9 +7,10 @@ use std::net::{IpAddr, UdpSocket};
 use std::path::PathBuf;
 
 use shortwire_experiment::agent::{Agent, Site};
+use shortwire_experiment::claims::Claim;
 use shortwire_experiment::compare::Sample;
 use shortwire_experiment::compare::file::{Text, Written};
-use shortwire_experiment::conditions::{self, Conditions};
+use shortwire_experiment::conditions::{self, Conditions, Left};
 use shortwire_experiment::errands::Change as Errand;
 use shortwire_experiment::lab::Lab;
 use shortwire_experiment::remote;
@@ -21,6 +22,7 @@ use shortwire_model::run::Ending;
 use shortwire_model::tune::{Change, Plan};
 use shortwire_sys::stop::Stop;
 
+use crate::files::registry;
 use crate::stage::{self, Far, Stage};
 use entrant::{Client, Traffic};
 pub use entrant::{Entrant, is_ours, usual_metric};
@@ -36,8 +38,10 @@ pub struct Arena {
     pub state_dir: PathBuf,
     pub allow: Vec<Weakening>,
     pub wants_stages: bool,
-    /// Set once a host could not be restored. No later trial would mean anything.
-    pub is_spoilt: bool,
+    /// What could not be restored. After that, no trial would mean anything.
+    pub restore_failures: Vec<String>,
+    /// Tells our claims from those of other experiments.
+    id: u32,
     /// What followed the number that a command first printed.
     unit: Option<String>,
     /// Agents on this host, which restore things even if we are killed: for the server's side where that is here, and for the client's.
@@ -54,6 +58,7 @@ pub struct Admitted {
 
 impl Arena {
     pub fn new(stage: Stage, state_dir: PathBuf) -> Result<Self> {
+        registry::reads_journals(&state_dir)?;
         let interfaces =
             if stage.is_lab() { Lab::interfaces().map(|name| Some(name.into())) } else { [None, None] };
         let stop = crate::stop_on_signals()?;
@@ -64,7 +69,8 @@ impl Arena {
             state_dir,
             allow: Vec::new(),
             wants_stages: false,
-            is_spoilt: false,
+            restore_failures: Vec::new(),
+            id: fastrand::u32(..),
             unit: None,
             local: [None, None],
         })
@@ -181,6 +187,39 @@ impl Arena {
         Ok(())
     }
 
+    /// The interfaces that a variant's settings or traffic are on. What can't be found out is left for `admit` to say.
+    fn claims(&mut self, side: usize, entrant: &Entrant) -> Vec<Claim> {
+        let experiment = self.id;
+        let claim = |interface, changes_settings| Claim { experiment, interface, changes_settings };
+        let mut claims = Vec::new();
+        for setting in [&entrant.recipe.settings, &entrant.recipe.client_settings][side] {
+            if !setting.value.key.knob.needs_interface() {
+                claims.push(claim(None, true));
+            } else if let Ok(interface) = self.interface(side, entrant) {
+                claims.push(claim(Some(interface), true));
+            }
+        }
+        let has_own_host = side == CLIENT || matches!(self.stage.far, Far::Host(_));
+        let target = self.target_ip(entrant).ok().flatten().filter(|_| has_own_host);
+        let on_the_way = target.and_then(|ip| Site(Some(self.agent(side).ok()?)).find_interface(ip).ok());
+        let used = [self.interfaces[side].clone(), on_the_way].into_iter().flatten();
+        claims.extend(used.map(|interface| claim(Some(interface), false)));
+        claims
+    }
+
+    /// Fails if another experiment would spoil this variant, or be spoilt by it. Each lab has its own interfaces.
+    pub fn claim(&mut self, entrant: &Entrant) -> Result<()> {
+        if self.stage.is_lab() {
+            return Ok(());
+        }
+        for side in [SERVER, CLIENT] {
+            for claim in self.claims(side, entrant) {
+                claim.take_through(self.agent(side)?)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn admit(&mut self, mut entrant: Entrant) -> Result<Admitted> {
         self.check_place(&entrant)?;
         let has_far_end = !matches!(self.stage.far, Far::Nothing);
@@ -255,6 +294,9 @@ impl Arena {
             if let Far::Lab(lab) = &self.stage.far {
                 lab.confine(&mut server);
             }
+            if let Some((target, agent)) = self.target_ip(entrant)?.zip(self.stage.host()) {
+                remote::confine(agent, &mut server, target)?;
+            }
             remote::serve(self.agent(SERVER)?, server)?;
         }
         match &entrant.client {
@@ -279,8 +321,34 @@ impl Arena {
         }
     }
 
-    fn leave(&mut self, side: usize) -> Result<Vec<String>> {
-        self.agent(side).and_then(conditions::leave).inspect_err(|_| self.is_spoilt = true)
+    /// Returns what the user should know of the settings.
+    fn leave(&mut self, side: usize) -> Vec<String> {
+        let left = self.agent(side).and_then(conditions::leave).unwrap_or_else(|error| Left {
+            failures: vec![format!("there is no word that the host was restored: {error}")],
+            ..Left::default()
+        });
+        self.restore_failures.extend(left.failures);
+        left.notes
+    }
+
+    pub fn is_spoilt(&self) -> bool {
+        !self.restore_failures.is_empty()
+    }
+
+    fn check_restored(&self) -> Result<()> {
+        if self.is_spoilt() { Err(Error::failed("not everything could be restored.")) } else { Ok(()) }
+    }
+
+    /// The same result, or else an error that has all that could not be restored.
+    pub fn with_restore_failures<T>(&self, result: Result<T>) -> Result<T> {
+        if !self.is_spoilt() {
+            return result;
+        }
+        let mut message = result.err().map_or("it was interrupted.".into(), |error| error.message);
+        for failure in &self.restore_failures {
+            message += &format!(" Not restored: {failure}");
+        }
+        Err(Error::failed(message))
     }
 
     /// Makes a variant's settings and undoes them, since a driver may refuse what looked fine.
@@ -289,9 +357,11 @@ impl Arena {
         for (side, plan) in
             admitted.plans.iter().cloned().enumerate().filter(|(_, plan)| !plan.changes.is_empty())
         {
-            Conditions { plan, state_dir: Some(self.state_dir.clone()), ..Conditions::default() }
-                .enter_through(self.agent(side)?, &stop)?;
-            self.leave(side)?;
+            let conditions =
+                Conditions { plan, state_dir: Some(self.state_dir.clone()), ..Conditions::default() };
+            let entered = conditions.enter_through(self.agent(side)?, &stop);
+            self.leave(side);
+            entered.and(self.check_restored())?;
         }
         Ok(())
     }
@@ -332,18 +402,20 @@ impl Arena {
         let play = || {
             for (side, conditions) in [(SERVER, server), (CLIENT, client)] {
                 if !conditions.is_empty() || (side == SERVER && entrant.server.is_some()) {
-                    conditions.enter_through(self.agent(side)?, &stop)?;
                     entered.push(side);
+                    conditions.enter_through(self.agent(side)?, &stop)?;
                 }
             }
             self.run_client(entrant, metric, script)
         };
         let sample = play();
         if let (Err(_), Far::Lab(lab)) = (&sample, &mut self.stage.far) {
-            self.is_spoilt |= lab.abandon().is_err();
+            self.restore_failures.extend(lab.abandon().err().map(|error| error.message));
         }
-        let left: Vec<Result<Vec<String>>> = entered.into_iter().rev().map(|side| self.leave(side)).collect();
-        let notes = left.into_iter().collect::<Result<Vec<_>>>()?.concat();
-        sample.map(|sample| Sample { notes: [notes, sample.notes].concat(), ..sample })
+        let mut notes: Vec<String> = entered.into_iter().rev().flat_map(|side| self.leave(side)).collect();
+        let mut sample = sample?;
+        self.check_restored()?;
+        notes.append(&mut sample.notes);
+        Ok(Sample { notes, ..sample })
     }
 }

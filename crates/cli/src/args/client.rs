@@ -237,19 +237,6 @@ impl ClientArgs {
         ))
     }
 
-    pub fn files(&self) -> Vec<(&str, &Option<PathBuf>)> {
-        [
-            self.content.files(),
-            [
-                ("--csv", &self.csv),
-                ("--jsonl", &self.jsonl),
-                ("--hdr-log", &self.hdr_log),
-                ("--raw-log", &self.raw_log),
-            ],
-        ]
-        .concat()
-    }
-
     fn config(&self, common: Common, mode: Mode) -> Result<Config> {
         let shapes_background = self.background_rate.is_some() || self.background_to.is_some();
         refuse(&[(

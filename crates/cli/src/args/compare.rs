@@ -130,7 +130,7 @@ pub struct ProveArgs {
 #[derive(Debug, Args)]
 #[command(after_help = REPORT_EXAMPLES)]
 pub struct ReportArgs {
-    /// Files that any command's --out saved
+    /// Files that any command's --out or --jsonl saved (- for stdin)
     #[arg(value_name = "DOCUMENT", required = true)]
     pub documents: Vec<PathBuf>,
     /// The HTML file to write (- for stdout) [default: report.html, unless --csv is given]

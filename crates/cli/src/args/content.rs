@@ -10,10 +10,11 @@ use shortwire_measure::{Edns, Error, Login, Oid, Payload, Queries, Result, Secre
 use shortwire_model::names::Protocol;
 use shortwire_model::units::parse_bytes;
 
-use crate::input;
+use crate::files::input;
 
 const MAX_SECRET: usize = 1024;
-const MAX_PAYLOAD: usize = 1 << 20;
+const MAX_SECRET_FILE: u64 = 1 << 16;
+const MAX_PAYLOAD: u64 = 1 << 20;
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Requests")]
@@ -24,7 +25,7 @@ pub struct ContentArgs {
     /// The payload of a reply, for native, and for payload over TCP [default: as --size]
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     reply_size: Option<usize>,
-    /// dns: a name and a type on each line, as dnsperf reads them
+    /// dns: a name and a type on each line, as dnsperf reads them. It may be compressed (- for stdin)
     #[arg(long, value_name = "FILE")]
     queries: Option<PathBuf>,
     /// dns: add an EDNS record
@@ -63,31 +64,33 @@ pub struct ContentArgs {
 }
 
 /// Spaces may be part of a secret, so only what an editor adds around it is taken off.
-fn read_secret(file: Option<&Path>, variable: &str) -> Result<Option<Secret>> {
-    let (bytes, place) = match (file, std::env::var_os(variable)) {
-        (Some(path), _) => (input::bytes(path, MAX_SECRET)?, format!("{path:?}")),
+fn read_secret(flag: &str, file: Option<&Path>, variable: &str) -> Result<Option<Secret>> {
+    let (text, place) = match (file, std::env::var_os(variable)) {
+        (Some(path), _) => {
+            let reader = input::decoded(input::open_again(flag, path, MAX_SECRET_FILE)?);
+            (input::read_up_to(reader, path, MAX_SECRET_FILE)?, format!("{path:?}"))
+        }
         (None, Some(value)) => (value.into_vec(), variable.into()),
         (None, None) => return Ok(None),
     };
-    let (is_too_long, text) = (bytes.len() > MAX_SECRET, shortwire_model::encoding::as_utf8(bytes));
-    match text.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.is_empty()).collect::<Vec<_>>()[..] {
-        [line] if !is_too_long => Ok(Some(Secret(line.into()))),
+    let lines = text.split(|byte| b"\r\n".contains(byte));
+    let lines: Vec<&[u8]> = lines.filter(|line| !line.trim_ascii().is_empty()).collect();
+    match lines[..] {
+        [line] if line.len() <= MAX_SECRET => Ok(Some(Secret(line.into()))),
         _ => Err(Error::invalid(format!(
             "{place} must hold the secret alone: one line of 1 to {MAX_SECRET} bytes."
         ))),
     }
 }
 
-impl ContentArgs {
-    pub fn files(&self) -> [(&str, &Option<PathBuf>); 4] {
-        [
-            ("--queries", &self.queries),
-            ("--secret-file", &self.secret_file),
-            ("--password-file", &self.password_file),
-            ("--payload", &self.payload),
-        ]
-    }
+fn read_queries(path: &Path) -> Result<Arc<Queries>> {
+    let file = input::open_again("--queries", path, Queries::MAX_FILE_BYTES)?;
+    let queries = Queries::parse(input::decoded(input::uncompressed(file, path)?))
+        .map_err(|cause| Error::invalid(format!("cannot read the queries in {path:?}: {cause}.")))?;
+    Ok(Arc::new(queries))
+}
 
+impl ContentArgs {
     pub fn load(&self, protocol: Protocol) -> Result<Content> {
         let login = |user: &String| {
             let missing = || {
@@ -95,14 +98,20 @@ impl ContentArgs {
             };
             Ok(Login {
                 user: user.clone(),
-                password: read_secret(self.password_file.as_deref(), "SHORTWIRE_PASSWORD")?
-                    .ok_or_else(missing)?,
+                password: read_secret(
+                    "--password-file",
+                    self.password_file.as_deref(),
+                    "SHORTWIRE_PASSWORD",
+                )?
+                .ok_or_else(missing)?,
             })
         };
         let payload = |(path, id_offset)| {
             let (id_size, reply_id_offset) =
                 (self.id_size.unwrap_or(4), self.reply_id_offset.unwrap_or(id_offset));
-            Ok(Payload { bytes: input::bytes(path, MAX_PAYLOAD)?, id_offset, id_size, reply_id_offset })
+            let bytes =
+                input::read_up_to(input::open_again("--payload", path, MAX_PAYLOAD)?, path, MAX_PAYLOAD)?;
+            Ok(Payload { bytes, id_offset, id_size, reply_id_offset })
         };
         let wants_secret =
             self.secret_file.is_some() || matches!(protocol, Protocol::Radius | Protocol::Snmp);
@@ -111,10 +120,10 @@ impl ContentArgs {
         Ok(Content {
             size: self.size,
             reply_size: self.reply_size,
-            queries: self.queries.as_deref().map(Queries::load).transpose()?.map(Arc::new),
+            queries: self.queries.as_deref().map(read_queries).transpose()?,
             edns: (self.edns || self.dnssec || self.edns_size.is_some()).then_some(edns),
             secret: if wants_secret {
-                read_secret(self.secret_file.as_deref(), "SHORTWIRE_SECRET")?
+                read_secret("--secret-file", self.secret_file.as_deref(), "SHORTWIRE_SECRET")?
             } else {
                 None
             },

@@ -17,7 +17,7 @@ use super::{OutputArgs, SshArgs};
 const SNAPSHOT_EXAMPLES: &str = "Examples:
   shortwire snapshot                            an outline of this host
   shortwire snapshot --out before.json          all of it, for `doctor --from`
-  shortwire snapshot --from sosreport-ns1/      another host, from its saved /proc and /sys";
+  shortwire snapshot --from sosreport.tar.xz    another host, from its saved /proc and /sys";
 
 const DOCTOR_EXAMPLES: &str = "Examples:
   shortwire doctor                              this host, for 3 s. Run it while the trouble is on
@@ -50,7 +50,7 @@ impl ScopeArgs {
 #[derive(Debug, Args)]
 #[command(after_help = SNAPSHOT_EXAMPLES)]
 pub struct SnapshotArgs {
-    /// Read a folder with a copy of /proc and /sys, such as a sosreport, or a saved snapshot
+    /// Read a sosreport, packed or not, a folder with a copy of /proc and /sys, or a saved snapshot
     #[arg(long, value_name = "DIR|FILE", conflicts_with_all = ["pid", "netns", "ssh"])]
     pub from: Option<PathBuf>,
     #[command(flatten)]
@@ -90,7 +90,7 @@ pub struct DoctorArgs {
     pub goal: Goal,
     #[command(flatten)]
     pub scope: ScopeArgs,
-    /// Read a saved folder or snapshot instead. Rates and losses need a later one too
+    /// Read a sosreport, a saved folder or a snapshot instead. Rates and losses need a later one too
     #[arg(long, value_names = ["DIR|FILE", "LATER"], num_args = 1..=2, action = clap::ArgAction::Set, conflicts_with_all = ["pid", "netns", "duration", "profile", "ssh"])]
     pub from: Vec<PathBuf>,
     /// Also sample kernel stacks, and use their shares as evidence

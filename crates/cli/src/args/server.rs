@@ -20,7 +20,7 @@ const EXAMPLES: &str = "Examples:
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
 pub struct ServeArgs {
-    /// Stop after this long [default: run until SIGINT or SIGTERM]
+    /// Stop after this long [default: run until SIGINT, SIGTERM or SIGHUP]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     pub duration: Option<Duration>,
     #[command(flatten)]

@@ -5,6 +5,8 @@ use shortwire_experiment::agent::Agent;
 use shortwire_experiment::ssh::Ssh;
 use shortwire_measure::{Error, Result};
 
+use crate::files::registry;
+
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Another host")]
 pub struct SshArgs {
@@ -29,6 +31,7 @@ impl SshArgs {
     pub fn settings(&self) -> Result<Ssh> {
         let command =
             self.ssh_command.clone().or_else(|| std::env::var("SHORTWIRE_SSH").ok()).unwrap_or_default();
+        registry::reads_words("--ssh-command", &command)?;
         Ok(Ssh {
             command: shlex::split(&command)
                 .ok_or_else(|| Error::invalid("--ssh-command has an unfinished quote."))?,

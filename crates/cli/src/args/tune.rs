@@ -103,7 +103,7 @@ pub struct PlanArgs {
     /// Also plan these, which weaken security: no-source-validation, conntrack-bypass, module-unload
     #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set)]
     pub allow: Vec<Weakening>,
-    /// Plan for a saved folder or snapshot
+    /// Plan for a sosreport, a saved folder or a snapshot
     #[arg(long, value_name = "DIR|FILE")]
     pub from: Option<PathBuf>,
     #[command(flatten)]
@@ -119,7 +119,7 @@ fn parse_change(text: &str) -> Result<Change, ParseError> {
 
 #[derive(Debug, Args)]
 pub struct ApplyArgs {
-    /// A file that `tune plan --out` saved
+    /// A file that `tune plan --out` saved (- for stdin)
     #[arg(required_unless_present = "set", conflicts_with_all = ["set", "interface"])]
     pub plan: Option<PathBuf>,
     /// The interface that --set is about
@@ -131,7 +131,7 @@ pub struct ApplyArgs {
     /// Don't ask first
     #[arg(long, short)]
     pub yes: bool,
-    /// Undo it after this long, unless `tune confirm` is run
+    /// Undo it after this long, unless `tune confirm` is run [default: over SSH, undo it if the host can't be reached within 30s]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     pub revert_after: Option<Duration>,
     /// Allow these, which weaken security: no-source-validation, conntrack-bypass, module-unload
@@ -163,7 +163,7 @@ pub enum Format {
 
 #[derive(Debug, Args)]
 pub struct ExportArgs {
-    /// A file that `tune plan --out` saved
+    /// A file that `tune plan --out` saved (- for stdin)
     pub plan: PathBuf,
     /// What to print
     #[arg(long, ignore_case = true)]
@@ -182,12 +182,15 @@ pub struct SteerArgs {
     /// Its TCP listeners instead of its UDP sockets
     #[arg(long)]
     pub tcp: bool,
-    /// Also pin each socket's process to that socket's CPUs
+    /// Also pin the threads that read each socket to that socket's CPUs
     #[arg(long, conflicts_with = "undo")]
     pub pin: bool,
-    /// Remove the sockets' steering program, even one that the server attached, and any pinning of ours
+    /// Remove our steering program, and our pinning
     #[arg(long)]
     pub undo: bool,
+    /// Also take the place of a program that isn't ours, or with --undo remove it. That can't be undone
+    #[arg(long)]
+    pub replace: bool,
     #[command(flatten)]
     pub place: PlaceArgs,
     /// The folder of the journal, which records the pinning

@@ -10,13 +10,15 @@ use shortwire_model::compare::Comparison;
 use shortwire_model::run::Run;
 use shortwire_model::{DOCUMENT_VERSION, Document, Experiments, Listed};
 use shortwire_report::csv;
+use shortwire_sys::text;
 
+use crate::Status;
 use crate::arena::experiment::{self, Rules};
 use crate::arena::{Arena, usual_metric};
 use crate::args::{CompareArgs, STATE_DIR};
-use crate::output::{self, Output, Saved, is_stdout};
+use crate::files::{Saved, documents, input, registry};
+use crate::output::Output;
 use crate::stage::Stage;
-use crate::{Status, input};
 
 fn find_builtin(name: &str) -> Result<Listed> {
     builtin::find(name).ok_or_else(|| {
@@ -29,18 +31,33 @@ fn find_builtin(name: &str) -> Result<Listed> {
 }
 
 fn open(path: &Path) -> Result<Experiment> {
-    if !path.exists() || (path.is_dir() && builtin::find(&path.to_string_lossy()).is_some()) {
-        let listed = find_builtin(&path.to_string_lossy())?;
+    let name = text::from_os(path);
+    if name != "-" && (!path.exists() || (path.is_dir() && builtin::find(&name).is_some())) {
+        let listed = find_builtin(&name)?;
         return file::parse(&listed.toml, &listed.name, &listed.name);
     }
-    match if path.is_dir() { "{".into() } else { input::text(path, file::MAX_BYTES)? } {
-        text if text.trim_start().starts_with('{') => Err(Error::invalid(format!(
+    let one_saved_run = || {
+        Error::invalid(format!(
             "to compare saved runs, give two or more: {path:?} is one. `shortwire report` shows a single result."
-        ))),
-        text => {
-            file::parse(&text, &format!("{path:?}"), &path.file_stem().unwrap_or_default().to_string_lossy())
+        ))
+    };
+    if path.is_dir() {
+        return Err(one_saved_run());
+    }
+    let toml = input::text("the experiment", path, file::MAX_BYTES as u64)?;
+    if toml.trim_start().starts_with('{') {
+        return Err(one_saved_run());
+    }
+    let experiment =
+        file::parse(&toml, &format!("{path:?}"), &text::from_os(path.file_stem().unwrap_or_default()))?;
+    let recipes = experiment.variants.iter().map(|variant| &variant.recipe).chain([&experiment.base]);
+    for recipe in recipes {
+        for command in recipe.command.iter().chain(&recipe.setup).chain(&recipe.ready).chain(&recipe.teardown)
+        {
+            registry::reads_words("a command of the experiment", &command.value)?;
         }
     }
+    Ok(experiment)
 }
 
 fn run_experiment(args: &CompareArgs, output: &Output) -> Result<Comparison> {
@@ -76,7 +93,7 @@ fn saved_runs(path: &PathBuf) -> Result<(String, Vec<Run>)> {
     let mut runs = Vec::new();
     for file in &files {
         let mut found = Vec::new();
-        for document in input::documents(file)? {
+        for document in documents::results("the input", file)? {
             let kind = document.kind();
             found.push(match document {
                 Document::Run(run) => *run,
@@ -102,7 +119,7 @@ fn saved_runs(path: &PathBuf) -> Result<(String, Vec<Run>)> {
             "the runs in {path:?} differ in size or rate, so they are no repeats. Give each kind a file or folder of its own."
         )));
     }
-    Ok((path.display().to_string(), runs))
+    Ok((text::from_os(path), runs))
 }
 
 fn compare_saved(args: &CompareArgs) -> Result<Comparison> {
@@ -155,11 +172,7 @@ fn compare_saved(args: &CompareArgs) -> Result<Comparison> {
 }
 
 pub fn run(args: &CompareArgs) -> Result<Status> {
-    for input in args.inputs.iter().filter(|input| input.exists()) {
-        output::check_paths(&args.output, &[("the input", &Some(input.clone())), ("--csv", &args.csv)])?;
-    }
-    output::check_paths(&args.output, &[("--csv", &args.csv)])?;
-    let mut output = Output::prepare(&args.output)?;
+    let output = Output::prepare(&args.output)?;
     if args.inputs.is_empty() {
         let experiments = args
             .print
@@ -172,10 +185,10 @@ pub fn run(args: &CompareArgs) -> Result<Status> {
             )
             .map(|()| Status::Done);
     }
-    output.stdout_is_taken = args.csv.as_deref().is_some_and(is_stdout);
-    let table = args.csv.as_deref().map(Saved::prepare).transpose()?;
+    let table = Saved::prepare_if_given("--csv", &args.csv)?;
     let comparison = if args.inputs.len() > 1 { compare_saved(args) } else { run_experiment(args, &output) }?;
-    let written = table.map_or(Ok(()), |file| file.write(&csv::variants(&comparison)));
+    let written =
+        table.map_or(Ok(()), |file| file.write_result(&csv::variants(&comparison), comparison.rounds == 0));
     let (notes, error) = (comparison.notes.clone(), comparison.error.clone());
     output.deliver(&Document::Compare(Box::new(comparison)), &notes).and(written)?;
     error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))

@@ -17,10 +17,10 @@ use super::trial;
 use crate::Status;
 use crate::arena::{Arena, experiment};
 use crate::args::{JudgeArgs, OutputArgs, STATE_DIR};
-use crate::output::{Output, Saved};
+use crate::files::Saved;
+use crate::output::Output;
 use crate::stage::{self, Stage};
 
-const REPORT: &str = "shortwire-demo.html";
 const LINK: &str = "--lab --lab-rate 100M --interval 1ms --duration 2s";
 const ROUNDS: usize = 7;
 /// Long enough for the bulk traffic to have built its queue.
@@ -121,6 +121,16 @@ fn ping(arena: &mut Arena, command: &str) -> Result<Document> {
     run.error.take().map_or(Ok(Document::Run(Box::new(run))), |error| Err(Error::failed(error)))
 }
 
+/// Returns the page's name: the first that no file of the user's has.
+fn save_page(page: &str) -> Result<String> {
+    let (mut name, mut number) = ("shortwire-demo.html".to_owned(), 1);
+    while !Saved::is_free_for_a_page(Path::new(&name)) {
+        number += 1;
+        name = format!("shortwire-demo-{number}.html");
+    }
+    Saved::prepare("the page", Path::new(&name))?.write(page.as_bytes()).map(|()| name)
+}
+
 pub fn run(args: &OutputArgs) -> Result<Status> {
     let (output, is_root) = (Output::prepare(args)?, shortwire_sys::capability::is_root());
     let mut story = Story {
@@ -152,8 +162,8 @@ pub fn run(args: &OutputArgs) -> Result<Status> {
     notes.extend((!is_root).then(|| "With root, the demo adds the datapaths that bypass the kernel, and every stage of the round trip.".into()));
     let mut demo = Demo { version: DOCUMENT_VERSION, lab, chapters: story.chapters, report: None, notes };
     let page = html::page(&[Document::Demo(Box::new(demo.clone()))]);
-    match Saved::prepare(Path::new(REPORT)).and_then(|file| file.write(page.as_bytes())) {
-        Ok(()) => demo.report = Some(REPORT.into()),
+    match save_page(&page) {
+        Ok(name) => demo.report = Some(name),
         Err(error) => demo.notes.push(format!("There is no report: {error}")),
     }
     let notes = demo.notes.clone();

@@ -3,7 +3,6 @@
 use shortwire_experiment::agent::Site;
 use shortwire_experiment::errands::{Sampled, Sampling, failure};
 use shortwire_host::doctor::diagnose;
-use shortwire_host::read;
 use shortwire_measure::Result;
 use shortwire_model::Document;
 use shortwire_model::units::show_duration;
@@ -11,14 +10,14 @@ use shortwire_report::prometheus;
 
 use crate::Status;
 use crate::args::{DoctorArgs, SnapshotArgs};
-use crate::output::{self, Output, Saved, is_stdout, say};
+use crate::files::{Saved, documents};
+use crate::output::{Output, say};
 
 pub fn snapshot(args: &SnapshotArgs) -> Result<Status> {
-    output::check_paths(&args.output, &[("--from", &args.from)])?;
     let output = Output::prepare(&args.output)?;
     let mut far = args.ssh.connect()?;
     let snapshot = match &args.from {
-        Some(path) => read::open(path, args.scope.interface.as_deref()).map_err(failure),
+        Some(path) => documents::host(path, args.scope.interface.as_deref()),
         None => Site(far.as_mut()).snapshot(args.scope.scope()),
     };
     output.deliver(&Document::Snapshot(Box::new(snapshot?)), &[]).map(|()| Status::Done)
@@ -27,8 +26,7 @@ pub fn snapshot(args: &SnapshotArgs) -> Result<Status> {
 fn sample(args: &DoctorArgs, output: &Output) -> Result<Sampled> {
     let mut far = args.ssh.connect()?;
     if !args.from.is_empty() {
-        let open =
-            |path: &std::path::PathBuf| read::open(path, args.scope.interface.as_deref()).map_err(failure);
+        let open = |path: &std::path::PathBuf| documents::host(path, args.scope.interface.as_deref());
         return Ok(Sampled {
             snapshots: args.from.iter().map(open).collect::<Result<_>>()?,
             ..Sampled::default()
@@ -41,16 +39,8 @@ fn sample(args: &DoctorArgs, output: &Output) -> Result<Sampled> {
 }
 
 pub fn doctor(args: &DoctorArgs) -> Result<Status> {
-    for path in &args.from {
-        output::check_paths(
-            &args.output,
-            &[("--from", &Some(path.clone())), ("--prometheus", &args.prometheus)],
-        )?;
-    }
-    output::check_paths(&args.output, &[("--prometheus", &args.prometheus)])?;
-    let mut output = Output::prepare(&args.output)?;
-    output.stdout_is_taken = args.prometheus.as_deref().is_some_and(is_stdout);
-    let metrics = args.prometheus.as_deref().map(Saved::prepare).transpose()?;
+    let output = Output::prepare(&args.output)?;
+    let metrics = Saved::prepare_if_given("--prometheus", &args.prometheus)?;
     let Sampled { snapshots: mut samples, extras, notes } = sample(args, &output)?;
     let now = samples.pop().unwrap_or_default();
     let mut doctor = diagnose(samples.first(), &now, args.goal, extras).map_err(failure)?;

@@ -13,7 +13,7 @@ use shortwire_sys::stop::Stop;
 
 use crate::Status;
 use crate::args::ClientArgs;
-use crate::output::{self, Output, say};
+use crate::output::{Output, say};
 use crate::stage::{self, Ready, Stage};
 use crate::streams::Streams;
 
@@ -35,8 +35,8 @@ impl<'a> Session<'a> {
             config.part(0, generators.len().max(1))?;
             args.server_config(config)?;
         }
-        output::check_paths(&args.output, &args.files())?;
-        let mut output = Output::prepare(&args.output)?;
+        let output = Output::prepare(&args.output)?;
+        let streams = Streams::prepare(args)?;
         let mut stage = if args.lab {
             args.ssh.refuse_if_unused().and_then(|()| Stage::lab(args.family()))
         } else {
@@ -44,8 +44,6 @@ impl<'a> Session<'a> {
         }?;
         let far_before =
             stage.host().map(|agent| Site(Some(agent)).snapshot(Scope::default())).transpose()?;
-        let streams = Streams::new(args);
-        output.stdout_is_taken = streams.use_stdout();
         Ok(Self { args, stage, output, streams, stop: crate::stop_on_signals()?, far_before })
     }
 
@@ -56,7 +54,7 @@ impl<'a> Session<'a> {
             (matches!(ready.client.config().mode, Mode::Rate { .. }), !ready.client.config().one_way);
         let hooks = Hooks {
             observer: observer.map(|observer| observer as _),
-            raw_log: streams.open(self.args)?,
+            raw_log: streams.start(self.args)?,
             start: None,
         };
         let mut header = Some(text::interval_header(has_response));

@@ -7,15 +7,15 @@ use shortwire_trace::profile;
 
 use crate::Status;
 use crate::args::ProfileArgs;
-use crate::output::{self, Output, Saved, is_stdout};
+use crate::files::Saved;
+use crate::output::Output;
 
 pub fn run(args: &ProfileArgs) -> Result<Status> {
     let config = args.config()?;
-    output::check_paths(&args.output, &[("--svg", &args.svg), ("--folded", &args.folded)])?;
-    let mut output = Output::prepare(&args.output)?;
-    output.stdout_is_taken = [&args.svg, &args.folded].into_iter().flatten().any(|path| is_stdout(path));
-    let [svg, folded] = [&args.svg, &args.folded].map(|path| path.as_deref().map(Saved::prepare).transpose());
-    let (svg, folded, stop) = (svg?, folded?, crate::stop_on_signals()?);
+    let output = Output::prepare(&args.output)?;
+    let svg = Saved::prepare_if_given("--svg", &args.svg)?;
+    let folded = Saved::prepare_if_given("--folded", &args.folded)?;
+    let stop = crate::stop_on_signals()?;
     let begun =
         || output.progress(&format!("sampling for {} ...", show_duration(config.duration.as_nanos() as f64)));
     let (profile, stacks) = profile::run(&config, &stop, begun)?;
@@ -29,8 +29,9 @@ pub fn run(args: &ProfileArgs) -> Result<Status> {
         )),
         _ => file.write(&stacks.flame_graph(&title).doing("draw the flame graph")?),
     };
-    let files =
-        folded.map_or(Ok(()), |file| file.write(stacks.folded().as_bytes())).and(svg.map_or(Ok(()), draw));
+    let files = folded
+        .map_or(Ok(()), |file| file.write_result(stacks.folded().as_bytes(), stacks.samples() == 0))
+        .and(svg.map_or(Ok(()), draw));
     let notes = profile.notes.clone();
     output.deliver(&Document::Profile(Box::new(profile)), &notes).and(files).map(|()| Status::Done)
 }

@@ -19,7 +19,8 @@ use crate::arena::experiment::Rules;
 use crate::arena::{self, Admitted, Arena, Entrant};
 use crate::args::ProveArgs;
 use crate::args::tune::TuneArgs;
-use crate::output::{self, Output};
+use crate::files::{documents, registry};
+use crate::output::Output;
 use crate::stage::Stage;
 
 /// Smaller than an experiment's, since many changes are worth only a few percent each.
@@ -50,7 +51,9 @@ impl Prover<'_> {
         // Without --ssh the plan is for this host, whichever end of the workload that is.
         *if self.arena.stage.host().is_some() { &mut recipe.settings } else { &mut recipe.client_settings } =
             settings;
-        self.arena.admit(Entrant::new(recipe, &written(String::new(), "--workload"))?)
+        let entrant = Entrant::new(recipe, &written(String::new(), "--workload"))?;
+        self.arena.claim(&entrant)?;
+        self.arena.admit(entrant)
     }
 
     fn name(&self, set: &Set, largest: &Set) -> String {
@@ -89,7 +92,7 @@ impl prove::Arena for Prover<'_> {
     fn can_apply(&mut self, set: &Set) -> Result<bool> {
         let rehearsed = self.admit(set).and_then(|admitted| self.arena.rehearse_settings(&admitted));
         // The whole plan must work. A part of it may lack what its changes build on.
-        if set.len() == self.changes.len() || self.arena.is_spoilt {
+        if set.len() == self.changes.len() || self.arena.is_spoilt() {
             rehearsed.map(|()| true)
         } else {
             Ok(rehearsed.is_ok())
@@ -114,7 +117,9 @@ impl prove::Arena for Prover<'_> {
         let (stop, Self { arena, rules, output, .. }) = (self.arena.stop.clone(), self);
         let trial = |index: usize, round| arena.trial(&entrants[index], &names[index], round, &rules.metric);
         rounds::play(&mut columns, rules.rounds, &stop, trial, |line| output.progress(line))?;
-        if stop.is_raised() {
+        if arena.is_spoilt() {
+            Err(Error::failed("it was interrupted, so there is no plan."))
+        } else if stop.is_raised() {
             Err(Error::failed("it was interrupted, so there is no plan. The host is as it was."))
         } else {
             require_values(&columns, &rules.metric).map(|()| columns)
@@ -140,8 +145,8 @@ fn why_dropped(Evidence { alone, together }: &Evidence) -> String {
 }
 
 pub fn run(tune: &TuneArgs, args: &ProveArgs) -> Result<Status> {
-    output::check_paths(&args.output, &[("the plan", &Some(args.plan.clone()))])?;
-    let (mut plan, output) = (super::tune::open_plan(&args.plan)?, Output::prepare(&args.output)?);
+    let (mut plan, output) = (documents::plan(&args.plan)?, Output::prepare(&args.output)?);
+    registry::reads_words("--workload", &args.workload)?;
     let (line, is_ours) = (written(args.workload.clone(), "--workload"), arena::is_ours(&args.workload));
     let workload = if is_ours {
         Recipe { client: vec![line.clone()], ..Recipe::default() }
@@ -182,7 +187,8 @@ pub fn run(tune: &TuneArgs, args: &ProveArgs) -> Result<Status> {
     let mut proven = Plan { skipped: idle.collect(), notes: Vec::new(), proof: None, ..plan };
     if !prover.changes.is_empty() {
         let (started, judge) = (SystemTime::now(), prover.rules.judge);
-        let proof = prove::prove(prover.changes.len(), judge, &mut prover)?;
+        let proof = prove::prove(prover.changes.len(), judge, &mut prover);
+        let proof = prover.arena.with_restore_failures(proof)?;
         let comparison = prover.rules.document("tune prove", &proof.columns, started);
         proven.notes.clone_from(&comparison.notes);
         proven.proof = Some(Box::new(Comparison { place: prover.arena.stage.place(), ..comparison }));

@@ -11,7 +11,7 @@ use shortwire_report::{netpipe, text};
 
 use super::measure::Session;
 use crate::args::{LoadArgs, PingArgs};
-use crate::output::{self, Saved, is_stdout};
+use crate::files::Saved;
 use crate::stage::{TRIAL_DURATION, search};
 use crate::{Status, stage};
 
@@ -25,18 +25,13 @@ pub fn sweep(args: &PingArgs, sizes: &[usize]) -> Result<Status> {
         config.content.size = Some(size);
         config
     };
-    output::check_paths(
-        &args.client.output,
-        &[&args.client.files()[..], &[("--netpipe", &args.netpipe)]].concat(),
-    )?;
     let extremes: Vec<Config> =
         [sizes.iter().min(), sizes.iter().max()].into_iter().flatten().map(at).collect();
-    let table = args.netpipe.as_deref().map(Saved::prepare).transpose()?;
+    let table = Saved::prepare_if_given("--netpipe", &args.netpipe)?;
     let mut session = Session::open(&args.client, &extremes, &[])?;
-    session.output.stdout_is_taken |= args.netpipe.as_deref().is_some_and(is_stdout);
     // The largest size must not fail only once the others have run.
     session.stage.prepare(&args.client, extremes[1].clone())?;
-    session.streams.open(&args.client)?;
+    session.streams.start(&args.client)?;
     let mut sweep = Sweep { version: DOCUMENT_VERSION, ..Sweep::default() };
     for size in sizes {
         let mut outcome = match session.stage.run(&args.client, at(size), &session.stop) {
@@ -60,7 +55,9 @@ pub fn sweep(args: &PingArgs, sizes: &[usize]) -> Result<Status> {
         }
     }
     sweep.remote = session.far_changes(&mut sweep.error);
-    let written = table.map_or(Ok(()), |file| file.write(netpipe::table(&sweep).as_bytes()));
+    let has_no_rows = sweep.runs.iter().all(|run| run.figures.rtt_ns.is_none());
+    let written =
+        table.map_or(Ok(()), |file| file.write_result(netpipe::table(&sweep).as_bytes(), has_no_rows));
     let (notes, error) =
         (sweep.notes.clone(), sweep.error.clone().or(written.err().map(|error| error.message)));
     let mut conditions = Vec::new();
@@ -80,7 +77,7 @@ pub fn find_max(args: &LoadArgs) -> Result<Status> {
     args.slo.iter().try_for_each(|slo| client.check_metric(&slo.metric))?;
     let mut session = Session::open(&args.client, std::slice::from_ref(&config), &args.generators)?;
     let Session { stage, output, streams, stop, .. } = &mut session;
-    streams.open(&args.client)?;
+    streams.start(&args.client)?;
     output.progress("finding a rate to start from ...");
     let mut outcome = search(
         stage,

@@ -14,7 +14,7 @@ use shortwire_sys::{clock, poll, stop::Stop};
 
 use crate::Status;
 use crate::args::TopArgs;
-use crate::output::{Output, is_stdout};
+use crate::output::Output;
 
 /// How soon a new size is noticed.
 const GLANCE_NS: u64 = 100_000_000;
@@ -94,10 +94,10 @@ impl Drop for Screen {
 }
 
 pub fn run(args: &TopArgs) -> Result<Status> {
-    let (output, place, stop) =
+    let (mut output, place, stop) =
         (Output::prepare(&args.output)?, args.scope.scope().place()?, crate::stop_on_signals()?);
-    stop.raise_on_terminal_signals().doing("handle signals")?;
-    let is_json = args.output.json || args.output.out.as_deref().is_some_and(is_stdout);
+    stop.raise_on_quit().doing("handle signals")?;
+    let is_json = output.prints_json();
     let frames = args.count.unwrap_or(if is_json && args.duration.is_none() { 1 } else { u64::MAX });
     let mut drops = DropReasons::start(&place);
     let mut before = place.snapshot().map_err(failure)?;

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use shortwire_experiment::agent::Site;
 use shortwire_experiment::errands::{Change, Scope, failure, hold_signals};
+use shortwire_experiment::lockout;
 use shortwire_host::read;
-use shortwire_host::tune::{self, Request, Steering};
+use shortwire_host::tune::{self, Request, Steering, Watchdog};
 use shortwire_measure::{Context, Error, Result};
 use shortwire_model::names::Transport;
 use shortwire_model::snapshot::Snapshot;
@@ -16,24 +17,21 @@ use shortwire_report::text;
 
 use crate::Status;
 use crate::args::tune::{Action, ApplyArgs, ExportArgs, Format, PlanArgs, SteerArgs, TuneArgs};
-use crate::args::{OutputArgs, not_zero};
-use crate::output::{self, Output, Saved, say};
+use crate::args::{OutputArgs, SshArgs, not_zero};
+use crate::files::{Saved, documents, is_descriptor, registry};
+use crate::output::{Output, say};
 
 fn snapshot(site: &mut Site<'_>, from: Option<&Path>, interface: Option<&str>) -> Result<Snapshot> {
     match from {
         Some(_) if site.0.is_some() => Err(Error::invalid("give --from or --ssh, not both.")),
-        Some(path) => read::open(path, interface).map_err(failure),
+        Some(path) => documents::host(path, interface),
         None => site.snapshot(Scope { interface: interface.map(Into::into), ..Scope::default() }),
     }
 }
 
-pub fn open_plan(path: &Path) -> Result<Plan> {
-    read::document(path, "plan", "`shortwire tune plan --out FILE`").map_err(failure)
-}
-
 fn export(site: &mut Site<'_>, args: &ExportArgs, folder: &Path) -> Result<Status> {
-    let (plan, absolute) =
-        (open_plan(&args.plan)?, |path: &Path| std::path::absolute(path).doing("find the current folder"));
+    let plan = documents::plan(&args.plan)?;
+    let absolute = |path: &Path| std::path::absolute(path).doing("find the current folder");
     let text = match (args.format, args.from.as_deref()) {
         (Format::Shell, from) => tune::shell_script(&plan, &snapshot(site, from, plan.interface.as_deref())?),
         (Format::Systemd, from) if from.is_some() || site.0.is_some() => {
@@ -41,30 +39,38 @@ fn export(site: &mut Site<'_>, args: &ExportArgs, folder: &Path) -> Result<Statu
                 "--from and --ssh are for --format shell: a unit looks at its host when it runs.",
             ));
         }
-        (Format::Systemd, _) => tune::systemd_unit(
-            &plan,
-            &absolute(&args.plan)?,
-            &std::env::current_exe().doing("find this program")?,
-            &absolute(folder)?,
-        ),
+        (Format::Systemd, _) => {
+            let is_there_at_boot = args.plan.is_file() && !is_descriptor(&args.plan);
+            let file = is_there_at_boot.then(|| absolute(&args.plan)).transpose()?;
+            let program = std::env::current_exe().doing("find this program")?;
+            tune::systemd_unit(&plan, file.as_deref(), &program, &absolute(folder)?)
+        }
     };
-    Saved::prepare(Path::new("-"))?.write(text.map_err(failure)?.as_bytes()).map(|()| Status::Done)
+    Saved::prepare("the export", Path::new("-"))?
+        .write(text.map_err(failure)?.as_bytes())
+        .map(|()| Status::Done)
 }
 
 pub fn steer(args: &SteerArgs) -> Result<Status> {
+    registry::reads_journals(&args.state_dir)?;
     let output = Output::prepare(&args.output)?;
     let host = read::Place { network: args.place.scope().network()?, pid: None, interface: None }
         .snapshot()
         .map_err(failure)?;
     let transport = if args.tcp { Transport::Tcp } else { Transport::Udp };
-    let steering = Steering { port: args.port, transport, pins: args.pin, state_dir: &args.state_dir };
+    let steering = Steering {
+        port: args.port,
+        transport,
+        pins: args.pin,
+        replaces: args.replace,
+        state_dir: &args.state_dir,
+    };
     let steered = if args.undo { steering.undo(&host) } else { steering.steer(&host) }.map_err(failure)?;
     let notes = steered.notes.clone();
     output.deliver(&Document::Steer(Box::new(steered)), &notes).map(|()| Status::Done)
 }
 
 fn plan(site: &mut Site<'_>, args: &PlanArgs) -> Result<Status> {
-    output::check_paths(&args.output, &[("--from", &args.from)])?;
     let output = Output::prepare(&args.output)?;
     let snapshot = snapshot(site, args.from.as_deref(), Some(&args.interface))?;
     let request = Request {
@@ -98,10 +104,10 @@ fn ask(preview: &Plan) -> Result<()> {
     }
 }
 
-fn apply(site: &mut Site<'_>, args: &ApplyArgs, folder: &Path) -> Result<Tuning> {
+fn apply(site: &mut Site<'_>, args: &ApplyArgs, ssh: &SshArgs, folder: &Path) -> Result<Tuning> {
     let revert_after = args.revert_after.map(|after| not_zero(after, "--revert-after")).transpose()?;
     let mut plan = match &args.plan {
-        Some(path) => open_plan(path)?,
+        Some(path) => documents::plan(path)?,
         None => Plan {
             version: DOCUMENT_VERSION,
             interface: args.interface.clone(),
@@ -114,15 +120,25 @@ fn apply(site: &mut Site<'_>, args: &ApplyArgs, folder: &Path) -> Result<Tuning>
     if !args.yes && !preview.changes.is_empty() {
         ask(&preview)?;
     }
-    Ok(site.tune(folder, Change::Apply { plan, revert_after })?.tuning)
+    match (revert_after, &mut site.0) {
+        (Some(after), _) => {
+            let watchdog = Some(Watchdog { after, confirms_itself: false });
+            Ok(site.tune(folder, Change::Apply { plan, watchdog })?.tuning)
+        }
+        (None, Some(agent)) => lockout::apply_there(&ssh.settings()?, agent, folder, plan),
+        (None, None) => lockout::apply_here(folder, plan),
+    }
 }
 
 fn report(args: &OutputArgs, far_host: Option<&str>, act: impl FnOnce() -> Result<Tuning>) -> Result<Status> {
     let (output, mut tuning) = (Output::prepare(args)?, act()?);
     if let Some(host) = far_host.filter(|_| tuning.command != "revert" && !tuning.settings.is_empty()) {
-        tuning.notes.push(format!(
-            "This is on {host}, so `tune confirm` and `tune revert` need the same --ssh flags."
-        ));
+        let commands = if tuning.reverts_in_ns.is_some() {
+            "`tune confirm` and `tune revert` need"
+        } else {
+            "`tune revert` needs"
+        };
+        tuning.notes.push(format!("This is on {host}, so {commands} the same --ssh flags."));
     }
     let (notes, error) = (tuning.notes.clone(), tuning.error.clone());
     output.deliver(&Document::Tuning(Box::new(tuning)), &notes)?;
@@ -134,15 +150,13 @@ pub fn run(args: &TuneArgs) -> Result<Status> {
         return super::prove::run(args, prove);
     }
     let (folder, mut far) = (&args.state_dir, args.ssh.connect()?);
+    registry::reads_journals(folder)?;
     let (site, far_host) = (&mut Site(far.as_mut()), args.ssh.ssh.as_deref());
     match &args.action {
         Action::Plan(args) => plan(site, args),
         Action::Prove(_) => unreachable!("it has its own connection"),
         Action::Export(args) => export(site, args, folder),
-        Action::Apply(args) => {
-            output::check_paths(&args.output, &[("the plan", &args.plan)])?;
-            report(&args.output, far_host, || apply(site, args, folder))
-        }
+        Action::Apply(own) => report(&own.output, far_host, || apply(site, own, &args.ssh, folder)),
         Action::Confirm(output) => {
             report(output, far_host, || Ok(site.tune(folder, Change::Confirm)?.tuning))
         }
@@ -152,9 +166,9 @@ pub fn run(args: &TuneArgs) -> Result<Status> {
         }),
         Action::Watch { transaction } => {
             shortwire_sys::stop::leave_session().doing("leave the terminal's session")?;
-            hold_signals()?;
+            let stop = hold_signals()?;
             let _ = io::Write::write_all(&mut io::stdout(), b"\n");
-            tune::watch(folder, *transaction).map_err(failure).map(|()| Status::Done)
+            tune::watch(folder, *transaction, &stop).map_err(failure).map(|()| Status::Done)
         }
     }
 }

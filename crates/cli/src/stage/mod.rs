@@ -141,6 +141,7 @@ impl Stage {
         let Endpoint { host, port } = self.endpoint(Some(args));
         server.iter_mut().for_each(|server| server.listen.port = server.listen.port.or(port));
         let port = port.or(server.as_ref().and_then(|server| server.listen.port));
+        let mut listening_host = None;
         let target = if let Far::Lab(lab) = &mut self.far {
             if config.common.cpus == Cpus::Auto {
                 config.common.cpus = lab::client_cpus(config.common.workers.unwrap_or(1))?;
@@ -158,6 +159,8 @@ impl Stage {
                 if target.ip().is_multicast() {
                     server.listen.host = target.ip().to_string();
                 }
+                remote::confine(agent, &mut server, target.ip())?;
+                listening_host = Some(server.listen.host.clone());
                 if server.common.io.is_bypass() && server.common.interface.is_none() {
                     server.common.interface = Site(Some(agent)).find_interface(target.ip()).ok();
                 }
@@ -174,8 +177,10 @@ impl Stage {
                 )?),
                 (None, Far::Lab(lab)) => Some(lab.start_sink(transport)?),
                 (None, Far::Host(agent)) => {
+                    let host =
+                        listening_host.map_or_else(|| remote::listening_host(agent, target.ip()), Ok)?;
                     let mut sink = target;
-                    sink.set_port(remote::start_sink(agent, None, remote::SINK_PORT, transport)?);
+                    sink.set_port(remote::start_sink(agent, host, remote::SINK_PORT, transport)?);
                     Some(sink)
                 }
                 (None, Far::Nothing) if protocol == Protocol::Native => None,

@@ -96,7 +96,7 @@ pub fn search(
     if let Some((trial, queries)) = search.wrapped_in.zip(config.content.queries.as_ref()) {
         let when = if trial == 0 { "before the first trial".into() } else { format!("in trial {trial}") };
         outcome.run.notes.push(format!(
-            "The query file wrapped {when}: its {} queries were used up and repeated, so a resolver answered from its cache. The search went through {}.",
+            "The query file wrapped {when}: its {} queries were used up and repeated, so a caching resolver may have answered from its cache, which overstates the rate. The search used {} queries.",
             show_count(queries.count()),
             show_count(search.next_query)
         ));

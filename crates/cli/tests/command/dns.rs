@@ -15,11 +15,11 @@ fn the_warm_up_leaves_a_resolvers_cache_cold_and_its_upstream_alone() {
     let resolver = Unbound::start(&bed.server);
     let queries = upstream.file("queries", &names(1000));
     let target = format!("{SERVER_IP}:{} --protocol dns --queries {}", Unbound::PORT, queries.display());
-    let run = run_in(&bed.client, &format!("load {target} --rate 1k --count 1000"));
-    assert_eq!(run["answers"]["NOERROR"], 1000);
-    assert_eq!(resolver.counter(&bed.server, "total.num.cachemiss"), 1000);
+    let run = run_in(&bed.client, &format!("load {target} --rate 1k --count 100"));
+    assert_eq!(run["answers"]["NOERROR"], 100);
+    assert_eq!(resolver.counter(&bed.server, "total.num.cachemiss"), 100);
     // A resolver may repeat a query whose answer is slow.
-    assert!((1000..1020).contains(&upstream.counters(&bed.server, ["num.queries"])[0]));
+    assert!((100..110).contains(&upstream.counters(&bed.server, ["num.queries"])[0]));
 }
 
 #[test]

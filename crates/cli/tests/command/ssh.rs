@@ -147,7 +147,7 @@ fn a_host_without_shortwire_or_with_another_version_is_named_and_gets_a_copy() {
     fs::set_permissions(&other, fs::Permissions::from_mode(0o755)).unwrap();
     assert_mentions(
         &hosts.finish(ping).expect_status(1).stderr,
-        &["9.8.7", "version 99", env!("CARGO_PKG_VERSION"), "version 1"],
+        &["9.8.7", "version 99", env!("CARGO_PKG_VERSION"), "version 2"],
     );
 
     assert_all_answered(&hosts.run(&format!("{ping} --ssh-copy")), 10);

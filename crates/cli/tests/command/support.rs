@@ -251,6 +251,41 @@ pub fn has_finding(doctor: &Value, id: &str) -> bool {
     doctor["findings"].as_array().unwrap().iter().any(|finding| finding["id"] == id)
 }
 
+/// A folder that shell commands run in, with `sw` for the program.
+pub struct Folder(pub tempfile::TempDir);
+
+impl Folder {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> std::path::PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn line(&self, script: &str) -> String {
+        let script = format!("cd {}; sw() {{ {SHORTWIRE} \"$@\"; }}; {script}", self.0.path().display());
+        format!("bash -e -o pipefail -c {}", shlex::try_quote(&script).unwrap())
+    }
+
+    pub fn run(&self, script: &str) -> Finished {
+        Process::spawn(&self.line(script)).finish()
+    }
+
+    #[track_caller]
+    pub fn must(&self, script: &str) -> Finished {
+        self.run(script).expect_status(0)
+    }
+}
+
 pub fn free_port() -> u16 {
     UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }

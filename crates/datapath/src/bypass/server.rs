@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::wire::{Failures, Outlet, Wire};
-use crate::frame::{Address, Datagram, Visitor};
+use crate::frame::{Address, Datagram, Marks, Visitor};
 use crate::seam::{Datapath, Message, Responder, Wait};
-use crate::{Context, Options, Reasons, Report, Result};
+use crate::{Context, DSCP_BITS, Options, Reasons, Report, Result, echo_loop};
 
 /// The addresses that we answer on. A wire may also bring packets that are only passing through this host.
 struct Addresses {
@@ -39,6 +39,7 @@ pub struct FrameServer<W> {
     addresses: Addresses,
     batch: usize,
     keeps_tos: bool,
+    breaks_echo_loops: bool,
     drops: Reasons,
     failures: Failures,
 }
@@ -51,6 +52,7 @@ impl<W: Wire> FrameServer<W> {
             addresses: Addresses { sorted: addresses, last: (0, [0; 16]) },
             batch: options.batch,
             keeps_tos: options.tos,
+            breaks_echo_loops: options.breaks_echo_loops,
             drops: Reasons::default(),
             failures: Failures::default(),
         }
@@ -87,18 +89,29 @@ struct Answer<'a, O, F> {
     respond: &'a mut F,
     mtu: usize,
     keeps_tos: bool,
+    breaks_echo_loops: bool,
 }
 
 impl<O: Outlet, F: FnMut(&Message<'_>, &mut [u8]) -> Option<usize>> Visitor for Answer<'_, O, F> {
     #[inline(always)]
     fn visit<A: Address>(self, datagram: Datagram<'_, A>) -> std::result::Result<(), &'static str> {
         if self.addresses.contain(datagram.destination()) {
+            let mut marks = Marks::default();
+            if self.keeps_tos {
+                marks.tos = datagram.marks().tos & DSCP_BITS;
+            }
+            if self.breaks_echo_loops {
+                if echo_loop::is_reply(datagram.marks().ttl) {
+                    return Err(echo_loop::FROM_ECHO_SERVER);
+                }
+                marks.ttl = echo_loop::REPLY_TTL;
+            }
             let message = datagram.message(self.keeps_tos);
             // With nowhere to put a reply, the request never reaches the handler.
             if let Some(len) = datagram.reply(
                 self.outlet.space()?,
                 self.mtu,
-                self.keeps_tos,
+                marks,
                 #[inline(always)]
                 |reply| (self.respond)(&message, reply),
             ) {
@@ -113,9 +126,16 @@ impl<W: Wire> Responder for FrameServer<W> {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
         let (mtu, keeps_tos) = (self.wire.mtu(), self.keeps_tos);
+        let breaks_echo_loops = self.breaks_echo_loops;
         self.wire.visit(|frame, outlet| {
-            let answer =
-                Answer { addresses: &mut self.addresses, outlet, respond: &mut respond, mtu, keeps_tos };
+            let answer = Answer {
+                addresses: &mut self.addresses,
+                outlet,
+                respond: &mut respond,
+                mtu,
+                keeps_tos,
+                breaks_echo_loops,
+            };
             if let Err(reason) = frame.parse(answer) {
                 self.drops.add(reason, 1);
             }

@@ -10,11 +10,24 @@ pub const TTL: u8 = 64;
 const DONT_FRAGMENT: u16 = 0x4000;
 const FRAGMENT_BITS: u16 = 0x3fff;
 
+/// The fields of a header that its sender chooses.
+#[derive(Clone, Copy, Debug)]
+pub struct Marks {
+    pub tos: u8,
+    pub ttl: u8,
+}
+
+impl Default for Marks {
+    fn default() -> Self {
+        Self { tos: 0, ttl: TTL }
+    }
+}
+
 /// An IP packet that holds a whole UDP datagram.
 pub struct Packet<'a, A> {
     pub source: &'a A,
     pub destination: &'a A,
-    pub tos: u8,
+    pub marks: Marks,
     pub payload: &'a [u8],
     pub header_is_intact: bool,
 }
@@ -37,7 +50,7 @@ pub trait Address: Copy + PartialEq + AsRef<[u8]> + Into<IpAddr> + 'static {
         source: &Self,
         destination: &Self,
         addresses_sum: u64,
-        tos: u8,
+        marks: Marks,
         udp_len: u16,
     );
 }
@@ -54,7 +67,7 @@ impl Address for [u8; 4] {
         Some(Packet {
             source: header[12..].first_chunk()?,
             destination: header.last_chunk()?,
-            tos: header[1],
+            marks: Marks { tos: header[1], ttl: header[8] },
             payload: rest.get(..usize::from(be16(header, 2)).wrapping_sub(Self::HEADER))?,
             header_is_intact: fold(header.chunks(4).map(sum).sum()) == 0xffff,
         })
@@ -71,7 +84,7 @@ impl Address for [u8; 4] {
         source: &Self,
         destination: &Self,
         addresses_sum: u64,
-        tos: u8,
+        Marks { tos, ttl }: Marks,
         udp_len: u16,
     ) {
         let words = [
@@ -79,7 +92,7 @@ impl Address for [u8; 4] {
             udp_len + Self::HEADER as u16,
             0,
             DONT_FRAGMENT,
-            u16::from_be_bytes([TTL, UDP]),
+            u16::from_be_bytes([ttl, UDP]),
         ];
         let checksum = !fold(words.into_iter().map(field).sum::<u64>() + addresses_sum);
         out[..10].copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
@@ -101,7 +114,7 @@ impl Address for [u8; 16] {
         Some(Packet {
             source: header[8..].first_chunk()?,
             destination: header.last_chunk()?,
-            tos: (be16(header, 0) >> 4) as u8,
+            marks: Marks { tos: (be16(header, 0) >> 4) as u8, ttl: header[7] },
             payload: rest.get(..be16(header, 4).into())?,
             header_is_intact: true,
         })
@@ -116,8 +129,15 @@ impl Address for [u8; 16] {
     }
 
     #[inline(always)]
-    fn write_header(out: &mut [u8], source: &Self, destination: &Self, _: u64, tos: u8, udp_len: u16) {
-        let words = [0x6000 | u16::from(tos) << 4, 0, udp_len, u16::from_be_bytes([UDP, TTL])];
+    fn write_header(
+        out: &mut [u8],
+        source: &Self,
+        destination: &Self,
+        _: u64,
+        Marks { tos, ttl }: Marks,
+        udp_len: u16,
+    ) {
+        let words = [0x6000 | u16::from(tos) << 4, 0, udp_len, u16::from_be_bytes([UDP, ttl])];
         out[..8].copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
         out[8..24].copy_from_slice(source);
         out[24..40].copy_from_slice(destination);

@@ -8,7 +8,7 @@ mod tests;
 use std::net::{IpAddr, SocketAddr};
 
 use checksum::{field, fold, sum, sum_payload};
-pub use ip::Address;
+pub use ip::{Address, Marks};
 
 use crate::seam::Message;
 
@@ -42,7 +42,7 @@ struct Headers<'a, A> {
     addresses_sum: u64,
     /// The source's, then the destination's, as they stand in the header.
     ports: [u8; 4],
-    tos: u8,
+    marks: Marks,
 }
 
 /// A frame that has passed every check.
@@ -91,7 +91,7 @@ impl<'a> Frame<'a> {
 
     #[inline(always)]
     fn datagram<A: Address>(&self, type_at: usize) -> Result<Datagram<'_, A>, &'static str> {
-        let ip::Packet { source, destination, tos, payload: udp, header_is_intact } =
+        let ip::Packet { source, destination, marks, payload: udp, header_is_intact } =
             A::parse(&self.bytes[type_at + TYPE..]).ok_or(BAD_FRAME)?;
         let header = udp.first_chunk::<UDP_HEADER>().ok_or(BAD_FRAME)?;
         let udp_len = be16(header, 4);
@@ -112,7 +112,7 @@ impl<'a> Frame<'a> {
         if self.bytes[6] & 1 != 0 || be16(header, 0) == 0 || source.is_bad_source() {
             return Err("bad_source");
         }
-        let headers = Headers { source, destination, addresses_sum, ports: header.as_chunks().0[0], tos };
+        let headers = Headers { source, destination, addresses_sum, ports: header.as_chunks().0[0], marks };
         Ok(Datagram { frame: self, type_at, headers, payload })
     }
 }
@@ -138,7 +138,7 @@ impl<A: Address> Headers<'_, A> {
             self.source,
             self.destination,
             self.addresses_sum,
-            self.tos,
+            self.marks,
             udp_len,
         );
         // The length counts twice: in the pseudo-header, and in the real one.
@@ -163,14 +163,19 @@ impl<'a, A: Address> Datagram<'a, A> {
     }
 
     #[inline(always)]
+    pub fn marks(&self) -> Marks {
+        self.headers.marks
+    }
+
+    #[inline(always)]
     pub fn message(&self, with_tos: bool) -> Message<'a> {
-        let Headers { source, destination, ports, tos, .. } = self.headers;
+        let Headers { source, destination, ports, marks, .. } = self.headers;
         Message {
             payload: self.payload,
             peer: SocketAddr::new((*source).into(), be16(&ports, 0)),
             local: SocketAddr::new((*destination).into(), be16(&ports, 2)),
             flow: 0,
-            tos: with_tos.then_some(tos),
+            tos: with_tos.then_some(marks.tos),
             stamp_ns: self.frame.stamp_ns,
         }
     }
@@ -191,7 +196,7 @@ impl<'a, A: Address> Datagram<'a, A> {
         &self,
         out: &mut [u8],
         mtu: usize,
-        keep_tos: bool,
+        marks: Marks,
         fill: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) -> Option<usize> {
         let request = self.frame.bytes;
@@ -201,15 +206,9 @@ impl<'a, A: Address> Datagram<'a, A> {
         if self.frame.tag.is_some() || self.type_at > MACS {
             at += self.write_tags(&mut out[MACS..]);
         }
-        let Headers { source, destination, addresses_sum, ports, tos } = self.headers;
+        let Headers { source, destination, addresses_sum, ports, .. } = self.headers;
         let ports = u32::from_ne_bytes(ports).rotate_left(16).to_ne_bytes();
-        let headers = Headers {
-            source: destination,
-            destination: source,
-            addresses_sum,
-            ports,
-            tos: if keep_tos { tos & crate::DSCP_BITS } else { 0 },
-        };
+        let headers = Headers { source: destination, destination: source, addresses_sum, ports, marks };
         Some(at + headers.write(&mut out[at..], mtu, self.payload.len(), fill)?)
     }
 }
@@ -270,7 +269,7 @@ impl Template {
                 destination,
                 addresses_sum: sum(source.as_ref()) + sum(destination.as_ref()),
                 ports,
-                tos,
+                marks: Marks { tos, ..Marks::default() },
             }
         }
         let (macs, rest) = out.split_at_mut(MACS);

@@ -14,7 +14,7 @@ fn see(frame: Frame<'_>, answer: &[u8]) -> Result<Seen, &'static str> {
     impl Visitor for Look<'_> {
         fn visit<A: Address>(self, datagram: Datagram<'_, A>) -> Result<(), &'static str> {
             let (message, mut out) = (datagram.message(false), [0xee; 1600]);
-            let len = datagram.reply(&mut out, 1500, false, |room| {
+            let len = datagram.reply(&mut out, 1500, Marks::default(), |room| {
                 room[..self.0.len()].copy_from_slice(self.0);
                 Some(self.0.len())
             });

@@ -21,7 +21,7 @@ pub use server::{Listener, Sharing, UdpServer};
 pub use uring::Uring;
 
 use crate::waiter::{Read, is_transient};
-use crate::{Flows, Io, Options, Report, Result, sockets};
+use crate::{Flows, Io, Options, Report, Result, echo_loop, sockets};
 
 /// The batch size of `options.io`.
 fn batch(options: &Options) -> usize {
@@ -87,6 +87,16 @@ fn for_each_datagram<'a>(incoming: &Incoming<'a>, mut visit: impl FnMut(&'a [u8]
             return;
         }
     }
+}
+
+/// Whether a message is an echo server's reply, and so is dropped. Its TTL is known only where that is wanted.
+#[inline]
+fn drops_echo(incoming: &Incoming<'_>, report: &mut Report) -> bool {
+    let is_echo = incoming.ancillary.ttl.is_some_and(echo_loop::is_reply);
+    if is_echo {
+        for_each_datagram(incoming, |_| report.receive_drops.add(echo_loop::FROM_ECHO_SERVER, 1));
+    }
+    is_echo
 }
 
 /// Follows a socket's 32-bit count of drops.

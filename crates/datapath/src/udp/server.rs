@@ -135,10 +135,8 @@ impl UdpServer {
         let Listener { socket, sharing, shortcut, gro_is_deferred, report } = listener;
         let address = sockets::local_address(&socket)?;
         let batch = super::batch(options);
-        let with_ancillary = address.ip().is_unspecified()
-            || (report.gro && !gro_is_deferred)
-            || options.tos
-            || options.timestamps;
+        let with_ancillary =
+            address.ip().is_unspecified() || (report.gro && !gro_is_deferred) || options.needs_ancillary();
         let transmitter = Transmitter::new(batch, shortcut, options.priority);
         Ok(Self {
             receiver: Receiver::new(batch, true, with_ancillary),
@@ -259,6 +257,9 @@ impl Responder for UdpServer {
         let (address, connected_to) =
             connected.map_or((self.address, None), |socket| (canonical(socket.local), Some(socket.peer)));
         for incoming in self.receiver.messages() {
+            if super::drops_echo(&incoming, &mut self.sending.report) {
+                continue;
+            }
             let (about, mut to) = addresses(&incoming, address);
             if to.peer == connected_to {
                 to.peer = None;

@@ -86,8 +86,7 @@ impl Uring {
             .iter()
             .map(|socket| sockets::local_address(socket).map(canonical))
             .collect::<Result<Vec<_>>>()?;
-        let with_ancillary =
-            locals[0].ip().is_unspecified() || report.gro || options.tos || options.timestamps;
+        let with_ancillary = locals[0].ip().is_unspecified() || report.gro || options.needs_ancillary();
         let (sockets, batch): (Rc<[Socket]>, _) = (sockets.into(), options.batch);
         let rings = || -> io::Result<_> {
             let mut receiver =
@@ -169,6 +168,9 @@ impl Responder for Uring {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
         for (_, incoming) in self.receiver.messages() {
+            if super::drops_echo(&incoming, &mut self.sending.report) {
+                continue;
+            }
             let (about, to) = addresses(&incoming, self.locals[0]);
             super::for_each_datagram(&incoming, |payload| {
                 if self.sending.outbox.is_full() {

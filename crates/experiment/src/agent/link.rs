@@ -170,6 +170,10 @@ impl Agent {
         self.host.as_deref()
     }
 
+    pub fn is_lost(&self) -> bool {
+        self.lost.is_some()
+    }
+
     /// Has `stop` raised if the agent is lost.
     pub fn raise_on_loss(&self, stop: Option<&Stop>) {
         *self.on_loss.lock().unwrap_or_else(PoisonError::into_inner) = stop.cloned();

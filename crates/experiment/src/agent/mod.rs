@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use shortwire_measure::{client, serve};
 
+use crate::claims::Claim;
 use crate::conditions::Conditions;
 use crate::errands::{Sampling, Scope, Tune, Watching};
 use crate::lab::network::Preparation;
@@ -25,7 +26,7 @@ pub(crate) use link::Greeted;
 pub use service::run;
 pub use site::Site;
 
-const PROTOCOL_VERSION: u32 = 1;
+const PROTOCOL_VERSION: u32 = 2;
 
 /// It is the same in every version.
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,7 +68,11 @@ pub(crate) enum Request {
     Tune(Box<Tune>),
     /// The interface that has this address, or else the one that leads to it.
     FindInterface(std::net::IpAddr),
-    /// Bring about a variant's conditions. They last until `Leave`, or until the agent ends.
+    /// What to listen on, for what is sent to this address.
+    ListeningHost(std::net::IpAddr),
+    /// It lasts until the agent ends.
+    Claim(Claim),
+    /// Bring about a variant's conditions. Even if that fails halfway, they last until `Leave` or the agent's end.
     Enter(Box<Conditions>),
     Leave,
     /// Run the user's command, and answer with what it printed.

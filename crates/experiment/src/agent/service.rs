@@ -15,6 +15,7 @@ use shortwire_sys::stop::Stop;
 
 use super::wire::{self, Input, encode};
 use super::{GO, Greeting, Hello, INTERRUPT, PROTOCOL_VERSION, Request, Response};
+use crate::claims::Claims;
 use crate::conditions::Entered;
 use crate::lab::network::{self, SERVER};
 
@@ -44,6 +45,8 @@ struct Service {
     sink: Option<Serving>,
     /// Dropping it restores the host. It comes after the servers, so that those stop first.
     entered: Option<Entered>,
+    /// They outlast the restoring.
+    claims: Claims,
     /// Each line, with the stop that interrupts the work on it.
     lines: Receiver<(String, Stop)>,
     responses: Sender<String>,
@@ -81,11 +84,13 @@ impl Service {
             Request::FindInterface(ip) => answer(crate::errands::find_interface(ip)),
             Request::Enter(conditions) => {
                 self.entered = None;
-                answer(conditions.enter(stop).map(|entered| self.entered = Some(entered)))
+                answer(conditions.enter(self.entered.insert(Entered::default()), stop))
             }
+            Request::ListeningHost(target) => answer(crate::errands::listening_host(target)),
+            Request::Claim(claim) => answer(self.claims.take(&claim)),
             Request::Leave => {
                 (self.serving, self.sink) = (None, None);
-                answer(self.entered.take().map_or(Ok(Vec::new()), |mut entered| entered.leave()))
+                answer(Ok(self.entered.take().unwrap_or_default().leave()))
             }
             Request::Shell(script) => answer(script.output(stop)),
             Request::Tune(tune) => answer(tune.run()),
@@ -132,7 +137,7 @@ fn listen(mut input: BufReader<Input>, requests: &Sender<(String, Stop)>) -> io:
 /// Answers the requests on stdin until they end.
 pub fn run() -> io::Result<()> {
     let quit = Stop::new()?;
-    quit.raise_on_signals().and_then(|()| quit.raise_on_terminal_signals())?;
+    quit.raise_on_signals().and_then(|()| quit.raise_on_quit())?;
     let file = io::stdin().as_fd().try_clone_to_owned()?.into();
     let mut input = BufReader::new(Input { file, patience: None, quit: Some(quit) });
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
@@ -152,6 +157,7 @@ pub fn run() -> io::Result<()> {
         serving: None,
         sink: None,
         entered: None,
+        claims: Claims::default(),
         lines,
         responses: wire::start_writer(output, patience)?,
     };

@@ -10,7 +10,7 @@ use shortwire_model::condition::{Condition, Reading};
 use shortwire_model::names::Limiter;
 use shortwire_model::run::Ending;
 use shortwire_model::series::{Search, Trial};
-use shortwire_model::units::{show_rate, show_share};
+use shortwire_model::units::{show_count, show_rate, show_share};
 
 use search::Verdict;
 
@@ -50,14 +50,28 @@ fn judge(outcome: &Outcome, rate_per_s: f64, slos: &[Condition]) -> (Trial, Verd
         false => slo.check_as_goal(outcome.reading(&slo.metric)),
     };
     let (unmet, arrears) = (slos.iter().find(|slo| !check(slo).holds), outcome.arrears());
-    let fault = (unmet.map(|slo| check(slo).explanation))
+    // An objective on loss is judged by all that failed, of which some may never have been lost.
+    let explain = |slo: &Condition| match (slo.metric.path().as_slice(), failure) {
+        (["loss"], Some(share)) if counts.lost < counts.failures() + missed => format!(
+            "{} failed ({} lost, {} refused, {} never sent)",
+            show_share(share),
+            show_count(counts.lost),
+            show_count(counts.refused),
+            show_count(counts.send_errors + missed)
+        ),
+        _ => check(slo).explanation,
+    };
+    let fault = (unmet.map(explain))
         .or_else(|| outcome.ends_in_outage.then(|| "it ended in an outage".into()))
         .or_else(|| {
-            (arrears > MAX_ARREARS).then(|| format!("the server fell behind by {}", show_share(arrears)))
+            (arrears > MAX_ARREARS)
+                .then(|| format!("the replies fell behind the requests by {}", show_share(arrears)))
         })
         .or_else(|| {
-            (missed as f64 > MAX_MISSED * counts.attempts() as f64)
-                .then(|| "the generator fell behind".into())
+            (missed as f64 > MAX_MISSED * counts.attempts() as f64).then(|| {
+                let held_back = "full buffers or lost connections kept requests from being sent";
+                if outcome.was_held_back() { held_back } else { "the generator fell behind" }.into()
+            })
         });
     let verdict = match fault {
         None => Verdict::Passed,
@@ -174,6 +188,7 @@ pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl 
     });
     let ending = searching.run(START * estimate);
     let range = searching.range();
+    let was_interrupted = last.run.ended == Ending::Interrupted;
 
     if let Some((_, outcome)) =
         confirming.into_iter().find(|(rate, _)| Some(*rate) == range.map(|[low, _]| low))
@@ -185,18 +200,23 @@ pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl 
         (Some(range @ [low, _]), ending) => {
             run.limited_by = Some(limiter_above(low, limits));
             run.max_rate_per_s = Some(low);
-            run.notes.extend(
-                ending.err().map(|error| format!("The trials at lower rates are unfinished: {error}")),
-            );
-            run.notes.extend(unsteadiness(&search.trials, range));
+            match ending {
+                Ok(()) => run.notes.extend(unsteadiness(&search.trials, range)),
+                Err(_) if was_interrupted => {
+                    run.notes
+                        .push("The search was interrupted before it had checked the lower rates.".into());
+                }
+                Err(error) => run.error = Some(error.message),
+            }
             search.range_per_s = Some(range);
         }
         (None, Ok(())) => {
             let fault = search.trials.last().and_then(|trial| trial.fault.as_deref()).unwrap_or_default();
             run.error = Some(format!(
-                "no rate down to {} a second met {}: {fault}.",
+                "no rate down to {} a second met {} in {} trials in a row. In the last trial, {fault}.",
                 show_rate(search.trials.last().map_or(lowest, |trial| trial.rate_per_s)),
-                search.slo.join(" and ")
+                search.slo.join(" and "),
+                search.confirmations
             ));
         }
         (None, Err(error)) => run.error = Some(error.message),

@@ -139,7 +139,10 @@ impl Lab {
     /// Returns the address for bulk traffic.
     pub fn start_sink(&mut self, transport: Transport) -> Result<SocketAddr> {
         let port = if self.fallback.is_some() { 0 } else { remote::SINK_PORT };
-        Ok((self.server_ip, remote::start_sink(&mut self.agent, Some(self.server_ip), port, transport)?)
+        Ok((
+            self.server_ip,
+            remote::start_sink(&mut self.agent, self.server_ip.to_string(), port, transport)?,
+        )
             .into())
     }
 

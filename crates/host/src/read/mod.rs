@@ -2,7 +2,6 @@
 
 mod container;
 mod cpus;
-mod document;
 mod ethtool_text;
 mod interrupts;
 mod live;
@@ -25,9 +24,8 @@ use shortwire_sys::namespace::{self, Network};
 use shortwire_sys::netlink::{Link, Netlink};
 
 pub use container::Place;
-pub use document::document;
 pub(crate) use live::flow_rule;
-pub use saved::open;
+pub use saved::{SAVED_PARTS, from_document, from_folder};
 
 use crate::{Error, Result, cause};
 use tree::Tree;
@@ -285,7 +283,9 @@ fn sysfs_is_ours(tree: &Tree, links: &[Link]) -> bool {
         tree.value(&path("ifindex")) == Some(link.index)
             && link.mac.is_none_or(|mac| tree.value(&path("address")) == Some(address(mac)))
     };
-    links.iter().take(16).all(agrees) && tree.list("sys/class/net").len() <= links.len() + 1
+    // A name that is not UTF-8 has escapes here, and so is no path.
+    let mut findable = links.iter().filter(|link| !link.name.contains('\\')).take(16);
+    findable.all(agrees) && tree.list("sys/class/net").len() <= links.len() + 1
 }
 
 /// The namespace of the calling thread. `choose` may leave interfaces out, before the time is spent on them.

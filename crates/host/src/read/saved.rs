@@ -4,14 +4,17 @@ use std::path::Path;
 
 use shortwire_model::snapshot::Snapshot;
 
-use super::document::document;
 use super::tree::Tree;
 use super::{from_tree, narrow, nics, processes};
 use crate::{Error, Result, cause};
 
-fn from_folder(folder: &Path) -> Result<Snapshot> {
+/// What is read of a saved folder.
+pub const SAVED_PARTS: [&str; 4] = ["proc", "sys", "sos_commands", "hostname"];
+
+/// Errors call the folder `name`.
+pub fn from_folder(folder: &Path, name: &Path, interface: Option<&str>) -> Result<Snapshot> {
     let tree = Tree::saved(folder)
-        .map_err(|error| Error::Invalid(format!("cannot read {folder:?}: {}.", cause(&error))))?;
+        .map_err(|error| Error::Invalid(format!("cannot read {name:?}: {}.", cause(&error))))?;
     let mut snapshot = from_tree(&tree, nics::saved(&tree));
     if snapshot.cpus.is_empty()
         && snapshot.nics.is_empty()
@@ -20,14 +23,14 @@ fn from_folder(folder: &Path) -> Result<Snapshot> {
         && snapshot.sockets.is_none()
     {
         return Err(Error::Invalid(format!(
-            "{folder:?} holds nothing about a host. Give the folder that has proc/ and sys/ in it, such as an unpacked sosreport."
+            "{name:?} holds nothing about a host. Give a sosreport, or the folder that has proc/ and sys/ in it."
         )));
     }
     processes::read(&tree, &mut snapshot, None);
     ["firewall", "audit", "qdiscs", "ntuple rules"]
         .into_iter()
         .for_each(|what| tree.mark_absent(what, "only a live host can say"));
-    Ok(Snapshot { absent: tree.into_absent(), ..snapshot })
+    from_document(Snapshot { absent: tree.into_absent(), ..snapshot }, interface)
 }
 
 /// The lookups need their lists in order, which a file that someone has edited may not be.
@@ -39,14 +42,10 @@ fn put_in_order(snapshot: &mut Snapshot) {
     snapshot.outer.iter_mut().for_each(|outer| put_in_order(outer));
 }
 
-fn from_file(path: &Path) -> Result<Snapshot> {
-    let mut snapshot =
-        document(path, "snapshot", "`shortwire snapshot --out FILE`, or unpack an archive first")?;
+pub fn from_document(mut snapshot: Snapshot, interface: Option<&str>) -> Result<Snapshot> {
     put_in_order(&mut snapshot);
+    if let Some(name) = interface {
+        narrow(&mut snapshot.nics, name)?;
+    }
     Ok(snapshot)
-}
-
-pub fn open(path: &Path, interface: Option<&str>) -> Result<Snapshot> {
-    let mut snapshot = if path.is_dir() { from_folder(path) } else { from_file(path) }?;
-    interface.map_or(Ok(()), |name| narrow(&mut snapshot.nics, name)).map(|()| snapshot)
 }

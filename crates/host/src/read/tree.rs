@@ -6,7 +6,9 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use encoding_rs_io::DecodeReaderBytes;
 use shortwire_model::snapshot::Absent;
+use shortwire_sys::text;
 
 /// Twenty times the /proc/interrupts of a host with 1,152 CPUs and 4,000 IRQs.
 const LARGEST_FILE: u64 = 1 << 30;
@@ -49,13 +51,16 @@ impl Tree {
             .ok_or(io::ErrorKind::NotFound.into())
     }
 
-    fn open(&self, path: &str) -> io::Result<File> {
+    fn open(&self, path: &str) -> io::Result<Box<dyn Read>> {
         let path = self.resolve(path)?;
+        if self.is_live {
+            return Ok(Box::new(File::open(path)?));
+        }
         // Opening a pipe or a device could hang.
-        if !self.is_live && !path.metadata()?.is_file() {
+        if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a plain file"));
         }
-        File::open(path)
+        Ok(Box::new(DecodeReaderBytes::new(File::open(path)?)))
     }
 
     pub fn exists(&self, path: &str) -> bool {
@@ -65,7 +70,7 @@ impl Tree {
     pub fn text(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::new();
         self.open(path)?.take(LARGEST_SMALL_FILE).read_to_end(&mut bytes)?;
-        Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+        Ok(text::from_bytes(&bytes))
     }
 
     pub fn value<T: FromStr>(&self, path: &str) -> Option<T> {
@@ -79,9 +84,7 @@ impl Tree {
         Ok(std::iter::from_fn(move || {
             line.clear();
             reader.by_ref().take(LARGEST_SMALL_FILE).read_until(b'\n', &mut line).ok()?;
-            let text = line.strip_suffix(b"\n")?;
-            let text = str::from_utf8(text).map_or_else(|_| String::from_utf8_lossy(text), Into::into);
-            Some(text.trim_start_matches('\u{feff}').trim_end().to_owned())
+            Some(text::from_bytes(line.strip_suffix(b"\n")?.trim_ascii_end()))
         }))
     }
 

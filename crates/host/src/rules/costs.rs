@@ -31,7 +31,10 @@ fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
             .find(|service| service.sockets[0].transport == Transport::Udp)
             .and_then(|service| service.sockets[0].address)
             .map_or("PORT".into(), |address| address.port().to_string());
-        let fix = format!("`nft '{}'`.", shortwire_sys::netlink::notrack_text("raw", port));
+        let fix = format!(
+            "If `conntrack -L -p udp` shows that most are for port {port}, and that port has no NAT and is accepted without `ct state`: `nft '{}'`.",
+            shortwire_sys::netlink::notrack_text("raw", &port)
+        );
         report
             .find(
                 warning_if(share >= COSTLY),
@@ -82,7 +85,10 @@ fn idle_hooks(case: &Case<'_>, report: &mut Report) -> Checked {
     }
     if !firewall.legacy_tables.is_empty() {
         let modules: Vec<String> = firewall.legacy_tables.iter().map(|table| quoted(table)).collect();
-        let fix = format!("If `iptables-legacy-save` shows no rules: `modprobe -r {}`.", modules.join(" "));
+        let fix = format!(
+            "If `iptables-legacy-save` and `ip6tables-legacy-save` show no rules and only ACCEPT policies, here and in every container: `modprobe -r {}`.",
+            modules.join(" ")
+        );
         report
             .find(
                 warning_if(false),
@@ -141,9 +147,18 @@ pub static AUDIT: Rule = Rule {
 fn audit(case: &Case<'_>, report: &mut Report) -> Checked {
     let (audit, share) = (need(case.now.audit.as_ref(), case.now, "audit")?, case.profiled("audit"));
     if audit.is_enabled && !audit.skips_tasks && case.is_busy(case.received()) {
-        let summary = format!("Every system call is audited, against {}.", some(audit.rules, "rule"));
+        let summary = format!(
+            "Auditing is on, with {}, so every system call passes through it.",
+            some(audit.rules, "rule")
+        );
+        let fix = match audit.rules {
+            0 => "`auditctl -a task,never`, then restart the server.",
+            _ => {
+                "Ask whoever owns the rules. `auditctl -a task,never` ends the cost, but also every rule and file watch for new processes."
+            }
+        };
         report
-            .find(warning_if(share >= COSTLY), summary, "`auditctl -a task,never`, then restart the server.")
+            .find(warning_if(share >= COSTLY), summary, fix)
             .count("rules", audit.rules)
             .value("audit_share", share);
     }
@@ -185,11 +200,11 @@ fn obsolete(case: &Case<'_>, report: &mut Report) -> Checked {
         .filter(|nic| nic.kind.is_none() && nic.accept_local == Some(1) && nic.rp_filter == Some(0))
     {
         let fix = format!(
-            "`sysctl -w net.ipv4.conf.all.accept_local=0 {}`.",
+            "Unless a load balancer or policy routing needs it: `sysctl -w net.ipv4.conf.all.accept_local=0 {}`.",
             quoted(&format!("net/ipv4/conf/{}/accept_local=0", nic.name))
         );
         let summary = format!(
-            "{} has accept_local set, which rp_filter=0 no longer needs to skip its look-up.",
+            "{} has accept_local=1, so it takes packets from this host's own addresses. Without policy routing, that no longer saves any time.",
             nic.name
         );
         report.find(warning_if(false), summary, fix).about(&nic.name).count("value", 1u64);

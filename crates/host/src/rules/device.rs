@@ -11,7 +11,7 @@ pub static ALLOWANCE: Rule = Rule {
     id: "nic-allowance-exceeded",
     when: "A cloud NIC's `*_allowance_exceeded` counter rises, as ENA's do.",
     remedy: "A larger instance, or less traffic. For `conntrack`, security-group rules that need no tracking.",
-    why: "The provider queues or drops those packets before the host sees them, so no tuning here can help.",
+    why: "The provider queues or drops those packets outside this host, so no tuning here can help.",
     cost: "Money, or an open security group.",
     applies_outside: true,
     check: allowance,
@@ -29,7 +29,7 @@ fn allowance(case: &Case<'_>, report: &mut Report) -> Checked {
         if !counters.is_empty() {
             let list: Vec<String> = counters.iter().map(|(name, count)| format!("{name} rose by {}", show_count(*count))).collect();
             let fix = match counters[0].0 {
-                "conntrack_allowance_exceeded" => "Open the port to all addresses in both directions, so that the security group doesn't track it, or use a larger instance.",
+                "conntrack_allowance_exceeded" => "Use a larger instance, or shorten the interface's timeouts for tracking. For a port that is meant to be public, rules that allow all addresses in both directions are not tracked.",
                 "linklocal_allowance_exceeded" => "Cache DNS, NTP and metadata look-ups on the host.",
                 _ => "Use a larger instance, or spread the traffic over several.",
             };
@@ -230,7 +230,7 @@ pub static STANDING_QUEUE: Rule = Rule {
     id: "standing-queue",
     when: "An interface's queueing discipline holds 10 full frames or more in both samples, and serves them in order of arrival or by priority.",
     remedy: "Give the small packets a priority (`SO_PRIORITY` 6), or use fq_codel, which gives each flow its own queue.",
-    why: "A small reply waits for all the bulk traffic ahead of it, so the delay grows with no packet lost.",
+    why: "A small reply waits for all the bulk traffic ahead of it, so the delay grows even if no packet is lost.",
     cost: "Traffic with a priority can starve the rest.",
     applies_outside: true,
     check: standing_queue,
@@ -254,9 +254,16 @@ fn standing_queue(case: &Case<'_>, report: &mut Report) -> Checked {
                 nic.name,
                 super::some(now, "byte")
             );
+            let has_bands =
+                nic.qdiscs.iter().flatten().any(|qdisc| matches!(&*qdisc.kind, "pfifo_fast" | "prio"));
+            let advice = if has_bands {
+                "Give the small packets SO_PRIORITY 6 (for shortwire, `--priority 6`), or queue each flow apart with fq_codel."
+            } else {
+                "Queue each flow apart with fq_codel."
+            };
             let fix = format!(
-                "Give the small packets SO_PRIORITY 6 (for shortwire, `--priority 6`), or queue each flow apart with fq_codel. `tc -s qdisc show dev {}` shows the queue.",
-                super::quoted(&nic.name)
+                "{advice} Under a shaper, add fq_codel as its child, or the shaping goes. `tc -s qdisc show dev {}` shows the queue.",
+                quoted(&nic.name)
             );
             report.find(Severity::Warning, summary, fix).about(&nic.name).count("backlog_bytes", now);
         }

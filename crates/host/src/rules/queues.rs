@@ -27,10 +27,16 @@ fn unused(case: &Case<'_>, nic: &Nic) -> Option<CpuSet> {
         .map(|queue| case.queue_packets(nic, queue)[0].or_else(|| interrupts(queue)))
         .collect::<Option<_>>()?;
     let whole = total(counts.iter().copied());
+    // A queue that is polled without a pause raises almost no interrupts.
+    let may_be_polled = |queue: &Queue| {
+        let cpu = queue.rx_irq.and_then(|irq| case.irq_cpu(irq));
+        case.queue_packets(nic, queue)[0].is_none() && cpu.is_some_and(|cpu| case.softirq(cpu) >= SATURATED)
+    };
     // A stray ARP or SSH packet doesn't make a queue used.
     let idle = queues
         .iter()
         .zip(&counts)
+        .filter(|(queue, _)| !may_be_polled(queue))
         .filter(|(_, count)| **count <= whole / queues.len() as u64 / 100)
         .map(|(queue, _)| queue.index);
     Some(
@@ -92,7 +98,7 @@ fn no_ports(case: &Case<'_>, report: &mut Report) -> Checked {
                 > case.counter("TcpInSegs");
             let is_harmful = is_udp && 2 * idle >= queues;
             let harm = if is_harmful {
-                format!(", and {idle} of its {queues} queues got no traffic")
+                format!(", and {idle} of its {queues} queues got almost no traffic")
             } else {
                 String::new()
             };
@@ -122,26 +128,43 @@ pub static IDLE: Rule = Rule {
 };
 
 fn idle(case: &Case<'_>, report: &mut Report) -> Checked {
-    report.each(spreading(case)?, |nic, report| {
-        let (queues, measured) = (receive_queues(nic), unused(case, nic));
-        need_of((measured.is_some() || nic.rss_table.is_some()).then_some(()), case, "RSS table", nic)?;
-        let reserved: CpuSet = nic.flow_rules.iter().flatten().filter_map(|rule| Some(rule.queue? as usize)).collect();
-        let named: Option<CpuSet> = nic.rss_table.as_ref().map(|table| table.iter().copied().collect());
-        let could_serve = |index: &usize| *index < rss_limit(nic) && !reserved.contains(*index);
-        let left_out: CpuSet = queues.iter().map(|queue| queue.index).filter(could_serve).filter(|&index| named.as_ref().is_some_and(|named| !named.contains(index))).collect();
-        let measured = measured.unwrap_or_default();
-        let (starved, softirq): (CpuSet, f64) = (measured.iter().filter(could_serve).collect(), working_cpus(case, nic, &measured).1);
-        let (idle, summary, fix) = if !left_out.is_empty() {
-            (&left_out, format!("The RSS table of {} sends nothing to queue {left_out}, of its {}.", nic.name, queues.len()), format!("`ethtool -X {} default`.", quoted(&nic.name)))
-        } else if 2 * starved.len() >= queues.len() || (softirq >= SATURATED && !starved.is_empty()) {
-            let fix = "The hash sees too few flows. Have the clients use more source ports, or see `hash-without-ports`.";
-            (&starved, format!("Queue {starved} of {} got no traffic, of its {}.", nic.name, queues.len()), fix.into())
-        } else {
-            return Ok(());
-        };
-        report.find(warning_if(softirq >= SATURATED), summary, fix).about(&nic.name).count("queues", queues.len()).count("idle_queues", idle.len()).value("softirq", case.before.map(|_| softirq));
-        Ok(())
-    })
+    report.each(spreading(case)?, |nic, report| idle_queues_of(case, nic, report))
+}
+
+fn idle_queues_of(case: &Case<'_>, nic: &Nic, report: &mut Report) -> Checked {
+    let (queues, measured) = (receive_queues(nic), unused(case, nic));
+    need_of((measured.is_some() || nic.rss_table.is_some()).then_some(()), case, "RSS table", nic)?;
+    let reserved: CpuSet =
+        nic.flow_rules.iter().flatten().filter_map(|rule| Some(rule.queue? as usize)).collect();
+    let could_serve = |index: &usize| *index < rss_limit(nic) && !reserved.contains(*index);
+    let is_left_out = |index: &usize| nic.rss_table.as_ref().is_some_and(|table| !table.contains(index));
+    let left_out: CpuSet =
+        queues.iter().map(|queue| queue.index).filter(could_serve).filter(is_left_out).collect();
+    let measured = measured.unwrap_or_default();
+    let starved: CpuSet = measured.iter().filter(could_serve).collect();
+    let (_, softirq) = working_cpus(case, nic, &measured);
+
+    let (name, count) = (&nic.name, queues.len());
+    let (idle, summary, fix) = if !left_out.is_empty() {
+        let summary = format!(
+            "{name} has {count} receive queues, and its RSS table sends nothing to queue {left_out}."
+        );
+        (left_out, summary, format!("`ethtool -X {} default`.", quoted(name)))
+    } else if 2 * starved.len() >= count || (softirq >= SATURATED && !starved.is_empty()) {
+        let summary =
+            format!("{name} has {count} receive queues, and queue {starved} got almost no traffic.");
+        let fix = "The traffic probably has too few flows. Have the clients use more source ports, or see `hash-without-ports`.";
+        (starved, summary, fix.into())
+    } else {
+        return Ok(());
+    };
+    report
+        .find(warning_if(softirq >= SATURATED), summary, fix)
+        .about(name)
+        .count("queues", count)
+        .count("idle_queues", idle.len())
+        .value("softirq", case.before.map(|_| softirq));
+    Ok(())
 }
 
 pub static TOO_FEW: Rule = Rule {
@@ -149,7 +172,7 @@ pub static TOO_FEW: Rule = Rule {
     when: "Every queue that a NIC can use has a CPU of its own, one of those is saturated, and other CPUs have no share of the work.",
     remedy: "More channels if the NIC has them, and otherwise RPS to the spare CPUs of the same node.",
     why: "The queues' CPUs are the limit, while the others can't help.",
-    cost: "RPS adds a hand-over to each packet. If the server has one socket, more CPUs will fight over it and throughput can collapse: give it SO_REUSEPORT too.",
+    cost: "Changing the channels interrupts traffic, and may reset the IRQs' CPUs. RPS adds a hand-over to each packet. If the server has one socket, more CPUs will fight over it and throughput can collapse: give it SO_REUSEPORT too.",
     applies_outside: true,
     check: too_few,
 };

@@ -65,13 +65,13 @@ fn shared(case: &Case<'_>, report: &mut Report) -> Checked {
             warning_if(softirq >= 0.5 || drops > 0 || lock >= Some(0.05))
         };
         let summary = format!(
-            "{} feed the one socket {}, and spend {} in softirqs.",
+            "{} receive packets, at {} in softirqs, and the busiest UDP server has only one socket: {}.",
             some(cpus.len(), "CPU"),
-            service.title(),
-            percent(softirq)
+            percent(softirq),
+            service.title()
         );
         let fix = format!(
-            "Run {} workers with SO_REUSEPORT: `reuseport: yes` in NSD, `so-reuseport: yes` in Unbound, `--steer hash` in ours.",
+            "Run {} workers with SO_REUSEPORT: `server-count` and `reuseport: yes` in NSD, `num-threads` and `so-reuseport: yes` in Unbound, `--steer hash` in `shortwire serve`.",
             cpus.len()
         );
         report

@@ -116,7 +116,7 @@ fn waiting(case: &Case<'_>, report: &mut Report) -> Checked {
             );
             let port = service.sockets[0].address.map_or(0, |address| address.port());
             let fix = format!(
-                "`shortwire explain --port {port}` names what holds the CPU. Move that away with taskset, or run `chrt -f -p 10 {thread}`."
+                "`shortwire explain --port {port}` names what holds the CPU. Move that away with taskset, or run `renice -n -10 -p {thread}`."
             );
             report
                 .find(Severity::Warning, summary, fix)
@@ -140,20 +140,25 @@ pub static UNPINNED: Rule = Rule {
 };
 
 fn unpinned(case: &Case<'_>, report: &mut Report) -> Checked {
-    for service in busy_services(case, report)? {
+    let services = busy_services(case, report)?;
+    let workers = services.iter().flat_map(|service| &service.workers);
+    let mut taken: Vec<usize> = workers.filter_map(|worker| worker.pinned_cpu()).collect();
+    for service in &services {
         let roams = |worker: &&crate::case::Worker<'_>| {
             worker.busy >= 0.2 && worker.thread.allowed_cpus.as_ref().is_some_and(|cpus| cpus.len() > 1)
         };
         let threads: Vec<_> = service.workers.iter().filter(roams).map(|worker| worker.thread).collect();
         if let Some(allowed) = threads.first().and_then(|thread| thread.allowed_cpus.as_ref()) {
             let receiving = case.receiving_cpus();
-            let mut cpus: Vec<usize> = allowed.iter().collect();
+            let mut cpus: Vec<usize> = allowed.iter().filter(|cpu| !taken.contains(cpu)).collect();
+            // Two busy threads on one CPU are worse than two that move.
+            if cpus.len() < threads.len() {
+                continue;
+            }
             cpus.sort_by_key(|&cpu| receiving.contains(cpu) == (case.goal == Goal::Latency));
-            let pairs: Vec<String> = threads
-                .iter()
-                .zip(cpus.iter().cycle())
-                .map(|(thread, cpu)| format!("{}:{cpu}", thread.id))
-                .collect();
+            taken.extend(&cpus[..threads.len()]);
+            let pairs: Vec<String> =
+                threads.iter().zip(&cpus).map(|(thread, cpu)| format!("{}:{cpu}", thread.id)).collect();
             let fix = format!(
                 "`for p in {}; do taskset -pc ${{p#*:}} ${{p%:*}}; done`, or the server's own affinity setting.",
                 pairs.join(" ")

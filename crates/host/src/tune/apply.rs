@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use shortwire_model::names::Transport;
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::tune::{Change, Plan, Tuning};
@@ -13,6 +14,14 @@ use super::machine::Machine;
 use super::revert;
 use super::values::summarise;
 use crate::{Error, Result};
+
+/// Undoes an apply that is not confirmed in time.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Watchdog {
+    pub after: Duration,
+    /// Otherwise the user does, with `tune confirm`.
+    pub confirms_itself: bool,
+}
 
 /// A plan that has been checked against this host.
 pub struct Prepared {
@@ -214,14 +223,15 @@ impl Prepared {
         Ok(())
     }
 
-    /// `arm` starts whatever undoes the transaction of an id if `revert_after` passes. It comes before any change.
+    /// `arm` starts whatever undoes the transaction of an id if its time passes. It comes before any change.
     pub fn apply(
         mut self,
         journal: &mut Journal,
-        revert_after: Option<Duration>,
+        watchdog: Option<Watchdog>,
         arm: impl FnOnce(u64) -> Result<()>,
     ) -> Result<Tuning> {
         let mut tuning = revert::document("apply");
+        let revert_after = watchdog.map(|watchdog| watchdog.after);
         if journal.transactions.iter().any(|earlier| {
             earlier.entries.iter().any(|entry| entry.applied.is_none() || entry.target.is_some())
         }) {
@@ -247,6 +257,7 @@ impl Prepared {
             interface,
             entries: Vec::new(),
             deadline_ns: deadline(),
+            confirms_itself: watchdog.is_some_and(|watchdog| watchdog.confirms_itself),
             steered: self.steered,
         });
         let last = journal.transactions.len() - 1;

@@ -2,10 +2,13 @@
 
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use shortwire_model::Document;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::snapshot::{Nic, Snapshot};
-use shortwire_model::tune::Plan;
+use shortwire_model::text::is_unsafe;
+use shortwire_model::tune::{Change, Plan};
 use shortwire_model::units::Cpus;
 use shortwire_sys::netlink::{notrack_table, notrack_text};
 
@@ -176,6 +179,12 @@ pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
     if let Some(nic) = machine.nic().filter(|_| changes.iter().any(|(key, _)| key.knob == Knob::Irq)) {
         check_irq_names(host, nic)?;
     }
+    if plan.interface.as_ref().is_some_and(|name| name.contains(is_unsafe)) {
+        return Err(Error::Invalid(
+            "the interface's name has a control character, which would go into the script. Use --format systemd."
+                .into(),
+        ));
+    }
     let nic = shlex::try_quote(plan.interface.as_deref().unwrap_or("none"))
         .map_err(|error| Error::Invalid(format!("the interface's name is unusable: {error}.")))?;
     let mut script = format!(
@@ -188,8 +197,7 @@ pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
             .iter()
             .rfind(|change| change.key == *key)
             .and_then(|change| change.reason.as_deref());
-        let reason =
-            reason.map(|reason| format!(": {}", reason.replace(char::is_control, " "))).unwrap_or_default();
+        let reason = reason.map(|reason| format!(": {}", reason.replace(is_unsafe, " "))).unwrap_or_default();
         script += &format!("\n# {key}={value}{reason}\n{}\n", commands(key, value, host, queues).join("\n"));
     }
     Ok(script)
@@ -218,20 +226,45 @@ fn argument(path: &Path) -> String {
     format!("\"{}\"", path.as_os_str().as_encoded_bytes().iter().map(escape).collect::<String>())
 }
 
-/// It applies the plan at `file` with `program` whenever the interface appears.
-pub fn systemd_unit(plan: &Plan, file: &Path, program: &Path, state_dir: &Path) -> Result<String> {
+/// The lines that make systemd feed the plan to the command.
+fn as_input(plan: &Plan) -> String {
+    const BYTES_PER_LINE: usize = 57;
+    let changes = plan.changes.iter().map(|change| Change::new(change.key.clone(), change.value.clone()));
+    let bare = Plan {
+        changes: changes.collect(),
+        skipped: Vec::new(),
+        notes: Vec::new(),
+        proof: None,
+        ..plan.clone()
+    };
+    let json = serde_json::to_vec(&Document::Plan(Box::new(bare))).expect("a plan has only text for keys");
+    let mut lines = String::from("# The plan, in base64.\n");
+    for part in json.chunks(BYTES_PER_LINE) {
+        lines += &format!("StandardInputData={}\n", BASE64_STANDARD.encode(part));
+    }
+    lines
+}
+
+/// It applies the plan with `program` whenever the interface appears. Without a `file`, the unit holds the plan.
+pub fn systemd_unit(plan: &Plan, file: Option<&Path>, program: &Path, state_dir: &Path) -> Result<String> {
     checked_changes(plan)?;
     let device =
         plan.interface.as_ref().map(|name| format!("sys-subsystem-net-devices-{}.device", unit_name(name)));
     let binding =
         device.as_ref().map(|device| format!("BindsTo={device}\nAfter={device}\n")).unwrap_or_default();
+    let (source, input) = match file {
+        Some(file) => (argument(file), String::new()),
+        None => ("-".into(), as_input(plan)),
+    };
     Ok(format!(
         "[Unit]\nDescription=Network settings from a shortwire plan\n{binding}\
-         # Many drivers have their IRQs only once the link is up.\nWants=network-online.target\nAfter=network-online.target irqbalance.service\n\n\
-         [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart={} tune apply --yes --state-dir {} {}\n\n[Install]\nWantedBy={}\n",
+         # Many drivers have their IRQs only once the link is up.\n\
+         Wants=network-online.target\nAfter=network-online.target irqbalance.service\n\n\
+         [Service]\nType=oneshot\nRemainAfterExit=yes\n\
+         ExecStart={} tune apply --yes --state-dir {} {source}\n{input}\n\
+         [Install]\nWantedBy={}\n",
         argument(program),
         argument(state_dir),
-        argument(file),
         device.as_deref().unwrap_or("multi-user.target")
     ))
 }

@@ -4,11 +4,12 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shortwire_model::names::Transport;
 use shortwire_model::setting::Key;
-use shortwire_sys::namespace;
+use shortwire_sys::{clock, namespace};
 
 use crate::{Error, Result, cause};
 
@@ -37,6 +38,9 @@ pub struct Transaction {
     pub entries: Vec<Entry>,
     /// When, since boot, it is undone unless it is confirmed.
     pub deadline_ns: Option<u64>,
+    /// Whether the command that applied it confirms it, once it knows that the host can still be reached.
+    #[serde(default)]
+    pub confirms_itself: bool,
     /// Set on the pinning that `steer` did.
     pub steered: Option<(Transport, u16)>,
 }
@@ -115,6 +119,23 @@ impl Journal {
         });
         let journal = Self::read(folder)?;
         Ok(Self { _lock: Some(lock.map_err(|error| journal.failed("open", &error))?), ..journal })
+    }
+
+    /// As [`Self::lock`], once every apply that confirms itself has done so or has been undone.
+    pub fn lock_when_settled(folder: &Path) -> Result<Self> {
+        const TIME_TO_UNDO_NS: u64 = 60_000_000_000;
+        let is_unsettled = |transaction: &Transaction| {
+            let is_in_time = |deadline: u64| clock::uptime_ns() < deadline.saturating_add(TIME_TO_UNDO_NS);
+            transaction.confirms_itself && transaction.deadline_ns.is_some_and(is_in_time)
+        };
+        loop {
+            let journal = Self::lock(folder)?;
+            if !journal.transactions.iter().any(is_unsettled) {
+                return Ok(journal);
+            }
+            drop(journal);
+            std::thread::sleep(Duration::from_millis(100));
+        }
     }
 
     /// Replaces the file in one step, and returns once that is on the disk.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::snapshot::{FlowRule, Nic, Snapshot};
-use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES, HASH_FIELDS};
+use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES, HASH_FIELDS, StoredRule};
 use shortwire_sys::netlink;
 
 use super::services;
@@ -193,10 +193,13 @@ impl Machine {
                 form.show(&self.device()?.get(block)?[block.position(field)].to_string())
             }
             Place::Feature(name) => self.device()?.feature(name).map(switch),
-            Place::Rule(location) => Ok(self
-                .device()?
-                .flow_rule(location)?
-                .map_or("off".into(), |rule| read::flow_rule(rule).to_string())),
+            Place::Rule(location) => Ok(match self.device()?.flow_rule(location)? {
+                None => "off".into(),
+                Some(StoredRule::Plain(rule)) => read::flow_rule(rule).to_string(),
+                Some(StoredRule::Raw(words)) => {
+                    format!("raw:{}", words.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+                }
+            }),
             Place::Ban(irqs) => services::banned_irqs().map(|banned| {
                 if irqs.iter().all(|irq| banned.contains(irq)) { "ban" } else { "allow" }.into()
             }),
@@ -267,6 +270,10 @@ impl Machine {
             Place::Feature(name) => self.device()?.set_feature(name, value == "on"),
             Place::Channels => self.write_channels(value),
             Place::Rule(location) if value == "off" => self.device()?.delete_flow_rule(location),
+            Place::Rule(_) if let Some(words) = value.strip_prefix("raw:") => {
+                let words: std::result::Result<Vec<u32>, _> = words.split(',').map(str::parse).collect();
+                self.device()?.insert_raw_flow_rule(&words.map_err(bad_value)?)
+            }
             Place::Rule(location) => {
                 let FlowRule { flow_type, source, destination, source_port, destination_port, queue, .. } =
                     value.parse().map_err(bad_value)?;

@@ -13,9 +13,9 @@ mod services;
 mod steer;
 mod values;
 
-pub use apply::Prepared;
+pub use apply::{Prepared, Watchdog};
 pub use export::{shell_script, systemd_unit};
 pub use journal::Journal;
 pub use planner::{Request, plan};
-pub use revert::{confirm, revert, revert_one, status, watch};
-pub use steer::Steering;
+pub use revert::{confirm, confirm_own, revert, revert_one, status, watch};
+pub use steer::{Steering, steered_groups};

@@ -8,6 +8,7 @@ use shortwire_model::setting::Knob;
 use shortwire_model::tune::{State, Tuned, Tuning};
 use shortwire_sys::clock;
 use shortwire_sys::netlink::Netlink;
+use shortwire_sys::stop::Stop;
 
 use super::journal::{Entry, Journal, Transaction};
 use super::machine::Machine;
@@ -18,6 +19,8 @@ pub const REMOVED: &str = "removed";
 const JOURNAL_IS_KEPT: &str =
     " The journal is kept, so `shortwire tune revert` can try again. With --forget it gives those up.";
 const WATCHDOG_TRIES: usize = 10;
+/// When logind ends the processes of a session, SIGKILL follows SIGTERM after 90 s.
+const TIME_BEFORE_KILL_NS: u64 = 60_000_000_000;
 
 /// What a reset of the link may change behind our back, for each queue or rule.
 pub const DISTURBED: [Knob; 6] = [Knob::Rule, Knob::Irq, Knob::TxIrq, Knob::Xps, Knob::Rps, Knob::Rfs];
@@ -249,19 +252,33 @@ pub fn status(folder: &Path) -> Result<Tuning> {
     Ok(tuning)
 }
 
+/// Confirms an apply that was to confirm itself, and says whether one was waiting.
+pub fn confirm_own(folder: &Path) -> Result<bool> {
+    let mut journal = Journal::lock(folder)?;
+    let waiting = journal.transactions.iter_mut().rfind(|transaction| transaction.deadline_ns.is_some());
+    let Some(transaction) =
+        waiting.filter(|transaction| transaction.confirms_itself && is_whole(transaction))
+    else {
+        return Ok(false);
+    };
+    transaction.deadline_ns = None;
+    journal.save().map(|()| true)
+}
+
+fn is_whole(transaction: &Transaction) -> bool {
+    transaction.entries.iter().all(|entry| entry.applied.is_some() && entry.target.is_none())
+}
+
 pub fn confirm(folder: &Path) -> Result<Tuning> {
     let nothing = || {
         Error::Failed("nothing waits to be confirmed. If the time ran out, `shortwire tune status` shows whether all was undone.".into())
     };
     let mut journal = if folder.exists() { Journal::lock(folder)? } else { return Err(nothing()) };
-    let is_whole = |transaction: &&mut Transaction| {
-        transaction.entries.iter().all(|entry| entry.applied.is_some() && entry.target.is_none())
-    };
     journal
         .transactions
         .iter_mut()
         .rfind(|transaction| transaction.deadline_ns.is_some())
-        .filter(is_whole)
+        .filter(|transaction| is_whole(transaction))
         .and_then(|transaction| transaction.deadline_ns.take())
         .ok_or_else(nothing)?;
     journal.save()?;
@@ -269,15 +286,18 @@ pub fn confirm(folder: &Path) -> Result<Tuning> {
 }
 
 /// The watchdog: undoes the transaction `id` once its time is up, and returns as soon as it is confirmed or gone.
-pub fn watch(folder: &Path, id: u64) -> Result<()> {
-    let mut tries = 0;
+pub fn watch(folder: &Path, id: u64, stop: &Stop) -> Result<()> {
+    let (mut tries, mut last_chance) = (0, u64::MAX);
     loop {
+        if stop.is_raised() {
+            last_chance = last_chance.min(clock::uptime_ns() + TIME_BEFORE_KILL_NS);
+        }
         let mut journal = Journal::lock(folder)?;
         let at = journal.transactions.iter().position(|transaction| transaction.id == id);
         let Some((at, deadline)) = at.and_then(|at| Some((at, journal.transactions[at].deadline_ns?))) else {
             return Ok(());
         };
-        if clock::uptime_ns() >= deadline {
+        if clock::uptime_ns() >= deadline.min(last_chance) {
             tries += 1;
             match undo_at(&mut journal, at, &mut document("revert")) {
                 Err(_) if tries < WATCHDOG_TRIES => {}

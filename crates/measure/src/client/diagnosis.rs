@@ -51,6 +51,9 @@ fn last_outage(run: &Run, accounts: &[Account]) -> Option<String> {
 pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
     let (counts, target) = (run.figures.counts, &run.target);
     let closed = || commonest(&run.connections_closed).unwrap_or("closed").replace('_', " ");
+    if let Some(error) = accounts.iter().find_map(|account| account.census_error.clone()) {
+        return Some(error);
+    }
     if counts.received > 0 {
         return match run.ended {
             Ending::Disconnected => {
@@ -91,7 +94,7 @@ pub fn error(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
     } else if let Some(kind) = commonest(&run.icmp_errors) {
         let advice = match kind {
             "port_unreachable" => {
-                "Nothing listens on that UDP port: start the server, and check the port and --tcp."
+                "Nothing listens on that UDP port, or a firewall rejects it: start the server, and check the port and --tcp."
             }
             "packet_too_big" => "Try a smaller --size.",
             _ => "Check the address, the routes and any firewall on the way.",
@@ -241,7 +244,7 @@ pub fn notes(
         ));
     }
     if let Some((_, reply_size)) = plan.sizes.filter(|_| counts.refused > 0 && run.protocol == Name::Native) {
-        notes.push(format!("The server refused to send replies longer than the requests. Start it with --max-reply {reply_size}. Past the kernel, a reply must also fit its frame."));
+        notes.push(format!("The server refused to send replies longer than the requests. Start it with --max-reply {reply_size}. With af-packet, af-xdp or xdp, a reply must also fit in one frame."));
     }
     let closed: u64 = run.connections_closed.values().sum();
     if run
@@ -294,7 +297,7 @@ pub fn notes(
             egress.qdisc_drops().saturating_sub(report.send_failures.total() + report.send_retries);
         if unreported > 0 && counts.lost > 0 {
             notes.push(format!(
-                "The qdisc of {name} dropped {} packets without telling their sender, so that many of the lost may never have left this host.",
+                "The qdisc of {name} dropped {} packets without telling their sender, so up to that number of the lost requests never left this host.",
                 show_count(unreported)
             ));
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use shortwire_datapath::seam::{Requester, Room, Wait};
 use shortwire_datapath::{Error, ErrorKind, Reasons, Result};
-use shortwire_model::run::{Counts, Ending};
+use shortwire_model::run::Ending;
 use shortwire_sys::clock;
 
 use super::collector::Courier;
@@ -96,6 +96,13 @@ impl<'a, D: Requester> Flood<'a, D> {
         Err(Error::failed("the server did not say how much of the flood it had counted."))
     }
 
+    fn arrivals_since(&mut self, (epoch, seen): (u32, u64)) -> Result<u64> {
+        let (epoch_now, seen_now) = self.census()?;
+        seen_now.checked_sub(seen).filter(|_| epoch_now == epoch).ok_or_else(|| {
+            Error::failed("the server lost its count of the flood: it restarted, or has too many clients.")
+        })
+    }
+
     /// Opens a session with one ordinary request, and returns its census.
     pub fn greet(&mut self) -> Result<(u32, u64)> {
         let mut message = vec![0; self.protocol.request_len(0)];
@@ -165,25 +172,22 @@ impl<'a, D: Requester> Flood<'a, D> {
         courier.begin(start, start);
         let attempts = self.send_until(&mut schedule, true, quota, deadline);
         let (stopped, cpu_ns) = (clock::now_ns(), clock::thread_cpu_ns() - cpu_at_start);
-        let ended = if self.shared.stop.is_raised() { Ending::Interrupted } else { Ending::Completed };
-        let after = self.census()?;
+        let mut ended = if self.shared.stop.is_raised() { Ending::Interrupted } else { Ending::Completed };
+        let arrived = self.arrivals_since(before);
         let (report, mut tally) = (self.datapath.report(), Box::new(Tally::new(&plan.shape)));
         self.settle_failures();
         let sent = attempts - self.send_errors.total();
-        let Some(arrived) = after.1.checked_sub(before.1).filter(|_| after.0 == before.0) else {
-            return Err(Error::failed(
-                "the server lost its count of the flood: it restarted, or has too many clients.",
-            ));
-        };
-        let received = arrived.min(sent);
-        tally.counts = Counts {
-            sent,
-            received,
-            lost: sent - received,
-            duplicated: arrived - received,
-            send_errors: attempts - sent,
-            ..Counts::default()
-        };
+        let counts = &mut tally.counts;
+        (counts.sent, counts.send_errors) = (sent, attempts - sent);
+        match arrived {
+            Ok(arrived) => {
+                counts.received = arrived.min(sent);
+                counts.lost = sent - counts.received;
+                counts.duplicated = arrived - counts.received;
+            }
+            Err(_) => ended = Ending::Failed,
+        }
+        let lost_by_direction = arrived.is_ok().then_some((counts.lost, 0));
         let end = stopped.max(schedule.end_of_run(plan).min(deadline));
         courier.finish(tally, end);
         let (missed, shortfall) = schedule.arrears(first_slot, stopped, deadline, quota - attempts);
@@ -196,7 +200,8 @@ impl<'a, D: Requester> Flood<'a, D> {
             busy: (cpu_ns as f64 / (stopped - start).max(1) as f64).min(1.0),
             missed,
             shortfall,
-            lost_by_direction: Some((sent - received, 0)),
+            lost_by_direction,
+            census_error: arrived.err().map(|error| error.message),
             seen: Observations { answered: true, send_errors: self.send_errors, ..Observations::default() },
             report,
             ..Account::default()

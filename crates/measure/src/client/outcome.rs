@@ -221,6 +221,7 @@ impl Outcome {
         let path = metric.path();
         let percentile = path.last().and_then(|field| field.parse().ok());
         match (path.as_slice(), percentile, run.generator.missed) {
+            (["counts", "received" | "lost"], ..) if !run.figures.counts.is_settled() => Reading::Missing,
             (["failure"], ..) => Reading::of_share(run.figures.failure, run.weighted_failure()),
             (["loss"], ..) => Reading::of_share(run.figures.loss, run.weighted_loss()),
             (["rtt_ns", field], ..) => {

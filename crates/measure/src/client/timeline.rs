@@ -39,7 +39,7 @@ impl Timeline {
         self.moments.push(Moment {
             start_ns: end_ns - duration_ns,
             duration_ns,
-            transactions_per_s: per_s(counts.received, duration_ns),
+            transactions_per_s: per_s(counts.received, duration_ns).filter(|_| counts.is_settled()),
             failure: counts.failure(),
             p50_ns: rtt.as_ref().map(|rtt| rtt.p50),
             p99_ns: rtt.as_ref().map(|rtt| rtt.p99),

@@ -67,6 +67,8 @@ pub struct Account {
     pub log_wait_ns: u64,
     /// Lost on the way out, and on the way back.
     pub lost_by_direction: Option<(u64, u64)>,
+    /// Why a flood has no count of what arrived.
+    pub census_error: Option<String>,
     pub outages: outages::Summary,
     pub stalls: Vec<Stall>,
     /// The place in the query file after the last request.

@@ -97,6 +97,7 @@ impl Config {
         )])?;
         Ok(Options {
             tos: self.keep_dscp != Switch::Off,
+            breaks_echo_loops: protocol == Protocol::Echo && !is_tcp,
             defers_gro: self.common.gro != Switch::On,
             ip_id_shortcut: self.ip_id_shortcut != Switch::Off,
             peer_socket,

@@ -8,6 +8,7 @@ mod run;
 mod stages;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use shortwire_model::text::printable_lines;
 use shortwire_model::{Document, Host};
 
 use crate::text;
@@ -30,6 +31,7 @@ fn title(document: &Document) -> String {
         Document::Run(run) if run.search.is_some() => format!("Capacity of {}", run.target),
         Document::Run(run) if run.command == "ping" => format!("Round trips to {}", run.target),
         Document::Run(run) => format!("Load on {}", run.target),
+        Document::Intervals(_) => "A run that did not finish".into(),
         Document::Sweep(_) => "Round trip by size".into(),
         Document::Explain(explain) => explain
             .port
@@ -86,6 +88,7 @@ fn body(document: &Document) -> (Markup, &[String], Option<(&str, &Host)>) {
     let as_text = || html! { pre.wide { (text::document(document)) } };
     match document {
         Document::Run(found) => (run::run(found), &found.notes, Some((&found.started_at, &found.host))),
+        Document::Intervals(found) => (run::unfinished(found), &[], None),
         Document::Sweep(found) => {
             (run::sweep(found), &found.notes, found.runs.first().map(|run| (&*run.started_at, &run.host)))
         }
@@ -157,6 +160,11 @@ fn verdict_box(section: &Section<'_>, link: Option<usize>) -> Markup {
     } }
 }
 
+/// Whether text is the start of a page that [`page`] made.
+pub fn is_our_page(start: &str) -> bool {
+    start.starts_with("<!DOCTYPE html>") && start.contains("<body><h1>shortwire report</h1>")
+}
+
 pub fn page(documents: &[Document]) -> String {
     let sections: Vec<Section<'_>> = documents.iter().flat_map(sections).collect();
     let name = if let [only] = &sections[..] {
@@ -192,5 +200,5 @@ pub fn page(documents: &[Document]) -> String {
         }
     };
     // It may be printed to a terminal too.
-    page.into_string().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}") + "\n"
+    printable_lines(&page.into_string()) + "\n"
 }

@@ -1,6 +1,7 @@
 //! The charts of `ping` and `load`.
 
 use maud::{Markup, html};
+use shortwire_model::intervals::Intervals;
 use shortwire_model::latency::{Bin, Latency, Quantile};
 use shortwire_model::run::{Moment, Remote, Run, Stall};
 use shortwire_model::series::{Search, Sweep, Trial};
@@ -178,6 +179,13 @@ pub fn run(run: &Run) -> Markup {
         @if let Some(parts) = &run.generators { (table(&["Generator", "Sent", "Lost", "p50", "p99"], parts.iter().map(generator))) }
         (facts(&text::run_facts(run)))
         (far_host(&run.remote))
+    }
+}
+
+pub fn unfinished(intervals: &Intervals) -> Markup {
+    html! {
+        div.charts { (timeline(&intervals.timeline, true)) }
+        (facts(&text::unfinished_facts(intervals)))
     }
 }
 

@@ -11,12 +11,13 @@ use crate::words::{change, judgement, metric_name, stage_name, value};
 
 pub(crate) fn method(comparison: &Comparison) -> String {
     let (confidence, margin) = (100.0 * comparison.confidence, (1e4 * comparison.margin).round() / 100.0);
+    let floor = crate::words::smallest_change(&Metric::named(&comparison.metric));
     let rounds = match comparison.interleaved {
         true => format!("{} in random order", quantity(comparison.rounds, "interleaved round")),
         false => format!("At least {} for each, not interleaved", quantity(comparison.rounds, "saved run")),
     };
     format!(
-        "{rounds}. The intervals hold together with {confidence:.0}% confidence. \"same\" means within {margin}%."
+        "{rounds}. The intervals have {confidence:.0}% confidence, corrected for the number of variants. \"same\" means within {margin}%{floor}."
     )
 }
 
@@ -29,13 +30,13 @@ pub fn variants(comparison: &Comparison) -> Vec<String> {
     let has_steps = all.iter().any(|variant| variant.step.is_some());
     let longest = all.iter().filter_map(|variant| variant.value).fold(f64::MIN_POSITIVE, f64::max);
     let headings = if has_steps {
-        &["Variant", "Value", "", "To first", "Step", "Its interval"][..]
+        &["Variant", "Value", "", "To baseline", "Step", "Step interval"][..]
     } else {
         &["Variant", "Value", "", "Change", "Interval"]
     };
     let (mut rows, mut verdicts) = (
         vec![headings.iter().map(ToString::to_string).collect::<Vec<_>>()],
-        vec![if has_steps { "Its verdict" } else { "Verdict" }.to_owned()],
+        vec![if has_steps { "Step verdict" } else { "Verdict" }.to_owned()],
     );
     for (index, variant) in all.iter().enumerate() {
         let length = bar((variant.value.unwrap_or(0.0) / longest).max(0.0), 12);
@@ -87,7 +88,7 @@ fn stages(variant: &Variant) -> Vec<String> {
         if rows.len() > 1 {
             table(&rows)
         } else {
-            vec![format!("No stage of {} surely changed.", variant.name)]
+            vec![format!("No stage of {} changed clearly.", variant.name)]
         },
     ]
     .concat()

@@ -6,10 +6,14 @@ use shortwire_model::units::{show_count, show_rate, show_share};
 use super::{duration, fact, labelled, quantity};
 use crate::words;
 
-/// `Lost` in path order, such as `NIC 0, backlog 12, firewall ?`.
+/// `Lost` in path order, such as `NIC 0, backlog 12, firewall unknown`.
 fn losses(lost: Lost) -> String {
     let place = |(name, count): (&str, Option<u64>)| {
-        format!("{} {}", name.replace('_', " ").replace("nic", "NIC"), count.map_or("?".into(), show_count))
+        format!(
+            "{} {}",
+            name.replace('_', " ").replace("nic", "NIC"),
+            count.map_or("unknown".into(), show_count)
+        )
     };
     lost.places().map(place).join(", ")
 }

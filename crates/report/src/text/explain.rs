@@ -39,7 +39,7 @@ pub fn waterfall(stages: &[Stage], total: &str, shows_side: bool) -> Vec<String>
         stages.iter().map(|stage| stage.tail_ns).sum(),
     ];
     let has_cpus = stages.iter().any(|stage| stage.cpu.is_some());
-    let headings = ["Stage", "Typical", "", "p99", "", "CPU", "Moved"];
+    let headings = ["Stage", "Typical", "", "p99", "", "CPU", "CPU hop"];
     let mut rows = vec![headings.into_iter().take(if has_cpus { 7 } else { 5 }).map(String::from).collect()];
     let mut starts = [0, 0];
     for stage in stages {
@@ -185,7 +185,11 @@ pub fn facts(explain: &Explain) -> Vec<String> {
             format!(
                 "{}{}; the stages come from {}",
                 show_share(matched),
-                if is_unpaired { " as far as their read, and none to a reply" } else { "" },
+                if is_unpaired {
+                    " as far as their read, and none to a reply"
+                } else {
+                    " of the probed messages"
+                },
                 quantity(explain.samples as usize, "message")
             ),
         ));

@@ -14,6 +14,7 @@ mod top;
 mod tune;
 
 use shortwire_model::names::Io;
+use shortwire_model::text::printable;
 use shortwire_model::units::{show_count, show_cpus, show_duration};
 use shortwire_model::{Breakdown, DatapathSetup, Document};
 
@@ -21,7 +22,7 @@ use crate::words::duration;
 pub use crate::words::quantity;
 pub(crate) use compare::{method, signed_time};
 pub(crate) use explain::facts as explain_facts;
-pub(crate) use run::facts as run_facts;
+pub(crate) use run::{facts as run_facts, unfinished as unfinished_facts};
 pub use run::{interval_header, interval_line};
 pub(crate) use series::sweep_facts;
 pub use series::{sweep_progress, trial_progress};
@@ -41,6 +42,7 @@ pub fn document(document: &Document) -> String {
         }
         Document::Sweep(sweep) => series::sweep(sweep),
         Document::Interval(interval) => vec![interval_line(interval, false)],
+        Document::Intervals(intervals) => run::unfinished(intervals),
         Document::Serve(serve) => serve::lines(serve),
         Document::Compare(comparison) => compare::lines(comparison, &crate::verdict::of(document).text),
         Document::Experiments(listed) => compare::experiments(listed),
@@ -62,13 +64,6 @@ pub fn document(document: &Document) -> String {
         }
     };
     lines.iter().map(|line| printable(line.trim_end()) + "\n").collect()
-}
-
-/// Escapes control characters, so that text from a user or a host can't steer the terminal.
-pub fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
 }
 
 /// `1 worker on CPU 0`, `4 workers, unpinned`.
@@ -184,10 +179,5 @@ mod tests {
     #[test]
     fn a_huge_cell_is_printed_whole() {
         assert_eq!(super::table(&[vec!["x".repeat(70_000)]])[0].len(), 70_000);
-    }
-
-    #[test]
-    fn control_characters_are_shown_and_not_obeyed() {
-        assert_eq!(super::printable("a\u{1b}[2J\rµ"), "a\\u{1b}[2J\\rµ");
     }
 }

@@ -1,5 +1,6 @@
 //! The lines of `ping` and `load`.
 
+use shortwire_model::intervals::Intervals;
 use shortwire_model::latency::{Bin, Latency};
 use shortwire_model::run::{Interval, LabKind, Remote, Run};
 use shortwire_model::units::{show_bits, show_count, show_duration, show_rate, show_share};
@@ -172,13 +173,14 @@ pub fn outcomes(run: &Run) -> Vec<String> {
     let (figures, counts) = (&run.figures, run.figures.counts);
     let loss = figures.loss.map(|loss| format!(" ({})", show_share(loss))).unwrap_or_default();
     let [sent, received, lost] = [counts.sent, counts.received, counts.lost].map(show_count);
-    let mut lines = vec![fact(
-        "Requests",
-        format!(
-            "{sent} sent, {received} {}, {lost} lost{loss}",
-            if run.setup.one_way { "counted by the server" } else { "received" }
-        ),
-    )];
+    let fates = if !counts.is_settled() {
+        "and the server never said how many arrived".into()
+    } else if run.setup.one_way {
+        format!("{received} counted by the server, {lost} lost{loss}")
+    } else {
+        format!("{received} received, {lost} lost{loss}")
+    };
+    let mut lines = vec![fact("Requests", format!("{sent} sent, {fates}"))];
     let mut list = |label: &str, parts: &[(u64, &str)]| {
         let parts: Vec<_> = parts
             .iter()
@@ -250,6 +252,10 @@ fn rates(run: &Run) -> Vec<String> {
             ),
         ));
     }
+    if let (None, Some(offered)) = (figures.transactions_per_s, figures.offered_per_s) {
+        let time = duration(figures.duration_ns);
+        lines.push(fact("Rate", format!("{}/s offered over {time}", show_rate(offered))));
+    }
     if let Some(cpu_ns) = run.cpu_ns_per_transaction {
         let arrival =
             run.incoming_cpu.map(|cpu| format!("; replies arrived on CPU {cpu}")).unwrap_or_default();
@@ -317,6 +323,18 @@ fn histogram(run: &Run) -> Vec<String> {
         .zip(&bins)
         .map(|(line, bin)| format!("{line}  {}", bar(bin.count as f64 / tallest, 32)))
         .collect()
+}
+
+/// A run that was killed.
+pub fn unfinished(intervals: &Intervals) -> Vec<String> {
+    let counts = intervals.counts;
+    let [sent, received, lost] = [counts.sent, counts.received, counts.lost].map(show_count);
+    let mut lines = vec![
+        fact("Recorded", duration(intervals.duration_ns)),
+        fact("Requests", format!("{sent} sent, {received} received, {lost} lost")),
+    ];
+    lines.extend(intervals.max_rtt_ns.map(|ns| fact("Slowest", duration(ns))));
+    lines
 }
 
 pub fn facts(run: &Run) -> Vec<String> {

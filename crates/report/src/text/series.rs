@@ -59,7 +59,7 @@ pub fn sweep(sweep: &Sweep) -> Vec<String> {
 pub fn trial_progress(trial: &Trial) -> String {
     let verdict = trial.fault.as_ref().map_or("passed".into(), |fault| format!("failed: {fault}"));
     format!(
-        "{:>11}/s: p99 of the answered {:>8}, {verdict}",
+        "{:>11}/s: response p99 {:>8}, {verdict}",
         show_rate(trial.rate_per_s),
         time(&trial.response_ns, |response| response.p99)
     )
@@ -106,7 +106,7 @@ pub fn search(run: &Run, search: &Search) -> Vec<String> {
         lines.push(fact(
             "Maximum",
             format!(
-                "{} requests/s, in {} trials in a row; {} failed",
+                "{} requests/s passed {} trials in a row, and a trial at {}/s did not",
                 show_rate(low),
                 search.confirmations,
                 show_rate(high)

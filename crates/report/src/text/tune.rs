@@ -70,12 +70,26 @@ pub fn proof(plan: &Plan) -> Vec<String> {
 }
 
 pub fn tuning(tuning: &Tuning) -> Vec<String> {
+    let mut lines = settings(tuning);
+    for group in tuning.steering.iter().flatten() {
+        let by = if group.is_ours {
+            "by CPU, with `shortwire steer`"
+        } else {
+            "by a program that is not shortwire's"
+        };
+        lines.push(format!("The {} sockets on {} are steered {by}.", group.sockets, group.name));
+    }
+    lines
+}
+
+fn settings(tuning: &Tuning) -> Vec<String> {
     if tuning.settings.is_empty() {
         return vec![
             match tuning.command.as_str() {
                 "apply" => "Nothing to change.",
                 "revert" if tuning.changed => "Restored.",
                 "revert" => "Nothing to revert.",
+                _ if tuning.steering.iter().flatten().any(|group| group.is_ours) => "No setting is applied.",
                 _ => "Nothing is applied.",
             }
             .into(),
@@ -104,7 +118,7 @@ pub fn tuning(tuning: &Tuning) -> Vec<String> {
 pub fn steered(steered: &Steered) -> Vec<String> {
     if steered.sockets.is_empty() {
         return vec![format!(
-            "Port {} {} steered.",
+            "Port {} {} steered by shortwire.",
             steered.port,
             if steered.changed { "is no longer" } else { "was not" }
         )];

@@ -1,5 +1,6 @@
 //! The `bpf` system call. Each structure is the start of `union bpf_attr` for one command (include/uapi/linux/bpf.h).
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -14,7 +15,7 @@ const MAX_CPUS: usize = 8192;
 /// # Safety
 /// `attributes` must have the layout of `command`, without padding, and its pointers must be valid for it.
 unsafe fn bpf<T>(command: bpf_cmd, attributes: &T) -> io::Result<libc::c_int> {
-    // SAFETY: the caller's conditions. The kernel writes only to fields past those that we pass.
+    // SAFETY: the caller's conditions. The kernel writes only to cells, and to fields past those that we pass.
     check(unsafe {
         libc::syscall(libc::SYS_bpf, command as libc::c_int, std::ptr::from_ref(attributes), size_of::<T>())
     })
@@ -116,6 +117,8 @@ pub enum Kind {
     Tracepoint(u32),
     Netfilter,
     Reuseport,
+    /// A tracing program that is attached to nothing, for [`run`].
+    ByHand,
 }
 
 /// Loads a program. If the verifier rejects it, the error holds the end of its log.
@@ -143,6 +146,10 @@ pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result
         Kind::Tracepoint(id) => (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_TRACE_RAW_TP, id),
         Kind::Reuseport => {
             (bpf_prog_type::BPF_PROG_TYPE_SK_REUSEPORT, bpf_attach_type::BPF_SK_REUSEPORT_SELECT, 0)
+        }
+        // Its attach type must be 0, which has this name.
+        Kind::ByHand => {
+            (bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT, bpf_attach_type::BPF_CGROUP_INET_INGRESS, 0)
         }
         Kind::Netfilter => (bpf_prog_type::BPF_PROG_TYPE_NETFILTER, bpf_attach_type::BPF_NETFILTER, 0),
     };
@@ -178,6 +185,30 @@ pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result
         }
         _ => Err(error),
     })
+}
+
+/// Runs a program once in this thread, and gives what it returned. It needs Linux 5.10.
+pub fn run(program: &OwnedFd, argument: u64) -> io::Result<u32> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct Run {
+        program: u32,
+        returned: Cell<u32>,
+        /// A packet and a number of repeats, which such a program can't have.
+        unused: [u32; 8],
+        context_size: u32,
+        context_size_out: u32,
+        context: u64,
+    }
+    let attributes = Run {
+        program: program.as_raw_fd() as u32,
+        context_size: size_of::<u64>() as u32,
+        context: (&raw const argument) as u64,
+        ..Run::default()
+    };
+    // SAFETY: the one pointer is valid for the size beside it.
+    unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, &attributes) }?;
+    Ok(attributes.returned.get())
 }
 
 /// Attaches a program for as long as the returned descriptor is open. It never replaces another program.

@@ -47,6 +47,13 @@ pub struct FlowRule {
     pub queue: Option<u32>,
 }
 
+/// A rule as the driver has it.
+pub enum StoredRule {
+    Plain(FlowRule),
+    /// The words of one that [`FlowRule`] can't hold whole.
+    Raw(Vec<u32>),
+}
+
 impl FlowRule {
     /// The words of `ethtool_rxnfc` to set.
     fn encode(&self) -> Vec<(usize, u32)> {
@@ -123,8 +130,9 @@ impl Device {
     fn classify(&self, command: u32, fields: &[(usize, u32)], extra: usize) -> io::Result<Vec<u32>> {
         let mut words = vec![0; RXNFC_WORDS + extra];
         words[0] = command;
-        fields.iter().for_each(|&(index, value)| words[index] = value);
+        // Where no locations follow, this word is a rule's RSS context.
         words[RULE_COUNT] = extra as u32;
+        fields.iter().for_each(|&(index, value)| words[index] = value);
         // SAFETY: ethtool_rxnfc, followed by as many locations as its count says.
         unsafe { self.request(&mut words) }?;
         Ok(words)
@@ -156,14 +164,23 @@ impl Device {
         unsafe { self.request(&mut [&[SET_TABLE, table.len() as u32], table].concat()) }
     }
 
-    /// It fails on a rule that [`FlowRule`] can't hold whole.
-    pub fn flow_rule(&self, location: u32) -> io::Result<Option<FlowRule>> {
+    pub fn flow_rule(&self, location: u32) -> io::Result<Option<StoredRule>> {
         if !self.flow_rules()?.iter().any(|rule| rule.location == location) {
             return Ok(None);
         }
         let words = self.classify(GET_RULE, &[(LOCATION, location)], 0)?;
-        let rule = Some(FlowRule::decode(&words)).filter(|rule| rule.is_all_of(&words));
-        rule.map(Some).ok_or_else(|| io::Error::other("a rule is there that could not be put back"))
+        let rule = FlowRule::decode(&words);
+        Ok(Some(if rule.is_all_of(&words) {
+            StoredRule::Plain(rule)
+        } else {
+            StoredRule::Raw(words[FLOW_TYPE..=RULE_COUNT].into())
+        }))
+    }
+
+    /// Puts back a [`StoredRule::Raw`].
+    pub fn insert_raw_flow_rule(&self, words: &[u32]) -> io::Result<()> {
+        let fields: Vec<(usize, u32)> = (FLOW_TYPE..=RULE_COUNT).zip(words.iter().copied()).collect();
+        self.classify(INSERT_RULE, &fields, 0).map(drop)
     }
 
     pub fn insert_flow_rule(&self, rule: &FlowRule) -> io::Result<()> {

@@ -9,10 +9,11 @@ use std::os::fd::AsRawFd;
 use socket2::{Domain, Socket, Type};
 
 pub use features::Feature;
-pub use flows::{FLOW_TYPES, FlowRule, HASH_FIELDS};
+pub use flows::{FLOW_TYPES, FlowRule, HASH_FIELDS, StoredRule};
 
 use crate::check;
 use crate::mapping::Mapping;
+use crate::text::from_buffer as text;
 
 const GET_DRIVER: u32 = 0x03;
 const GET_STRINGS: u32 = 0x1b;
@@ -88,10 +89,6 @@ impl Block {
 pub struct Device {
     socket: Socket,
     name: String,
-}
-
-fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 
 impl Device {

@@ -8,7 +8,7 @@ use libc::c_int;
 const WORD: usize = size_of::<usize>();
 const HEADER: usize = WORD + 8;
 
-/// Room for everything that we ask for at once: packet info, TOS, a timestamp, a segment size and an error.
+/// Room for everything that we ask for at once: packet info, TOS, TTL, a timestamp, a segment size and an error.
 #[repr(C, align(8))]
 #[derive(Clone, Copy)]
 pub(super) struct Control(pub [u8; Self::LEN]);
@@ -76,6 +76,7 @@ pub struct Ancillary {
     /// The local address that the message was sent to.
     pub local: Option<IpAddr>,
     pub tos: Option<u8>,
+    pub ttl: Option<u8>,
     /// The software receive stamp, on `CLOCK_REALTIME`.
     pub stamp_ns: Option<u64>,
     /// Set where GRO joined datagrams of this size.
@@ -98,6 +99,9 @@ impl Ancillary {
                 }
                 (libc::SOL_IP, libc::IP_TOS) => found.tos = data.first().copied(),
                 (libc::SOL_IPV6, libc::IPV6_TCLASS) => found.tos = int().map(|class| class as u8),
+                (libc::SOL_IP, libc::IP_TTL) | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT) => {
+                    found.ttl = int().map(|ttl| ttl as u8)
+                }
                 (libc::SOL_UDP, libc::UDP_GRO) => found.segment = int().map(|size| size as usize),
                 (libc::SOL_SOCKET, libc::SCM_TIMESTAMPNS) => found.stamp_ns = nanoseconds(data),
                 _ => {}

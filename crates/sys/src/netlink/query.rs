@@ -122,7 +122,7 @@ pub(super) fn u64_at(bytes: &[u8], at: usize) -> Option<u64> {
 }
 
 pub(super) fn text(bytes: Vec<u8>) -> String {
-    String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned()
+    crate::text::from_buffer(&bytes)
 }
 
 pub(super) fn ip(bytes: Vec<u8>) -> Option<IpAddr> {

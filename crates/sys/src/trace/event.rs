@@ -115,7 +115,7 @@ pub struct Task {
 
 impl Task {
     pub fn name(&self) -> String {
-        String::from_utf8_lossy(self.name.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+        crate::text::from_buffer(&self.name)
     }
 }
 

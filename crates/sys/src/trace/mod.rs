@@ -4,6 +4,7 @@
 
 pub mod drops;
 mod event;
+pub mod inspect;
 mod rings;
 mod settings;
 mod stalls;

@@ -25,6 +25,8 @@ struct Explained {
     holder: Option<Task>,
     was_in_hand: bool,
     is_ongoing: bool,
+    /// Whether anything is known of what the thread did.
+    was_seen: bool,
 }
 
 impl Explained {
@@ -78,6 +80,7 @@ impl Stalls {
             holder,
             was_in_hand,
             is_ongoing,
+            was_seen: spent.total_ns() > 0,
         });
         if self.explained.len() == MOST_KEPT {
             self.explained.sort_by_key(|stall| Reverse(stall.duration_ns()));
@@ -109,7 +112,7 @@ impl Stalls {
                 distinct.push(stall);
             }
         }
-        let stalled_ns: u64 = distinct.iter().map(Explained::duration_ns).sum();
+        let stalled_ns = time_covered(&distinct);
         let stage = match distinct.first() {
             Some(Explained { activity: Activity::Preempted | Activity::Throttled, .. }) => "wakeup",
             Some(Explained { was_in_hand: true, .. }) => "application",
@@ -128,10 +131,29 @@ impl Stalls {
     }
 }
 
+/// The time in which at least one of them lasted.
+fn time_covered(stalls: &[Explained]) -> u64 {
+    let mut spans: Vec<(u64, u64)> = stalls.iter().map(|stall| (stall.start_ns, stall.end_ns)).collect();
+    spans.sort_unstable();
+    let (mut covered_ns, mut until_ns) = (0, 0);
+    for (start_ns, end_ns) in spans {
+        covered_ns += end_ns.saturating_sub(start_ns.max(until_ns));
+        until_ns = until_ns.max(end_ns);
+    }
+    covered_ns
+}
+
 fn describe(stall: &Explained, began_ns: u64, processes: &Processes) -> Stall {
     let reader = (stall.reader.process != 0).then(|| processes.describe(stall.reader));
     let holder = stall.holder.map(|task| processes.describe(task));
-    let (did, fix) = activity::describe(stall.activity, holder.as_ref(), stall.reader.process);
+    let (did, fix) = if stall.was_seen {
+        activity::describe(stall.activity, holder.as_ref(), stall.reader.process)
+    } else {
+        (
+            "slept or was gone: it was never seen to run".into(),
+            "Check whether the server or its worker was restarted, or what it waits for.",
+        )
+    };
     let who = reader.as_ref().map_or("the server".into(), activity::name);
     let duration = show_duration(stall.duration_ns() as f64);
     let length =
@@ -156,10 +178,9 @@ impl Summary {
         if measured.is_some_and(|tail| 4 * tail.excess_ns > worst.duration_ns) {
             return None;
         }
-        let stalls = if self.count == 1 {
-            "a stall, which took".into()
-        } else {
-            format!("{} stalls, which took", show_count(self.count as u64))
+        let (stalls, which) = match self.count {
+            1 => ("a stall".into(), ""),
+            count => (format!("{} stalls", show_count(count as u64)), " This was the longest."),
         };
         Some(Tail {
             stage: self.stage.into(),
@@ -167,7 +188,7 @@ impl Summary {
             excess_ns: worst.duration_ns,
             holder: worst.holder.clone().filter(|_| worst.cause == StallCause::Preempted),
             summary: format!(
-                "The tail comes from {stalls} {} of the time. {}",
+                "Requests were held up by {stalls}: at least one thread was stalled for {} of the time. {}{which}",
                 show_share(self.share),
                 worst.summary
             ),

@@ -5,6 +5,7 @@ use std::io;
 
 use inferno::flamegraph::{self, color::Color, color::PaletteMap};
 use shortwire_model::profile::{Cost, Hot, Stack};
+use shortwire_model::text::is_unsafe;
 
 use super::groups::{self, Group};
 
@@ -21,7 +22,7 @@ pub struct Stacks {
 /// Any process can choose its name, and these characters would break the format or steer a terminal.
 fn frame(name: &str) -> String {
     let name: String =
-        name.chars().map(|c| if c == ';' || c.is_whitespace() || c.is_control() { '_' } else { c }).collect();
+        name.chars().map(|c| if c == ';' || c.is_whitespace() || is_unsafe(c) { '_' } else { c }).collect();
     if name.is_empty() || name.starts_with('#') { format!("_{name}") } else { name }
 }
 

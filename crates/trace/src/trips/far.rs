@@ -76,10 +76,13 @@ pub fn join(ours: &mut Explain, far: Explain) {
     ours.tail = found.map(|found| tail::resized(known.unwrap_or(found.clone()), found.excess_ns));
     waterfall::add_up(ours, true);
     let far_drops: u64 = far.kernel_drops.iter().map(|drop| drop.count).sum();
-    ours.notes.retain(|note| far_drops == 0 || !note.starts_with(super::NO_DROP_SEEN));
+    let own_drops: u64 = ours.kernel_drops.iter().map(|drop| drop.count).sum();
+    let lost = ours.counts.map_or(0, |counts| counts.lost.saturating_sub(counts.late));
+    let is_all_explained = far_drops > 0 && own_drops + far_drops >= lost;
+    ours.notes.retain(|note| !is_all_explained || !note.starts_with(super::NO_DROP_SEEN));
     ours.stalls = far.stalls;
     ours.kernel_drops.extend(far.kernel_drops);
-    ours.notes.push("The server's stages are on its own clock. Its probes stayed on, so their cost is in the unprobed round trips too.".into());
+    ours.notes.push("The server's columns come from its own typical and slow requests, so the split of p99 between it and the network is an estimate. Its probes stayed on, so their cost is in the unprobed round trips too.".into());
     ours.notes.extend(far.notes.iter().map(|note| format!("On the server: {note}")));
 }
 

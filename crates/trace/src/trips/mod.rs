@@ -247,11 +247,13 @@ impl Explainer {
         };
         waterfall::add_up(&mut document, true);
         let counts = run.figures.counts;
-        let unexplained = (counts.lost - counts.late + counts.send_errors)
-            .saturating_sub(document.kernel_drops.iter().map(|drop| drop.count).sum());
+        // The drops may be those of requests that failed to leave, which are known to have stayed here.
+        let lost = counts.lost - counts.late;
+        let dropped = document.kernel_drops.iter().map(|drop| drop.count).sum();
+        let unexplained = (lost + counts.send_errors).saturating_sub(dropped).min(lost);
         if unexplained > 0 && self.probes.as_ref().is_some_and(|probes| probes.sees_drops()) {
             document.notes.push(format!(
-                "{NO_DROP_SEEN} {} of the unanswered requests. Those were lost on another host or in a NIC, or after a NAT or a tunnel had changed their port, or the server ignored them.",
+                "{NO_DROP_SEEN} {} of the unanswered requests. They may have been lost on another host, in a NIC or an XDP program, or after a NAT or a tunnel had changed their port. Or the server ignored them.",
                 show_count(unexplained)
             ));
         }

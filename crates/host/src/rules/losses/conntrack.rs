@@ -58,7 +58,7 @@ fn full(case: &Case<'_>, report: &mut Report) -> Checked {
             ),
         };
         let fix = format!(
-            "{}, or `notrack` the service's port in both directions.",
+            "{} makes room. Or, if the service's port has no NAT, `notrack` it in both directions.",
             doubled(case, "net.netfilter.nf_conntrack_max", 65_536)
         );
         report

@@ -134,7 +134,7 @@ fn full_accept_queues(case: &Case<'_>, report: &mut Report, lost: u64) {
     let summary =
         format!("Full accept queues dropped {}.{}", some(lost, "packet"), place.unwrap_or_default());
     let fix = format!(
-        "Accept faster, or raise the server's backlog and {}.",
+        "Accept faster, or raise the server's backlog. {} lifts the cap on that.",
         doubled(case, "net.core.somaxconn", 8192)
     );
     report.find(Loss::incoming(case, lost).severity(), summary, fix).packets(lost);

@@ -117,9 +117,10 @@ fn backlog(case: &Case<'_>, report: &mut Report) -> Checked {
         let cpus: CpuSet =
             case.loads.iter().filter(|(_, load)| load.dropped > Some(0)).map(|(&id, _)| id).collect();
         let whose = if cpus.is_empty() { "a CPU".into() } else { format!("CPU {cpus}") };
-        let summary = format!("The backlog of {whose} dropped {}.", some(lost, "packet"));
+        let summary =
+            format!("The backlog of {whose} dropped {}, over all network namespaces.", some(lost, "packet"));
         let fix = format!(
-            "{}, or spread the work over more CPUs with RPS.",
+            "Spread the work over more CPUs with RPS. {} helps against bursts.",
             doubled(case, "net.core.netdev_max_backlog", 2000)
         );
         report.find(Loss::incoming(case, lost).severity(), summary, fix).packets(lost);
@@ -137,6 +138,26 @@ pub static QDISC: Rule = Rule {
     check: qdisc,
 };
 
+fn qdisc_fix(kind: &str, name: &str) -> String {
+    let advice = match kind {
+        "fq_codel" | "codel" | "fq_pie" | "pie" | "cake" | "red" => {
+            "It drops on purpose, to slow down senders that fill the link. Send less, or get more bandwidth."
+                .into()
+        }
+        "mq" | "mqprio" => {
+            "The drops are in the qdiscs of its queues. Send less, or raise their limit.".into()
+        }
+        "htb" | "hfsc" => "Raise the class's rate with `tc class change`, or send less.".into(),
+        "tbf" => "Raise its rate with `tc qdisc change`, or send less.".into(),
+        "pfifo_fast" => format!("Raise its limit with `ip link set {name} txqueuelen N`, or send less."),
+        "netem" => format!(
+            "netem imitates a bad network. If it is left from a test: `tc qdisc del dev {name} root`."
+        ),
+        _ => "Raise its limit with `tc qdisc change`, or send less.".into(),
+    };
+    format!("{advice} `tc -s qdisc show dev {name}` has its settings.")
+}
+
 fn qdisc(case: &Case<'_>, report: &mut Report) -> Checked {
     need_two(case)?;
     for (nic, earlier) in interfaces(case)?.filter_map(|nic| Some((nic, case.earlier(nic)?))) {
@@ -144,12 +165,7 @@ fn qdisc(case: &Case<'_>, report: &mut Report) -> Checked {
         let Some((qdisc, lost)) = case.root_qdisc_drops(nic) else { continue };
         report.add_lost(Place::Qdisc, lost);
         if lost > 0 {
-            let is_shaper = ["tbf", "htb", "hfsc", "cake", "netem"].contains(&qdisc.kind.as_str());
-            let fix = format!(
-                "Raise its {} with `tc qdisc change`, or send less. `tc -s qdisc show dev {}` has its settings.",
-                if is_shaper { "rate" } else { "limit" },
-                quoted(&nic.name)
-            );
+            let fix = qdisc_fix(&qdisc.kind, &quoted(&nic.name));
             let summary = format!(
                 "The {} qdisc of {} dropped {}, and holds {}.",
                 qdisc.kind,
@@ -204,7 +220,10 @@ mod tests {
             host.before.cpus[2].softnet.as_mut().unwrap().dropped,
             host.now.cpus[2].softnet.as_mut().unwrap().dropped,
         ) = (0xffff_fff0, 4);
-        assert_eq!(host.only("backlog-drop", Warning).summary, "The backlog of CPU 2 dropped 20 packets.");
+        assert_eq!(
+            host.only("backlog-drop", Warning).summary,
+            "The backlog of CPU 2 dropped 20 packets, over all network namespaces."
+        );
     }
 
     #[test]

@@ -16,7 +16,7 @@ use crate::rules::{Checked, Report, Rule, few, need, need_two, quoted, some};
 pub static FIREWALL: Rule = Rule {
     id: "firewall-drop",
     when: "A dropping rule's counter rises, or the kernel gives the firewall as its reason for a drop. It is only `info` below 5 packets or 0.1%, and for scans: packets for closed ports, unless one such port gets nearly all the traffic.",
-    remedy: "If the traffic is wanted, delete the rule or accept the traffic before it.",
+    remedy: "If the traffic is wanted, accept it before the rule.",
     why: "To a client, a firewall's drop looks just like an overloaded server.",
     cost: "Whatever the rule kept out gets in.",
     applies_outside: true,
@@ -80,6 +80,8 @@ pub fn lost_to_rules(case: &Case<'_>) -> u64 {
 /// What a firewall is for: it turns away what nobody here waits for.
 struct Unwanted {
     packets: u64,
+    /// Those among them that carry no data, such as ICMP. Some of these do matter.
+    control: u64,
     /// The port that lost most of what was wanted.
     worst_port: Option<PortDrops>,
 }
@@ -104,28 +106,36 @@ fn unwanted(case: &Case<'_>) -> Unwanted {
         .traced_where(Cause::Firewall, |drop| matches!(drop.traffic, Traffic::Control | Traffic::TcpEmpty));
     Unwanted {
         packets: total(closed.iter().map(|port| port.count).chain([chatter])),
+        control: chatter,
         worst_port: wanted.into_iter().max_by_key(|port| port.count),
     }
 }
 
 /// Where `packets` were dropped, as the end of a sentence, and what to do about it.
-fn culprit(case: &Case<'_>, packets: u64) -> (String, String) {
+fn culprit(case: &Case<'_>, packets: u64, port: Option<PortDrops>) -> (String, String) {
     let (rules, blind_spots) = (counting_rules(case), blind_spots(case));
     // Among rules that also drop scans or others' traffic, the count tells which one it was.
     let nearest = rules.iter().min_by_key(|(count, _)| count.abs_diff(packets));
     let fits = |(count, _): &&(u64, String)| blind_spots.is_empty() || count.abs_diff(packets) <= packets / 2;
     if let Some((count, rule)) = nearest.filter(fits) {
-        let fix = format!("If that traffic is wanted: `nft delete rule {rule}`.");
+        // The rule may be the last of a chain that lets nothing else in, so deleting it is no advice to give.
+        let wanted =
+            port.map_or("udp dport PORT".into(), |port| format!("{} dport {}", port.transport, port.port));
+        let fix = format!(
+            "If that traffic is wanted, accept it before the rule: `nft insert rule {rule} {wanted} accept`. If iptables, ufw, firewalld or Docker owns the table, add it there."
+        );
         return (format!(" The rule {rule} dropped {}.", show_count(*count)), fix);
     }
-    let place = match blind_spots.is_empty() {
-        true => " No rule's counter has them.".into(),
-        false => {
-            format!(" No rule's counter has them, and {} can drop without one.", few(&blind_spots, " or "))
-        }
+    let mut place = match (&case.now.firewall, rules.len()) {
+        (None, _) => " The rules could not be read".to_owned(),
+        (_, 0) => " No rule's counter has them".into(),
+        _ => " No one rule's counter matches that".into(),
     };
+    if !blind_spots.is_empty() {
+        place += &format!(", and {} can drop without one", few(&blind_spots, " or "));
+    }
     let fix = "If that traffic is wanted, find the rule with `nft -a list ruleset` or `iptables-save`, and accept it before that.";
-    (place, fix.into())
+    (place + ".", fix.into())
 }
 
 fn firewall(case: &Case<'_>, report: &mut Report) -> Checked {
@@ -151,8 +161,18 @@ fn firewall(case: &Case<'_>, report: &mut Report) -> Checked {
     let whose = if case.is_outer && case.probes().is_some() { " of this container" } else { "" };
     let mut summary = format!("The firewall dropped {}{whose}", some(lost, "packet"));
     if wanted == 0 {
-        summary += " that no socket was waiting for, such as scans of closed ports.";
-        let fix = "Nothing, unless a server should be listening. `ss -tulpn` lists the open ports.";
+        let mut fix = "Nothing, unless a server should be listening. `ss -tulpn` lists the open ports.";
+        if unwanted.control == 0 {
+            summary += " that no socket was waiting for, such as scans of closed ports.";
+        } else {
+            let control = unwanted.control.min(lost);
+            summary += &format!(
+                ": {} for closed ports, and {} without data, such as ICMP or TCP's acknowledgements.",
+                show_count(lost - control),
+                show_count(control)
+            );
+            fix = "Usually nothing. If large transfers hang or IPv6 fails, accept ICMP errors and neighbour discovery. If connections stall, look for a rule that drops `ct state invalid`.";
+        }
         report.find(Severity::Info, summary, fix).count("packets", lost).count("unwanted", lost);
         return Ok(());
     }
@@ -163,7 +183,7 @@ fn firewall(case: &Case<'_>, report: &mut Report) -> Checked {
             transport.to_string().to_uppercase()
         );
     }
-    let (place, fix) = culprit(case, wanted);
+    let (place, fix) = culprit(case, wanted, unwanted.worst_port);
     report
         .find(
             Loss::of(case, Cause::Firewall, wanted).severity_beyond_strays(),
@@ -268,7 +288,9 @@ mod tests {
         };
         host.both(|snapshot| snapshot.firewall.as_mut().unwrap().chains = vec![chain(1000)]).assert_calm();
         host.now.firewall.as_mut().unwrap().chains = vec![chain(1900)];
-        assert!(host.only("firewall-drop", Warning).fix.contains("`nft delete rule inet 'a b' c handle 4`"));
+        assert!(
+            host.only("firewall-drop", Warning).fix.contains("`nft insert rule inet 'a b' c handle 4 udp")
+        );
         host.now.firewall.as_mut().unwrap().chains = vec![chain(191_000)];
         host.only("firewall-drop", Critical);
         host.both(|snapshot| {

@@ -166,7 +166,10 @@ fn misaddressed(
             *found.entry((asked, reply.source)).or_default() += reply.packets;
         }
     }
-    found.retain(|_, packets| *packets >= FEWEST_PACKETS);
+    // A broadcast is rightly answered from another address. One from this host itself is not marked as a broadcast.
+    let may_be_broadcast =
+        |asked: &SocketAddr| matches!(asked, SocketAddr::V4(asked) if asked.ip().octets()[3] == 255);
+    found.retain(|(asked, _), packets| *packets >= FEWEST_PACKETS && !may_be_broadcast(asked));
     found
 }
 

@@ -83,9 +83,13 @@ fn need_counter(case: &Case<'_>, name: &str) -> super::Checked {
     need(case.counter(name), case.now, "protocol counters").map(drop)
 }
 
+/// A command that raises `sysctl`.
 fn doubled(case: &Case<'_>, sysctl: &str, at_least: u64) -> String {
-    let value = case.now.sysctls.get(sysctl).map_or(0, |value| value.saturating_mul(2));
-    format!("`sysctl -w {sysctl}={}`", value.max(at_least))
+    match case.now.sysctls.get(sysctl) {
+        Some(value) => format!("`sysctl -w {sysctl}={}`", value.saturating_mul(2).max(at_least)),
+        // Any number might be lower than what it has. A container does not see the host's.
+        None => format!("`sysctl -w {sysctl}=N` on the host, with twice its present value,"),
+    }
 }
 
 /// `UDP 0.0.0.0:53 of nsd (pid 7)`.

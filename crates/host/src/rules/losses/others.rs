@@ -16,7 +16,7 @@ pub static OTHER: Rule = Rule {
     when: "The kernel drops packets for any other reason that does harm, such as a bad checksum, source validation, a missing route, or a tc, XDP or socket filter. Without root, only the reasons that have a counter show. It is only `info` below 5 packets or 0.1%.",
     remedy: "It depends on the reason, which the finding names.",
     why: "These are in none of the usual drop counters, so the server looks healthy while its clients time out.",
-    cost: "A filter or a check that is lifted lets in what it kept out.",
+    cost: "If the fix lifts a filter or a check, what that kept out gets in.",
     applies_outside: true,
     check: other,
 };
@@ -63,8 +63,8 @@ const DESCRIBED: [Described; 15] = [
     Described {
         cause: Cause::NoRoute,
         subject: "NOROUTES",
-        because: "because it has no route for them",
-        fix: "Add the missing route: `ip route get ADDRESS` shows what is used.",
+        because: "or attempts to connect, because it has no route for them",
+        fix: "`ip route get ADDRESS` shows whether a route is missing, or is a blackhole on purpose.",
     },
     Described {
         cause: Cause::Ipsec,
@@ -99,14 +99,14 @@ const DESCRIBED: [Described; 15] = [
     Described {
         cause: Cause::Memory,
         subject: "PROTO_MEM",
-        because: "because the memory for sockets had run out",
-        fix: "Raise net.ipv4.udp_mem or tcp_mem, or the cgroup's memory limit. Or shrink the sockets' buffers.",
+        because: "because the memory for all sockets had run out, or a TCP socket's own buffer was full",
+        fix: "If `mem` in /proc/net/sockstat is near net.ipv4.udp_mem or tcp_mem, raise that, or the cgroup's memory limit. If not, `ss -tmp` shows which socket drops.",
     },
     Described {
         cause: Cause::TooBig,
         subject: "PKT_TOO_BIG",
         because: "that were larger than the MTU and could not be fragmented",
-        fix: "Send smaller messages, or raise the MTU. `ip route get ADDRESS` shows the path's MTU where it is known.",
+        fix: "A few are normal on a router or a tunnel, since that is how senders learn the path's MTU. If it goes on, let the ICMP errors reach them, send smaller messages, or raise the MTU.",
     },
     Described {
         cause: Cause::NeighbourTable,
@@ -196,7 +196,9 @@ fn unexplained(case: &Case<'_>, report: &mut Report) -> Checked {
         Some(_) => {
             "Look for something that takes packets away without dropping them: `nft list ruleset` for `fwd` and `synproxy`, and `lsmod` for a product's own module."
         }
-        None => "Run `sudo shortwire doctor` on the host itself, so that the kernel gives its reasons.",
+        None => {
+            "The kernel's drop reasons would tell. For those, `shortwire doctor` must run on the live host, as root and with BPF."
+        }
     };
     let severity = |loss: Loss| {
         Some(loss.severity()).filter(|&severity| severity == Severity::Critical).unwrap_or_default()

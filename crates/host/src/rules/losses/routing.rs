@@ -94,10 +94,14 @@ fn forwarding(case: &Case<'_>, report: &mut Report) -> Checked {
             format!("{packets} came for an address that this host doesn't have, and forwarding refused them."),
             "`sysctl -a -r forwarding` shows whether it is off on their interface. Link-local addresses are never forwarded.".into(),
         ),
-        _ => (
-            format!("{packets} came for an address that this host doesn't have, and forwarding is off."),
-            format!("If they are for a container or another host: `sysctl -w {sysctl}=1`. If they are for this one, `ip address` lacks their address."),
-        ),
+        known => {
+            let state = if known.is_some() { "forwarding is off" } else { "were not forwarded" };
+            let first = if is_ipv6 { " Before that, set accept_ra=2 on each interface that learns its route from the router, or it loses that route." } else { "" };
+            (
+                format!("{packets} came for an address that this host doesn't have, and {state}."),
+                format!("If they are for a container or another host: `sysctl -w {sysctl}=1`.{first} If they are for this one, `ip address` lacks their address."),
+            )
+        }
     };
     report.find(Loss::incoming(case, lost).severity_beyond_strays(), summary, fix).packets(lost);
     Ok(())
@@ -169,9 +173,9 @@ fn neighbour(case: &Case<'_>, report: &mut Report) -> Checked {
     let dead = dead_neighbours(case);
     let mut summary = match &dead[..] {
         [] => "A neighbour did not answer ARP or neighbour discovery.".into(),
-        [only] => format!("The neighbour {only} is dead: it does not answer ARP or neighbour discovery."),
+        [only] => format!("The neighbour {only} seems dead: it has not answered ARP or neighbour discovery."),
         _ => format!(
-            "The neighbours {} are dead: they don't answer ARP or neighbour discovery.",
+            "The neighbours {} seem dead: they have not answered ARP or neighbour discovery.",
             few(&dead, ", ")
         ),
     };
@@ -180,7 +184,8 @@ fn neighbour(case: &Case<'_>, report: &mut Report) -> Checked {
         let from = sender
             .filter(|_| blocked.is_none())
             .map(|socket| format!(", among them those of {}", owned_name(case, socket)));
-        summary += &format!(" That dropped {}{}.", some(lost, "packet"), from.unwrap_or_default());
+        summary +=
+            &format!(" Waiting for a neighbour cost {}{}.", some(lost, "packet"), from.unwrap_or_default());
     }
     let mut severity = Loss::outgoing(case, lost).severity_beyond_strays();
     let mut explained = lost;
@@ -193,7 +198,7 @@ fn neighbour(case: &Case<'_>, report: &mut Report) -> Checked {
         explained = total([lost, case.full_send_buffers(), case.socket_drops(socket).unwrap_or(0)]);
         severity = Loss::outgoing(case, explained).severity().max(Severity::Warning);
     }
-    let fix = "Stop sending to peers that are gone: `ip neighbour show nud incomplete nud failed` lists them. `sysctl -w net.ipv4.neigh.INTERFACE.unres_qlen_bytes=4096` limits what each of them holds.";
+    let fix = "`ip neighbour show nud incomplete nud failed` lists them. For one that should be up, such as a gateway, check the link, the VLAN and its address. Stop sending to the others. `sysctl -w net/ipv4/neigh/INTERFACE/unres_qlen_bytes=4096`, or its twin under ipv6, limits what each holds.";
     let draft =
         report.find(severity, summary, fix).packets(lost).explains(explained).count("neighbours", dead.len());
     if let Some(socket) = blocked.or(sender) {

@@ -1,11 +1,8 @@
 //! Query files as dnsperf and kxdpgun take them: on each line a name, then its type and a flag for EDNS, if any.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Cursor};
-use std::path::Path;
+use std::io::BufRead;
 
 use serde::{Deserialize, Serialize};
-use shortwire_datapath::{Error, Result};
 
 use super::types;
 
@@ -58,15 +55,11 @@ enum Line {
 }
 
 impl Queries {
-    pub fn load(path: &Path) -> Result<Self> {
-        let parsed = File::open(path)
-            .map_err(|cause| cause.to_string())
-            .and_then(|file| Self::parse(BufReader::new(file)));
-        parsed.map_err(|cause| Error::invalid(format!("cannot read the queries in {path:?}: {cause}.")))
-    }
+    pub const MAX_FILE_BYTES: u64 = MAX_FILE;
 
-    pub fn parse(reader: impl BufRead) -> std::result::Result<Self, String> {
-        let mut reader = as_utf8(reader.take(MAX_FILE + 1))?;
+    /// `reader` gives UTF-8.
+    pub fn parse(reader: impl BufRead) -> Result<Self, String> {
+        let mut reader = reader.take(MAX_FILE + 1);
         let mut queries = Self { bytes: Vec::new(), bounds: vec![0] };
         let (mut line, mut size) = (Vec::new(), 0);
         // A first line of one word without a dot may be a heading, or else a top-level domain in a list of them.
@@ -103,7 +96,7 @@ impl Queries {
         Ok(queries)
     }
 
-    fn add(&mut self, line: &[u8]) -> std::result::Result<Line, String> {
+    fn add(&mut self, line: &[u8]) -> Result<Line, String> {
         let line = match line.is_ascii() {
             true => line,
             // Joined files have byte order marks in the middle, and pasted text has no-break spaces.
@@ -174,19 +167,6 @@ impl Queries {
     }
 }
 
-/// Windows PowerShell and Notepad's "Unicode" write UTF-16, which starts with a byte order mark.
-fn as_utf8<'a>(mut reader: impl BufRead + 'a) -> std::result::Result<Box<dyn BufRead + 'a>, String> {
-    if !matches!(reader.fill_buf().map_err(|cause| cause.to_string())?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
-        return Ok(Box::new(reader));
-    }
-    let mut bytes = Vec::new();
-    reader.read_to_end(&mut bytes).map_err(|cause| cause.to_string())?;
-    if bytes.len() as u64 > MAX_FILE {
-        return Err("the file is larger than 2 GiB".into());
-    }
-    Ok(Box::new(Cursor::new(shortwire_model::encoding::as_utf8(bytes))))
-}
-
 /// Reads up to and including an LF, a CRLF or a lone CR, but gives up past [`MAX_LINE`].
 fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> std::io::Result<usize> {
     while (line.len() as u64) < MAX_LINE {
@@ -211,7 +191,7 @@ fn quote(text: &[u8]) -> String {
 }
 
 /// Appends a name in wire format. It takes the `\.` and `\DDD` escapes of RFC 1035, section 5.1.
-fn encode_name(text: &[u8], out: &mut Vec<u8>) -> std::result::Result<(), &'static str> {
+fn encode_name(text: &[u8], out: &mut Vec<u8>) -> Result<(), &'static str> {
     let start = out.len();
     let mut label_at = start;
     out.push(0);
@@ -252,11 +232,13 @@ fn encode_name(text: &[u8], out: &mut Vec<u8>) -> std::result::Result<(), &'stat
 
 #[cfg(test)]
 mod tests {
+    use std::io::BufReader;
+
     use proptest::prelude::*;
 
     use super::*;
 
-    fn parse(text: impl AsRef<[u8]>) -> std::result::Result<Queries, String> {
+    fn parse(text: impl AsRef<[u8]>) -> Result<Queries, String> {
         Queries::parse(BufReader::with_capacity(7, text.as_ref()))
     }
 
@@ -264,15 +246,12 @@ mod tests {
     fn files_as_people_save_them_read_like_a_clean_one() {
         let clean = parse("a.test A\nb.test MX\n").unwrap();
         assert_eq!(clean.query(3).0, b"\x01b\x04test\0\0\x0f\0\x01");
-        let utf16: Vec<u8> =
-            "\u{feff}a.test A\r\nb.test MX".encode_utf16().flat_map(u16::to_le_bytes).collect();
         for text in [
             "\u{feff}a.test A\r\nb.test MX\r\n".as_bytes(),
             b"; caf\xe9\n\n  a.test.\ta  # first\n# b\nb.test mx; second one",
             b"a.test IN A\rb.test type15\r",
             b"a.test ; with no type\nb.test MX",
             "a.test\u{a0}A\n\u{feff}b.test MX".as_bytes(),
-            &utf16,
         ] {
             assert_eq!(parse(text).as_ref(), Ok(&clean), "{:?}", String::from_utf8_lossy(text));
         }
