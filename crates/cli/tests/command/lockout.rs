@@ -55,8 +55,6 @@ fn a_host_that_is_cut_off_comes_back_by_itself() {
             .run(&format!("{} -oConnectTimeout=1 far true", hosts.sshd.command()))
             .expect_status(255);
     }
-    // The watchdog waits for 30 s, which is as long as a test does.
-    std::thread::sleep(std::time::Duration::from_secs(20));
     for (hosts, applying) in all.iter().zip(applies) {
         wait_for("the watchdog", || (filter(&hosts.bed.server) == "0").then_some(()));
         hosts.bed.client.must(&format!("{} far true", hosts.sshd.command()));

@@ -260,7 +260,13 @@ impl Machine {
     fn write(&self, key: &Key, value: &str) -> io::Result<()> {
         match self.place(key)? {
             Place::File(path, form) => {
-                OpenOptions::new().write(true).open(path)?.write_all((form.encode(value)? + "\n").as_bytes())
+                let line = form.encode(value)? + "\n";
+                OpenOptions::new().write(true).open(&path)?.write_all(line.as_bytes())?;
+                // Open connections keep their validated route, so an SSH login would not show that it is cut off.
+                if path.ends_with("/rp_filter") {
+                    fs::write("/proc/sys/net/ipv4/route/flush", "1")?;
+                }
+                Ok(())
             }
             Place::Field(block, field, form) => {
                 let mut all = self.device()?.get(block)?;
