@@ -6,10 +6,17 @@ use std::os::fd::BorrowedFd;
 use shortwire_sys::message::{Queued, Stamp};
 use shortwire_sys::sockopt;
 
+const DEEPEST_STACK: usize = 4;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stamps {
-    /// When the request first and last came to the device's queue. TCP may send it more than once.
-    pub scheduled_ns: Option<(u64, u64)>,
+    /// When the request first came to a device's queue.
+    pub scheduled_ns: Option<u64>,
+    /// How often it came to one: once for each device of a stack such as a VLAN on a bond, and all that again each
+    /// time that TCP sends it.
+    pub times_scheduled: usize,
+    /// The latest of those moments, the last first.
+    pub rescheduled_ns: [u64; DEEPEST_STACK],
     pub sent: Stamp,
     pub received: Stamp,
 }
@@ -18,7 +25,10 @@ impl Stamps {
     pub(crate) fn note(&mut self, queued: Queued) {
         match queued {
             Queued::Scheduled(Stamp { software_ns: Some(ns), .. }) => {
-                self.scheduled_ns = Some((self.scheduled_ns.map_or(ns, |(first, _)| first), ns));
+                self.scheduled_ns.get_or_insert(ns);
+                self.times_scheduled += 1;
+                self.rescheduled_ns.rotate_right(1);
+                self.rescheduled_ns[0] = ns;
             }
             // The driver's stamp and the NIC's come one after the other.
             Queued::Sent(stamp) => {

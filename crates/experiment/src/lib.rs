@@ -14,6 +14,7 @@ pub mod lockout;
 mod login;
 pub mod prove;
 pub mod remote;
+pub mod selftest;
 pub mod shell;
 pub mod ssh;
 pub mod statistics;

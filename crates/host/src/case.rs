@@ -8,6 +8,8 @@ use shortwire_model::names::{Goal, Transport};
 use shortwire_model::profile::Profile;
 use shortwire_model::snapshot::{Cpu, CpuTime, Nic, Process, Queue, Snapshot, Socket, Thread};
 
+use crate::drivers::counters::{self, Counted};
+
 /// Below this rate nothing on the packet path costs enough to mention.
 pub const BUSY_PACKETS_PER_S: f64 = 1000.0;
 /// /proc/stat counts in steps of 10 ms, so a share of less time than this is mostly rounding.
@@ -183,6 +185,10 @@ impl<'a> Case<'a> {
             Some((name.as_str(), gain(before.get(name).copied(), Some(*count))?))
         };
         Some(after.iter().filter(|(name, _)| wanted(name)).filter_map(gained).collect())
+    }
+
+    pub fn driver_losses(&self, nic: &'a Nic) -> Vec<Counted> {
+        counters::losses(nic, self.driver_counters(nic, |_| true).into_iter().flatten())
     }
 
     /// A queue's received and sent packets.

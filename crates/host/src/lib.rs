@@ -5,6 +5,7 @@
 mod accounting;
 mod case;
 pub mod doctor;
+mod drivers;
 mod placement;
 pub mod read;
 mod rules;

@@ -1,15 +1,60 @@
 //! Which CPUs serve which queues. `doctor` and the planner both go by this, so that their advice agrees.
 
 use shortwire_model::cpu_set::CpuSet;
+use shortwire_model::names::Goal;
 use shortwire_model::snapshot::{Cpu, Nic, Snapshot};
 
-/// The most queues that the table of these drivers' NICs can name.
+use crate::case::{Case, Extras};
+use crate::drivers;
+
+/// The most queues that its table can name, however many it is given.
 pub fn rss_limit(nic: &Nic) -> usize {
-    if nic.driver.as_deref() == Some("ixgbe") && nic.rss_table.as_ref().is_none_or(|table| table.len() <= 128)
-    {
-        16
-    } else {
-        usize::MAX
+    let stated = nic.rss_queues.filter(|&limit| limit < nic.receive_queues());
+    let entries = nic.rss_table.as_ref().map_or(0, Vec::len);
+    stated.unwrap_or_else(|| (drivers::of(nic).most_rss_queues)(entries)).max(1)
+}
+
+/// The NUMA node to keep a NIC's work on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Home {
+    /// The NIC's own, or the only one.
+    Known(usize),
+    /// The NIC's is unknown, and its IRQs are all on this one now.
+    AsNow(usize),
+    Unknown,
+}
+
+impl Home {
+    pub fn of(host: &Snapshot, nic: &Nic) -> Self {
+        let nodes: CpuSet = host.cpus.iter().filter_map(|cpu| cpu.node).collect();
+        if let Some(node) = nic.node.filter(|&node| nodes.contains(node)).or(nodes.only()) {
+            return Self::Known(node);
+        }
+        let extras = Extras::default();
+        let irqs = Case::new(None, host, Goal::Latency, &extras).receive_irqs(nic).unwrap_or_default();
+        let used: CpuSet = irqs.values().filter_map(|&cpu| host.cpu(cpu)?.node).collect();
+        used.only().map_or(Self::Unknown, Self::AsNow)
+    }
+
+    pub fn has(self, cpu: &Cpu) -> bool {
+        match self {
+            Self::Known(node) | Self::AsNow(node) => cpu.node == Some(node),
+            Self::Unknown => true,
+        }
+    }
+
+    pub fn is_the_nics(self) -> bool {
+        matches!(self, Self::Known(_))
+    }
+
+    /// What a plan must say if it could not go by the NIC's own node.
+    pub fn doubt(self, nic: &Nic) -> Option<String> {
+        let outcome = match self {
+            Self::Known(_) => return None,
+            Self::AsNow(node) => format!("prefers node {node}, where its IRQs are now"),
+            Self::Unknown => "may put its IRQs far from it".into(),
+        };
+        Some(format!("It is unknown which CPUs are on the NUMA node of {}, so the plan {outcome}.", nic.name))
     }
 }
 

@@ -3,7 +3,7 @@
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::names::Goal;
 use shortwire_model::snapshot::{Nic, Snapshot};
-use shortwire_model::top::{Cpu, Queue, Socket, Top};
+use shortwire_model::top::{Cpu, DriverDrop, Queue, Socket, Top};
 
 use crate::Result;
 use crate::case::{Case, Extras, process_name, socket_name, total};
@@ -35,6 +35,17 @@ fn queues(case: &Case<'_>, nic: &Nic, label: &str) -> Vec<Queue> {
     rows.retain(|row| row.received_per_s.is_some() || row.irq.is_some());
     if rows.iter().all(|row| row.received_per_s.is_none()) {
         rows.push(row(None, whole, None));
+    }
+    rows
+}
+
+fn driver_drops(case: &Case<'_>) -> Vec<DriverDrop> {
+    let mut rows = Vec::new();
+    for nic in &case.now.nics {
+        for loss in case.driver_losses(nic) {
+            let drops_per_s = case.per_s(loss.count);
+            rows.push(DriverDrop { interface: nic.name.clone(), counter: loss.name, drops_per_s });
+        }
     }
     rows
 }
@@ -106,6 +117,7 @@ pub fn frame(before: &Snapshot, now: &Snapshot, goal: Goal, extras: Extras) -> R
         received_per_s: doctor.received_per_s,
         sent_per_s: rate(case.sent()),
         lost: doctor.lost,
+        driver_drops: [Some(&case), outer.as_ref()].into_iter().flatten().flat_map(driver_drops).collect(),
         queues: rows,
         cpus: now.cpus.iter().map(|online| cpu(online.id)).collect(),
         sockets: sockets(&case),

@@ -5,7 +5,9 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{budget, compare, doctor, explain, intervals, profile, run, series, serve, snapshot, top, tune};
+use crate::{
+    budget, compare, doctor, explain, intervals, profile, run, selftest, series, serve, snapshot, top, tune,
+};
 
 /// The version of every kind of document. Adding a field doesn't change it.
 pub const DOCUMENT_VERSION: u32 = 1;
@@ -92,6 +94,7 @@ documents! {
     Top(top::Top) = "top",
     Plan(tune::Plan) = "plan",
     Tuning(tune::Tuning) = "tuning",
+    Selftest(selftest::Selftest) = "selftest",
     Steer(tune::Steered) = "steer",
     Compare(compare::Comparison) = "compare",
     Experiments(Experiments) = "experiments",

@@ -17,6 +17,7 @@ pub mod latency;
 pub mod names;
 pub mod profile;
 pub mod run;
+pub mod selftest;
 pub mod series;
 pub mod serve;
 pub mod setting;

@@ -77,9 +77,11 @@ named!(
     /// What `tune` can change, in the order in which it must: each comes after those that would undo it.
     Knob {
         #[default] Channels = "channels", RxRing = "rx-ring", TxRing = "tx-ring", PauseAutoneg = "pause-autoneg", PauseRx = "pause-rx",
-        PauseTx = "pause-tx", Lro = "lro", Ntuple = "ntuple", Gro = "gro", Rxhash = "rxhash", RssTable = "rss-table",
-        Rule = "rule", HashUdp4 = "hash-udp4", HashUdp6 = "hash-udp6", HashTcp4 = "hash-tcp4", HashTcp6 = "hash-tcp6", AdaptiveRx = "adaptive-rx",
-        AdaptiveTx = "adaptive-tx", RxUsecs = "rx-usecs", TxUsecs = "tx-usecs", Irqbalance = "irqbalance", Irq = "irq", TxIrq = "tx-irq", Xps = "xps", Rps = "rps",
+        PauseTx = "pause-tx", Lro = "lro", Ntuple = "ntuple", Gro = "gro", Rxhash = "rxhash",
+        AdaptiveRx = "adaptive-rx", AdaptiveTx = "adaptive-tx", RxUsecs = "rx-usecs", TxUsecs = "tx-usecs",
+        RxFrames = "rx-frames", TxFrames = "tx-frames", RssTable = "rss-table", Rule = "rule",
+        HashUdp4 = "hash-udp4", HashUdp6 = "hash-udp6", HashTcp4 = "hash-tcp4", HashTcp6 = "hash-tcp6",
+        Irqbalance = "irqbalance", Irq = "irq", TxIrq = "tx-irq", Xps = "xps", Rps = "rps",
         Rfs = "rfs", ThreadedNapi = "threaded-napi", DeferIrqs = "defer-irqs", GroFlushTimeout = "gro-flush-timeout",
         RpFilter = "rp-filter", Sysctl = "sysctl", CStateLimit = "c-state-limit", Governor = "governor",
         Notrack = "notrack", Module = "module", Pin = "pin",

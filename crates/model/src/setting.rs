@@ -59,6 +59,19 @@ impl Knob {
         !self.is_per_cpu() && !matches!(self, Self::Sysctl | Self::Notrack | Self::Module | Self::Pin)
     }
 
+    /// Whether the driver carries it out, on a request of `ethtool`. Any of those may disturb other settings.
+    pub fn is_drivers(self) -> bool {
+        self as usize <= Self::HashTcp6 as usize
+    }
+
+    pub fn is_pause(self) -> bool {
+        matches!(self, Self::PauseAutoneg | Self::PauseRx | Self::PauseTx)
+    }
+
+    pub fn is_coalescing(self) -> bool {
+        (Self::AdaptiveRx as usize..=Self::TxFrames as usize).contains(&(self as usize))
+    }
+
     /// Whether drivers commonly take the link down for it, and rebuild their queues and IRQs.
     pub fn resets_link(self) -> bool {
         matches!(
@@ -106,9 +119,19 @@ fn time(text: &str, unit_ns: u128, unit: &str) -> Result<String, ParseError> {
 }
 
 impl Key {
-    /// Its place in the order of changes: each comes after those that would undo it.
-    pub fn rank(&self) -> (usize, Option<usize>) {
-        (self.knob as usize, self.index)
+    /// Where a change to `value` comes in an apply or a revert: after those that would undo it or refuse it.
+    pub fn rank(&self, value: &str) -> (isize, Option<usize>) {
+        let place = |knob: Knob| 2 * knob as isize;
+        let place = match (self.knob, value) {
+            // A rule may name a queue that is about to go, and a veth's NAPI goes with its GRO.
+            (Knob::Rule | Knob::ThreadedNapi, "off") => place(Knob::Channels) - 1,
+            // sfc sends pause frames only if it obeys them too (`efx_ethtool_set_pauseparam`).
+            (Knob::PauseTx, "off") => place(Knob::PauseRx) - 1,
+            // Intel's drivers refuse a new time while they adapt (`ice_set_rc_coalesce`).
+            (Knob::AdaptiveRx | Knob::AdaptiveTx, "on") => place(Knob::TxFrames) + 1,
+            (knob, _) => place(knob),
+        };
+        (place, self.index)
     }
 
     /// Checks a value, and writes it as reading the setting would.
@@ -120,7 +143,7 @@ impl Key {
         match self.knob {
             Channels => number(1, 8192),
             RxRing | TxRing => number(1, 1 << 20),
-            RxUsecs | TxUsecs | DeferIrqs => number(0, 1_000_000),
+            RxUsecs | TxUsecs | RxFrames | TxFrames | DeferIrqs => number(0, 1_000_000),
             RpFilter => number(0, 2),
             // The kernel rounds it up to a power of two.
             Rfs if matches!(text, "off" | "0") => Ok("0".into()),
@@ -131,6 +154,7 @@ impl Key {
                 "off" | "false" | "no" | "0" => Ok("off".into()),
                 _ => Err(ParseError("write on or off".into())),
             },
+            Rule if !is_one => Err(ParseError("give the rule's location, as in rule.0".into())),
             Rule if text == "off" => Ok(text.into()),
             Rule => text.parse::<FlowRule>().map(|rule| rule.to_string()),
             Irqbalance if matches!(text, "ban" | "allow") => Ok(text.into()),
@@ -218,6 +242,10 @@ impl FromStr for Key {
                         "{name:?} is not among the sysctls that tune sets: those for buffers, backlogs, busy polling, TCP, UDP and conf.all.rp_filter"
                     ))),
                 }
+            }
+            // Where the driver picks the locations, the journal knows a rule by what it says.
+            (Knob::Rule, Some(rule)) if rule.contains([' ', ':']) => {
+                Ok(Self { name: rule.into(), ..knob.key() })
             }
             (Knob::Rule, location) => whole(location.unwrap_or_default(), 0, 1 << 20)
                 .map(|at| knob.at(at as usize))

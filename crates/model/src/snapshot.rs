@@ -110,6 +110,7 @@ data! {
         /// `veth`, `bond`, `loopback` and so on. `None` for hardware, also a hypervisor's.
         pub kind: Option<String>,
         pub driver: Option<String>,
+        pub firmware: Option<String>,
         pub bus_address: Option<String>,
         pub node: Option<usize>,
         pub is_up: Option<bool>,
@@ -127,15 +128,21 @@ data! {
         pub pause: Option<Values>,
         pub offloads: Option<BTreeMap<String, Offload>>,
         pub rss_table: Option<Vec<usize>>,
+        /// How many of its receive queues that table may name.
+        pub rss_queues: Option<usize>,
         /// By flow type, in the letters of `ethtool -N`: `sd` for addresses and `fn` for ports.
         pub hash_fields: Option<BTreeMap<String, String>>,
         pub flow_rules: Option<Vec<FlowRule>>,
+        /// Whether a new rule goes wherever the driver likes.
+        pub picks_rule_locations: bool,
         pub qdiscs: Option<Vec<Qdisc>>,
         pub is_threaded: Option<bool>,
         pub rp_filter: Option<u64>,
         pub accept_local: Option<u64>,
         pub counters: Values,
         pub driver_counters: Option<Values>,
+        /// Those of them that count lost packets, with each loss under one name.
+        pub driver_drops: Values,
     }
 
     pub struct Pcie {
@@ -312,6 +319,15 @@ impl Snapshot {
 }
 
 impl Nic {
+    pub fn receive_queues(&self) -> usize {
+        self.queues.iter().filter(|queue| queue.has_rx).count()
+    }
+
+    /// The number of queues that its default table deals packets to.
+    pub fn default_table_queues(&self) -> usize {
+        self.rss_queues.unwrap_or_else(|| self.receive_queues())
+    }
+
     pub fn offload(&self, name: &str) -> Option<bool> {
         Some(self.offloads.as_ref()?.get(name)?.is_on)
     }

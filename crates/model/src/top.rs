@@ -14,11 +14,21 @@ pub struct Top {
     pub received_per_s: Option<f64>,
     pub sent_per_s: Option<f64>,
     pub lost: Lost,
+    /// The drivers' own counters of lost packets that rose.
+    #[serde(default)]
+    pub driver_drops: Vec<DriverDrop>,
     pub queues: Vec<Queue>,
     /// In the order of their ids.
     pub cpus: Vec<Cpu>,
     pub sockets: Vec<Socket>,
     pub findings: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DriverDrop {
+    pub interface: String,
+    pub counter: String,
+    pub drops_per_s: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

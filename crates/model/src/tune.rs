@@ -39,6 +39,9 @@ pub struct Evidence {
 pub struct Change {
     pub key: Key,
     pub value: String,
+    /// If the driver turns out not to offer it, it is left out, and the rest of the plan goes on.
+    #[serde(default)]
+    pub optional: bool,
     /// The rest is for the reader, and is ignored when the plan is applied.
     pub old: Option<String>,
     pub reason: Option<String>,
@@ -50,7 +53,16 @@ pub struct Change {
 
 impl Change {
     pub fn new(key: Key, value: String) -> Self {
-        Self { key, value, old: None, reason: None, risk: None, resets_link: false, evidence: None }
+        Self {
+            key,
+            value,
+            optional: false,
+            old: None,
+            reason: None,
+            risk: None,
+            resets_link: false,
+            evidence: None,
+        }
     }
 }
 

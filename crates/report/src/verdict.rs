@@ -321,6 +321,7 @@ pub fn of(document: &Document) -> Verdict {
             )),
             &None,
         ),
+        Document::Selftest(found) => (plain(crate::text::selftest::verdict(found)), &found.error),
         Document::Steer(found) => (
             plain(format!(
                 "Port {} has {} steered by CPU.",

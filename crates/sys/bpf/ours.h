@@ -61,8 +61,9 @@ INLINE int find_ours(struct xdp_md *context, struct packet *packet)
 	void *start = (void *)(u64)context->data, *end = (void *)(u64)context->data_end;
 	struct ethernet *ethernet = start;
 	u32 offset = sizeof(*ethernet);
+	void *header = ethernet + 1;
 
-	if (start + offset > end)
+	if (header > end)
 		return 0;
 	for (int i = 0; i < 3; i++)
 		if (ethernet->destination[i] != settings.mac[i])
@@ -73,15 +74,17 @@ INLINE int find_ours(struct xdp_md *context, struct packet *packet)
 	for (int i = 0; i < MAX_TAGS; i++) {
 		if (type != BE16(TYPE_VLAN) && type != BE16(TYPE_OUTER_VLAN))
 			break;
-		if (start + offset + 4 > end)
+		if (header + 4 > end)
 			return 0;
-		type = *(u16 *)(start + offset + 2);
-		offset += 4;
+		type = *(u16 *)(header + 2);
+		header += 4, offset += 4;
+		/* Without CAP_PERFMON only constants may be added to a packet's pointer, so it must not become an offset. */
+		__asm__ volatile("" : "+r"(header));
 	}
 
 	*packet = (struct packet){ .ethernet = ethernet, .end = end };
 	if (type == BE16(TYPE_IPV4)) {
-		struct ipv4 *ip = start + offset;
+		struct ipv4 *ip = header;
 
 		packet->udp = (void *)(ip + 1);
 		if ((void *)(packet->udp + 1) > end || ip->version_and_length != IPV4_WITHOUT_OPTIONS ||
@@ -90,7 +93,7 @@ INLINE int find_ours(struct xdp_md *context, struct packet *packet)
 		packet->ipv4 = ip;
 		packet->udp_offset = offset + sizeof(*ip);
 	} else if (type == BE16(TYPE_IPV6)) {
-		struct ipv6 *ip = start + offset;
+		struct ipv6 *ip = header;
 
 		packet->udp = (void *)(ip + 1);
 		if ((void *)(packet->udp + 1) > end || ip->next_header != PROTOCOL_UDP)

@@ -17,6 +17,8 @@ struct cpu {
 	u64 transmitting;
 	/* The packet that was queued last, and whether it is ours. Most go to the driver at once. */
 	u64 just_queued;
+	/* The packet that a VLAN, a bond or a bridge is passing on to the device under it. */
+	u64 passed_down;
 	u32 reader;
 	u8 just_queued_is_ours, just_queued_flags, reader_flags, transmitting_flags;
 };
@@ -184,13 +186,16 @@ SECTION("tp_btf/net_dev_queue") int net_dev_queue(void **arguments)
 
 	int is_ours = match_packet(QUEUE, skb, &packet, &event);
 
+	int is_passed_down = cpu->passed_down == (u64)skb;
+
+	cpu->passed_down = 0;
 	cpu->just_queued = (u64)skb, cpu->just_queued_is_ours = is_ours, cpu->just_queued_flags = event.flags;
 	if (!is_ours)
 		return 0;
 	if (!settings.watches_client) {
 		u16 datagrams = datagrams_in(skb);
 
-		if (is_repeat(&cpu->queued, &packet, &event))
+		if (is_passed_down || is_repeat(&cpu->queued, &packet, &event))
 			return 0;
 		event.socket = inode_of(FIELD(void *, skb, skb_sk));
 		count_here(event.socket, COUNT_SENT, datagrams);
@@ -222,6 +227,8 @@ SECTION("tp_btf/net_dev_start_xmit") int net_dev_start_xmit(void **arguments)
 	int is_known = cpu->just_queued == event.buffer;
 
 	cpu->just_queued = 0;
+	/* It may have waited in the upper device's qdisc, so it need not be the one that was queued last. */
+	cpu->passed_down = arguments[1] && FIELD(u8, arguments[1], dev_lower_level) > 1 ? event.buffer : 0;
 	event.flags = cpu->just_queued_flags;
 	if (control.is_paused || !(is_known ? cpu->just_queued_is_ours : match_packet(TRANSMIT, arguments[0], &packet, &event)))
 		return 0;

@@ -7,7 +7,7 @@
 /* Where this kernel keeps each field, from its BTF. In the order of FIELDS in src/trace/settings.rs. */
 struct offsets {
 	u32 skb_head, skb_data, skb_tail, skb_end, skb_len, skb_network_header, skb_protocol, skb_dev, skb_sk, skb_iif;
-	u32 shared_segments, dev_ifindex, dev_net, net_inode;
+	u32 shared_segments, dev_ifindex, dev_lower_level, dev_net, net_inode;
 	u32 sk_port, sk_peer_port, sk_peer_address, sk_family, sk_net, sk_protocol, sk_queue, sk_socket;
 	u32 udp_reader_queue, socket_file, file_inode, inode_number;
 	u32 task_thread, task_process, task_name, task_sleeps, task_state, task_job_control;
@@ -107,6 +107,9 @@ INLINE int parse(void *skb, const char *start, int likely_request, int follows_n
 	} ip __attribute__((aligned(8)));
 	u32 header, protocol;
 
+	/* gve and mlx4 leave even the headers in pages (napi_gro_frags). What lies here then is some earlier packet's. */
+	long linear = FIELD(const char *, skb, skb_head) + FIELD(u32, skb, skb_tail) - start;
+
 	if (probe_read_kernel(&ip, sizeof(ip), start))
 		return 0;
 	if (ip.v4.version_and_length >> 4 == 4 && !(ip.v4.fragment & BE16(0x1fff))) {
@@ -124,7 +127,7 @@ INLINE int parse(void *skb, const char *start, int likely_request, int follows_n
 	} else {
 		return 0;
 	}
-	if (protocol != settings.protocol)
+	if (protocol != settings.protocol || linear < (long)(header + sizeof(struct udp)))
 		return 0;
 	if (header == sizeof(struct ipv4))
 		packet->transport = ip.after_v4;
@@ -173,7 +176,11 @@ INLINE void identify(void *skb, const struct packet *packet, struct event *event
 	if (settings.protocol == PROTOCOL_TCP) {
 		event->flow = connection(client[3], port);
 		event->id = BE32(packet->transport.sequence);
-		event->process = FIELD(const char *, skb, skb_data) + FIELD(u32, skb, skb_len) - packet->payload;
+		long length = FIELD(const char *, skb, skb_data) + FIELD(u32, skb, skb_len) - packet->payload;
+
+		/* The compiler would do that in 32 bits, which the verifier refuses for pointers. */
+		__asm__ volatile("" : "+r"(length));
+		event->process = length;
 		return;
 	}
 	if (settings.watches_client)

@@ -130,8 +130,8 @@ pub struct Binding {
     pub frame_size: usize,
     /// A power of two.
     pub rx_frames: u32,
-    /// Otherwise the kernel uses zero-copy if the driver has it.
-    pub force_copy: bool,
+    /// It fails if the driver doesn't have that.
+    pub zero_copy: bool,
 }
 
 pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
@@ -170,7 +170,8 @@ pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
 
     let address = libc::sockaddr_xdp {
         sxdp_family: libc::AF_XDP as u16,
-        sxdp_flags: libc::XDP_USE_NEED_WAKEUP | if binding.force_copy { libc::XDP_COPY } else { 0 },
+        sxdp_flags: libc::XDP_USE_NEED_WAKEUP
+            | if binding.zero_copy { libc::XDP_ZEROCOPY } else { libc::XDP_COPY },
         sxdp_ifindex: binding.link_index,
         sxdp_queue_id: binding.queue,
         sxdp_shared_umem_fd: 0,

@@ -15,6 +15,8 @@ use crate::{Finished, Host, PATIENCE, Process, require, skip};
 /// The guest's virtio NIC `eth0` and its e1000e `eth1`. The other end of each ends in `.1`.
 pub const VIRTIO_IP: &str = "198.18.2.2";
 pub const E1000E_IP: &str = "198.18.3.2";
+/// In a guest that has one, the igb `eth1` takes the place of the e1000e.
+pub const IGB_IP: &str = E1000E_IP;
 
 /// It answers each line, a command in hexadecimal, with its status and the lengths and bytes of its two outputs.
 const INIT: &str = r#"#!/bin/busybox sh
@@ -22,7 +24,7 @@ const INIT: &str = r#"#!/bin/busybox sh
 export PATH=/opt:/bin
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev; mount -t cgroup2 cgroup /sys/fs/cgroup
 mkdir -p /tmp /run /var/run /etc /lib/modules; mv /modules "/lib/modules/$(uname -r)"; depmod
-for module in crc32c_generic virtio_pci virtio_net e1000e; do modprobe $module; done
+for module in crc32c_generic virtio_pci virtio_net e1000e igb; do modprobe $module; done
 ip link set lo up
 for number in 0 1; do ip address add 198.18.$((number + 2)).2/24 dev eth$number; ip link set eth$number up; done
 # The kernel may take a second to note that a link has its carrier.
@@ -51,6 +53,10 @@ pub struct Guest {
 
 fn must(line: &str) -> String {
     Process::spawn(line).finish().expect_status(0).stdout
+}
+
+fn fetched(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/guest").join(name)
 }
 
 fn copy_into(root: &Path, from: &Path, to: &str) {
@@ -83,17 +89,25 @@ fn build_initramfs(folder: &Path, kernel: &Path, programs: &[&str]) {
 }
 
 /// Two nodes, with the virtio NIC on the second.
-fn machine(cpus: usize) -> String {
+fn machine(cpus: usize, second_nic: &str) -> String {
+    // Debian 12's own QEMU has no igb.
+    let qemu = match second_nic {
+        "igb" => format!(
+            "env QEMU_MODULE_DIR={0}/lib/x86_64-linux-gnu/qemu {0}/bin/qemu-system-x86_64 -L {0}/share/qemu -L {0}/share/seabios",
+            fetched("qemu/usr").display()
+        ),
+        _ => "qemu-system-x86_64".into(),
+    };
     let nodes: String = (0..2)
         .map(|node| format!("-object memory-backend-ram,id=m{node},size=512M -numa node,nodeid={node},memdev=m{node} -numa cpu,node-id={node},socket-id={node} "))
         .collect();
     format!(
-        "qemu-system-x86_64 -nodefaults -display none -no-reboot -accel tcg,thread=single -M q35 -cpu Nehalem -m 1024 \
+        "{qemu} -nodefaults -display none -no-reboot -accel tcg,thread=single -M q35 -cpu Nehalem -m 1024 \
          -smp {cpus},sockets=2,cores={},threads=2 {nodes} \
          -device pxb-pcie,id=pxb,bus=pcie.0,bus_nr=128,numa_node=1 -device pcie-root-port,id=rp0,bus=pxb,chassis=1 \
          -netdev tap,id=n0,ifname=tap0,script=no,downscript=no,vhost=off,queues=8 \
          -device virtio-net-pci,netdev=n0,bus=rp0,mq=on,vectors=18,rss=on,hash=on,romfile= \
-         -netdev tap,id=n1,ifname=tap1,script=no,downscript=no,vhost=off -device e1000e,netdev=n1,bus=pcie.0,romfile=",
+         -netdev tap,id=n1,ifname=tap1,script=no,downscript=no,vhost=off -device {second_nic},netdev=n1,bus=pcie.0,romfile=",
         cpus / 4
     )
 }
@@ -101,7 +115,19 @@ fn machine(cpus: usize) -> String {
 impl Guest {
     /// Boots Debian's kernel of one `series`, with `programs` in /opt. `None`, reported as a skip, if it can't.
     pub fn boot(series: &str, cpus: usize, programs: &[&str]) -> Option<Self> {
-        let kernel = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/guest").join(series);
+        Self::boot_with("e1000e", series, cpus, programs)
+    }
+
+    pub fn boot_with_igb(series: &str, cpus: usize, programs: &[&str]) -> Option<Self> {
+        if !fetched("qemu/ready").exists() {
+            skip("scripts/fetch-guest has not unpacked a QEMU that has an igb");
+            return None;
+        }
+        Self::boot_with("igb", series, cpus, programs)
+    }
+
+    fn boot_with(second_nic: &str, series: &str, cpus: usize, programs: &[&str]) -> Option<Self> {
+        let kernel = fetched(series);
         if !kernel.join("ready").exists() {
             skip(&format!("scripts/fetch-guest has not unpacked Linux {series}"));
             return None;
@@ -122,7 +148,7 @@ impl Guest {
         let mut qemu = outside.command(&format!(
             "setpriv --pdeathsig KILL {} -kernel {kernel}/vmlinux -initrd {files}/initramfs -append '{options}' \
              -serial file:{files}/console -chardev socket,id=line,fd=0 -serial chardev:line",
-            machine(cpus)
+            machine(cpus, second_nic)
         ));
         qemu.stdin(Stdio::from(OwnedFd::from(theirs)))
             .stderr(File::create(folder.path().join("qemu")).unwrap());

@@ -18,7 +18,7 @@ mod unbound;
 use std::time::{Duration, Instant};
 
 pub use bed::{Bed, CLIENT_IP, CLIENT_IPV6, Host, SERVER_IP, SERVER_IPV6};
-pub use guest::{E1000E_IP, Guest, VIRTIO_IP};
+pub use guest::{E1000E_IP, Guest, IGB_IP, VIRTIO_IP};
 pub use large_host::write_large_host;
 pub use nsd::Nsd;
 pub use process::{Finished, Process, command, words};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use shortwire_model::ParseError;
 use shortwire_model::cpu_set::CpuSet;
+use shortwire_model::endpoint::Endpoint;
 use shortwire_model::names::{Goal, Weakening};
 use shortwire_model::setting::Key;
 use shortwire_model::tune::Change;
@@ -45,6 +46,10 @@ const EXPORT_EXAMPLES: &str = "Examples:
   shortwire tune export proven.json --format shell > tune.sh
   shortwire tune export /etc/shortwire/eth0.json --format systemd";
 
+const SELFTEST_EXAMPLES: &str = "Examples:
+  shortwire tune selftest --interface eth1 --out selftest.json
+  shortwire tune selftest --interface eth1 --target 192.0.2.7     where `shortwire serve` runs";
+
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
 pub struct TuneArgs {
@@ -79,6 +84,9 @@ pub enum Action {
     /// Print a plan as a shell script or a systemd unit
     #[command(after_help = EXPORT_EXAMPLES)]
     Export(ExportArgs),
+    /// Try each setting and datapath on a spare port, and undo it. The link may go down
+    #[command(after_help = SELFTEST_EXAMPLES)]
+    Selftest(SelftestArgs),
     #[command(hide = true)]
     Watch { transaction: u64 },
 }
@@ -137,6 +145,21 @@ pub struct ApplyArgs {
     /// Allow these, which weaken security: no-source-validation, conntrack-bypass, module-unload
     #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set)]
     pub allow: Vec<Weakening>,
+    #[command(flatten)]
+    pub output: OutputArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct SelftestArgs {
+    /// The interface to test
+    #[arg(long, value_name = "IF")]
+    pub interface: String,
+    /// A `shortwire serve` beyond it, for the datapaths to exchange packets with
+    #[arg(long, value_name = "TARGET")]
+    pub target: Option<Endpoint>,
+    /// Don't ask first
+    #[arg(long, short)]
+    pub yes: bool,
     #[command(flatten)]
     pub output: OutputArgs,
 }

@@ -5,18 +5,19 @@ use std::path::Path;
 
 use shortwire_experiment::agent::Site;
 use shortwire_experiment::errands::{Change, Scope, failure, hold_signals};
-use shortwire_experiment::lockout;
+use shortwire_experiment::{lockout, selftest};
 use shortwire_host::read;
 use shortwire_host::tune::{self, Request, Steering, Watchdog};
-use shortwire_measure::{Context, Error, Result};
-use shortwire_model::names::Transport;
+use shortwire_measure::{Context, Error, Family, Result, resolve};
+use shortwire_model::endpoint::Endpoint;
+use shortwire_model::names::{Protocol, Transport};
 use shortwire_model::snapshot::Snapshot;
 use shortwire_model::tune::{Plan, Tuning};
 use shortwire_model::{DOCUMENT_VERSION, Document};
 use shortwire_report::text;
 
 use crate::Status;
-use crate::args::tune::{Action, ApplyArgs, ExportArgs, Format, PlanArgs, SteerArgs, TuneArgs};
+use crate::args::tune::{Action, ApplyArgs, ExportArgs, Format, PlanArgs, SelftestArgs, SteerArgs, TuneArgs};
 use crate::args::{OutputArgs, SshArgs, not_zero};
 use crate::files::{Saved, documents, is_descriptor, registry};
 use crate::output::{Output, say};
@@ -89,12 +90,16 @@ fn plan(site: &mut Site<'_>, args: &PlanArgs) -> Result<Status> {
 fn ask(preview: &Plan) -> Result<()> {
     text::document(&Document::Plan(Box::new(preview.clone()))).lines().for_each(say);
     preview.notes.iter().for_each(|note| say(&format!("note: {note}")));
+    confirm("Apply this?")
+}
+
+fn confirm(question: &str) -> Result<()> {
     if !io::stdin().is_terminal() {
         return Err(Error::invalid(
-            "there is no terminal to ask on, so nothing is changed. Add --yes to apply this.",
+            "there is no terminal to ask on, so nothing is changed. Add --yes to go ahead.",
         ));
     }
-    say("Apply this? [y/N]");
+    say(&format!("{question} [y/N]"));
     let mut answer = String::new();
     io::stdin().read_line(&mut answer).doing("read the answer")?;
     if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
@@ -130,6 +135,29 @@ fn apply(site: &mut Site<'_>, args: &ApplyArgs, ssh: &SshArgs, folder: &Path) ->
     }
 }
 
+fn selftest(args: &SelftestArgs, folder: &Path) -> Result<Status> {
+    registry::reads_journals(folder)?;
+    let output = Output::prepare(&args.output)?;
+    let port = Protocol::Native.default_port();
+    let find = |target: &Endpoint| resolve(&target.host, target.port.unwrap_or(port), Family::default());
+    let target = args.target.as_ref().map(find).transpose()?;
+    let ask = || {
+        say(&format!(
+            "This changes each setting of {} in turn, and puts it back. Its link may go down many times, for seconds each, so use a port that nothing depends on.",
+            args.interface
+        ));
+        if !args.yes {
+            confirm("Go ahead?")?;
+        }
+        hold_signals()
+    };
+    let request = selftest::Request { interface: &args.interface, target, state_dir: folder };
+    let test = request.run(ask, |name| say(&format!("trying {name}")))?;
+    let (notes, error) = (test.notes.clone(), test.error.clone());
+    output.deliver(&Document::Selftest(Box::new(test)), &notes)?;
+    error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))
+}
+
 fn report(args: &OutputArgs, far_host: Option<&str>, act: impl FnOnce() -> Result<Tuning>) -> Result<Status> {
     let (output, mut tuning) = (Output::prepare(args)?, act()?);
     if let Some(host) = far_host.filter(|_| tuning.command != "revert" && !tuning.settings.is_empty()) {
@@ -146,15 +174,22 @@ fn report(args: &OutputArgs, far_host: Option<&str>, act: impl FnOnce() -> Resul
 }
 
 pub fn run(args: &TuneArgs) -> Result<Status> {
-    if let Action::Prove(prove) = &args.action {
-        return super::prove::run(args, prove);
+    match &args.action {
+        Action::Prove(prove) => return super::prove::run(args, prove),
+        Action::Selftest(_) if args.ssh.ssh.is_some() => {
+            return Err(Error::invalid(
+                "tune selftest takes no --ssh: log in to that host, and run it there.",
+            ));
+        }
+        Action::Selftest(own) => return selftest(own, &args.state_dir),
+        _ => {}
     }
     let (folder, mut far) = (&args.state_dir, args.ssh.connect()?);
     registry::reads_journals(folder)?;
     let (site, far_host) = (&mut Site(far.as_mut()), args.ssh.ssh.as_deref());
     match &args.action {
         Action::Plan(args) => plan(site, args),
-        Action::Prove(_) => unreachable!("it has its own connection"),
+        Action::Prove(_) | Action::Selftest(_) => unreachable!("they have returned above"),
         Action::Export(args) => export(site, args, folder),
         Action::Apply(own) => report(&own.output, far_host, || apply(site, own, &args.ssh, folder)),
         Action::Confirm(output) => {

@@ -179,7 +179,7 @@ fn frames_that_a_shrunken_mtu_holds_back_are_send_errors() {
     ));
     load.wait_for_progress();
     bed.client.must("ip link set eth0 mtu 1300");
-    let run = load.finish().expect_status(0).json();
+    let run = load.finish().expect_status(1).json();
     let unsent = number(&run["counts"]["send_errors"]);
     assert!(unsent > 0 && number(&run["counts"]["lost"]) <= 1, "{}", run["counts"]);
     assert_eq!(run["send_errors_by_reason"], json!({"too_large": unsent}));
@@ -205,7 +205,7 @@ fn what_the_link_refuses_from_af_xdp_is_not_the_networks_loss() {
     ));
     load.wait_for_progress();
     bed.server.must("ip link set eth0 mtu 1300");
-    let run = load.finish().expect_status(0).json();
+    let run = load.finish().expect_status(1).json();
     assert!(
         number(&run["counts"]["send_errors"]) > 0 && number(&run["counts"]["lost"]) <= 1,
         "{}",

@@ -197,7 +197,7 @@ fn a_device_that_vanishes_in_mid_run_hangs_nothing() {
             .spawn(&format!("{SHORTWIRE} load {SERVER_IP} --io {io} --duration 2s --timeout 200ms --json"));
         client.wait_for_progress();
         bed.client.must("ip link delete eth0");
-        assert!(number(&client.finish().expect_status(0).json()["counts"]["send_errors"]) > 0);
+        assert!(number(&client.finish().expect_status(1).json()["counts"]["send_errors"]) > 0);
         server.stop();
     }
 }

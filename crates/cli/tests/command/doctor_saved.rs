@@ -16,7 +16,7 @@ fn place(root: &Path, to: &str, from: &Path) {
 }
 
 /// The captures are not part of the project, so these tests run only where a variable names their folder.
-fn captures() -> Option<PathBuf> {
+pub fn captures() -> Option<PathBuf> {
     std::env::var_os("SHORTWIRE_HOSTDATA").map(PathBuf::from)
 }
 

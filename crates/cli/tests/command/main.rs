@@ -12,6 +12,8 @@ mod doctor;
 mod doctor_flows;
 mod doctor_losses;
 mod doctor_saved;
+mod drivers_guest;
+mod drivers_saved;
 mod echo_loop;
 mod experiment_safety;
 mod explain;

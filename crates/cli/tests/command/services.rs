@@ -213,7 +213,7 @@ fn ten_million_names_load_and_a_bad_one_is_named_by_its_line() {
         folder.path().join("queries"),
         (0..1000).map(|name| format!("host{name}.example.test\ta\r\n")).collect::<String>(),
     );
-    fs::write(&path, thousand.repeat(10_000) + "oops\n").unwrap();
+    fs::write(&path, thousand.repeat(10_000) + "oops no-such-type\n").unwrap();
     let finished = shortwire(&format!("load 127.0.0.1:9 --protocol dns --queries {}", path.display()));
     assert_mentions(&finished.expect_status(2).stderr, &["line 10000001"]);
 }

@@ -5,7 +5,7 @@ use shortwire_testbed::{Guest, VIRTIO_IP};
 use crate::guest::{boot, json, serve};
 use crate::support::*;
 
-fn dump(guest: &mut Guest) -> String {
+pub fn dump(guest: &mut Guest) -> String {
     guest.run(
         "for nic in eth0 eth1; do for flag in l g c k x; do ethtool -$flag $nic; done; ethtool -a $nic | head -n 4; ethtool -n $nic rx-flow-hash udp4; done 2>&1
          cd /sys/class/net; grep . eth*/queues/*/[rx]ps_cpus eth*/queues/*/rps_flow_cnt eth*/threaded eth*/napi_defer_hard_irqs eth*/gro_flush_timeout
@@ -19,14 +19,14 @@ fn dump(guest: &mut Guest) -> String {
 }
 
 #[track_caller]
-fn assert_restored(guest: &mut Guest, original: &str) {
+pub fn assert_restored(guest: &mut Guest, original: &str) {
     json(guest, "tune revert");
     let now = dump(guest);
     let differences: Vec<_> = original.lines().zip(now.lines()).filter(|(old, new)| old != new).collect();
     assert!(now == original, "{differences:#?}");
 }
 
-fn apply(guest: &mut Guest, interface: &str, changes: &str) -> serde_json::Value {
+pub fn apply(guest: &mut Guest, interface: &str, changes: &str) -> serde_json::Value {
     json(
         guest,
         &format!("tune apply --yes --interface {interface} --set {}", changes.replace(' ', " --set ")),
@@ -224,4 +224,16 @@ fn the_script_irqbalance_modules_rfs_and_steer_do_as_planned() {
         "{status}"
     );
     json(&mut guest, "tune revert");
+
+    // The same daemon, but for its version: one that would crash is not asked, and the rest of a plan goes on.
+    guest.must(
+        "killall irqbalance; while pidof irqbalance; do sleep 0.1; done
+         sed -i 's/irqbalance version 1[.]./irqbalance version 1.6/' /opt/irqbalance
+         irqbalance -f >/dev/null 2>&1 & until [ -S /run/irqbalance/irqbalance$!.sock ]; do sleep 0.2; done",
+    );
+    let refused = guest.run("shortwire tune apply --yes --interface eth0 --set irqbalance=ban");
+    assert_mentions(&refused.expect_status(1).stderr, &["1.7 or later", "--banirq"]);
+    json(&mut guest, "tune plan --interface eth0 --goal throughput --out /tmp/plan");
+    let notes = json(&mut guest, "tune apply --yes /tmp/plan")["notes"].to_string();
+    assert_mentions(&notes, &["irqbalance is left out", "--banirq"]);
 }

@@ -33,15 +33,39 @@ pub struct XskOutlet {
     refusal: Option<&'static str>,
 }
 
-/// What all workers' wires have in common. The program stays attached until the last of them is closed.
-pub struct Shared {
+/// A device that has our program.
+pub struct Redirected {
     pub nic: Nic,
     pub attached: Attached,
+}
+
+/// What all workers' wires have in common. The programs stay attached until the last of them is closed.
+pub struct Shared {
+    /// The interface, or the members of a bond.
+    pub devices: Vec<Redirected>,
     pub ports: Ports,
+}
+
+#[derive(Clone, Copy)]
+pub struct QueueId {
+    device: usize,
+    queue: u32,
+}
+
+impl Shared {
+    /// The queues of all its devices, with those that can send first.
+    pub fn queues(&self) -> Vec<QueueId> {
+        let of_device = |(device, each): (usize, &Redirected)| {
+            (0..each.nic.queues()).map(move |queue| QueueId { device, queue })
+        };
+        self.devices.iter().enumerate().flat_map(of_device).collect()
+    }
 }
 
 pub struct XdpWire {
     queues: Vec<(XskReceiver, XskOutlet)>,
+    /// How many of them, from the first, a client may send on.
+    sending_queues: usize,
     /// The queue that the current batch came from.
     current: usize,
     /// The queues, then the request to stop.
@@ -71,56 +95,83 @@ fn bind(binding: Binding, nic: &Nic) -> Result<(XskReceiver, XskSender)> {
     })
 }
 
+fn payload_room(frame_size: usize) -> usize {
+    frame_size - HEADROOM - MAX_LINK_HEADER
+}
+
+/// Opens a queue with room for `rx_frames` received frames, and with zero-copy if that is wanted and can be had.
+fn open_queue(
+    device: &Redirected,
+    queue: u32,
+    rx_frames: u32,
+    options: &Options,
+) -> Result<(XskReceiver, XskSender)> {
+    let Redirected { nic, attached } = device;
+    nic.require_transmit_queues()?;
+    let frame_size = FRAME_SIZES[usize::from(nic.link.mtu > payload_room(FRAME_SIZES[0]))];
+    let copying = Binding { link_index: nic.link.index, queue, frame_size, rx_frames, zero_copy: false };
+    if options.zero_copy && attached.mode == XdpMode::Native && !nic.is_veth() {
+        // The NIC's ring is filled from ours. An 82599 rounds a buffer down to whole KiB, so it would drop frames
+        // above 1,024 bytes that fit in the smaller size (`ixgbe_configure_srrctl`).
+        let rx_frames = (rx_frames + nic.ring_size()).next_power_of_two();
+        let direct = Binding { frame_size: FRAME_SIZES[1], rx_frames, zero_copy: true, ..copying };
+        if let Ok(socket) = release::wait_for(libc::EBUSY, QUEUE_PATIENCE, || xsk::bind(direct)) {
+            return Ok(socket);
+        }
+    }
+    bind(copying, nic)
+}
+
+fn prefer_busy_polling(receiver: &XskReceiver, duration: Duration, batch: usize) -> io::Result<()> {
+    let values = [
+        (sockopt::PREFER_BUSY_POLL, 1),
+        (sockopt::BUSY_POLL, duration.as_micros() as i32),
+        (sockopt::BUSY_POLL_BUDGET, batch as i32),
+    ];
+    values.into_iter().try_for_each(|(option, value)| option.set(receiver.as_fd(), value))
+}
+
 impl XdpWire {
     pub(super) fn open(
         shared: &Arc<Shared>,
-        queue_ids: &[u32],
+        queue_ids: &[QueueId],
         most_in_flight: Option<usize>,
         options: &Options,
         stop: &Stop,
     ) -> Result<Self> {
-        let nic = &shared.nic;
-        nic.require_transmit_queues()?;
-        let holds = |frame_size: usize| frame_size - HEADROOM - MAX_LINK_HEADER;
-        let frame_size = FRAME_SIZES[usize::from(nic.link.mtu > holds(FRAME_SIZES[0]))];
         let share = RX_FRAMES / (queue_ids.len() as u32).next_power_of_two();
         // Twice the window leaves room for replies that come after their request was given up.
         let needed =
             most_in_flight.map_or(share, |most| (2 * most.min(share as usize) as u32).next_power_of_two());
         let rx_frames = needed.min(share).max(MIN_RX_FRAMES);
-        let force_copy = shared.attached.mode == XdpMode::Generic || !options.zero_copy;
         let mut queues = Vec::new();
-        for &queue in queue_ids {
-            let (receiver, sender) =
-                bind(Binding { link_index: nic.link.index, queue, frame_size, rx_frames, force_copy }, nic)?;
+        for &QueueId { device, queue } in queue_ids {
+            let device = &shared.devices[device];
+            let (receiver, sender) = open_queue(device, queue, rx_frames, options)?;
             sockets::enlarge_send_buffer(receiver.socket()).doing("set a socket's options")?;
             if let Some(duration) = options.busy_poll {
-                let values = [
-                    (sockopt::PREFER_BUSY_POLL, 1),
-                    (sockopt::BUSY_POLL, duration.as_micros() as i32),
-                    (sockopt::BUSY_POLL_BUDGET, options.batch as i32),
-                ];
-                values
-                    .into_iter()
-                    .try_for_each(|(option, value)| option.set(receiver.as_fd(), value))
+                prefer_busy_polling(&receiver, duration, options.batch)
                     .doing("turn on preferred busy polling")?;
             }
-            shared
-                .attached
-                .program
-                .set_socket(queue, receiver.as_fd())
-                .doing(format_args!("send queue {queue} to its socket"))?;
+            let redirected = device.attached.program.set_socket(queue, receiver.as_fd());
+            redirected.doing(format_args!("send queue {queue} to its socket"))?;
             queues.push((receiver, XskOutlet { sender, refusal: None }));
         }
+        let nic = &shared.devices[0].nic;
         Ok(Self {
             list: PollList::new(queues.iter().map(|(receiver, _)| receiver.as_fd()).chain([stop.as_fd()])),
             _stop: stop.clone(),
             queues,
+            sending_queues: queue_ids
+                .iter()
+                .filter(|id| shared.devices[id.device].nic.can_send())
+                .count()
+                .max(1),
             current: 0,
             busy_poll_ns: options.busy_poll.map(|duration| duration.as_nanos() as u64),
-            mtu: nic.link.mtu.min(holds(frame_size)),
+            mtu: nic.link.mtu.min(payload_room(FRAME_SIZES[1])),
             is_virtual: nic.is_veth(),
-            is_first: queue_ids.contains(&0),
+            is_first: queue_ids.iter().any(|id| (id.device, id.queue) == (0, 0)),
             shared: Arc::clone(shared),
         })
     }
@@ -212,7 +263,7 @@ impl Wire for XdpWire {
 
     #[inline]
     fn outlet(&mut self, flow: usize) -> &mut XskOutlet {
-        let queue = if self.queues.len() == 1 { 0 } else { flow % self.queues.len() };
+        let queue = if self.sending_queues == 1 { 0 } else { flow % self.sending_queues };
         &mut self.queues[queue].1
     }
 
@@ -246,7 +297,7 @@ impl Wire for XdpWire {
             report.receive_drops.add("reached_kernel", self.shared.ports.reached_kernel());
         }
         report.io = Io::AfXdp;
-        report.xdp_mode = Some(self.shared.attached.mode);
+        report.xdp_mode = Some(self.shared.devices[0].attached.mode);
         report.zero_copy = Some(self.queues.iter().all(|(_, outlet)| outlet.sender.is_zero_copy()));
         report.queues = Some(self.queues.len());
         report.can_busy_poll = self.queues.iter().any(|(receiver, _)| sockets::has_napi(receiver.socket()));

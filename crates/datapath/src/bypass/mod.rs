@@ -6,6 +6,7 @@
 mod af_packet;
 mod af_xdp;
 mod client;
+mod intact;
 mod nic;
 mod open;
 mod port;

@@ -5,10 +5,10 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use shortwire_sys::capability::Capability;
-use shortwire_sys::ethtool::Device;
+use shortwire_sys::ethtool::{Device, RINGS};
 use shortwire_sys::netlink::{Link, Netlink};
 
-use crate::{Context, Error, ErrorKind, Io, Options, Result};
+use crate::{Context, Error, ErrorKind, Io, Options, Result, XdpMode};
 
 /// The kernel asks for a neighbour three times, a second apart.
 const NEIGHBOUR_TRIES: u32 = 3500;
@@ -188,9 +188,55 @@ impl Nic {
         }
     }
 
-    /// The number of receive queues in use.
+    /// The number of receive queues in use. sfc tells it only along with its RSS table.
     pub fn queues(&self) -> u32 {
-        let reported = Device::open(&self.link.name).and_then(|device| device.queues());
-        reported.ok().map(|[rx, _]| rx).filter(|&queues| queues > 0).unwrap_or(self.link.max_queues)
+        let Ok(device) = Device::open(&self.link.name) else { return self.link.max_queues };
+        let answers = [device.queues().map(|[rx, _]| rx), device.rss_queues()];
+        answers.into_iter().flatten().find(|&queues| queues > 0).unwrap_or(self.link.max_queues)
+    }
+
+    /// The entries of each receive ring.
+    pub fn ring_size(&self) -> u32 {
+        let rings = Device::open(&self.link.name).and_then(|device| device.get(RINGS));
+        rings.map_or(0, |rings| rings[RINGS.position("rx")])
+    }
+
+    pub fn can_send(&self) -> bool {
+        self.link.is_running && !self.link.is_backup
+    }
+
+    fn members(&self) -> Result<Vec<Link>> {
+        let mut links = netlink()?.links().doing("list the interfaces")?;
+        links.retain(|link| link.master == Some(self.link.index));
+        Ok(links)
+    }
+
+    /// The devices on whose queues its packets arrive, with those that can send first. A socket that is bound to a bond
+    /// matches none of its members' queues, and its packets would be dropped in silence (`xsk_rcv_check`).
+    pub fn devices(self) -> Result<Vec<Self>> {
+        if self.link.kind.as_deref() != Some("bond") {
+            return Ok(vec![self]);
+        }
+        let mut devices: Vec<Self> =
+            self.members()?.into_iter().map(|link| Self { link, mac: self.mac }).collect();
+        devices.sort_by_key(|device| !device.can_send());
+        if !devices.first().is_some_and(Self::can_send) {
+            return Err(Error::failed(format!("cannot use {self}: none of its members is active.")));
+        }
+        Ok(devices)
+    }
+
+    /// Hyper-V's NIC hands a native program down to the faster one under it (`netvsc_vf_setxdp`), whose queues are not
+    /// its own. Generic mode sees the packets of both.
+    pub fn mode_for_sockets(&self, wanted: XdpMode) -> Result<XdpMode> {
+        let members = if self.link.kind.is_none() { self.members()? } else { Vec::new() };
+        match (members.first(), wanted) {
+            (None, _) => Ok(wanted),
+            (Some(member), XdpMode::Native) => Err(Error::failed(format!(
+                "the packets of {self} arrive on {}, where a native socket of {self} would miss them. Drop --xdp-mode.",
+                member.name
+            ))),
+            (Some(_), _) => Ok(XdpMode::Generic),
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use shortwire_sys::stop::Stop;
 use shortwire_sys::xdp::{Program, Selection};
 
-use super::af_xdp::Shared;
+use super::af_xdp::{QueueId, Redirected, Shared};
 use super::nic::Nic;
 use super::port::Ports;
 use super::program::Attached;
@@ -25,18 +25,20 @@ fn redirect(
     is_client: bool,
 ) -> Result<Arc<Shared>> {
     let selection = Selection { mac: nic.mac, addresses, ports: ports.range() };
-    let attached = Attached::new(
-        Program::redirect(&selection, nic.link.max_queues),
-        &nic,
-        options.xdp_mode,
-        is_client && options.batch > 1,
-    )?;
-    Ok(Arc::new(Shared { nic, attached, ports }))
+    let mut devices = Vec::new();
+    for nic in nic.devices()? {
+        let program = Program::redirect(&selection, nic.link.max_queues);
+        let mode = nic.mode_for_sockets(options.xdp_mode)?;
+        let attached = Attached::new(program, &nic, mode, is_client && options.batch > 1)?;
+        devices.push(Redirected { nic, attached });
+    }
+    Ok(Arc::new(Shared { devices, ports }))
 }
 
 /// The number of queues that an `af-xdp` server would serve.
 pub fn receive_queues(address: SocketAddr, options: &Options) -> Result<usize> {
-    Ok(Nic::for_server(address, options)?.0.queues() as usize)
+    let (nic, _) = Nic::for_server(address, options)?;
+    Ok(nic.devices()?.iter().map(|device| device.queues() as usize).sum())
 }
 
 pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(SocketAddr, Vec<Opener>)> {
@@ -74,16 +76,18 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
         return Ok((address, openers));
     }
 
+    let name = nic.to_string();
     let shared = redirect(nic, addresses, ports, options, false)?;
     // Attaching can change the number of queues.
-    let (nic, queues) = (&shared.nic, shared.nic.queues());
-    if workers > queues as usize {
+    let queues = shared.queues();
+    if workers > queues.len() {
         return Err(Error::invalid(format!(
-            "af-xdp has at most one worker for each queue, and {nic} has {queues}. Use fewer workers, or add queues with `ethtool -L`."
+            "af-xdp has at most one worker for each queue, and {name} has {}. Use fewer workers, or add queues with `ethtool -L`.",
+            queues.len()
         )));
     }
-    for worker in 0..workers as u32 {
-        let own: Vec<u32> = (worker..queues).step_by(workers).collect();
+    for worker in 0..workers {
+        let own: Vec<QueueId> = queues.iter().skip(worker).step_by(workers).copied().collect();
         let (shared, ours, options, stop) =
             (Arc::clone(&shared), Arc::clone(&ours), options.clone(), stop.clone());
         openers.push(Box::new(move || {
@@ -124,13 +128,7 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
     }
     // A reply may come in on any queue, so one worker serves them all.
     let shared = redirect(nic, vec![path.source], ports, options, true)?;
-    let wire = XdpWire::open(
-        &shared,
-        &(0..shared.nic.queues()).collect::<Vec<_>>(),
-        flows.most_in_flight,
-        options,
-        stop,
-    )?;
+    let wire = XdpWire::open(&shared, &shared.queues(), flows.most_in_flight, options, stop)?;
     check_size(wire.mtu())?;
     Ok(AnyRequester::AfXdp(FrameClient::new(wire, template, target, first, flows.count, options)))
 }

@@ -4,12 +4,14 @@ use std::io;
 
 use shortwire_sys::xdp::{Attachment, Program};
 
+use super::intact::Intact;
 use super::nic::Nic;
 use crate::{Error, Result, XdpMode};
 
 pub struct Attached {
     /// First, so that it is detached before anything else is closed.
     _attachment: Attachment,
+    _intact: Intact,
     pub program: Program,
     /// Never `Auto`.
     pub mode: XdpMode,
@@ -65,6 +67,7 @@ impl Attached {
             XdpMode::Auto => XdpMode::Native,
             chosen => chosen,
         };
+        let intact = Intact::remember(&nic.link);
         let mut attached = program.attach(nic.link.index, mode == XdpMode::Native);
         if wanted == XdpMode::Auto
             && mode == XdpMode::Native
@@ -73,7 +76,14 @@ impl Attached {
             (mode, attached) = (XdpMode::Generic, program.attach(nic.link.index, false));
         }
         let attachment = attached.map_err(|cause| attach_error(nic, mode, &cause))?;
-        Ok(Self { _attachment: attachment, program, mode })
+        let is_back = intact.await_restart();
+        let attached = Self { _attachment: attachment, _intact: intact, program, mode };
+        if !is_back {
+            return Err(Error::failed(format!(
+                "the link of {nic} went down when XDP was attached, and did not come back. Pass --xdp-mode generic."
+            )));
+        }
+        Ok(attached)
     }
 
     pub fn detach(self) -> Program {

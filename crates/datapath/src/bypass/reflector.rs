@@ -13,7 +13,8 @@ use crate::{Context, Io, Options, Reasons, Report, Result};
 const MAX_MTU: usize = 3498;
 
 pub struct Reflector {
-    attached: Attached,
+    /// On the interface, or on each member of a bond.
+    attached: Vec<Attached>,
     ports: Ports,
 }
 
@@ -44,10 +45,9 @@ impl Reflector {
             mtu: nic.link.mtu.min(MAX_MTU) as u32,
             finishes_checksums: nic.is_veth(),
         };
-        Ok(Self {
-            attached: Attached::new(Program::reflect(&selection, answers), &nic, options.xdp_mode, false)?,
-            ports,
-        })
+        let attach =
+            |nic: &Nic| Attached::new(Program::reflect(&selection, answers), nic, options.xdp_mode, false);
+        Ok(Self { attached: nic.devices()?.iter().map(attach).collect::<Result<_>>()?, ports })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -56,9 +56,15 @@ impl Reflector {
 
     /// Stops answering. Returns what ran, and the counts of each CPU that saw a packet.
     pub fn finish(self) -> Result<(Report, Vec<CpuCounts>)> {
-        let mut report = Report { io: Io::Xdp, xdp_mode: Some(self.attached.mode), ..Report::default() };
+        let mut report = Report { io: Io::Xdp, xdp_mode: Some(self.attached[0].mode), ..Report::default() };
         report.receive_drops.add("reached_kernel", self.ports.reached_kernel());
-        let counters = self.attached.detach().counters().doing("read the XDP program's counters")?;
+        let mut counters: Vec<[u64; COUNTERS.len()]> = Vec::new();
+        for attached in self.attached {
+            let own = attached.detach().counters().doing("read the XDP program's counters")?;
+            counters.resize(own.len(), [0; COUNTERS.len()]);
+            let sums = counters.as_flattened_mut().iter_mut();
+            sums.zip(own.as_flattened()).for_each(|(sum, count)| *sum += count);
+        }
         let busy =
             counters.into_iter().enumerate().filter(|(_, counts)| counts.iter().any(|&count| count > 0));
         let describe = |(cpu, counts): (usize, [u64; COUNTERS.len()])| {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::snapshot::{Cpu, IdleState};
 
-use super::tables;
 use super::tree::Tree;
+use super::{isolation, tables};
 
 pub const FOLDER: &str = "sys/devices/system/cpu";
 
@@ -63,7 +63,7 @@ pub fn read(tree: &Tree, columns: &[usize]) -> Vec<Cpu> {
             softnet.keys().copied().collect()
         };
     }
-    let (nodes, isolated) = (nodes(tree), tree.value::<CpuSet>(&format!("{FOLDER}/isolated")));
+    let (nodes, isolated) = (nodes(tree), isolation::read(tree, ids.iter().copied().max().unwrap_or(0)));
     let cpu = |id: usize| {
         let folder = format!("{FOLDER}/cpu{id}");
         Cpu {

@@ -6,11 +6,15 @@ use shortwire_model::snapshot::{Nic, Offload, Values};
 
 use super::tables::unless_empty;
 use super::tree::Tree;
+use crate::drivers::counters::with_unique_names;
 
 const FOLDER: &str = "sos_commands/networking";
 
 pub fn interfaces(tree: &Tree) -> Vec<String> {
-    tree.list(FOLDER).iter().filter_map(|name| Some(name.strip_prefix("ethtool_-i_")?.to_owned())).collect()
+    let interface = |file: &String| {
+        ["ethtool_-i_", "ethtool_-S_"].iter().find_map(|start| file.strip_prefix(start)).map(String::from)
+    };
+    tree.list(FOLDER).iter().filter_map(interface).collect()
 }
 
 fn fields(text: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -75,6 +79,11 @@ fn rss_table(text: &str) -> Option<Vec<usize>> {
     Some(table.lines().filter_map(row).flatten().collect::<Vec<_>>()).filter(|table| !table.is_empty())
 }
 
+/// From `RX flow hash indirection table for eth0 with 16 RX ring(s):`.
+fn rss_queues(text: &str) -> Option<usize> {
+    text.split_once(" RX ring(s)")?.0.rsplit(' ').next()?.parse().ok().filter(|&queues| queues > 0)
+}
+
 fn hash_letters(text: &str) -> Option<String> {
     let words = [
         ("L2DA", 'm'),
@@ -105,9 +114,10 @@ pub fn read(tree: &Tree, nic: &mut Nic) {
     [nic.channels, nic.rings, nic.coalescing, nic.pause] =
         ['l', 'g', 'c', 'a'].map(|flag| block(&text(flag)));
     (nic.offloads, nic.rss_table) = (offloads(&text('k')), rss_table(&text('x')));
-    nic.driver_counters = unless_empty(
-        fields(&text('S')).filter_map(|(name, value)| Some((name.to_owned(), value.parse().ok()?))).collect(),
-    );
+    nic.rss_queues = rss_queues(&text('x'));
+    nic.firmware = field("firmware-version").filter(|version| !version.is_empty());
+    let counter = |(name, value): (&str, &str)| Some((name.to_owned(), value.parse().ok()?));
+    nic.driver_counters = unless_empty(with_unique_names(fields(&text('S')).filter_map(counter).collect()));
     let letters = |flow: &str| {
         Some((
             flow.to_owned(),

@@ -13,6 +13,7 @@ use shortwire_sys::netlink::{self, Link, Netlink};
 
 use super::tree::Tree;
 use super::{tables, vectors};
+use crate::drivers::counters;
 
 /// Those that bear on small packets. The kernel has about sixty.
 const OFFLOADS: [&str; 11] = [
@@ -79,9 +80,8 @@ fn hash_fields(device: &Device) -> io::Result<BTreeMap<String, String>> {
         .ok_or(io::ErrorKind::Unsupported.into())
 }
 
-pub fn flow_rule(rule: ethtool::FlowRule) -> FlowRule {
-    let ethtool::FlowRule { location, flow_type, source, destination, source_port, destination_port, queue } =
-        rule;
+pub fn flow_rule((location, rule): (u32, ethtool::FlowRule)) -> FlowRule {
+    let ethtool::FlowRule { flow_type, source, destination, source_port, destination_port, queue } = rule;
     FlowRule {
         location,
         flow_type: flow_type.map(Into::into),
@@ -133,12 +133,16 @@ pub fn ask_driver(tree: &Tree, nic: &mut Nic) {
         .inspect_err(|error| note("ntuple rules", error))
         .ok()
         .map(|rules| rules.into_iter().map(flow_rule).collect());
+    nic.picks_rule_locations = device.picks_rule_locations().unwrap_or(false);
+    nic.rss_queues = device.rss_queues().ok().filter(|&queues| queues > 0).map(|queues| queues as usize);
     if is_hardware {
-        nic.driver_counters = device
-            .statistics()
-            .inspect_err(|error| note("counters", error))
-            .ok()
-            .map(|counters| counters.into_iter().collect());
+        nic.firmware = device.firmware().ok().filter(|version| !version.is_empty());
+        let counters = device.statistics().inspect_err(|error| note("counters", error));
+        nic.driver_counters = counters.ok().map(counters::with_unique_names);
+        let standard = nic.index.and_then(|index| netlink::device_drops(index).ok());
+        for (name, count) in standard.into_iter().flatten() {
+            nic.driver_counters.get_or_insert_default().insert(name.into(), count);
+        }
     }
 }
 

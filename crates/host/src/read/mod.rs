@@ -4,6 +4,7 @@ mod container;
 mod cpus;
 mod ethtool_text;
 mod interrupts;
+mod isolation;
 mod live;
 mod nics;
 mod processes;
@@ -192,7 +193,13 @@ fn join_irqs(tree: &Tree, nics: &mut Vec<Nic>, irqs: Vec<Irq>) -> Vec<Irq> {
         vectors.assign(&mut nic, &Identity::default());
         nics.push(nic);
     }
-    nics.iter_mut().for_each(nics::add_queue_counts);
+    for nic in nics.iter_mut() {
+        nics::add_queue_counts(nic);
+        nics::add_drops(nic);
+        if !tree.is_live && nic.node.is_none() && nic.kind.is_none() {
+            nic.node = nics::find_node(tree, nic);
+        }
+    }
     let used: BTreeSet<u32> = nics
         .iter()
         .flat_map(|nic| &nic.queues)

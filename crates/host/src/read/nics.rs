@@ -6,6 +6,8 @@ use shortwire_model::snapshot::{Nic, Pcie};
 use super::tree::Tree;
 use super::vectors::{self, Identity, MOST_QUEUES};
 use super::{ethtool_text, tables};
+use crate::case::total;
+use crate::drivers::counters;
 
 /// The interfaces that a saved tree has any trace of.
 pub fn saved(tree: &Tree) -> Vec<Nic> {
@@ -95,7 +97,13 @@ fn add_queues(tree: &Tree, folder: &str, nic: &mut Nic) {
             .filter(|&index| index < MOST_QUEUES)
     };
     let mask = |path: String| CpuSet::from_mask(&tree.text(&path).ok()?);
-    for index in indexes("rx-") {
+    let mut receiving: Vec<usize> = indexes("rx-").collect();
+    let channels = nic.channels.iter().flat_map(|counts| ["rx", "combined"].map(|kind| counts.get(kind)));
+    // From Linux 5.3 to 6.0, mlx5 shows as many again for zero-copy AF_XDP (`mlx5e_update_netdev_queues`).
+    if receiving.len() as u64 == total(channels.flatten().copied()).saturating_mul(2) {
+        receiving.truncate(receiving.len() / 2);
+    }
+    for index in receiving {
         let queue = vectors::queue(nic, index);
         (queue.has_rx, queue.rps_cpus) = (true, mask(format!("{folder}/queues/rx-{index}/rps_cpus")));
         queue.rfs_flows = tree.value(&format!("{folder}/queues/rx-{index}/rps_flow_cnt"));
@@ -160,6 +168,7 @@ fn queue_counter(name: &str) -> Option<(bool, usize)> {
         "[#]: D_ucast_packets",
         "Dq#: D_pkts",
         "D_#_packets",
+        "D queue #: ucast pkts D",
     ];
     let shape = format!("{before}#{after}");
     ["rx", "tx"]
@@ -171,7 +180,7 @@ fn queue_counter(name: &str) -> Option<(bool, usize)> {
 /// Takes the queues' packet counts from the driver's counters, where netlink had none.
 pub fn add_queue_counts(nic: &mut Nic) {
     for (name, &count) in
-        nic.driver_counters.iter().flatten().filter(|(name, _)| name.ends_with(['s', 't', ']']))
+        nic.driver_counters.iter().flatten().filter(|(name, _)| name.ends_with(['s', 't', 'x', ']']))
     {
         let Some((is_rx, index)) = queue_counter(name) else { continue };
         if let Ok(at) = nic.queues.binary_search_by_key(&index, |queue| queue.index) {
@@ -179,6 +188,19 @@ pub fn add_queue_counts(nic: &mut Nic) {
             if is_rx { &mut queue.rx_packets } else { &mut queue.tx_packets }.get_or_insert(count);
         }
     }
+}
+
+pub fn add_drops(nic: &mut Nic) {
+    let totals = nic.driver_counters.iter().flatten().map(|(name, &count)| (name.as_str(), count));
+    nic.driver_drops =
+        counters::losses(nic, totals).into_iter().map(|loss| (loss.name, loss.count)).collect();
+}
+
+/// A saved host may lack the interface's folder, and still have that of its device or of its IRQs.
+pub fn find_node(tree: &Tree, nic: &Nic) -> Option<usize> {
+    let of_device = || tree.value(&format!("sys/bus/pci/devices/{}/numa_node", nic.bus_address.as_ref()?));
+    let of_irq = || tree.value(&format!("proc/irq/{}/node", nic.queues.first()?.rx_irq?));
+    of_device().or_else(of_irq)
 }
 
 #[cfg(test)]
@@ -192,6 +214,7 @@ mod tests {
             "queue_12_rx_cnt",
             "rx_packets[12]",
             "[12]: rx_ucast_packets",
+            "rx Queue 12: ucast pkts rx",
         ] {
             assert_eq!(
                 (super::queue_counter(name), super::queue_counter(&name.replace("rx", "tx"))),

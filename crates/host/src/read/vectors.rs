@@ -4,6 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use shortwire_model::snapshot::{Irq, Nic, Queue};
 
+use crate::drivers;
+
+/// gve on Linux 6.1 names its vectors before its interface has a name (`gve_alloc_notify_blocks`).
+const NAMELESS: &str = "eth%d";
 /// No driver has more, so a larger number in a name is no queue's.
 pub const MOST_QUEUES: usize = 8192;
 
@@ -12,6 +16,8 @@ enum Use {
     Rx,
     Tx,
     Both,
+    /// qlcnic: its last receive vector also serves its one transmit queue (`qlcnic_request_irq`).
+    RxAndFirstTx,
     /// gve: the lower half transmits, and the upper half receives.
     Halves,
     /// The device's only interrupt, or else one for its link and errors.
@@ -45,6 +51,8 @@ fn parse(name: &str) -> Option<(String, Use, usize)> {
         return Some((device.into(), Use::Whole, 0));
     }
     let endings = [
+        ("-ntfy-block.", Use::Halves),
+        ("-tx-0-rx-", Use::RxAndFirstTx),
         ("-input.", Use::Rx),
         ("-output.", Use::Tx),
         ("-txrx-", Use::Both),
@@ -119,6 +127,10 @@ impl Vectors {
         self.by_owner.get(owner).is_some_and(|vectors| vectors.iter().any(|vector| vector.used != Use::Whole))
     }
 
+    fn is_one_device(&self, owner: &str) -> bool {
+        self.by_owner.get(owner).into_iter().flatten().filter(|vector| vector.index == 0).count() == 1
+    }
+
     /// virtio devices that are NICs, by rising number.
     pub fn virtio_nics(&self) -> Vec<String> {
         let is_nic = |vectors: &[Vector]| {
@@ -139,7 +151,8 @@ impl Vectors {
         let is_nic = |owner: &&String| {
             let has_both =
                 self.by_owner[*owner].iter().any(|vector| matches!(vector.used, Use::Both | Use::Halves));
-            looks_like_interface(owner) || (owner.starts_with("pci:") && has_both)
+            let is_nameless = *owner == NAMELESS && self.is_one_device(owner);
+            looks_like_interface(owner) || is_nameless || (owner.starts_with("pci:") && has_both)
         };
         let all = self.by_owner.keys().filter(is_nic).cloned().chain(self.virtio_nics());
         all.filter(|owner| !self.taken.contains(owner)).collect()
@@ -147,8 +160,10 @@ impl Vectors {
 
     fn of(&mut self, nic: &Nic, identity: &Identity) -> Vec<Vector> {
         let bus = nic.bus_address.as_ref().map(|address| format!("pci:{address}"));
+        let is_gve = nic.driver.as_deref() == Some("gve");
+        let nameless = (is_gve && self.is_one_device(NAMELESS)).then(|| NAMELESS.into());
         let names: Vec<String> =
-            [Some(nic.name.clone()), identity.virtio.clone(), bus].into_iter().flatten().collect();
+            [Some(nic.name.clone()), identity.virtio.clone(), bus, nameless].into_iter().flatten().collect();
         // After a rename the vectors keep the old name, which may be another interface's by now.
         let renamed: BTreeSet<&String> =
             identity.msi_irqs.iter().filter_map(|irq| self.owners.get(irq)).collect();
@@ -191,19 +206,20 @@ impl Vectors {
             .map(|vector| vector.index)
             .min()
             .filter(|&first| first == 1);
-        let shift = first_rx.filter(|_| {
-            nic.driver
-                .as_deref()
-                .map_or_else(|| vectors.iter().any(|vector| vector.used == Use::Tx), |driver| driver == "tg3")
+        let shift = first_rx.filter(|_| match nic.driver {
+            Some(_) => drivers::of(nic).numbers_vectors_from_one,
+            None => vectors.iter().any(|vector| vector.used == Use::Tx),
         });
         let (half, listed) = (vectors.len() / 2, nic.queues.len().max(1));
+        let shared = vectors.iter().find(|vector| vector.used == Use::RxAndFirstTx);
+        vectors.extend(shared.map(|shared| Vector { irq: shared.irq, used: Use::Tx, index: 0 }));
         for Vector { irq, used, index } in vectors {
             let (rx, tx, indexes) = match used {
                 Use::Halves if index < half => (false, true, index..index + 1),
                 Use::Halves => (true, false, index - half..index - half + 1),
                 Use::Whole => (true, true, 0..listed),
                 Use::Tx => (false, true, index..index + 1),
-                Use::Rx | Use::Both => {
+                Use::Rx | Use::RxAndFirstTx | Use::Both => {
                     (true, used == Use::Both, index - shift.unwrap_or(0)..index + 1 - shift.unwrap_or(0))
                 }
             };
@@ -255,6 +271,8 @@ mod tests {
                 "gve-ntfy-blk0@pci:0000:01:00.0 gve-ntfy-blk1@pci:0000:01:00.0 gve-mgmnt@pci:0000:01:00.0",
                 "101/100",
             ),
+            ("eth1-ntfy-block.0 eth1-ntfy-block.1 eth1-mgmnt", "101/100"),
+            ("eth1-rx-0 eth1-tx-0-rx-1", "100/101 101/-"),
             ("eth1-rxtx-0 eth1-event-1", "100/100"),
             ("mana_hwc@pci:0000:01:00.0 mana_q0@pci:0000:01:00.0", "101/101"),
             ("eth1-tx-0 eth1-rx-1 eth1-rx-2", "101/100 102/-"),
@@ -268,6 +286,12 @@ mod tests {
             map("virtio2-config virtio1-input.0 virtio2-input.0 virtio2-output.0", &virtio),
             "102/103"
         );
+    }
+
+    #[test]
+    fn vectors_that_were_named_before_their_interface_go_by_their_device() {
+        let names = "eth%d-ntfy-block.0 eth%d-ntfy-block.1 eth%d-ntfy-block.0 eth%d-ntfy-block.1 eth%d-mgmnt";
+        assert_eq!(map(names, &Identity { msi_irqs: vec![102, 103, 104], ..Identity::default() }), "103/102");
     }
 
     #[test]

@@ -2,43 +2,13 @@
 
 use shortwire_model::doctor::Severity;
 use shortwire_model::names::Goal;
+use shortwire_model::snapshot::Nic;
 use shortwire_model::units::show_count;
 
 use super::{Checked, Report, Rule, busy_hardware, hardware, need_of, need_two, quoted, some, warning_if};
 use crate::case::{Case, total};
-
-pub static ALLOWANCE: Rule = Rule {
-    id: "nic-allowance-exceeded",
-    when: "A cloud NIC's `*_allowance_exceeded` counter rises, as ENA's do.",
-    remedy: "A larger instance, or less traffic. For `conntrack`, security-group rules that need no tracking.",
-    why: "The provider queues or drops those packets outside this host, so no tuning here can help.",
-    cost: "Money, or an open security group.",
-    applies_outside: true,
-    check: allowance,
-};
-
-fn allowance(case: &Case<'_>, report: &mut Report) -> Checked {
-    let is_allowance = |name: &str| name.ends_with("_allowance_exceeded");
-    let may_have_them = |nic: &&shortwire_model::snapshot::Nic| match &nic.driver_counters {
-        Some(counters) => counters.keys().any(|name| is_allowance(name)),
-        None => nic.driver.as_deref().is_none_or(|driver| driver == "ena"),
-    };
-    report.each(hardware(case)?.filter(may_have_them), |nic, report| {
-        let mut counters = need_two(case).and_then(|_| need_of(case.driver_counters(nic, is_allowance), case, "counters", nic))?;
-        counters.retain(|(_, count)| *count > 0);
-        if !counters.is_empty() {
-            let list: Vec<String> = counters.iter().map(|(name, count)| format!("{name} rose by {}", show_count(*count))).collect();
-            let fix = match counters[0].0 {
-                "conntrack_allowance_exceeded" => "Use a larger instance, or shorten the interface's timeouts for tracking. For a port that is meant to be public, rules that allow all addresses in both directions are not tracked.",
-                "linklocal_allowance_exceeded" => "Cache DNS, NTP and metadata look-ups on the host.",
-                _ => "Use a larger instance, or spread the traffic over several.",
-            };
-            let draft = report.find(Severity::Warning, format!("{} is over its provider's limit: {}.", nic.name, list.join(", ")), fix).about(&nic.name);
-            counters.into_iter().fold(draft, |draft, (name, count)| draft.count(name, count));
-        }
-        Ok(())
-    })
-}
+use crate::drivers;
+use crate::drivers::counters::{self, Pauses};
 
 pub static PAUSE: Rule = Rule {
     id: "pause-frames",
@@ -50,25 +20,34 @@ pub static PAUSE: Rule = Rule {
     check: pause,
 };
 
+fn pause_fix(nic: &Nic, pauses: Pauses) -> String {
+    let name = quoted(&nic.name);
+    if pauses.by_priority > pauses.whole_link {
+        return format!(
+            "`dcb pfc show dev {name}` shows the priorities that pause. Keep the service out of those."
+        );
+    }
+    let is_negotiated = nic.pause.as_ref().is_none_or(|pause| pause.get("autoneg") != Some(&0));
+    let autoneg =
+        if is_negotiated && !drivers::of(nic).has_fixed_pause_autoneg { " autoneg off" } else { "" };
+    let advice =
+        if pauses.whole_link > 0 { " Bursts are then dropped, so give the rings room first." } else { "" };
+    format!("`ethtool -A {name}{autoneg} rx off tx off`.{advice}")
+}
+
 fn pause(case: &Case<'_>, report: &mut Report) -> Checked {
-    // `rx_pause_ctrl_phy`, `tx_flow_control_xoff`, `link_xoff_rx` and the like, but not durations.
-    let is_pause = |name: &str| {
-        (name.contains("pause") || name.contains("xoff"))
-            && !["duration", "transition", "storm", "time"].iter().any(|word| name.contains(word))
-    };
     report.each(hardware(case)?, |nic, report| {
-        let frames = total(case.driver_counters(nic, is_pause).into_iter().flatten().map(|(_, count)| count));
-        let is_on = frames > 0
-            || ["rx", "tx"]
-                .iter()
-                .any(|way| nic.pause.as_ref().and_then(|pause| pause.get(*way)) == Some(&1));
+        let pauses = counters::pauses(case.driver_counters(nic, |_| true).into_iter().flatten());
+        let frames = total([pauses.whole_link, pauses.by_priority]);
+        let is_set = |way: &str| nic.pause.as_ref().and_then(|pause| pause.get(way)) == Some(&1);
+        let is_on = frames > 0 || is_set("rx") || is_set("tx");
         if frames > 0 || (is_on && case.goal == Goal::Latency) {
             let summary = if frames > 0 {
                 format!("{} counted {}.", nic.name, some(frames, "pause frame"))
             } else {
                 format!("{} has pause frames on.", nic.name)
             };
-            let fix = format!("`ethtool -A {} autoneg off rx off tx off`.", quoted(&nic.name));
+            let fix = pause_fix(nic, pauses);
             report.find(warning_if(frames > 0), summary, fix).about(&nic.name).count("frames", frames);
         } else if is_on {
             need_two(case).and_then(|_| need_of(nic.driver_counters.as_ref(), case, "counters", nic))?;
@@ -98,7 +77,8 @@ fn pcie(case: &Case<'_>, report: &mut Report) -> Checked {
             let is_limit = nic.speed_bits_per_s.is_some_and(|speed| bits_per_s < speed as f64);
             let is_missing = ["rx_missed_errors", "rx_fifo_errors"]
                 .iter()
-                .any(|name| case.nic_counter(nic, name) > Some(0));
+                .any(|name| case.nic_counter(nic, name) > Some(0))
+                || case.driver_losses(nic).iter().any(|loss| loss.stage == counters::Stage::Port);
             let summary = format!(
                 "{} has x{} at {} GT/s, about {:.0} Gbit/s, where the card can do x{} at {} GT/s.",
                 nic.name,
@@ -145,11 +125,7 @@ fn coalescing(case: &Case<'_>, report: &mut Report) -> Checked {
             .filter_map(|queue| case.interrupts(queue.rx_irq?))
             .map(|counts| total(counts.into_iter().map(|(_, count)| count)));
         let (per_s, name) = (interrupts.max().and_then(|count| case.per_s(count)), quoted(&nic.name));
-        // In Intel's older drivers, 1 and 3 are not times but adaptive modes.
-        let is_mode = matches!(
-            (nic.driver.as_deref(), usecs),
-            (Some("ixgbe" | "igb" | "igc" | "e1000e" | "e1000"), 1 | 3)
-        );
+        let is_mode = drivers::of(nic).adaptive_usecs.contains(&usecs);
         let (summary, fix) = match case.goal {
             Goal::Latency if is_adaptive || usecs > 0 => (
                 if is_adaptive || is_mode {
@@ -240,7 +216,7 @@ fn standing_queue(case: &Case<'_>, report: &mut Report) -> Checked {
     const LEAST_BYTES: u64 = 15_000;
     // These keep flows apart, or hold packets back on purpose.
     const HARMLESS: [&str; 6] = ["fq", "fq_codel", "fq_pie", "cake", "sfq", "netem"];
-    let backlog = |nic: &shortwire_model::snapshot::Nic| {
+    let backlog = |nic: &Nic| {
         let qdiscs = nic.qdiscs.as_ref()?;
         let is_harmless = qdiscs.iter().any(|qdisc| HARMLESS.contains(&qdisc.kind.as_str()));
         Some(qdiscs.iter().find(|qdisc| qdisc.is_root && !is_harmless).map_or(0, |root| root.backlog_bytes))
@@ -278,27 +254,10 @@ mod tests {
     use super::super::fixture::Host;
     use super::*;
 
-    fn count(host: &mut Host, name: &str, before: u64, now: u64) {
-        host.before.nics[0].driver_counters.as_mut().unwrap().insert(name.into(), before);
-        host.now.nics[0].driver_counters.as_mut().unwrap().insert(name.into(), now);
-    }
-
-    #[test]
-    fn nic_allowance_exceeded() {
-        let mut host = Host::healthy();
-        count(&mut host, "bw_in_allowance_exceeded", 900, 900);
-        host.assert_calm();
-        count(&mut host, "pps_allowance_exceeded", 10, 52);
-        assert_eq!(
-            host.only("nic-allowance-exceeded", Warning).evidence["pps_allowance_exceeded"],
-            42.into()
-        );
-    }
-
     #[test]
     fn pause_frames() {
         let mut host = Host::healthy();
-        count(&mut host, "rx_flow_control_xoff", 5, 8);
+        host.raise_driver("rx_flow_control_xoff", 3);
         assert_eq!(host.only("pause-frames", Warning).evidence["frames"], 3.into());
     }
 

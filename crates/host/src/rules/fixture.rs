@@ -176,6 +176,13 @@ impl Host {
         self
     }
 
+    pub fn raise_driver(&mut self, counter: &str, by: u64) -> &mut Self {
+        for (snapshot, count) in [(&mut self.before, 900), (&mut self.now, 900 + by)] {
+            snapshot.nics[0].driver_counters.as_mut().unwrap().insert(counter.into(), count);
+        }
+        self
+    }
+
     /// Adds incoming packets for our own address to what the probes saw dropped.
     pub fn trace(&mut self, reason: &str, place: &str, traffic: Traffic, count: u64) -> &mut Self {
         let (reason, place) = (reason.into(), Some(place.into()));

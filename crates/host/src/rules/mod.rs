@@ -48,17 +48,7 @@ static SECTIONS: [(&str, &[&Rule]); 8] = [
     ("Sockets", &[&sockets::SHARED, &sockets::UNSTEERED]),
     ("Workers", &[&workers::THROTTLED, &workers::WAITING, &workers::UNPINNED, &workers::PLACEMENT]),
     ("Lost packets", &losses::RULES),
-    (
-        "The NIC",
-        &[
-            &device::STANDING_QUEUE,
-            &device::ALLOWANCE,
-            &device::PAUSE,
-            &device::PCIE,
-            &device::COALESCING,
-            &device::GRO,
-        ],
-    ),
+    ("The NIC", &[&device::STANDING_QUEUE, &device::PAUSE, &device::PCIE, &device::COALESCING, &device::GRO]),
     ("CPUs", &[&platform::SOFTIRQ, &platform::HYPERVISOR, &platform::C_STATES]),
     (
         "Costs for each packet",

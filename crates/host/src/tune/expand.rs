@@ -1,25 +1,30 @@
 //! Turns a change into the value of each queue or CPU that it covers, and checks that the host can take them.
 
-use std::fs::OpenOptions;
 use std::io;
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::snapshot::Values;
 use shortwire_model::units::Cpus;
-use shortwire_sys::capability::Capability;
 
 use super::machine::Machine;
 use super::values::show_cpus;
-use crate::placement::transmit_cpus;
+use crate::placement::{rss_limit, transmit_cpus};
 use crate::{Error, Result, cause};
+
+/// Where the driver picks the locations, a rule is known by what it says.
+fn rule_anywhere(machine: &Machine, key: &Key, value: &str) -> Option<(Key, String)> {
+    let (name, state) = match value {
+        "off" => (machine.rule_at(key.index? as u32).ok()??, "off"),
+        rule => (rule.to_owned(), "on"),
+    };
+    Some((Key { name, ..Knob::Rule.key() }, state.into()))
+}
 
 /// It goes by the queues that there are now, so call it after any change of channels.
 pub fn expand(machine: &Machine, key: &Key, value: &str) -> Result<Vec<(Key, String)>> {
-    if key.knob == Knob::RssTable
-        && value.parse::<CpuSet>().is_ok_and(|queues| queues.iter().eq(machine.indexes(Knob::Rps)))
-    {
-        return Ok(vec![(key.clone(), "default".into())]);
+    if key.knob == Knob::Rule && machine.picks_rule_locations() {
+        return Ok(rule_anywhere(machine, key, value).into_iter().collect());
     }
     if !key.knob.is_per_queue() && !key.knob.is_per_cpu() {
         return Ok(vec![(key.clone(), value.into())]);
@@ -93,6 +98,11 @@ pub fn check_range(machine: &Machine, key: &Key, value: &str, queues: usize) -> 
             .find(|&queue| queue >= queues)
         {
             format!("there is no queue {queue}, only 0 to {}", queues.saturating_sub(1))
+        } else if let Some(limit) = nic.map(rss_limit)
+            && key.knob == Knob::RssTable
+            && set.iter().any(|queue| queue >= limit)
+        {
+            format!("its table can name only queues 0 to {}", limit - 1)
         } else {
             return Ok(());
         };
@@ -108,8 +118,9 @@ pub fn current(machine: &Machine, key: &Key) -> Result<String> {
             }
             (io::ErrorKind::NotFound, Some(path)) => format!("there is no {path}"),
             (io::ErrorKind::NotFound, None) if key.knob == Knob::Irqbalance => {
-                "no irqbalance listens in /run/irqbalance".into()
+                "irqbalance doesn't run".into()
             }
+            _ if key.knob == Knob::Irqbalance => cause(&error),
             (io::ErrorKind::Unsupported | io::ErrorKind::InvalidInput, None) => {
                 "its driver doesn't have that setting".into()
             }
@@ -120,18 +131,10 @@ pub fn current(machine: &Machine, key: &Key) -> Result<String> {
 }
 
 pub fn check_writable(machine: &Machine, key: &Key) -> Result<()> {
-    let refuse = |why: String| Err(Error::Failed(format!("cannot change {}: {why}.", machine.name(key))));
-    match machine.file(key).map(|path| (OpenOptions::new().write(true).open(&path), path)) {
-        Some((Err(error), path)) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
-            refuse(format!("{path} is read-only, as in most containers. Tune from the host"))
-        }
-        Some((Err(error), path)) if Capability::NetAdmin.is_held() => {
-            refuse(format!("{path} can't be written: {}", cause(&error)))
-        }
-        _ if !Capability::NetAdmin.is_held() => refuse("that needs root".into()),
-        _ if key.knob == Knob::Module => {
-            super::services::check_unused(&key.name).or_else(|error| refuse(cause(&error)))
-        }
-        _ => Ok(()),
+    let in_use = || super::services::check_unused(&key.name).err().map(|error| cause(&error));
+    let objection = machine.kernel.objection(machine.file(key).as_deref());
+    match objection.or_else(|| (key.knob == Knob::Module).then(in_use)?) {
+        Some(why) => Err(Error::Failed(format!("cannot change {}: {why}.", machine.name(key)))),
+        None => Ok(()),
     }
 }

@@ -1,6 +1,7 @@
 //! A plan as a shell script or a systemd unit, for the next boot.
 
 use std::path::Path;
+use std::rc::Rc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use shortwire_model::Document;
@@ -13,6 +14,7 @@ use shortwire_model::units::Cpus;
 use shortwire_sys::netlink::{notrack_table, notrack_text};
 
 use super::apply::{check_ranges, checked_changes};
+use super::kernel::Live;
 use super::machine::{Machine, RELINK_PATIENCE};
 use crate::placement::transmit_cpus;
 use crate::{Error, Result};
@@ -101,7 +103,9 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
         (RxRing | TxRing, _) => tool("G", &knob.to_string()[..2]),
         (PauseAutoneg | PauseRx | PauseTx, _) => tool("A", &knob.to_string()["pause-".len()..]),
         (Lro | Ntuple | Gro | Rxhash, _) => tool("K", &knob.to_string()),
-        (AdaptiveRx | AdaptiveTx | RxUsecs | TxUsecs, _) => tool("C", &knob.to_string()),
+        (AdaptiveRx | AdaptiveTx | RxUsecs | TxUsecs | RxFrames | TxFrames, _) => {
+            tool("C", &knob.to_string())
+        }
         (HashUdp4 | HashUdp6 | HashTcp4 | HashTcp6, _) => {
             tool("N", &knob.to_string().replace("hash-", "rx-flow-hash "))
         }
@@ -117,10 +121,12 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
             }
         }
         (Rule, "off") => format!("tool -N \"$nic\" delete {index} || true"),
-        (Rule, _) => format!(
-            "tool -N \"$nic\" flow-type {} loc {index}",
-            value.replace("queue", "action").replace("drop", "action -1")
-        ),
+        (Rule, _) => {
+            let rule = value.replace("queue", "action").replace("drop", "action -1");
+            let driver_picks = host.nics.iter().any(|nic| nic.picks_rule_locations);
+            let location = if driver_picks { String::new() } else { format!(" loc {index}") };
+            format!("tool -N \"$nic\" flow-type {rule}{location}")
+        }
         (Irq, _) if key.index.is_none() => {
             let cpus = if let Ok(Cpus::List(cpus)) = value.parse() {
                 cpus.iter().map(usize::to_string).collect()
@@ -173,7 +179,7 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
 /// `host` has only the plan's interface, and gives its CPUs and its number of queues.
 pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
     let changes = checked_changes(plan)?;
-    let machine = Machine { host: host.clone(), interface: plan.interface.clone() };
+    let machine = Machine { kernel: Rc::new(Live), host: host.clone(), interface: plan.interface.clone() };
     let queues =
         check_ranges(&machine, &changes)?.unwrap_or_else(|| machine.nic().map_or(0, |nic| nic.queues.len()));
     if let Some(nic) = machine.nic().filter(|_| changes.iter().any(|(key, _)| key.knob == Knob::Irq)) {
@@ -192,13 +198,13 @@ pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
         RELINK_PATIENCE.as_secs()
     );
     for (key, value) in &changes {
-        let reason = plan
-            .changes
-            .iter()
-            .rfind(|change| change.key == *key)
-            .and_then(|change| change.reason.as_deref());
+        let planned = plan.changes.iter().rfind(|change| change.key == *key);
+        let reason = planned.and_then(|change| change.reason.as_deref());
         let reason = reason.map(|reason| format!(": {}", reason.replace(is_unsafe, " "))).unwrap_or_default();
-        script += &format!("\n# {key}={value}{reason}\n{}\n", commands(key, value, host, queues).join("\n"));
+        let commands = commands(key, value, host, queues).join("\n");
+        let is_optional = key.knob.is_drivers() && planned.is_some_and(|change| change.optional);
+        let otherwise = if is_optional { format!(" || echo 'left out: {key}' >&2") } else { String::new() };
+        script += &format!("\n# {key}={value}{reason}\n{commands}{otherwise}\n");
     }
     Ok(script)
 }
@@ -229,7 +235,11 @@ fn argument(path: &Path) -> String {
 /// The lines that make systemd feed the plan to the command.
 fn as_input(plan: &Plan) -> String {
     const BYTES_PER_LINE: usize = 57;
-    let changes = plan.changes.iter().map(|change| Change::new(change.key.clone(), change.value.clone()));
+    let bare = |change: &Change| Change {
+        optional: change.optional,
+        ..Change::new(change.key.clone(), change.value.clone())
+    };
+    let changes = plan.changes.iter().map(bare);
     let bare = Plan {
         changes: changes.collect(),
         skipped: Vec::new(),

@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,8 @@ use shortwire_model::names::Transport;
 use shortwire_model::setting::Key;
 use shortwire_sys::{clock, namespace};
 
+use super::kernel::{Kernel, Live};
+use super::machine::Machine;
 use crate::{Error, Result, cause};
 
 const VERSION: u32 = 1;
@@ -21,12 +24,18 @@ pub struct Entry {
     pub old: String,
     /// What it read once the apply was through.
     pub applied: Option<String>,
-    /// False if it is only here because a reset of the link may disturb it.
+    /// False if it is only here because a request to the driver may disturb it.
     pub is_ours: bool,
     /// Its queue came with our change of channels, so it is restored before that queue goes.
     pub is_new: bool,
     /// Set when a revert begins, so that one which is cut short can be finished.
     pub target: Option<String>,
+}
+
+impl Entry {
+    pub fn new(key: Key, old: String) -> Self {
+        Self { key, old, applied: None, is_ours: false, is_new: false, target: None }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,6 +54,24 @@ pub struct Transaction {
     pub steered: Option<(Transport, u16)>,
 }
 
+impl Transaction {
+    pub fn on(machine: &Machine) -> Self {
+        Self {
+            id: clock::uptime_ns(),
+            interface: machine.nic().and_then(|nic| Some((nic.name.clone(), nic.index?))),
+            entries: Vec::new(),
+            deadline_ns: None,
+            confirms_itself: false,
+            steered: None,
+        }
+    }
+
+    /// False if its apply or its revert was cut short.
+    pub fn is_whole(&self) -> bool {
+        self.entries.iter().all(|entry| entry.applied.is_some() && entry.target.is_none())
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 struct Contents {
     version: u32,
@@ -54,6 +81,8 @@ struct Contents {
 }
 
 pub struct Journal {
+    /// The host that it is about.
+    pub(super) kernel: Rc<dyn Kernel>,
     folder: PathBuf,
     boot: String,
     namespace: u64,
@@ -88,8 +117,14 @@ impl Journal {
                 cause(&error)
             ))
         })?;
-        let mut journal =
-            Self { folder: folder.into(), boot, namespace, transactions: Vec::new(), _lock: None };
+        let mut journal = Self {
+            kernel: Rc::new(Live),
+            folder: folder.into(),
+            boot,
+            namespace,
+            transactions: Vec::new(),
+            _lock: None,
+        };
         let bytes = match fs::read(journal.path()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(journal),
             other => other.map_err(|error| journal.failed("read", &error))?,
@@ -136,6 +171,33 @@ impl Journal {
             drop(journal);
             std::thread::sleep(Duration::from_millis(100));
         }
+    }
+
+    pub(super) fn check_is_whole(&self) -> Result<()> {
+        if self.transactions.iter().all(Transaction::is_whole) {
+            return Ok(());
+        }
+        Err(Error::Failed(
+            "an earlier apply or revert was cut short. Run `shortwire tune revert` first.".into(),
+        ))
+    }
+
+    /// Refuses unless another transaction may begin.
+    pub(super) fn check_is_settled(&self) -> Result<()> {
+        self.check_is_whole()?;
+        if self.transactions.iter().all(|earlier| earlier.deadline_ns.is_none()) {
+            return Ok(());
+        }
+        Err(Error::Failed(
+            "an earlier apply waits for `shortwire tune confirm` or `shortwire tune revert`.".into(),
+        ))
+    }
+
+    /// Begins a transaction that changes nothing itself, and whose undoing brings back these values.
+    pub(super) fn guard(&mut self, machine: &Machine, values: &[(Key, String)]) -> Result<()> {
+        let entries = values.iter().map(|(key, old)| Entry::new(key.clone(), old.clone())).collect();
+        self.transactions.push(Transaction { entries, ..Transaction::on(machine) });
+        self.save()
     }
 
     /// Replaces the file in one step, and returns once that is on the disk.

@@ -1,91 +1,70 @@
-//! Reads and writes one value of the host, through the kernel's own interfaces. A key here names one queue or CPU.
+//! Reads and writes one value of the host. A key here names one queue or CPU.
 
-use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
-use shortwire_model::snapshot::{FlowRule, Nic, Snapshot};
-use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES, HASH_FIELDS, StoredRule};
+use shortwire_model::snapshot::{Nic, Queue, Snapshot};
+use shortwire_sys::ethtool::{self, HASH_FIELDS};
 use shortwire_sys::netlink;
 
-use super::services;
-use super::values::{show_channels, show_cpus, show_hash, show_table, switch};
-use crate::{Result, read};
+use super::kernel::{Driver, Kernel};
+use super::place::Place;
+use super::values::{
+    bad_value, numbers, parse_rule, show_channels, show_hash, show_rule, show_table, switch,
+};
+use super::{irqbalance, services};
+use crate::{Result, cause, drivers};
 
 /// Copper links take several seconds to negotiate.
 pub const RELINK_PATIENCE: Duration = Duration::from_secs(10);
-
-/// Where a value lives.
-enum Place {
-    Channels,
-    Table,
-    Hash(u32),
-    Field(Block, &'static str, Form),
-    Feature(&'static str),
-    File(String, Form),
-    Rule(u32),
-    Ban(Vec<u32>),
-    Notrack(u16),
-    Module,
-    Thread,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Form {
-    Plain,
-    Switch,
-    Mask,
-    Nanoseconds,
-    /// `pm_qos_resume_latency_us`, where 0 is no limit and `n/a` is a limit of 0.
-    Latency,
-}
+const GLANCE: Duration = Duration::from_millis(20);
+/// `ENOTSUPP`, which some drivers return although it is the kernel's own.
+const NOT_SUPPORTED_IN_KERNEL: i32 = 524;
 
 pub struct Machine {
+    pub kernel: Rc<dyn Kernel>,
     /// With only the one interface.
     pub host: Snapshot,
     pub interface: Option<String>,
 }
 
-fn bad_value<T>(_: T) -> io::Error {
-    io::ErrorKind::InvalidData.into()
+/// Why a value could not be set.
+#[derive(Debug)]
+pub struct Refusal {
+    pub message: String,
+    /// Whether the driver has no such setting, or can't change it.
+    pub is_not_offered: bool,
 }
 
-impl Form {
-    fn show(self, text: &str) -> io::Result<String> {
-        Ok(match (self, text.trim()) {
-            (Self::Switch, "0") | (Self::Latency, "0") => "off".into(),
-            (Self::Switch, "1") => "on".into(),
-            (Self::Mask, mask) => show_cpus(&CpuSet::from_mask(mask).ok_or(io::ErrorKind::InvalidData)?),
-            (Self::Nanoseconds, number) => format!("{number}ns"),
-            (Self::Latency, number) => format!("{}us", number.replace("n/a", "0")),
-            (_, text) => text.split_whitespace().collect::<Vec<_>>().join(" "),
-        })
+impl From<String> for Refusal {
+    fn from(message: String) -> Self {
+        Self { message, is_not_offered: false }
     }
+}
 
-    fn encode(self, value: &str) -> io::Result<String> {
-        Ok(match (self, value) {
-            (Self::Switch | Self::Mask | Self::Latency, "off") => "0".into(),
-            (Self::Switch, "on") => "1".into(),
-            (Self::Mask, cpus) => cpus.parse::<CpuSet>().map_err(bad_value)?.mask(),
-            (Self::Latency, "0us") => "n/a".into(),
-            (Self::Latency | Self::Nanoseconds, time) => time.trim_end_matches(char::is_alphabetic).into(),
-            _ => value.into(),
-        })
+pub fn is_not_offered(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::Unsupported || error.raw_os_error() == Some(NOT_SUPPORTED_IN_KERNEL)
+}
+
+/// Makes each step, and tries those that fail again for as long as others succeed, since drivers differ in what
+/// must come first. Returns the failures that are left.
+pub fn in_any_order<T, E>(steps: &[T], mut make: impl FnMut(&T) -> std::result::Result<(), E>) -> Vec<E> {
+    let mut left: Vec<&T> = steps.iter().collect();
+    loop {
+        let (tried, mut failures) = (left.len(), Vec::new());
+        left.retain(|step| make(step).map_err(|failure| failures.push(failure)).is_err());
+        if left.is_empty() || left.len() == tried {
+            return failures;
+        }
     }
 }
 
 impl Machine {
-    pub fn open(interface: Option<&str>) -> Result<Self> {
-        Ok(Self { host: read::for_tuning(interface)?, interface: interface.map(Into::into) })
-    }
-
-    /// Finds the queues and IRQs again, which a reset of the link may have replaced.
-    fn refresh(&mut self) -> Result<()> {
-        *self = Self::open(self.interface.as_deref())?;
-        Ok(())
+    pub fn open(kernel: Rc<dyn Kernel>, interface: Option<&str>) -> Result<Self> {
+        Ok(Self { host: kernel.snapshot(interface)?, kernel, interface: interface.map(Into::into) })
     }
 
     pub fn nic(&self) -> Option<&Nic> {
@@ -97,17 +76,9 @@ impl Machine {
         if knob.is_per_cpu() {
             return self.host.cpus.iter().map(|cpu| cpu.id).collect();
         }
-        if knob == Knob::Rule {
-            return self
-                .nic()
-                .iter()
-                .flat_map(|nic| nic.flow_rules.iter().flatten())
-                .map(|rule| rule.location as usize)
-                .collect();
-        }
         let queues = self.nic().into_iter().flat_map(|nic| &nic.queues);
         let mut seen = std::collections::HashSet::new();
-        let has_it = |queue: &&shortwire_model::snapshot::Queue| match knob {
+        let has_it = |queue: &&Queue| match knob {
             // Queues that share an IRQ have one value between them.
             Knob::Irq | Knob::Irqbalance => queue.rx_irq.is_some_and(|irq| seen.insert(irq)),
             Knob::TxIrq => queue.tx_irq.is_some_and(|irq| queue.rx_irq != Some(irq) && seen.insert(irq)),
@@ -122,63 +93,8 @@ impl Machine {
         if key.knob == Knob::Irq { queue.rx_irq } else { queue.tx_irq }
     }
 
-    fn place(&self, key: &Key) -> io::Result<Place> {
-        use Knob::*;
-        let (name, index) = (self.interface.as_deref().unwrap_or_default(), key.index.unwrap_or(0));
-        let of_nic = |file: &str, form| Place::File(format!("/sys/class/net/{name}/{file}"), form);
-        let of_cpu =
-            |file: &str, form| Place::File(format!("/sys/devices/system/cpu/cpu{index}/{file}"), form);
-        let hash = |flow: &str| {
-            Place::Hash(FLOW_TYPES.iter().find(|(name, _)| *name == flow).map_or(0, |(_, code)| *code))
-        };
-        Ok(match key.knob {
-            Channels => Place::Channels,
-            RxRing => Place::Field(ethtool::RINGS, "rx", Form::Plain),
-            TxRing => Place::Field(ethtool::RINGS, "tx", Form::Plain),
-            PauseAutoneg => Place::Field(ethtool::PAUSE, "autoneg", Form::Switch),
-            PauseRx => Place::Field(ethtool::PAUSE, "rx", Form::Switch),
-            PauseTx => Place::Field(ethtool::PAUSE, "tx", Form::Switch),
-            Lro => Place::Feature("rx-lro"),
-            Ntuple => Place::Feature("rx-ntuple-filter"),
-            Gro => Place::Feature("rx-gro"),
-            Rxhash => Place::Feature("rx-hashing"),
-            RssTable => Place::Table,
-            Rule => Place::Rule(index as u32),
-            Irqbalance => {
-                let irqs: Vec<u32> =
-                    [Irq, TxIrq].iter().filter_map(|knob| self.irq(&knob.at(index))).collect();
-                Place::Ban(Some(irqs).filter(|irqs| !irqs.is_empty()).ok_or(io::ErrorKind::NotFound)?)
-            }
-            Notrack => Place::Notrack(index as u16),
-            Module => Place::Module,
-            Pin => Place::Thread,
-            HashUdp4 => hash("udp4"),
-            HashUdp6 => hash("udp6"),
-            HashTcp4 => hash("tcp4"),
-            HashTcp6 => hash("tcp6"),
-            AdaptiveRx => Place::Field(ethtool::COALESCING, "adaptive_rx", Form::Switch),
-            AdaptiveTx => Place::Field(ethtool::COALESCING, "adaptive_tx", Form::Switch),
-            RxUsecs => Place::Field(ethtool::COALESCING, "rx_usecs", Form::Plain),
-            TxUsecs => Place::Field(ethtool::COALESCING, "tx_usecs", Form::Plain),
-            Irq | TxIrq => Place::File(
-                format!("/proc/irq/{}/smp_affinity", self.irq(key).ok_or(io::ErrorKind::NotFound)?),
-                Form::Mask,
-            ),
-            Xps => of_nic(&format!("queues/tx-{index}/xps_cpus"), Form::Mask),
-            Rps => of_nic(&format!("queues/rx-{index}/rps_cpus"), Form::Mask),
-            Rfs => of_nic(&format!("queues/rx-{index}/rps_flow_cnt"), Form::Plain),
-            ThreadedNapi => of_nic("threaded", Form::Switch),
-            DeferIrqs => of_nic("napi_defer_hard_irqs", Form::Plain),
-            GroFlushTimeout => of_nic("gro_flush_timeout", Form::Nanoseconds),
-            RpFilter => Place::File(format!("/proc/sys/net/ipv4/conf/{name}/rp_filter"), Form::Plain),
-            Sysctl => Place::File(format!("/proc/sys/{}", key.name.replace('.', "/")), Form::Plain),
-            CStateLimit => of_cpu("power/pm_qos_resume_latency_us", Form::Latency),
-            Governor => of_cpu("cpufreq/scaling_governor", Form::Plain),
-        })
-    }
-
-    fn device(&self) -> io::Result<Device> {
-        Device::open(self.interface.as_deref().unwrap_or_default())
+    fn driver(&self) -> io::Result<Box<dyn Driver + '_>> {
+        self.kernel.driver(self.interface.as_deref().unwrap_or_default())
     }
 
     /// The file behind a key, if it has one.
@@ -186,162 +102,236 @@ impl Machine {
         if let Ok(Place::File(path, _)) = self.place(key) { Some(path) } else { None }
     }
 
+    pub fn picks_rule_locations(&self) -> bool {
+        self.nic().is_some_and(|nic| nic.picks_rule_locations)
+    }
+
+    pub fn rule_at(&self, location: u32) -> io::Result<Option<String>> {
+        let driver = self.driver()?;
+        let is_there = driver.rule_locations()?.contains(&location);
+        is_there.then(|| driver.rule(location).map(show_rule)).transpose()
+    }
+
+    pub fn location_of(&self, rule: &str) -> io::Result<Option<u32>> {
+        let driver = self.driver()?;
+        for location in driver.rule_locations()? {
+            if show_rule(driver.rule(location)?) == rule {
+                return Ok(Some(location));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A key for each rule that someone has set.
+    pub fn rules(&self) -> Vec<Key> {
+        let Some(nic) = self.nic() else { return Vec::new() };
+        let has_rfs = nic.queues.iter().any(|queue| queue.rfs_flows > Some(0));
+        let may_be_for_rfs = has_rfs && drivers::of(nic).lists_rfs_rules;
+        let mut keys = Vec::new();
+        for rule in nic.flow_rules.iter().flatten() {
+            if may_be_for_rfs && rule.source.is_some() && rule.source_port.is_some() {
+                continue;
+            }
+            if !nic.picks_rule_locations {
+                keys.push(Knob::Rule.at(rule.location as usize));
+            } else if let Ok(Some(name)) = self.rule_at(rule.location) {
+                keys.push(Key { name, ..Knob::Rule.key() });
+            }
+        }
+        keys
+    }
+
+    fn default_table_queues(&self) -> usize {
+        self.nic().map_or(0, Nic::default_table_queues)
+    }
+
+    /// `value` as [`Self::read`] would give it now. A table over all the queues that it may name is the default.
+    pub fn spelling<'a>(&self, key: &Key, value: &'a str) -> &'a str {
+        let is_all = |queues: CpuSet| queues.iter().eq(0..self.default_table_queues());
+        if key.knob == Knob::RssTable && value.parse().is_ok_and(is_all) { "default" } else { value }
+    }
+
+    pub fn has(&self, key: &Key, value: &str) -> bool {
+        self.read(key).is_ok_and(|now| now == self.spelling(key, value))
+    }
+
     pub fn read(&self, key: &Key) -> io::Result<String> {
         match self.place(key)? {
-            Place::File(path, form) => form.show(&fs::read_to_string(path)?),
+            Place::File(path, form) => form.show(&self.kernel.read(&path)?),
             Place::Field(block, field, form) => {
-                form.show(&self.device()?.get(block)?[block.position(field)].to_string())
+                form.show(&self.driver()?.get(block)?[block.position(field)].to_string())
             }
-            Place::Feature(name) => self.device()?.feature(name).map(switch),
-            Place::Rule(location) => Ok(match self.device()?.flow_rule(location)? {
-                None => "off".into(),
-                Some(StoredRule::Plain(rule)) => read::flow_rule(rule).to_string(),
-                Some(StoredRule::Raw(words)) => {
-                    format!("raw:{}", words.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
-                }
-            }),
-            Place::Ban(irqs) => services::banned_irqs().map(|banned| {
-                if irqs.iter().all(|irq| banned.contains(irq)) { "ban" } else { "allow" }.into()
-            }),
-            Place::Notrack(port) => Ok(switch(
-                netlink::nftables()?.0.iter().any(|chain| chain.path[1] == netlink::notrack_table(port)),
-            )),
+            Place::Feature(name) => self.driver()?.feature(name).map(switch),
+            Place::Rule(location) => Ok(self.rule_at(location)?.unwrap_or("off".into())),
+            Place::RuleAnywhere => Ok(switch(self.location_of(&key.name)?.is_some())),
+            Place::Ban(irqs) => {
+                let banned = irqbalance::banned_irqs()?;
+                Ok(if irqs.iter().all(|irq| banned.contains(irq)) { "ban" } else { "allow" }.into())
+            }
+            Place::Notrack(port) => {
+                let (chains, _) = netlink::nftables()?;
+                Ok(switch(chains.iter().any(|chain| chain.path[1] == netlink::notrack_table(port))))
+            }
             Place::Module => Ok(switch(services::is_loaded(&key.name))),
             Place::Thread => services::affinity(&key.name),
-            Place::Channels => self
-                .device()?
-                .get(ethtool::CHANNELS)
-                .map(|all| show_channels([all[4], all[5], all[7]].map(u64::from))),
-            Place::Hash(flow) => show_hash(self.device()?.hash_fields(flow)?),
-            Place::Table => match self.device()?.rss_table()? {
-                table if table.is_empty() => Err(io::ErrorKind::Unsupported.into()),
-                table => Ok(show_table(
-                    &table.into_iter().map(|queue| queue as usize).collect::<Vec<_>>(),
-                    self.indexes(Knob::Rps).len(),
-                )),
-            },
+            Place::Channels => {
+                let all = self.driver()?.get(ethtool::CHANNELS)?;
+                Ok(show_channels(channel_fields().map(|field| all[field].into())))
+            }
+            Place::Hash(flow) => show_hash(self.driver()?.hash_fields(flow)?),
+            Place::Table => {
+                let table: Vec<usize> =
+                    self.driver()?.rss_table()?.into_iter().map(|queue| queue as usize).collect();
+                if table.is_empty() {
+                    return Err(io::ErrorKind::Unsupported.into());
+                }
+                Ok(show_table(&table, self.default_table_queues()))
+            }
         }
     }
 
     fn write_channels(&self, value: &str) -> io::Result<()> {
-        let (device, counts) = (
-            self.device()?,
-            value
-                .split(':')
-                .map(str::parse)
-                .collect::<std::result::Result<Vec<u32>, _>>()
-                .map_err(bad_value)?,
-        );
-        let mut all = device.get(ethtool::CHANNELS)?;
-        [all[4], all[5], all[7]] = match counts[..] {
+        let driver = self.driver()?;
+        let (mut all, [rx, tx, combined]) = (driver.get(ethtool::CHANNELS)?, channel_fields());
+        [all[rx], all[tx], all[combined]] = match numbers(value, ':')?[..] {
             [rx, tx, combined] => [rx, tx, combined],
-            [count] if all[7] > 0 => [0, 0, count],
+            [count] if all[combined] > 0 => [0, 0, count],
             [count] => [count, count, 0],
             _ => return Err(bad_value(())),
         };
-        device.set(ethtool::CHANNELS, &all)
+        driver.set(ethtool::CHANNELS, &all)
     }
 
     fn write_table(&self, value: &str) -> io::Result<()> {
-        let device = self.device()?;
+        let driver = self.driver()?;
         let queues: Vec<u32> = match value.strip_prefix("table:") {
-            Some(entries) => entries
-                .split(',')
-                .map(str::parse)
-                .collect::<std::result::Result<_, _>>()
-                .map_err(bad_value)?,
+            Some(entries) => numbers(entries, ',')?,
             // A table that is reset, rather than written, is the driver's to manage again.
             None if value == "default" => Vec::new(),
             None => value.parse::<CpuSet>().map_err(bad_value)?.iter().map(|queue| queue as u32).collect(),
         };
-        device.set_rss_table(&queues.into_iter().cycle().take(device.rss_table()?.len()).collect::<Vec<_>>())
+        driver.set_rss_table(&queues.into_iter().cycle().take(driver.rss_table()?.len()).collect::<Vec<_>>())
     }
 
     fn write(&self, key: &Key, value: &str) -> io::Result<()> {
         match self.place(key)? {
             Place::File(path, form) => {
-                let line = form.encode(value)? + "\n";
-                OpenOptions::new().write(true).open(&path)?.write_all(line.as_bytes())?;
+                self.kernel.write(&path, &form.encode(value)?)?;
                 // Open connections keep their validated route, so an SSH login would not show that it is cut off.
                 if path.ends_with("/rp_filter") {
-                    fs::write("/proc/sys/net/ipv4/route/flush", "1")?;
+                    self.kernel.write("/proc/sys/net/ipv4/route/flush", "1")?;
                 }
                 Ok(())
             }
             Place::Field(block, field, form) => {
-                let mut all = self.device()?.get(block)?;
+                let mut all = self.driver()?.get(block)?;
                 all[block.position(field)] = form.encode(value)?.parse().map_err(bad_value)?;
-                self.device()?.set(block, &all)
+                self.driver()?.set(block, &all)
             }
-            Place::Feature(name) => self.device()?.set_feature(name, value == "on"),
+            Place::Feature(name) => self.driver()?.set_feature(name, value == "on"),
             Place::Channels => self.write_channels(value),
-            Place::Rule(location) if value == "off" => self.device()?.delete_flow_rule(location),
-            Place::Rule(_) if let Some(words) = value.strip_prefix("raw:") => {
-                let words: std::result::Result<Vec<u32>, _> = words.split(',').map(str::parse).collect();
-                self.device()?.insert_raw_flow_rule(&words.map_err(bad_value)?)
-            }
-            Place::Rule(location) => {
-                let FlowRule { flow_type, source, destination, source_port, destination_port, queue, .. } =
-                    value.parse().map_err(bad_value)?;
-                let flow_type =
-                    FLOW_TYPES.iter().map(|(name, _)| *name).find(|name| flow_type.as_deref() == Some(name));
-                self.device()?.insert_flow_rule(&ethtool::FlowRule {
-                    location,
-                    flow_type,
-                    source,
-                    destination,
-                    source_port,
-                    destination_port,
-                    queue,
-                })
-            }
-            Place::Ban(irqs) => services::set_banned(&irqs, value == "ban"),
+            Place::Rule(location) if value == "off" => self.driver()?.delete_rule(location),
+            Place::Rule(location) => self.driver()?.insert_rule(Some(location), &parse_rule(value)?),
+            Place::RuleAnywhere if value == "off" => match self.location_of(&key.name)? {
+                Some(location) => self.driver()?.delete_rule(location),
+                None => Ok(()),
+            },
+            Place::RuleAnywhere => self.driver()?.insert_rule(None, &parse_rule(&key.name)?),
+            Place::Ban(irqs) => irqbalance::set_banned(&irqs, value == "ban"),
             Place::Notrack(port) => netlink::set_notrack(port, value == "on"),
             Place::Module => services::set_loaded(&key.name, value == "on"),
             Place::Thread => services::set_affinity(&key.name, &value.parse().map_err(bad_value)?),
             Place::Table => self.write_table(value),
             Place::Hash(flow) => {
-                let bits = HASH_FIELDS
-                    .iter()
-                    .filter(|(letter, _)| value.contains(*letter))
-                    .map(|(_, bit)| bit)
-                    .sum();
-                self.device()?.set_hash_fields(flow, bits)
+                let fields = HASH_FIELDS.iter().filter(|(letter, _)| value.contains(*letter));
+                self.driver()?.set_hash_fields(flow, fields.map(|(_, bit)| bit).sum())
             }
         }
     }
 
+    fn link_number(&self, file: &str) -> Option<u64> {
+        self.kernel
+            .read(&format!("/sys/class/net/{}/{file}", self.interface.as_ref()?))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    }
+
     /// Unlike the link's operational state, this changes as soon as the driver says so.
-    fn has_carrier(&self) -> bool {
-        let name = self.interface.as_deref().unwrap_or_default();
-        fs::read_to_string(format!("/sys/class/net/{name}/carrier")).is_ok_and(|text| text.trim() == "1")
+    pub fn has_carrier(&self) -> bool {
+        self.link_number("carrier") == Some(1)
+    }
+
+    pub fn carrier_changes(&self) -> Option<u64> {
+        self.link_number("carrier_changes")
     }
 
     /// A link that comes back is negotiated anew, which overwrites pause settings that were made meanwhile.
     fn wait_for_carrier(&self) {
-        let deadline = Instant::now() + RELINK_PATIENCE;
-        while !self.has_carrier() && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(20));
+        let mut waited = Duration::ZERO;
+        while !self.has_carrier() && waited < RELINK_PATIENCE {
+            self.kernel.sleep(GLANCE);
+            waited += GLANCE;
+        }
+    }
+
+    fn refusal(&self, key: &Key, value: &str, error: &io::Error) -> Refusal {
+        let adapts = |knob: Knob| self.has(&knob.key(), "on");
+        let hint = match key.knob {
+            _ if error.kind() == io::ErrorKind::PermissionDenied => "",
+            Knob::RxUsecs if adapts(Knob::AdaptiveRx) => ". Some drivers need adaptive-rx=off for that",
+            Knob::TxUsecs if adapts(Knob::AdaptiveTx) => ". Some drivers need adaptive-tx=off for that",
+            Knob::Rule if self.has(&Knob::Ntuple.key(), "off") => ". Most drivers need ntuple=on for that",
+            Knob::Channels => ". An RSS table, a rule, an AF_XDP socket or RDMA may hold the queues",
+            _ => "",
+        };
+        Refusal {
+            message: format!("cannot set {} to {value}: {}{hint}", self.name(key), cause(error)),
+            is_not_offered: is_not_offered(error),
         }
     }
 
     /// Writes a value and reads it back, since drivers round, drop and ignore what they don't like.
-    pub fn set(&mut self, key: &Key, value: &str) -> std::result::Result<(), String> {
-        let failed =
-            |error: io::Error| format!("cannot set {} to {value}: {}", self.name(key), crate::cause(&error));
-        let may_lose_carrier = key.knob.resets_link() && self.has_carrier();
-        self.write(key, value).map_err(failed)?;
-        if may_lose_carrier {
+    fn write_and_check(&mut self, key: &Key, value: &str) -> std::result::Result<(), Refusal> {
+        let had_carrier = key.knob.is_drivers() && self.has_carrier();
+        let written = self.write(key, self.spelling(key, value));
+        // Any request to a driver may reset the link, and with it replace the queues and IRQs.
+        if had_carrier {
             self.wait_for_carrier();
         }
-        if key.knob.resets_link() {
-            self.refresh().map_err(|error| error.to_string())?;
+        if key.knob.is_drivers() {
+            self.host = self.kernel.snapshot(self.interface.as_deref()).map_err(|error| error.to_string())?;
         }
+        written.map_err(|error| self.refusal(key, value, &error))?;
         match self.read(key) {
-            Ok(now) if now == value => Ok(()),
-            Ok(now) => Err(format!("cannot set {} to {value}: the kernel made it {now}", self.name(key))),
-            Err(error) => Err(format!("cannot read {} back: {}", self.name(key), crate::cause(&error))),
+            Ok(now) if now == self.spelling(key, value) => Ok(()),
+            Ok(now) => {
+                Err(format!("cannot set {} to {value}: the kernel made it {now}", self.name(key)).into())
+            }
+            Err(error) => Err(format!("cannot read {} back: {}", self.name(key), cause(&error)).into()),
         }
+    }
+
+    /// `table_follows` says that the RSS table is set afterwards, so that the present one need not be kept.
+    pub fn set(&mut self, key: &Key, value: &str, table_follows: bool) -> std::result::Result<(), Refusal> {
+        if key.knob != Knob::Channels {
+            return self.write_and_check(key, value);
+        }
+        let table = Knob::RssTable.key();
+        let was_default = self.has(&table, "default");
+        if let Err(refusal) = self.write_and_check(key, value) {
+            // A table that someone has written holds on to its queues, even one that looks like the default.
+            if !(table_follows || was_default) || self.write_and_check(&table, "default").is_err() {
+                return Err(refusal);
+            }
+            self.write_and_check(key, value)?;
+        }
+        // Nor does such a table take in new queues, and i40e keeps any that it was ever given (`i40e_pf_config_rss`).
+        if was_default && !self.has(&table, "default") {
+            self.write_and_check(&table, "default")?;
+        }
+        Ok(())
     }
 
     /// `rps.3 of eth0`.
@@ -351,4 +341,8 @@ impl Machine {
             .filter(|_| key.knob.needs_interface())
             .map_or(key.to_string(), |name| format!("{key} of {name}"))
     }
+}
+
+fn channel_fields() -> [usize; 3] {
+    ["rx", "tx", "combined"].map(|name| ethtool::CHANNELS.position(name))
 }

@@ -3,13 +3,19 @@
 mod apply;
 mod expand;
 mod export;
+mod irqbalance;
 mod journal;
+mod kernel;
 mod machine;
+mod place;
 mod planner;
 #[cfg(test)]
 mod planner_tests;
 mod revert;
+pub mod selftest;
 mod services;
+#[cfg(test)]
+mod simulated;
 mod steer;
 mod values;
 

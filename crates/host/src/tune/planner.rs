@@ -9,8 +9,8 @@ use shortwire_model::tune::{Change, Plan, Skipped};
 use shortwire_model::units::show_cpus as show_in_order;
 
 use super::values::{show_cpus, show_table, summarise, switch};
-use crate::placement::{receive_groups, rss_limit, transmit_cpus};
-use crate::{Error, Result};
+use crate::placement::{Home, receive_groups, rss_limit, transmit_cpus};
+use crate::{Error, Result, drivers};
 
 /// A running irqbalance takes about a hundred bans, and a queue may have two IRQs.
 const MOST_BANNED_QUEUES: usize = 48;
@@ -29,6 +29,7 @@ pub struct Request {
 struct Planner<'a> {
     host: &'a Snapshot,
     nic: &'a Nic,
+    home: Home,
     request: &'a Request,
     plan: Plan,
 }
@@ -40,7 +41,9 @@ fn field(values: &Option<Values>, name: &str) -> Option<u64> {
 impl<'a> Planner<'a> {
     /// `old` is `None` where the host doesn't have the setting.
     fn want(&mut self, key: Key, old: Option<String>, value: impl ToString, [reason, risk]: [&str; 2]) {
-        let (value, resets_link) = (value.to_string(), key.knob.resets_link());
+        let (value, resets_link) = (value.to_string(), drivers::of(self.nic).resets_link_for(key.knob));
+        // Only trying shows what a driver lets be changed. The rest of the plan rests on the number of queues.
+        let optional = (key.knob.is_drivers() && key.knob != Knob::Channels) || key.knob == Knob::Irqbalance;
         // A reset can erase RPS, but never turns it on.
         let stays_off = key.knob == Knob::Rps && value == "off";
         let is_undone =
@@ -54,6 +57,7 @@ impl<'a> Planner<'a> {
                 evidence: None,
                 key,
                 value,
+                optional,
                 old,
                 reason: Some(reason.into()),
                 risk: Some(risk.into()),
@@ -90,14 +94,14 @@ impl<'a> Planner<'a> {
             with(cpu.id) || cpu.siblings.iter().flat_map(CpuSet::iter).any(with)
         };
         if is_latency {
-            prefer(&|cpu| self.nic.node.is_none() || cpu.node == self.nic.node, 1);
+            prefer(&|cpu| self.home.has(cpu), 1);
             prefer(&|cpu| !shares_core(cpu, &|id| app.is_some_and(|app| app.contains(id))), 1);
             // CPU 0 has the timers and most other interrupts.
             prefer(&|cpu| !shares_core(cpu, &|id| id == 0), 3);
         } else {
             prefer(&|cpu| app.is_none_or(|app| app.contains(cpu.id)), 1);
         }
-        cpus.sort_by_key(|cpu| self.nic.node.is_some() && cpu.node != self.nic.node);
+        cpus.sort_by_key(|cpu| !self.home.has(cpu));
         let all: CpuSet = cpus.iter().map(|cpu| cpu.id).collect();
         let is_first = |cpu: &&&Cpu| {
             cpu.siblings
@@ -111,7 +115,12 @@ impl<'a> Planner<'a> {
 
     /// Returns the number of receive queues that there will be.
     fn channels(&mut self, cores: usize) -> usize {
-        let now = self.nic.queues.iter().filter(|queue| queue.has_rx).count().max(1);
+        let now = self.nic.receive_queues().max(1);
+        let has_rules = self.nic.flow_rules.as_ref().is_some_and(|rules| !rules.is_empty());
+        if cores > now && has_rules && drivers::of(self.nic).rules_hold_channels {
+            self.skip(Knob::Channels.key(), "the driver refuses while it has ntuple rules");
+            return now;
+        }
         let most = ["max_combined", "max_rx"]
             .iter()
             .filter_map(|name| field(&self.nic.channels, name))
@@ -149,11 +158,9 @@ impl<'a> Planner<'a> {
         cores.truncate(queues);
         if queues > 1 {
             let old =
-                self.nic.rss_table.as_ref().map(|table| {
-                    show_table(table, self.nic.queues.iter().filter(|queue| queue.has_rx).count())
-                });
-            let value =
-                if used == queues { "default".into() } else { (0..used).collect::<CpuSet>().to_string() };
+                self.nic.rss_table.as_ref().map(|table| show_table(table, self.nic.default_table_queues()));
+            let is_all = used == queues.min(rss_limit(self.nic));
+            let value = if is_all { "default".into() } else { (0..used).collect::<CpuSet>().to_string() };
             self.want(
                 Knob::RssTable.key(),
                 old,
@@ -173,9 +180,10 @@ impl<'a> Planner<'a> {
         let (value, old) = (show_in_order(&cores), self.per_queue(affinity));
         let reason = match self.request.goal {
             Goal::Throughput => "Each queue's interrupt gets a core of its own.",
-            Goal::Latency => {
+            Goal::Latency if self.home.is_the_nics() => {
                 "Interrupts stay on the NIC's node and, as far as its cores allow, off the application's and CPU 0."
             }
+            Goal::Latency => "As far as the cores allow, interrupts stay off the application's and CPU 0.",
         };
         if old.is_some() && self.host.runs_irqbalance == Some(true) && queues > MOST_BANNED_QUEUES {
             self.plan.notes.push("irqbalance runs, and takes too few bans for this NIC, so the IRQs won't stay. Stop it, or start it with --banirq for each.".into());
@@ -283,12 +291,10 @@ impl<'a> Planner<'a> {
                     "A pause frame stops every flow on the link.",
                     "Resets the link. A burst is dropped, and RDMA needs pause frames.",
                 ];
-                self.want(
-                    knob.key(),
-                    field(&self.nic.pause, name).map(|state| switch(state == 1)),
-                    "off",
-                    why,
-                );
+                let old = field(&self.nic.pause, name).map(|state| switch(state == 1));
+                if knob != Knob::PauseAutoneg || !drivers::of(self.nic).has_fixed_pause_autoneg {
+                    self.want(knob.key(), old, "off", why);
+                }
             }
         }
     }
@@ -487,7 +493,7 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
     let (interface, allow) = (Some(nic.name.clone()), request.allow.clone());
     let plan =
         Plan { version: DOCUMENT_VERSION, interface, goal: Some(request.goal), allow, ..Plan::default() };
-    let mut planner = Planner { host, nic, request, plan };
+    let mut planner = Planner { host, nic, home: Home::of(host, nic), request, plan };
     let (cpus, cores) = planner.candidates();
     if cores.is_empty() {
         return Err(Error::Invalid(
@@ -505,6 +511,13 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
         _ => None,
     };
     planner.plan.notes.extend(compromise.map(String::from));
+    planner.plan.notes.extend(planner.home.doubt(nic));
+    if host.cpus.len() > 1 && host.cpus.iter().all(|cpu| cpu.is_isolated.is_none()) {
+        planner
+            .plan
+            .notes
+            .push("It is unknown whether any CPUs are isolated, so the plan may use them.".into());
+    }
     let queues = planner.channels(cores.len());
     planner.link();
     planner.driver(queues);
@@ -522,7 +535,7 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
         planner.warn_of_a_shared_socket();
     }
     let mut plan = planner.plan;
-    plan.changes.sort_by_key(|change| change.key.rank());
+    plan.changes.sort_by_key(|change| change.key.rank(&change.value));
     plan.notes.extend(host.audit.as_ref().filter(|audit| audit.is_enabled && !audit.skips_tasks).map(|_| "Audit slows every system call. That is security policy, so it is left alone: `auditctl -a task,never` ends it.".into()));
     Ok(plan)
 }

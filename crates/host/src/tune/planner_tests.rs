@@ -14,6 +14,7 @@ use crate::rules::fixture::Host;
 fn host(cores: usize, threads: usize, queues: usize, node: impl Fn(usize) -> usize) -> Snapshot {
     let mut host = Host::new(cores * threads, queues.min(cores * threads), |_| 0).now;
     for cpu in &mut host.cpus {
+        cpu.is_isolated = Some(false);
         (cpu.node, cpu.siblings) = (
             Some(node(cpu.id % cores)),
             Some((0..threads).map(|thread| cpu.id % cores + thread * cores).collect()),
@@ -100,7 +101,7 @@ proptest! {
         prop_assert_eq!(irqs.iter().map(|cpu| cpu % cores).collect::<CpuSet>().len(), irqs.len(), "two IRQs on one core");
         prop_assert!(groups.is_empty() || (!is_latency && queues < cores));
         prop_assert!(!is_latency || irqs.iter().all(|&cpu| host.cpus[cpu].node == Some(0)));
-        prop_assert!(plan.changes.is_sorted_by_key(|change| change.key.rank()));
+        prop_assert!(plan.changes.is_sorted_by_key(|change| change.key.rank(&change.value)));
         for change in &plan.changes {
             prop_assert_eq!(&change.key.value(&change.value).unwrap(), &change.value);
             prop_assert!((is_host_wide || change.key.knob.needs_interface()) && change.key.weakening(&change.value).is_none());

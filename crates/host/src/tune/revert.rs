@@ -1,17 +1,19 @@
 //! Undoing transactions, and saying how they stand.
 
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::setting::Knob;
 use shortwire_model::tune::{State, Tuned, Tuning};
 use shortwire_sys::clock;
-use shortwire_sys::netlink::Netlink;
 use shortwire_sys::stop::Stop;
 
+use super::apply::SIDE_EFFECTS;
 use super::journal::{Entry, Journal, Transaction};
-use super::machine::Machine;
+use super::kernel::Kernel;
+use super::machine::{Machine, in_any_order};
 use crate::{Error, Result, cause};
 
 /// What a queue's setting has become once our change of channels has taken the queue away.
@@ -22,12 +24,12 @@ const WATCHDOG_TRIES: usize = 10;
 /// When logind ends the processes of a session, SIGKILL follows SIGTERM after 90 s.
 const TIME_BEFORE_KILL_NS: u64 = 60_000_000_000;
 
-/// What a reset of the link may change behind our back, for each queue or rule.
-pub const DISTURBED: [Knob; 6] = [Knob::Rule, Knob::Irq, Knob::TxIrq, Knob::Xps, Knob::Rps, Knob::Rfs];
+/// A step may undo an earlier one, as a reset of the link does. So all are gone over again, up to this often.
+pub const MOST_SWEEPS: usize = 3;
 
-/// A reset may also rewrite the RSS table, and give a queue a new IRQ that irqbalance has no ban for.
+/// Whether a request to the driver for something else may change it. A queue's new IRQ has no ban from irqbalance.
 fn is_disturbed(knob: Knob) -> bool {
-    DISTURBED.contains(&knob) || matches!(knob, Knob::RssTable | Knob::Irqbalance)
+    knob.is_per_queue() || knob.is_pause() || knob == Knob::Rule || SIDE_EFFECTS.contains(&knob)
 }
 
 pub fn document(command: &str) -> Tuning {
@@ -35,12 +37,12 @@ pub fn document(command: &str) -> Tuning {
 }
 
 /// The host, with the transaction's interface if that still exists.
-fn machine_of(transaction: &Transaction) -> Result<Machine> {
-    let Some((_, index)) = transaction.interface else { return Machine::open(None) };
-    let links = Netlink::open().and_then(|netlink| netlink.links());
-    let links =
-        links.map_err(|error| Error::Failed(format!("cannot list the interfaces: {}.", cause(&error))))?;
-    Machine::open(links.iter().find(|link| link.index == index).map(|link| link.name.as_str()))
+fn machine_of(kernel: &Rc<dyn Kernel>, transaction: &Transaction) -> Result<Machine> {
+    let name = match transaction.interface {
+        Some((_, index)) => kernel.interface_name(index)?,
+        None => None,
+    };
+    Machine::open(Rc::clone(kernel), name.as_deref())
 }
 
 /// `None` only if it is no longer there. One that merely can't be read now must not be forgotten.
@@ -87,36 +89,33 @@ pub fn settings(transaction: &Transaction, machine: Option<&Machine>) -> Vec<Tun
 
 /// Brings each value to its target, in the order of an apply, since a reset undoes what comes after it.
 fn restore(machine: &mut Machine, entries: &[Entry], tuning: &mut Tuning) -> Vec<String> {
-    let mut order: Vec<&Entry> = entries.iter().collect();
-    // A rule that we added may name a queue that is about to go, and a veth's NAPI goes with its GRO.
-    let is_early = |entry: &Entry| {
-        entry.is_new
-            || (matches!(entry.key.knob, Knob::Rule | Knob::ThreadedNapi)
-                && entry.target.as_deref() == Some("off"))
-    };
-    order.sort_by_key(|entry| (!is_early(entry), entry.key.rank()));
-    let mut restore = |entry: &Entry| {
-        let target = entry.target.as_ref().unwrap_or(&entry.old);
-        if look(machine, entry)?.is_some_and(|now| now != *target) {
-            // A table that names the queues would block their removal. Its own entry comes later.
-            if entry.key.knob == Knob::Channels
-                && entries.iter().any(|entry| entry.key.knob == Knob::RssTable)
-            {
-                machine.set(&Knob::RssTable.key(), "default")?;
+    let mut order: Vec<(&Entry, &str)> =
+        entries.iter().map(|entry| (entry, entry.target.as_deref().unwrap_or(&entry.old))).collect();
+    order.sort_by_key(|(entry, target)| (!entry.is_new, entry.key.rank(target)));
+    let table_follows = entries.iter().any(|entry| entry.key.knob == Knob::RssTable);
+    let mut failures = Vec::new();
+    for _ in 0..MOST_SWEEPS {
+        let mut has_restored = false;
+        failures = in_any_order(&order, |&(entry, target)| {
+            if look(machine, entry)?.is_some_and(|now| now != machine.spelling(&entry.key, target)) {
+                tuning.changed = true;
+                machine.set(&entry.key, target, table_follows).map_err(|refusal| refusal.message)?;
+                has_restored = true;
             }
-            tuning.changed = true;
-            machine.set(&entry.key, target)?;
+            Ok(())
+        });
+        if !has_restored {
+            break;
         }
-        Ok(())
-    };
-    order.into_iter().filter_map(|entry| restore(entry).err()).collect()
+    }
+    failures
 }
 
 /// A value that someone else has changed since is kept, unless `overrides` is set.
 pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) -> Result<()> {
     let Some(transaction) = journal.transactions.last_mut() else { return Ok(()) };
-    let mut machine = machine_of(transaction)?;
-    let resets = transaction.entries.iter().any(|entry| entry.is_ours && entry.key.knob.resets_link());
+    let mut machine = machine_of(&journal.kernel, transaction)?;
+    let resets = transaction.entries.iter().any(|entry| entry.is_ours && entry.key.knob.is_drivers());
     for entry in &mut transaction.entries {
         // In a revert that was cut short, its own reset may be what changed a value.
         if entry.target.is_some() && resets && is_disturbed(entry.key.knob) {
@@ -140,7 +139,7 @@ pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) ->
         let current = look(&machine, entry);
         let state = match &current {
             Ok(None) => State::Gone,
-            Ok(Some(now)) if *now == entry.old => State::Restored,
+            Ok(Some(now)) if now == machine.spelling(&entry.key, &entry.old) => State::Restored,
             Ok(now) if *now == entry.target => State::Drifted,
             _ => State::Failed,
         };
@@ -228,7 +227,7 @@ pub fn revert_one(folder: &Path, id: u64) -> Result<Tuning> {
 pub fn status(folder: &Path) -> Result<Tuning> {
     let (journal, mut tuning) = (Journal::read(folder)?, document("status"));
     for transaction in &journal.transactions {
-        for mut setting in settings(transaction, Some(&machine_of(transaction)?)) {
+        for mut setting in settings(transaction, Some(&machine_of(&journal.kernel, transaction)?)) {
             // Of several applies, the first has the old value and the last the new one.
             if let Some(at) = tuning
                 .settings
@@ -257,16 +256,12 @@ pub fn confirm_own(folder: &Path) -> Result<bool> {
     let mut journal = Journal::lock(folder)?;
     let waiting = journal.transactions.iter_mut().rfind(|transaction| transaction.deadline_ns.is_some());
     let Some(transaction) =
-        waiting.filter(|transaction| transaction.confirms_itself && is_whole(transaction))
+        waiting.filter(|transaction| transaction.confirms_itself && transaction.is_whole())
     else {
         return Ok(false);
     };
     transaction.deadline_ns = None;
     journal.save().map(|()| true)
-}
-
-fn is_whole(transaction: &Transaction) -> bool {
-    transaction.entries.iter().all(|entry| entry.applied.is_some() && entry.target.is_none())
 }
 
 pub fn confirm(folder: &Path) -> Result<Tuning> {
@@ -278,7 +273,7 @@ pub fn confirm(folder: &Path) -> Result<Tuning> {
         .transactions
         .iter_mut()
         .rfind(|transaction| transaction.deadline_ns.is_some())
-        .filter(|transaction| is_whole(transaction))
+        .filter(|transaction| transaction.is_whole())
         .and_then(|transaction| transaction.deadline_ns.take())
         .ok_or_else(nothing)?;
     journal.save()?;

@@ -1,55 +1,13 @@
-//! The settings that belong to neither a file nor a driver: irqbalance's bans, iptables modules, a thread's CPUs.
+//! The settings that belong to neither a file nor a driver: iptables modules, and a thread's CPUs.
 
-use std::collections::BTreeSet;
 use std::fs;
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_sys::namespace::Network;
 use shortwire_sys::{cpu, iptables};
-
-/// One command on the socket that `irqbalance-ui` uses. `NotFound` if no irqbalance listens.
-fn tell_irqbalance(command: &str) -> io::Result<String> {
-    let mut sockets =
-        fs::read_dir("/run/irqbalance")?.flatten().filter_map(|entry| UnixStream::connect(entry.path()).ok());
-    let (mut socket, mut answer) = (sockets.next().ok_or(io::ErrorKind::NotFound)?, String::new());
-    socket.set_read_timeout(Some(Duration::from_secs(10)))?;
-    // It wants our credentials, which the kernel adds by itself to what is sent before the accept, or after it asks.
-    shortwire_sys::sockopt::PASS_CREDENTIALS.set(std::os::fd::AsFd::as_fd(&socket), 1)?;
-    socket.write_all(command.as_bytes())?;
-    socket.read_to_string(&mut answer).map(|_| answer)
-}
-
-pub fn banned_irqs() -> io::Result<BTreeSet<u32>> {
-    let answer = tell_irqbalance("setup")?;
-    let words: Vec<&str> = answer.split_whitespace().collect();
-    words
-        .first()
-        .filter(|word| **word == "SLEEP")
-        .ok_or_else(|| io::Error::other("irqbalance gave no answer"))?;
-    Ok(words.windows(2).filter(|pair| pair[0] == "IRQ").filter_map(|pair| pair[1].parse().ok()).collect())
-}
-
-pub fn set_banned(irqs: &[u32], is_banned: bool) -> io::Result<()> {
-    let mut all = banned_irqs()?;
-    all.retain(|irq| !irqs.contains(irq));
-    all.extend(irqs.iter().filter(|_| is_banned));
-    let list = if all.is_empty() {
-        "NONE".into()
-    } else {
-        all.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")
-    };
-    // It reads 500 bytes, and would take a number that was cut short for another IRQ.
-    let command = Some(format!("settings ban irqs {list}")).filter(|command| command.len() < 500);
-    tell_irqbalance(&command.ok_or_else(|| {
-        io::Error::other("irqbalance takes no more bans this way, so start it with --banirq")
-    })?)
-    .map(drop)
-}
 
 pub fn is_loaded(module: &str) -> bool {
     fs::exists(format!("/sys/module/{module}/initstate")).unwrap_or(false)

@@ -3,7 +3,43 @@
 use std::io;
 
 use shortwire_model::cpu_set::CpuSet;
-use shortwire_sys::ethtool::{HASH_FIELDS, hash_letters};
+use shortwire_model::snapshot::FlowRule;
+use shortwire_sys::ethtool::{self, FLOW_TYPES, HASH_FIELDS, StoredRule, hash_letters};
+
+use crate::read;
+
+pub fn bad_value<T>(_: T) -> io::Error {
+    io::ErrorKind::InvalidData.into()
+}
+
+pub fn numbers(text: &str, separator: char) -> io::Result<Vec<u32>> {
+    text.split(separator).map(|number| number.parse().map_err(bad_value)).collect()
+}
+
+pub fn show_rule(rule: StoredRule) -> String {
+    match rule {
+        StoredRule::Plain(rule) => read::flow_rule((0, rule)).to_string(),
+        StoredRule::Raw(words) => {
+            format!("raw:{}", words.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+        }
+    }
+}
+
+pub fn parse_rule(text: &str) -> io::Result<StoredRule> {
+    if let Some(words) = text.strip_prefix("raw:") {
+        return numbers(words, ',').map(StoredRule::Raw);
+    }
+    let rule: FlowRule = text.parse().map_err(bad_value)?;
+    let mut flow_types = FLOW_TYPES.iter().map(|(name, _)| *name);
+    Ok(StoredRule::Plain(ethtool::FlowRule {
+        flow_type: flow_types.find(|name| rule.flow_type.as_deref() == Some(name)),
+        source: rule.source,
+        destination: rule.destination,
+        source_port: rule.source_port,
+        destination_port: rule.destination_port,
+        queue: rule.queue,
+    }))
+}
 
 /// `default`, the queues that it deals out in turn, or else every entry.
 pub fn show_table(table: &[usize], queues: usize) -> String {

@@ -257,7 +257,8 @@ pub fn notes(
     }
     let never_replaced = closed.saturating_sub(run.reconnects);
     // One that ends with the run's last reply has no time to be replaced.
-    let stayed_closed = never_replaced > 0 && run.reconnects == 0 && counts.failures() > 0;
+    let mattered = counts.failures() > 0 || never_replaced < plan.flows as u64;
+    let stayed_closed = never_replaced > 0 && run.reconnects == 0 && mattered;
     if stayed_closed && run.ended != Ending::Disconnected && !plan.config.connection_per_request {
         notes.push(format!(
             "{} of {} connections ended early. If the server ran out of descriptors, raise its `ulimit -n`.",

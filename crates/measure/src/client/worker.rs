@@ -183,7 +183,7 @@ impl<'a, D: Requester, P: Protocol> Worker<'a, D, P> {
         let received = self.counts().received;
         let books = &mut self.exchange.books;
         books.ledger.expire(self.now, &mut books.tally.counts);
-        account.outages = books.ledger.outages.finish(start, account.sending_end, received);
+        account.outages = books.ledger.outages.finish(account.sending_end, received);
         account.stalls = books.ledger.stalls.finish(account.end, self.now);
         account.next_query = books.next_query();
         account.backlog = self.counts().received as i64 - answered_meanwhile as i64;

@@ -7,9 +7,8 @@
 const LONG_STREAK: usize = 64;
 /// A streak is an outage if independent losses would give one as long in fewer than this share of runs.
 const CHANCE: f64 = 0.01;
-/// To end in an outage, a run must be unanswered for this long, or for this share of its time.
+/// To end in an outage, a run must be unanswered for this long.
 const SHORTEST_LAST_NS: u64 = 100_000_000;
-const SHORTEST_LAST_SHARE: u64 = 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Outage {
@@ -106,8 +105,8 @@ impl Outages {
         (2..LONG_STREAK).find(is_rare).unwrap_or(LONG_STREAK)
     }
 
-    /// Sums up a run that sent from `start_ns` to `end_ns`, and got `answered` replies.
-    pub fn finish(&mut self, start_ns: u64, end_ns: u64, answered: u64) -> Summary {
+    /// Sums up a run that sent until `end_ns`, and got `answered` replies.
+    pub fn finish(&mut self, end_ns: u64, answered: u64) -> Summary {
         let trailing = self.current.filter(|streak| streak.end_ns.is_none());
         self.close(end_ns);
         let shortest = self.shortest_outage(answered);
@@ -116,10 +115,9 @@ impl Outages {
             total += *outage;
         }
         // A full buffer takes the end of the last burst too, and that says nothing of the server being gone.
-        let shortest_ns = SHORTEST_LAST_NS.min(end_ns.saturating_sub(start_ns) / SHORTEST_LAST_SHARE);
         let last = trailing
             .map(|streak| streak.until(end_ns))
-            .filter(|last| last.requests >= shortest as u64 && last.duration_ns >= shortest_ns);
+            .filter(|last| last.requests >= shortest as u64 && last.duration_ns >= SHORTEST_LAST_NS);
         Summary { total, last }
     }
 }

@@ -165,7 +165,7 @@ fn ping(count: u64, is_lost: impl Fn(u64) -> bool) -> (outages::Summary, u64) {
         }
     }
     run.ledger.expire(now, &mut run.counts);
-    (run.ledger.outages.finish(0, now, run.counts.received), now)
+    (run.ledger.outages.finish(now, run.counts.received), now)
 }
 
 #[test]

@@ -113,6 +113,7 @@ fn body(document: &Document) -> (Markup, &[String], Option<(&str, &Host)>) {
         Document::Serve(found) => (as_text(), &found.notes, Some((&found.started_at, &found.host))),
         Document::Budget(found) => (as_text(), &found.notes, None),
         Document::Tuning(found) => (as_text(), &found.notes, None),
+        Document::Selftest(found) => (as_text(), &found.notes, Some((&found.started_at, &found.host))),
         Document::Steer(found) => (as_text(), &found.notes, None),
         _ => (as_text(), &[], None),
     }

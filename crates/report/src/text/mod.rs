@@ -7,6 +7,7 @@ mod doctor;
 mod explain;
 mod profile;
 mod run;
+pub(crate) mod selftest;
 mod series;
 mod serve;
 mod snapshot;
@@ -58,6 +59,7 @@ pub fn document(document: &Document) -> String {
         }
         Document::Plan(plan) => tune::plan(plan),
         Document::Tuning(tuning) => tune::tuning(tuning),
+        Document::Selftest(test) => selftest::lines(test),
         Document::Steer(steered) => tune::steered(steered),
         Document::Top(top) => {
             screen(top, usize::MAX, PLAIN_HEIGHT).into_iter().map(|(line, _)| line).collect()

@@ -107,7 +107,9 @@ fn nic(host: &Snapshot, nic: &Nic) -> Vec<String> {
             .map(|rules| quantity(rules.len(), "ntuple rule")),
         nic.qdiscs.iter().flatten().find(|qdisc| qdisc.is_root).map(|qdisc| format!("qdisc {}", qdisc.kind)),
     ];
-    let parts: Vec<String> = parts.into_iter().flatten().collect();
+    let drops =
+        nic.driver_drops.iter().map(|(name, &count)| format!("{} lost so far ({name})", show_count(count)));
+    let parts: Vec<String> = parts.into_iter().flatten().chain(drops).collect();
     [labelled(&format!("{} ", nic.name), parts.join(", ")), queues(host, nic)].concat()
 }
 

@@ -1,6 +1,6 @@
 //! A frame of `top`, fitted to a screen.
 
-use shortwire_model::top::{Cpu, Top};
+use shortwire_model::top::{Cpu, DriverDrop, Top};
 use shortwire_model::units::{show_count, show_rate};
 
 use super::{printable, table};
@@ -135,6 +135,9 @@ pub fn screen(top: &Top, width: usize, height: usize) -> Vec<(String, bool)> {
         )),
         format!("lost/s: {}", if places.is_empty() { "none seen".into() } else { places.join(", ") }),
     ];
+    let drop = |drop: &DriverDrop| format!("{} {} {}", drop.interface, drop.counter, rate(drop.drops_per_s));
+    let drops: Vec<String> = top.driver_drops.iter().map(drop).collect();
+    head.extend((!drops.is_empty()).then(|| printable(&format!("in the NICs: {}", drops.join(", ")))));
     head.extend(strip(&top.cpus, width).into_iter().filter(|_| top.cpus.len() > 4));
     let sections = sections(top);
     let (mut shown, mut room) = ([0; 4], height.saturating_sub(head.len()));

@@ -35,8 +35,7 @@ impl Device {
         Ok(found.ok_or(io::ErrorKind::Unsupported)?.is_on)
     }
 
-    /// Turns a feature on or off, and fails if the driver did not follow.
-    pub fn set_feature(&self, name: &str, on: bool) -> io::Result<()> {
+    fn ask_for_feature(&self, name: &str, on: bool) -> io::Result<()> {
         let names = self.strings(FEATURE_STRINGS)?;
         let bit = names.iter().position(|known| known == name).ok_or(io::ErrorKind::Unsupported)?;
         let blocks = names.len().div_ceil(32);
@@ -45,7 +44,17 @@ impl Device {
         words[2 + bit / 32 * 2] = 1 << (bit % 32);
         words[3 + bit / 32 * 2] = u32::from(on) << (bit % 32);
         // SAFETY: ethtool_sfeatures, with as many two-word blocks as its size field says.
-        unsafe { self.request(&mut words) }?;
-        if self.feature(name)? == on { Ok(()) } else { Err(io::ErrorKind::Unsupported.into()) }
+        unsafe { self.request(&mut words) }
+    }
+
+    /// Turns a feature on or off, and fails if the driver did not follow.
+    pub fn set_feature(&self, name: &str, on: bool) -> io::Result<()> {
+        self.ask_for_feature(name, on)?;
+        if self.feature(name)? == on {
+            return Ok(());
+        }
+        // The kernel remembers the wish, and would grant it once some other setting allows.
+        self.ask_for_feature(name, !on)?;
+        Err(io::ErrorKind::Unsupported.into())
     }
 }

@@ -7,6 +7,7 @@ use super::Device;
 
 const GET_HASH_FIELDS: u32 = 0x29;
 const SET_HASH_FIELDS: u32 = 0x2a;
+const GET_RSS_QUEUES: u32 = 0x2d;
 const GET_RULE_COUNT: u32 = 0x2e;
 const GET_RULE: u32 = 0x2f;
 const GET_ALL_RULES: u32 = 0x30;
@@ -33,11 +34,13 @@ const RULE_LOCATIONS: usize = 47;
 /// Flags beside the flow type.
 const EXTENSIONS: u32 = 0xe000_0000;
 const FLOW_RSS: u32 = 0x2000_0000;
+/// `RX_CLS_LOC_SPECIAL`, a flag beside the size of the driver's table of rules, and `RX_CLS_LOC_ANY`.
+const DRIVER_PICKS_LOCATION: u32 = 0x8000_0000;
+const ANY_LOCATION: u32 = u32::MAX;
 
 /// An ntuple rule. A field that it doesn't look at is `None`, as are all for a flow type that we don't know.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FlowRule {
-    pub location: u32,
     pub flow_type: Option<&'static str>,
     pub source: Option<IpAddr>,
     pub destination: Option<IpAddr>,
@@ -47,7 +50,8 @@ pub struct FlowRule {
     pub queue: Option<u32>,
 }
 
-/// A rule as the driver has it.
+/// A rule as the driver has it, without its location.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StoredRule {
     Plain(FlowRule),
     /// The words of one that [`FlowRule`] can't hold whole.
@@ -73,8 +77,7 @@ impl FlowRule {
             header.extend(bytes.unwrap_or_else(|| vec![0; len]));
         }
         let [low, high] = self.queue.map_or([u32::MAX; 2], |queue| [queue, 0]);
-        let mut words =
-            vec![(FLOW_TYPE, code), (RING_COOKIE, low), (RING_COOKIE + 1, high), (LOCATION, self.location)];
+        let mut words = vec![(FLOW_TYPE, code), (RING_COOKIE, low), (RING_COOKIE + 1, high)];
         for (at, bytes) in [(HEADER, header), (MASK, mask)] {
             words.extend((at..).zip(bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word))));
         }
@@ -97,12 +100,8 @@ impl FlowRule {
             .find(|(_, code)| *code == words[FLOW_TYPE] & !EXTENSIONS)
             .map(|(name, _)| *name);
         let cookie = [words[RING_COOKIE], words[RING_COOKIE + 1]];
-        let rule = Self {
-            location: words[LOCATION],
-            flow_type,
-            queue: (cookie != [u32::MAX; 2]).then_some(cookie[0]),
-            ..Self::default()
-        };
+        let rule =
+            Self { flow_type, queue: (cookie != [u32::MAX; 2]).then_some(cookie[0]), ..Self::default() };
         let Some(width) = flow_type.map(|name| if name.ends_with('4') { 4 } else { 16 }) else { return rule };
         let [header, mask]: [Vec<u8>; 2] =
             [HEADER, MASK].map(|at| words[at..at + 13].iter().flat_map(|word| word.to_ne_bytes()).collect());
@@ -164,41 +163,56 @@ impl Device {
         unsafe { self.request(&mut [&[SET_TABLE, table.len() as u32], table].concat()) }
     }
 
-    pub fn flow_rule(&self, location: u32) -> io::Result<Option<StoredRule>> {
-        if !self.flow_rules()?.iter().any(|rule| rule.location == location) {
-            return Ok(None);
-        }
-        let words = self.classify(GET_RULE, &[(LOCATION, location)], 0)?;
-        let rule = FlowRule::decode(&words);
-        Ok(Some(if rule.is_all_of(&words) {
-            StoredRule::Plain(rule)
-        } else {
-            StoredRule::Raw(words[FLOW_TYPE..=RULE_COUNT].into())
-        }))
+    /// How many receive queues the table may name. It can be fewer than there are.
+    pub fn rss_queues(&self) -> io::Result<u32> {
+        Ok(self.classify(GET_RSS_QUEUES, &[], 0)?[DATA])
     }
 
-    /// Puts back a [`StoredRule::Raw`].
-    pub fn insert_raw_flow_rule(&self, words: &[u32]) -> io::Result<()> {
-        let fields: Vec<(usize, u32)> = (FLOW_TYPE..=RULE_COUNT).zip(words.iter().copied()).collect();
-        self.classify(INSERT_RULE, &fields, 0).map(drop)
+    /// Whether a new rule goes wherever the driver likes.
+    pub fn picks_rule_locations(&self) -> io::Result<bool> {
+        Ok(self.classify(GET_RULE_COUNT, &[], 0)?[DATA] & DRIVER_PICKS_LOCATION != 0)
     }
 
-    pub fn insert_flow_rule(&self, rule: &FlowRule) -> io::Result<()> {
-        self.classify(INSERT_RULE, &rule.encode(), 0).map(drop)
-    }
-
-    pub fn delete_flow_rule(&self, location: u32) -> io::Result<()> {
-        self.classify(DELETE_RULE, &[(LOCATION, location)], 0).map(drop)
-    }
-
-    pub fn flow_rules(&self) -> io::Result<Vec<FlowRule>> {
+    pub fn rule_locations(&self) -> io::Result<Vec<u32>> {
         let count = self.classify(GET_RULE_COUNT, &[], 0)?[RULE_COUNT] as usize;
         if count == 0 {
             return Ok(Vec::new());
         }
         let all = self.classify(GET_ALL_RULES, &[], count)?;
-        let rule = |&location| Ok(FlowRule::decode(&self.classify(GET_RULE, &[(LOCATION, location)], 0)?));
-        all[RULE_LOCATIONS..].iter().take(count.min(all[RULE_COUNT] as usize)).map(rule).collect()
+        Ok(all[RULE_LOCATIONS..].iter().take(count.min(all[RULE_COUNT] as usize)).copied().collect())
+    }
+
+    pub fn rule(&self, location: u32) -> io::Result<StoredRule> {
+        let mut words = self.classify(GET_RULE, &[(LOCATION, location)], 0)?;
+        words[LOCATION] = 0;
+        let rule = FlowRule::decode(&words);
+        Ok(if rule.is_all_of(&words) {
+            StoredRule::Plain(rule)
+        } else {
+            StoredRule::Raw(words[FLOW_TYPE..=RULE_COUNT].into())
+        })
+    }
+
+    /// With no `location`, the driver picks one.
+    pub fn insert_rule(&self, location: Option<u32>, rule: &StoredRule) -> io::Result<()> {
+        let mut fields = match rule {
+            StoredRule::Plain(rule) => rule.encode(),
+            StoredRule::Raw(words) => (FLOW_TYPE..=RULE_COUNT).zip(words.iter().copied()).collect(),
+        };
+        fields.push((LOCATION, location.unwrap_or(ANY_LOCATION)));
+        self.classify(INSERT_RULE, &fields, 0).map(drop)
+    }
+
+    pub fn delete_rule(&self, location: u32) -> io::Result<()> {
+        self.classify(DELETE_RULE, &[(LOCATION, location)], 0).map(drop)
+    }
+
+    /// Each with its location, and as far as [`FlowRule`] can tell it.
+    pub fn flow_rules(&self) -> io::Result<Vec<(u32, FlowRule)>> {
+        let rule = |location| {
+            Ok((location, FlowRule::decode(&self.classify(GET_RULE, &[(LOCATION, location)], 0)?)))
+        };
+        self.rule_locations()?.into_iter().map(rule).collect()
     }
 }
 
@@ -218,7 +232,8 @@ mod tests {
             int main(void) {
                 static union { struct ethtool_rxnfc rule; unsigned words[48]; } u;
                 _Static_assert(sizeof(u.rule) == sizeof(u.words), "size");
-                _Static_assert(FLOW_RSS == 0x20000000, "flag");
+                _Static_assert(FLOW_RSS == 0x20000000 && ETHTOOL_GRXRINGS == 0x2d, "numbers");
+                _Static_assert(RX_CLS_LOC_SPECIAL == 0x80000000 && RX_CLS_LOC_ANY == 0xffffffff, "locations");
                 u.rule.fs.flow_type = UDP_V4_FLOW | FLOW_EXT;
                 u.rule.fs.h_u.udp_ip4_spec.ip4dst = htonl(0xc0000207), u.rule.fs.m_u.udp_ip4_spec.ip4dst = ~0;
                 u.rule.fs.h_u.udp_ip4_spec.pdst = htons(53), u.rule.fs.m_u.udp_ip4_spec.pdst = ~0;
@@ -232,10 +247,9 @@ mod tests {
         assert!(Command::new("cc").arg(file).arg("-o").arg(&program).status().unwrap().success());
         let bytes = Command::new(program).output().unwrap().stdout;
         let words: Vec<u32> = bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word)).collect();
-        assert_eq!([DATA, RULE_COUNT, RULE_LOCATIONS].map(|index| words[index]), [6, 5, 8]);
+        assert_eq!([DATA, LOCATION, RULE_COUNT, RULE_LOCATIONS].map(|index| words[index]), [6, 9, 5, 8]);
         let (destination, destination_port) = ("192.0.2.7".parse().ok(), Some(53));
         let expected = FlowRule {
-            location: 9,
             flow_type: Some("udp4"),
             destination,
             destination_port,

@@ -25,7 +25,7 @@ const STRING_BYTES: usize = 32;
 const LONGEST_ANSWER: usize = 64 << 20;
 
 /// A structure that is only 32-bit fields after its command.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
     get: u32,
     /// Private, since their number sizes the buffer that the kernel writes.
@@ -148,15 +148,24 @@ impl Device {
         self.get(CHANNELS).map(|channels| [channels[4], channels[5]].map(|own| own + channels[7]))
     }
 
-    /// The driver's name, and the device's address on its bus.
-    pub fn driver(&self) -> io::Result<(String, String)> {
+    /// The driver's name and version, the firmware's version, and the device's address on its bus.
+    fn describe(&self) -> io::Result<[String; 4]> {
         let mut words = [0; 49];
         words[0] = GET_DRIVER;
         // SAFETY: ethtool_drvinfo has 196 bytes.
         unsafe { self.request(&mut words) }?;
         let bytes = words.map(u32::to_ne_bytes);
         let string = |index: usize| text(&bytes.as_flattened()[4 + index * STRING_BYTES..][..STRING_BYTES]);
-        Ok((string(0), string(3)))
+        Ok(std::array::from_fn(string))
+    }
+
+    /// The driver's name, and the device's address on its bus.
+    pub fn driver(&self) -> io::Result<(String, String)> {
+        self.describe().map(|[name, _, _, bus]| (name, bus))
+    }
+
+    pub fn firmware(&self) -> io::Result<String> {
+        self.describe().map(|[_, _, firmware, _]| firmware)
     }
 
     /// The driver's own counters.

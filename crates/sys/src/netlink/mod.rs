@@ -17,7 +17,7 @@ use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
 pub use audit::{Audit, audit};
 pub use conntrack::{Conntrack, Tracked};
-pub use netdev::{DeviceQueue, device_queues, napi_threads};
+pub use netdev::{DeviceQueue, device_drops, device_queues, napi_threads};
 pub use nftables::{Chain, Rule, nftables};
 pub use notrack::{notrack_table, notrack_text, set_notrack};
 pub use query::{Link, Qdisc, Route};

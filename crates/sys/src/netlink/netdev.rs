@@ -26,6 +26,8 @@ const STATS_QUEUE_ID: u16 = 3;
 const STATS_SCOPE: u16 = 4;
 const STATS_RX_PACKETS: u16 = 8;
 const STATS_TX_PACKETS: u16 = 10;
+const STATS_RX_HW_DROPS: u16 = 13;
+const STATS_RX_HW_DROP_OVERRUNS: u16 = 14;
 
 struct Family(Netlink, u16);
 
@@ -94,4 +96,11 @@ pub fn device_queues(link_index: u32) -> io::Result<Vec<DeviceQueue>> {
         })
     };
     Ok(family.dump(QUEUE_GET, &[(QUEUE_IFINDEX, &link)])?.iter().filter_map(queue).collect())
+}
+
+/// The device's own drops, by the kernel's standard names. Few drivers report them.
+pub fn device_drops(link_index: u32) -> io::Result<Vec<(&'static str, u64)>> {
+    let totals = Family::open()?.dump(STATS_GET, &[(STATS_IFINDEX, &link_index.to_ne_bytes())])?;
+    let counters = [("rx-hw-drops", STATS_RX_HW_DROPS), ("rx-hw-drop-overruns", STATS_RX_HW_DROP_OVERRUNS)];
+    Ok(counters.into_iter().filter_map(|(name, kind)| Some((name, number(totals.first()?, kind)?))).collect())
 }

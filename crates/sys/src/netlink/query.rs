@@ -43,6 +43,10 @@ pub struct Link {
     pub max_queues: u32,
     /// Up, with a carrier, and with its queues started.
     pub is_running: bool,
+    /// Unlike `is_running`, this changes as soon as the driver says so.
+    pub has_carrier: bool,
+    /// A member that its bond doesn't send on at present.
+    pub is_backup: bool,
     pub is_promiscuous: bool,
     pub packets_received: u64,
     pub packets_sent: u64,
@@ -72,6 +76,8 @@ const STATISTICS: [&str; 16] = [
     "rx_fifo_errors",
     "rx_missed_errors",
 ];
+/// `IFLA_BOND_SLAVE_STATE`, which is 0 for an active member.
+const BOND_MEMBER_STATE: u16 = 1;
 /// Linux 5.19 added it at this index.
 const OTHER_HOST: (&str, usize) = ("rx_otherhost_dropped", 24);
 
@@ -134,11 +140,13 @@ fn parse_link(body: &[u8]) -> Option<Link> {
     let flags = u32_at(body, 8)?;
     let number = |kind| u32_at(&attribute(body, IFINFOMSG, kind)?, 0);
     let statistics = attribute(body, IFINFOMSG, libc::IFLA_STATS64)?;
-    let info = attribute(body, IFINFOMSG, libc::IFLA_LINKINFO);
+    let info = |kind| attribute(&attribute(body, IFINFOMSG, libc::IFLA_LINKINFO)?, 0, kind);
+    let is_in_bond = info(libc::IFLA_INFO_SLAVE_KIND).map(text).is_some_and(|kind| kind == "bond");
+    let state = info(libc::IFLA_INFO_SLAVE_DATA).and_then(|data| attribute(&data, 0, BOND_MEMBER_STATE));
     Some(Link {
         index: u32_at(body, 4)?,
         name: text(attribute(body, IFINFOMSG, libc::IFLA_IFNAME)?),
-        kind: info.and_then(|info| attribute(&info, 0, libc::IFLA_INFO_KIND)).map(text),
+        kind: info(libc::IFLA_INFO_KIND).map(text),
         is_loopback: flags & libc::IFF_LOOPBACK as u32 != 0,
         mac: attribute(body, IFINFOMSG, libc::IFLA_ADDRESS)
             .filter(|_| body[2..4] == libc::ARPHRD_ETHER.to_ne_bytes())
@@ -148,6 +156,8 @@ fn parse_link(body: &[u8]) -> Option<Link> {
             .and_then(|count| u32_at(&count, 0))
             .unwrap_or(1),
         is_running: flags & libc::IFF_RUNNING as u32 != 0,
+        has_carrier: flags & libc::IFF_LOWER_UP as u32 != 0,
+        is_backup: is_in_bond && state.is_some_and(|state| state != [0]),
         is_promiscuous: number(libc::IFLA_PROMISCUITY) > Some(0),
         packets_received: u64_at(&statistics, 0)?,
         packets_sent: u64_at(&statistics, 8)?,

@@ -96,6 +96,10 @@ pub struct DropCount {
 impl Tracer {
     pub fn new(filter: &Filter) -> io::Result<Self> {
         let btf = kernel_types()?;
+        // It came with the atomic instructions that the rings need, and the kernel's own refusal names no cause.
+        if btf.enumeration("bpf_func_id").values().all(|name| name != "BPF_FUNC_check_mtu") {
+            return Err(io::Error::other("its probes need Linux 5.12"));
+        }
         let sizes: &[_] =
             if filter.target.is_some() { &[("counts", 1), ("drops", 1), ("queues", 1)] } else { &[] };
         let object = Object::open(TRACE, &settings::encode(filter, &btf)?, sizes)?;

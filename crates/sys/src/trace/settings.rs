@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use crate::bpf::btf::Btf;
 
 /// In the order of `struct offsets`.
-const FIELDS: [&str; 35] = [
+const FIELDS: [&str; 36] = [
     "sk_buff.head",
     "sk_buff.data",
     "sk_buff.tail",
@@ -19,6 +19,7 @@ const FIELDS: [&str; 35] = [
     "sk_buff.skb_iif",
     "skb_shared_info.gso_segs",
     "net_device.ifindex",
+    "net_device.lower_level",
     "net_device.nd_net.net",
     "net.ns.inum",
     "sock.__sk_common.skc_num",

@@ -41,6 +41,8 @@ pub struct Explainer {
     is_tcp: bool,
     is_detailed: bool,
     sees_server: bool,
+    /// The devices that a request passes on its way out: the fewest times that any was stamped at a queue.
+    devices: usize,
     blocks: Blocks,
     /// The trips of this block that were probed or lost, and the events that belong to them.
     trips: Vec<Trip>,
@@ -123,6 +125,7 @@ impl Explainer {
             probes,
             is_tcp,
             is_detailed,
+            devices: usize::MAX,
             blocks: Blocks::new(config),
             trips: Vec::new(),
             events: Vec::new(),
@@ -290,8 +293,12 @@ impl Observer for Explainer {
         let is_sample = self.blocks.record(trip);
         match trip.received_ns {
             Some(received_ns) if is_sample && self.probes.is_none() => {
+                if self.is_tcp && trip.stamps.times_scheduled > 0 {
+                    self.devices = self.devices.min(trip.stamps.times_scheduled);
+                }
+                let offset_ns = clock::wall_offset_ns();
                 self.keep(
-                    stamps::follow(trip.sent_ns, received_ns, &trip.stamps, clock::wall_offset_ns()),
+                    stamps::follow(trip.sent_ns, received_ns, &trip.stamps, self.devices, offset_ns),
                     trip,
                 );
             }

@@ -5,13 +5,23 @@ use shortwire_measure::Stamps;
 use crate::step::{LAST, Leg, Step};
 use crate::timeline::Timeline;
 
-/// `wall_offset_ns` is how far the stamps' clock is ahead of the round trip's.
-pub fn follow(sent_ns: u64, received_ns: u64, stamps: &Stamps, wall_offset_ns: u64) -> Timeline {
+/// `wall_offset_ns` is how far the stamps' clock is ahead of the round trip's. `devices` is how many the request
+/// passes on its way out.
+pub fn follow(
+    sent_ns: u64,
+    received_ns: u64,
+    stamps: &Stamps,
+    devices: usize,
+    wall_offset_ns: u64,
+) -> Timeline {
     // A stamp outside the round trip is another's, or the wall clock was set.
     let convert = |stamp: Option<u64>| {
         Some(stamp?.wrapping_sub(wall_offset_ns)).filter(|ns| (sent_ns..=received_ns).contains(ns))
     };
-    let (first, last) = stamps.scheduled_ns.unzip();
+    let first = stamps.scheduled_ns;
+    let resent =
+        stamps.rescheduled_ns.get(devices.saturating_sub(1)).filter(|_| stamps.times_scheduled > devices);
+    let last = resent.copied().or(first);
     let marks = [
         (Leg::Request.at(Step::IpOutput), convert(last)),
         (Leg::Request.at(Step::Qdisc), convert(stamps.sent.software_ns)),

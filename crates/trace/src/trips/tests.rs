@@ -107,11 +107,13 @@ fn hardware_stamps_split_the_remainder_without_mixing_clocks() {
     let stamp = |software_ns, hardware_ns| Stamp { software_ns: Some(software_ns), hardware_ns };
     let follow = |out, back| {
         let stamps = Stamps {
-            scheduled_ns: Some((51_300, 51_300)),
+            scheduled_ns: Some(51_300),
+            times_scheduled: 2,
+            rescheduled_ns: [51_350, 51_300, 0, 0],
             sent: stamp(51_400, out),
             received: stamp(58_000, back),
         };
-        stages(stamps::follow(1000, 9000, &stamps, 50_000), &[])
+        stages(stamps::follow(1000, 9000, &stamps, 2, 50_000), &[])
     };
     assert_eq!(follow(None, None), "send 300, qdisc 100, network 6600, receive 1000");
     assert_eq!(follow(Some(7), Some(4007)), "send 300, qdisc 100, driver 2600, network 4000, receive 1000");

@@ -1,102 +1,13 @@
-//! Packets lost at the interfaces, in the CPUs' backlogs and in the qdiscs.
+//! Packets lost in the CPUs' backlogs and in the qdiscs.
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::doctor::Place;
 use shortwire_model::drops::{Cause, Traffic};
-use shortwire_model::snapshot::Nic;
-use shortwire_model::units::show_count;
 
 use super::others::report_by_reason;
 use super::{Loss, doubled};
-use crate::accounting::remainder;
-use crate::case::{Case, total};
-use crate::rules::{Checked, Report, Rule, interfaces, need, need_of, need_two, quoted, some};
-
-pub static NIC: Rule = Rule {
-    id: "nic-drop",
-    when: "An interface's counters of missed, overrun or damaged packets rise, or the kernel gives a device as its reason for a drop. The general `dropped` counters count only from 100 packets and 1%, since they include unknown protocols.",
-    remedy: "A larger ring, and more CPUs for the interrupts. For damaged frames, check the cable and the optics.",
-    why: "These packets never reached the kernel's stack or the wire, so no socket and no log knows of them.",
-    cost: "A larger ring holds a longer queue, and changing it resets the link.",
-    applies_outside: true,
-    check: nic,
-};
-
-struct NicLoss {
-    missed: u64,
-    damaged: u64,
-    /// From its general counters.
-    dropped: u64,
-}
-
-fn nic_loss(case: &Case<'_>, nic: &Nic) -> NicLoss {
-    let gained = |name| case.nic_counter(nic, name).unwrap_or(0);
-    let missed =
-        ["rx_missed_errors", "rx_fifo_errors", "rx_over_errors"].map(gained).into_iter().max().unwrap_or(0);
-    let damaged = total(["rx_crc_errors", "rx_length_errors", "rx_frame_errors"].map(gained));
-
-    // The general counters repeat a full backlog, at both ends of a veth, and frames that no protocol takes.
-    // /proc/net/dev, and some drivers, count the missed ones there too.
-    let backlog = total(case.loads.values().filter_map(|load| load.dropped));
-    let unhandled = [Cause::Routine, Cause::Other]
-        .map(|cause| case.traced_where(cause, |drop| drop.reason == "UNHANDLED_PROTO"));
-    let received = remainder(gained("rx_dropped"), total([backlog, missed, total(unhandled)]));
-    let sent = remainder(gained("tx_dropped"), backlog);
-    let if_many = |dropped: u64, of: u64| if dropped >= 100.max(of / 100) { dropped } else { 0 };
-    let dropped = total([if_many(received, gained("rx_packets")), if_many(sent, gained("tx_packets"))]);
-    NicLoss { missed, damaged, dropped }
-}
-
-fn nic_fix(nic: &Nic, loss: &NicLoss) -> String {
-    let name = quoted(&nic.name);
-    let ring = nic.rings.as_ref().and_then(|rings| rings.get("rx").zip(rings.get("max_rx")));
-    if loss.damaged > loss.missed.max(loss.dropped) {
-        "Check the cable, the optics and the switch's port.".into()
-    } else if loss.dropped > loss.missed {
-        format!(
-            "Check that both ends of the link have the same MTU and VLANs. `ethtool -S {name}` has the driver's own reasons."
-        )
-    } else if let Some((now, most)) = ring.filter(|(now, most)| now < most) {
-        let larger = now.saturating_mul(4).min(*most);
-        format!("`ethtool -G {name} rx {larger}`, and see that its IRQs have enough CPUs.")
-    } else {
-        format!("Give its IRQs more CPUs. `ethtool -S {name}` has the driver's own reasons.")
-    }
-}
-
-fn nic(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_two(case)?;
-    let mut by_counters = 0;
-    let lowest = interfaces(case)?.filter(|nic| nic.lower.is_empty() && case.earlier(nic).is_some());
-    report.each(lowest, |nic, report| {
-        need_of(case.nic_counter(nic, "rx_packets"), case, "packet counts", nic)?;
-        let loss = nic_loss(case, nic);
-        let NicLoss { missed, damaged, dropped } = loss;
-        let lost = total([missed, damaged, dropped]);
-        by_counters = dropped.saturating_add(by_counters);
-        report.add_lost(Place::Nic, lost);
-        if lost > 0 {
-            let kinds =
-                [(missed, "for want of room"), (damaged, "damaged"), (dropped, "dropped by the device")];
-            let kinds: Vec<String> = kinds
-                .iter()
-                .filter(|(count, _)| *count > 0)
-                .map(|(count, kind)| format!("{} {kind}", show_count(*count)))
-                .collect();
-            let summary = format!("{} lost {}: {}.", nic.name, some(lost, "packet"), kinds.join(", "));
-            report
-                .find(Loss::incoming(case, lost).severity(), summary, nic_fix(nic, &loss))
-                .about(&nic.name)
-                .packets(lost)
-                .count("missed", missed)
-                .count("damaged", damaged);
-        }
-        Ok(())
-    })?;
-    let fix = "`ip -s link` shows which interface drops them. Check that it is up, and that both ends have the same MTU.";
-    report_by_reason(case, report, Cause::Device, by_counters, Place::Nic, fix);
-    Ok(())
-}
+use crate::case::Case;
+use crate::rules::{Checked, Report, Rule, interfaces, need, need_two, quoted, some};
 
 pub static BACKLOG: Rule = Rule {
     id: "backlog-drop",
@@ -199,19 +110,6 @@ mod tests {
     use shortwire_model::doctor::Severity::Warning;
 
     use crate::rules::fixture::Host;
-
-    #[test]
-    fn nic_drop() {
-        let mut host = Host::healthy();
-        host.raise_nic("rx_dropped", 30).assert_calm();
-        assert_eq!(
-            host.raise_nic("rx_missed_errors", 70)
-                .raise_nic("rx_fifo_errors", 70)
-                .only("nic-drop", Warning)
-                .evidence["packets"],
-            70.into()
-        );
-    }
 
     #[test]
     fn backlog_drop_across_a_wrap() {

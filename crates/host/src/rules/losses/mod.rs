@@ -5,6 +5,7 @@ mod delivery;
 mod devices;
 mod firewall;
 mod flows;
+mod nic;
 mod others;
 mod routing;
 
@@ -16,11 +17,12 @@ use super::{Rule, few, need, need_two};
 use crate::case::{Case, process_name, socket_name};
 
 /// In path order, after the faults that show as losses elsewhere.
-pub static RULES: [&Rule; 18] = [
+pub static RULES: [&Rule; 19] = [
     &flows::STALE_NAT,
     &flows::WRONG_ADDRESS,
     &routing::NEIGHBOUR,
-    &devices::NIC,
+    &nic::NIC,
+    &nic::ALLOWANCE,
     &devices::BACKLOG,
     &routing::WRONG_MAC,
     &routing::REASSEMBLY,
