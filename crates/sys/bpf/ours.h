@@ -33,6 +33,14 @@ struct packet {
 	u32 udp_offset;
 };
 
+/* Without CAP_PERFMON only constants may be added to a packet's pointer. This keeps the compiler from merging two
+ * paths by adding a variable. */
+INLINE void *opaque(void *pointer)
+{
+	__asm__ volatile("" : "+r"(pointer));
+	return pointer;
+}
+
 INLINE int is_our_address(const struct packet *packet)
 {
 	u32 key[4] = { 0, 0, BE32(0xffff), 0 };
@@ -77,16 +85,14 @@ INLINE int find_ours(struct xdp_md *context, struct packet *packet)
 		if (header + 4 > end)
 			return 0;
 		type = *(u16 *)(header + 2);
-		header += 4, offset += 4;
-		/* Without CAP_PERFMON only constants may be added to a packet's pointer, so it must not become an offset. */
-		__asm__ volatile("" : "+r"(header));
+		header = opaque(header + 4), offset += 4;
 	}
 
 	*packet = (struct packet){ .ethernet = ethernet, .end = end };
 	if (type == BE16(TYPE_IPV4)) {
 		struct ipv4 *ip = header;
 
-		packet->udp = (void *)(ip + 1);
+		packet->udp = opaque(ip + 1);
 		if ((void *)(packet->udp + 1) > end || ip->version_and_length != IPV4_WITHOUT_OPTIONS ||
 		    ip->protocol != PROTOCOL_UDP || ip->fragment & BE16(FRAGMENT_BITS))
 			return 0;
@@ -95,7 +101,7 @@ INLINE int find_ours(struct xdp_md *context, struct packet *packet)
 	} else if (type == BE16(TYPE_IPV6)) {
 		struct ipv6 *ip = header;
 
-		packet->udp = (void *)(ip + 1);
+		packet->udp = opaque(ip + 1);
 		if ((void *)(packet->udp + 1) > end || ip->next_header != PROTOCOL_UDP)
 			return 0;
 		packet->ipv6 = ip;

@@ -7,6 +7,7 @@ pub enum Capability {
     NetRaw,
     NetAdmin,
     Bpf,
+    Perfmon,
 }
 
 impl Capability {
@@ -15,6 +16,7 @@ impl Capability {
             Self::NetRaw => "CAP_NET_RAW",
             Self::NetAdmin => "CAP_NET_ADMIN",
             Self::Bpf => "CAP_BPF",
+            Self::Perfmon => "CAP_PERFMON",
         }
     }
 
@@ -24,6 +26,7 @@ impl Capability {
             Self::NetRaw => CapabilitySet::NET_RAW,
             Self::NetAdmin => CapabilitySet::NET_ADMIN,
             Self::Bpf => CapabilitySet::BPF | CapabilitySet::SYS_ADMIN,
+            Self::Perfmon => CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN,
         };
         capabilities(None).is_ok_and(|held| held.effective.intersects(any_of))
     }

@@ -109,7 +109,7 @@ fn the_missing_privileges_are_named_and_those_are_enough() {
     for (io, granted) in [
         ("af-packet", ",+net_raw"),
         ("af-xdp", ",+net_raw,+net_admin,+bpf,+ipc_lock"),
-        ("xdp", ",+net_admin,+bpf"),
+        ("xdp", ",+net_admin,+bpf,+perfmon"),
     ] {
         let _server = Server::await_port(
             bed.server.spawn(&with(granted, &format!("serve --io {io} --interface eth0"))),

@@ -215,9 +215,11 @@ fn on_linux_5_10_each_command_works_or_names_the_kernel_that_it_needs() {
         &["5.18"],
     );
 
-    let _load = guest
-        .outside
-        .spawn(&format!("{SHORTWIRE} load {VIRTIO_IP}:9 --rate 200 --timeout 60s --duration 10m"));
-    let doctor = json(&mut guest, "doctor --duration 1s");
-    assert!(number(&doctor["lost"]["no_listener"]) > 50, "{doctor}");
+    guest.must("shortwire snapshot --out /tmp/before");
+    let send =
+        format!("import socket\nfor _ in range(100): socket.socket(type=2).sendto(b'x', ('{VIRTIO_IP}', 9))");
+    guest.outside.must(&python(&send));
+    guest.must("sleep 1; shortwire snapshot --out /tmp/after");
+    assert_eq!(json(&mut guest, "doctor --from /tmp/before /tmp/after")["lost"]["no_listener"], 100);
+    assert_eq!(json(&mut guest, "doctor --duration 1s")["counts"]["problems"], 0);
 }

@@ -37,6 +37,9 @@ pub struct XskOutlet {
 pub struct Redirected {
     pub nic: Nic,
     pub attached: Attached,
+    /// Those that it had before. virtio adds more for a program, and a socket on one of them sends nothing
+    /// (`virtnet_xdp_set`).
+    pub transmit_queues: u32,
 }
 
 /// What all workers' wires have in common. The programs stay attached until the last of them is closed.
@@ -46,24 +49,33 @@ pub struct Shared {
     pub ports: Ports,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct QueueId {
     device: usize,
     queue: u32,
 }
 
 impl Shared {
-    /// The queues of all its devices, with those that can send first.
+    /// The queues that can transmit, with those of the devices that may send first.
     pub fn queues(&self) -> Vec<QueueId> {
         let of_device = |(device, each): (usize, &Redirected)| {
-            (0..each.nic.queues()).map(move |queue| QueueId { device, queue })
+            (0..each.transmit_queues).map(move |queue| QueueId { device, queue })
         };
         self.devices.iter().enumerate().flat_map(of_device).collect()
+    }
+
+    /// The queues that only receive, and whose replies leave by `id`.
+    fn dependants(&self, id: QueueId) -> impl Iterator<Item = QueueId> {
+        let device = &self.devices[id.device];
+        let queues = (id.queue..device.nic.queues()).step_by(device.transmit_queues as usize);
+        queues.skip(1).map(move |queue| QueueId { queue, ..id })
     }
 }
 
 pub struct XdpWire {
-    queues: Vec<(XskReceiver, XskOutlet)>,
+    /// Each with the outlet for its replies.
+    queues: Vec<(XskReceiver, usize)>,
+    outlets: Vec<XskOutlet>,
     /// How many of them, from the first, a client may send on.
     sending_queues: usize,
     /// The queue that the current batch came from.
@@ -106,7 +118,7 @@ fn open_queue(
     rx_frames: u32,
     options: &Options,
 ) -> Result<(XskReceiver, XskSender)> {
-    let Redirected { nic, attached } = device;
+    let Redirected { nic, attached, .. } = device;
     nic.require_transmit_queues()?;
     let frame_size = FRAME_SIZES[usize::from(nic.link.mtu > payload_room(FRAME_SIZES[0]))];
     let copying = Binding { link_index: nic.link.index, queue, frame_size, rx_frames, zero_copy: false };
@@ -144,9 +156,8 @@ impl XdpWire {
         let needed =
             most_in_flight.map_or(share, |most| (2 * most.min(share as usize) as u32).next_power_of_two());
         let rx_frames = needed.min(share).max(MIN_RX_FRAMES);
-        let mut queues = Vec::new();
-        for &QueueId { device, queue } in queue_ids {
-            let device = &shared.devices[device];
+        let open = |id: QueueId| -> Result<(XskReceiver, XskSender)> {
+            let (device, queue) = (&shared.devices[id.device], id.queue);
             let (receiver, sender) = open_queue(device, queue, rx_frames, options)?;
             sockets::enlarge_send_buffer(receiver.socket()).doing("set a socket's options")?;
             if let Some(duration) = options.busy_poll {
@@ -155,13 +166,23 @@ impl XdpWire {
             }
             let redirected = device.attached.program.set_socket(queue, receiver.as_fd());
             redirected.doing(format_args!("send queue {queue} to its socket"))?;
-            queues.push((receiver, XskOutlet { sender, refusal: None }));
+            Ok((receiver, sender))
+        };
+        let (mut queues, mut outlets) = (Vec::new(), Vec::new());
+        for (outlet, &id) in queue_ids.iter().enumerate() {
+            let (receiver, sender) = open(id)?;
+            queues.push((receiver, outlet));
+            outlets.push(XskOutlet { sender, refusal: None });
+            for dependant in shared.dependants(id) {
+                queues.push((open(dependant)?.0, outlet));
+            }
         }
         let nic = &shared.devices[0].nic;
         Ok(Self {
             list: PollList::new(queues.iter().map(|(receiver, _)| receiver.as_fd()).chain([stop.as_fd()])),
             _stop: stop.clone(),
             queues,
+            outlets,
             sending_queues: queue_ids
                 .iter()
                 .filter(|id| shared.devices[id.device].nic.can_send())
@@ -170,7 +191,7 @@ impl XdpWire {
             current: 0,
             busy_poll_ns: options.busy_poll.map(|duration| duration.as_nanos() as u64),
             mtu: nic.link.mtu.min(payload_room(FRAME_SIZES[1])),
-            is_virtual: nic.is_veth(),
+            is_virtual: shared.devices.iter().any(|device| device.nic.may_get_unfinished_checksums()),
             is_first: queue_ids.iter().any(|id| (id.device, id.queue) == (0, 0)),
             shared: Arc::clone(shared),
         })
@@ -178,7 +199,7 @@ impl XdpWire {
 
     #[inline]
     fn has_unsent(&self) -> bool {
-        self.queues.iter().any(|(_, outlet)| outlet.sender.has_unsent())
+        self.outlets.iter().any(|outlet| outlet.sender.has_unsent())
     }
 
     /// Looks at each queue once, starting after the last that had frames.
@@ -245,7 +266,7 @@ impl Wire for XdpWire {
         }
         if self.has_unsent() {
             // A poll would send the rest too, and swallow the news of a drop (`xsk_poll`).
-            let is_refused = self.queues.iter().any(|(_, outlet)| outlet.refusal.is_some());
+            let is_refused = self.outlets.iter().any(|outlet| outlet.refusal.is_some());
             let pause_ns = if is_refused { REFUSED_RETRY_NS } else { RETRY_NS };
             thread::sleep(Duration::from_nanos(timeout_ns.unwrap_or(pause_ns).min(pause_ns)));
             return Ok(false);
@@ -256,6 +277,7 @@ impl Wire for XdpWire {
     #[inline]
     fn visit(&mut self, mut visit: impl FnMut(Frame<'_>, &mut XskOutlet)) {
         let (receiver, outlet) = &mut self.queues[self.current];
+        let outlet = &mut self.outlets[*outlet];
         for bytes in receiver.frames() {
             visit(Frame { may_be_unfinished: self.is_virtual, ..Frame::new(bytes) }, outlet);
         }
@@ -264,12 +286,12 @@ impl Wire for XdpWire {
     #[inline]
     fn outlet(&mut self, flow: usize) -> &mut XskOutlet {
         let queue = if self.sending_queues == 1 { 0 } else { flow % self.sending_queues };
-        &mut self.queues[queue].1
+        &mut self.outlets[queue]
     }
 
     #[inline]
     fn flush(&mut self, failures: &mut Failures) {
-        for (_, outlet) in self.queues.iter_mut().filter(|(_, outlet)| outlet.sender.has_unsent()) {
+        for outlet in self.outlets.iter_mut().filter(|outlet| outlet.sender.has_unsent()) {
             let flushed = outlet.sender.flush(|token| failures.add(token, "queue_drop"));
             outlet.refusal = flushed.err().map(|error| send_failure(&error));
         }
@@ -298,7 +320,7 @@ impl Wire for XdpWire {
         }
         report.io = Io::AfXdp;
         report.xdp_mode = Some(self.shared.devices[0].attached.mode);
-        report.zero_copy = Some(self.queues.iter().all(|(_, outlet)| outlet.sender.is_zero_copy()));
+        report.zero_copy = Some(self.outlets.iter().all(|outlet| outlet.sender.is_zero_copy()));
         report.queues = Some(self.queues.len());
         report.can_busy_poll = self.queues.iter().any(|(receiver, _)| sockets::has_napi(receiver.socket()));
     }

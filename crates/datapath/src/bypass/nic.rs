@@ -177,6 +177,13 @@ impl Nic {
         self.link.kind.as_deref() == Some("veth")
     }
 
+    /// A frame that never crossed a wire may still have the checksum that its sender left for a NIC to finish. Such
+    /// frames come from a namespace or, through virtio, from the hypervisor or another of its guests.
+    pub fn may_get_unfinished_checksums(&self) -> bool {
+        let driver = Device::open(&self.link.name).and_then(|device| device.driver());
+        self.link.kind.is_some() || driver.is_ok_and(|(name, _)| name == "virtio_net")
+    }
+
     /// In copy mode, an AF_XDP socket on a queue that can't transmit reports success and sends nothing
     /// (`__xsk_generic_xmit`).
     pub fn require_transmit_queues(&self) -> Result<()> {

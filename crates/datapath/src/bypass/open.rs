@@ -28,9 +28,10 @@ fn redirect(
     let mut devices = Vec::new();
     for nic in nic.devices()? {
         let program = Program::redirect(&selection, nic.link.max_queues);
+        let transmit_queues = nic.queues();
         let mode = nic.mode_for_sockets(options.xdp_mode)?;
         let attached = Attached::new(program, &nic, mode, is_client && options.batch > 1)?;
-        devices.push(Redirected { nic, attached });
+        devices.push(Redirected { nic, attached, transmit_queues });
     }
     Ok(Arc::new(Shared { devices, ports }))
 }
@@ -78,7 +79,6 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
 
     let name = nic.to_string();
     let shared = redirect(nic, addresses, ports, options, false)?;
-    // Attaching can change the number of queues.
     let queues = shared.queues();
     if workers > queues.len() {
         return Err(Error::invalid(format!(

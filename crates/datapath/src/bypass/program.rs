@@ -2,6 +2,7 @@
 
 use std::io;
 
+use shortwire_sys::capability::Capability;
 use shortwire_sys::xdp::{Attachment, Program};
 
 use super::intact::Intact;
@@ -21,6 +22,9 @@ fn load_error(cause: &io::Error) -> Error {
     let fix = match cause.raw_os_error() {
         Some(libc::EPERM) => {
             "It needs CAP_BPF and CAP_NET_ADMIN on the host itself: root in a user namespace or a container is not enough."
+        }
+        _ if !Capability::Perfmon.is_held() => {
+            "Where the kernel guards against Spectre, xdp needs CAP_PERFMON too. It also needs Linux 5.18."
         }
         _ => "af-xdp needs Linux 5.11, and xdp 5.18.",
     };

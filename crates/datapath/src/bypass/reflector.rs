@@ -43,7 +43,7 @@ impl Reflector {
             protocol,
             max_reply: max_reply as u32,
             mtu: nic.link.mtu.min(MAX_MTU) as u32,
-            finishes_checksums: nic.is_veth(),
+            finishes_checksums: nic.may_get_unfinished_checksums(),
         };
         let attach =
             |nic: &Nic| Attached::new(Program::reflect(&selection, answers), nic, options.xdp_mode, false);

@@ -299,9 +299,10 @@ fn sysfs_is_ours(tree: &Tree, links: &[Link]) -> bool {
 fn from_kernel(choose: impl FnOnce(&mut Vec<Nic>) -> Result<()>) -> Result<(Tree, Snapshot, Vec<Link>)> {
     let (mut tree, taken_at) = (Tree::live(), SystemTime::now());
     let netlink = Netlink::open().map_err(|error| failed("open a netlink socket", &error))?;
+    // The first look at it is slow, and must not come between the interfaces' counters and the protocols'.
+    let firewall = live::firewall(&tree);
     let links = netlink.links().map_err(|error| failed("list the interfaces", &error))?;
     let mut nics = live::nics(&tree, &netlink, &links);
-    let firewall = live::firewall(&tree);
     choose(&mut nics)?;
     let mut own_sysfs = None;
     if !sysfs_is_ours(&tree, &links) {

@@ -8,7 +8,7 @@ use super::{Activity, Tracer};
 const THREAD_BYTES: usize = 160;
 const ACTIVITY: usize = 72;
 /// The size of `struct cpu` in bpf/trace.c, which starts with what runs there.
-const CPU_WORDS: usize = 9;
+const CPU_WORDS: usize = 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ThreadState {
