@@ -17,7 +17,7 @@ const PAUSE: Duration = Duration::from_millis(5);
 /// The threads of each of a group's sockets, in their order.
 pub type Workers<'a> = Vec<Vec<&'a Thread>>;
 
-fn threads<'a>(host: &'a Snapshot, pids: impl Iterator<Item = u32>) -> Vec<&'a Thread> {
+fn threads(host: &Snapshot, pids: impl Iterator<Item = u32>) -> Vec<&Thread> {
     pids.filter_map(|pid| host.process(pid)).flat_map(|process| &process.threads).collect()
 }
 
