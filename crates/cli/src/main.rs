@@ -2,18 +2,16 @@
 
 #![forbid(unsafe_code)]
 
-mod arena;
 mod args;
 mod commands;
 mod files;
 mod output;
-mod stage;
 mod streams;
 
 use std::process::ExitCode;
 
 use clap::FromArgMatches;
-use shortwire_measure::{Context, ErrorKind, Result};
+use shortwire_base::{Context, ErrorKind, Result, parameter};
 use shortwire_sys::stop::Stop;
 
 use args::{Cli, Command};
@@ -39,8 +37,10 @@ fn run(command: Command) -> Result<Status> {
             Some(sizes) => commands::series::sweep(&args, sizes),
             None => commands::measure::run(&args.client, args.config()?, &[]),
         },
-        Command::Load(args) if args.find_max => commands::series::find_max(&args),
-        Command::Load(args) => commands::measure::run(&args.client, args.config()?, &args.generators),
+        Command::Load(args) => match args.search() {
+            Some(search) => commands::series::find_max(&args, &search),
+            None => commands::measure::run(&args.client, args.config()?, &args.generators),
+        },
         Command::Explain(args) => commands::explain::run(&args),
         Command::Profile(args) => commands::profile::run(&args),
         Command::Budget(args) => commands::budget::run(&args),
@@ -58,6 +58,7 @@ fn run(command: Command) -> Result<Status> {
 }
 
 fn main() -> ExitCode {
+    parameter::spell_with(args::flag);
     let cli = match args::definition().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         // It quotes the bad argument, which must stay text.

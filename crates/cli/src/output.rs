@@ -3,11 +3,13 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use shortwire_measure::{Context, Result};
+use shortwire_base::{Context, Result};
 use shortwire_model::Document;
+use shortwire_model::run::Checked;
 use shortwire_model::text::{printable, printable_json};
 use shortwire_report::text;
 
+use crate::Status;
 use crate::args::OutputArgs;
 use crate::files::{Saved, is_stdout, registry, unless_pipe_closed};
 
@@ -76,4 +78,13 @@ impl Output {
         notes.iter().for_each(|note| say(&format!("note: {note}")));
         saved.and(printed)
     }
+}
+
+/// Names the `--fail-if` conditions that hold. Any that does wins over `status`.
+pub fn judge(conditions: &[Checked], mut status: Status) -> Status {
+    for checked in conditions.iter().filter(|checked| checked.holds) {
+        say(&format!("failed: {}: {}", checked.condition, checked.explanation));
+        status = Status::ConditionHolds;
+    }
+    status
 }

@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use shortwire_base::{Context, Result};
 use shortwire_measure::client::Samples;
-use shortwire_measure::{Context, Result, interval_log};
+use shortwire_measure::interval_log;
 use shortwire_model::Document;
 use shortwire_model::run::{Figures, Interval, Run};
 use shortwire_model::text::printable_json;

@@ -6,12 +6,13 @@ use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use shortwire_base::{Context, Result};
 use shortwire_sys::sockopt;
 use socket2::{Domain, Socket, Type};
 
 use crate::udp::{drain_queue, may_be_icmp};
 use crate::waiter::{NAP, is_transient};
-use crate::{Context, Options, Report, Result, sockets};
+use crate::{Options, Report, sockets};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A little over the kernel's three tries at a neighbour.

@@ -7,7 +7,6 @@
 mod bulk;
 mod bypass;
 mod echo_loop;
-mod error;
 pub mod frame;
 pub mod open;
 mod options;
@@ -23,7 +22,6 @@ mod waiter;
 
 pub use bulk::Bulk;
 pub use bypass::{CpuCounts, FrameServer, Reflector, wire};
-pub use error::{Context, Error, ErrorKind, Result};
 pub use options::{
     DSCP_BITS, Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Steer, XdpMode, max_udp_payload,
 };

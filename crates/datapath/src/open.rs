@@ -2,13 +2,14 @@
 
 use std::net::SocketAddr;
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_sys::stop::Stop;
 
 use crate::bypass::{self, FrameClient, FrameServer, PacketWire, XdpWire};
 use crate::seam::{Datapath, Message, Requester, Responder, Room, Wait};
 use crate::stream::{DialClient, StreamClient, StreamServer};
 use crate::udp::{Listener, Sharing, UdpClient, UdpServer, Uring};
-use crate::{Context, Error, Flows, Io, Listen, MAX_BATCH, Options, Report, Result, Stamps, Steer, sockets};
+use crate::{Flows, Io, Listen, MAX_BATCH, Options, Report, Stamps, Steer, sockets};
 
 /// Finishes opening a worker's datapath. Call it on that worker's thread, so that the buffers are local to it.
 pub type Opener = Box<dyn FnOnce() -> Result<AnyResponder> + Send>;

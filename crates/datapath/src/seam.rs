@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 
-use crate::{Error, Report, Result, Stamps};
+use shortwire_base::{Error, Result};
+
+use crate::{Report, Stamps};
 
 /// How long [`Datapath::receive`] may sleep. It may return sooner, and does so when the worker is told to stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

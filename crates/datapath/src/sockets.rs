@@ -5,12 +5,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use shortwire_base::{Context, Error, ErrorKind, Result};
 use shortwire_sys::netlink::Netlink;
 use shortwire_sys::{filter, sockopt};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::waiter::NAP;
-use crate::{Context, Error, ErrorKind, Flows, Listen, Options, Report, Result, Steer, echo_loop, release};
+use crate::{Flows, Listen, Options, Report, Steer, echo_loop, release};
 
 /// Several thousand small datagrams: enough to ride out a scheduling delay at full rate.
 const UDP_BUFFER_BYTES: usize = 4 << 20;
@@ -236,7 +237,7 @@ pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Soc
     // With nothing on a local port, the kernel may pick that very port as the source, and we would time ourselves.
     if local_address(&socket)? == target {
         let message = format!("nothing listens on {target}: the port was free to be our own source port.");
-        return Err(Error { kind: ErrorKind::Unreachable, message });
+        return Err(Error::new(ErrorKind::Unreachable, message));
     }
     Ok(socket)
 }
@@ -256,10 +257,8 @@ pub fn connect_error(target: SocketAddr, cause: &io::Error, options: &Options) -
         ),
         _ => (ErrorKind::Unreachable, "Check the address, and this host's routes."),
     };
-    Error {
-        kind,
-        ..Error::cannot(format_args!("connect to {target} over {}", transport_name(options)), cause, fix)
-    }
+    Error::cannot(format_args!("connect to {target} over {}", transport_name(options)), cause, fix)
+        .with_kind(kind)
 }
 
 /// Whether its packets come from a device queue that can be busy-polled.

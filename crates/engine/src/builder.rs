@@ -50,7 +50,7 @@ impl FromStr for Io {
         let names = all.map(|io| io.datapath().name());
         let found = names.iter().position(|name| name.eq_ignore_ascii_case(&text.trim().replace('_', "-")));
         let unknown = || {
-            Error(datapath::Error::invalid(format!(
+            Error(shortwire_base::Error::invalid(format!(
                 "{text:?} is no datapath: choose one of {}.",
                 names.join(", ")
             )))

@@ -4,7 +4,7 @@ use std::fmt;
 
 /// Why a server could not start or had to stop. The text names the cause and, where there is one, the fix.
 #[derive(Debug)]
-pub struct Error(pub(crate) shortwire_datapath::Error);
+pub struct Error(pub(crate) shortwire_base::Error);
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use shortwire_datapath::{Context, Error, Options, Report, Result, Steer, open};
+use shortwire_base::{Context, Error, Result};
+use shortwire_datapath::{Options, Report, Steer, open};
 use shortwire_sys::{cpu, stop::Stop};
 
 use crate::{Handler, Request, Server, WorkerStats};

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
-use shortwire_datapath::{Context, Error, Listen, Result, open};
+use shortwire_base::{Context, Error, Result};
+use shortwire_datapath::{Listen, open};
 use shortwire_sys::{cpu, stop::Stop};
 
 use crate::internal::{Details, Settings};

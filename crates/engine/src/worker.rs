@@ -1,6 +1,6 @@
 //! The loop that each worker runs.
 
-use shortwire_datapath::Result;
+use shortwire_base::Result;
 use shortwire_datapath::seam::{Message, Responder, Wait};
 use shortwire_sys::{clock, stop::Stop};
 

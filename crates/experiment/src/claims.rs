@@ -4,10 +4,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shortwire_measure::{Context, Error, Result};
+use shortwire_base::{Context, Error, Result};
 use shortwire_sys::claim::{self, Name};
-
-use crate::agent::{Agent, Request};
 
 const PREFIX: &str = "shortwire/claim/";
 /// Held while the others' claims are read, so that of two that start together one goes on.
@@ -24,10 +22,6 @@ pub struct Claim {
 }
 
 impl Claim {
-    pub fn take_through(self, agent: &mut Agent) -> Result<()> {
-        agent.ask(&Request::Claim(self))
-    }
-
     fn name(&self) -> String {
         let interface = self.interface.as_deref().unwrap_or_default();
         format!("{}/{}/{}/{interface}", std::process::id(), self.experiment, self.changes_settings)

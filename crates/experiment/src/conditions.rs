@@ -6,16 +6,14 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
+use shortwire_base::{Context, Error, Result};
 use shortwire_host::tune::{self, Journal, Prepared};
-use shortwire_measure::{Context, Error, Result};
 use shortwire_model::text::printable;
 use shortwire_model::tune::Plan;
 use shortwire_sys::netlink::Netlink;
 use shortwire_sys::stop::Stop;
 use tempfile::TempDir;
 
-use crate::agent::{Agent, Request};
-use crate::errands::failure;
 use crate::shell::{Ended, Script};
 
 const COMMAND_LIMIT: Duration = Duration::from_secs(300);
@@ -62,7 +60,7 @@ fn await_ready(script: &Script, stop: &Stop) -> Result<()> {
             return Ok(());
         }
         if stop.is_raised() {
-            return Err(Error::failed(format!("`{}` was interrupted.", script.text)));
+            return Err(Error::interrupted(format!("`{}` was interrupted.", script.text)));
         }
         if began.elapsed() > READY_LIMIT {
             return Err(Error::failed(format!(
@@ -84,12 +82,6 @@ impl Conditions {
             && self.teardown.is_empty()
     }
 
-    /// Follow it with [`leave`], even if it fails.
-    pub fn enter_through(self, agent: &mut Agent, stop: &Stop) -> Result<()> {
-        agent.send(&Request::Enter(Box::new(self)));
-        agent.receive(Some(stop))
-    }
-
     pub(crate) fn enter(self, entered: &mut Entered, stop: &Stop) -> Result<()> {
         if !self.plan.changes.is_empty() {
             let folder = match self.state_dir {
@@ -100,8 +92,8 @@ impl Conditions {
                     .path()
                     .into(),
             };
-            let mut journal = Journal::lock_when_settled(&folder).map_err(failure)?;
-            let prepared = Prepared::new(&self.plan).map_err(failure)?;
+            let mut journal = Journal::lock_when_settled(&folder)?;
+            let prepared = Prepared::new(&self.plan)?;
             entered.reset = self
                 .plan
                 .interface
@@ -110,7 +102,7 @@ impl Conditions {
             let applied = prepared.apply(&mut journal, None, |_| Ok(()));
             // An apply that failed is still in the journal if undoing it failed too.
             entered.transaction = journal.transactions.get(earlier).map(|ours| (folder, ours.id));
-            entered.notes = applied.map_err(failure)?.notes;
+            entered.notes = applied?.notes;
             entered.reset.as_deref().into_iter().for_each(await_link);
         }
         // From here on it is due, since a setup that fails may have done half of its work.
@@ -136,11 +128,6 @@ pub struct Left {
     pub failures: Vec<String>,
 }
 
-/// Also stops a server that the agent still runs.
-pub fn leave(agent: &mut Agent) -> Result<Left> {
-    agent.ask(&Request::Leave)
-}
-
 impl Entered {
     /// Every step is tried, whatever fails.
     pub fn leave(&mut self) -> Left {
@@ -149,7 +136,7 @@ impl Entered {
             match script.must(COMMAND_LIMIT, None) {
                 // A teardown may start the usual server again, which must stay.
                 Ok(ended) => ended.release(),
-                Err(error) => left.failures.push(error.message),
+                Err(error) => left.failures.push(error.to_string()),
             }
         }
         self.started.clear();

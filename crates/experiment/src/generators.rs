@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::thread;
 
-use shortwire_measure::Result;
+use shortwire_base::Result;
 use shortwire_measure::client::{Client, Config, Outcome};
 use shortwire_sys::stop::Stop;
 

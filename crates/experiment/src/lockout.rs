@@ -5,14 +5,14 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use shortwire_base::{Error, Result};
 use shortwire_host::tune::{self, Journal, Watchdog};
-use shortwire_measure::{Error, Result};
 use shortwire_model::tune::{Plan, Tuning};
 
 use crate::agent::{Agent, Site};
-use crate::errands::{Change, failure};
+use crate::jobs::Change;
+use crate::launch::FarHost;
 use crate::login::{self, Login};
-use crate::ssh::Ssh;
 
 const WATCHDOG: Watchdog = Watchdog { after: Duration::from_secs(30), confirms_itself: true };
 /// What the watchdog may need to undo a plan that resets the link.
@@ -44,10 +44,10 @@ pub fn apply_here(folder: &Path, plan: Plan) -> Result<Tuning> {
         return Ok(tuning);
     }
     sleep(IN_FLIGHT);
-    if login.is_heard_within(WATCHDOG.after - 2 * IN_FLIGHT) && tune::confirm_own(folder).map_err(failure)? {
+    if login.is_heard_within(WATCHDOG.after - 2 * IN_FLIGHT) && tune::confirm_own(folder)? {
         return Ok(confirmed(tuning));
     }
-    let journal = Journal::lock_when_settled(folder).map_err(failure)?;
+    let journal = Journal::lock_when_settled(folder)?;
     let outcome = if journal.transactions.iter().any(|transaction| transaction.deadline_ns.is_some()) {
         "The watchdog could not undo all of them: run `shortwire tune revert`."
     } else {
@@ -57,8 +57,8 @@ pub fn apply_here(folder: &Path, plan: Plan) -> Result<Tuning> {
 }
 
 /// On the host of `agent`. A new connection to it must succeed afterwards.
-pub fn apply_there(ssh: &Ssh, agent: &mut Agent, folder: &Path, plan: Plan) -> Result<Tuning> {
-    let host = agent.host().unwrap_or_default().to_owned();
+pub fn apply_there(far: &FarHost, agent: &mut Agent, folder: &Path, plan: Plan) -> Result<Tuning> {
+    let host = far.name();
     // A reset of the link can outlast the connection, while the apply goes on.
     let applied = match apply(&mut Site(Some(agent)), folder, plan, Some(WATCHDOG)) {
         Err(_) if agent.is_lost() => None,
@@ -69,13 +69,13 @@ pub fn apply_there(ssh: &Ssh, agent: &mut Agent, folder: &Path, plan: Plan) -> R
     let mut pause = Duration::from_millis(250);
     loop {
         let settle = |mut agent: Agent| Site(Some(&mut agent)).tune(folder, Change::ConfirmOwn);
-        match ssh.connect_anew(&host).and_then(settle) {
+        match far.connect_anew().and_then(settle) {
             Ok(tuned) if tuned.tuning.changed => {
                 return Ok(confirmed(applied.unwrap_or(Tuning { command: "apply".into(), ..tuned.tuning })));
             }
             Ok(_) => {
                 return Err(Error::failed(format!(
-                    "{host} could not be reached after the changes, so they were not kept. It is back now, and `shortwire tune --ssh {host} status` shows how it stands."
+                    "{host} could not be reached after the changes, so they were not kept. It is back now, and `shortwire tune status` there shows how it stands."
                 )));
             }
             Err(error) if began.elapsed() > WATCHDOG.after + TIME_TO_COME_BACK => {

@@ -3,8 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use shortwire_base::Result;
 use shortwire_host::doctor::{Extras, diagnose};
-use shortwire_measure::{Common, Result, serve};
+use shortwire_measure::{Common, serve};
 use shortwire_model::doctor::Severity;
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::explain::Explain;
@@ -15,7 +16,7 @@ use shortwire_model::snapshot::Snapshot;
 use shortwire_model::units::Cpus;
 
 use crate::agent::{Agent, Request, Site};
-use crate::errands::{Scope, Watching, failure};
+use crate::jobs::{Scope, Watching};
 
 /// Fixed, so that a firewall can let it through.
 pub const SINK_PORT: u16 = 4322;
@@ -57,14 +58,14 @@ pub fn stop_serving(agent: &mut Agent, run: &mut Run) {
             );
             run.server = server;
         }
-        Err(error) => run.error = Some(error.message),
+        Err(error) => run.error = Some(error.to_string()),
     }
 }
 
 /// What the host has counted since the snapshot `before`.
 pub fn changes_since(agent: &mut Agent, before: &Snapshot) -> Result<Remote> {
     let now = Site(Some(agent)).snapshot(Scope::default())?;
-    let mut doctor = diagnose(Some(before), &now, Goal::Throughput, Extras::default()).map_err(failure)?;
+    let mut doctor = diagnose(Some(before), &now, Goal::Throughput, Extras::default())?;
     doctor.findings.retain(|finding| finding.severity > Severity::Info);
     let growth = |(name, count): (&String, &u64)| {
         Some((name.clone(), count.checked_sub(*before.counters.get(name)?)?))

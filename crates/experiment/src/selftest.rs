@@ -4,16 +4,15 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_host::tune::selftest::{KNOBS, Tester};
 use shortwire_measure::client::{self, Client, Mode};
-use shortwire_measure::{Common, Context, Error, Result, serve, this_host, timestamp};
+use shortwire_measure::{Common, serve, this_host, timestamp};
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::names::{Io, XdpMode};
 use shortwire_model::selftest::{DatapathTrial, Outcome, Selftest};
 use shortwire_model::{DOCUMENT_VERSION, DatapathSetup};
 use shortwire_sys::stop::Stop;
-
-use crate::errands::failure;
 
 const DATAPATHS: [(Io, Option<XdpMode>); 5] = [
     (Io::AfPacket, None),
@@ -94,7 +93,9 @@ impl Request<'_> {
         };
         match setup {
             Ok(setup) => DatapathTrial { zero_copy: setup.zero_copy, ..trial },
-            Err(error) => DatapathTrial { outcome: Outcome::Refused, error: Some(error.message), ..trial },
+            Err(error) => {
+                DatapathTrial { outcome: Outcome::Refused, error: Some(error.to_string()), ..trial }
+            }
         }
     }
 
@@ -116,12 +117,12 @@ impl Request<'_> {
             begin(&io.to_string());
             let (trial, reset_link) =
                 tester.watching_link(|tester| tester.guarding(|| self.try_datapath(io, mode, stop)));
-            test.datapaths.push(DatapathTrial { reset_link, ..trial.map_err(failure)? });
+            test.datapaths.push(DatapathTrial { reset_link, ..trial? });
         }
         if stop.is_raised() {
             test.notes.push("It was interrupted, so not everything was tried.".into());
         }
-        test.left_changed = tester.differences().map_err(failure)?;
+        test.left_changed = tester.differences()?;
         match test.left_changed.first() {
             Some(moved) => Err(Error::failed(format!(
                 "{} is no longer {}, as it was at the start.",
@@ -134,9 +135,9 @@ impl Request<'_> {
     /// `ask` comes before any change, and `begin` is told the name of each trial.
     pub fn run(&self, ask: impl FnOnce() -> Result<Stop>, begin: impl Fn(&str)) -> Result<Selftest> {
         // Whatever would refuse it is known before the question, and the journal is free while that is open.
-        drop(Tester::new(self.state_dir, self.interface).map_err(failure)?);
+        drop(Tester::new(self.state_dir, self.interface)?);
         let stop = ask()?;
-        let mut tester = Tester::new(self.state_dir, self.interface).map_err(failure)?;
+        let mut tester = Tester::new(self.state_dir, self.interface)?;
         let (nic, irqs) = tester.nic();
         let mut test = Selftest {
             version: DOCUMENT_VERSION,
@@ -149,7 +150,7 @@ impl Request<'_> {
         if self.target.is_none() {
             test.notes.push("The datapaths were only opened. With --target they carry packets too.".into());
         }
-        test.error = self.try_all(&mut tester, &mut test, &stop, begin).err().map(|error| error.message);
+        test.error = self.try_all(&mut tester, &mut test, &stop, begin).err().map(|error| error.to_string());
         Ok(test)
     }
 }

@@ -7,10 +7,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use shortwire_measure::{Context, Error, Result};
+use shortwire_base::{Context, Error, Result};
 use shortwire_sys::{child, stop::Stop};
-
-use crate::agent::{Agent, Request};
 
 const KEPT_BYTES: u64 = 4096;
 const SHOWN_CHARS: usize = 400;
@@ -92,7 +90,7 @@ impl Script {
                 return Ok(ended);
             }
             if stop.is_some_and(Stop::is_raised) {
-                return Err(Error::failed(format!("the {} was interrupted.", self.role)));
+                return Err(Error::interrupted(format!("the {} was interrupted.", self.role)));
             }
             if began.elapsed() > limit {
                 return Err(Error::failed(format!(
@@ -123,14 +121,10 @@ impl Script {
         Ok(tail(&self.must(Duration::MAX, Some(stop))?.outputs[0]))
     }
 
-    /// The number that it prints, and the word after it, which may be a unit.
-    /// It runs through an agent, which ends it however we end.
-    pub fn score(self, agent: &mut Agent, stop: &Stop) -> Result<(f64, String)> {
-        let text = self.text.clone();
-        agent.send(&Request::Shell(self));
-        let output: String = agent.receive(Some(stop))?;
-        last_number(&output).map_err(|problem| {
-            Error::failed(format!("`{text}` must print one number on its last line, but {problem}."))
+    /// The number in its `output`, and the word after that, which may be a unit.
+    pub fn score(&self, output: &str) -> Result<(f64, String)> {
+        last_number(output).map_err(|problem| {
+            Error::failed(format!("`{}` must print one number on its last line, but {problem}.", self.text))
         })
     }
 }

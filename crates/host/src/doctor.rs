@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::doctor::{Counts, Doctor, Finding, Lost, Severity, Skipped};
 use shortwire_model::drops::{Cause, Traced};
@@ -14,7 +15,6 @@ pub use crate::case::Extras;
 
 use crate::case::Case;
 use crate::rules::{self, Report};
-use crate::{Error, Result};
 
 /// Refuses two snapshots whose counters have nothing to do with each other.
 fn check_pair(before: &Snapshot, now: &Snapshot) -> Result<()> {
@@ -30,7 +30,7 @@ fn check_pair(before: &Snapshot, now: &Snapshot) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::Invalid(format!("the two snapshots {problem}")))
+    Err(Error::invalid(format!("the two snapshots {problem}")))
 }
 
 /// A finding, and what decides its place in the list.

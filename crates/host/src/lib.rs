@@ -12,21 +12,9 @@ mod rules;
 pub mod top;
 pub mod tune;
 
-/// Its message names the operation, the object, the cause and the fix.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The arguments or an input file are at fault.
-    #[error("{0}")]
-    Invalid(String),
-    #[error("{0}")]
-    Failed(String),
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
-
-/// An error's text without its number.
+/// An error of the system, as part of a sentence.
 fn cause(error: &std::io::Error) -> String {
-    error.to_string().split(" (os error").next().unwrap_or_default().to_lowercase()
+    shortwire_base::describe(error).to_lowercase()
 }
 
 #[cfg(test)]

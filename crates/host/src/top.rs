@@ -1,11 +1,11 @@
 //! One frame of `top`, from two snapshots.
 
+use shortwire_base::Result;
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::names::Goal;
 use shortwire_model::snapshot::{Nic, Snapshot};
 use shortwire_model::top::{Cpu, DriverDrop, Queue, Socket, Top};
 
-use crate::Result;
 use crate::case::{Case, Extras, process_name, socket_name, total};
 use crate::doctor::diagnose;
 

@@ -1,6 +1,6 @@
 //! Refusing a configuration that makes no sense.
 
-use shortwire_datapath::{Error, Result};
+use shortwire_base::{Error, Result};
 
 pub fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::invalid(problem())) }

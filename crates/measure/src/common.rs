@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use shortwire_base::{Error, Result};
 use shortwire_datapath::stream::Framing;
-use shortwire_datapath::{self as datapath, Error, Options, Reasons, Report, Result, open};
+use shortwire_datapath::{self as datapath, Options, Reasons, Report, open};
 use shortwire_engine::internal::Pinning;
 use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
 use shortwire_model::units::Cpus;

@@ -29,7 +29,7 @@ pub use protocol::payload::Payload;
 pub use protocol::radius::Login;
 pub use protocol::snmp::Oid;
 pub use resolve::{Family, resolve};
-pub use shortwire_datapath::{Context, Error, ErrorKind, Result, Stamps};
+pub use shortwire_datapath::Stamps;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 #[derive(Clone, Debug)]
 pub struct Stop {
     raised: Arc<AtomicBool>,
+    interrupted: Arc<AtomicBool>,
     ends: Arc<(UnixStream, UnixStream)>,
 }
 
@@ -25,7 +26,7 @@ impl Stop {
     pub fn new() -> io::Result<Self> {
         let (reader, writer) = UnixStream::pair()?;
         writer.set_nonblocking(true)?;
-        Ok(Self { raised: Arc::default(), ends: Arc::new((reader, writer)) })
+        Ok(Self { raised: Arc::default(), interrupted: Arc::default(), ends: Arc::new((reader, writer)) })
     }
 
     /// Makes SIGINT, SIGTERM and SIGHUP raise this flag instead of ending the process. Under `nohup`, SIGHUP stays ignored.
@@ -42,12 +43,25 @@ impl Stop {
     fn raise_on(&self, signals: &[libc::c_int]) -> io::Result<()> {
         for &signal in signals {
             // Actions run in this order, so a woken thread always finds the flag set.
+            signal_hook::flag::register(signal, Arc::clone(&self.interrupted))?;
             signal_hook::flag::register(signal, Arc::clone(&self.raised))?;
             signal_hook::low_level::pipe::register(signal, self.ends.1.try_clone()?)?;
         }
         Ok(())
     }
 
+    /// Raises it as a signal would.
+    pub fn interrupt(&self) {
+        self.interrupted.store(true, Ordering::SeqCst);
+        self.raise();
+    }
+
+    /// Whether the user asked for it. If it is raised and they didn't, something has failed.
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupted.load(Ordering::SeqCst)
+    }
+
+    /// Raises it because the work can't go on.
     pub fn raise(&self) {
         self.raised.store(true, Ordering::SeqCst);
         // A full buffer means that the descriptor is readable already.

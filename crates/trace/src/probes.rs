@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use shortwire_measure::{Context, Result};
+use shortwire_base::{Context, Result};
 use shortwire_sys::namespace::Network;
 use shortwire_sys::trace::{Filter, LOCAL_IN, LOCAL_OUT, Probe, Tracer};
 

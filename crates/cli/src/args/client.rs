@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use shortwire_base::{Error, Result};
+use shortwire_experiment::topology::{RunSpec, Search};
 use shortwire_measure::client::{Background, Config, DEFAULT_SIZE, Mode};
-use shortwire_measure::{Common, Error, Family, Result, refuse, serve};
+use shortwire_measure::{Common, Family, refuse, serve};
 use shortwire_model::ParseError;
 use shortwire_model::condition::Condition;
 use shortwire_model::endpoint::Endpoint;
@@ -18,7 +20,7 @@ use shortwire_model::units::{
 
 use super::content::ContentArgs;
 use super::server::ServerArgs;
-use super::{BatchArgs, CommonArgs, EXIT_STATUS, OutputArgs, SshArgs, parse_quantity};
+use super::{BatchArgs, CommonArgs, EXIT_STATUS, FarArgs, OutputArgs, parse_quantity};
 
 const PING_EXAMPLES: &str = "Examples:
   shortwire ping server1                                  10 s of back-to-back round trips
@@ -97,7 +99,7 @@ pub struct ClientArgs {
     #[arg(conflicts_with = "lab")]
     pub target: Option<Endpoint>,
     /// Start a server too, in a private network on this machine. Takes no TARGET
-    #[arg(long, conflicts_with = "ssh")]
+    #[arg(long, conflicts_with_all = ["ssh", "exec"])]
     pub lab: bool,
     /// Flags for the server of --lab or --ssh, as in '--spin --work 50us'
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
@@ -107,10 +109,10 @@ pub struct ClientArgs {
     pub uses_own_server: bool,
     /// Where the lab's server end receives: inline (on the client's CPU) or threaded (on the server's) [default:
     /// threaded for a window against xdp, otherwise inline]
-    #[arg(long, value_name = "HOW", conflicts_with_all = ["target", "ssh"], help_heading = "Surroundings")]
+    #[arg(long, value_name = "HOW", conflicts_with_all = ["target", "ssh", "exec"], help_heading = "Surroundings")]
     pub lab_napi: Option<Napi>,
     /// Slow the lab's link from the client to this many bits a second, as in 100M
-    #[arg(long, value_name = "SPEED", value_parser = parse_lab_rate, conflicts_with_all = ["target", "ssh"], help_heading = "Surroundings")]
+    #[arg(long, value_name = "SPEED", value_parser = parse_lab_rate, conflicts_with_all = ["target", "ssh", "exec"], help_heading = "Surroundings")]
     pub lab_rate: Option<f64>,
     /// Attempt exactly this many requests after the warm-up
     #[arg(long, value_name = "N", value_parser = parse_count)]
@@ -159,7 +161,7 @@ pub struct ClientArgs {
     #[arg(long, short = '6', help_heading = "Network and CPU")]
     ipv6: bool,
     #[command(flatten)]
-    pub ssh: SshArgs,
+    pub far: FarArgs,
     #[command(flatten)]
     pub output: OutputArgs,
     /// Report these percentiles too, as in 75,99.99
@@ -195,6 +197,11 @@ impl PingArgs {
 }
 
 impl LoadArgs {
+    pub fn search(&self) -> Option<Search> {
+        self.find_max
+            .then(|| Search { objectives: self.slo.clone(), pacing: self.pacing.unwrap_or_default() })
+    }
+
     pub fn config(&self) -> Result<Config> {
         let common = self.client.common.config(self.workers, &self.batching);
         refuse(&[
@@ -218,23 +225,40 @@ impl LoadArgs {
 impl ClientArgs {
     /// Refuses a run that has no server to go to.
     pub fn check_place(&self) -> Result<()> {
-        let (protocol, has_far_end) = (self.common.protocol, self.lab || self.ssh.ssh.is_some());
-        Err(Error::invalid(
-            if !has_far_end && self.target.as_ref().is_none_or(|target| target.host.is_empty()) {
-                "give a TARGET, such as server1 or 127.0.0.1:4321, or use --lab or --ssh to start a server too.".into()
-            } else if self.uses_own_server && self.ssh.ssh.is_none() {
-                "--no-server needs --ssh.".into()
-            } else if !has_far_end && self.server_args.is_some() {
-                "--server-args needs --lab or --ssh.".into()
-            } else if protocol.served_as().is_none() && (self.lab || self.server_args.is_some()) {
-                format!(
-                    "shortwire has no {} server: --protocol {protocol} is for measuring yours. Give its TARGET, and no --lab or --server-args.",
-                    protocol.to_string().to_uppercase()
-                )
-            } else {
-                return Ok(());
-            },
-        ))
+        let has_far_end = self.lab || self.far.is_given();
+        let has_target = self.target.as_ref().is_some_and(|target| !target.host.is_empty());
+        refuse(&[
+            (
+                !has_far_end && !has_target,
+                "give a TARGET, such as server1 or 127.0.0.1:4321, or use --lab or --ssh to start a server too.",
+            ),
+            (
+                self.far.exec.is_some() && !has_target,
+                "with --exec, give the far side's address as the TARGET.",
+            ),
+            (self.uses_own_server && !self.far.is_given(), "--no-server needs --ssh."),
+            (!has_far_end && self.server_args.is_some(), "--server-args needs --lab or --ssh."),
+        ])?;
+        let protocol = self.common.protocol;
+        if protocol.served_as().is_none() && (self.lab || self.server_args.is_some()) {
+            return Err(Error::invalid(format!(
+                "shortwire has no {} server: --protocol {protocol} is for measuring yours. Give its TARGET, and no --lab or --server-args.",
+                protocol.to_string().to_uppercase()
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn spec(&self, client: Config) -> Result<RunSpec> {
+        Ok(RunSpec {
+            server: self.server_config(&client)?,
+            client,
+            target: self.target.clone().unwrap_or_default(),
+            family: self.family(),
+            background_to: self.background_to.clone(),
+            lab_rate: self.lab_rate,
+            lab_napi: self.lab_napi,
+        })
     }
 
     fn config(&self, common: Common, mode: Mode) -> Result<Config> {
@@ -270,11 +294,7 @@ impl ClientArgs {
     }
 
     /// The settings of the server that `--lab` or `--ssh` starts for a run. `None` where that is the user's own.
-    pub fn server_config(&self, run: &Config) -> Result<Option<serve::Config>> {
-        self.server_config_with(run, self.server_args.as_deref().unwrap_or_default())
-    }
-
-    pub fn server_config_with(&self, run: &Config, flags: &str) -> Result<Option<serve::Config>> {
+    fn server_config(&self, run: &Config) -> Result<Option<serve::Config>> {
         let Some(protocol) = self.common.protocol.served_as().filter(|_| !self.uses_own_server) else {
             return Ok(None);
         };
@@ -285,6 +305,8 @@ impl ClientArgs {
             .reply_size
             .filter(|&size| size > run.content.size.unwrap_or(DEFAULT_SIZE) && run.content.payload.is_none());
         inherited.extend(larger_reply.map(|size| format!("--max-reply={size}")));
-        ServerArgs::parse_after(inherited, flags)?.config().map(Some)
+        ServerArgs::parse_after(inherited, self.server_args.as_deref().unwrap_or_default())?
+            .config()
+            .map(Some)
     }
 }

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use shortwire_experiment::compare::Overrides;
 use shortwire_experiment::compare::file::parse_rounds;
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::names::{Better, Weakening};
 use shortwire_model::units::parse_margin;
 
-use super::{OutputArgs, SshArgs};
+use super::{FarArgs, OutputArgs};
 
 const COMPARE_EXAMPLES: &str = "Examples:
   shortwire compare --list                                 the built-in experiments
@@ -31,7 +32,7 @@ const REPORT_EXAMPLES: &str = "Examples:
   shortwire report result.json --csv result.csv";
 
 /// The flags that mean nothing when experiments are only shown.
-const RUN_ONLY: [&str; 17] = [
+const RUN_ONLY: [&str; 18] = [
     "lab",
     "target",
     "stages",
@@ -44,6 +45,7 @@ const RUN_ONLY: [&str; 17] = [
     "margin",
     "allow",
     "ssh",
+    "exec",
     "ssh_copy",
     "ssh_sudo",
     "ssh_path",
@@ -72,6 +74,17 @@ pub struct JudgeArgs {
     pub allow: Vec<Weakening>,
 }
 
+impl JudgeArgs {
+    pub fn overrides(&self) -> Overrides {
+        Overrides {
+            rounds: self.rounds,
+            metric: self.metric.clone(),
+            better: self.better,
+            margin: self.margin,
+        }
+    }
+}
+
 #[derive(Debug, Args)]
 #[command(after_help = COMPARE_EXAMPLES)]
 pub struct CompareArgs {
@@ -79,7 +92,7 @@ pub struct CompareArgs {
     #[arg(value_name = "EXPERIMENT", required_unless_present_any = ["list", "print"])]
     pub inputs: Vec<PathBuf>,
     /// Run both ends in a private network on this machine
-    #[arg(long, conflicts_with_all = ["ssh", "target", "interface", "client_interface", "state_dir"])]
+    #[arg(long, conflicts_with_all = ["ssh", "exec", "target", "interface", "client_interface", "state_dir"])]
     pub lab: bool,
     /// A server that is running already. With --ssh, the address to measure
     #[arg(long)]
@@ -105,7 +118,7 @@ pub struct CompareArgs {
     #[command(flatten)]
     pub judge: JudgeArgs,
     #[command(flatten)]
-    pub ssh: SshArgs,
+    pub far: FarArgs,
     #[command(flatten)]
     pub output: OutputArgs,
     /// Write a CSV row for each variant (- for stdout)

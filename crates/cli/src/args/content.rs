@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
+use shortwire_base::{Error, Result};
 use shortwire_measure::client::Content;
-use shortwire_measure::{Edns, Error, Login, Oid, Payload, Queries, Result, Secret};
+use shortwire_measure::{Edns, Login, Oid, Payload, Queries, Secret};
 use shortwire_model::names::Protocol;
 use shortwire_model::units::parse_bytes;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use shortwire_experiment::errands::Scope;
+use shortwire_experiment::jobs::Scope;
 use shortwire_model::ParseError;
 use shortwire_model::condition::Condition;
 use shortwire_model::doctor::Doctor;
@@ -12,7 +12,7 @@ use shortwire_model::names::Goal;
 use shortwire_model::units::{parse_count, parse_duration};
 
 use super::trace::PlaceArgs;
-use super::{OutputArgs, SshArgs};
+use super::{FarArgs, OutputArgs};
 
 const SNAPSHOT_EXAMPLES: &str = "Examples:
   shortwire snapshot                            an outline of this host
@@ -51,12 +51,12 @@ impl ScopeArgs {
 #[command(after_help = SNAPSHOT_EXAMPLES)]
 pub struct SnapshotArgs {
     /// Read a sosreport, packed or not, a folder with a copy of /proc and /sys, or a saved snapshot
-    #[arg(long, value_name = "DIR|FILE", conflicts_with_all = ["pid", "netns", "ssh"])]
+    #[arg(long, value_name = "DIR|FILE", conflicts_with_all = ["pid", "netns", "ssh", "exec"])]
     pub from: Option<PathBuf>,
     #[command(flatten)]
     pub scope: ScopeArgs,
     #[command(flatten)]
-    pub ssh: SshArgs,
+    pub far: FarArgs,
     #[command(flatten)]
     pub output: OutputArgs,
 }
@@ -91,7 +91,7 @@ pub struct DoctorArgs {
     #[command(flatten)]
     pub scope: ScopeArgs,
     /// Read a sosreport, a saved folder or a snapshot instead. Rates and losses need a later one too
-    #[arg(long, value_names = ["DIR|FILE", "LATER"], num_args = 1..=2, action = clap::ArgAction::Set, conflicts_with_all = ["pid", "netns", "duration", "profile", "ssh"])]
+    #[arg(long, value_names = ["DIR|FILE", "LATER"], num_args = 1..=2, action = clap::ArgAction::Set, conflicts_with_all = ["pid", "netns", "duration", "profile", "ssh", "exec"])]
     pub from: Vec<PathBuf>,
     /// Also sample kernel stacks, and use their shares as evidence
     #[arg(long)]
@@ -100,7 +100,7 @@ pub struct DoctorArgs {
     #[arg(long, value_name = "COND", value_parser = parse_condition)]
     pub fail_if: Vec<Condition>,
     #[command(flatten)]
-    pub ssh: SshArgs,
+    pub far: FarArgs,
     #[command(flatten)]
     pub output: OutputArgs,
     /// Write the counters and findings for node_exporter's textfile collector (- for stdout)

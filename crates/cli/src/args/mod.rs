@@ -3,10 +3,11 @@
 mod client;
 mod compare;
 mod content;
+mod far;
 mod help;
 mod host;
+mod lines;
 mod server;
-mod ssh;
 mod trace;
 pub mod tune;
 
@@ -14,17 +15,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use shortwire_measure::{Common, Error};
+use shortwire_base::Error;
+use shortwire_base::parameter::Parameter;
+use shortwire_measure::Common;
 use shortwire_model::ParseError;
 use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
 use shortwire_model::units::{Cpus, parse_count, parse_duration};
 
 pub use client::{ClientArgs, LoadArgs, PingArgs};
-pub use compare::{CompareArgs, JudgeArgs, ProveArgs, ReportArgs};
+pub use compare::{CompareArgs, ProveArgs, ReportArgs};
+pub use far::FarArgs;
 pub use help::definition;
 pub use host::{DoctorArgs, SnapshotArgs, TopArgs};
+pub use lines::CommandLines;
 pub use server::{ServeArgs, ServerArgs};
-pub use ssh::SshArgs;
 pub use trace::{BudgetArgs, ExplainArgs, ProfileArgs};
 
 pub const STATE_DIR: &str = "/var/lib/shortwire";
@@ -77,6 +81,11 @@ pub enum Command {
     Agent,
     #[command(hide = true)]
     WriteManuals { share: PathBuf },
+}
+
+/// The flag that sets a parameter.
+pub fn flag(parameter: Parameter) -> String {
+    format!("--{}", parameter.name().replace('_', "-"))
 }
 
 /// What clap says of a bad command line, without its usage text.
@@ -196,6 +205,25 @@ impl CommonArgs {
             qdisc_bypass: self.qdisc_bypass,
             congestion: self.congestion.clone(),
             priority: self.priority,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn flags_of(command: &clap::Command) -> Vec<String> {
+        let names = command.get_arguments().filter_map(clap::Arg::get_long);
+        let own = names.map(|name| format!("--{name}"));
+        own.chain(command.get_subcommands().flat_map(flags_of)).collect()
+    }
+
+    #[test]
+    fn every_parameter_that_a_message_can_mention_is_a_flag() {
+        let flags = flags_of(&definition());
+        for &parameter in shortwire_base::parameter::ALL {
+            assert!(flags.contains(&flag(parameter)), "{parameter:?}");
         }
     }
 }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use clap::{Args, Command, FromArgMatches};
-use shortwire_measure::{Error, Result, serve};
+use shortwire_base::{Error, Result};
+use shortwire_measure::serve;
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::names::{Steer, Switch};
 use shortwire_model::units::{parse_bytes, parse_duration};
@@ -73,10 +74,8 @@ impl ServerArgs {
             Command::new("serve").no_binary_name(true).args_override_self(true).disable_help_flag(true);
         let matches = Self::augment_args(command).try_get_matches_from(inherited.into_iter().chain(words));
         matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
-            Error::invalid(format!(
-                "in --server-args: {}. `shortwire serve --help` lists the flags.",
-                super::clap_cause(&error)
-            ))
+            let problem = format!("{}. `shortwire serve --help` lists the flags.", super::clap_cause(&error));
+            Error::invalid(problem).at("in --server-args")
         })
     }
 

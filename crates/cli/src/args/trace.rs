@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
-use shortwire_experiment::errands::{Scope, Watching};
-use shortwire_measure::{Error, Result};
+use shortwire_base::{Error, Result};
+use shortwire_experiment::jobs::{Scope, Watching};
 use shortwire_model::ParseError;
 use shortwire_model::units::{Cpus, parse_bytes, parse_duration, parse_link_speed, parse_rate};
 

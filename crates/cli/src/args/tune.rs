@@ -13,7 +13,7 @@ use shortwire_model::tune::Change;
 use shortwire_model::units::parse_duration;
 
 use super::trace::PlaceArgs;
-use super::{OutputArgs, ProveArgs, STATE_DIR, SshArgs};
+use super::{FarArgs, OutputArgs, ProveArgs, STATE_DIR};
 
 const EXAMPLES: &str = "Examples:
   shortwire tune plan --interface eth0 --goal latency --out plan.json
@@ -59,7 +59,7 @@ pub struct TuneArgs {
     #[arg(long, value_name = "DIR", default_value = STATE_DIR, global = true)]
     pub state_dir: PathBuf,
     #[command(flatten)]
-    pub ssh: SshArgs,
+    pub far: FarArgs,
 }
 
 #[derive(Debug, Subcommand)]

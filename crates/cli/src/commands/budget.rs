@@ -1,7 +1,9 @@
 //! `shortwire budget`.
 
+use shortwire_base::{Error, Result};
 use shortwire_experiment::statistics::median;
-use shortwire_measure::{Error, Family, Result, this_host};
+use shortwire_experiment::topology::Topology;
+use shortwire_measure::{Family, this_host};
 use shortwire_model::Document;
 use shortwire_model::budget::{Budget, Datapath};
 use shortwire_model::names::Io;
@@ -11,7 +13,6 @@ use shortwire_trace::budget::{self, UDP_FRAME_OVERHEAD};
 use crate::Status;
 use crate::args::BudgetArgs;
 use crate::output::Output;
-use crate::stage::Stage;
 
 /// The bypass datapaths come last, since they change the lab's offloads.
 const DATAPATHS: [Io; 6] = [Io::Socket, Io::Mmsg, Io::IoUring, Io::AfPacket, Io::AfXdp, Io::Xdp];
@@ -20,7 +21,7 @@ const ROUNDS: usize = 3;
 const PAYLOADS: std::ops::RangeInclusive<usize> = 24..=1452;
 
 /// What one core answers. With many flows, as on a real server, no train of datagrams can be joined.
-fn capacity(lab: &mut Stage, io: Io, size: usize, stop: &Stop) -> Result<f64> {
+fn capacity(lab: &mut Topology, io: Io, size: usize, stop: &Stop) -> Result<f64> {
     if cpu::allowed().is_ok_and(|cpus| cpus.len() < 2) {
         return Err(Error::failed("it needs a CPU for each end."));
     }
@@ -35,7 +36,7 @@ fn capacity(lab: &mut Stage, io: Io, size: usize, stop: &Stop) -> Result<f64> {
 }
 
 fn measure(budget: &mut Budget, is_ipv6: bool, output: &Output) -> Result<()> {
-    let mut lab = Stage::lab(if is_ipv6 { Family::V6 } else { Family::Any })?;
+    let mut lab = Topology::lab(if is_ipv6 { Family::V6 } else { Family::Any })?;
     let stop = crate::stop_on_signals()?;
     output.progress("timing this host's costs ...");
     budget.costs = Some(budget::measure(budget.ns_per_packet)?);
@@ -44,9 +45,14 @@ fn measure(budget: &mut Budget, is_ipv6: bool, output: &Output) -> Result<()> {
     let mut datapaths = Vec::new();
     for io in DATAPATHS {
         output.progress(&format!("running {io} in the lab ..."));
-        let per_s = capacity(&mut lab, io, size, &stop).map_err(|error| error.message);
-        if stop.is_raised() {
-            return Err(Error::failed("the measurement was interrupted."));
+        let per_s = capacity(&mut lab, io, size, &stop).map_err(|error| error.to_string());
+        if stop.is_interrupted() {
+            return Err(Error::interrupted("the measurement was interrupted."));
+        }
+        if let Err(error) = &per_s
+            && stop.is_raised()
+        {
+            return Err(Error::failed(error));
         }
         let transactions_per_s = per_s.as_ref().ok().copied();
         let cores = transactions_per_s.map(|per_s| budget.packets_per_s / per_s);

@@ -1,11 +1,13 @@
 //! `shortwire compare`.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_experiment::compare::file::{self, Experiment};
-use shortwire_experiment::compare::{builtin, saved};
-use shortwire_measure::{Context, Error, Family, Result};
+use shortwire_experiment::compare::{Comparing, Options, Rules, TrialRunner, builtin, saved};
+use shortwire_experiment::topology::Topology;
+use shortwire_measure::Family;
 use shortwire_model::compare::Comparison;
 use shortwire_model::run::Run;
 use shortwire_model::{DOCUMENT_VERSION, Document, Experiments, Listed};
@@ -13,12 +15,9 @@ use shortwire_report::csv;
 use shortwire_sys::text;
 
 use crate::Status;
-use crate::arena::experiment::{self, Rules};
-use crate::arena::{Arena, usual_metric};
-use crate::args::{CompareArgs, STATE_DIR};
+use crate::args::{CommandLines, CompareArgs, STATE_DIR};
 use crate::files::{Saved, documents, input, registry};
 use crate::output::Output;
-use crate::stage::Stage;
 
 fn find_builtin(name: &str) -> Result<Listed> {
     builtin::find(name).ok_or_else(|| {
@@ -62,113 +61,73 @@ fn open(path: &Path) -> Result<Experiment> {
 
 fn run_experiment(args: &CompareArgs, output: &Output) -> Result<Comparison> {
     let experiment = open(&args.inputs[0])?;
-    let rules = experiment::check(&experiment, &args.judge, args.stages)?;
-    let stage = if args.lab {
-        args.ssh.refuse_if_unused().and_then(|()| Stage::lab(Family::Any))
-    } else {
-        Stage::open(args.target.as_ref(), &args.ssh, &[])
+    let rules = Rules::of(&experiment, &args.judge.overrides(), args.stages, &CommandLines)?;
+    let options = Options {
+        state_dir: args.state_dir.clone().unwrap_or(STATE_DIR.into()),
+        server_interface: args.interface.clone(),
+        client_interface: args.client_interface.clone(),
+        allow: args.judge.allow.clone(),
+        wants_stages: args.stages,
     };
-    let mut arena = Arena::new(stage?, args.state_dir.clone().unwrap_or(STATE_DIR.into()))?;
-    if !args.lab {
-        arena.interfaces = [args.interface.clone(), args.client_interface.clone()];
-    }
-    (arena.allow, arena.wants_stages) = (args.judge.allow.clone(), args.stages);
-    arena.run(&experiment, &rules, |line| output.progress(line))
+    registry::reads_journals(&options.state_dir)?;
+
+    let host = args.far.host()?;
+    let mut topology = match args.lab {
+        true => Topology::lab(Family::Any)?,
+        false => Topology::open(args.target.as_ref(), host.as_ref(), &[])?,
+    };
+    topology.lab_rate = experiment.lab_rate;
+    let hosts = &mut TrialRunner::new(topology, options, crate::stop_on_signals()?);
+    Comparing { experiment: &experiment, rules: &rules, syntax: &CommandLines, hosts }
+        .run(|line| output.progress(line))
 }
 
-fn saved_runs(path: &PathBuf) -> Result<(String, Vec<Run>)> {
-    let mut files = vec![path.clone()];
-    if path.is_dir() {
-        files = path
-            .read_dir()
-            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
-            .doing(format_args!("list {path:?}"))?;
-        files.retain(|file| {
-            file.extension().is_some_and(|ending| {
-                ["json", "jsonl"].iter().any(|known| ending.eq_ignore_ascii_case(known))
-            })
-        });
-        files.sort();
+/// The file itself, or the results in a folder.
+fn result_files(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
     }
-    let mut runs = Vec::new();
-    for file in &files {
-        let mut found = Vec::new();
-        for document in documents::results("the input", file)? {
-            let kind = document.kind();
-            found.push(match document {
-                Document::Run(run) => *run,
-                _ => {
-                    return Err(Error::invalid(format!(
-                        "{file:?} is a result of kind {kind:?}. Only those of ping and load can be compared."
-                    )));
-                }
-            });
-        }
-        // A search's JSON lines hold its trials before its result.
-        if found.iter().any(|run| run.search.is_some()) {
-            found.retain(|run| run.search.is_some());
-        }
-        runs.append(&mut found);
-    }
-    let Some(first) = runs.first() else {
-        return Err(Error::invalid(format!("{path:?} holds no .json file.")));
+    let listed = path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut files: Vec<PathBuf> = listed.doing(format_args!("list {path:?}"))?;
+    let is_json =
+        |ending: &OsStr| ending.eq_ignore_ascii_case("json") || ending.eq_ignore_ascii_case("jsonl");
+    files.retain(|file| file.extension().is_some_and(is_json));
+    files.sort();
+    Ok(files)
+}
+
+fn runs_in(file: &Path) -> Result<Vec<Run>> {
+    let as_run = |document: Document| match document {
+        Document::Run(run) => Ok(*run),
+        other => Err(Error::invalid(format!(
+            "{file:?} is a result of kind {:?}. Only those of ping and load can be compared.",
+            other.kind()
+        ))),
     };
-    let load = |run: &Run| (run.setup.size_bytes, run.search.is_none().then_some(run.setup.rate_per_s));
-    if runs.iter().any(|run| load(run) != load(first)) {
-        return Err(Error::invalid(format!(
-            "the runs in {path:?} differ in size or rate, so they are no repeats. Give each kind a file or folder of its own."
-        )));
-    }
-    Ok((text::from_os(path), runs))
+    documents::results("the input", file)?.into_iter().map(as_run).collect()
 }
 
 fn compare_saved(args: &CompareArgs) -> Result<Comparison> {
     let has_place = args.lab
         || args.target.is_some()
-        || args.ssh.ssh.is_some()
+        || args.far.is_given()
         || args.interface.is_some()
         || args.client_interface.is_some()
         || args.state_dir.is_some();
-    args.ssh.refuse_if_unused()?;
+    args.far.refuse_if_unused()?;
     if has_place || args.stages || args.judge.rounds.is_some() || !args.judge.allow.is_empty() {
         return Err(Error::invalid(
             "several files are saved runs, for which nothing is run. Give one experiment, or only --metric, --better and --margin.",
         ));
     }
-    let groups: Vec<(String, Vec<Run>)> = args.inputs.iter().map(saved_runs).collect::<Result<_>>()?;
-    let first = &groups[0].1[0];
-    let usual = usual_metric(
-        first.search.is_some(),
-        first.command == "ping",
-        first.setup.rate_per_s.is_some(),
-        first.setup.one_way,
-    );
-    let metric = args
-        .judge
-        .metric
-        .as_deref()
-        .unwrap_or(usual)
-        .parse()
-        .map_err(|error| Error::invalid(format!("--metric: {error}.")))?;
-    let mut rules = Rules::new(metric, &args.judge, &Experiment::default())?;
-    rules.judge.is_paired = false;
-    let columns: Vec<_> =
-        groups.iter().map(|(name, runs)| saved::column(name, runs, &rules.metric)).collect();
-    let is_stored = |run: &Run| {
-        serde_json::to_value(run)
-            .is_ok_and(|run| rules.metric.read(&run) != shortwire_model::condition::Reading::Missing)
-    };
-    if let Some((name, _)) =
-        groups.iter().find(|(_, runs)| !runs.iter().any(|run| is_stored(run) || run.error.is_some()))
-    {
-        return Err(Error::invalid(format!(
-            "{name:?} doesn't have {}. Choose another --metric.",
-            rules.metric.name()
-        )));
+    let mut variants = Vec::new();
+    for path in &args.inputs {
+        let name = text::from_os(path);
+        let files = result_files(path)?.iter().map(|file| runs_in(file)).collect::<Result<_>>()?;
+        let runs = saved::repeats(&name, files)?;
+        variants.push((name, runs));
     }
-    let mut document = rules.document("saved runs", &columns, SystemTime::now());
-    document.notes.splice(0..0, saved::warnings(&groups));
-    Ok(Comparison { rounds_planned: document.rounds, ..document })
+    saved::compare(&variants, &args.judge.overrides())
 }
 
 pub fn run(args: &CompareArgs) -> Result<Status> {

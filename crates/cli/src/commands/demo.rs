@@ -3,10 +3,12 @@
 use std::path::Path;
 use std::time::Duration;
 
-use shortwire_experiment::compare::{builtin, file};
-use shortwire_experiment::errands::{Sampling, Scope, failure};
+use shortwire_base::{Error, Result};
+use shortwire_experiment::compare::{Comparing, Options, Overrides, Rules, TrialRunner, builtin, file};
+use shortwire_experiment::jobs::{Sampling, Scope};
+use shortwire_experiment::topology::Topology;
 use shortwire_host::doctor::diagnose;
-use shortwire_measure::{Error, Family, Result};
+use shortwire_measure::Family;
 use shortwire_model::names::Goal;
 use shortwire_model::run::LabKind;
 use shortwire_model::{Chapter, DOCUMENT_VERSION, Demo, Document};
@@ -15,11 +17,9 @@ use shortwire_sys::cpu;
 
 use super::trial;
 use crate::Status;
-use crate::arena::{Arena, experiment};
-use crate::args::{JudgeArgs, OutputArgs, STATE_DIR};
+use crate::args::{CommandLines, OutputArgs};
 use crate::files::Saved;
 use crate::output::Output;
-use crate::stage::{self, Stage};
 
 const LINK: &str = "--lab --lab-rate 100M --interval 1ms --duration 2s";
 const ROUNDS: usize = 7;
@@ -27,7 +27,7 @@ const ROUNDS: usize = 7;
 const SETTLING: Duration = Duration::from_millis(700);
 
 struct Story<'a> {
-    arena: Arena,
+    runner: TrialRunner,
     chapters: Vec<Chapter>,
     output: &'a Output,
 }
@@ -37,12 +37,12 @@ impl Story<'_> {
         &mut self,
         title: &str,
         command: &str,
-        make: impl FnOnce(&mut Arena) -> Result<Document>,
+        make: impl FnOnce(&mut TrialRunner) -> Result<Document>,
     ) -> Result<()> {
         self.output.progress(&format!("{}. {title} ...", self.chapters.len() + 1));
-        let document = make(&mut self.arena);
-        if self.arena.stop.is_raised() {
-            return Err(Error::failed("the demo was interrupted."));
+        let document = make(&mut self.runner);
+        if self.runner.stop.is_interrupted() {
+            return Err(Error::interrupted("the demo was interrupted."));
         }
         self.chapters.push(Chapter { title: title.into(), command: command.into(), document: document? });
         Ok(())
@@ -50,15 +50,14 @@ impl Story<'_> {
 
     fn ping(&mut self, title: &str, flags: &str) -> Result<()> {
         let command = format!("shortwire ping {flags}");
-        self.tell(title, &command, |arena| ping(arena, &command))
+        self.tell(title, &command, |runner| ping(runner, &command))
     }
 
     fn explain(&mut self, title: &str, flags: &str) -> Result<()> {
-        self.tell(title, &format!("shortwire explain {flags}"), |arena| {
-            let (args, config) = trial::parse(&format!("shortwire ping {flags}"))?;
-            Ok(Document::Explain(Box::new(
-                stage::explain(&mut arena.stage, &args, config, false, &arena.stop)?.1,
-            )))
+        self.tell(title, &format!("shortwire explain {flags}"), |runner| {
+            let spec = trial::parse(&format!("shortwire ping {flags}"))?;
+            let (_, explained) = runner.topology.explain(&spec, false, &runner.stop)?;
+            Ok(Document::Explain(Box::new(explained)))
         })
     }
 
@@ -70,13 +69,13 @@ impl Story<'_> {
         experiment.variants.retain(|variant| keeps(&variant.name.value));
         let part =
             if experiment.variants.len() < all { "  # runs more steps than are shown here" } else { "" };
-        let rules = experiment::check(
-            &experiment,
-            &JudgeArgs { rounds: Some(ROUNDS), ..JudgeArgs::default() },
-            false,
-        )?;
-        self.tell(title, &format!("shortwire compare {name} --lab --rounds {ROUNDS}{part}"), |arena| {
-            let mut comparison = arena.run(&experiment, &rules, |_| {})?;
+        let overrides = Overrides { rounds: Some(ROUNDS), ..Overrides::default() };
+        let rules = Rules::of(&experiment, &overrides, false, &CommandLines)?;
+        self.tell(title, &format!("shortwire compare {name} --lab --rounds {ROUNDS}{part}"), |runner| {
+            runner.topology.lab_rate = experiment.lab_rate;
+            let comparing =
+                Comparing { experiment: &experiment, rules: &rules, syntax: &CommandLines, hosts: runner };
+            let mut comparison = comparing.run(|_| {})?;
             comparison
                 .error
                 .take()
@@ -88,17 +87,17 @@ impl Story<'_> {
         let (faulty, mut sampled) = (format!("{LINK} --background"), None);
         self.ping("Measure a 100 Mbit/s link", LINK)?;
         let command = format!("shortwire ping {faulty}");
-        self.tell("Plant a fault: bulk traffic on that link", &command, |arena| {
+        self.tell("Plant a fault: bulk traffic on that link", &command, |runner| {
             let (sampling, stop) = (
                 Sampling { scope: Scope::default(), duration: SETTLING, profiles: false },
-                arena.stop.clone(),
+                runner.stop.clone(),
             );
             std::thread::scope(|scope| {
                 scope.spawn(|| {
                     std::thread::sleep(SETTLING);
                     sampled = Some(sampling.run(&stop, || {}));
                 });
-                ping(arena, &command)
+                ping(runner, &command)
             })
         })?;
         self.explain("Find the stage", &faulty)?;
@@ -106,18 +105,15 @@ impl Story<'_> {
             let sampled = sampled.transpose()?.unwrap_or_default();
             let mut snapshots = sampled.snapshots.into_iter();
             let (before, now) = (snapshots.next(), snapshots.next().unwrap_or_default());
-            Ok(Document::Doctor(Box::new(
-                diagnose(before.as_ref(), &now, Goal::Throughput, sampled.extras).map_err(failure)?,
-            )))
+            Ok(Document::Doctor(Box::new(diagnose(before.as_ref(), &now, Goal::Throughput, sampled.extras)?)))
         })?;
         self.ping("Fix it with a priority", &format!("{faulty} --priority 6"))?;
         self.compare("Prove the fix", "head-of-queue", |_| true)
     }
 }
 
-fn ping(arena: &mut Arena, command: &str) -> Result<Document> {
-    let (args, config) = trial::parse(command)?;
-    let mut run = arena.stage.run(&args, config, &arena.stop)?.run;
+fn ping(runner: &mut TrialRunner, command: &str) -> Result<Document> {
+    let mut run = runner.topology.run(&trial::parse(command)?, &runner.stop)?.run;
     run.error.take().map_or(Ok(Document::Run(Box::new(run))), |error| Err(Error::failed(error)))
 }
 
@@ -134,13 +130,13 @@ fn save_page(page: &str) -> Result<String> {
 pub fn run(args: &OutputArgs) -> Result<Status> {
     let (output, is_root) = (Output::prepare(args)?, shortwire_sys::capability::is_root());
     let mut story = Story {
-        arena: Arena::new(Stage::lab(Family::Any)?, STATE_DIR.into())?,
+        runner: TrialRunner::new(Topology::lab(Family::Any)?, Options::default(), crate::stop_on_signals()?),
         chapters: Vec::new(),
         output: &output,
     };
-    let mut notes: Vec<String> = story.arena.stage.fallback_note().into_iter().collect();
+    let mut notes: Vec<String> = story.runner.topology.fallback_note().into_iter().collect();
     let lab = if notes.is_empty() { LabKind::Namespaces } else { LabKind::Loopback };
-    match story.arena.stage.can_shape() {
+    match story.runner.topology.can_shape() {
         Ok(()) => story.find_and_fix_a_fault()?,
         Err(error) => {
             notes.push(format!("No fault was planted: {error}"));

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use shortwire_base::{Error, Result};
 use shortwire_experiment::agent::Site;
-use shortwire_experiment::errands::Watching;
-use shortwire_measure::{Error, Result};
+use shortwire_experiment::jobs::Watching;
+use shortwire_experiment::topology::Probing;
 use shortwire_model::Document;
 use shortwire_model::units::show_duration;
 use shortwire_trace::trips;
@@ -13,7 +14,6 @@ use super::measure::Session;
 use crate::Status;
 use crate::args::{ClientArgs, ExplainArgs};
 use crate::output::Output;
-use crate::stage::Probing;
 
 const WATCH_DURATION: Duration = Duration::from_secs(10);
 
@@ -23,11 +23,13 @@ fn round_trips(args: &ExplainArgs) -> Result<Status> {
     }
     let (config, client) = (args.ping.config()?, &args.ping.client);
     trips::check(&config)?;
-    let mut session = Session::open(client, std::slice::from_ref(&config), &[])?;
-    let ready = session.stage.prepare(client, config)?;
-    let mut probing = Probing::begin(&mut session.stage, &ready, args.detail)?;
+    client.check_place()?;
+    let spec = client.spec(config)?;
+    let mut session = Session::open(client, &[&spec], &[])?;
+    let ready = session.topology.prepare(&spec)?;
+    let mut probing = Probing::begin(&mut session.topology, &ready, args.detail)?;
     let measured = session.measure(ready, Some(&mut probing.explainer));
-    let mut outcome = probing.end(&mut session.stage, measured)?;
+    let mut outcome = probing.end(&mut session.topology, measured)?;
     session.conclude(&mut outcome);
     let (error, conditions) = (outcome.run.error.clone(), outcome.run.conditions.clone());
     let document = probing.into_document(outcome.run);
@@ -36,7 +38,7 @@ fn round_trips(args: &ExplainArgs) -> Result<Status> {
 }
 
 fn server(client: &ClientArgs, watching: Watching) -> Result<Status> {
-    let (output, mut far) = (Output::prepare(&client.output)?, client.ssh.connect()?);
+    let (output, mut far) = (Output::prepare(&client.output)?, client.far.connect()?);
     let line = format!(
         "watching port {} for {} ...",
         watching.port,

@@ -1,9 +1,9 @@
 //! `shortwire snapshot` and `shortwire doctor`.
 
+use shortwire_base::Result;
 use shortwire_experiment::agent::Site;
-use shortwire_experiment::errands::{Sampled, Sampling, failure};
+use shortwire_experiment::jobs::{Sampled, Sampling};
 use shortwire_host::doctor::diagnose;
-use shortwire_measure::Result;
 use shortwire_model::Document;
 use shortwire_model::units::show_duration;
 use shortwire_report::prometheus;
@@ -11,11 +11,11 @@ use shortwire_report::prometheus;
 use crate::Status;
 use crate::args::{DoctorArgs, SnapshotArgs};
 use crate::files::{Saved, documents};
-use crate::output::{Output, say};
+use crate::output::{Output, judge, say};
 
 pub fn snapshot(args: &SnapshotArgs) -> Result<Status> {
     let output = Output::prepare(&args.output)?;
-    let mut far = args.ssh.connect()?;
+    let mut far = args.far.connect()?;
     let snapshot = match &args.from {
         Some(path) => documents::host(path, args.scope.interface.as_deref()),
         None => Site(far.as_mut()).snapshot(args.scope.scope()),
@@ -24,7 +24,7 @@ pub fn snapshot(args: &SnapshotArgs) -> Result<Status> {
 }
 
 fn sample(args: &DoctorArgs, output: &Output) -> Result<Sampled> {
-    let mut far = args.ssh.connect()?;
+    let mut far = args.far.connect()?;
     if !args.from.is_empty() {
         let open = |path: &std::path::PathBuf| documents::host(path, args.scope.interface.as_deref());
         return Ok(Sampled {
@@ -43,7 +43,7 @@ pub fn doctor(args: &DoctorArgs) -> Result<Status> {
     let metrics = Saved::prepare_if_given("--prometheus", &args.prometheus)?;
     let Sampled { snapshots: mut samples, extras, notes } = sample(args, &output)?;
     let now = samples.pop().unwrap_or_default();
-    let mut doctor = diagnose(samples.first(), &now, args.goal, extras).map_err(failure)?;
+    let mut doctor = diagnose(samples.first(), &now, args.goal, extras)?;
     doctor.notes.extend(notes);
     let figures = serde_json::to_value(&doctor).unwrap_or_default();
     doctor.conditions = args
@@ -62,5 +62,5 @@ pub fn doctor(args: &DoctorArgs) -> Result<Status> {
         },
         |()| Status::Done,
     );
-    Ok(super::judge(&conditions, status))
+    Ok(judge(&conditions, status))
 }

@@ -6,7 +6,7 @@ use std::{fs, io};
 use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
-use shortwire_measure::{Context, Result};
+use shortwire_base::{Context, Result};
 
 use crate::Status;
 use crate::args::definition;

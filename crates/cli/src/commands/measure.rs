@@ -1,9 +1,10 @@
 //! `shortwire ping` and `shortwire load`: what every kind of run shares, and the single run.
 
+use shortwire_base::Result;
 use shortwire_experiment::agent::Site;
-use shortwire_experiment::errands::Scope;
+use shortwire_experiment::jobs::Scope;
 use shortwire_experiment::remote;
-use shortwire_measure::Result;
+use shortwire_experiment::topology::{Ready, RunSpec, Topology};
 use shortwire_measure::client::{Config, Hooks, Mode, Observer, Outcome};
 use shortwire_model::Document;
 use shortwire_model::run::{Checked, Remote};
@@ -13,43 +14,48 @@ use shortwire_sys::stop::Stop;
 
 use crate::Status;
 use crate::args::ClientArgs;
-use crate::output::{Output, say};
-use crate::stage::{self, Ready, Stage};
+use crate::output::{Output, judge, say};
 use crate::streams::Streams;
 
-/// A command's stage and outputs, from the checks of its arguments to its document.
+/// A command's topology and outputs, from the checks of its arguments to its document.
 pub struct Session<'a> {
     pub args: &'a ClientArgs,
-    pub stage: Stage,
+    pub topology: Topology,
     pub output: Output,
     pub streams: Streams,
     pub stop: Stop,
     far_before: Option<Snapshot>,
 }
 
+fn open_topology(args: &ClientArgs, generators: &[String]) -> Result<Topology> {
+    // The flags for a far host are for the generators too.
+    let host = if args.far.is_given() || generators.is_empty() { args.far.host()? } else { None };
+    if args.lab {
+        return Topology::lab(args.family());
+    }
+    let generators: Vec<_> = generators.iter().map(|name| args.far.over_ssh(name)).collect::<Result<_>>()?;
+    Topology::open(args.target.as_ref(), host.as_ref(), &generators)
+}
+
 impl<'a> Session<'a> {
-    pub fn open(args: &'a ClientArgs, configs: &[Config], generators: &[String]) -> Result<Self> {
-        args.check_place()?;
-        for config in configs {
-            stage::check(args, config, generators.is_empty())?;
-            config.part(0, generators.len().max(1))?;
-            args.server_config(config)?;
+    /// `specs` are the runs to check before anything is started.
+    pub fn open(args: &'a ClientArgs, specs: &[&RunSpec], generators: &[String]) -> Result<Self> {
+        for spec in specs {
+            let client = if generators.is_empty() { spec.check() } else { spec.check_for_generators() }?;
+            args.fail_if.iter().try_for_each(|condition| client.check_metric(&condition.metric))?;
+            spec.client.part(0, generators.len().max(1))?;
         }
         let output = Output::prepare(&args.output)?;
         let streams = Streams::prepare(args)?;
-        let mut stage = if args.lab {
-            args.ssh.refuse_if_unused().and_then(|()| Stage::lab(args.family()))
-        } else {
-            Stage::open(args.target.as_ref(), &args.ssh, generators)
-        }?;
+        let mut topology = open_topology(args, generators)?;
         let far_before =
-            stage.host().map(|agent| Site(Some(agent)).snapshot(Scope::default())).transpose()?;
-        Ok(Self { args, stage, output, streams, stop: crate::stop_on_signals()?, far_before })
+            topology.host().map(|agent| Site(Some(agent)).snapshot(Scope::default())).transpose()?;
+        Ok(Self { args, topology, output, streams, stop: crate::stop_on_signals()?, far_before })
     }
 
     /// One run with its progress. Follow it with [`Self::conclude`].
     pub fn measure(&mut self, ready: Ready, observer: Option<&mut dyn Observer>) -> Result<Outcome> {
-        let Self { stage, output, streams, stop, .. } = self;
+        let Self { topology, output, streams, stop, .. } = self;
         let (has_response, is_timed) =
             (matches!(ready.client.config().mode, Mode::Rate { .. }), !ready.client.config().one_way);
         let hooks = Hooks {
@@ -58,7 +64,7 @@ impl<'a> Session<'a> {
             start: None,
         };
         let mut header = Some(text::interval_header(has_response));
-        stage.measure(ready, stop, hooks, |interval, samples| {
+        topology.measure(ready, stop, hooks, |interval, samples| {
             if is_timed {
                 header.take().iter().for_each(|header| output.progress(header));
                 output.progress(&text::interval_line(interval, has_response));
@@ -71,9 +77,9 @@ impl<'a> Session<'a> {
 
     /// What the host of `--ssh` has counted since the start. A failure becomes `error`, unless there is one.
     pub fn far_changes(&mut self, error: &mut Option<String>) -> Option<Remote> {
-        let (agent, before) = self.stage.host().zip(self.far_before.as_ref())?;
+        let (agent, before) = self.topology.host().zip(self.far_before.as_ref())?;
         remote::changes_since(agent, before)
-            .inspect_err(|failure| _ = error.get_or_insert(failure.message.clone()))
+            .inspect_err(|failure| _ = error.get_or_insert(failure.to_string()))
             .ok()
     }
 
@@ -94,10 +100,10 @@ impl<'a> Session<'a> {
         let results = [self.streams.finish(), self.output.deliver(document, notes)];
         let errors: Vec<String> = error
             .into_iter()
-            .chain(results.into_iter().filter_map(|result| Some(result.err()?.message)))
+            .chain(results.into_iter().filter_map(|result| Some(result.err()?.to_string())))
             .collect();
         errors.iter().for_each(|error| say(&format!("error: {error}")));
-        super::judge(conditions, if errors.is_empty() { Status::Done } else { Status::Failed })
+        judge(conditions, if errors.is_empty() { Status::Done } else { Status::Failed })
     }
 
     pub fn deliver_run(self, Outcome { run, .. }: Outcome) -> Status {
@@ -107,14 +113,16 @@ impl<'a> Session<'a> {
 }
 
 pub fn run(args: &ClientArgs, config: Config, generators: &[String]) -> Result<Status> {
-    let mut session = Session::open(args, std::slice::from_ref(&config), generators)?;
+    args.check_place()?;
     let is_silent = config.one_way || !generators.is_empty();
-    let ready = session.stage.prepare(args, config)?;
+    let spec = args.spec(config)?;
+    let mut session = Session::open(args, &[&spec], generators)?;
+    let ready = session.topology.prepare(&spec)?;
     if is_silent {
         session.output.progress(&format!("sending to {} ...", ready.target));
     }
     let mut outcome = session.measure(ready, None)?;
-    session.stage.finish(&mut outcome.run);
+    session.topology.finish(&mut outcome.run);
     session.conclude(&mut outcome);
     Ok(session.deliver_run(outcome))
 }

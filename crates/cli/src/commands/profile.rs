@@ -1,6 +1,6 @@
 //! `shortwire profile`.
 
-use shortwire_measure::{Context, Error, Result};
+use shortwire_base::{Context, Error, Result};
 use shortwire_model::Document;
 use shortwire_model::units::show_duration;
 use shortwire_trace::profile;

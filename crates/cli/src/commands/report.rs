@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use shortwire_measure::{Context, Error, Result};
+use shortwire_base::{Context, Error, Result};
 use shortwire_model::{DOCUMENT_VERSION, Document, Report};
 use shortwire_report::{csv, html, verdict};
 use shortwire_sys::text;

@@ -3,7 +3,8 @@
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use shortwire_measure::{Context, Result, serve};
+use shortwire_base::{Context, Result};
+use shortwire_measure::serve;
 use shortwire_model::Document;
 use shortwire_report::text;
 use shortwire_sys::poll;

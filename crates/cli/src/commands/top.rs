@@ -5,8 +5,9 @@ use std::os::fd::AsFd;
 
 use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::{cursor, execute, queue, terminal};
-use shortwire_experiment::errands::{DropReasons, failure, sleep_until};
-use shortwire_measure::{Context, Result, nanos};
+use shortwire_base::{Context, Result};
+use shortwire_experiment::jobs::{DropReasons, sleep_until};
+use shortwire_measure::nanos;
 use shortwire_model::Document;
 use shortwire_model::top::Top;
 use shortwire_report::text;
@@ -100,7 +101,7 @@ pub fn run(args: &TopArgs) -> Result<Status> {
     let is_json = output.prints_json();
     let frames = args.count.unwrap_or(if is_json && args.duration.is_none() { 1 } else { u64::MAX });
     let mut drops = DropReasons::start(&place);
-    let mut before = place.snapshot().map_err(failure)?;
+    let mut before = place.snapshot()?;
     let is_interactive =
         !is_json && io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
     let screen = is_interactive.then(Screen::enter).and_then(io::Result::ok);
@@ -116,8 +117,8 @@ pub fn run(args: &TopArgs) -> Result<Status> {
             break;
         }
         let extras = drops.take();
-        let now = place.snapshot().map_err(failure)?;
-        let top = last.insert(shortwire_host::top::frame(&before, &now, args.goal, extras).map_err(failure)?);
+        let now = place.snapshot()?;
+        let top = last.insert(shortwire_host::top::frame(&before, &now, args.goal, extras)?);
         before = now;
         let shown = match &screen {
             Some(screen) => screen.draw(top),

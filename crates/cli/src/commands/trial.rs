@@ -2,30 +2,29 @@
 
 use clap::Parser;
 
-use shortwire_measure::client::Config;
-use shortwire_measure::{Error, Result};
+use shortwire_base::{Error, Result};
+use shortwire_experiment::topology::{RunSpec, Topology};
 use shortwire_model::condition::Metric;
 use shortwire_sys::stop::Stop;
 
-use crate::args::{Cli, ClientArgs, Command};
-use crate::stage::Stage;
+use crate::args::{Cli, Command};
 
 const SHORT: &str = "--duration 300ms --warmup 50ms";
 
 /// One of our own command lines for a ping or a load.
-pub fn parse(command: &str) -> Result<(ClientArgs, Config)> {
+pub fn parse(command: &str) -> Result<RunSpec> {
     match Cli::parse_from(shlex::split(command).unwrap_or_default()).command {
-        Command::Ping(ping) => ping.config().map(|config| (ping.client, config)),
-        Command::Load(load) => load.config().map(|config| (load.client, config)),
+        Command::Ping(ping) => ping.client.spec(ping.config()?),
+        Command::Load(load) => load.client.spec(load.config()?),
         _ => unreachable!("a trial is a ping or a load"),
     }
 }
 
-pub fn run(stage: &mut Stage, command: &str, metric: &str, stop: &Stop) -> Result<f64> {
-    let (metric, (args, config)) = (Metric::named(metric), parse(&format!("{command} {SHORT}"))?);
-    let outcome = stage.run(&args, config, stop)?;
+pub fn run(topology: &mut Topology, command: &str, metric: &str, stop: &Stop) -> Result<f64> {
+    let (metric, spec) = (Metric::named(metric), parse(&format!("{command} {SHORT}"))?);
+    let outcome = topology.run(&spec, stop)?;
     match (outcome.reading(&metric).value(), outcome.run.error) {
-        _ if stop.is_raised() => Err(Error::failed("it was interrupted.")),
+        _ if stop.is_interrupted() => Err(Error::interrupted("it was interrupted.")),
         (Some(value), None) => Ok(value),
         (_, error) => Err(Error::failed(format!(
             "`{command}` gave no result: {}",

@@ -3,12 +3,14 @@
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_experiment::agent::Site;
-use shortwire_experiment::errands::{Change, Scope, failure, hold_signals};
+use shortwire_experiment::jobs::{Change, Scope, hold_signals};
+use shortwire_experiment::launch::FarHost;
 use shortwire_experiment::{lockout, selftest};
 use shortwire_host::read;
 use shortwire_host::tune::{self, Request, Steering, Watchdog};
-use shortwire_measure::{Context, Error, Family, Result, resolve};
+use shortwire_measure::{Family, resolve};
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::names::{Protocol, Transport};
 use shortwire_model::snapshot::Snapshot;
@@ -18,7 +20,7 @@ use shortwire_report::text;
 
 use crate::Status;
 use crate::args::tune::{Action, ApplyArgs, ExportArgs, Format, PlanArgs, SelftestArgs, SteerArgs, TuneArgs};
-use crate::args::{OutputArgs, SshArgs, not_zero};
+use crate::args::{OutputArgs, not_zero};
 use crate::files::{Saved, documents, is_descriptor, registry};
 use crate::output::{Output, say};
 
@@ -47,17 +49,14 @@ fn export(site: &mut Site<'_>, args: &ExportArgs, folder: &Path) -> Result<Statu
             tune::systemd_unit(&plan, file.as_deref(), &program, &absolute(folder)?)
         }
     };
-    Saved::prepare("the export", Path::new("-"))?
-        .write(text.map_err(failure)?.as_bytes())
-        .map(|()| Status::Done)
+    Saved::prepare("the export", Path::new("-"))?.write(text?.as_bytes()).map(|()| Status::Done)
 }
 
 pub fn steer(args: &SteerArgs) -> Result<Status> {
     registry::reads_journals(&args.state_dir)?;
     let output = Output::prepare(&args.output)?;
-    let host = read::Place { network: args.place.scope().network()?, pid: None, interface: None }
-        .snapshot()
-        .map_err(failure)?;
+    let host =
+        read::Place { network: args.place.scope().network()?, pid: None, interface: None }.snapshot()?;
     let transport = if args.tcp { Transport::Tcp } else { Transport::Udp };
     let steering = Steering {
         port: args.port,
@@ -66,7 +65,7 @@ pub fn steer(args: &SteerArgs) -> Result<Status> {
         replaces: args.replace,
         state_dir: &args.state_dir,
     };
-    let steered = if args.undo { steering.undo(&host) } else { steering.steer(&host) }.map_err(failure)?;
+    let steered = if args.undo { steering.undo(&host) } else { steering.steer(&host) }?;
     let notes = steered.notes.clone();
     output.deliver(&Document::Steer(Box::new(steered)), &notes).map(|()| Status::Done)
 }
@@ -82,7 +81,7 @@ fn plan(site: &mut Site<'_>, args: &PlanArgs) -> Result<Status> {
         is_host_wide: args.host_wide,
         allow: args.allow.clone(),
     };
-    let plan = tune::plan(&snapshot, &request).map_err(failure)?;
+    let plan = tune::plan(&snapshot, &request)?;
     let notes = plan.notes.clone();
     output.deliver(&Document::Plan(Box::new(plan)), &notes).map(|()| Status::Done)
 }
@@ -109,7 +108,7 @@ fn confirm(question: &str) -> Result<()> {
     }
 }
 
-fn apply(site: &mut Site<'_>, args: &ApplyArgs, ssh: &SshArgs, folder: &Path) -> Result<Tuning> {
+fn apply(site: &mut Site<'_>, args: &ApplyArgs, host: Option<&FarHost>, folder: &Path) -> Result<Tuning> {
     let revert_after = args.revert_after.map(|after| not_zero(after, "--revert-after")).transpose()?;
     let mut plan = match &args.plan {
         Some(path) => documents::plan(path)?,
@@ -125,12 +124,12 @@ fn apply(site: &mut Site<'_>, args: &ApplyArgs, ssh: &SshArgs, folder: &Path) ->
     if !args.yes && !preview.changes.is_empty() {
         ask(&preview)?;
     }
-    match (revert_after, &mut site.0) {
+    match (revert_after, host.zip(site.0.as_deref_mut())) {
         (Some(after), _) => {
             let watchdog = Some(Watchdog { after, confirms_itself: false });
             Ok(site.tune(folder, Change::Apply { plan, watchdog })?.tuning)
         }
-        (None, Some(agent)) => lockout::apply_there(&ssh.settings()?, agent, folder, plan),
+        (None, Some((host, agent))) => lockout::apply_there(host, agent, folder, plan),
         (None, None) => lockout::apply_here(folder, plan),
     }
 }
@@ -166,7 +165,7 @@ fn report(args: &OutputArgs, far_host: Option<&str>, act: impl FnOnce() -> Resul
         } else {
             "`tune revert` needs"
         };
-        tuning.notes.push(format!("This is on {host}, so {commands} the same --ssh flags."));
+        tuning.notes.push(format!("This is on {host}, so {commands} the same --ssh or --exec flags."));
     }
     let (notes, error) = (tuning.notes.clone(), tuning.error.clone());
     output.deliver(&Document::Tuning(Box::new(tuning)), &notes)?;
@@ -176,22 +175,23 @@ fn report(args: &OutputArgs, far_host: Option<&str>, act: impl FnOnce() -> Resul
 pub fn run(args: &TuneArgs) -> Result<Status> {
     match &args.action {
         Action::Prove(prove) => return super::prove::run(args, prove),
-        Action::Selftest(_) if args.ssh.ssh.is_some() => {
+        Action::Selftest(_) if args.far.is_given() => {
             return Err(Error::invalid(
-                "tune selftest takes no --ssh: log in to that host, and run it there.",
+                "tune selftest takes no --ssh or --exec: log in to that host, and run it there.",
             ));
         }
         Action::Selftest(own) => return selftest(own, &args.state_dir),
         _ => {}
     }
-    let (folder, mut far) = (&args.state_dir, args.ssh.connect()?);
+    let (folder, host) = (&args.state_dir, args.far.host()?);
+    let mut far = host.as_ref().map(FarHost::connect).transpose()?;
     registry::reads_journals(folder)?;
-    let (site, far_host) = (&mut Site(far.as_mut()), args.ssh.ssh.as_deref());
+    let (site, far_host) = (&mut Site(far.as_mut()), host.as_ref().map(FarHost::name));
     match &args.action {
         Action::Plan(args) => plan(site, args),
         Action::Prove(_) | Action::Selftest(_) => unreachable!("they have returned above"),
         Action::Export(args) => export(site, args, folder),
-        Action::Apply(own) => report(&own.output, far_host, || apply(site, own, &args.ssh, folder)),
+        Action::Apply(own) => report(&own.output, far_host, || apply(site, own, host.as_ref(), folder)),
         Action::Confirm(output) => {
             report(output, far_host, || Ok(site.tune(folder, Change::Confirm)?.tuning))
         }
@@ -203,7 +203,7 @@ pub fn run(args: &TuneArgs) -> Result<Status> {
             shortwire_sys::stop::leave_session().doing("leave the terminal's session")?;
             let stop = hold_signals()?;
             let _ = io::Write::write_all(&mut io::stdout(), b"\n");
-            tune::watch(folder, *transaction, &stop).map_err(failure).map(|()| Status::Done)
+            tune::watch(folder, *transaction, &stop).map(|()| Status::Done)
         }
     }
 }

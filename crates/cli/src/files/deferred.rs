@@ -5,7 +5,7 @@ use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use shortwire_measure::Result;
+use shortwire_base::Result;
 use tempfile::SpooledTempFile;
 
 use super::saved::{Destination, say_kept};

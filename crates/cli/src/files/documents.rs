@@ -4,9 +4,8 @@ use std::fs;
 use std::io::{BufRead, Read};
 use std::path::Path;
 
-use shortwire_experiment::errands::failure;
+use shortwire_base::{Context, Error, ErrorKind, Result};
 use shortwire_host::read::{self, SAVED_PARTS};
-use shortwire_measure::{Context, Error, Result};
 use shortwire_model::Document;
 use shortwire_model::intervals::Gatherer;
 use shortwire_model::snapshot::Snapshot;
@@ -135,7 +134,7 @@ pub fn plan(path: &Path) -> Result<Plan> {
 pub fn host(path: &Path, interface: Option<&str>) -> Result<Snapshot> {
     if path.is_dir() {
         SAVED_PARTS.iter().try_for_each(|part| registry::reads_tree("--from", &path.join(part)))?;
-        return read::from_folder(path, path, interface).map_err(failure);
+        return read::from_folder(path, path, interface);
     }
     let peeked = input::peek(open("--from", path)?, archive::HEADER_BYTES);
     let (start, reader) = peeked.map_err(|cause| unreadable(path, &cause))?;
@@ -143,11 +142,11 @@ pub fn host(path: &Path, interface: Option<&str>) -> Result<Snapshot> {
         let folder = tempfile::tempdir().doing("make a temporary folder")?;
         let root = archive::unpack(reader, folder.path()).map_err(|cause| {
             let fix = "Unpack it yourself, and give the folder.";
-            Error::invalid(Error::cannot(format_args!("unpack {path:?}"), &cause, fix).message)
+            Error::cannot(format_args!("unpack {path:?}"), &cause, fix).with_kind(ErrorKind::Invalid)
         })?;
-        return read::from_folder(&root, path, interface).map_err(failure);
+        return read::from_folder(&root, path, interface);
     }
     let pick = |document| if let Document::Snapshot(snapshot) = document { Some(*snapshot) } else { None };
     let snapshot = only(reader, path, ["snapshot", "shortwire snapshot --out FILE"], pick)?;
-    read::from_document(snapshot, interface).map_err(failure)
+    read::from_document(snapshot, interface)
 }

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use lzma_rust2::XzReader;
-use shortwire_measure::{Error, Result};
+use shortwire_base::{Error, Result};
 
 use super::{is_stdin, registry, unreadable};
 

@@ -10,7 +10,7 @@ mod saved;
 use std::io;
 use std::path::Path;
 
-use shortwire_measure::Error;
+use shortwire_base::{Error, ErrorKind};
 
 pub use deferred::Deferred;
 pub use saved::Saved;
@@ -34,13 +34,13 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 fn unreadable(path: &Path, cause: &io::Error) -> Error {
-    Error::invalid(Error::cannot(format_args!("read {path:?}"), cause, "").message)
+    Error::cannot(format_args!("read {path:?}"), cause, "").with_kind(ErrorKind::Invalid)
 }
 
 /// A path that can't be written is a bad argument, and is found before the run rather than after it.
 fn unwritable(path: &Path, cause: &io::Error) -> Error {
     let fix = "Choose a file that may be written, in a folder that exists.";
-    Error::invalid(Error::cannot(format_args!("write {path:?}"), cause, fix).message)
+    Error::cannot(format_args!("write {path:?}"), cause, fix).with_kind(ErrorKind::Invalid)
 }
 
 /// A reader that has gone away, such as `head`, has all that it wanted.

@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use shortwire_measure::{Error, Result};
+use shortwire_base::{Error, Result};
 
 use super::{folder_of, is_stdin, is_stdout};
 

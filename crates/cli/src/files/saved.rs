@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use shortwire_measure::{Context, Result};
+use shortwire_base::{Context, Result};
 use shortwire_report::html;
 use tempfile::NamedTempFile;
 

@@ -77,6 +77,12 @@ fn an_igb_is_tuned_diagnosed_explained_and_bypassed() {
     let Some(mut guest) = Guest::boot_with_igb("6.12", 4, &PROGRAMS) else { return };
     await_link(&mut guest, "eth1");
     let original = dump(&mut guest);
+    // A table that a revert had written entry by entry would hold on to all four queues.
+    apply(&mut guest, "eth1", "rss-table=1");
+    assert_restored(&mut guest, &original);
+    guest.must("ethtool -L eth1 combined 2; ethtool -L eth1 combined 4");
+    await_link(&mut guest, "eth1");
+    let original = dump(&mut guest);
     apply(
         &mut guest,
         "eth1",
@@ -97,6 +103,12 @@ fn an_igb_is_tuned_diagnosed_explained_and_bypassed() {
     // Attaching XDP restarts an igb, so this also shows that a run waits for the link.
     let _far = Server::start_in(&guest.outside, "--workers 1");
     af_xdp_works(&mut guest, IGB_IP);
+
+    // What someone else changes during a run stays.
+    serve(&mut guest, &format!("--io af-xdp --listen {IGB_IP} --workers 1"));
+    guest.must("ethtool -X eth1 equal 1");
+    stop(&mut guest);
+    assert_mentions(&dump(&mut guest), &["120: 0 0 0 0"]);
 }
 
 #[test]

@@ -5,8 +5,20 @@ use shortwire_testbed::{Guest, VIRTIO_IP};
 use crate::guest::{boot, json, serve};
 use crate::support::*;
 
+/// An igb starts with a block of entries for each queue, and a reset deals them out in turn. Both are the default.
+fn with_one_default_table(dump: &str) -> String {
+    let table = |queue_of: fn(usize) -> usize| -> String {
+        let row = |first: usize| {
+            let entries: String = (first..first + 8).map(|at| format!(" {}", queue_of(at))).collect();
+            format!("{first}:{entries}\n")
+        };
+        (0..128).step_by(8).map(row).collect()
+    };
+    dump.replace(&table(|at| at / 32), &table(|at| at % 4))
+}
+
 pub fn dump(guest: &mut Guest) -> String {
-    guest.run(
+    let dump: String = guest.run(
         "for nic in eth0 eth1; do for flag in l g c k x; do ethtool -$flag $nic; done; ethtool -a $nic | head -n 4; ethtool -n $nic rx-flow-hash udp4; done 2>&1
          cd /sys/class/net; grep . eth*/queues/*/[rx]ps_cpus eth*/queues/*/rps_flow_cnt eth*/threaded eth*/napi_defer_hard_irqs eth*/gro_flush_timeout
          grep . /proc/sys/net/core/rmem_max /proc/sys/net/core/rps_sock_flow_entries /proc/sys/net/core/busy_* /proc/sys/net/core/netdev_max_backlog /sys/devices/system/cpu/cpu*/power/pm_qos*
@@ -15,7 +27,8 @@ pub fn dump(guest: &mut Guest) -> String {
     .stdout
     .lines()
     .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n")
-    .collect()
+    .collect();
+    with_one_default_table(&dump)
 }
 
 #[track_caller]

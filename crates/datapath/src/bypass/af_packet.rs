@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use shortwire_base::{Context, Result};
 use shortwire_sys::packet::{self, PacketReceiver, PacketSender};
 use shortwire_sys::stop::Stop;
 
@@ -15,7 +16,7 @@ use crate::report::DropSampler;
 use crate::seam::Wait;
 use crate::udp::send_failure;
 use crate::waiter::Sleeper;
-use crate::{Context, Io, Options, Report, Result, sockets};
+use crate::{Io, Options, Report, sockets};
 
 pub struct PacketWire {
     receiver: PacketReceiver,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_sys::poll::PollList;
 use shortwire_sys::xsk::{self, Binding, FRAME_SIZES, HEADROOM, XskReceiver, XskSender};
 use shortwire_sys::{clock, sockopt, stop::Stop};
@@ -16,7 +17,7 @@ use super::wire::{Failures, Outlet, Wire};
 use crate::frame::{Frame, MAX_LINK_HEADER};
 use crate::seam::Wait;
 use crate::udp::send_failure;
-use crate::{Context, Error, Io, Options, Report, Result, XdpMode, release, sockets};
+use crate::{Io, Options, Report, XdpMode, release, sockets};
 
 /// The receive frames of a worker, over all its queues, and the fewest that one queue gets.
 const RX_FRAMES: u32 = 2048;

@@ -2,10 +2,12 @@
 
 use std::net::SocketAddr;
 
+use shortwire_base::{Context, Result};
+
 use super::wire::{Failures, Outlet, Wire};
 use crate::frame::{Address, Datagram, Template, Visitor};
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
-use crate::{Context, Options, Reasons, Report, Result};
+use crate::{Options, Reasons, Report};
 
 pub struct FrameClient<W> {
     wire: W,

@@ -4,11 +4,12 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::time::Duration;
 use std::{fmt, thread};
 
+use shortwire_base::{Context, Error, ErrorKind, Result};
 use shortwire_sys::capability::Capability;
 use shortwire_sys::ethtool::{Device, RINGS};
 use shortwire_sys::netlink::{Link, Netlink};
 
-use crate::{Context, Error, ErrorKind, Io, Options, Result, XdpMode};
+use crate::{Io, Options, XdpMode};
 
 /// The kernel asks for a neighbour three times, a second apart.
 const NEIGHBOUR_TRIES: u32 = 3500;
@@ -43,7 +44,7 @@ fn check_privileges(io: Io) -> Result<()> {
         return Ok(());
     }
     let (names, list) = (missing.join(" and "), missing.join(",").to_lowercase());
-    Err(Error::failed(format!(
+    Err(Error::forbidden(format!(
         "the {} datapath needs {names}. Run the end that uses it as root or, on a host of your own, use `setcap {list}+ep PROGRAM`.",
         io.name()
     )))
@@ -58,7 +59,7 @@ fn named(netlink: &Netlink, name: &str) -> Result<Link> {
 }
 
 fn unreachable(message: String) -> Error {
-    Error { kind: ErrorKind::Unreachable, message }
+    Error::new(ErrorKind::Unreachable, message)
 }
 
 /// How a client's packets leave.
@@ -125,7 +126,7 @@ impl Nic {
                     &cause,
                     "Check the address, and this host's routes.",
                 )
-                .message,
+                .to_string(),
             )
         };
         let route = netlink.route_to(target, through.map(|link| link.index)).map_err(no_route)?;
@@ -212,6 +213,11 @@ impl Nic {
         self.link.is_running && !self.link.is_backup
     }
 
+    pub fn refresh(&mut self) -> Result<()> {
+        self.link = netlink()?.link(self.link.index).doing("find the interface")?;
+        Ok(())
+    }
+
     fn members(&self) -> Result<Vec<Link>> {
         let mut links = netlink()?.links().doing("list the interfaces")?;
         links.retain(|link| link.master == Some(self.link.index));
@@ -223,6 +229,11 @@ impl Nic {
     pub fn devices(self) -> Result<Vec<Self>> {
         if self.link.kind.as_deref() != Some("bond") {
             return Ok(vec![self]);
+        }
+        if self.link.has_mac_per_member {
+            return Err(Error::failed(format!(
+                "cannot use XDP on {self}: in modes balance-tlb and balance-alb, the bond picks a MAC address for each peer. Use --io auto."
+            )));
         }
         let mut devices: Vec<Self> =
             self.members()?.into_iter().map(|link| Self { link, mac: self.mac }).collect();

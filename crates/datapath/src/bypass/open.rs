@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use shortwire_base::{Error, Result};
 use shortwire_sys::stop::Stop;
 use shortwire_sys::xdp::{Program, Selection};
 
@@ -14,7 +15,7 @@ use super::wire::Wire;
 use super::{FrameClient, FrameServer, PacketWire, XdpWire};
 use crate::frame::Template;
 use crate::open::{AnyRequester, AnyResponder, Opener};
-use crate::{Error, Flows, Io, Listen, Options, Result, Steer};
+use crate::{Flows, Io, Listen, Options, Steer};
 
 /// Attaches the redirecting program. Until a queue has its socket, our packets on it go to the kernel.
 fn redirect(
@@ -33,6 +34,11 @@ fn redirect(
         let attached = Attached::new(program, &nic, mode, is_client && options.batch > 1)?;
         devices.push(Redirected { nic, attached, transmit_queues });
     }
+    // A member that restarted for its program has made the bond fail over.
+    for device in &mut devices {
+        device.nic.refresh()?;
+    }
+    devices.sort_by_key(|device| !device.nic.can_send());
     Ok(Arc::new(Shared { devices, ports }))
 }
 

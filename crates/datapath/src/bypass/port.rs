@@ -5,10 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_sys::{filter, sockopt};
 use socket2::{Domain, Socket, Type};
 
-use crate::{Context, Error, Listen, Options, Result, Steer, sockets};
+use crate::{Listen, Options, Steer, sockets};
 
 /// Where a run of free ports is looked for: the kernel's default ephemeral range, or wider for many flows.
 const EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;

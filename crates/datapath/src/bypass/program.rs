@@ -2,17 +2,17 @@
 
 use std::io;
 
+use shortwire_base::{Error, Result};
 use shortwire_sys::capability::Capability;
-use shortwire_sys::xdp::{Attachment, Program};
+use shortwire_sys::xdp::Program;
 
 use super::intact::Intact;
 use super::nic::Nic;
-use crate::{Error, Result, XdpMode};
+use crate::XdpMode;
 
 pub struct Attached {
     /// First, so that it is detached before anything else is closed.
-    _attachment: Attachment,
-    _intact: Intact,
+    _attachment: Intact,
     pub program: Program,
     /// Never `Auto`.
     pub mode: XdpMode,
@@ -71,23 +71,21 @@ impl Attached {
             XdpMode::Auto => XdpMode::Native,
             chosen => chosen,
         };
-        let intact = Intact::remember(&nic.link);
-        let mut attached = program.attach(nic.link.index, mode == XdpMode::Native);
+        let attach = |is_native| Intact::attach(&nic.link, || program.attach(nic.link.index, is_native));
+        let mut attached = attach(mode == XdpMode::Native);
         if wanted == XdpMode::Auto
             && mode == XdpMode::Native
             && attached.as_ref().is_err_and(|cause| !is_taken(cause))
         {
-            (mode, attached) = (XdpMode::Generic, program.attach(nic.link.index, false));
+            (mode, attached) = (XdpMode::Generic, attach(false));
         }
         let attachment = attached.map_err(|cause| attach_error(nic, mode, &cause))?;
-        let is_back = intact.await_restart();
-        let attached = Self { _attachment: attachment, _intact: intact, program, mode };
-        if !is_back {
+        if !attachment.is_link_back {
             return Err(Error::failed(format!(
                 "the link of {nic} went down when XDP was attached, and did not come back. Pass --xdp-mode generic."
             )));
         }
-        Ok(attached)
+        Ok(Self { _attachment: attachment, program, mode })
     }
 
     pub fn detach(self) -> Program {

@@ -2,12 +2,13 @@
 
 use std::net::SocketAddr;
 
+use shortwire_base::{Context, Result};
 use shortwire_sys::xdp::{Answers, COUNTERS, Program, Protocol, Selection};
 
 use super::nic::Nic;
 use super::port::Ports;
 use super::program::Attached;
-use crate::{Context, Io, Options, Reasons, Report, Result};
+use crate::{Io, Options, Reasons, Report};
 
 /// A frame is a page at most, less the kernel's own use of it.
 const MAX_MTU: usize = 3498;

@@ -3,10 +3,12 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use shortwire_base::{Context, Result};
+
 use super::wire::{Failures, Outlet, Wire};
 use crate::frame::{Address, Datagram, Marks, Visitor};
 use crate::seam::{Datapath, Message, Responder, Wait};
-use crate::{Context, DSCP_BITS, Options, Reasons, Report, Result, echo_loop};
+use crate::{DSCP_BITS, Options, Reasons, Report, echo_loop};
 
 /// The addresses that we answer on. A wire may also bring packets that are only passing through this host.
 struct Addresses {

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_sys::poll::{READABLE, WRITABLE};
 use shortwire_sys::{clock, stop::Stop};
 use socket2::Socket;
@@ -16,7 +17,7 @@ use super::{CONNECTION_CLOSED, MAX_MESSAGE, close_reason, connect_failure};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::waiter::{Picker, Read, Watch};
-use crate::{Context, Error, Flows, Options, Report, Result, Stamps, sockets, stamps, udp};
+use crate::{Flows, Options, Report, Stamps, sockets, stamps, udp};
 
 struct Connection {
     socket: Socket,
@@ -150,8 +151,8 @@ impl StreamClient {
     /// Starts a handshake, and doesn't wait for it: the other flows go on meanwhile.
     fn dial(&mut self, flow: usize, now: u64) -> io::Result<()> {
         let target = self.flows.target;
-        let fresh =
-            sockets::open(target, &self.options).map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))?;
+        let fresh = sockets::open(target, &self.options)
+            .map_err(|error| io::Error::from_raw_os_error(error.os_error.unwrap_or(libc::EINVAL)))?;
         let connection = &mut self.connections[flow];
         // The old socket goes first, since it may hold the source port.
         connection.socket = fresh;

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use shortwire_base::{Context, Result};
 use shortwire_sys::message::send_bytes;
 use shortwire_sys::poll::{READABLE, WRITABLE};
 use shortwire_sys::{clock, stop::Stop};
@@ -16,7 +17,7 @@ use super::reader::{Outcome, Reader};
 use super::{close_reason, connect_failure};
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::waiter::{Read, Watch, is_transient};
-use crate::{Context, Flows, Options, Report, Result, sockets};
+use crate::{Flows, Options, Report, sockets};
 
 #[derive(Default)]
 struct Slot {
@@ -69,7 +70,7 @@ impl DialClient {
 
     fn dial(&mut self, flow: usize) -> io::Result<()> {
         let socket = sockets::open(self.target, &self.options)
-            .map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))?;
+            .map_err(|error| io::Error::from_raw_os_error(error.os_error.unwrap_or(libc::EINVAL)))?;
         // Closing with a reset leaves no TIME_WAIT, which would use up the source ports within a second.
         socket.set_linger(Some(Duration::ZERO))?;
         socket.set_nonblocking(true)?;
@@ -231,9 +232,7 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn one_receive_sends_on_every_finished_handshake() {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    fn client_of(listener: &TcpListener) -> DialClient {
         let flows = Flows {
             connection_lifetime: Some(Duration::from_secs(60)),
             count: 8,
@@ -245,7 +244,22 @@ mod tests {
             most_in_flight: None,
         };
         let options = Options { framing: Some(Framing::Any), ..Options::default() };
-        let mut client = DialClient::open(&flows, Framing::Any, &options, &Stop::new().unwrap()).unwrap();
+        DialClient::open(&flows, Framing::Any, &options, &Stop::new().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn an_interface_that_has_gone_is_no_lack_of_sockets() {
+        let mut client = client_of(&TcpListener::bind("127.0.0.1:0").unwrap());
+        client.options.interface = Some("gone0".into());
+        client.queue(0, 0, 1, |_| {});
+        client.flush();
+        assert!(matches!(client.failures[..], [(0, reason)] if reason != "no_free_socket"));
+    }
+
+    #[test]
+    fn one_receive_sends_on_every_finished_handshake() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = client_of(&listener);
         for flow in 0..8 {
             client.queue(flow, flow as u64, 1, |out| out[0] = 7);
             client.flush();

@@ -6,6 +6,7 @@
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
+use shortwire_base::{Context, Result};
 use shortwire_sys::poll::{EXCLUSIVE, READABLE, WRITABLE};
 use shortwire_sys::{clock, sockopt, stop::Stop};
 use socket2::Socket;
@@ -18,7 +19,7 @@ use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::sockets::{self, canonical};
 use crate::waiter::{Read, Watch};
-use crate::{Context, DSCP_BITS, Options, Report, Result};
+use crate::{DSCP_BITS, Options, Report};
 
 const LISTENER: usize = usize::MAX / 2;
 /// The memory that a worker spends on part-read messages and unread replies, over all its connections.

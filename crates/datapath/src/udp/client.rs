@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
+use shortwire_base::{Context, Result};
 use shortwire_sys::message::Receiver;
 use shortwire_sys::stop::Stop;
 use socket2::Socket;
@@ -12,7 +13,7 @@ use super::{DropCounter, errors};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::waiter::{Picker, Rota};
-use crate::{Context, Flows, MAX_DATAGRAM, Options, Report, Result, Stamps, sockets, stamps};
+use crate::{Flows, MAX_DATAGRAM, Options, Report, Stamps, sockets, stamps};
 
 struct Flow {
     socket: Socket,

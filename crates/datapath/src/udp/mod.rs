@@ -11,6 +11,7 @@ mod uring;
 use std::io;
 use std::os::fd::AsFd;
 
+use shortwire_base::Result;
 use shortwire_sys::message::{Incoming, Receiver};
 use shortwire_sys::sockopt;
 use socket2::Socket;
@@ -21,7 +22,7 @@ pub use server::{Listener, Sharing, UdpServer};
 pub use uring::Uring;
 
 use crate::waiter::{Read, is_transient};
-use crate::{Flows, Io, Options, Report, Result, echo_loop, sockets};
+use crate::{Flows, Io, Options, Report, echo_loop, sockets};
 
 /// The batch size of `options.io`.
 fn batch(options: &Options) -> usize {

@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
+use shortwire_base::{Context, Result};
 use shortwire_sys::message::{Ancillary, Incoming, Receiver};
 use shortwire_sys::{sockopt, stop::Stop};
 use socket2::Socket;
@@ -16,7 +17,7 @@ use crate::report::DropSampler;
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::sockets::{self, canonical};
 use crate::waiter::{Read, Solo};
-use crate::{Context, DSCP_BITS, Io, MAX_DATAGRAM, Options, Report, Result};
+use crate::{DSCP_BITS, Io, MAX_DATAGRAM, Options, Report};
 
 /// A batch of this many shows that requests are queueing up.
 const BACKLOG: usize = 8;

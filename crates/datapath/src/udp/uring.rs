@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_sys::message::{RingReceiver, RingSender};
 use shortwire_sys::stop::Stop;
 use socket2::Socket;
@@ -16,7 +17,7 @@ use crate::outbox::Outbox;
 use crate::report::DropSampler;
 use crate::seam::{Datapath, Message, Requester, Responder, Room, Wait};
 use crate::sockets::{self, canonical};
-use crate::{Context, Error, Flows, MAX_DATAGRAM, Options, Report, Result};
+use crate::{Flows, MAX_DATAGRAM, Options, Report};
 
 /// A server's one socket, or a client's flows.
 pub struct Uring {

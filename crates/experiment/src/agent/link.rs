@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
-use shortwire_measure::{Context, Error, Result};
+use shortwire_base::{Context, Error, ErrorKind, Result};
 use shortwire_sys::stop::Stop;
 
 use super::wire::{self, Input, encode};
@@ -23,10 +23,18 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_NOISE_LINES: usize = 1000;
 const GLANCE: Duration = Duration::from_millis(20);
 
+/// What messages say of an agent that a launcher has started.
+pub(crate) struct FarEnd {
+    pub name: String,
+    /// Such as `SSH connection`.
+    pub connection: &'static str,
+    pub uses_sudo: bool,
+}
+
 pub struct Agent {
     child: Child,
-    /// The destination, where it runs on another host.
-    host: Option<String>,
+    /// `None` for one that we started ourselves.
+    host: Option<FarEnd>,
     requests: Option<Sender<String>>,
     responses: Receiver<io::Result<String>>,
     on_loss: Arc<Mutex<Option<Stop>>>,
@@ -36,7 +44,7 @@ pub struct Agent {
 /// An agent that has greeted us. Until [`Self::start`], neither end has a thread.
 pub(crate) struct Greeted {
     child: Child,
-    host: Option<String>,
+    host: Option<FarEnd>,
     to: File,
     from: BufReader<Input>,
 }
@@ -45,8 +53,7 @@ fn decode<T: DeserializeOwned>(line: &str) -> Result<T> {
     let garbled = |cause| Error::failed(format!("cannot understand the agent: {cause}."));
     match serde_json::from_str(line).map_err(garbled)? {
         Response::Done(value) => serde_json::from_str(value.get()).map_err(garbled),
-        Response::Error { is_invalid: true, message } => Err(Error::invalid(message)),
-        Response::Error { message, .. } => Err(Error::failed(message)),
+        Response::Error(error) => Err(error),
     }
 }
 
@@ -68,7 +75,7 @@ impl Greeted {
     /// Sends `preamble`, then waits for the greeting. If none comes, `explain` gets the child's exit status.
     pub fn meet(
         mut child: Child,
-        host: Option<String>,
+        host: Option<FarEnd>,
         preamble: &[u8],
         explain: impl FnOnce(Option<i32>) -> Error,
     ) -> Result<Self> {
@@ -90,7 +97,7 @@ impl Greeted {
         Err(Error::failed(format!(
             "{} has shortwire {shortwire}, whose agent speaks version {agent_protocol}. This is shortwire {}, which speaks version \
              {PROTOCOL_VERSION}. Install one release on both, or add --ssh-copy.",
-            host.as_deref().unwrap_or("this host"),
+            host.as_ref().map_or("this host", |host| &host.name),
             env!("CARGO_PKG_VERSION"),
         )))
     }
@@ -148,15 +155,6 @@ fn reap(child: &mut Child, patience: Duration) -> Option<i32> {
 }
 
 impl Agent {
-    pub(crate) fn over(
-        ssh: Child,
-        host: &str,
-        preamble: &[u8],
-        explain: impl FnOnce(Option<i32>) -> Error,
-    ) -> Result<Self> {
-        Greeted::meet(ssh, Some(host.into()), preamble, explain)?.into_agent()
-    }
-
     /// One on this host, in our own namespaces.
     pub fn here() -> Result<Self> {
         Greeted::local()?.into_agent()
@@ -167,7 +165,7 @@ impl Agent {
     }
 
     pub fn host(&self) -> Option<&str> {
-        self.host.as_deref()
+        self.host.as_ref().map(|host| host.name.as_str())
     }
 
     pub fn is_lost(&self) -> bool {
@@ -212,21 +210,22 @@ impl Agent {
         };
         let message = match (&self.host, cause) {
             (None, _) => "the server's process ended before it had reported.".into(),
-            (Some(host), io::ErrorKind::TimedOut) => format!(
-                "the SSH connection to {host} was silent for {} s, and is given up.",
+            (Some(FarEnd { name, connection, .. }), io::ErrorKind::TimedOut) => format!(
+                "the {connection} to {name} was silent for {} s, and is given up.",
                 PATIENCE.as_secs()
             ),
-            (Some(host), _) => format!("the SSH connection to {host} ended before it had reported."),
+            (Some(FarEnd { name, connection, .. }), _) => {
+                format!("the {connection} to {name} ended before it had reported.")
+            }
         };
         Err(Error::failed(self.lost.get_or_insert(message).clone()))
     }
 
     fn locate(&self, error: Error) -> Error {
         let Some(host) = &self.host else { return error };
-        let lacks_rights =
-            ["root", "ermission denied", "not permitted"].iter().any(|words| error.message.contains(words));
-        let hint = if lacks_rights { " --ssh-sudo runs the far side through sudo." } else { "" };
-        Error { message: format!("on {host}: {}{hint}", error.message), ..error }
+        let sudo_may_help = error.kind == ErrorKind::Forbidden && !host.uses_sudo;
+        let hint = if sudo_may_help { " --ssh-sudo runs the far side through sudo." } else { "" };
+        error.reworded(|error| format!("on {}: {error}{hint}", host.name))
     }
 
     pub(crate) fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {

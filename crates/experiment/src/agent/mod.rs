@@ -4,6 +4,7 @@
 //! when the heartbeats stop, it stops what it started and restores what it set. So it can't outlive its client.
 
 mod link;
+mod requests;
 mod service;
 mod site;
 mod wire;
@@ -13,16 +14,17 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use shortwire_base::Error;
 use shortwire_measure::{client, serve};
 
 use crate::claims::Claim;
 use crate::conditions::Conditions;
-use crate::errands::{Sampling, Scope, Tune, Watching};
+use crate::jobs::{Sampling, Scope, Tune, Watching};
 use crate::lab::network::Preparation;
 use crate::shell::Script;
 
 pub use link::Agent;
-pub(crate) use link::Greeted;
+pub(crate) use link::{FarEnd, Greeted};
 pub use service::run;
 pub use site::Site;
 
@@ -94,5 +96,5 @@ const INTERRUPT: &str = "interrupt";
 #[serde(rename_all = "snake_case")]
 enum Response {
     Done(Box<RawValue>),
-    Error { is_invalid: bool, message: String },
+    Error(Error),
 }

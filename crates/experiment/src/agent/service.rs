@@ -8,9 +8,9 @@ use std::thread;
 
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
+use shortwire_base::{Context, Error, Result};
 use shortwire_measure::client::{Client, Hooks};
 use shortwire_measure::serve::{self, Serving};
-use shortwire_measure::{Context, Error, ErrorKind, Result};
 use shortwire_sys::stop::Stop;
 
 use super::wire::{self, Input, encode};
@@ -26,10 +26,24 @@ fn answer(result: Result<impl Serialize>) -> Answer {
 }
 
 fn response(answer: Answer) -> String {
-    encode(&answer.map_or_else(
-        |error| Response::Error { is_invalid: error.kind == ErrorKind::Invalid, message: error.message },
-        Response::Done,
-    ))
+    encode(&answer.map_or_else(Response::Error, Response::Done))
+}
+
+/// A setting that this release doesn't know must not be dropped in silence.
+fn parse_request(line: &str) -> Result<Request> {
+    let mut unknown = None;
+    let parsed = serde_ignored::deserialize(&mut serde_json::Deserializer::from_str(line), |path| {
+        unknown.get_or_insert(path.to_string());
+    });
+    let problem = match (parsed, unknown) {
+        (Ok(request), None) => return Ok(request),
+        (_, Some(path)) => format!("it doesn't know {:?}", path.rsplit('.').next().unwrap_or_default()),
+        (Err(cause), None) => cause.to_string(),
+    };
+    Err(Error::failed(format!(
+        "the agent of shortwire {} can't do what was asked: {problem}. Install one release on both hosts, or add --ssh-copy.",
+        env!("CARGO_PKG_VERSION")
+    )))
 }
 
 fn start(config: &serve::Config, place: &mut Option<Serving>) -> Answer {
@@ -81,12 +95,12 @@ impl Service {
             }
             Request::Snapshot(scope) => answer(scope.snapshot()),
             Request::Sample(sampling) => answer(sampling.run(stop, || self.say_ready())),
-            Request::FindInterface(ip) => answer(crate::errands::find_interface(ip)),
+            Request::FindInterface(ip) => answer(crate::jobs::find_interface(ip)),
             Request::Enter(conditions) => {
                 self.entered = None;
                 answer(conditions.enter(self.entered.insert(Entered::default()), stop))
             }
-            Request::ListeningHost(target) => answer(crate::errands::listening_host(target)),
+            Request::ListeningHost(target) => answer(crate::jobs::listening_host(target)),
             Request::Claim(claim) => answer(self.claims.take(&claim)),
             Request::Leave => {
                 (self.serving, self.sink) = (None, None);
@@ -122,7 +136,7 @@ fn listen(mut input: BufReader<Input>, requests: &Sender<(String, Stop)>) -> io:
     let mut current = Stop::new()?;
     while let Ok(line) = wire::read_line(&mut input) {
         match line.as_str() {
-            INTERRUPT => current.raise(),
+            INTERRUPT => current.interrupt(),
             GO => _ = requests.send((line, current.clone())),
             _ => {
                 current = Stop::new()?;
@@ -162,10 +176,21 @@ pub fn run() -> io::Result<()> {
         responses: wire::start_writer(output, patience)?,
     };
     while let Ok((line, stop)) = service.lines.recv() {
-        let request = serde_json::from_str(&line)
-            .map_err(|cause| Error::failed(format!("the agent got a bad request: {cause}.")));
-        let answer = request.and_then(|request| service.handle(request, &stop));
+        let answer = parse_request(&line).and_then(|request| service.handle(request, &stop));
         let _ = service.responses.send(response(answer));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_setting_from_a_newer_client_is_refused_by_name() {
+        let line = encode(&Request::Serve(Box::default()));
+        assert!(parse_request(&line).is_ok());
+        let newer = line.replace("\"spin\":", "\"turbo\":true,\"spin\":");
+        assert!(parse_request(&newer).unwrap_err().to_string().contains("doesn't know \"turbo\""));
+    }
 }

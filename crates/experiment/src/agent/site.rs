@@ -1,16 +1,16 @@
-//! Runs an errand here or through an agent.
+//! Runs a job here or through an agent.
 
 use std::path::Path;
 
-use shortwire_measure::Result;
+use shortwire_base::Result;
 use shortwire_model::explain::Explain;
 use shortwire_model::snapshot::Snapshot;
 use shortwire_sys::stop::Stop;
 
 use super::{Agent, Request};
-use crate::errands::{Change, Sampled, Sampling, Scope, Tune, Tuned, Watching, find_interface};
+use crate::jobs::{Change, Sampled, Sampling, Scope, Tune, Tuned, Watching, find_interface};
 
-/// Where an errand runs: in this process, or through an agent.
+/// Where a job runs: in this process, or through an agent.
 pub struct Site<'a>(pub Option<&'a mut Agent>);
 
 impl Site<'_> {

@@ -4,8 +4,8 @@ mod search;
 
 use std::time::Duration;
 
+use shortwire_base::{Error, Result};
 use shortwire_measure::client::Outcome;
-use shortwire_measure::{Error, Result};
 use shortwire_model::condition::{Condition, Reading};
 use shortwire_model::names::Limiter;
 use shortwire_model::run::Ending;
@@ -206,7 +206,7 @@ pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl 
                     run.notes
                         .push("The search was interrupted before it had checked the lower rates.".into());
                 }
-                Err(error) => run.error = Some(error.message),
+                Err(error) => run.error = Some(error.to_string()),
             }
             search.range_per_s = Some(range);
         }
@@ -219,7 +219,7 @@ pub fn find_max(slos: &[Condition], trial_duration: Duration, trials: &mut impl 
                 search.confirmations
             ));
         }
-        (None, Err(error)) => run.error = Some(error.message),
+        (None, Err(error)) => run.error = Some(error.to_string()),
     }
     run.search = Some(search);
     Ok(last)

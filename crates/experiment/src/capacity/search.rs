@@ -1,6 +1,6 @@
 //! Which rate to try next. It knows nothing of packets, so it is tested on made-up servers.
 
-use shortwire_measure::Result;
+use shortwire_base::Result;
 
 pub const CONFIRMATIONS: usize = 3;
 /// The search ends once a rate that passed and one that failed are this close.

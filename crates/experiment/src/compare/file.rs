@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use shortwire_measure::{Error, Result};
+use shortwire_base::{Error, Result};
 use shortwire_model::names::Better;
 use shortwire_model::setting::Key;
 use shortwire_model::tune::Change;
@@ -30,7 +30,7 @@ pub type Text = Written<String>;
 
 impl<T> Written<T> {
     pub fn blame(&self, problem: impl std::fmt::Display) -> Error {
-        Error::invalid(format!("{}: {}.", self.place, problem.to_string().trim_end_matches('.')))
+        Error::invalid(problem.to_string()).at(&self.place)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use shortwire_measure::{Error, Result};
+use shortwire_base::{Error, ErrorKind, Result};
 use shortwire_model::units::show_duration;
 use shortwire_sys::stop::Stop;
 
@@ -11,7 +11,7 @@ use super::{Column, Sample};
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 /// Adds a sample to every column for each round that was finished. `trial` gets the column and the round, from 1.
-/// It returns early, and with no error, once `stop` is raised.
+/// It returns early, and with no error, once the user interrupts it.
 pub fn play(
     columns: &mut [Column],
     rounds: usize,
@@ -25,14 +25,17 @@ pub fn play(
         fastrand::shuffle(&mut order);
         let mut samples = Vec::new();
         for &index in &order {
-            let sample = trial(index, round).map_err(|error| Error {
-                message: format!("in {:?}: {error}", columns[index].name),
-                ..error
-            });
+            let name = &columns[index].name;
+            let sample =
+                trial(index, round).map_err(|error| error.reworded(|error| format!("in {name:?}: {error}")));
             match sample {
                 // A trial that was cut short says nothing.
-                Ok(_) if stop.is_raised() => return Ok(()),
-                Err(error) if stop.is_raised() && error.message.contains("interrupted") => return Ok(()),
+                Ok(_) if stop.is_interrupted() => return Ok(()),
+                Err(error) if stop.is_interrupted() && error.kind == ErrorKind::Interrupted => return Ok(()),
+                Ok(sample) if stop.is_raised() => {
+                    let cause = sample.error.unwrap_or("the trial could not go on.".into());
+                    return Err(Error::failed(format!("in {name:?}: {cause}")));
+                }
                 Ok(Sample { error: Some(error), .. }) if (index, round) == (0, 1) => {
                     return Err(Error::failed(format!(
                         "the baseline, {:?}, doesn't work: {error}",

@@ -1,13 +1,17 @@
 //! Saved results as variants. Their rounds are not paired, and whatever drifted between them is in the difference.
 
 use std::collections::BTreeSet;
+use std::time::SystemTime;
 
 use serde_json::Value;
-use shortwire_model::compare::Recipe;
-use shortwire_model::condition::Metric;
+use shortwire_base::{Error, Result};
+use shortwire_model::compare::{Comparison, Recipe};
+use shortwire_model::condition::{Metric, Reading};
 use shortwire_model::run::Run;
 
-use super::{Column, Sample};
+use super::file::Experiment;
+use super::variant::usual_metric;
+use super::{Column, Overrides, Rules, Sample};
 
 const NOT_INTERLEAVED: &str = "These results were not interleaved, so any drift of the machines between them counts as a difference. \
     An experiment file runs them in turn.";
@@ -106,4 +110,48 @@ pub fn warnings(groups: &[(String, Vec<Run>)]) -> Vec<String> {
         );
     }
     notes
+}
+
+/// The runs of one variant: those of its files, less a search's own trials.
+pub fn repeats(name: &str, files: Vec<Vec<Run>>) -> Result<Vec<Run>> {
+    let mut runs = Vec::new();
+    for mut found in files {
+        if found.iter().any(|run| run.search.is_some()) {
+            found.retain(|run| run.search.is_some());
+        }
+        runs.append(&mut found);
+    }
+    let load = |run: &Run| (run.setup.size_bytes, run.search.is_none().then_some(run.setup.rate_per_s));
+    match runs.first() {
+        None => Err(Error::invalid(format!("{name:?} holds no .json file."))),
+        Some(first) if runs.iter().any(|run| load(run) != load(first)) => Err(Error::invalid(format!(
+            "the runs in {name:?} differ in size or rate, so they are no repeats. Give each kind a file or folder of its own."
+        ))),
+        Some(_) => Ok(runs),
+    }
+}
+
+/// Each of `variants` has a name, and at least one run.
+pub fn compare(variants: &[(String, Vec<Run>)], overrides: &Overrides) -> Result<Comparison> {
+    let first = &variants[0].1[0];
+    let is_paced = first.setup.rate_per_s.is_some();
+    let usual = usual_metric(first.search.is_some(), first.command == "ping", is_paced, first.setup.one_way);
+    let parsed = overrides.metric.as_deref().unwrap_or(usual).parse::<Metric>();
+    let metric = parsed.map_err(|error| Error::invalid(error.0).at("--metric"))?;
+    let mut rules = Rules::new(metric, overrides, &Experiment::default())?;
+    rules.judge.is_paired = false;
+
+    let has_metric =
+        |run: &Run| serde_json::to_value(run).is_ok_and(|run| rules.metric.read(&run) != Reading::Missing);
+    for (name, runs) in variants {
+        if !runs.iter().any(|run| has_metric(run) || run.error.is_some()) {
+            let metric = rules.metric.name();
+            return Err(Error::invalid(format!("{name:?} doesn't have {metric}. Choose another --metric.")));
+        }
+    }
+    let columns: Vec<Column> =
+        variants.iter().map(|(name, runs)| column(name, runs, &rules.metric)).collect();
+    let mut document = rules.document("saved runs", &columns, SystemTime::now());
+    document.notes.splice(0..0, warnings(variants));
+    Ok(Comparison { rounds_planned: document.rounds, ..document })
 }

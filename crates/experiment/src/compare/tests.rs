@@ -214,7 +214,7 @@ fn a_mistake_is_named_by_line_and_key() {
         ("50", "\"x\"", "line 9, key `settings.sysctl.net.core.busy_read`: write a whole number"),
         ("rounds = 4", "version = 2", "line 1, key `version`: this release reads version 1"),
     ] {
-        let error = file::parse(&FILE.replacen(from, to, 1), "f", "f").unwrap_err().message;
+        let error = file::parse(&FILE.replacen(from, to, 1), "f", "f").unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
 }
@@ -226,7 +226,7 @@ proptest! {
     fn a_damaged_file_reads_or_names_a_line(at in 0..FILE.len(), cut in 0usize..8, junk in "[\\[\\]{}=\"'.,\n#a-z0-9é-]{0,4}") {
         let text = [&FILE[..at], &junk, &FILE[(at + cut).min(FILE.len())..]].concat();
         if let Err(error) = file::parse(&text, "f", "f") {
-            prop_assert!(error.message.starts_with("f, line "), "{error}");
+            prop_assert!(error.to_string().starts_with("f, line "), "{error}");
         }
     }
 }

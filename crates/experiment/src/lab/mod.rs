@@ -6,8 +6,9 @@ pub(crate) mod network;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_measure::client::{self, Client, Mode};
-use shortwire_measure::{Common, Context, Error, Result, serve};
+use shortwire_measure::{Common, serve};
 use shortwire_model::names::{Io, Napi, Transport, XdpMode};
 use shortwire_model::run::{self, LabKind, Run};
 use shortwire_model::units::Cpus;
@@ -91,7 +92,7 @@ impl Lab {
             Ok(agent) => agent,
             Err(refusal) => {
                 let server_ip = if ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
-                return Ok(Self::new(Agent::here()?, server_ip, Some(refusal.message)));
+                return Ok(Self::new(Agent::here()?, server_ip, Some(refusal.to_string())));
             }
         };
         namespace::mount_own_sysfs().doing("mount a sysfs for the lab")?;
@@ -273,7 +274,7 @@ impl Lab {
         let unthreaded = self.unthread();
         remote::stop_serving(&mut self.agent, run);
         let restored = self.take_gro_back();
-        run.error = run.error.take().or(unthreaded.and(restored).err().map(|error| error.message));
+        run.error = run.error.take().or(unthreaded.and(restored).err().map(|error| error.to_string()));
         let shares = |cpu: usize| run.setup.cpus.iter().flatten().any(|&ours| ours == cpu);
         if let Some(server) = &run.server
             && (run.setup.datapath.spin || server.setup.datapath.spin)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use serde::{Deserialize, Serialize};
-use shortwire_measure::{Context, Error, Result};
+use shortwire_base::{Context, Error, Result};
 use shortwire_sys::ethtool::Device;
 use shortwire_sys::netlink::{Link, Netlink, napi_threads};
 use shortwire_sys::{cpu, namespace};

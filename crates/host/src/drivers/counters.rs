@@ -114,6 +114,16 @@ fn stage_by_name(name: &str) -> Option<Stage> {
     }
 }
 
+/// What an XDP program drops is dropped on purpose. The device's own counters, with `hw` in their names, lack it.
+fn leave_out_xdp_drops(losses: &mut Vec<Counted>, sums: &BTreeMap<String, (String, u64)>) {
+    let of_xdp = sums.iter().filter(|(shape, _)| shape.starts_with("rx") && shape.ends_with("xdp_drops"));
+    let on_purpose = of_xdp.map(|(_, (_, count))| *count).max().unwrap_or(0);
+    for loss in losses.iter_mut().filter(|loss| !loss.name.contains("hw")) {
+        loss.count = loss.count.saturating_sub(on_purpose);
+    }
+    losses.retain(|loss| loss.count > 0);
+}
+
 /// The losses among a NIC's `counters`, which are totals or gains. Each packet is in one, and the largest is first.
 pub fn losses<'a>(nic: &Nic, counters: impl Iterator<Item = (&'a str, u64)>) -> Vec<Counted> {
     let sums = by_shape(counters);
@@ -126,6 +136,9 @@ pub fn losses<'a>(nic: &Nic, counters: impl Iterator<Item = (&'a str, u64)>) -> 
     if known.is_empty() {
         let mut all: Vec<Counted> =
             sums.keys().filter_map(|shape| counted(stage_by_name(shape)?, shape)).collect();
+        if super::of(nic).counts_xdp_as_drops {
+            leave_out_xdp_drops(&mut all, &sums);
+        }
         all.sort_by_key(|each| each.stage);
         return largest(all).into_iter().collect();
     }
@@ -218,6 +231,14 @@ mod tests {
         for driver in ["virtio_net", "mlx5_core"] {
             assert_eq!(lost(driver, &standard), [(Stage::Ring, STANDARD_OVERRUNS.into(), 9)]);
         }
+    }
+
+    #[test]
+    fn what_an_xdp_filter_drops_on_virtio_is_no_loss() {
+        let filtered = [("rx_drops", 90), ("rx0_drops", 90), ("rx_xdp_drops", 90), ("rx0_xdp_drops", 90)];
+        assert_eq!(lost("virtio_net", &filtered), []);
+        let with_more = [("rx_drops", 100), ("rx_xdp_drops", 90)];
+        assert_eq!(lost("virtio_net", &with_more), [(Stage::Unknown, "rx_drops".into(), 10)]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ pub mod counters;
 use shortwire_model::setting::Knob;
 use shortwire_model::snapshot::Nic;
 
-use counters::Stage::{Memory, Port, Ring};
+use counters::Stage::{Memory, Port, Ring, Unknown};
 use counters::{Loss, loss};
 
 pub struct Driver {
@@ -18,6 +18,12 @@ pub struct Driver {
     pub losses: &'static [Loss],
     /// Whether the kernel's `rx_dropped` has the packets that found the ring full.
     pub counts_ring_as_dropped: bool,
+    /// Whether a full ring shows as a full port, while pause frames are on or there is one queue.
+    pub ring_backs_up_into_port: bool,
+    /// Whether its own counter of drops has those that an XDP program asked for.
+    pub counts_xdp_as_drops: bool,
+    /// Whether its default RSS table gives each queue one block of entries, instead of dealing them out in turn.
+    pub has_table_in_blocks: bool,
     /// Settings for which it resets the link, besides those for which most drivers do.
     pub also_resets_link: &'static [Knob],
     /// It follows the link's own negotiation, and a request to change it is refused.
@@ -39,6 +45,9 @@ const UNKNOWN: Driver = Driver {
     signature: "",
     losses: &[],
     counts_ring_as_dropped: false,
+    ring_backs_up_into_port: false,
+    counts_xdp_as_drops: false,
+    has_table_in_blocks: false,
     also_resets_link: &[],
     has_fixed_pause_autoneg: false,
     adaptive_usecs: &[],
@@ -48,13 +57,14 @@ const UNKNOWN: Driver = Driver {
     numbers_vectors_from_one: false,
 };
 
-static DRIVERS: [Driver; 15] = [
-    // ixgbe_update_stats, ixgbe_set_coalesce, ixgbe_rss_indir_tbl_max
+static DRIVERS: [Driver; 16] = [
+    // ixgbe_update_stats, ixgbe_set_rx_drop_en, ixgbe_set_coalesce, ixgbe_rss_indir_tbl_max
     Driver {
         names: &["ixgbe"],
         signature: "rx_no_dma_resources",
         losses: &[loss(Ring, &["rx_no_dma_resources"]), loss(Port, &["rx_missed_errors"])],
         also_resets_link: &[Knob::RxUsecs, Knob::TxUsecs],
+        ring_backs_up_into_port: true,
         adaptive_usecs: &[1],
         most_rss_queues: |entries| if entries <= 128 { 16 } else { 64 },
         ..UNKNOWN
@@ -91,10 +101,13 @@ static DRIVERS: [Driver; 15] = [
         counts_ring_as_dropped: true,
         ..UNKNOWN
     },
-    // igb_update_stats, igb_set_coalesce. `rx_no_buffer_count` is packets that had to wait, and were not lost.
+    // igb_update_stats, igb_set_coalesce, igb_setup_srrctl, igb_setup_mrqc.
+    // `rx_no_buffer_count` is packets that had to wait, and were not lost.
     Driver {
         names: &["igb", "igc"],
         losses: &[loss(Ring, &["rx_queue_#_drops"]), loss(Port, &["rx_missed_errors"])],
+        ring_backs_up_into_port: true,
+        has_table_in_blocks: true,
         adaptive_usecs: &[1, 3],
         ..UNKNOWN
     },
@@ -161,13 +174,13 @@ static DRIVERS: [Driver; 15] = [
     },
     // tg3_request_irq
     Driver { names: &["tg3"], numbers_vectors_from_one: true, ..UNKNOWN },
-    // vmxnet3_get_strings
+    // vmxnet3_get_strings, vmxnet3_rx_error. The second counter has damaged frames, and those that found no memory.
     Driver {
         names: &["vmxnet3"],
         signature: "Rx Queue 0: pkts rx OOB",
         losses: &[
             loss(Ring, &["Rx Queue #: pkts rx OOB"]),
-            loss(Memory, &["Rx Queue #: drv dropped rx total"]),
+            loss(Unknown, &["Rx Queue #: drv dropped rx total"]),
         ],
         ..UNKNOWN
     },
@@ -189,6 +202,8 @@ static DRIVERS: [Driver; 15] = [
         ],
         ..UNKNOWN
     },
+    // receive_small_xdp
+    Driver { names: &["virtio_net"], counts_xdp_as_drops: true, ..UNKNOWN },
     // netvsc_recv_callback
     Driver {
         names: &["hv_netvsc"],

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use shortwire_base::{Error, Result};
 use shortwire_model::snapshot::{Nic, Snapshot};
 use shortwire_sys::namespace::Network;
 use shortwire_sys::netlink::{Link, Netlink};
 
 use super::tree::Tree;
 use super::{conntrack_sums, failed, from_kernel, live, narrow, processes, sysctls};
-use crate::{Error, Result};
 
 pub struct Place {
     pub network: Network,
@@ -61,10 +61,10 @@ impl Place {
         };
         let entered = self.network.visit(read);
         let (mut snapshot, mut links) = entered.map_err(|error| {
-            Error::Failed(format!(
-                "cannot enter the network namespace: {}. That needs root.",
-                crate::cause(&error)
-            ))
+            Error::caused_by(
+                &error,
+                format!("cannot enter the network namespace: {}. That needs root.", crate::cause(&error)),
+            )
         })??;
         if Network::own().is_ok_and(|own| own.inode != self.network.inode) {
             // The sysctls that are the whole host's don't show inside a namespace.

@@ -17,6 +17,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::os::fd::AsRawFd;
 use std::time::SystemTime;
 
+use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::names::Transport;
@@ -28,7 +29,7 @@ pub use container::Place;
 pub(crate) use live::flow_rule;
 pub use saved::{SAVED_PARTS, from_document, from_folder};
 
-use crate::{Error, Result, cause};
+use crate::cause;
 use tree::Tree;
 use vectors::{Identity, Vectors};
 
@@ -260,7 +261,7 @@ fn from_tree(tree: &Tree, mut nics: Vec<Nic>) -> Snapshot {
 fn narrow(nics: &mut Vec<Nic>, interface: &str) -> Result<()> {
     if !nics.iter().any(|nic| nic.name == interface) {
         let names: Vec<&str> = nics.iter().map(|nic| nic.name.as_str()).take(20).collect();
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "there is no interface {interface:?}. Choose from: {}.",
             names.join(", ")
         )));
@@ -279,7 +280,7 @@ fn narrow(nics: &mut Vec<Nic>, interface: &str) -> Result<()> {
 }
 
 fn failed(action: &str, error: &std::io::Error) -> Error {
-    Error::Failed(format!("cannot {action}: {}.", cause(error)))
+    Error::caused_by(error, format!("cannot {action}: {}.", cause(error)))
 }
 
 /// Whether /sys shows this namespace's interfaces. After `nsenter --net` it still shows the host's.
@@ -331,8 +332,8 @@ pub(crate) fn for_tuning(interface: Option<&str>) -> Result<Snapshot> {
         Ok(())
     })?;
     if interface.is_some() && !sysfs_is_ours(&tree, &links) {
-        return Err(Error::Failed(
-            "/sys shows another network namespace's interfaces. Enter this one with `ip netns exec`.".into(),
+        return Err(Error::failed(
+            "/sys shows another network namespace's interfaces. Enter this one with `ip netns exec`.",
         ));
     }
     let is_irqbalance =

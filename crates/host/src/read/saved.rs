@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use shortwire_base::{Error, Result};
 use shortwire_model::snapshot::Snapshot;
 
 use super::tree::Tree;
 use super::{from_tree, narrow, nics, processes};
-use crate::{Error, Result, cause};
+use crate::cause;
 
 /// What is read of a saved folder.
 pub const SAVED_PARTS: [&str; 4] = ["proc", "sys", "sos_commands", "hostname"];
@@ -14,7 +15,7 @@ pub const SAVED_PARTS: [&str; 4] = ["proc", "sys", "sos_commands", "hostname"];
 /// Errors call the folder `name`.
 pub fn from_folder(folder: &Path, name: &Path, interface: Option<&str>) -> Result<Snapshot> {
     let tree = Tree::saved(folder)
-        .map_err(|error| Error::Invalid(format!("cannot read {name:?}: {}.", cause(&error))))?;
+        .map_err(|error| Error::invalid(format!("cannot read {name:?}: {}.", cause(&error))))?;
     let mut snapshot = from_tree(&tree, nics::saved(&tree));
     if snapshot.cpus.is_empty()
         && snapshot.nics.is_empty()
@@ -22,7 +23,7 @@ pub fn from_folder(folder: &Path, name: &Path, interface: Option<&str>) -> Resul
         && snapshot.sysctls.is_empty()
         && snapshot.sockets.is_none()
     {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "{name:?} holds nothing about a host. Give a sosreport, or the folder that has proc/ and sys/ in it."
         )));
     }

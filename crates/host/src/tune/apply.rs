@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use shortwire_base::{Error, Result};
 use shortwire_model::names::Transport;
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::tune::{Change, Plan, Tuning};
@@ -16,7 +17,7 @@ use super::kernel::{Kernel, Live};
 use super::machine::{Machine, Refusal, in_any_order, is_not_offered};
 use super::revert::{self, MOST_SWEEPS};
 use super::values::summarise;
-use crate::{Error, Result, drivers};
+use crate::drivers;
 
 /// What a request to a driver may change besides what it asks for, for the whole interface and for each queue.
 pub const SIDE_EFFECTS: [Knob; 11] = [
@@ -60,14 +61,14 @@ pub fn checked_changes(plan: &Plan) -> Result<Vec<(Key, String)>> {
     for Change { key, value, .. } in &plan.changes {
         let value = key
             .value(value)
-            .map_err(|error| Error::Invalid(format!("{key} can't be {value:?}: {error}.")))?;
+            .map_err(|error| Error::invalid(format!("{key} can't be {value:?}: {error}.")))?;
         if key.knob.needs_interface() && plan.interface.is_none() {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{key} is a setting of an interface: name one with --interface."
             )));
         }
         if let Some(weakening) = key.weakening(&value).filter(|weakening| !plan.allow.contains(weakening)) {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{key}={value} weakens security, so it needs --allow {weakening}."
             )));
         }
@@ -119,6 +120,7 @@ impl Prepared {
             steered: None,
         };
         prepared.leave_out_what_is_missing();
+        prepared.spare_per_queue_coalescing()?;
         let queues = check_ranges(&prepared.machine, &prepared.changes)?;
         if prepared.changes.iter().any(|(key, value)| key.knob == Knob::Ntuple && value == "off") {
             // That erases the rules, so each must be one that can be put back.
@@ -142,6 +144,21 @@ impl Prepared {
             }
         }
         self.changes.retain(|(key, _)| !self.left_out.iter().any(|(missing, _)| missing == key));
+    }
+
+    fn spare_per_queue_coalescing(&mut self) -> Result<()> {
+        let has_coalescing = self.changes.iter().any(|(key, _)| key.knob.is_coalescing());
+        if !has_coalescing || !self.machine.has_per_queue_coalescing() {
+            return Ok(());
+        }
+        let why = "the queues have different coalescing, which a revert could not put back. Set it with `ethtool --per-queue`.";
+        for (key, _) in self.changes.extract_if(.., |(key, _)| key.knob.is_coalescing()) {
+            if !self.optional.contains(&key) {
+                return Err(Error::failed(format!("cannot change {}: {why}", self.machine.name(&key))));
+            }
+            self.left_out.push((key, why.into()));
+        }
+        Ok(())
     }
 
     fn is_left_out(&self, key: &Key) -> bool {
@@ -279,13 +296,13 @@ impl Prepared {
                 let refusals =
                     in_any_order(request, |&(at, _)| self.make_change(journal, at, first_new_queue));
                 if let Some(refusal) = refusals.first() {
-                    return Err(Error::Failed(format!("{}.", refusal.message)));
+                    return Err(Error::failed(format!("{}.", refusal.message)));
                 }
             }
             match self.find_undone(sweep == 1)? {
                 None => break,
                 Some(undone) if sweep == MOST_SWEEPS => {
-                    return Err(Error::Failed(format!("{undone}. Leave out one of the two.")));
+                    return Err(Error::failed(format!("{undone}. Leave out one of the two.")));
                 }
                 Some(_) => {}
             }
@@ -327,7 +344,7 @@ impl Prepared {
         });
         if let Err(error) = made {
             journal.transactions[last].entries.iter_mut().for_each(|entry| entry.applied = None);
-            return Err(Error::Failed(match revert::undo_last(journal, true, &mut tuning) {
+            return Err(Error::failed(match revert::undo_last(journal, true, &mut tuning) {
                 Ok(()) => format!("{error} Nothing is changed."),
                 Err(again) => format!("{error} Undoing the earlier steps failed too: {again}"),
             }));

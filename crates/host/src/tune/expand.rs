@@ -2,6 +2,7 @@
 
 use std::io;
 
+use shortwire_base::{Error, Result};
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::snapshot::Values;
@@ -9,8 +10,8 @@ use shortwire_model::units::Cpus;
 
 use super::machine::Machine;
 use super::values::show_cpus;
+use crate::cause;
 use crate::placement::{rss_limit, transmit_cpus};
-use crate::{Error, Result, cause};
 
 /// Where the driver picks the locations, a rule is known by what it says.
 fn rule_anywhere(machine: &Machine, key: &Key, value: &str) -> Option<(Key, String)> {
@@ -42,7 +43,7 @@ pub fn expand(machine: &Machine, key: &Key, value: &str) -> Result<Vec<(Key, Str
         } else {
             "queue"
         };
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "{} names no {what}. `shortwire snapshot` lists them.",
             machine.name(key)
         )));
@@ -59,7 +60,7 @@ pub fn expand(machine: &Machine, key: &Key, value: &str) -> Result<Vec<(Key, Str
             _ if value == "hint" => {
                 let hint = machine.irq(&one).and_then(|irq| machine.host.irq(irq)?.affinity_hint.as_ref());
                 hint.ok_or_else(|| {
-                    Error::Invalid(format!(
+                    Error::invalid(format!(
                         "the driver gives no hint for {}. List the CPUs instead.",
                         machine.name(&one)
                     ))
@@ -106,7 +107,7 @@ pub fn check_range(machine: &Machine, key: &Key, value: &str, queues: usize) -> 
         } else {
             return Ok(());
         };
-    Err(Error::Invalid(format!("cannot set {} to {value}: {problem}.", machine.name(key))))
+    Err(Error::invalid(format!("cannot set {} to {value}: {problem}.", machine.name(key))))
 }
 
 /// The current value, or why the host has no such setting.
@@ -126,15 +127,14 @@ pub fn current(machine: &Machine, key: &Key) -> Result<String> {
             }
             _ => cause(&error),
         };
-        Error::Failed(format!("cannot read {}: {why}.", machine.name(key)))
+        Error::failed(format!("cannot read {}: {why}.", machine.name(key)))
     })
 }
 
 pub fn check_writable(machine: &Machine, key: &Key) -> Result<()> {
-    let in_use = || super::services::check_unused(&key.name).err().map(|error| cause(&error));
-    let objection = machine.kernel.objection(machine.file(key).as_deref());
-    match objection.or_else(|| (key.knob == Knob::Module).then(in_use)?) {
-        Some(why) => Err(Error::Failed(format!("cannot change {}: {why}.", machine.name(key)))),
-        None => Ok(()),
+    let mut checked = machine.kernel.check_writable(machine.file(key).as_deref());
+    if key.knob == Knob::Module && checked.is_ok() {
+        checked = super::services::check_unused(&key.name).map_err(|error| Error::failed(cause(&error)));
     }
+    checked.map_err(|error| error.reworded(|why| format!("cannot change {}: {why}.", machine.name(key))))
 }

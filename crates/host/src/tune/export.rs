@@ -4,6 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use shortwire_base::{Error, Result};
 use shortwire_model::Document;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
@@ -17,7 +18,6 @@ use super::apply::{check_ranges, checked_changes};
 use super::kernel::Live;
 use super::machine::{Machine, RELINK_PATIENCE};
 use crate::placement::transmit_cpus;
-use crate::{Error, Result};
 
 /// IRQ numbers change between boots, so the script finds a queue's by their names.
 const PREAMBLE: &str = r#"
@@ -72,7 +72,7 @@ fn script_finds(name: &str, nic: &str, queue: usize) -> bool {
 fn check_irq_names(host: &Snapshot, nic: &Nic) -> Result<()> {
     for (queue, irq) in nic.queues.iter().filter_map(|queue| Some((queue.index, host.irq(queue.rx_irq?)?))) {
         if !script_finds(&irq.name, &nic.name, queue) {
-            return Err(Error::Failed(format!(
+            return Err(Error::failed(format!(
                 "a script can't tell that the IRQ {:?} is queue {queue}'s. Use --format systemd.",
                 irq.name
             )));
@@ -186,13 +186,12 @@ pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
         check_irq_names(host, nic)?;
     }
     if plan.interface.as_ref().is_some_and(|name| name.contains(is_unsafe)) {
-        return Err(Error::Invalid(
-            "the interface's name has a control character, which would go into the script. Use --format systemd."
-                .into(),
+        return Err(Error::invalid(
+            "the interface's name has a control character, which would go into the script. Use --format systemd.",
         ));
     }
     let nic = shlex::try_quote(plan.interface.as_deref().unwrap_or("none"))
-        .map_err(|error| Error::Invalid(format!("the interface's name is unusable: {error}.")))?;
+        .map_err(|error| Error::invalid(format!("the interface's name is unusable: {error}.")))?;
     let mut script = format!(
         "#!/bin/sh\n# Made by `shortwire tune export`. It keeps no journal, so `shortwire tune revert` can't undo it.\nset -eu\nnic={nic}\nnet=/sys/class/net/$nic\nrelink_seconds={}\n{PREAMBLE}",
         RELINK_PATIENCE.as_secs()

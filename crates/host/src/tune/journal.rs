@@ -8,13 +8,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use shortwire_base::{Error, Result};
 use shortwire_model::names::Transport;
 use shortwire_model::setting::Key;
 use shortwire_sys::{clock, namespace};
 
 use super::kernel::{Kernel, Live};
 use super::machine::Machine;
-use crate::{Error, Result, cause};
+use crate::cause;
 
 const VERSION: u32 = 1;
 
@@ -104,7 +105,10 @@ impl Journal {
             }
             _ => "",
         };
-        Error::Failed(format!("cannot {action} the journal in {:?}: {}.{fix}", self.folder, cause(error)))
+        Error::caused_by(
+            error,
+            format!("cannot {action} the journal in {:?}: {}.{fix}", self.folder, cause(error)),
+        )
     }
 
     /// For looking only. A folder that doesn't exist is an empty journal.
@@ -112,7 +116,7 @@ impl Journal {
         let identity = fs::read_to_string("/proc/sys/kernel/random/boot_id")
             .and_then(|boot| Ok((boot.trim().to_owned(), namespace::network_cookie()?)));
         let (boot, namespace) = identity.map_err(|error| {
-            Error::Failed(format!(
+            Error::failed(format!(
                 "cannot tell this boot and network namespace from others: {}.",
                 cause(&error)
             ))
@@ -130,7 +134,7 @@ impl Journal {
             other => other.map_err(|error| journal.failed("read", &error))?,
         };
         let unusable =
-            |why: String| Error::Failed(format!("cannot use the journal {:?}: {why}.", journal.path()));
+            |why: String| Error::failed(format!("cannot use the journal {:?}: {why}.", journal.path()));
         let contents: Contents = serde_json::from_slice(&bytes)
             .map_err(|error| unusable(format!("it is damaged, or from a newer release ({error})")))?;
         if contents.version > VERSION {
@@ -177,9 +181,7 @@ impl Journal {
         if self.transactions.iter().all(Transaction::is_whole) {
             return Ok(());
         }
-        Err(Error::Failed(
-            "an earlier apply or revert was cut short. Run `shortwire tune revert` first.".into(),
-        ))
+        Err(Error::failed("an earlier apply or revert was cut short. Run `shortwire tune revert` first."))
     }
 
     /// Refuses unless another transaction may begin.
@@ -188,9 +190,7 @@ impl Journal {
         if self.transactions.iter().all(|earlier| earlier.deadline_ns.is_none()) {
             return Ok(());
         }
-        Err(Error::Failed(
-            "an earlier apply waits for `shortwire tune confirm` or `shortwire tune revert`.".into(),
-        ))
+        Err(Error::failed("an earlier apply waits for `shortwire tune confirm` or `shortwire tune revert`."))
     }
 
     /// Begins a transaction that changes nothing itself, and whose undoing brings back these values.

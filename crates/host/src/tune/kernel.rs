@@ -4,12 +4,13 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::time::Duration;
 
+use shortwire_base::{Error, Result};
 use shortwire_model::snapshot::Snapshot;
 use shortwire_sys::capability::Capability;
 use shortwire_sys::ethtool::{Block, Device, StoredRule};
 use shortwire_sys::netlink::Netlink;
 
-use crate::{Error, Result, cause, read};
+use crate::{cause, read};
 
 pub trait Kernel {
     /// The host, with only `interface`.
@@ -18,8 +19,8 @@ pub trait Kernel {
     fn driver(&self, interface: &str) -> io::Result<Box<dyn Driver + '_>>;
     fn read(&self, path: &str) -> io::Result<String>;
     fn write(&self, path: &str, text: &str) -> io::Result<()>;
-    /// Why a setting can't be changed, if that is known beforehand. `path` is its file, if it has one.
-    fn objection(&self, path: Option<&str>) -> Option<String>;
+    /// Fails with the reason, if it is known beforehand that a setting can't be changed. `path` is its file, if any.
+    fn check_writable(&self, path: Option<&str>) -> Result<()>;
     fn sleep(&self, duration: Duration);
 }
 
@@ -27,6 +28,7 @@ pub trait Kernel {
 pub trait Driver {
     fn get(&self, block: Block) -> io::Result<Vec<u32>>;
     fn set(&self, block: Block, values: &[u32]) -> io::Result<()>;
+    fn queue_coalescing(&self, queue: u32) -> io::Result<Vec<u32>>;
     fn feature(&self, name: &str) -> io::Result<bool>;
     fn set_feature(&self, name: &str, on: bool) -> io::Result<()>;
     fn rss_table(&self) -> io::Result<Vec<u32>>;
@@ -50,7 +52,7 @@ impl Kernel for Live {
     fn interface_name(&self, index: u32) -> Result<Option<String>> {
         let links = Netlink::open().and_then(|netlink| netlink.links());
         let links = links
-            .map_err(|error| Error::Failed(format!("cannot list the interfaces: {}.", cause(&error))))?;
+            .map_err(|error| Error::failed(format!("cannot list the interfaces: {}.", cause(&error))))?;
         Ok(links.into_iter().find(|link| link.index == index).map(|link| link.name))
     }
 
@@ -66,15 +68,15 @@ impl Kernel for Live {
         OpenOptions::new().write(true).open(path)?.write_all(format!("{text}\n").as_bytes())
     }
 
-    fn objection(&self, path: Option<&str>) -> Option<String> {
+    fn check_writable(&self, path: Option<&str>) -> Result<()> {
         let refused = path.and_then(|path| Some((path, OpenOptions::new().write(true).open(path).err()?)));
         match refused {
             Some((path, error)) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
-                Some(format!("{path} is read-only, as in most containers. Tune from the host"))
+                Err(Error::failed(format!("{path} is read-only, as in most containers. Tune from the host")))
             }
-            _ if !Capability::NetAdmin.is_held() => Some("that needs root".into()),
-            Some((path, error)) => Some(format!("{path} can't be written: {}", cause(&error))),
-            None => None,
+            _ if !Capability::NetAdmin.is_held() => Err(Error::forbidden("that needs root")),
+            Some((path, error)) => Err(Error::failed(format!("{path} can't be written: {}", cause(&error)))),
+            None => Ok(()),
         }
     }
 
@@ -90,6 +92,10 @@ impl Driver for Device {
 
     fn set(&self, block: Block, values: &[u32]) -> io::Result<()> {
         self.set(block, values)
+    }
+
+    fn queue_coalescing(&self, queue: u32) -> io::Result<Vec<u32>> {
+        self.queue_coalescing(queue)
     }
 
     fn feature(&self, name: &str) -> io::Result<bool> {

@@ -4,6 +4,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use shortwire_base::Result;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::snapshot::{Nic, Queue, Snapshot};
@@ -16,11 +17,12 @@ use super::values::{
     bad_value, numbers, parse_rule, show_channels, show_hash, show_rule, show_table, switch,
 };
 use super::{irqbalance, services};
-use crate::{Result, cause, drivers};
+use crate::{cause, drivers};
 
 /// Copper links take several seconds to negotiate.
 pub const RELINK_PATIENCE: Duration = Duration::from_secs(10);
 const GLANCE: Duration = Duration::from_millis(20);
+const RULE_PATIENCE: Duration = Duration::from_secs(2);
 /// `ENOTSUPP`, which some drivers return although it is the kernel's own.
 const NOT_SUPPORTED_IN_KERNEL: i32 = 524;
 
@@ -141,6 +143,25 @@ impl Machine {
         keys
     }
 
+    /// Whether someone has given the queues different coalescing. Only the first queue's could be put back.
+    pub fn has_per_queue_coalescing(&self) -> bool {
+        let Ok(driver) = self.driver() else { return false };
+        let chosen_values = |queue: usize| {
+            let values = driver.queue_coalescing(queue as u32).ok()?;
+            let field = |name: String| values[ethtool::COALESCING.position(&name)];
+            // While a queue adapts, its times are the driver's own.
+            let fixed = |way: &str| {
+                let adapts = field(format!("adaptive_{way}")) != 0;
+                (!adapts).then(|| [field(format!("{way}_usecs")), field(format!("{way}_frames"))])
+            };
+            Some(["rx", "tx"].map(fixed))
+        };
+        let paired =
+            self.nic().into_iter().flat_map(|nic| &nic.queues).filter(|queue| queue.has_rx && queue.has_tx);
+        let all: Vec<_> = paired.filter_map(|queue| chosen_values(queue.index)).collect();
+        all.iter().any(|values| *values != all[0])
+    }
+
     fn default_table_queues(&self) -> usize {
         self.nic().map_or(0, Nic::default_table_queues)
     }
@@ -148,7 +169,18 @@ impl Machine {
     /// `value` as [`Self::read`] would give it now. A table over all the queues that it may name is the default.
     pub fn spelling<'a>(&self, key: &Key, value: &'a str) -> &'a str {
         let is_all = |queues: CpuSet| queues.iter().eq(0..self.default_table_queues());
-        if key.knob == Knob::RssTable && value.parse().is_ok_and(is_all) { "default" } else { value }
+        let is_default_in_full = || {
+            let entries = numbers(value.strip_prefix("table:")?, ',').ok()?;
+            let table: Vec<usize> = entries.into_iter().map(|queue| queue as usize).collect();
+            Some(show_table(&table, self.nic()?) == "default")
+        };
+        if key.knob == Knob::RssTable
+            && (value.parse().is_ok_and(is_all) || is_default_in_full() == Some(true))
+        {
+            "default"
+        } else {
+            value
+        }
     }
 
     pub fn has(&self, key: &Key, value: &str) -> bool {
@@ -185,7 +217,7 @@ impl Machine {
                 if table.is_empty() {
                     return Err(io::ErrorKind::Unsupported.into());
                 }
-                Ok(show_table(&table, self.default_table_queues()))
+                Ok(show_table(&table, self.nic().ok_or(io::ErrorKind::NotFound)?))
             }
         }
     }
@@ -292,10 +324,32 @@ impl Machine {
         }
     }
 
+    /// iavf only queues a change of a rule for the physical function, and is busy until that answers
+    /// (`iavf_fdir_del_fltr`).
+    fn write_rule(&self, key: &Key, value: &str) -> io::Result<()> {
+        let mut waited = Duration::ZERO;
+        let mut may_wait = || {
+            self.kernel.sleep(GLANCE);
+            waited += GLANCE;
+            waited < RULE_PATIENCE
+        };
+        loop {
+            match self.write(key, value) {
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy && may_wait() => {}
+                written => break written?,
+            }
+        }
+        while !self.has(key, value) && may_wait() {}
+        Ok(())
+    }
+
     /// Writes a value and reads it back, since drivers round, drop and ignore what they don't like.
     fn write_and_check(&mut self, key: &Key, value: &str) -> std::result::Result<(), Refusal> {
         let had_carrier = key.knob.is_drivers() && self.has_carrier();
-        let written = self.write(key, self.spelling(key, value));
+        let written = match key.knob {
+            Knob::Rule => self.write_rule(key, value),
+            _ => self.write(key, self.spelling(key, value)),
+        };
         // Any request to a driver may reset the link, and with it replace the queues and IRQs.
         if had_carrier {
             self.wait_for_carrier();
@@ -307,6 +361,11 @@ impl Machine {
         match self.read(key) {
             Ok(now) if now == self.spelling(key, value) => Ok(()),
             Ok(now) => {
+                // i40e reports what was negotiated, and would go on asking its partner for what we wrote
+                // (`i40e_get_pauseparam`).
+                if key.knob.is_pause() && self.write(key, &now).is_ok() && had_carrier {
+                    self.wait_for_carrier();
+                }
                 Err(format!("cannot set {} to {value}: the kernel made it {now}", self.name(key)).into())
             }
             Err(error) => Err(format!("cannot read {} back: {}", self.name(key), cause(&error)).into()),

@@ -1,5 +1,6 @@
 //! Turns a snapshot and a goal into a plan. It is a pure function, so it works for a saved host too.
 
+use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::names::{Goal, Transport, Weakening};
@@ -9,8 +10,8 @@ use shortwire_model::tune::{Change, Plan, Skipped};
 use shortwire_model::units::show_cpus as show_in_order;
 
 use super::values::{show_cpus, show_table, summarise, switch};
+use crate::drivers;
 use crate::placement::{Home, receive_groups, rss_limit, transmit_cpus};
-use crate::{Error, Result, drivers};
 
 /// A running irqbalance takes about a hundred bans, and a queue may have two IRQs.
 const MOST_BANNED_QUEUES: usize = 48;
@@ -157,8 +158,7 @@ impl<'a> Planner<'a> {
         }
         cores.truncate(queues);
         if queues > 1 {
-            let old =
-                self.nic.rss_table.as_ref().map(|table| show_table(table, self.nic.default_table_queues()));
+            let old = self.nic.rss_table.as_ref().map(|table| show_table(table, self.nic));
             let is_all = used == queues.min(rss_limit(self.nic));
             let value = if is_all { "default".into() } else { (0..used).collect::<CpuSet>().to_string() };
             self.want(
@@ -468,27 +468,27 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
         .nics
         .iter()
         .find(|nic| nic.name == request.interface)
-        .ok_or_else(|| Error::Invalid(format!("there is no interface {:?}.", request.interface)))?;
+        .ok_or_else(|| Error::invalid(format!("there is no interface {:?}.", request.interface)))?;
     if host.cpus.is_empty() || nic.queues.is_empty() {
-        return Err(Error::Failed(format!(
+        return Err(Error::failed(format!(
             "the snapshot shows no CPUs, or no queues of {}, so there is nothing to plan from.",
             nic.name
         )));
     }
     if let Some(first) = nic.lower.first() {
-        return Err(Error::Invalid(format!(
+        return Err(Error::invalid(format!(
             "{} has no queues of its own. Plan for each interface under it, such as {first}.",
             nic.name
         )));
     }
     if let Some(cpu) = request.cpus.iter().flat_map(CpuSet::iter).find(|&cpu| host.cpu(cpu).is_none()) {
-        return Err(Error::Invalid(format!("--cpus names CPU {cpu}, which is not online.")));
+        return Err(Error::invalid(format!("--cpus names CPU {cpu}, which is not online.")));
     }
     if request.allow.contains(&Weakening::ConntrackBypass) && request.port.is_none() {
-        return Err(Error::Invalid("--allow conntrack-bypass needs the service's --port.".into()));
+        return Err(Error::invalid("--allow conntrack-bypass needs the service's --port."));
     }
     if request.allow.contains(&Weakening::ModuleUnload) && !request.is_host_wide {
-        return Err(Error::Invalid("--allow module-unload needs --host-wide.".into()));
+        return Err(Error::invalid("--allow module-unload needs --host-wide."));
     }
     let (interface, allow) = (Some(nic.name.clone()), request.allow.clone());
     let plan =
@@ -496,8 +496,8 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
     let mut planner = Planner { host, nic, home: Home::of(host, nic), request, plan };
     let (cpus, cores) = planner.candidates();
     if cores.is_empty() {
-        return Err(Error::Invalid(
-            "the snapshot has no core to plan for: its lists of sibling CPUs are damaged.".into(),
+        return Err(Error::invalid(
+            "the snapshot has no core to plan for: its lists of sibling CPUs are damaged.",
         ));
     }
     let is_app = |&cpu: &usize| request.cpus.as_ref().is_some_and(|app| app.contains(cpu));

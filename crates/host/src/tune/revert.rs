@@ -4,6 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
+use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::setting::Knob;
 use shortwire_model::tune::{State, Tuned, Tuning};
@@ -14,7 +15,7 @@ use super::apply::SIDE_EFFECTS;
 use super::journal::{Entry, Journal, Transaction};
 use super::kernel::Kernel;
 use super::machine::{Machine, in_any_order};
-use crate::{Error, Result, cause};
+use crate::cause;
 
 /// What a queue's setting has become once our change of channels has taken the queue away.
 pub const REMOVED: &str = "removed";
@@ -146,7 +147,7 @@ pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) ->
         tuning.settings.push(describe(&transaction, entry, current.ok().flatten(), state));
     }
     if !failures.is_empty() {
-        return Err(Error::Failed(format!("{}.{JOURNAL_IS_KEPT}", failures.join("; "))));
+        return Err(Error::failed(format!("{}.{JOURNAL_IS_KEPT}", failures.join("; "))));
     }
     journal.transactions.pop();
     journal.save()
@@ -266,7 +267,9 @@ pub fn confirm_own(folder: &Path) -> Result<bool> {
 
 pub fn confirm(folder: &Path) -> Result<Tuning> {
     let nothing = || {
-        Error::Failed("nothing waits to be confirmed. If the time ran out, `shortwire tune status` shows whether all was undone.".into())
+        Error::failed(
+            "nothing waits to be confirmed. If the time ran out, `shortwire tune status` shows whether all was undone.",
+        )
     };
     let mut journal = if folder.exists() { Journal::lock(folder)? } else { return Err(nothing()) };
     journal

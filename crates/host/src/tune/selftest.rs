@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
+use shortwire_base::Result;
 use shortwire_model::selftest::{Moved, Outcome, SettingTrial};
 use shortwire_model::setting::{Key, Knob};
 use shortwire_model::snapshot::{Irq, Nic, Values};
@@ -13,7 +14,6 @@ use super::journal::Journal;
 use super::machine::Machine;
 use super::revert;
 use super::values::switch;
-use crate::{Error, Result};
 
 pub const KNOBS: [Knob; 29] = {
     use Knob::*;
@@ -117,9 +117,8 @@ impl Tester {
 
     pub(super) fn with(journal: Journal, interface: &str) -> Result<Self> {
         let at_start = Machine::open(Rc::clone(&journal.kernel), Some(interface))?;
-        if let Some(why) = at_start.kernel.objection(None) {
-            return Err(Error::Failed(format!("cannot test {interface}: {why}.")));
-        }
+        let allowed = at_start.kernel.check_writable(None);
+        allowed.map_err(|error| error.reworded(|why| format!("cannot test {interface}: {why}.")))?;
         journal.check_is_settled()?;
         Ok(Self { journal, interface: interface.into(), values_at_start: all_values(&at_start), at_start })
     }

@@ -3,10 +3,10 @@
 use std::io;
 
 use shortwire_model::cpu_set::CpuSet;
-use shortwire_model::snapshot::FlowRule;
+use shortwire_model::snapshot::{FlowRule, Nic};
 use shortwire_sys::ethtool::{self, FLOW_TYPES, HASH_FIELDS, StoredRule, hash_letters};
 
-use crate::read;
+use crate::{drivers, read};
 
 pub fn bad_value<T>(_: T) -> io::Error {
     io::ErrorKind::InvalidData.into()
@@ -42,12 +42,23 @@ pub fn parse_rule(text: &str) -> io::Result<StoredRule> {
 }
 
 /// `default`, the queues that it deals out in turn, or else every entry.
-pub fn show_table(table: &[usize], queues: usize) -> String {
+pub fn show_table(table: &[usize], nic: &Nic) -> String {
+    let queues = nic.default_table_queues();
+    let is_in_blocks = table.iter().enumerate().all(|(at, &queue)| queue == at * queues / table.len());
+    // Written back entry by entry, it would become the user's, and keep the number of queues from changing.
+    if is_in_blocks && drivers::of(nic).has_table_in_blocks {
+        return "default".into();
+    }
     let used: CpuSet = table.iter().copied().collect();
-    match table.iter().copied().eq(used.iter().collect::<Vec<_>>().into_iter().cycle().take(table.len())) {
-        true if used.iter().eq(0..queues.min(table.len())) => "default".into(),
-        true => used.to_string(),
-        false => format!("table:{}", table.iter().map(usize::to_string).collect::<Vec<_>>().join(",")),
+    let turn: Vec<usize> = used.iter().collect();
+    let is_dealt_in_turn = table.iter().eq(turn.iter().cycle().take(table.len()));
+    if !is_dealt_in_turn {
+        let entries: Vec<String> = table.iter().map(usize::to_string).collect();
+        format!("table:{}", entries.join(","))
+    } else if used.iter().eq(0..queues.min(table.len())) {
+        "default".into()
+    } else {
+        used.to_string()
     }
 }
 

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use shortwire_datapath::{Bulk, Context, Result};
+use shortwire_base::{Context, Result};
+use shortwire_datapath::Bulk;
 use shortwire_model::run::Background;
 use shortwire_sys::{clock, cpu};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use shortwire_datapath::Result;
+use shortwire_base::Result;
 use shortwire_datapath::stream::MAX_MESSAGE;
 use shortwire_model::names::{Protocol as Name, Transport};
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use shortwire_base::{Error, ErrorKind, Result};
+use shortwire_datapath::Reasons;
 use shortwire_datapath::seam::{Requester, Room, Wait};
-use shortwire_datapath::{Error, ErrorKind, Reasons, Result};
 use shortwire_model::run::Ending;
 use shortwire_sys::clock;
 
@@ -115,11 +116,10 @@ impl<'a, D: Requester> Flood<'a, D> {
                 Err(Error::failed("the server keeps no count, as with --io xdp. Use another datapath there."))
             }
             Some(_) => self.census(),
-            None => Err(Error {
-                kind: ErrorKind::Unreachable,
-                message: "no reply: --one-way needs `shortwire serve` at the target to do the counting."
-                    .into(),
-            }),
+            None => Err(Error::new(
+                ErrorKind::Unreachable,
+                "no reply: --one-way needs `shortwire serve` at the target to do the counting.",
+            )),
         }
     }
 
@@ -201,7 +201,7 @@ impl<'a, D: Requester> Flood<'a, D> {
             missed,
             shortfall,
             lost_by_direction,
-            census_error: arrived.err().map(|error| error.message),
+            census_error: arrived.err().map(|error| error.to_string()),
             seen: Observations { answered: true, send_errors: self.send_errors, ..Observations::default() },
             report,
             ..Account::default()

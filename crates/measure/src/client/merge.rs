@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
-use shortwire_datapath::Result;
+use shortwire_base::Result;
 use shortwire_model::Breakdown;
 use shortwire_model::run::{Contribution, Ending, Run};
 
@@ -95,7 +95,7 @@ impl Client {
             let ended_early =
                 part.as_ref().map_or(true, |part| part.run.ended != Ending::Completed && !was_stopped);
             let error =
-                part.as_ref().map_or_else(|error| Some(error.message.clone()), |part| part.run.error.clone());
+                part.as_ref().map_or_else(|error| Some(error.to_string()), |part| part.run.error.clone());
             let error = error.or_else(|| ended_early.then(|| "it was interrupted on its own host.".into()));
             is_partial |= ended_early;
             errors.extend(error.iter().map(|error| format!("generator {destination}: {error}")));

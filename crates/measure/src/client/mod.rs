@@ -4,7 +4,6 @@ mod background;
 mod collector;
 mod config;
 mod content;
-mod crew;
 mod diagnosis;
 mod exchange;
 mod flood;
@@ -15,6 +14,7 @@ mod plan;
 mod raw_log;
 mod schedule;
 mod stalls;
+mod threads;
 mod timeline;
 mod worker;
 
@@ -22,7 +22,7 @@ use std::io::Write;
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
-use shortwire_datapath::{Error, ErrorKind, Result};
+use shortwire_base::{Error, ErrorKind, Result};
 use shortwire_model::condition::Metric;
 use shortwire_model::run::{Ending, Interval};
 use shortwire_sys::{limits, stop::Stop};
@@ -35,8 +35,8 @@ pub use outcome::Outcome;
 
 use crate::egress::Egress;
 use crate::tally::Tally;
-use crew::Finished;
 use plan::Plan;
+use threads::Finished;
 
 /// What a caller can attach to a run.
 #[derive(Default)]
@@ -110,17 +110,17 @@ impl Client {
             self.plan.options.gso = !egress.keeps_trains_whole() && !egress.splits_trains_in_qdisc();
         }
         let (plan, started) = (&self.plan, SystemTime::now());
-        match crew::run(plan, target, stop, hooks, observe) {
+        match threads::run(plan, target, stop, hooks, observe) {
             Ok(Finished { accounts, tally, timeline, background, side_error }) => {
                 let mut outcome = Outcome::new(plan, target, started, &accounts, tally, egress.as_ref());
                 (outcome.run.timeline, outcome.run.background) = (timeline, background);
-                outcome.run.error = outcome.run.error.or(side_error.map(|error| error.message));
+                outcome.run.error = outcome.run.error.or(side_error.map(|error| error.to_string()));
                 Ok(outcome)
             }
-            Err(Error { kind: ErrorKind::Unreachable, message }) => {
+            Err(error) if error.kind == ErrorKind::Unreachable => {
                 let mut outcome = Outcome::new(plan, target, started, &[], Tally::new(&plan.shape), None);
                 (outcome.run.ended, outcome.run.error, outcome.run.notes) =
-                    (Ending::NoAnswer, Some(message), Vec::new());
+                    (Ending::NoAnswer, Some(error.to_string()), Vec::new());
                 Ok(outcome)
             }
             Err(error) => Err(error),

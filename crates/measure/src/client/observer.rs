@@ -1,7 +1,8 @@
 //! Lets `explain` look at each round trip of a ping, and act between two of them.
 
+use shortwire_base::Result;
+use shortwire_datapath::Stamps;
 use shortwire_datapath::seam::Requester;
-use shortwire_datapath::{Result, Stamps};
 
 use super::exchange::Observations;
 

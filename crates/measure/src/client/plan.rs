@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use shortwire_datapath::{Context, Flows, Options, Result, max_udp_payload, open};
+use shortwire_base::{Context, Result};
+use shortwire_datapath::{Flows, Options, max_udp_payload, open};
 use shortwire_engine::internal::Pinning;
 use shortwire_model::names::{Io, Protocol as Name, Switch, Transport};
 use shortwire_model::units::Cpus;

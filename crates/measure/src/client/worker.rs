@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use shortwire_base::Result;
+use shortwire_datapath::Report;
 use shortwire_datapath::seam::{Requester, Wait};
-use shortwire_datapath::{Report, Result};
 use shortwire_model::run::{Counts, Ending};
 use shortwire_sys::{clock, stop::Stop};
 

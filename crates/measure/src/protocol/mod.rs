@@ -121,6 +121,8 @@ pub trait Protocol {
     fn explain(&self, message: &[u8]) -> Option<String>;
 }
 
+// A method that is left out here would silently get its default.
+#[deny(clippy::missing_trait_methods)]
 impl Protocol for Box<dyn Protocol> {
     fn id_space(&self) -> IdSpace {
         (**self).id_space()
@@ -156,6 +158,10 @@ impl Protocol for Box<dyn Protocol> {
 
     fn answer_kinds(&self) -> &'static [&'static str] {
         (**self).answer_kinds()
+    }
+
+    fn census_request(&self) -> Option<Vec<u8>> {
+        (**self).census_request()
     }
 
     fn explain(&self, message: &[u8]) -> Option<String> {

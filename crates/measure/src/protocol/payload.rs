@@ -1,7 +1,7 @@
 //! Any service whose reply repeats an id from the request. The request comes from a file.
 
 use serde::{Deserialize, Serialize};
-use shortwire_datapath::Result;
+use shortwire_base::Result;
 use shortwire_datapath::stream::{Framing, MAX_MESSAGE};
 
 use super::{Answer, IdSpace, Protocol, Reply, Request};

@@ -3,7 +3,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
-use shortwire_datapath::Result;
+use shortwire_base::Result;
 use shortwire_datapath::stream::Framing;
 
 use super::{Answer, IdSpace, Protocol, Reply, Request, Secret, USE_ECHO};

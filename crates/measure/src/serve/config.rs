@@ -4,8 +4,9 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use shortwire_base::{Error, Result};
+use shortwire_datapath::Options;
 use shortwire_datapath::stream::{Framing, MAX_MESSAGE};
-use shortwire_datapath::{Error, Options, Result};
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::names::{Io, Protocol, Steer, Switch, Transport};
 

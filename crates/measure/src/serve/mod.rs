@@ -9,7 +9,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use shortwire_datapath::{self as datapath, CpuCounts, Error, Options, Reflector, Report, Result};
+use shortwire_base::{Error, Result};
+use shortwire_datapath::{self as datapath, CpuCounts, Options, Reflector, Report};
 use shortwire_engine::Server;
 use shortwire_engine::internal::{self, Details, Settings};
 use shortwire_model::names::{Io, Protocol, Steer, Switch, Transport};

@@ -46,6 +46,18 @@ struct Element {
     flags: u64,
 }
 
+/// A look-up in such a map writes one value for each possible CPU.
+fn is_per_cpu(kind: u32) -> bool {
+    use bpf_map_type::*;
+    let kinds = [
+        BPF_MAP_TYPE_PERCPU_ARRAY,
+        BPF_MAP_TYPE_PERCPU_HASH,
+        BPF_MAP_TYPE_LRU_PERCPU_HASH,
+        BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE_DEPRECATED,
+    ];
+    kinds.into_iter().any(|known| known as u32 == kind)
+}
+
 impl Map {
     pub fn create(definition: &aya_obj::Map, max_entries: u32, flags: u32) -> io::Result<Self> {
         let (kind, key_size, value_size) =
@@ -53,7 +65,7 @@ impl Map {
         // SAFETY: these are the first five fields for this command, and none is a pointer.
         let fd =
             unsafe { create(bpf_cmd::BPF_MAP_CREATE, &[kind, key_size, value_size, max_entries, flags]) }?;
-        let is_per_cpu = kind == bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY as u32;
+        let is_per_cpu = is_per_cpu(kind);
         Ok(Self { fd, max_entries, key_size: key_size as usize, value_size: value_size as usize, is_per_cpu })
     }
 
@@ -96,7 +108,7 @@ impl Map {
 
     /// A per-CPU array's first value, for each CPU number that Linux allows. Absent CPUs read as zero.
     pub fn first_for_each_cpu<const N: usize>(&self) -> io::Result<Vec<[u64; N]>> {
-        assert!(self.value_size == N * 8 && self.is_per_cpu);
+        assert!(self.value_size == N * 8 && self.key_size == 4 && self.is_per_cpu);
         let mut values = vec![[0; N]; MAX_CPUS];
         // SAFETY: the key has the map's size, and there is room for a value for every possible CPU.
         unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &self.element(&[0; 4], values.as_mut_ptr() as u64)) }?;
@@ -232,4 +244,13 @@ pub fn link_netfilter(program: &OwnedFd, family: i32, hook: i32, priority: i32) 
         [program.as_raw_fd(), 0, bpf_attach_type::BPF_NETFILTER as i32, 0, family, hook, priority, 0];
     // SAFETY: these are the first eight fields for this command, and none is a pointer.
     unsafe { create(bpf_cmd::BPF_LINK_CREATE, &attributes) }
+}
+
+#[cfg(test)]
+mod tests {
+    /// The numbers of `enum bpf_map_type`: a hash, an array, each of those for each CPU, and an LRU hash of both kinds.
+    #[test]
+    fn every_kind_of_map_with_a_value_for_each_cpu_is_known() {
+        assert_eq!([1, 2, 5, 6, 9, 10].map(super::is_per_cpu), [false, false, true, true, false, true]);
+    }
 }

@@ -18,6 +18,9 @@ use crate::text::from_buffer as text;
 const GET_DRIVER: u32 = 0x03;
 const GET_STRINGS: u32 = 0x1b;
 const GET_STATISTICS: u32 = 0x1d;
+const PER_QUEUE: u32 = 0x4b;
+/// The mask of `ethtool_per_queue_op` has a bit for each of 4,096 queues.
+const QUEUE_MASK_WORDS: usize = 128;
 const STATISTIC_STRINGS: u32 = 1;
 const STRING_BYTES: usize = 32;
 /// Some answers are as long as the driver likes, whatever room we say that we have. This holds two million names,
@@ -141,6 +144,17 @@ impl Device {
         assert_eq!(values.len(), block.fields.len());
         // SAFETY: the command that sets a block follows the one that gets it, and takes the same structure.
         unsafe { self.request(&mut [&[block.get + 1], values].concat()) }
+    }
+
+    /// The fields of [`COALESCING`] for one queue.
+    pub fn queue_coalescing(&self, queue: u32) -> io::Result<Vec<u32>> {
+        let mut mask = [0; QUEUE_MASK_WORDS];
+        *mask.get_mut(queue as usize / 32).ok_or(io::ErrorKind::InvalidInput)? = 1 << (queue % 32);
+        let answer = vec![0; 1 + COALESCING.fields.len()];
+        let mut words = [&[PER_QUEUE, COALESCING.get][..], &mask, &answer].concat();
+        // SAFETY: ethtool_per_queue_op, followed by one ethtool_coalesce for the one queue in its mask.
+        unsafe { self.request(&mut words) }?;
+        Ok(words.split_off(words.len() - COALESCING.fields.len()))
     }
 
     /// The numbers of receive and transmit queues in use, if the driver says.

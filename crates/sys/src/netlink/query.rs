@@ -47,6 +47,10 @@ pub struct Link {
     pub has_carrier: bool,
     /// A member that its bond doesn't send on at present.
     pub is_backup: bool,
+    /// A member that its bond counts as up and, under LACP, as distributing.
+    pub is_up_in_bond: bool,
+    /// A bond in mode `balance-tlb` or `balance-alb`, whose members each use a MAC address of their own.
+    pub has_mac_per_member: bool,
     pub is_promiscuous: bool,
     pub packets_received: u64,
     pub packets_sent: u64,
@@ -78,6 +82,14 @@ const STATISTICS: [&str; 16] = [
 ];
 /// `IFLA_BOND_SLAVE_STATE`, which is 0 for an active member.
 const BOND_MEMBER_STATE: u16 = 1;
+/// `IFLA_BOND_SLAVE_MII_STATUS`, which is 0 for a member that is up.
+const BOND_MEMBER_LINK: u16 = 2;
+/// `IFLA_BOND_SLAVE_AD_ACTOR_OPER_PORT_STATE`, and one of its bits.
+const BOND_MEMBER_LACP_STATE: u16 = 7;
+const LACP_DISTRIBUTING: u8 = 0x20;
+/// `IFLA_BOND_MODE`, and its values for `balance-tlb` and `balance-alb`.
+const BOND_MODE: u16 = 1;
+const BALANCING_MODES: [u8; 2] = [5, 6];
 /// Linux 5.19 added it at this index.
 const OTHER_HOST: (&str, usize) = ("rx_otherhost_dropped", 24);
 
@@ -142,11 +154,16 @@ fn parse_link(body: &[u8]) -> Option<Link> {
     let statistics = attribute(body, IFINFOMSG, libc::IFLA_STATS64)?;
     let info = |kind| attribute(&attribute(body, IFINFOMSG, libc::IFLA_LINKINFO)?, 0, kind);
     let is_in_bond = info(libc::IFLA_INFO_SLAVE_KIND).map(text).is_some_and(|kind| kind == "bond");
-    let state = info(libc::IFLA_INFO_SLAVE_DATA).and_then(|data| attribute(&data, 0, BOND_MEMBER_STATE));
+    let kind = info(libc::IFLA_INFO_KIND).map(text);
+    let byte_in = |group, kind| attribute(&info(group)?, 0, kind)?.first().copied();
+    let of_member = |kind| byte_in(libc::IFLA_INFO_SLAVE_DATA, kind).filter(|_| is_in_bond);
+    let is_distributing =
+        of_member(BOND_MEMBER_LACP_STATE).is_none_or(|state| state & LACP_DISTRIBUTING != 0);
+    let bond_mode = byte_in(libc::IFLA_INFO_DATA, BOND_MODE).filter(|_| kind.as_deref() == Some("bond"));
     Some(Link {
         index: u32_at(body, 4)?,
         name: text(attribute(body, IFINFOMSG, libc::IFLA_IFNAME)?),
-        kind: info(libc::IFLA_INFO_KIND).map(text),
+        kind,
         is_loopback: flags & libc::IFF_LOOPBACK as u32 != 0,
         mac: attribute(body, IFINFOMSG, libc::IFLA_ADDRESS)
             .filter(|_| body[2..4] == libc::ARPHRD_ETHER.to_ne_bytes())
@@ -157,7 +174,9 @@ fn parse_link(body: &[u8]) -> Option<Link> {
             .unwrap_or(1),
         is_running: flags & libc::IFF_RUNNING as u32 != 0,
         has_carrier: flags & libc::IFF_LOWER_UP as u32 != 0,
-        is_backup: is_in_bond && state.is_some_and(|state| state != [0]),
+        is_backup: of_member(BOND_MEMBER_STATE) > Some(0),
+        is_up_in_bond: of_member(BOND_MEMBER_LINK) == Some(0) && is_distributing,
+        has_mac_per_member: bond_mode.is_some_and(|mode| BALANCING_MODES.contains(&mode)),
         is_promiscuous: number(libc::IFLA_PROMISCUITY) > Some(0),
         packets_received: u64_at(&statistics, 0)?,
         packets_sent: u64_at(&statistics, 8)?,

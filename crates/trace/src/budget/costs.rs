@@ -6,7 +6,7 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 use std::{fs, thread};
 
-use shortwire_measure::{Context, Result};
+use shortwire_base::{Context, Result};
 use shortwire_model::budget::Cost;
 use shortwire_sys::{clock, cpu};
 

@@ -2,7 +2,7 @@
 
 mod costs;
 
-use shortwire_measure::{Error, Result};
+use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::budget::Budget;
 

@@ -18,7 +18,8 @@ mod tests;
 use std::os::fd::AsFd;
 use std::time::{Duration, SystemTime};
 
-use shortwire_measure::{Context, Error, Result, nanos, this_host, timestamp};
+use shortwire_base::{Context, Error, Result};
+use shortwire_measure::{nanos, this_host, timestamp};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::explain::{Explain, Port};
 use shortwire_model::names::Transport;
@@ -84,7 +85,7 @@ impl Watch {
             salt: fastrand::u32(..),
         };
         let mut probes = Probes::load(&filter, Vec::new(), &probes::DEFAULT).map_err(|error| {
-            Error::failed(format!(
+            Error::caused_by(&error, format!(
                 "cannot watch port {}, because {}. Without that, `shortwire explain TARGET` still shows the client's side.",
                 config.port,
                 probes::refusal(&error)

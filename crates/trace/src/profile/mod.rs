@@ -9,7 +9,8 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, SystemTime};
 
-use shortwire_measure::{Context, Error, Result, nanos, this_host, timestamp};
+use shortwire_base::{Context, Error, Result};
+use shortwire_measure::{nanos, this_host, timestamp};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::profile::Profile;
 use shortwire_model::units::Cpus;

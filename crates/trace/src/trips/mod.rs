@@ -10,8 +10,8 @@ mod tests;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use shortwire_base::{Context, Error, Result};
 use shortwire_measure::client::{Config, Observer, Trip};
-use shortwire_measure::{Context, Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::explain::Explain;
 use shortwire_model::names::{Io, Method, Transport};

@@ -131,10 +131,19 @@ fn ring_fix(case: &Case<'_>, nic: &Nic) -> String {
     }
 }
 
+fn may_hide_full_ring(nic: &Nic) -> bool {
+    let is_on = |way: &str| nic.pause.as_ref().is_none_or(|pause| pause.get(way) != Some(&0));
+    drivers::of(nic).ring_backs_up_into_port && (is_on("rx") || is_on("tx") || nic.queues.len() == 1)
+}
+
 fn fix(case: &Case<'_>, nic: &Nic, part: &Part) -> String {
     let name = quoted(&nic.name);
     match part.kind {
         Kind::Missed(Stage::Ring) => ring_fix(case, nic),
+        Kind::Missed(Stage::Port) if may_hide_full_ring(nic) => format!(
+            "With pause frames on, or with one queue, this is how the driver counts a full ring. {}",
+            ring_fix(case, nic)
+        ),
         Kind::Missed(Stage::Port) => "The card could not pass packets on as fast as they came. Use more queues, and check its PCIe link, its NUMA node, the IOMMU and deep C-states.".into(),
         Kind::Missed(Stage::Memory) => "Free some memory, or raise `vm.min_free_kbytes`.".into(),
         Kind::Missed(Stage::Unknown) => format!(
@@ -286,6 +295,18 @@ mod tests {
         let fix = |driver| host_with(driver).raise_nic("rx_dropped", 5000).only("nic-drop", Critical).fix;
         assert!(["ena", "ice"].map(fix).iter().all(|fix| fix.contains("ethtool -G")));
         assert!(!fix("new").contains("MTU") && !fix("new").contains("ethtool -G"));
+    }
+
+    #[test]
+    fn with_pause_frames_on_an_ixgbe_counts_a_full_ring_as_missed() {
+        let fix = |pauses: u64| {
+            let mut host = host_with("ixgbe");
+            host.both(|snapshot| {
+                snapshot.nics[0].pause = Some([("rx".into(), pauses), ("tx".into(), pauses)].into())
+            });
+            host.raise_driver("rx_missed_errors", 5000).finding("nic-drop", Critical).fix
+        };
+        assert!(fix(1).contains("ethtool -G eth0 rx 2048") && fix(0).contains("PCIe"));
     }
 
     #[test]

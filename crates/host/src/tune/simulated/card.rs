@@ -73,7 +73,7 @@ impl Coalescing {
         Self { rx, tx }
     }
 
-    fn fields(self) -> [(&'static str, u32); 6] {
+    pub fn fields(self) -> [(&'static str, u32); 6] {
         [
             ("adaptive_rx", self.rx.adapts.into()),
             ("adaptive_tx", self.tx.adapts.into()),
@@ -106,6 +106,8 @@ pub struct Profile {
     pub rules_need_ntuple: bool,
     /// A table that it was given outlasts a change to more queues, even if that was the default one.
     pub keeps_given_table: bool,
+    /// How long it takes to add or remove a rule. Meanwhile it refuses to remove one.
+    pub rule_delay: Duration,
 }
 
 /// All that a user can see of it.
@@ -131,6 +133,14 @@ pub struct Card {
     pub link_returns_in: Duration,
     pub carrier_changes: u32,
     rules_inserted: u32,
+    rules_settle_in: Duration,
+    rule_to_remove: Option<u32>,
+    /// Whether the other end of the link agrees to pause frames.
+    pub partner_pauses: bool,
+    /// What it asks that partner for, where this is not what it reports.
+    pub requested_pause: Option<Pause>,
+    /// A queue whose coalescing someone has set apart.
+    pub odd_queue: Option<(u32, Coalescing)>,
 }
 
 impl Card {
@@ -155,6 +165,11 @@ impl Card {
             link_returns_in: Duration::ZERO,
             carrier_changes: 0,
             rules_inserted: 0,
+            rules_settle_in: Duration::ZERO,
+            rule_to_remove: None,
+            partner_pauses: true,
+            requested_pause: None,
+            odd_queue: None,
         };
         card.resize(card.profile.queues);
         card.reset_hash_fields();
@@ -240,8 +255,30 @@ impl Card {
             self.state.rules.retain(|_, other| other != rule);
         }
         self.rules_inserted += 1;
+        self.rules_settle_in = self.profile.rule_delay;
         self.state.rules.insert(location.unwrap_or(8192 + self.rules_inserted), rule.clone());
         Ok(())
+    }
+
+    pub fn delete_rule(&mut self, location: u32) -> io::Result<()> {
+        if !self.state.rules.contains_key(&location) {
+            return Err(invalid());
+        }
+        if !self.rules_settle_in.is_zero() {
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
+        self.rule_to_remove = Some(location);
+        self.rules_settle_in = self.profile.rule_delay;
+        self.pass_time(Duration::ZERO);
+        Ok(())
+    }
+
+    pub fn pass_time(&mut self, duration: Duration) {
+        self.link_returns_in = self.link_returns_in.saturating_sub(duration);
+        self.rules_settle_in = self.rules_settle_in.saturating_sub(duration);
+        if let Some(location) = self.rule_to_remove.take_if(|_| self.rules_settle_in.is_zero()) {
+            self.state.rules.remove(&location);
+        }
     }
 
     pub fn reset_table(&mut self) {

@@ -2,6 +2,7 @@
 //! Linux 6.12 that it names, and none was seen on hardware.
 
 use std::io;
+use std::time::Duration;
 
 use shortwire_sys::ethtool::FLOW_TYPES;
 
@@ -29,6 +30,7 @@ const PLAIN: Profile = Profile {
     picks_rule_locations: false,
     rules_need_ntuple: true,
     keeps_given_table: false,
+    rule_delay: Duration::ZERO,
 };
 
 fn fixed(usecs: u32, frames: u32) -> Moderation {
@@ -191,8 +193,14 @@ impl Model for I40e {
         Profile { most_rss_queues: 16, keeps_given_table: true, ..intel("i40e") }
     }
 
+    /// `i40e_get_pauseparam` reports what was negotiated.
     fn set_pause(&self, card: &mut Card, wanted: Pause) -> io::Result<()> {
-        set_pause_but_not_autoneg(card, wanted)
+        set_pause_but_not_autoneg(card, wanted)?;
+        card.requested_pause = Some(wanted);
+        if wanted.autoneg && !card.partner_pauses {
+            card.state.pause = Some(Pause { rx: false, tx: false, ..wanted });
+        }
+        Ok(())
     }
 
     /// `__i40e_set_coalesce` has no adapting from 0, and `i40e_set_itr_per_queue` rounds up to an even time.
@@ -242,8 +250,10 @@ impl Model for Ice {
 struct Iavf;
 
 impl Model for Iavf {
+    /// `iavf_fdir_del_fltr` waits for the physical function.
     fn profile(&self) -> Profile {
-        Profile { queues: 4, most_queues: Some(16), pause: None, ..intel("iavf") }
+        let rule_delay = Duration::from_millis(100);
+        Profile { queues: 4, most_queues: Some(16), pause: None, rule_delay, ..intel("iavf") }
     }
 
     fn set_coalescing(&self, card: &mut Card, wanted: Coalescing) -> io::Result<()> {

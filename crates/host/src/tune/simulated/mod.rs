@@ -8,12 +8,13 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::time::Duration;
 
+use shortwire_base::Result;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::snapshot::{Cpu, Irq, Nic, Offload, Queue, Snapshot, Values};
 use shortwire_sys::ethtool::{self, Block, FLOW_TYPES, StoredRule, hash_letters};
 
 use super::kernel::{Driver, Kernel};
-use crate::{Result, read};
+use crate::read;
 use card::{CPUS, Card, FIRST_IRQ, INTERFACE, invalid, unsupported};
 use drivers::Model;
 
@@ -138,13 +139,12 @@ impl Kernel for Simulated {
         })
     }
 
-    fn objection(&self, _: Option<&str>) -> Option<String> {
-        None
+    fn check_writable(&self, _: Option<&str>) -> Result<()> {
+        Ok(())
     }
 
     fn sleep(&self, duration: Duration) {
-        let mut card = self.card.borrow_mut();
-        card.link_returns_in = card.link_returns_in.saturating_sub(duration);
+        self.card.borrow_mut().pass_time(duration);
     }
 }
 
@@ -171,6 +171,16 @@ impl Driver for &Simulated {
                 self.model.set_coalescing(card, wanted)
             }
         })
+    }
+
+    fn queue_coalescing(&self, queue: u32) -> io::Result<Vec<u32>> {
+        let mut values = self.get(ethtool::COALESCING)?;
+        if let Some((_, own)) = self.card.borrow().odd_queue.filter(|(odd, _)| *odd == queue) {
+            for (name, value) in own.fields() {
+                values[ethtool::COALESCING.position(name)] = value;
+            }
+        }
+        Ok(values)
     }
 
     fn feature(&self, name: &str) -> io::Result<bool> {
@@ -225,6 +235,6 @@ impl Driver for &Simulated {
     }
 
     fn delete_rule(&self, location: u32) -> io::Result<()> {
-        self.change(|card| card.state.rules.remove(&location).map(drop).ok_or_else(invalid))
+        self.change(|card| card.delete_rule(location))
     }
 }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use shortwire_base::Result;
 use shortwire_model::names::Goal;
 use shortwire_model::selftest::Outcome;
 use shortwire_model::setting::Key;
@@ -15,7 +16,6 @@ use tempfile::TempDir;
 use super::card::{self, ADDRESSES, ADDRESSES_AND_PORTS, CPUS, INTERFACE, NTUPLE, State};
 use super::drivers::ALL;
 use super::{Killed, Simulated};
-use crate::Result;
 use crate::tune::kernel::{Driver, Kernel};
 use crate::tune::selftest::{KNOBS, Tester};
 use crate::tune::values::parse_rule;
@@ -253,6 +253,26 @@ fn what_a_driver_turns_out_not_to_offer_is_left_out_of_a_plan_but_fails_a_wish()
         refusal.contains("need adaptive-rx=off") && refusal.ends_with("Nothing is changed."),
         "{refusal}"
     );
+}
+
+#[test]
+fn a_request_for_pause_frames_that_the_partner_ignores_is_taken_back() {
+    let bench = Bench::new("i40e");
+    bench.apply(&changes(["pause-rx=off", "pause-tx=off"])).unwrap();
+    bench.host.card.borrow_mut().partner_pauses = false;
+    assert!(bench.apply(&changes(["pause-rx=on"])).unwrap_err().to_string().ends_with("Nothing is changed."));
+    assert!(!bench.host.card.borrow().requested_pause.unwrap().rx);
+}
+
+#[test]
+fn coalescing_that_differs_between_queues_is_left_alone() {
+    let bench = Bench::new("ice");
+    let before = bench.state().coalescing;
+    bench.host.card.borrow_mut().odd_queue = Some((3, card::Coalescing::default()));
+    let notes = bench.apply(&bench.plan(Goal::Latency)).unwrap().notes;
+    assert!(notes.iter().any(|note| note.starts_with("rx-usecs is left out")), "{notes:?}");
+    assert!(bench.apply(&changes(["adaptive-rx=off"])).unwrap_err().to_string().contains("--per-queue"));
+    assert_eq!(bench.state().coalescing, before);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::{fs, io};
 
+use shortwire_base::{Error, Result};
 use shortwire_model::names::Transport;
 use shortwire_model::snapshot::{Snapshot, Socket};
 use shortwire_model::tune::SteeredGroup;
@@ -11,7 +12,7 @@ use shortwire_sys::reuseport;
 use shortwire_sys::trace::inspect::{Owner, ProgramInspector};
 
 use crate::case::socket_name;
-use crate::{Error, Result, cause};
+use crate::cause;
 
 pub struct Group<'a> {
     pub name: String,
@@ -45,7 +46,7 @@ fn through_an_owner<T>(socket: &Socket, act: impl Fn(u32, i32) -> io::Result<T>)
 pub fn borrow(socket: &Socket) -> Result<OwnedFd> {
     through_an_owner(socket, |pid, descriptor| reuseport::borrow(pid, descriptor, socket.inode)).map_err(
         |error| {
-            Error::Failed(format!(
+            Error::forbidden(format!(
                 "cannot get at the socket {}: {}. That needs root.",
                 socket_name(socket),
                 cause(&error)

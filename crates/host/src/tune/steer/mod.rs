@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
+use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::names::{Goal, Transport};
@@ -18,7 +19,7 @@ use shortwire_sys::trace::inspect::{Owner, ProgramInspector};
 
 use super::{Journal, Prepared, revert, services};
 use crate::case::{Case, Extras};
-use crate::{Error, Result, cause};
+use crate::cause;
 pub use group::steered_groups;
 use group::{Group, borrow};
 
@@ -67,7 +68,7 @@ impl Steering<'_> {
         let mut groups = Group::all(host);
         groups.retain(|group| (group.transport, group.port) == (self.transport, self.port));
         if groups.is_empty() {
-            return Err(Error::Failed(format!(
+            return Err(Error::failed(format!(
                 "nothing listens on port {}. Check --tcp, and use --pid or --netns for a container.",
                 self.port
             )));
@@ -101,7 +102,7 @@ impl Steering<'_> {
                 ),
             };
             if !self.replaces {
-                return Err(Error::Failed(format!(
+                return Err(Error::failed(format!(
                     "{problem}. Nothing is changed. --replace takes its place, and only the server can bring it back."
                 )));
             }
@@ -122,7 +123,7 @@ impl Steering<'_> {
     ) -> Result<Vec<SteeredSocket>> {
         let workers = workers::find(host, group);
         if self.pins && !workers::is_complete(&workers) {
-            return Err(Error::Failed(format!(
+            return Err(Error::failed(format!(
                 "not every socket on {} was seen to have a thread that reads it and no other. Drop --pin, and pin the workers in the server.",
                 group.name
             )));
@@ -141,8 +142,8 @@ impl Steering<'_> {
             let cpus: CpuSet = cpus.into_iter().collect();
             for thread in &threads {
                 if *placement.entry(thread.id).or_insert_with(|| cpus.clone()) != cpus && self.pins {
-                    return Err(Error::Failed(
-                        "the server's addresses have different workers, so no pinning suits them all. Drop --pin.".into(),
+                    return Err(Error::failed(
+                        "the server's addresses have different workers, so no pinning suits them all. Drop --pin.",
                     ));
                 }
             }
@@ -175,13 +176,13 @@ impl Steering<'_> {
     pub fn steer(&self, host: &Snapshot) -> Result<Steered> {
         let (groups, cpus) = (self.groups(host)?, receiving_cpus(host));
         let Some(largest) = groups.iter().map(|group| group.sockets.len()).max() else {
-            return Err(Error::Failed(format!(
+            return Err(Error::failed(format!(
                 "port {} has one socket, so there is nothing to steer. Turn on the server's SO_REUSEPORT.",
                 self.port
             )));
         };
         if cpus.len() < largest {
-            return Err(Error::Failed(format!(
+            return Err(Error::failed(format!(
                 "packets arrive only on CPU {cpus}, so some of the {largest} sockets would get them all and the others none. Spread the IRQs first: `shortwire tune plan`."
             )));
         }
@@ -202,7 +203,7 @@ impl Steering<'_> {
                 .flat_map(|index| sockets[index].cpus.iter().map(move |cpu| (cpu, index)))
                 .collect();
             steered.replaced_program |= reuseport::attach(descriptors, &places).map_err(|error| {
-                Error::Failed(format!(
+                Error::failed(format!(
                     "cannot attach the program: {}. `shortwire steer --undo` removes what was done.",
                     cause(&error)
                 ))
@@ -244,13 +245,13 @@ impl Steering<'_> {
                         .push(format!("The program on {name} is not shortwire's, and was left in place."));
                 }
                 Err(why) if !self.replaces => {
-                    return Err(Error::Failed(format!(
+                    return Err(Error::failed(format!(
                         "cannot tell whose program the sockets on {name} have: {why}. With --replace it is removed all the same."
                     )));
                 }
                 _ => {
                     steered.changed |= reuseport::detach(&member).map_err(|error| {
-                        Error::Failed(format!("cannot remove the program: {}.", cause(&error)))
+                        Error::failed(format!("cannot remove the program: {}.", cause(&error)))
                     })?;
                 }
             }

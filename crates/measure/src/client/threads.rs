@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, Scope, ScopedJoinHandle};
 
-use shortwire_datapath::{Context, Error, Result, open};
+use shortwire_base::{Context, Error, Result};
+use shortwire_datapath::open;
 use shortwire_model::run::{Background, Interval, Moment};
 use shortwire_sys::{clock, cpu, stop::Stop};
 

@@ -1,9 +1,9 @@
-//! `tune prove`: which of a plan's changes earn their place. It sees only sets of changes and their rounds.
+//! Which of a plan's changes earn their place. It sees only sets of changes and their rounds.
 //!
 //! A first experiment tries each change alone, and leaves each out of the whole. Whatever helped in either way is a
 //! candidate. Fresh experiments then drop the weakest candidate until each that is left helps the others.
 
-use shortwire_measure::Result;
+use shortwire_base::Result;
 use shortwire_model::compare::Contrast;
 use shortwire_model::names::{Better, Verdict};
 use shortwire_model::tune::Evidence;
@@ -13,7 +13,7 @@ use crate::compare::{Column, Judge};
 /// Indexes of changes, rising.
 pub type Set = Vec<usize>;
 
-pub trait Arena {
+pub trait Trials {
     /// Whether these changes can be made without the rest.
     fn can_apply(&mut self, set: &Set) -> Result<bool>;
     /// Runs one interleaved experiment, and returns a column for each set.
@@ -34,14 +34,14 @@ struct Played {
 }
 
 impl Played {
-    fn new(arena: &mut impl Arena, wanted: impl IntoIterator<Item = Set>) -> Result<Self> {
+    fn new(trials: &mut impl Trials, wanted: impl IntoIterator<Item = Set>) -> Result<Self> {
         let mut sets = vec![Set::new()];
         for set in wanted {
-            if !sets.contains(&set) && arena.can_apply(&set)? {
+            if !sets.contains(&set) && trials.can_apply(&set)? {
                 sets.push(set);
             }
         }
-        Ok(Self { columns: arena.play(&sets)?, sets })
+        Ok(Self { columns: trials.play(&sets)?, sets })
     }
 
     fn contrast(&self, with: &Set, without: &Set, judge: &Judge) -> Option<Contrast> {
@@ -59,14 +59,14 @@ pub fn helps(contrast: &Contrast) -> bool {
     contrast.verdict == Some(Verdict::Better) && contrast.flags.is_empty()
 }
 
-pub fn prove(changes: usize, judge: Judge, arena: &mut impl Arena) -> Result<Proof> {
+pub fn prove(changes: usize, judge: Judge, trials: &mut impl Trials) -> Result<Proof> {
     let (all, nothing): (Set, _) = ((0..changes).collect(), Set::new());
     let wanted = all
         .iter()
         .map(|&change| vec![change])
         .chain([all.clone()])
         .chain(all.iter().map(|&change| without(&all, change)));
-    let mut played = Played::new(arena, wanted)?;
+    let mut played = Played::new(trials, wanted)?;
     // Uncorrected, since a false candidate still has to pass the next experiment.
     let lenient = Judge { family: 1, ..judge };
     let weigh = |&change: &usize| Evidence {
@@ -80,7 +80,7 @@ pub fn prove(changes: usize, judge: Judge, arena: &mut impl Arena) -> Result<Pro
     let mut kept: Set = all.iter().copied().filter(|&change| is_candidate(&evidence[change])).collect();
     while !kept.is_empty() {
         played = Played::new(
-            arena,
+            trials,
             [kept.clone()].into_iter().chain(kept.iter().map(|&change| without(&kept, change))),
         )?;
         let strict = Judge { family: kept.len(), ..judge };
@@ -112,7 +112,7 @@ mod tests {
     /// A host whose round trip follows from the changes, with 3% of noise. `None` if they can't be made.
     struct Model(fn(&dyn Fn(usize) -> bool) -> Option<f64>, fastrand::Rng);
 
-    impl Arena for Model {
+    impl Trials for Model {
         fn can_apply(&mut self, set: &Set) -> Result<bool> {
             Ok(self.0(&|change| set.contains(&change)).is_some())
         }

@@ -1,29 +1,28 @@
 //! A run with the probes of `explain` around it.
 
-use shortwire_experiment::remote;
-use shortwire_measure::client::{Config, Hooks, Outcome};
-use shortwire_measure::{Context, Error, Result};
+use shortwire_base::{Context, Error, Result};
+use shortwire_measure::client::{Hooks, Outcome};
 use shortwire_model::explain::Explain;
 use shortwire_model::run::Run;
 use shortwire_sys::{namespace::Network, stop::Stop};
 use shortwire_trace::trips::{self, Explainer};
 
-use super::{Far, Ready, Stage};
-use crate::args::ClientArgs;
+use super::{Far, Ready, RunSpec, Topology};
+use crate::remote;
 
 /// The probes of both ends, around one run.
 pub struct Probing {
     pub explainer: Explainer,
-    /// Set with `--ssh`: the far host's stages once it has ended, or why there are none.
+    /// Set with a far host: the far host's stages once it has ended, or why there are none.
     far: Option<Result<Explain>>,
 }
 
 impl Probing {
-    pub fn begin(stage: &mut Stage, ready: &Ready, is_detailed: bool) -> Result<Self> {
+    pub fn begin(topology: &mut Topology, ready: &Ready, is_detailed: bool) -> Result<Self> {
         if ready.target.ip().is_multicast() {
             return Err(Error::invalid("explain needs one host, not a multicast group."));
         }
-        let server = match &stage.far {
+        let server = match &topology.far {
             Far::Lab(lab) if ready.has_socket_server => {
                 Some(Network::of_process(lab.server_pid()).doing("open the server's network namespace")?)
             }
@@ -31,7 +30,7 @@ impl Probing {
         };
         let config = ready.client.config();
         let explainer = Explainer::new(config, ready.target, server, is_detailed)?;
-        let far = stage.host().map(|agent| {
+        let far = topology.host().map(|agent| {
             remote::start_watching(agent, ready.target.port(), config.common.transport)
                 .map(|()| Explain::default())
         });
@@ -39,13 +38,13 @@ impl Probing {
     }
 
     /// Also stops the server.
-    pub fn end(&mut self, stage: &mut Stage, measured: Result<Outcome>) -> Result<Outcome> {
+    pub fn end(&mut self, topology: &mut Topology, measured: Result<Outcome>) -> Result<Outcome> {
         let stopped = self.explainer.stop();
-        if let Some((far @ Ok(_), agent)) = self.far.as_mut().zip(stage.host()) {
+        if let Some((far @ Ok(_), agent)) = self.far.as_mut().zip(topology.host()) {
             *far = remote::stop_watching(agent);
         }
         let mut outcome = stopped.and(measured)?;
-        stage.finish(&mut outcome.run);
+        topology.finish(&mut outcome.run);
         Ok(outcome)
     }
 
@@ -62,23 +61,15 @@ impl Probing {
     }
 }
 
-/// One run among several, with no output of its own.
-pub fn explain(
-    stage: &mut Stage,
-    args: &ClientArgs,
-    config: Config,
-    is_detailed: bool,
-    stop: &Stop,
-) -> Result<(Outcome, Explain)> {
-    let ready = stage.prepare(args, config)?;
-    let mut probing = Probing::begin(stage, &ready, is_detailed)?;
-    let measured = stage.measure(
-        ready,
-        stop,
-        Hooks { observer: Some(&mut probing.explainer), ..Hooks::default() },
-        |_, _| {},
-    );
-    let outcome = probing.end(stage, measured)?;
-    let document = probing.into_document(outcome.run.clone());
-    Ok((outcome, document))
+impl Topology {
+    /// One probed run among several, with no output of its own.
+    pub fn explain(&mut self, spec: &RunSpec, is_detailed: bool, stop: &Stop) -> Result<(Outcome, Explain)> {
+        let ready = self.prepare(spec)?;
+        let mut probing = Probing::begin(self, &ready, is_detailed)?;
+        let hooks = Hooks { observer: Some(&mut probing.explainer), ..Hooks::default() };
+        let measured = self.measure(ready, stop, hooks, |_, _| {});
+        let outcome = probing.end(self, measured)?;
+        let document = probing.into_document(outcome.run.clone());
+        Ok((outcome, document))
+    }
 }

@@ -8,10 +8,11 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use shortwire_base::{Context, Error, Result};
 use shortwire_host::doctor::Extras;
 use shortwire_host::read::Place;
 use shortwire_host::tune::{self, Journal, Prepared, Watchdog};
-use shortwire_measure::{Context, Error, Result, nanos};
+use shortwire_measure::nanos;
 use shortwire_model::explain::Explain;
 use shortwire_model::names::Transport;
 use shortwire_model::snapshot::Snapshot;
@@ -24,13 +25,6 @@ use shortwire_trace::{DropWatch, profile};
 use crate::login;
 
 const PROFILE_FREQUENCY: f64 = 997.0;
-
-pub fn failure(error: shortwire_host::Error) -> Error {
-    match error {
-        shortwire_host::Error::Invalid(message) => Error::invalid(message),
-        shortwire_host::Error::Failed(message) => Error::failed(message),
-    }
-}
 
 /// Sleeps until a moment on the monotonic clock, or until `stop` is raised.
 pub fn sleep_until(deadline_ns: u64, stop: &Stop) -> Result<()> {
@@ -111,7 +105,7 @@ impl Scope {
     }
 
     pub fn snapshot(&self) -> Result<Snapshot> {
-        self.place()?.snapshot().map_err(failure)
+        self.place()?.snapshot()
     }
 }
 
@@ -166,7 +160,7 @@ impl Sampling {
         let sampling_flows = drops.watch().and_then(DropWatch::sample_flows);
         // Loading those probes took a while too.
         drops.take();
-        let before = place.snapshot().map_err(failure)?;
+        let before = place.snapshot()?;
         let deadline_ns = clock::now_ns().saturating_add(nanos(self.duration));
         begun();
         let config =
@@ -180,7 +174,7 @@ impl Sampling {
             .collect();
         sleep_until(deadline_ns, stop)?;
         let mut extras = drops.take();
-        let after = place.snapshot().map_err(failure)?;
+        let after = place.snapshot()?;
         extras.profile = profiled.ok().flatten().map(|(profile, _)| profile);
         extras.flows = Some(sampling_flows.and_then(|()| drops.watch()?.flows(&place.network)));
         Ok(Sampled { snapshots: vec![before, after], extras, notes })
@@ -254,7 +248,7 @@ pub fn hold_signals() -> Result<Stop> {
 }
 
 fn with_steering(mut tuning: Tuning) -> Tuning {
-    let host = Scope::default().snapshot().map_err(|error| error.message);
+    let host = Scope::default().snapshot().map_err(|error| error.to_string());
     match host.and_then(|host| tune::steered_groups(&host)) {
         Ok(groups) => tuning.steering = Some(groups),
         Err(why) => tuning.notes.push(format!("Steering can't be shown, which needs root and BTF: {why}.")),
@@ -267,18 +261,14 @@ impl Tune {
         let folder = &self.state_dir;
         let tuning = match &self.change {
             Change::Preview(plan) => {
-                return Ok(Tuned {
-                    preview: Prepared::new(plan).map_err(failure)?.preview,
-                    ..Tuned::default()
-                });
+                return Ok(Tuned { preview: Prepared::new(plan)?.preview, ..Tuned::default() });
             }
             Change::Apply { plan, watchdog } => {
-                let mut journal = Journal::lock_when_settled(folder).map_err(failure)?;
+                let mut journal = Journal::lock_when_settled(folder)?;
                 hold_signals()?;
                 let arm = |id| {
-                    start_watchdog(folder, id).map_err(|error| {
-                        shortwire_host::Error::Failed(format!("cannot start the watchdog: {error}."))
-                    })
+                    start_watchdog(folder, id)
+                        .map_err(|error| Error::failed(format!("cannot start the watchdog: {error}.")))
                 };
                 // Checked again, since the host may have changed while we asked or waited.
                 Prepared::new(plan).and_then(|prepared| prepared.apply(&mut journal, *watchdog, arm))
@@ -293,6 +283,6 @@ impl Tune {
                 tune::revert(folder, *overrides, *forgets)
             }
         };
-        Ok(Tuned { tuning: tuning.map_err(failure)?, ..Tuned::default() })
+        Ok(Tuned { tuning: tuning?, ..Tuned::default() })
     }
 }

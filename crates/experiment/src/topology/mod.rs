@@ -1,0 +1,242 @@
+//! Where runs take place: against a server that is there already, in the lab, or with other hosts.
+
+mod probing;
+mod search;
+mod spec;
+
+use std::net::{IpAddr, SocketAddr};
+
+use shortwire_base::{Error, Result};
+use shortwire_measure::client::{Client, Config, Hooks, Outcome, Samples};
+use shortwire_measure::{Family, resolve};
+use shortwire_model::endpoint::Endpoint;
+use shortwire_model::names::Protocol;
+use shortwire_model::run::{Interval, Run};
+use shortwire_model::units::Cpus;
+use shortwire_sys::stop::Stop;
+
+use crate::agent::{Agent, Site};
+use crate::lab::{self, Lab};
+use crate::launch::FarHost;
+use crate::{generators, remote};
+pub use probing::Probing;
+pub use search::{Search, TRIAL_DURATION};
+pub use spec::RunSpec;
+
+/// The server's side.
+pub enum Far {
+    /// It is the user's, and we have no hand there.
+    Nothing,
+    Lab(Lab),
+    Host(Agent),
+}
+
+pub struct Topology {
+    pub far: Far,
+    target: Endpoint,
+    /// For the runs that have no rate of their own.
+    pub lab_rate: Option<f64>,
+    generators: Vec<Agent>,
+}
+
+/// A run that is checked, and whose server is ready.
+pub struct Ready {
+    /// With generators, it only merges their results.
+    pub client: Client,
+    config: Config,
+    pub target: SocketAddr,
+    /// Whether we started a server on the kernel's sockets.
+    pub has_socket_server: bool,
+}
+
+fn start_in_lab(lab: &mut Lab, spec: &mut RunSpec, port: Option<u16>) -> Result<SocketAddr> {
+    let common = &mut spec.client.common;
+    if common.cpus == Cpus::Auto {
+        common.cpus = lab::client_cpus(common.workers.unwrap_or(1))?;
+    }
+    let client = spec.check()?;
+    lab.shape(spec.lab_rate)?;
+    let napi = spec.lab_napi.unwrap_or_default();
+    let mut target = lab.serve(spec.server.clone(), &client, napi, &mut spec.client)?;
+    if let Some(port @ 1..) = port {
+        target.set_port(port);
+    }
+    Ok(target)
+}
+
+fn start_on_host(agent: &mut Agent, spec: &mut RunSpec, target: SocketAddr) -> Result<()> {
+    let Some(server) = &mut spec.server else { return Ok(()) };
+    server.listen.port.get_or_insert(target.port());
+    if target.ip().is_multicast() {
+        server.listen.host = target.ip().to_string();
+    }
+    remote::confine(agent, server, target.ip())?;
+    if server.common.io.is_bypass() && server.common.interface.is_none() {
+        server.common.interface = Site(Some(agent)).find_interface(target.ip()).ok();
+    }
+    remote::serve(agent, server.clone()).map(drop)
+}
+
+impl Topology {
+    /// Without a `target`, each run brings its own.
+    pub fn open(target: Option<&Endpoint>, host: Option<&FarHost>, generators: &[FarHost]) -> Result<Self> {
+        let mut target = target.cloned().unwrap_or_default();
+        let mut far = Far::Nothing;
+        if let Some(host) = host {
+            if target.host.is_empty() {
+                target.host = host.launcher.default_target()?.unwrap_or_default();
+            }
+            far = Far::Host(host.connect()?);
+        }
+        let generators = generators.iter().map(FarHost::connect).collect::<Result<_>>()?;
+        Ok(Self { far, target, generators, lab_rate: None })
+    }
+
+    /// Moves this process into the lab.
+    pub fn lab(family: Family) -> Result<Self> {
+        let lab = Lab::enter(family == Family::V6)?;
+        let target = Endpoint { host: lab.server_ip().to_string(), port: None };
+        Ok(Self { far: Far::Lab(lab), target, generators: Vec::new(), lab_rate: None })
+    }
+
+    pub fn is_lab(&self) -> bool {
+        matches!(self.far, Far::Lab(_))
+    }
+
+    /// For a document.
+    pub fn place(&self) -> Option<String> {
+        match &self.far {
+            Far::Lab(lab) => {
+                Some(if lab.fallback_note().is_some() { "lab on loopback" } else { "lab" }.into())
+            }
+            Far::Host(agent) => agent.host().map(Into::into),
+            Far::Nothing => Some(self.target.host.clone()).filter(|host| !host.is_empty()),
+        }
+    }
+
+    pub fn can_shape(&mut self) -> Result<()> {
+        let Far::Lab(lab) = &mut self.far else {
+            return Err(Error::invalid("only the lab's link can be slowed."));
+        };
+        lab.shape(Some(1e9)).and_then(|()| lab.shape(None))
+    }
+
+    /// A run's own host and port go before the topology's.
+    fn endpoint(&self, spec: Option<&RunSpec>) -> Endpoint {
+        let own = spec.map(|spec| spec.target.clone()).unwrap_or_default();
+        Endpoint {
+            host: if own.host.is_empty() { self.target.host.clone() } else { own.host },
+            port: own.port.or(self.target.port),
+        }
+    }
+
+    pub fn target_ip(&self, spec: Option<&RunSpec>) -> Result<Option<IpAddr>> {
+        let host = self.endpoint(spec).host;
+        if host.is_empty() {
+            return Ok(None);
+        }
+        let family = spec.map(|spec| spec.family).unwrap_or_default();
+        Ok(Some(resolve(&host, 0, family)?.ip()))
+    }
+
+    pub fn fallback_note(&self) -> Option<String> {
+        if let Far::Lab(lab) = &self.far { lab.fallback_note() } else { None }
+    }
+
+    pub fn host(&mut self) -> Option<&mut Agent> {
+        if let Far::Host(agent) = &mut self.far { Some(agent) } else { None }
+    }
+
+    /// Starts the server, where that is our job, and returns the address to measure.
+    fn start_server(&mut self, spec: &mut RunSpec) -> Result<SocketAddr> {
+        let Endpoint { host, mut port } = self.endpoint(Some(spec));
+        if let Some(server) = &mut spec.server {
+            server.listen.port = server.listen.port.or(port);
+            port = port.or(server.listen.port);
+        }
+        if let Far::Lab(lab) = &mut self.far {
+            spec.lab_rate = spec.lab_rate.or(self.lab_rate);
+            return start_in_lab(lab, spec, port);
+        }
+        let port = port.unwrap_or(spec.client.common.protocol.default_port());
+        let target = resolve(&host, port, spec.family)?;
+        if let Some(agent) = self.host() {
+            start_on_host(agent, spec, target)?;
+        }
+        Ok(target)
+    }
+
+    /// Returns where the bulk traffic goes. `None` stands for the measured server.
+    fn start_sink(&mut self, spec: &RunSpec, mut target: SocketAddr) -> Result<Option<SocketAddr>> {
+        let common = &spec.client.common;
+        if let Some(to) = &spec.background_to {
+            let port = to.port.unwrap_or(Protocol::Native.default_port());
+            return resolve(&to.host, port, spec.family).map(Some);
+        }
+        match &mut self.far {
+            Far::Lab(lab) => lab.start_sink(common.transport).map(Some),
+            Far::Host(agent) => {
+                let host = match &spec.server {
+                    Some(server) => server.listen.host.clone(),
+                    None => remote::listening_host(agent, target.ip())?,
+                };
+                target.set_port(remote::start_sink(agent, host, remote::SINK_PORT, common.transport)?);
+                Ok(Some(target))
+            }
+            Far::Nothing if common.protocol == Protocol::Native => Ok(None),
+            Far::Nothing => Err(Error::invalid(format!(
+                "bulk traffic would swamp a {} server. Name a `shortwire serve` with --background-to, or use --ssh.",
+                common.protocol
+            ))),
+        }
+    }
+
+    /// Starts what the run needs at the far end.
+    pub fn prepare(&mut self, spec: &RunSpec) -> Result<Ready> {
+        let mut spec = spec.clone();
+        let is_on_sockets = spec.server.as_ref().is_some_and(|server| !server.common.io.is_bypass());
+        let has_socket_server = is_on_sockets && !matches!(self.far, Far::Nothing);
+        let target = self.start_server(&mut spec)?;
+        if let Some(mut background) = spec.client.background {
+            background.to = self.start_sink(&spec, target)?;
+            spec.client.background = Some(background);
+        }
+        let client = if self.generators.is_empty() { spec.check() } else { spec.check_for_generators() }?;
+        client.check_target(target)?;
+        Ok(Ready { client, config: spec.client, target, has_socket_server })
+    }
+
+    /// Follow it with [`Self::finish`].
+    pub fn measure(
+        &mut self,
+        ready: Ready,
+        stop: &Stop,
+        hooks: Hooks<'_>,
+        observe: impl FnMut(&Interval, &Samples<'_>),
+    ) -> Result<Outcome> {
+        if let Some(agent) = self.host() {
+            agent.raise_on_loss(Some(stop));
+        }
+        match self.generators.is_empty() {
+            true => ready.client.run_with(ready.target, stop, hooks, observe),
+            false => generators::run(&mut self.generators, &ready.config, &ready.client, ready.target, stop),
+        }
+    }
+
+    /// Stops the server that we started, and adds its report to `run`.
+    pub fn finish(&mut self, run: &mut Run) {
+        match &mut self.far {
+            Far::Nothing => {}
+            Far::Lab(lab) => lab.finish(run),
+            Far::Host(agent) => remote::stop_serving(agent, run),
+        }
+    }
+
+    /// One run among several, with no output of its own.
+    pub fn run(&mut self, spec: &RunSpec, stop: &Stop) -> Result<Outcome> {
+        let ready = self.prepare(spec)?;
+        let mut outcome = self.measure(ready, stop, Hooks::default(), |_, _| {})?;
+        self.finish(&mut outcome.run);
+        Ok(outcome)
+    }
+}
