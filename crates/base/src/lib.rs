@@ -1,4 +1,5 @@
-//! Internal to shortwire: the error that every crate returns. Code goes by its kind, and people by its text.
+//! Internal to shortwire: the error that every crate returns. Code goes by its kind, and people by
+//! its text.
 
 #![forbid(unsafe_code)]
 
@@ -37,7 +38,12 @@ pub struct Error {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), location: None, os_error: None }
+        Self {
+            kind,
+            message: message.into(),
+            location: None,
+            os_error: None,
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -62,19 +68,26 @@ impl Error {
             io::ErrorKind::PermissionDenied => ErrorKind::Forbidden,
             _ => ErrorKind::Failed,
         };
-        Self { os_error: cause.raw_os_error(), ..Self::new(kind, message) }
+        Self {
+            os_error: cause.raw_os_error(),
+            ..Self::new(kind, message)
+        }
     }
 
     /// "cannot `action`: `cause`. `fix`"
     pub fn cannot(action: impl fmt::Display, cause: &io::Error, fix: &str) -> Self {
         let fix = match cause.raw_os_error() {
             Some(libc::EMFILE) => &format!(
-                "This process may have {} descriptors open: raise the limit with `ulimit -n`, or use fewer flows.",
+                "This process may have {} descriptors open: raise the limit with `ulimit -n`, or \
+                 use fewer flows.",
                 shortwire_sys::limits::descriptor_limit()
             ),
             _ => fix,
         };
-        Self::caused_by(cause, format!("cannot {action}: {}. {fix}", describe(cause)).trim_end())
+        Self::caused_by(
+            cause,
+            format!("cannot {action}: {}. {fix}", describe(cause)).trim_end(),
+        )
     }
 
     pub fn with_kind(self, kind: ErrorKind) -> Self {
@@ -84,12 +97,20 @@ impl Error {
     /// Blames it on a place in the user's input, instead of on any that it had.
     pub fn at(self, location: impl Into<String>) -> Self {
         let message = format!("{}.", self.message.trim_end_matches('.'));
-        Self { message, location: Some(location.into()), ..self }
+        Self {
+            message,
+            location: Some(location.into()),
+            ..self
+        }
     }
 
     /// The same error in other words, which are made from its present ones.
     pub fn reworded(self, reword: impl FnOnce(&Self) -> String) -> Self {
-        Self { message: reword(&self), location: None, ..self }
+        Self {
+            message: reword(&self),
+            location: None,
+            ..self
+        }
     }
 
     pub fn without_location(&self) -> &str {
@@ -110,7 +131,12 @@ impl std::error::Error for Error {}
 
 /// An error of the system without its number.
 pub fn describe(cause: &io::Error) -> String {
-    cause.to_string().split(" (os error").next().unwrap_or_default().into()
+    cause
+        .to_string()
+        .split(" (os error")
+        .next()
+        .unwrap_or_default()
+        .into()
 }
 
 /// Fails with [`ErrorKind::Invalid`] and a formatted message, unless a condition holds.
@@ -144,7 +170,10 @@ mod tests {
         let cannot = |code| Error::cannot("open /root", &io::Error::from_raw_os_error(code), "");
         assert_eq!(cannot(libc::EPERM).kind, ErrorKind::Forbidden);
         assert_eq!(cannot(libc::ENOENT).kind, ErrorKind::Failed);
-        assert_eq!(cannot(libc::ENOENT).to_string(), "cannot open /root: No such file or directory.");
+        assert_eq!(
+            cannot(libc::ENOENT).to_string(),
+            "cannot open /root: No such file or directory."
+        );
     }
 
     #[test]

@@ -11,7 +11,8 @@ use crate::stream::{DialClient, StreamClient, StreamServer};
 use crate::udp::{Listener, Sharing, UdpClient, UdpServer, Uring};
 use crate::{Flows, Io, Listen, MAX_BATCH, Options, Report, Stamps, Steer, sockets};
 
-/// Finishes opening a worker's datapath. Call it on that worker's thread, so that the buffers are local to it.
+/// Finishes opening a worker's datapath. Call it on that worker's thread, so that the buffers are
+/// local to it.
 pub type Opener = Box<dyn FnOnce() -> Result<AnyResponder> + Send>;
 
 /// Checks `options`, and replaces `Io::Auto` with a real datapath.
@@ -22,8 +23,13 @@ pub fn resolve(options: &Options) -> Result<Options> {
             options.batch
         )));
     }
-    if options.busy_poll.is_some_and(|duration| !(1..=1_000_000).contains(&duration.as_micros())) {
-        return Err(Error::invalid("the busy-poll time must be between 1us and 1s."));
+    if options
+        .busy_poll
+        .is_some_and(|duration| !(1..=1_000_000).contains(&duration.as_micros()))
+    {
+        return Err(Error::invalid(
+            "the busy-poll time must be between 1us and 1s.",
+        ));
     }
     let io = match (options.io, options.framing) {
         (Io::Auto | Io::Socket, Some(_)) => Io::Socket,
@@ -49,47 +55,63 @@ pub fn resolve(options: &Options) -> Result<Options> {
         )));
     }
     if options.busy_poll.is_some() && io == Io::AfPacket {
-        return Err(Error::invalid("the kernel can't busy-poll for af-packet. Spin instead, or use af-xdp."));
+        return Err(Error::invalid(
+            "the kernel can't busy-poll for af-packet. Spin instead, or use af-xdp.",
+        ));
     }
-    Ok(Options { io, ..options.clone() })
+    Ok(Options {
+        io,
+        ..options.clone()
+    })
 }
 
 /// As [`resolve`], for a datapath that workers drive.
 pub fn resolve_for_workers(options: &Options) -> Result<Options> {
     match options.io {
-        Io::Xdp => {
-            Err(Error::invalid("xdp answers inside the kernel, so only `serve` can use it. Use af-xdp."))
-        }
+        Io::Xdp => Err(Error::invalid(
+            "xdp answers inside the kernel, so only `serve` can use it. Use af-xdp.",
+        )),
         _ => resolve(options),
     }
 }
 
 /// The most workers that a server can keep busy, where the datapath sets a limit.
 pub fn max_workers(address: SocketAddr, options: &Options) -> Result<Option<usize>> {
-    (options.io == Io::AfXdp).then(|| bypass::receive_queues(address, options)).transpose()
+    (options.io == Io::AfXdp)
+        .then(|| bypass::receive_queues(address, options))
+        .transpose()
 }
 
 /// Takes the port, and returns its address with an opener for each worker.
-pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(SocketAddr, Vec<Opener>)> {
+pub fn listen(
+    listen: &Listen,
+    options: &Options,
+    stop: &Stop,
+) -> Result<(SocketAddr, Vec<Opener>)> {
     let mut options = resolve_for_workers(options)?;
     // A further socket would change which worker of a group gets each flow.
     options.peer_socket &= listen.cpus.len() == 1 && !listen.address.ip().is_multicast();
     if listen.address.ip().is_multicast() && (options.io.is_bypass() || options.framing.is_some()) {
-        return Err(Error::invalid("a multicast group needs UDP on kernel sockets. Drop --tcp and --io."));
+        return Err(Error::invalid(
+            "a multicast group needs UDP on kernel sockets. Drop --tcp and --io.",
+        ));
     }
     if listen.steer == Steer::Cpu {
         let mut cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
         cpus.sort_unstable();
         cpus.dedup();
         if cpus.len() < listen.cpus.len() {
-            return Err(Error::invalid("steering by CPU needs each worker pinned to a CPU of its own."));
+            return Err(Error::invalid(
+                "steering by CPU needs each worker pinned to a CPU of its own.",
+            ));
         }
     }
     if options.io.is_bypass() {
         return bypass::listen(listen, &options, stop);
     }
     let (address, sockets) = sockets::listen(listen, &options)?;
-    let shared = (listen.steer == Steer::Shared || address.ip().is_multicast()) && sockets.len() > 1;
+    let shared =
+        (listen.steer == Steer::Shared || address.ip().is_multicast()) && sockets.len() > 1;
 
     let mut openers = Vec::<Opener>::new();
     for (worker, socket) in sockets.into_iter().enumerate() {
@@ -106,7 +128,8 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
             (true, 0) => Sharing::First,
             (true, _) => Sharing::Other,
         };
-        let listener = Listener::new(socket, address, sharing, &options).doing("set a socket's options")?;
+        let listener =
+            Listener::new(socket, address, sharing, &options).doing("set a socket's options")?;
         openers.push(Box::new(move || match options.io {
             Io::IoUring => Uring::serve(listener, &options, &stop).map(AnyResponder::Uring),
             _ => UdpServer::new(listener, &options, &stop).map(AnyResponder::Udp),
@@ -122,9 +145,13 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
         Some(framing) if flows.connection_lifetime.is_some() => {
             DialClient::open(flows, framing, &options, stop).map(AnyRequester::Dial)
         }
-        Some(framing) => StreamClient::connect(flows, framing, &options, stop).map(AnyRequester::Tcp),
+        Some(framing) => {
+            StreamClient::connect(flows, framing, &options, stop).map(AnyRequester::Tcp)
+        }
         None if options.io.is_bypass() => bypass::connect(flows, &options, stop),
-        None if options.io == Io::IoUring => Uring::connect(flows, &options, stop).map(AnyRequester::Uring),
+        None if options.io == Io::IoUring => {
+            Uring::connect(flows, &options, stop).map(AnyRequester::Uring)
+        }
         None => UdpClient::connect(flows, &options, stop).map(AnyRequester::Udp),
     }
 }

@@ -15,7 +15,11 @@ pub const DSCP_BITS: u8 = 0xfc;
 
 /// The largest UDP payload that can be sent to `peer`.
 pub fn max_udp_payload(peer: SocketAddr) -> usize {
-    if peer.ip().to_canonical().is_ipv4() { MAX_DATAGRAM - 20 } else { MAX_DATAGRAM }
+    if peer.ip().to_canonical().is_ipv4() {
+        MAX_DATAGRAM - 20
+    } else {
+        MAX_DATAGRAM
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -102,7 +106,8 @@ pub struct Options {
     pub defers_gro: bool,
     /// Lets a UDP server skip the kernel's shared IP ID counter.
     pub ip_id_shortcut: bool,
-    /// Lets a sole UDP worker connect a second socket to a peer that sends alone. That worker must spin.
+    /// Lets a sole UDP worker connect a second socket to a peer that sends alone. That worker must
+    /// spin.
     pub peer_socket: bool,
     /// Whether to ask the kernel for each message's receive stamp.
     pub timestamps: bool,
@@ -123,7 +128,8 @@ pub struct Options {
     pub qdisc_bypass: bool,
     /// The TCP congestion control, where it is not to be the host's default.
     pub congestion: Option<String>,
-    /// How long a TCP server lets a connection hold part of a message, or replies that it doesn't read.
+    /// How long a TCP server lets a connection hold part of a message, or replies that it doesn't
+    /// read.
     pub stall_timeout: Duration,
 }
 
@@ -186,7 +192,8 @@ pub struct Flows {
     pub are_busy: bool,
     /// `None` if requests are sent whatever the number still unanswered.
     pub most_in_flight: Option<usize>,
-    /// Set if each request has a TCP connection of its own, to the time after which that is given up.
+    /// Set if each request has a TCP connection of its own, to the time after which that is given
+    /// up.
     pub connection_lifetime: Option<Duration>,
 }
 

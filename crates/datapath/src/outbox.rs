@@ -1,4 +1,5 @@
-//! Messages that wait for a flush, packed end to end so that neighbours can leave as one GSO train or one write.
+//! Messages that wait for a flush, packed end to end so that neighbours can leave as one GSO train
+//! or one write.
 
 /// An outbox counts as full at this many bytes. Its buffer holds one largest message more.
 const FULL_BYTES: usize = 128 * 1024;
@@ -49,7 +50,12 @@ impl<To> Outbox<To> {
     /// Keeps the first `len` bytes of the last [`Self::space`].
     #[inline]
     pub fn commit(&mut self, len: usize, token: u64, to: To) {
-        self.entries.push(Entry { start: self.used, end: self.used + len, token, to });
+        self.entries.push(Entry {
+            start: self.used,
+            end: self.used + len,
+            token,
+            to,
+        });
         self.used += len;
     }
 

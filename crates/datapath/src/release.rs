@@ -6,7 +6,11 @@ use std::{io, thread};
 const PAUSE: Duration = Duration::from_millis(5);
 
 /// Repeats `take` while it fails with the error number `taken`, for up to `patience`.
-pub fn wait_for<T>(taken: i32, patience: Duration, mut take: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+pub fn wait_for<T>(
+    taken: i32,
+    patience: Duration,
+    mut take: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
     let started = Instant::now();
     loop {
         match take() {

@@ -22,11 +22,15 @@ impl Reasons {
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other.iter().for_each(|(reason, count)| self.add(reason, count));
+        other
+            .iter()
+            .for_each(|(reason, count)| self.add(reason, count));
     }
 
     pub fn get(&self, reason: &str) -> u64 {
-        self.iter().find(|(known, _)| *known == reason).map_or(0, |(_, count)| count)
+        self.iter()
+            .find(|(known, _)| *known == reason)
+            .map_or(0, |(_, count)| count)
     }
 
     pub fn total(&self) -> u64 {
@@ -74,7 +78,8 @@ pub struct Report {
     pub qdisc_bypass: Option<bool>,
     /// The device queues that have a socket.
     pub queues: Option<usize>,
-    /// The kernel's own counters for the rings, zeros included. The drops among them are in `receive_drops` too.
+    /// The kernel's own counters for the rings, zeros included. The drops among them are in
+    /// `receive_drops` too.
     pub rings: Vec<(&'static str, u64)>,
 }
 
@@ -91,12 +96,19 @@ impl Report {
         self.gso &= other.gso;
         self.ip_id_shortcut &= other.ip_id_shortcut;
         self.can_busy_poll |= other.can_busy_poll;
-        self.queues = self.queues.zip(other.queues).map(|(ours, theirs)| ours + theirs);
-        self.rings.iter_mut().zip(&other.rings).for_each(|(ours, theirs)| ours.1 += theirs.1);
+        self.queues = self
+            .queues
+            .zip(other.queues)
+            .map(|(ours, theirs)| ours + theirs);
+        self.rings
+            .iter_mut()
+            .zip(&other.rings)
+            .for_each(|(ours, theirs)| ours.1 += theirs.1);
     }
 }
 
-/// Says when to read one of the kernel's 32-bit counts of drops: often enough that it can't wrap in between.
+/// Says when to read one of the kernel's 32-bit counts of drops: often enough that it can't wrap in
+/// between.
 #[derive(Default)]
 pub(crate) struct DropSampler {
     batches: u32,

@@ -6,7 +6,8 @@ use shortwire_base::{Error, Result};
 
 use crate::{Report, Stamps};
 
-/// How long [`Datapath::receive`] may sleep. It may return sooner, and does so when the worker is told to stop.
+/// How long [`Datapath::receive`] may sleep. It may return sooner, and does so when the worker is
+/// told to stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
     No,
@@ -41,7 +42,8 @@ pub struct Message<'a> {
 }
 
 pub trait Datapath {
-    /// Fetches a batch and says whether it holds anything. If it does, read or answer it before the next call.
+    /// Fetches a batch and says whether it holds anything. If it does, read or answer it before the
+    /// next call.
     fn receive(&mut self, wait: Wait) -> Result<bool>;
 
     /// Starts sending all that is queued. Whether a message left may be known only later.
@@ -53,8 +55,9 @@ pub trait Datapath {
 
 /// The server's side.
 pub trait Responder: Datapath {
-    /// Offers each message of the batch a buffer for its reply. `respond` returns the reply's length, or declines.
-    /// The reply goes back to the peer, from the address that was asked. Follow it with a flush.
+    /// Offers each message of the batch a buffer for its reply. `respond` returns the reply's
+    /// length, or declines. The reply goes back to the peer, from the address that was asked.
+    /// Follow it with a flush.
     fn answer(&mut self, respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>);
 }
 
@@ -93,7 +96,8 @@ pub trait Requester: Datapath {
     /// Visits the token of each request that is now known never to have left, with the reason.
     fn take_failures(&mut self, failed: impl FnMut(u64, &'static str));
 
-    /// A flow whose connection has ended, so that no more replies can come on it. Each ending is given once.
+    /// A flow whose connection has ended, so that no more replies can come on it. Each ending is
+    /// given once.
     fn take_closed(&mut self) -> Option<usize> {
         None
     }
@@ -105,10 +109,13 @@ pub trait Requester: Datapath {
 
     /// Turns the stamping of a flow on or off.
     fn set_stamping(&mut self, _flow: usize, _on: bool) -> Result<()> {
-        Err(Error::failed("only --io socket and mmsg can ask the kernel for timestamps."))
+        Err(Error::failed(
+            "only --io socket and mmsg can ask the kernel for timestamps.",
+        ))
     }
 
-    /// The stamps since the last call. With one request in flight, they are those of its round trip.
+    /// The stamps since the last call. With one request in flight, they are those of its round
+    /// trip.
     fn take_stamps(&mut self, _flow: usize) -> Stamps {
         Stamps::default()
     }

@@ -15,11 +15,16 @@ use crate::{Flows, Listen, Options, Report, Steer, echo_loop, release};
 
 /// Several thousand small datagrams: enough to ride out a scheduling delay at full rate.
 const UDP_BUFFER_BYTES: usize = 4 << 20;
-/// A killed process's io_uring keeps its sockets bound for some milliseconds more (io_ring_exit_work).
+/// A killed process's io_uring keeps its sockets bound for some milliseconds more
+/// (io_ring_exit_work).
 const PORT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn transport_name(options: &Options) -> &'static str {
-    if options.framing.is_some() { "TCP" } else { "UDP" }
+    if options.framing.is_some() {
+        "TCP"
+    } else {
+        "UDP"
+    }
 }
 
 /// Shows an IPv4 peer of a dual-stack socket as IPv4.
@@ -32,8 +37,9 @@ pub fn canonical(address: SocketAddr) -> SocketAddr {
 }
 
 pub fn local_address(socket: &Socket) -> Result<SocketAddr> {
-    let address =
-        socket.local_addr().and_then(|address| address.as_socket().ok_or(io::ErrorKind::Unsupported.into()));
+    let address = socket
+        .local_addr()
+        .and_then(|address| address.as_socket().ok_or(io::ErrorKind::Unsupported.into()));
     address.doing("read a socket's address")
 }
 
@@ -43,29 +49,48 @@ fn has_ipv6() -> bool {
 }
 
 pub fn open(address: SocketAddr, options: &Options) -> Result<Socket> {
-    let kind = if options.framing.is_some() { Type::STREAM } else { Type::DGRAM };
-    let socket = Socket::new(Domain::for_address(address), kind, None)
-        .doing(format_args!("open a {} socket for {address}", transport_name(options)))?;
+    let kind = if options.framing.is_some() {
+        Type::STREAM
+    } else {
+        Type::DGRAM
+    };
+    let socket = Socket::new(Domain::for_address(address), kind, None).doing(format_args!(
+        "open a {} socket for {address}",
+        transport_name(options)
+    ))?;
     bind_to_interface(&socket, options)?;
     if let Some(duration) = options.busy_poll {
-        sockopt::BUSY_POLL.set(socket.as_fd(), duration.as_micros() as i32).map_err(|cause| {
-            Error::cannot(
-                "turn on busy polling",
-                &cause,
-                "On this kernel it needs CAP_NET_ADMIN. Spinning does not.",
-            )
-        })?;
+        sockopt::BUSY_POLL
+            .set(socket.as_fd(), duration.as_micros() as i32)
+            .map_err(|cause| {
+                Error::cannot(
+                    "turn on busy polling",
+                    &cause,
+                    "On this kernel it needs CAP_NET_ADMIN. Spinning does not.",
+                )
+            })?;
     }
     if let Some(name) = &options.congestion {
-        socket.set_tcp_congestion(name.as_bytes()).map_err(|cause| {
-            let fix = "net.ipv4.tcp_allowed_congestion_control lists the names that need no privilege.";
-            Error::cannot(format_args!("use the congestion control {name:?}"), &cause, fix)
-        })?;
+        socket
+            .set_tcp_congestion(name.as_bytes())
+            .map_err(|cause| {
+                let fix = "net.ipv4.tcp_allowed_congestion_control lists the names that need no \
+                           privilege.";
+                Error::cannot(
+                    format_args!("use the congestion control {name:?}"),
+                    &cause,
+                    fix,
+                )
+            })?;
     }
     configure(&socket, address, options).doing("set a socket's options")?;
     if options.request_tos != 0 || options.priority.is_some() {
         mark(socket.as_fd(), options.request_tos, options.priority).map_err(|cause| {
-            Error::cannot("set the priority or the DSCP", &cause, "A priority above 6 needs CAP_NET_ADMIN.")
+            Error::cannot(
+                "set the priority or the DSCP",
+                &cause,
+                "A priority above 6 needs CAP_NET_ADMIN.",
+            )
         })?;
     }
     Ok(socket)
@@ -77,21 +102,36 @@ pub fn mark(fd: BorrowedFd<'_>, tos: u8, priority: Option<u32>) -> io::Result<()
     let _ = sockopt::V6_TOS.set(fd, tos.into());
     sockopt::V4_TOS.set(fd, tos.into())?;
     // It comes last, because the TOS brings a priority of its own (__ip_sock_set_tos).
-    priority.map_or(Ok(()), |priority| sockopt::PRIORITY.set(fd, priority as i32))
+    priority.map_or(Ok(()), |priority| {
+        sockopt::PRIORITY.set(fd, priority as i32)
+    })
 }
 
 /// Joins the multicast group that a server is bound to.
 fn join(socket: &Socket, group: SocketAddr, options: &Options) -> Result<()> {
-    let named = options.interface.as_deref().map(|name| Netlink::open()?.link_named(name));
-    let index = named.transpose().doing("find the interface")?.map(|link| link.index);
+    let named = options
+        .interface
+        .as_deref()
+        .map(|name| Netlink::open()?.link_named(name));
+    let index = named
+        .transpose()
+        .doing("find the interface")?
+        .map(|link| link.index);
     let joined = match group {
-        SocketAddr::V4(group) => {
-            socket.join_multicast_v4_n(group.ip(), &InterfaceIndexOrAddress::Index(index.unwrap_or(0)))
+        SocketAddr::V4(group) => socket.join_multicast_v4_n(
+            group.ip(),
+            &InterfaceIndexOrAddress::Index(index.unwrap_or(0)),
+        ),
+        SocketAddr::V6(group) => {
+            socket.join_multicast_v6(group.ip(), index.unwrap_or(group.scope_id()))
         }
-        SocketAddr::V6(group) => socket.join_multicast_v6(group.ip(), index.unwrap_or(group.scope_id())),
     };
     joined.map_err(|cause| {
-        Error::cannot(format_args!("join the group {}", group.ip()), &cause, "Name an --interface.")
+        Error::cannot(
+            format_args!("join the group {}", group.ip()),
+            &cause,
+            "Name an --interface.",
+        )
     })
 }
 
@@ -108,12 +148,17 @@ fn configure(socket: &Socket, address: SocketAddr, options: &Options) -> io::Res
         socket.set_reuse_address(true)?;
         return socket.set_tcp_nodelay(true);
     }
-    // Without CAP_NET_ADMIN the kernel caps these silently. The report gives the size that we really got.
-    if sockopt::RECEIVE_BUFFER_FORCE.set(fd, UDP_BUFFER_BYTES as i32).is_err() {
+    // Without CAP_NET_ADMIN the kernel caps these silently. The report gives the size that we
+    // really got.
+    if sockopt::RECEIVE_BUFFER_FORCE
+        .set(fd, UDP_BUFFER_BYTES as i32)
+        .is_err()
+    {
         socket.set_recv_buffer_size(UDP_BUFFER_BYTES)?;
     }
     enlarge_send_buffer(socket)?;
-    // Without these, a datagram that our own qdisc drops looks like a successful send (net/ipv4/udp.c).
+    // Without these, a datagram that our own qdisc drops looks like a successful send
+    // (net/ipv4/udp.c).
     sockopt::V4_RECEIVE_ERRORS.set(fd, 1)?;
     if options.tos {
         sockopt::V4_RECEIVE_TOS.set(fd, 1)?;
@@ -143,7 +188,9 @@ pub fn enlarge_send_buffer(socket: &Socket) -> io::Result<()> {
 
 /// Binds to a port that the user chose, and that an earlier run may only just have left.
 pub fn bind_when_free(socket: &Socket, address: SocketAddr) -> io::Result<()> {
-    release::wait_for(libc::EADDRINUSE, PORT_PATIENCE, || socket.bind(&address.into()))
+    release::wait_for(libc::EADDRINUSE, PORT_PATIENCE, || {
+        socket.bind(&address.into())
+    })
 }
 
 pub fn bind_error(action: impl std::fmt::Display, cause: &io::Error) -> Error {
@@ -152,37 +199,53 @@ pub fn bind_error(action: impl std::fmt::Display, cause: &io::Error) -> Error {
             "Stop the program that holds the port (`ss -tuanp` names it), or choose another port."
         }
         Some(libc::EACCES) => "A port below 1024 needs root or CAP_NET_BIND_SERVICE.",
-        Some(libc::EADDRNOTAVAIL) => "No interface of this host has that address: `ip address` lists them.",
+        Some(libc::EADDRNOTAVAIL) => {
+            "No interface of this host has that address: `ip address` lists them."
+        }
         _ => "",
     };
     Error::cannot(action, cause, fix)
 }
 
-/// Binds a socket for each worker, in worker order, and returns them with the address that they got.
+/// Binds a socket for each worker, in worker order, and returns them with the address that they
+/// got.
 pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Socket>)> {
     let mut address = listen.address;
     if address.ip() == Ipv6Addr::UNSPECIFIED && !has_ipv6() {
         address = (Ipv4Addr::UNSPECIFIED, address.port()).into();
     }
     // Each of several sockets would get its own copy of a multicast request.
-    let grouped = listen.steer != Steer::Shared && listen.cpus.len() > 1 && !address.ip().is_multicast();
+    let grouped =
+        listen.steer != Steer::Shared && listen.cpus.len() > 1 && !address.ip().is_multicast();
     let mut sockets: Vec<Socket> = Vec::new();
     for _ in &listen.cpus {
         if let (false, Some(first)) = (grouped, sockets.first()) {
-            sockets.push(first.try_clone().doing("share the socket among the workers")?);
+            sockets.push(
+                first
+                    .try_clone()
+                    .doing("share the socket among the workers")?,
+            );
             continue;
         }
         let socket = open(address, options)?;
-        // The first socket allows company only once it is bound. So a port that another server holds is refused
-        // even if that server set SO_REUSEPORT, and port 0 can't land on one.
+        // The first socket allows company only once it is bound. So a port that another server
+        // holds is refused even if that server set SO_REUSEPORT, and port 0 can't land on
+        // one.
         let bind = || {
             socket.set_reuse_port(!sockets.is_empty())?;
             bind_when_free(&socket, address)?;
             socket.set_reuse_port(grouped)?;
-            if options.framing.is_some() { socket.listen(i32::MAX) } else { Ok(()) }
+            if options.framing.is_some() {
+                socket.listen(i32::MAX)
+            } else {
+                Ok(())
+            }
         };
         bind().map_err(|cause| {
-            bind_error(format_args!("listen on {} {address}", transport_name(options)), &cause)
+            bind_error(
+                format_args!("listen on {} {address}", transport_name(options)),
+                &cause,
+            )
         })?;
         address = local_address(&socket)?;
         if address.ip().is_multicast() {
@@ -192,7 +255,8 @@ pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Soc
     }
     if grouped && listen.steer == Steer::Cpu {
         let cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
-        filter::steer_by_cpu(sockets[0].as_fd(), &cpus).doing("attach the program that steers by CPU")?;
+        filter::steer_by_cpu(sockets[0].as_fd(), &cpus)
+            .doing("attach the program that steers by CPU")?;
     }
     Ok((address, sockets))
 }
@@ -200,9 +264,14 @@ pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Soc
 /// Binds a second socket to the port of `listener`, which allows that only for the moment.
 pub fn bind_beside(listener: &Socket, address: SocketAddr, options: &Options) -> Option<Socket> {
     let socket = open(address, options).ok()?;
-    let share = |allowed| listener.set_reuse_port(allowed).and(socket.set_reuse_port(allowed));
+    let share = |allowed| {
+        listener
+            .set_reuse_port(allowed)
+            .and(socket.set_reuse_port(allowed))
+    };
     let bound = share(true).and_then(|()| socket.bind(&address.into()));
-    // The same calls have just worked, and a socket that is bound must not be dropped with requests in it.
+    // The same calls have just worked, and a socket that is bound must not be dropped with requests
+    // in it.
     let _ = share(false);
     bound.ok().map(|()| socket)
 }
@@ -212,12 +281,17 @@ pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Soc
     let target = flows.target;
     let socket = open(target, options)?;
     if source_port != 0 || target.ip().is_multicast() {
-        let any: IpAddr =
-            if target.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let any: IpAddr = if target.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
         bind_when_free(&socket, SocketAddr::new(any, source_port))
             .map_err(|cause| bind_error(format_args!("use source port {source_port}"), &cause))?;
         // A normal close would keep the port in TIME_WAIT, and the next run from using it.
-        socket.set_linger(Some(Duration::ZERO)).doing("set a socket's options")?;
+        socket
+            .set_linger(Some(Duration::ZERO))
+            .doing("set a socket's options")?;
     }
     if target.ip().is_multicast() {
         let ttl = options.multicast_ttl.into();
@@ -234,9 +308,11 @@ pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Soc
         None => socket.connect(&target.into()),
     };
     connected.map_err(|cause| connect_error(target, &cause, options))?;
-    // With nothing on a local port, the kernel may pick that very port as the source, and we would time ourselves.
+    // With nothing on a local port, the kernel may pick that very port as the source, and we would
+    // time ourselves.
     if local_address(&socket)? == target {
-        let message = format!("nothing listens on {target}: the port was free to be our own source port.");
+        let message =
+            format!("nothing listens on {target}: the port was free to be our own source port.");
         return Err(Error::new(ErrorKind::Unreachable, message));
     }
     Ok(socket)
@@ -248,37 +324,55 @@ pub fn connect_error(target: SocketAddr, cause: &io::Error, options: &Options) -
             ErrorKind::Unreachable,
             "Nothing listens on that TCP port: check the port, and that the server uses TCP.",
         ),
-        io::ErrorKind::TimedOut => {
-            (ErrorKind::Unreachable, "Check the address, and any firewall on the way.")
-        }
+        io::ErrorKind::TimedOut => (
+            ErrorKind::Unreachable,
+            "Check the address, and any firewall on the way.",
+        ),
         io::ErrorKind::AddrNotAvailable | io::ErrorKind::WouldBlock => (
             ErrorKind::Failed,
             "No source port is free: use fewer flows, or widen net.ipv4.ip_local_port_range.",
         ),
-        _ => (ErrorKind::Unreachable, "Check the address, and this host's routes."),
+        _ => (
+            ErrorKind::Unreachable,
+            "Check the address, and this host's routes.",
+        ),
     };
-    Error::cannot(format_args!("connect to {target} over {}", transport_name(options)), cause, fix)
-        .with_kind(kind)
+    Error::cannot(
+        format_args!("connect to {target} over {}", transport_name(options)),
+        cause,
+        fix,
+    )
+    .with_kind(kind)
 }
 
 /// Whether its packets come from a device queue that can be busy-polled.
 pub fn has_napi(socket: &Socket) -> bool {
-    sockopt::INCOMING_NAPI_ID.get(socket.as_fd()).is_ok_and(|id| id != 0)
+    sockopt::INCOMING_NAPI_ID
+        .get(socket.as_fd())
+        .is_ok_and(|id| id != 0)
 }
 
 /// Fills in what the kernel knows about how packets reach `socket`.
 pub fn describe(socket: &Socket, report: &mut Report) {
     report.can_busy_poll |= has_napi(socket);
-    report.incoming_cpu = sockopt::INCOMING_CPU.get(socket.as_fd()).ok().and_then(|cpu| cpu.try_into().ok());
-    report.receive_buffer_bytes = socket.recv_buffer_size().ok();
-    report.congestion = socket
-        .tcp_congestion()
+    report.incoming_cpu = sockopt::INCOMING_CPU
+        .get(socket.as_fd())
         .ok()
-        .map(|name| String::from_utf8_lossy(&name).trim_end_matches('\0').to_owned());
+        .and_then(|cpu| cpu.try_into().ok());
+    report.receive_buffer_bytes = socket.recv_buffer_size().ok();
+    report.congestion = socket.tcp_congestion().ok().map(|name| {
+        String::from_utf8_lossy(&name)
+            .trim_end_matches('\0')
+            .to_owned()
+    });
 }
 
 pub fn interface_error(name: &str, cause: &io::Error) -> Error {
-    Error::cannot(format_args!("use interface {name:?}"), cause, "`ip link` lists the interfaces.")
+    Error::cannot(
+        format_args!("use interface {name:?}"),
+        cause,
+        "`ip link` lists the interfaces.",
+    )
 }
 
 pub fn bind_to_interface(socket: &Socket, options: &Options) -> Result<()> {

@@ -12,8 +12,8 @@ const DEEPEST_STACK: usize = 4;
 pub struct Stamps {
     /// When the request first came to a device's queue.
     pub scheduled_ns: Option<u64>,
-    /// How often it came to one: once for each device of a stack such as a VLAN on a bond, and all that again each
-    /// time that TCP sends it.
+    /// How often it came to one: once for each device of a stack such as a VLAN on a bond, and all
+    /// that again each time that TCP sends it.
     pub times_scheduled: usize,
     /// The latest of those moments, the last first.
     pub rescheduled_ns: [u64; DEEPEST_STACK],
@@ -24,7 +24,10 @@ pub struct Stamps {
 impl Stamps {
     pub(crate) fn note(&mut self, queued: Queued) {
         match queued {
-            Queued::Scheduled(Stamp { software_ns: Some(ns), .. }) => {
+            Queued::Scheduled(Stamp {
+                software_ns: Some(ns),
+                ..
+            }) => {
                 self.scheduled_ns.get_or_insert(ns);
                 self.times_scheduled += 1;
                 self.rescheduled_ns.rotate_right(1);
@@ -50,6 +53,10 @@ pub(crate) fn switch(fd: BorrowedFd<'_>, on: bool) -> io::Result<()> {
         | libc::SOF_TIMESTAMPING_RAW_HARDWARE
         | libc::SOF_TIMESTAMPING_OPT_TSONLY
         | libc::SOF_TIMESTAMPING_OPT_TX_SWHW;
-    // The kernel takes a while to start stamping arrivals (net_enable_timestamp), so that part stays on.
-    sockopt::TIMESTAMPING.set(fd, (libc::SOF_TIMESTAMPING_RX_SOFTWARE | if on { reported } else { 0 }) as i32)
+    // The kernel takes a while to start stamping arrivals (net_enable_timestamp), so that part
+    // stays on.
+    sockopt::TIMESTAMPING.set(
+        fd,
+        (libc::SOF_TIMESTAMPING_RX_SOFTWARE | if on { reported } else { 0 }) as i32,
+    )
 }

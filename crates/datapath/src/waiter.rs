@@ -10,8 +10,8 @@ use shortwire_sys::stop::Stop;
 use crate::Options;
 use crate::seam::Wait;
 
-/// The receive timeout of every socket. Sleeping in the receive call itself saves a system call and is where
-/// `SO_BUSY_POLL` acts, but nothing else can end that sleep, so it is kept short.
+/// The receive timeout of every socket. Sleeping in the receive call itself saves a system call and
+/// is where `SO_BUSY_POLL` acts, but nothing else can end that sleep, so it is kept short.
 pub const NAP: Duration = Duration::from_millis(10);
 /// A nap is counted in scheduler ticks of up to 10 ms, and may overrun by one or two.
 const LONGEST_NAP_NS: u64 = 3 * NAP.as_nanos() as u64;
@@ -26,13 +26,17 @@ pub struct Sleeper {
 
 impl Sleeper {
     pub fn new(stop: &Stop) -> Self {
-        Self { stop: Some(stop.clone()) }
+        Self {
+            stop: Some(stop.clone()),
+        }
     }
 
     /// Returns whether `fd` is readable or has an error.
     pub fn sleep(&mut self, fd: BorrowedFd<'_>, wait: Wait) -> io::Result<bool> {
-        let [ready, stopped] =
-            poll::wait_readable([Some(fd), self.stop.as_ref().map(Stop::as_fd)], wait.timeout_ns())?;
+        let [ready, stopped] = poll::wait_readable(
+            [Some(fd), self.stop.as_ref().map(Stop::as_fd)],
+            wait.timeout_ns(),
+        )?;
         if stopped {
             self.stop = None;
         }
@@ -52,11 +56,18 @@ impl Watch {
         let epoll = Epoll::new(256)?;
         epoll.add(stop.as_fd(), STOP_KEY, poll::READABLE | poll::ONCE)?;
         if let Some(duration) = options.busy_poll {
-            epoll.set_busy_poll(duration.as_micros() as u32).map_err(|cause| {
-                io::Error::other(format!("busy polling on several sockets needs Linux 6.9: {cause}"))
-            })?;
+            epoll
+                .set_busy_poll(duration.as_micros() as u32)
+                .map_err(|cause| {
+                    io::Error::other(format!(
+                        "busy polling on several sockets needs Linux 6.9: {cause}"
+                    ))
+                })?;
         }
-        Ok(Self { epoll, _stop: stop.clone() })
+        Ok(Self {
+            epoll,
+            _stop: stop.clone(),
+        })
     }
 
     /// The key of a descriptor that is ready.
@@ -85,7 +96,8 @@ pub enum Read {
 }
 
 impl Read {
-    /// A spinning worker tries several times before it goes back round its loop, so that it looks more often.
+    /// A spinning worker tries several times before it goes back round its loop, so that it looks
+    /// more often.
     #[inline]
     pub fn tries(self) -> usize {
         if self == Self::Try { 4 } else { 1 }
@@ -101,7 +113,10 @@ pub struct Solo {
 
 impl Solo {
     pub fn new(stop: &Stop) -> Self {
-        Self { sleeper: Sleeper::new(stop), idle: false }
+        Self {
+            sleeper: Sleeper::new(stop),
+            idle: false,
+        }
     }
 
     /// `None` means that there is nothing to read.
@@ -126,8 +141,9 @@ impl Solo {
 
 /// Waits on many sockets that are all busy, and mostly answered in turn.
 ///
-/// It reads the next socket on a guess for as long as that works, and only then asks the kernel which are ready.
-/// At full rate that spares both ends epoll's work for each packet. With little traffic epoll notices a reply sooner.
+/// It reads the next socket on a guess for as long as that works, and only then asks the kernel
+/// which are ready. At full rate that spares both ends epoll's work for each packet. With little
+/// traffic epoll notices a reply sooner.
 pub struct Rota {
     /// The sockets, then the request to stop.
     list: PollList,
@@ -143,7 +159,14 @@ impl Rota {
     pub fn new<'a>(fds: impl ExactSizeIterator<Item = BorrowedFd<'a>>, stop: &'a Stop) -> Self {
         let flows = fds.len();
         let list = PollList::new(fds.chain([stop.as_fd()]));
-        Self { list, _stop: stop.clone(), flows, last: flows - 1, unchecked: 0, last_read_worked: false }
+        Self {
+            list,
+            _stop: stop.clone(),
+            flows,
+            last: flows - 1,
+            unchecked: 0,
+            last_read_worked: false,
+        }
     }
 
     #[inline]
@@ -179,7 +202,10 @@ impl Rota {
             self.list.remove(self.flows);
         }
         // Start at the socket where the guess failed, since its reply is the oldest.
-        (self.last, self.unchecked) = (self.last.checked_sub(1).unwrap_or(self.flows - 1), self.flows);
+        (self.last, self.unchecked) = (
+            self.last.checked_sub(1).unwrap_or(self.flows - 1),
+            self.flows,
+        );
         Ok(self.next_ready())
     }
 }

@@ -31,19 +31,31 @@ fn address(ip: &str, port: u16) -> SocketAddr {
 /// The peer, local address and TOS of each request.
 type Log = Vec<(SocketAddr, SocketAddr, Option<u8>)>;
 
-/// Runs `test` beside a dual-stack server that reverses each payload, and declines one that starts with `!`.
+/// Runs `test` beside a dual-stack server that reverses each payload, and declines one that starts
+/// with `!`.
 fn with_server(bed: &Bed, io: Io, test: impl FnOnce() + Send) -> (Log, Report) {
     let (stop, (ready, readiness)) = (Stop::new().unwrap(), mpsc::channel());
     let serve = || {
-        let listen = Listen { address: address("::", 4321), cpus: vec![None], steer: Steer::Hash };
-        let mut server = open::listen(&listen, &options(io), &stop).unwrap().1.remove(0)().unwrap();
+        let listen = Listen {
+            address: address("::", 4321),
+            cpus: vec![None],
+            steer: Steer::Hash,
+        };
+        let mut server = open::listen(&listen, &options(io), &stop)
+            .unwrap()
+            .1
+            .remove(0)()
+        .unwrap();
         { ready }.send(()).unwrap();
         let mut log = Log::new();
         while !stop.is_raised() {
             if server.receive(Wait::Forever).unwrap() {
                 server.answer(|message, reply| {
                     log.push((message.peer, message.local, message.tos));
-                    reply.iter_mut().zip(message.payload.iter().rev()).for_each(|(to, from)| *to = *from);
+                    reply
+                        .iter_mut()
+                        .zip(message.payload.iter().rev())
+                        .for_each(|(to, from)| *to = *from);
                     (!message.payload.starts_with(b"!")).then_some(message.payload.len())
                 });
                 server.flush();
@@ -78,7 +90,9 @@ fn connect(io: Io, ip: &str, stop: &Stop) -> AnyRequester {
 /// Sends each payload on its flow, with its position as the token.
 fn send(client: &mut AnyRequester, requests: &[(usize, Vec<u8>)]) {
     for (token, (flow, payload)) in requests.iter().enumerate() {
-        client.queue(*flow, token as u64, payload.len(), |out| out.copy_from_slice(payload));
+        client.queue(*flow, token as u64, payload.len(), |out| {
+            out.copy_from_slice(payload)
+        });
         if (token + 1) % client.batch() == 0 {
             client.flush();
         }
@@ -102,10 +116,15 @@ fn collect(client: &mut AnyRequester, count: usize, is_stamped: bool) -> Vec<(us
                     (FIRST_PORT + message.flow as u16, 4321)
                 );
                 assert_eq!(
-                    message.stamp_ns.is_some_and(|stamp| clock::wall_ns().abs_diff(stamp) < 10_000_000_000),
+                    message
+                        .stamp_ns
+                        .is_some_and(|stamp| clock::wall_ns().abs_diff(stamp) < 10_000_000_000),
                     is_stamped
                 );
-                replies.push((message.flow, message.payload.iter().rev().copied().collect()));
+                replies.push((
+                    message.flow,
+                    message.payload.iter().rev().copied().collect(),
+                ));
             });
         }
     }
@@ -118,30 +137,62 @@ fn every_client_gets_every_payload_back_from_every_server_in_order_and_on_its_fl
     let sizes = (0..70).chain([100; 70]).chain([1399, 1400]);
     let requests: Vec<_> = sizes
         .enumerate()
-        .map(|(at, len)| (at / 7 % FLOWS, (0..len).map(|byte| (byte + at) as u8 | 0x80).collect()))
+        .map(|(at, len)| {
+            (
+                at / 7 % FLOWS,
+                (0..len).map(|byte| (byte + at) as u8 | 0x80).collect(),
+            )
+        })
         .collect();
     let mut expected = requests.clone();
     expected.sort_by_key(|(flow, _)| *flow);
     for server_io in ALL {
         let (log, report) = with_server(&bed, server_io, || {
-            for (client_io, ip) in ALL.into_iter().flat_map(|io| [(io, SERVER_IP), (io, SERVER_IPV6)]) {
+            for (client_io, ip) in ALL
+                .into_iter()
+                .flat_map(|io| [(io, SERVER_IP), (io, SERVER_IPV6)])
+            {
                 let mut client = connect(client_io, ip, &Stop::new().unwrap());
-                // The first exchange may wait for address resolution, which holds only a few packets.
-                send(&mut client, &[(0, b"!declined".to_vec()), (0, b"first".to_vec())]);
-                assert_eq!(collect(&mut client, 1, client_io != Io::AfXdp), [(0, b"first".to_vec())]);
+                // The first exchange may wait for address resolution, which holds only a few
+                // packets.
+                send(
+                    &mut client,
+                    &[(0, b"!declined".to_vec()), (0, b"first".to_vec())],
+                );
+                assert_eq!(
+                    collect(&mut client, 1, client_io != Io::AfXdp),
+                    [(0, b"first".to_vec())]
+                );
                 send(&mut client, &requests);
                 let mut replies = collect(&mut client, requests.len(), client_io != Io::AfXdp);
                 replies.sort_by_key(|(flow, _)| *flow);
-                assert!(replies == expected, "{client_io:?} to {server_io:?} at {ip}");
+                assert!(
+                    replies == expected,
+                    "{client_io:?} to {server_io:?} at {ip}"
+                );
                 client.take_failures(|token, reason| panic!("{token} failed: {reason}"));
                 assert_eq!(client.report().io, client_io);
             }
         });
-        assert_eq!((log.len(), report.io), (10 * (requests.len() + 2), server_io));
-        assert_eq!(report.receive_drops.total() + report.send_failures.total(), 0, "{report:?}");
+        assert_eq!(
+            (log.len(), report.io),
+            (10 * (requests.len() + 2), server_io)
+        );
+        assert_eq!(
+            report.receive_drops.total() + report.send_failures.total(),
+            0,
+            "{report:?}"
+        );
         for (peer, local, _) in log {
-            let (from, to) = if peer.is_ipv4() { (CLIENT_IP, SERVER_IP) } else { (CLIENT_IPV6, SERVER_IPV6) };
-            assert_eq!((peer, local), (address(from, peer.port()), address(to, 4321)));
+            let (from, to) = if peer.is_ipv4() {
+                (CLIENT_IP, SERVER_IP)
+            } else {
+                (CLIENT_IPV6, SERVER_IPV6)
+            };
+            assert_eq!(
+                (peer, local),
+                (address(from, peer.port()), address(to, 4321))
+            );
         }
     }
 }
@@ -151,7 +202,8 @@ fn a_server_learns_the_tos_and_its_reply_keeps_it() {
     let Some(bed) = Bed::new() else { return };
     bed.client.must(
         "nft 'add table inet t; add chain inet t mark_it { type filter hook output priority 0; }; \
-         add rule inet t mark_it udp dport 4321 ip dscp set ef; add rule inet t mark_it udp dport 4321 ip6 dscp set ef'",
+         add rule inet t mark_it udp dport 4321 ip dscp set ef; add rule inet t mark_it udp dport \
+         4321 ip6 dscp set ef'",
     );
     for io in ALL {
         let (log, _) = with_server(&bed, io, || {
@@ -171,8 +223,9 @@ fn each_request_either_arrives_or_is_named_as_failed() {
     let Some(bed) = Bed::new() else { return };
     // veth drops a frame that is too long for its peer, and says so to the sender.
     bed.server.must("ip link set eth0 mtu 1280");
-    let requests: Vec<_> =
-        (0..40).map(|at| (0, vec![0x80 | at; if at % 3 == 1 { 1400 } else { 30 }])).collect();
+    let requests: Vec<_> = (0..40)
+        .map(|at| (0, vec![0x80 | at; if at % 3 == 1 { 1400 } else { 30 }]))
+        .collect();
     with_server(&bed, Io::Mmsg, || {
         for io in ALL {
             let mut client = connect(io, SERVER_IP, &Stop::new().unwrap());
@@ -184,10 +237,17 @@ fn each_request_either_arrives_or_is_named_as_failed() {
             tokens.sort_unstable();
             assert_eq!(
                 tokens,
-                (1..40).step_by(3).map(|token| (token, "queue_drop")).collect::<Vec<_>>(),
+                (1..40)
+                    .step_by(3)
+                    .map(|token| (token, "queue_drop"))
+                    .collect::<Vec<_>>(),
                 "{io:?}"
             );
-            assert!(collect(&mut client, 27, io != Io::AfXdp).iter().all(|(_, payload)| payload.len() == 30));
+            assert!(
+                collect(&mut client, 27, io != Io::AfXdp)
+                    .iter()
+                    .all(|(_, payload)| payload.len() == 30)
+            );
         }
     });
 }
@@ -199,7 +259,9 @@ fn a_wait_ends_at_its_limit_or_at_the_request_to_stop() {
         for io in ALL {
             let stop = Stop::new().unwrap();
             let mut client = connect(io, SERVER_IP, &stop);
-            assert!(!client.receive(Wait::No).unwrap() && !client.receive(Wait::For(300_000)).unwrap());
+            assert!(
+                !client.receive(Wait::No).unwrap() && !client.receive(Wait::For(300_000)).unwrap()
+            );
             stop.raise();
             assert!(!client.receive(Wait::Forever).unwrap());
             // A client then waits for its last replies, and must be able to sleep again.

@@ -17,11 +17,14 @@ const SHORTEST_CPU_TIME_NS: u64 = 200_000_000;
 /// A thread that uses this share of a CPU is a worker.
 const WORKING: f64 = 0.03;
 
-/// What a counter gained. `None` if it went back, as when its owner was reset, unless it wrapped at 32 bits.
+/// What a counter gained. `None` if it went back, as when its owner was reset, unless it wrapped at
+/// 32 bits.
 pub fn gain(before: Option<u64>, after: Option<u64>) -> Option<u64> {
     let (before, after) = before.zip(after)?;
     let has_wrapped = (3 << 30..1 << 32).contains(&before) && after < 1 << 30;
-    after.checked_sub(before).or_else(|| has_wrapped.then(|| after + (1 << 32) - before))
+    after
+        .checked_sub(before)
+        .or_else(|| has_wrapped.then(|| after + (1 << 32) - before))
 }
 
 /// What was gathered besides the snapshots.
@@ -30,7 +33,8 @@ pub struct Extras {
     /// What the probes saw, or else why they could not run.
     pub traced: Option<Result<Traced, String>>,
     pub flows: Option<Result<Flows, String>>,
-    /// What conntrack dropped during a time that holds all of theirs. The snapshots' counters cover another.
+    /// What conntrack dropped during a time that holds all of theirs. The snapshots' counters
+    /// cover another.
     pub conntrack_drops: Option<u64>,
     pub profile: Option<Profile>,
 }
@@ -80,8 +84,17 @@ pub struct Case<'a> {
 
 /// `UDP 0.0.0.0:53`.
 pub fn socket_name(socket: &Socket) -> String {
-    let address = socket.address.map_or("?".into(), |address| address.to_string());
-    format!("{} {address}", if socket.transport == Transport::Udp { "UDP" } else { "TCP" })
+    let address = socket
+        .address
+        .map_or("?".into(), |address| address.to_string());
+    format!(
+        "{} {address}",
+        if socket.transport == Transport::Udp {
+            "UDP"
+        } else {
+            "TCP"
+        }
+    )
 }
 
 pub fn process_name(process: &Process) -> String {
@@ -91,11 +104,21 @@ pub fn process_name(process: &Process) -> String {
 /// Its softirq, steal, idle and whole time between two samples.
 fn time_spent(before: &Cpu, after: &Cpu) -> Option<[u64; 4]> {
     let parts = |time: &CpuTime| {
-        [time.softirq_ns, time.steal_ns, time.idle_ns, time.user_ns, time.system_ns, time.irq_ns]
+        [
+            time.softirq_ns,
+            time.steal_ns,
+            time.idle_ns,
+            time.user_ns,
+            time.system_ns,
+            time.irq_ns,
+        ]
     };
     let (before, after) = (parts(before.time.as_ref()?), parts(after.time.as_ref()?));
-    let spent: Vec<u64> =
-        after.iter().zip(before).map(|(after, before)| after.checked_sub(before)).collect::<Option<_>>()?;
+    let spent: Vec<u64> = after
+        .iter()
+        .zip(before)
+        .map(|(after, before)| after.checked_sub(before))
+        .collect::<Option<_>>()?;
     Some([spent[0], spent[1], spent[2], total(spent.iter().copied())])
         .filter(|[.., whole]| *whole >= SHORTEST_CPU_TIME_NS)
 }
@@ -106,22 +129,47 @@ pub fn total(counts: impl IntoIterator<Item = u64>) -> u64 {
 }
 
 fn load(before: &Cpu, after: &Cpu) -> Load {
-    let share = |part: usize| time_spent(before, after).map(|spent| spent[part] as f64 / spent[3] as f64);
-    let [before, after] =
-        [before, after].map(|cpu| cpu.softnet.as_ref().map(|net| [net.processed, net.dropped, net.squeezed]));
+    let share =
+        |part: usize| time_spent(before, after).map(|spent| spent[part] as f64 / spent[3] as f64);
+    let [before, after] = [before, after].map(|cpu| {
+        cpu.softnet
+            .as_ref()
+            .map(|net| [net.processed, net.dropped, net.squeezed])
+    });
     let [packets, dropped, squeezed] =
         [0, 1, 2].map(|column| gain(before.map(|row| row[column]), after.map(|row| row[column])));
-    let busy = share(1).zip(share(2)).map(|(steal, idle)| 1.0 - steal - idle);
-    Load { softirq: share(0), steal: share(1), busy, packets, dropped, squeezed }
+    let busy = share(1)
+        .zip(share(2))
+        .map(|(steal, idle)| 1.0 - steal - idle);
+    Load {
+        softirq: share(0),
+        steal: share(1),
+        busy,
+        packets,
+        dropped,
+        squeezed,
+    }
 }
 
 impl<'a> Case<'a> {
-    pub fn new(before: Option<&'a Snapshot>, now: &'a Snapshot, goal: Goal, extras: &'a Extras) -> Self {
-        let pairs = || now.cpus.iter().filter_map(|cpu| Some((before?.cpu(cpu.id)?, cpu)));
-        let by_uptime =
-            before.and_then(|before| now.uptime_ns?.checked_sub(before.uptime_ns?)).filter(|&ns| ns > 0);
-        let threads =
-            before.into_iter().flat_map(|before| &before.processes).flat_map(|process| &process.threads);
+    pub fn new(
+        before: Option<&'a Snapshot>,
+        now: &'a Snapshot,
+        goal: Goal,
+        extras: &'a Extras,
+    ) -> Self {
+        let pairs = || {
+            now.cpus
+                .iter()
+                .filter_map(|cpu| Some((before?.cpu(cpu.id)?, cpu)))
+        };
+        let by_uptime = before
+            .and_then(|before| now.uptime_ns?.checked_sub(before.uptime_ns?))
+            .filter(|&ns| ns > 0);
+        let threads = before
+            .into_iter()
+            .flat_map(|before| &before.processes)
+            .flat_map(|process| &process.threads);
         Self {
             now,
             before,
@@ -129,9 +177,14 @@ impl<'a> Case<'a> {
             extras,
             is_outer: false,
             inner_received: None,
-            duration_ns: by_uptime
-                .or_else(|| pairs().filter_map(|(before, after)| Some(time_spent(before, after)?[3])).max()),
-            loads: pairs().map(|(before, after)| (after.id, load(before, after))).collect(),
+            duration_ns: by_uptime.or_else(|| {
+                pairs()
+                    .filter_map(|(before, after)| Some(time_spent(before, after)?[3]))
+                    .max()
+            }),
+            loads: pairs()
+                .map(|(before, after)| (after.id, load(before, after)))
+                .collect(),
             earlier_nics: before
                 .into_iter()
                 .flat_map(|before| &before.nics)
@@ -150,7 +203,11 @@ impl<'a> Case<'a> {
     pub fn outer(&self) -> Option<Self> {
         let before = self.before.and_then(|before| before.outer.as_deref());
         let outer = Self::new(before, self.now.outer.as_deref()?, self.goal, self.extras);
-        Some(Self { is_outer: true, inner_received: self.received(), ..outer })
+        Some(Self {
+            is_outer: true,
+            inner_received: self.received(),
+            ..outer
+        })
     }
 
     pub fn per_s(&self, count: u64) -> Option<f64> {
@@ -159,19 +216,31 @@ impl<'a> Case<'a> {
 
     /// The gain of a protocol counter, with its IPv6 twin if it has one.
     pub fn counter(&self, name: &str) -> Option<u64> {
-        let one =
-            |name: &str| gain(self.before?.counters.get(name).copied(), self.now.counters.get(name).copied());
-        let twin = name.strip_prefix("Udp").and_then(|rest| one(&format!("Udp6{rest}")));
+        let one = |name: &str| {
+            gain(
+                self.before?.counters.get(name).copied(),
+                self.now.counters.get(name).copied(),
+            )
+        };
+        let twin = name
+            .strip_prefix("Udp")
+            .and_then(|rest| one(&format!("Udp6{rest}")));
         Some(one(name)?.saturating_add(twin.unwrap_or(0)))
     }
 
     /// The same interface in the first sample, and not a new one of its name.
     pub fn earlier(&self, nic: &Nic) -> Option<&'a Nic> {
-        self.earlier_nics.get(nic.name.as_str()).copied().filter(|earlier| earlier.index == nic.index)
+        self.earlier_nics
+            .get(nic.name.as_str())
+            .copied()
+            .filter(|earlier| earlier.index == nic.index)
     }
 
     pub fn nic_counter(&self, nic: &Nic, name: &str) -> Option<u64> {
-        gain(self.earlier(nic)?.counters.get(name).copied(), nic.counters.get(name).copied())
+        gain(
+            self.earlier(nic)?.counters.get(name).copied(),
+            nic.counters.get(name).copied(),
+        )
     }
 
     /// The gains of the driver's counters whose names are `wanted`.
@@ -180,37 +249,66 @@ impl<'a> Case<'a> {
         nic: &'a Nic,
         wanted: impl Fn(&str) -> bool,
     ) -> Option<Vec<(&'a str, u64)>> {
-        let (before, after) = (self.earlier(nic)?.driver_counters.as_ref()?, nic.driver_counters.as_ref()?);
+        let (before, after) = (
+            self.earlier(nic)?.driver_counters.as_ref()?,
+            nic.driver_counters.as_ref()?,
+        );
         let gained = |(name, count): (&'a String, &u64)| {
-            Some((name.as_str(), gain(before.get(name).copied(), Some(*count))?))
+            Some((
+                name.as_str(),
+                gain(before.get(name).copied(), Some(*count))?,
+            ))
         };
-        Some(after.iter().filter(|(name, _)| wanted(name)).filter_map(gained).collect())
+        Some(
+            after
+                .iter()
+                .filter(|(name, _)| wanted(name))
+                .filter_map(gained)
+                .collect(),
+        )
     }
 
     pub fn driver_losses(&self, nic: &'a Nic) -> Vec<Counted> {
-        counters::losses(nic, self.driver_counters(nic, |_| true).into_iter().flatten())
+        counters::losses(
+            nic,
+            self.driver_counters(nic, |_| true).into_iter().flatten(),
+        )
     }
 
     /// A queue's received and sent packets.
     pub fn queue_packets(&self, nic: &Nic, queue: &Queue) -> [Option<u64>; 2] {
         let earlier = self.earlier(nic).and_then(|nic| {
-            Some(&nic.queues[nic.queues.binary_search_by_key(&queue.index, |queue| queue.index).ok()?])
+            Some(
+                &nic.queues[nic
+                    .queues
+                    .binary_search_by_key(&queue.index, |queue| queue.index)
+                    .ok()?],
+            )
         });
         earlier.map_or([None; 2], |earlier| {
-            [gain(earlier.rx_packets, queue.rx_packets), gain(earlier.tx_packets, queue.tx_packets)]
+            [
+                gain(earlier.rx_packets, queue.rx_packets),
+                gain(earlier.tx_packets, queue.tx_packets),
+            ]
         })
     }
 
     /// An IRQ's interrupts on each CPU that it fired on.
     pub fn interrupts(&self, number: u32) -> Option<Vec<(usize, u64)>> {
         let (before, after) = (self.before?.irq(number)?, self.now.irq(number)?);
-        // A CPU is missing from the first sample if it had taken none, or if the list was cut short.
+        // A CPU is missing from the first sample if it had taken none, or if the list was cut
+        // short.
         let unlisted = (total(before.counts.values().copied()) == before.total).then_some(0);
         let gained = |(&cpu, &count): (&usize, &u64)| {
             Some((
                 cpu,
-                gain(self.before?.cpu(cpu).and(before.counts.get(&cpu).copied().or(unlisted)), Some(count))
-                    .filter(|&count| count > 0)?,
+                gain(
+                    self.before?
+                        .cpu(cpu)
+                        .and(before.counts.get(&cpu).copied().or(unlisted)),
+                    Some(count),
+                )
+                .filter(|&count| count > 0)?,
             ))
         };
         (before.name == after.name).then(|| after.counts.iter().filter_map(gained).collect())
@@ -221,10 +319,14 @@ impl<'a> Case<'a> {
         let irq = self.now.irq(number)?;
         let most = |counts: Vec<(usize, u64)>| {
             let whole = total(counts.iter().map(|(_, count)| *count));
-            counts.into_iter().find(|(_, count)| *count >= whole - whole / 5).map(|(cpu, _)| cpu)
+            counts
+                .into_iter()
+                .find(|(_, count)| *count >= whole - whole / 5)
+                .map(|(cpu, _)| cpu)
         };
         let only = |cpus: &Option<CpuSet>| cpus.as_ref()?.only();
-        let since_boot = || most(irq.counts.clone().into_iter().collect()).filter(|_| self.before.is_none());
+        let since_boot =
+            || most(irq.counts.clone().into_iter().collect()).filter(|_| self.before.is_none());
         only(&irq.affinity)
             .or_else(|| most(self.interrupts(number)?))
             .or(only(&irq.effective_affinity))
@@ -234,8 +336,10 @@ impl<'a> Case<'a> {
     /// Each of a NIC's receive IRQs, with its CPU. `None` if they are unknown.
     pub fn receive_irqs(&self, nic: &Nic) -> Option<BTreeMap<u32, usize>> {
         let irqs: BTreeSet<u32> = nic.queues.iter().filter_map(|queue| queue.rx_irq).collect();
-        let placed: BTreeMap<u32, usize> =
-            irqs.iter().filter_map(|&irq| Some((irq, self.irq_cpu(irq)?))).collect();
+        let placed: BTreeMap<u32, usize> = irqs
+            .iter()
+            .filter_map(|&irq| Some((irq, self.irq_cpu(irq)?)))
+            .collect();
         (2 * placed.len() > irqs.len()).then_some(placed)
     }
 
@@ -259,8 +363,9 @@ impl<'a> Case<'a> {
 
     pub fn sent(&self) -> Option<u64> {
         let lowest = self.now.nics.iter().filter(|nic| nic.lower.is_empty());
-        let at_nics =
-            lowest.filter_map(|nic| self.nic_counter(nic, "tx_packets")).reduce(u64::saturating_add);
+        let at_nics = lowest
+            .filter_map(|nic| self.nic_counter(nic, "tx_packets"))
+            .reduce(u64::saturating_add);
         at_nics.or_else(|| {
             ["UdpOutDatagrams", "TcpOutSegs"]
                 .iter()
@@ -269,7 +374,8 @@ impl<'a> Case<'a> {
         })
     }
 
-    /// The traffic that a loss is measured against. A container's loss is as bad however busy its neighbours are.
+    /// The traffic that a loss is measured against. A container's loss is as bad however busy its
+    /// neighbours are.
     pub fn traffic(&self, is_incoming: bool) -> Option<u64> {
         match (self.is_outer, is_incoming) {
             (true, _) => self.inner_received,
@@ -278,26 +384,50 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// Whether there are enough `packets` for a cost to matter. With no rate to go by, there may be.
+    /// Whether there are enough `packets` for a cost to matter. With no rate to go by, there may
+    /// be.
     pub fn is_busy(&self, packets: Option<u64>) -> bool {
-        packets.and_then(|packets| self.per_s(packets)).is_none_or(|per_s| per_s >= BUSY_PACKETS_PER_S)
+        packets
+            .and_then(|packets| self.per_s(packets))
+            .is_none_or(|per_s| per_s >= BUSY_PACKETS_PER_S)
     }
 
     /// The CPUs that did a real part of the receive work.
     pub fn receiving_cpus(&self) -> CpuSet {
-        let most = self.loads.values().filter_map(|load| load.packets).max().unwrap_or(0);
-        self.loads.iter().filter(|(_, load)| load.packets > Some(most / 10)).map(|(&id, _)| id).collect()
+        let most = self
+            .loads
+            .values()
+            .filter_map(|load| load.packets)
+            .max()
+            .unwrap_or(0);
+        self.loads
+            .iter()
+            .filter(|(_, load)| load.packets > Some(most / 10))
+            .map(|(&id, _)| id)
+            .collect()
     }
 
     pub fn softirq(&self, cpu: usize) -> f64 {
-        self.loads.get(&cpu).and_then(|load| load.softirq).unwrap_or(0.0)
+        self.loads
+            .get(&cpu)
+            .and_then(|load| load.softirq)
+            .unwrap_or(0.0)
     }
 
     /// A group's share of the profile, if one was taken.
     pub fn profiled(&self, group: &str) -> Option<f64> {
-        let profile =
-            self.extras.profile.as_ref().filter(|profile| profile.samples >= 200 && !self.is_outer)?;
-        Some(profile.groups.iter().find(|cost| cost.name == group).map_or(0.0, |cost| cost.share))
+        let profile = self
+            .extras
+            .profile
+            .as_ref()
+            .filter(|profile| profile.samples >= 200 && !self.is_outer)?;
+        Some(
+            profile
+                .groups
+                .iter()
+                .find(|cost| cost.name == group)
+                .map_or(0.0, |cost| cost.share),
+        )
     }
 
     pub fn socket_drops(&self, socket: &Socket) -> Option<u64> {
@@ -305,22 +435,35 @@ impl<'a> Case<'a> {
         let before = self
             .earlier_sockets
             .get(&socket.inode)
-            .map_or(self.before?.sockets.as_ref().map(|_| 0), |earlier| earlier.drops);
+            .map_or(self.before?.sockets.as_ref().map(|_| 0), |earlier| {
+                earlier.drops
+            });
         gain(before, socket.drops)
     }
 
     pub fn had_a_queue(&self, socket: &Socket) -> bool {
-        socket.queued > 0 || self.earlier_sockets.get(&socket.inode).is_some_and(|earlier| earlier.queued > 0)
+        socket.queued > 0
+            || self
+                .earlier_sockets
+                .get(&socket.inode)
+                .is_some_and(|earlier| earlier.queued > 0)
     }
 
     /// The most that it was seen to have waiting to leave.
     pub fn unsent(&self, socket: &Socket) -> u64 {
-        socket.unsent.max(self.earlier_sockets.get(&socket.inode).map_or(0, |earlier| earlier.unsent))
+        socket.unsent.max(
+            self.earlier_sockets
+                .get(&socket.inode)
+                .map_or(0, |earlier| earlier.unsent),
+        )
     }
 
     pub fn owners(&self, socket: &'a Socket) -> impl Iterator<Item = &'a Process> + use<'a> {
         let now = self.now;
-        socket.owners.iter().filter_map(move |&pid| now.process(pid))
+        socket
+            .owners
+            .iter()
+            .filter_map(move |&pid| now.process(pid))
     }
 
     /// Those of a process's threads that ran.
@@ -330,8 +473,10 @@ impl<'a> Case<'a> {
             let share = |before: Option<u64>, after: Option<u64>| {
                 Some(after?.checked_sub(before?)? as f64 / duration_ns as f64)
             };
-            let (busy, waiting) =
-                (share(earlier.cpu_ns, thread.cpu_ns)?, share(earlier.wait_ns, thread.wait_ns));
+            let (busy, waiting) = (
+                share(earlier.cpu_ns, thread.cpu_ns)?,
+                share(earlier.wait_ns, thread.wait_ns),
+            );
             (busy >= WORKING).then_some(Worker {
                 process,
                 thread,
@@ -343,17 +488,25 @@ impl<'a> Case<'a> {
         process.threads.iter().filter_map(worker).collect()
     }
 
-    /// The listeners that are at work, busiest first. A process counts once, under the address where it shows most life.
+    /// The listeners that are at work, busiest first. A process counts once, under the address
+    /// where it shows most life.
     pub fn services(&self) -> Vec<Service<'a>> {
         let mut groups: BTreeMap<String, Vec<&Socket>> = BTreeMap::new();
-        for socket in self.now.sockets.iter().flatten().filter(|socket| !socket.is_connected) {
+        for socket in self
+            .now
+            .sockets
+            .iter()
+            .flatten()
+            .filter(|socket| !socket.is_connected)
+        {
             groups.entry(socket_name(socket)).or_default().push(socket);
         }
         let mut groups: Vec<(String, Vec<&Socket>)> = groups.into_iter().collect();
         let prefers_udp = self.counter("UdpInDatagrams") >= self.counter("TcpInSegs");
         groups.sort_by_cached_key(|(_, sockets)| {
-            let is_alive =
-                sockets.iter().any(|socket| self.had_a_queue(socket) || self.socket_drops(socket) > Some(0));
+            let is_alive = sockets
+                .iter()
+                .any(|socket| self.had_a_queue(socket) || self.socket_drops(socket) > Some(0));
             std::cmp::Reverse((
                 (sockets[0].transport == Transport::Udp) == prefers_udp,
                 is_alive,
@@ -366,11 +519,18 @@ impl<'a> Case<'a> {
                 .iter()
                 .flat_map(|socket| self.owners(socket))
                 .filter(|process| taken.insert(process.pid));
-            let workers: Vec<Worker<'a>> = owners.flat_map(|process| self.workers(process)).collect();
-            // Where the softirqs take every CPU, the workers hardly run, but their socket overflows.
-            let is_overrun =
-                sockets.iter().any(|socket| self.had_a_queue(socket) && self.socket_drops(socket) > Some(0));
-            (is_overrun || !workers.is_empty()).then_some(Service { name, sockets, workers })
+            let workers: Vec<Worker<'a>> =
+                owners.flat_map(|process| self.workers(process)).collect();
+            // Where the softirqs take every CPU, the workers hardly run, but their socket
+            // overflows.
+            let is_overrun = sockets
+                .iter()
+                .any(|socket| self.had_a_queue(socket) && self.socket_drops(socket) > Some(0));
+            (is_overrun || !workers.is_empty()).then_some(Service {
+                name,
+                sockets,
+                workers,
+            })
         };
         let mut services: Vec<Service<'a>> = groups.into_iter().filter_map(service).collect();
         services.sort_by(|a, b| b.busy().total_cmp(&a.busy()));
@@ -385,9 +545,9 @@ impl Service<'_> {
 
     /// `UDP 0.0.0.0:53 of nsd (pid 7)`.
     pub fn title(&self) -> String {
-        self.workers
-            .first()
-            .map_or(self.name.clone(), |worker| format!("{} of {}", self.name, process_name(worker.process)))
+        self.workers.first().map_or(self.name.clone(), |worker| {
+            format!("{} of {}", self.name, process_name(worker.process))
+        })
     }
 }
 

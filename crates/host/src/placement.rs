@@ -1,4 +1,5 @@
-//! Which CPUs serve which queues. `doctor` and the planner both go by this, so that their advice agrees.
+//! Which CPUs serve which queues. `doctor` and the planner both go by this, so that their advice
+//! agrees.
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::names::Goal;
@@ -11,7 +12,9 @@ use crate::drivers;
 pub fn rss_limit(nic: &Nic) -> usize {
     let stated = nic.rss_queues.filter(|&limit| limit < nic.receive_queues());
     let entries = nic.rss_table.as_ref().map_or(0, Vec::len);
-    stated.unwrap_or_else(|| (drivers::of(nic).most_rss_queues)(entries)).max(1)
+    stated
+        .unwrap_or_else(|| (drivers::of(nic).most_rss_queues)(entries))
+        .max(1)
 }
 
 /// The NUMA node to keep a NIC's work on.
@@ -27,12 +30,21 @@ pub enum Home {
 impl Home {
     pub fn of(host: &Snapshot, nic: &Nic) -> Self {
         let nodes: CpuSet = host.cpus.iter().filter_map(|cpu| cpu.node).collect();
-        if let Some(node) = nic.node.filter(|&node| nodes.contains(node)).or(nodes.only()) {
+        if let Some(node) = nic
+            .node
+            .filter(|&node| nodes.contains(node))
+            .or(nodes.only())
+        {
             return Self::Known(node);
         }
         let extras = Extras::default();
-        let irqs = Case::new(None, host, Goal::Latency, &extras).receive_irqs(nic).unwrap_or_default();
-        let used: CpuSet = irqs.values().filter_map(|&cpu| host.cpu(cpu)?.node).collect();
+        let irqs = Case::new(None, host, Goal::Latency, &extras)
+            .receive_irqs(nic)
+            .unwrap_or_default();
+        let used: CpuSet = irqs
+            .values()
+            .filter_map(|&cpu| host.cpu(cpu)?.node)
+            .collect();
         used.only().map_or(Self::Unknown, Self::AsNow)
     }
 
@@ -54,11 +66,15 @@ impl Home {
             Self::AsNow(node) => format!("prefers node {node}, where its IRQs are now"),
             Self::Unknown => "may put its IRQs far from it".into(),
         };
-        Some(format!("It is unknown which CPUs are on the NUMA node of {}, so the plan {outcome}.", nic.name))
+        Some(format!(
+            "It is unknown which CPUs are on the NUMA node of {}, so the plan {outcome}.",
+            nic.name
+        ))
     }
 }
 
-/// `xps=auto`: each CPU sends on one queue. Where queues are too few, the threads of a core share one.
+/// `xps=auto`: each CPU sends on one queue. Where queues are too few, the threads of a core share
+/// one.
 pub fn transmit_cpus(cpus: &[Cpu], queues: usize) -> Vec<CpuSet> {
     let core = |cpu: &Cpu| {
         cpu.siblings
@@ -75,8 +91,8 @@ pub fn transmit_cpus(cpus: &[Cpu], queues: usize) -> Vec<CpuSet> {
     sets.into_iter().map(CpuSet::from_iter).collect()
 }
 
-/// For RPS: each of the `receiving` CPUs, followed by its helpers. A `spare` CPU joins its sibling, or else the
-/// smallest group of its node.
+/// For RPS: each of the `receiving` CPUs, followed by its helpers. A `spare` CPU joins its sibling,
+/// or else the smallest group of its node.
 pub fn receive_groups(
     host: &Snapshot,
     receiving: &[usize],
@@ -87,7 +103,9 @@ pub fn receive_groups(
     for cpu in spare {
         let siblings = host.cpu(cpu).and_then(|cpu| cpu.siblings.as_ref());
         let is_sibling = |other: &usize| siblings.is_some_and(|siblings| siblings.contains(*other));
-        let near = groups.iter_mut().filter(|group| node(group[0]) == node(cpu));
+        let near = groups
+            .iter_mut()
+            .filter(|group| node(group[0]) == node(cpu));
         if let Some(group) = near.min_by_key(|group| (!group.iter().any(is_sibling), group.len())) {
             group.push(cpu);
         }

@@ -30,7 +30,13 @@ fn queues(case: &Case<'_>, nic: &Nic, label: &str) -> Vec<Queue> {
     let mut rows: Vec<Queue> = nic
         .queues
         .iter()
-        .map(|queue| row(Some(queue.index), case.queue_packets(nic, queue), queue.rx_irq))
+        .map(|queue| {
+            row(
+                Some(queue.index),
+                case.queue_packets(nic, queue),
+                queue.rx_irq,
+            )
+        })
         .collect();
     rows.retain(|row| row.received_per_s.is_some() || row.irq.is_some());
     if rows.iter().all(|row| row.received_per_s.is_none()) {
@@ -44,7 +50,11 @@ fn driver_drops(case: &Case<'_>) -> Vec<DriverDrop> {
     for nic in &case.now.nics {
         for loss in case.driver_losses(nic) {
             let drops_per_s = case.per_s(loss.count);
-            rows.push(DriverDrop { interface: nic.name.clone(), counter: loss.name, drops_per_s });
+            rows.push(DriverDrop {
+                interface: nic.name.clone(),
+                counter: loss.name,
+                drops_per_s,
+            });
         }
     }
     rows
@@ -54,20 +64,31 @@ fn sockets(case: &Case<'_>) -> Vec<Socket> {
     let services = case.services();
     let row = |socket| {
         let owners: Vec<_> = case.owners(socket).collect();
-        let service = services.iter().find(|service| service.name == socket_name(socket));
+        let service = services
+            .iter()
+            .find(|service| service.name == socket_name(socket));
         Socket {
             name: socket_name(socket),
             inode: socket.inode,
             process: owners.last().map(|process| process_name(process)),
             queued: socket.queued,
-            drops_per_s: case.socket_drops(socket).and_then(|count| case.per_s(count)),
+            drops_per_s: case
+                .socket_drops(socket)
+                .and_then(|count| case.per_s(count)),
             busy_cpus: service.map(|service| service.busy()),
         }
     };
     let is_shown = |socket: &&shortwire_model::snapshot::Socket| {
         !socket.is_connected || socket.queued > 0 || case.socket_drops(socket) > Some(0)
     };
-    let mut rows: Vec<Socket> = case.now.sockets.iter().flatten().filter(is_shown).map(row).collect();
+    let mut rows: Vec<Socket> = case
+        .now
+        .sockets
+        .iter()
+        .flatten()
+        .filter(is_shown)
+        .map(row)
+        .collect();
     rows.sort_by_key(|row| {
         std::cmp::Reverse((
             row.drops_per_s.unwrap_or(0.0) as u64,
@@ -79,16 +100,22 @@ fn sockets(case: &Case<'_>) -> Vec<Socket> {
 }
 
 pub fn frame(before: &Snapshot, now: &Snapshot, goal: Goal, extras: Extras) -> Result<Top> {
-    let (doctor, none) = (diagnose(Some(before), now, goal, extras)?, Extras::default());
+    let (doctor, none) = (
+        diagnose(Some(before), now, goal, extras)?,
+        Extras::default(),
+    );
     let case = Case::new(Some(before), now, goal, &none);
     let outer = case.outer();
     let mut rows: Vec<Queue> = Vec::new();
     for (case, label) in [(Some(&case), ""), (outer.as_ref(), " (host)")] {
         let is_up = |nic: &&Nic| nic.is_up != Some(false);
-        rows.extend(
-            case.iter()
-                .flat_map(|case| case.now.nics.iter().filter(is_up).flat_map(|nic| queues(case, nic, label))),
-        );
+        rows.extend(case.iter().flat_map(|case| {
+            case.now
+                .nics
+                .iter()
+                .filter(is_up)
+                .flat_map(|nic| queues(case, nic, label))
+        }));
     }
     let activity = |row: &Queue| {
         [row.received_per_s, row.sent_per_s, row.interrupts_per_s]
@@ -117,7 +144,11 @@ pub fn frame(before: &Snapshot, now: &Snapshot, goal: Goal, extras: Extras) -> R
         received_per_s: doctor.received_per_s,
         sent_per_s: rate(case.sent()),
         lost: doctor.lost,
-        driver_drops: [Some(&case), outer.as_ref()].into_iter().flatten().flat_map(driver_drops).collect(),
+        driver_drops: [Some(&case), outer.as_ref()]
+            .into_iter()
+            .flatten()
+            .flat_map(driver_drops)
+            .collect(),
         queues: rows,
         cpus: now.cpus.iter().map(|online| cpu(online.id)).collect(),
         sockets: sockets(&case),

@@ -35,7 +35,8 @@ pub struct Comparison {
     pub skipped: Vec<Skipped>,
     pub host: Host,
     pub server_host: Option<Host>,
-    /// Each teardown that failed, and each setting that could not be reverted. `error` has them too.
+    /// Each teardown that failed, and each setting that could not be reverted. `error` has them
+    /// too.
     #[serde(default)]
     pub restore_failures: Vec<String>,
     pub error: Option<String>,
@@ -137,6 +138,8 @@ impl Variant {
 
     /// The contrast that the experiment is about.
     pub fn main_contrast(&self) -> &Contrast {
-        self.step.as_ref().map_or(&self.contrast, |step| &step.contrast)
+        self.step
+            .as_ref()
+            .map_or(&self.contrast, |step| &step.contrast)
     }
 }

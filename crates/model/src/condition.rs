@@ -27,7 +27,8 @@ pub enum Reading {
     Value(f64),
     /// A share that an outage has raised above the document's field, by being weighed by its time.
     Weighted(f64),
-    /// It falls on a request that got no useful answer, which is slower than any limit. This share got none.
+    /// It falls on a request that got no useful answer, which is slower than any limit. This share
+    /// got none.
     Unanswered(f64),
     Missing,
 }
@@ -60,15 +61,22 @@ impl Metric {
     }
 
     pub fn is_share(&self) -> bool {
-        self.0.last().is_some_and(|field| SHARES.contains(&field.as_str()))
+        self.0
+            .last()
+            .is_some_and(|field| SHARES.contains(&field.as_str()))
     }
 
     /// Looks the metric up in a run's JSON. A kind of answer that never came counts as 0.
     pub fn read(&self, document: &Value) -> Reading {
-        let field = self.0.iter().try_fold(document, |value, name| value.get(name));
+        let field = self
+            .0
+            .iter()
+            .try_fold(document, |value, name| value.get(name));
         match field.and_then(Value::as_f64) {
             Some(value) => Reading::Value(value),
-            None if self.0[0] == "answers" && document["answers"].is_object() => Reading::Value(0.0),
+            None if self.0[0] == "answers" && document["answers"].is_object() => {
+                Reading::Value(0.0)
+            }
             None => Reading::Missing,
         }
     }
@@ -88,8 +96,8 @@ impl Metric {
             _ if self.is_duration() || self.is_share() => Some(Better::Lower),
             "received" => Some(Better::Higher),
             name if name.ends_with("_per_s") => Some(Better::Higher),
-            "lost" | "late" | "duplicated" | "reordered" | "invalid" | "send_errors" | "refused"
-            | "unanswered" | "dropped" | "missed" => Some(Better::Lower),
+            "lost" | "late" | "duplicated" | "reordered" | "invalid" | "send_errors"
+            | "refused" | "unanswered" | "dropped" | "missed" => Some(Better::Lower),
             _ => None,
         }
     }
@@ -110,13 +118,17 @@ impl Metric {
         }
     }
 
-    /// Reads a limit in this metric's unit. A duration needs its own, unless the metric as written `names_unit`.
+    /// Reads a limit in this metric's unit. A duration needs its own, unless the metric as written
+    /// `names_unit`.
     fn parse_limit(&self, text: &str, names_unit: bool) -> Result<f64, ParseError> {
         let text = text.trim();
         match text.strip_suffix('%') {
             // Dividing by 100 would make 0.7% differ from 7 in 1,000.
             Some(percent) if self.is_share() => parse_number(&format!("{percent}e-2")),
-            Some(_) => Err(ParseError(format!("{} is not a share, so it takes no %", self.0.join(".")))),
+            Some(_) => Err(ParseError(format!(
+                "{} is not a share, so it takes no %",
+                self.0.join(".")
+            ))),
             None if self.is_duration() && !(names_unit && text.parse::<f64>().is_ok()) => {
                 Ok(parse_duration(text)?.as_nanos() as f64)
             }
@@ -128,7 +140,10 @@ impl Metric {
 /// A `null` may stand for anything, so this tries a number in its place.
 fn takes_number<T: DeserializeOwned>(specimen: &Value, path: &[String]) -> bool {
     let mut trial = specimen.clone();
-    match path.iter().try_fold(&mut trial, |node, field| node.get_mut(field)) {
+    match path
+        .iter()
+        .try_fold(&mut trial, |node, field| node.get_mut(field))
+    {
         Some(node) if node.is_null() => *node = 1.into(),
         other => return other.is_some_and(|node| node.is_number()),
     }
@@ -150,7 +165,8 @@ impl Metric {
         specimen: &T,
         examples: &str,
     ) -> Result<Self, ParseError> {
-        let specimen = serde_json::to_value(specimen).map_err(|error| ParseError(error.to_string()))?;
+        let specimen =
+            serde_json::to_value(specimen).map_err(|error| ParseError(error.to_string()))?;
         let text = text.trim().to_lowercase();
         let (mut node, mut rest, mut path) = (&specimen, text.as_str(), Vec::<String>::new());
         while let Some(fields) = node.as_object() {
@@ -166,8 +182,9 @@ impl Metric {
                 return Ok(Self(path));
             }
             let (name, later) = rest.split_once('.').unwrap_or((rest, ""));
-            let found =
-                UNIT_SUFFIXES.iter().find_map(|suffix| fields.get_key_value(&format!("{name}{suffix}")));
+            let found = UNIT_SUFFIXES
+                .iter()
+                .find_map(|suffix| fields.get_key_value(&format!("{name}{suffix}")));
             let Some((field, value)) = found else { break };
             path.push(field.clone());
             (node, rest) = (value, later);
@@ -175,13 +192,25 @@ impl Metric {
         if rest.is_empty() && takes_number::<T>(&specimen, &path) {
             return Ok(Self(path));
         }
-        let fields = node.as_object().filter(|_| !path.is_empty()).into_iter().flatten();
+        let fields = node
+            .as_object()
+            .filter(|_| !path.is_empty())
+            .into_iter()
+            .flatten();
         let siblings: Vec<String> = fields
-            .filter(|(name, _)| takes_number::<T>(&specimen, &[&path[..], &[name.to_string()]].concat()))
+            .filter(|(name, _)| {
+                takes_number::<T>(&specimen, &[&path[..], &[name.to_string()]].concat())
+            })
             .map(|(name, _)| format!("{}.{name}", path.join(".")))
             .collect();
-        let hint = if siblings.is_empty() { examples.into() } else { siblings.join(", ") };
-        Err(ParseError(format!("{text:?} is not a number in the result. Try {hint}")))
+        let hint = if siblings.is_empty() {
+            examples.into()
+        } else {
+            siblings.join(", ")
+        };
+        Err(ParseError(format!(
+            "{text:?} is not a number in the result. Try {hint}"
+        )))
     }
 }
 
@@ -221,11 +250,13 @@ impl Condition {
         specimen: &T,
         examples: &str,
     ) -> Result<Self, ParseError> {
-        let split =
-            OPERATORS.iter().find_map(|(operator, compare)| Some((text.split_once(operator)?, *compare)));
+        let split = OPERATORS
+            .iter()
+            .find_map(|(operator, compare)| Some((text.split_once(operator)?, *compare)));
         let Some(((metric, limit), compare)) = split else {
             return Err(ParseError(
-                "write a condition such as 'rtt.p99>200us', in quotes so that the shell leaves > alone"
+                "write a condition such as 'rtt.p99>200us', in quotes so that the shell leaves > \
+                 alone"
                     .into(),
             ));
         };
@@ -234,17 +265,26 @@ impl Condition {
         let limit = metric.parse_limit(limit, names_unit)?;
         if metric.is_share() && limit >= 1.0 && compare(&1.0, &limit) == compare(&0.0, &limit) {
             return Err(ParseError(
-                "a share is between 0 and 1, so that decides nothing. For a percentage, add %".into(),
+                "a share is between 0 and 1, so that decides nothing. For a percentage, add %"
+                    .into(),
             ));
         }
         let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
-        Ok(Self { text, limit, metric, compare })
+        Ok(Self {
+            text,
+            limit,
+            metric,
+            compare,
+        })
     }
 
     /// Judges it as an `--slo`, which a missing figure doesn't meet.
     pub fn check_as_goal(&self, reading: Reading) -> Checked {
         let checked = self.check_as_failure(reading);
-        Checked { holds: checked.holds && reading != Reading::Missing, ..checked }
+        Checked {
+            holds: checked.holds && reading != Reading::Missing,
+            ..checked
+        }
     }
 
     pub fn text(&self) -> &str {
@@ -271,11 +311,23 @@ impl Condition {
             Reading::Unanswered(share) => (
                 (self.compare)(&f64::INFINITY, &self.limit),
                 None,
-                format!("{name} can't be given: {} of the requests got no useful answer", show_share(share)),
+                format!(
+                    "{name} can't be given: {} of the requests got no useful answer",
+                    show_share(share)
+                ),
             ),
-            Reading::Missing => (true, None, format!("{name} could not be measured in this run")),
+            Reading::Missing => (
+                true,
+                None,
+                format!("{name} could not be measured in this run"),
+            ),
         };
-        Checked { condition: self.text.clone(), holds, value, explanation }
+        Checked {
+            condition: self.text.clone(),
+            holds,
+            value,
+            explanation,
+        }
     }
 }
 
@@ -286,19 +338,33 @@ mod tests {
     use super::*;
 
     fn holds(text: &str, reading: Reading) -> bool {
-        text.parse::<Condition>().unwrap().check_as_failure(reading).holds
+        text.parse::<Condition>()
+            .unwrap()
+            .check_as_failure(reading)
+            .holds
     }
 
     #[test]
     fn a_condition_that_means_nothing_is_refused() {
-        for text in
-            ["failure<5", "loss<=1", "loss>5", "error>0", "limited_by>0", "search>0", "setup.pacing>0"]
-        {
+        for text in [
+            "failure<5",
+            "loss<=1",
+            "loss>5",
+            "error>0",
+            "limited_by>0",
+            "search>0",
+            "setup.pacing>0",
+        ] {
             assert!(text.parse::<Condition>().is_err(), "{text}");
         }
-        for text in
-            ["failure<1", "loss>=1", "max_rate>1k", "lost_outbound>0", "setup.window>1", "server.replies>1"]
-        {
+        for text in [
+            "failure<1",
+            "loss>=1",
+            "max_rate>1k",
+            "lost_outbound>0",
+            "setup.window>1",
+            "server.replies>1",
+        ] {
             assert!(text.parse::<Condition>().is_ok(), "{text}");
         }
     }
@@ -317,10 +383,26 @@ mod tests {
         ] {
             assert_eq!(text.parse::<Metric>().unwrap().path().join("."), path);
         }
-        for bad in ["", "rtt", "rtt.p999", "rt.p99", "io", "counts.lots", "loss.x", "answers", "notes"] {
+        for bad in [
+            "",
+            "rtt",
+            "rtt.p999",
+            "rt.p99",
+            "io",
+            "counts.lots",
+            "loss.x",
+            "answers",
+            "notes",
+        ] {
             assert!(bad.parse::<Metric>().is_err(), "{bad}");
         }
-        assert!("rtt.avg".parse::<Metric>().unwrap_err().0.contains("rtt_ns.mean"));
+        assert!(
+            "rtt.avg"
+                .parse::<Metric>()
+                .unwrap_err()
+                .0
+                .contains("rtt_ns.mean")
+        );
     }
 
     #[test]
@@ -331,9 +413,16 @@ mod tests {
         assert!(!holds("loss>0.7%", Reading::Value(7.0 / 1000.0)));
         assert!(holds("loss>=0.7%", Reading::Value(7.0 / 1000.0)));
         assert!(holds("transactions<1.5M", Reading::Value(1e6)));
-        for bad in
-            ["rtt.p99>200", "loss>1", "loss>1ms", "rtt.p99>1%", "rtt.p99", "rtt.p99>", "loss>nan", "loss>>1"]
-        {
+        for bad in [
+            "rtt.p99>200",
+            "loss>1",
+            "loss>1ms",
+            "rtt.p99>1%",
+            "rtt.p99",
+            "rtt.p99>",
+            "loss>nan",
+            "loss>>1",
+        ] {
             assert!(bad.parse::<Condition>().is_err(), "{bad}");
         }
     }

@@ -17,25 +17,41 @@ pub struct CpuSet(Vec<u32>);
 impl CpuSet {
     /// Reads hexadecimal groups of 32 bits, as in `00000001,000000ff`.
     pub fn from_mask(text: &str) -> Option<Self> {
-        let words = text.trim().rsplit(',').map(|group| u32::from_str_radix(group, 16).ok());
+        let words = text
+            .trim()
+            .rsplit(',')
+            .map(|group| u32::from_str_radix(group, 16).ok());
         let mut words: Vec<u32> = words.collect::<Option<_>>()?;
         while words.pop_if(|word| *word == 0).is_some() {}
         (words.len() <= CPU_LIMIT / 32).then_some(Self(words))
     }
 
     pub fn mask(&self) -> String {
-        let groups: Vec<String> = self.0.iter().rev().map(|word| format!("{word:08x}")).collect();
-        if groups.is_empty() { "0".into() } else { groups.join(",").trim_start_matches('0').into() }
+        let groups: Vec<String> = self
+            .0
+            .iter()
+            .rev()
+            .map(|word| format!("{word:08x}"))
+            .collect();
+        if groups.is_empty() {
+            "0".into()
+        } else {
+            groups.join(",").trim_start_matches('0').into()
+        }
     }
 
     pub fn contains(&self, cpu: usize) -> bool {
-        self.0.get(cpu / 32).is_some_and(|word| word >> (cpu % 32) & 1 == 1)
+        self.0
+            .get(cpu / 32)
+            .is_some_and(|word| word >> (cpu % 32) & 1 == 1)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
         let words = self.0.iter().enumerate().filter(|(_, word)| **word != 0);
         words.flat_map(|(index, word)| {
-            (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 32 * index + bit)
+            (0..32)
+                .filter(move |bit| word >> bit & 1 == 1)
+                .map(move |bit| 32 * index + bit)
         })
     }
 
@@ -69,10 +85,16 @@ impl FromStr for CpuSet {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let range = |part: &str| {
-            Cpus::range(part).ok_or_else(|| ParseError(format!("write CPUs below {CPU_LIMIT}, as in 0-3,8")))
+            Cpus::range(part)
+                .ok_or_else(|| ParseError(format!("write CPUs below {CPU_LIMIT}, as in 0-3,8")))
         };
         let parts = text.split(',').filter(|_| !text.trim().is_empty());
-        Ok(parts.map(range).collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+        Ok(parts
+            .map(range)
+            .collect::<Result<Vec<_>, _>>()?
+            .into_iter()
+            .flatten()
+            .collect())
     }
 }
 
@@ -114,7 +136,9 @@ mod tests {
             assert_eq!(CpuSet::from_iter([cpu]).mask(), mask);
         }
         assert_eq!(
-            CpuSet::from_mask(&format!("00,80000000{}\n", ",00000000".repeat(35))).unwrap().only(),
+            CpuSet::from_mask(&format!("00,80000000{}\n", ",00000000".repeat(35)))
+                .unwrap()
+                .only(),
             Some(1151)
         );
     }

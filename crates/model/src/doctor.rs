@@ -24,7 +24,8 @@ pub struct Doctor {
     pub interfaces: Vec<String>,
     pub received_per_s: Option<f64>,
     pub lost: Lost,
-    /// Packets that came in or were sent, and that no cause accounts for. `None` if that could not be worked out.
+    /// Packets that came in or were sent, and that no cause accounts for. `None` if that could not
+    /// be worked out.
     #[serde(default)]
     pub unexplained: Option<u64>,
     /// Most severe first.
@@ -107,7 +108,9 @@ pub struct Counts {
     pub skipped: usize,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
     #[default]

@@ -6,7 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{
-    budget, compare, doctor, explain, intervals, profile, run, selftest, series, serve, snapshot, top, tune,
+    budget, compare, doctor, explain, intervals, profile, run, selftest, series, serve, snapshot,
+    top, tune,
 };
 
 /// The version of every kind of document. Adding a field doesn't change it.
@@ -49,11 +50,14 @@ struct Label {
 
 impl Label {
     fn of(json: &str) -> Result<Self, String> {
-        let label = serde_json::from_str::<Self>(json).ok().filter(|_| json.starts_with('{'));
+        let label = serde_json::from_str::<Self>(json)
+            .ok()
+            .filter(|_| json.starts_with('{'));
         let label = label.ok_or("it has no `kind` and `version`")?;
         if label.version > DOCUMENT_VERSION.into() {
             return Err(format!(
-                "it has version {}, and this release reads up to {DOCUMENT_VERSION}: use a newer shortwire",
+                "it has version {}, and this release reads up to {DOCUMENT_VERSION}: use a newer \
+                 shortwire",
                 label.version
             ));
         }
@@ -61,8 +65,8 @@ impl Label {
     }
 }
 
-// By hand, since serde's own tagging can't read maps whose keys are numbers, can't look at the version first, and
-// builds a tree of the whole document that takes many times its size.
+// By hand, since serde's own tagging can't read maps whose keys are numbers, can't look at the
+// version first, and builds a tree of the whole document that takes many times its size.
 impl<'a> Deserialize<'a> for Document {
     fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
         let json = Box::<RawValue>::deserialize(from)?;
@@ -108,7 +112,10 @@ impl Document {
         match self {
             Self::Run(run) => {
                 run.figures.counts.sent == 0
-                    && run.search.as_ref().is_none_or(|search| search.trials.is_empty())
+                    && run
+                        .search
+                        .as_ref()
+                        .is_none_or(|search| search.trials.is_empty())
             }
             Self::Sweep(sweep) => sweep.runs.iter().all(|run| run.figures.counts.sent == 0),
             Self::Explain(explain) => explain.counts.is_some_and(|counts| counts.sent == 0),
@@ -165,8 +172,13 @@ pub struct Chapter {
 #[test]
 fn the_published_schemas_are_those_of_the_types() {
     for (kind, schema) in schemas() {
-        let (path, mut schema) =
-            (format!("{}/../../docs/schema/{kind}.json", env!("CARGO_MANIFEST_DIR")), schema.to_value());
+        let (path, mut schema) = (
+            format!(
+                "{}/../../docs/schema/{kind}.json",
+                env!("CARGO_MANIFEST_DIR")
+            ),
+            schema.to_value(),
+        );
         schema["properties"]["kind"] = serde_json::json!({"const": kind});
         let mut required = schema["required"].as_array().cloned().unwrap_or_default();
         required.push("kind".into());

@@ -16,7 +16,9 @@ pub struct Endpoint {
 }
 
 fn is_ipv6(text: &str) -> bool {
-    text.split('%').next().is_some_and(|address| address.parse::<Ipv6Addr>().is_ok())
+    text.split('%')
+        .next()
+        .is_some_and(|address| address.parse::<Ipv6Addr>().is_ok())
 }
 
 impl FromStr for Endpoint {
@@ -31,10 +33,13 @@ impl FromStr for Endpoint {
                 (host, Some(rest.strip_prefix(':').ok_or_else(malformed)?))
             }
             None if is_ipv6(text) => (text, None),
-            _ => text.rsplit_once(':').map_or((text, None), |(host, port)| (host, Some(port))),
+            _ => text
+                .rsplit_once(':')
+                .map_or((text, None), |(host, port)| (host, Some(port))),
         };
-        let allowed =
-            |c: char| c.is_alphanumeric() || "._-".contains(c) || (is_ipv6(host) && ":%".contains(c));
+        let allowed = |c: char| {
+            c.is_alphanumeric() || "._-".contains(c) || (is_ipv6(host) && ":%".contains(c))
+        };
         if text.is_empty() || !host.chars().all(allowed) {
             return Err(malformed());
         }
@@ -48,7 +53,10 @@ impl FromStr for Endpoint {
                 "that is only a port: write host:{host}, or :{host} to listen on all addresses"
             )));
         }
-        Ok(Self { host: host.to_owned(), port })
+        Ok(Self {
+            host: host.to_owned(),
+            port,
+        })
     }
 }
 
@@ -69,10 +77,27 @@ mod tests {
             ("[fe80::1%eth0]:9", "fe80::1%eth0", Some(9)),
             (":0", "", Some(0)),
         ] {
-            assert_eq!(text.parse(), Ok(Endpoint { host: host.into(), port }), "{text}");
+            assert_eq!(
+                text.parse(),
+                Ok(Endpoint {
+                    host: host.into(),
+                    port
+                }),
+                "{text}"
+            );
         }
-        for bad in ["", "4321", "a:70000", "a:", "[::1", "[::1]9", "[a]:1", "udp://a:1", "a b", "a\u{1b}[2J"]
-        {
+        for bad in [
+            "",
+            "4321",
+            "a:70000",
+            "a:",
+            "[::1",
+            "[::1]9",
+            "[a]:1",
+            "udp://a:1",
+            "a b",
+            "a\u{1b}[2J",
+        ] {
             assert!(bad.parse::<Endpoint>().is_err(), "{bad}");
         }
     }

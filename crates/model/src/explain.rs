@@ -32,7 +32,8 @@ pub struct Explain {
     /// How often a message moved to another CPU within a host, on average.
     pub cpu_changes: Option<f64>,
     pub tail: Option<Tail>,
-    /// The server's longest stalls, over the whole time. `None` where they could not be looked for.
+    /// The server's longest stalls, over the whole time. `None` where they could not be looked
+    /// for.
     #[serde(default)]
     pub stalls: Option<Vec<Stall>>,
     pub kernel_drops: Vec<KernelDrop>,
@@ -54,7 +55,8 @@ pub struct Stage {
     /// Its mean over the messages around the median, and around p99.
     pub typical_ns: u64,
     pub tail_ns: u64,
-    /// The CPU that it most often ended on, and the share of messages that had been on another just before.
+    /// The CPU that it most often ended on, and the share of messages that had been on another
+    /// just before.
     pub cpu: Option<usize>,
     pub cpu_change: Option<f64>,
     /// The stage's own distribution.
@@ -62,7 +64,8 @@ pub struct Stage {
     pub histogram: Vec<Bin>,
 }
 
-/// The stage that grows most from the typical message to the p99 one, or in which stalls take over 1% of the time.
+/// The stage that grows most from the typical message to the p99 one, or in which stalls take over
+/// 1% of the time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tail {
     pub stage: String,
@@ -82,7 +85,8 @@ pub struct Stall {
     pub duration_ns: u64,
     /// What the thread did for most of it.
     pub cause: StallCause,
-    /// The task that had its CPU for longest. For a thread that slept, one of its own process that ran meanwhile.
+    /// The task that had its CPU for longest. For a thread that slept, one of its own process that
+    /// ran meanwhile.
     pub holder: Option<Process>,
     /// The thread that was waited for.
     pub reader: Option<Process>,
@@ -92,7 +96,9 @@ pub struct Stall {
     pub fix: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub struct Process {
     pub name: String,
     pub pid: u32,
@@ -161,10 +167,13 @@ pub struct StageTime {
 }
 
 impl Explain {
-    /// The runs of stages that one message goes through, each with the name of its total. Where requests can't be
-    /// paired with replies there are two, and their sum means nothing.
+    /// The runs of stages that one message goes through, each with the name of its total. Where
+    /// requests can't be paired with replies there are two, and their sum means nothing.
     pub fn paths(&self) -> Vec<(&[Stage], &'static str)> {
-        let sending = self.stages.iter().position(|stage| stage.group == Group::Send);
+        let sending = self
+            .stages
+            .iter()
+            .position(|stage| stage.group == Group::Send);
         let (inward, outward) = self.stages.split_at(sending.unwrap_or(self.stages.len()));
         let mut paths = match &self.port {
             None => vec![(&self.stages[..], "Round trip")],
@@ -182,12 +191,25 @@ mod tests {
 
     #[test]
     fn stages_of_unpaired_messages_are_not_added_up() {
-        let stages =
-            [Group::Receive, Group::Wakeup, Group::Send].map(|group| Stage { group, ..Stage::default() });
+        let stages = [Group::Receive, Group::Wakeup, Group::Send].map(|group| Stage {
+            group,
+            ..Stage::default()
+        });
         let lengths = |is_paired| {
-            let port = Some(Port { is_paired, ..Port::default() });
-            let explain = Explain { stages: stages.to_vec(), port, ..Explain::default() };
-            explain.paths().iter().map(|(stages, _)| stages.len()).collect::<Vec<_>>()
+            let port = Some(Port {
+                is_paired,
+                ..Port::default()
+            });
+            let explain = Explain {
+                stages: stages.to_vec(),
+                port,
+                ..Explain::default()
+            };
+            explain
+                .paths()
+                .iter()
+                .map(|(stages, _)| stages.len())
+                .collect::<Vec<_>>()
         };
         assert_eq!((lengths(true), lengths(false)), (vec![3], vec![2, 1]));
     }

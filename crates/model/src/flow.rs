@@ -1,4 +1,5 @@
-//! An ntuple rule as text, in the words of `ethtool -N`: `udp4 dst-port 53 queue 2`, or `tcp4 src-ip 192.0.2.7 drop`.
+//! An ntuple rule as text, in the words of `ethtool -N`: `udp4 dst-port 53 queue 2`, or `tcp4
+//! src-ip 192.0.2.7 drop`.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -9,10 +10,18 @@ use crate::snapshot::FlowRule;
 
 fn parse(text: &str) -> Option<FlowRule> {
     let mut words = text.split_whitespace();
-    let flow_type = words.next().filter(|word| ["udp4", "udp6", "tcp4", "tcp6"].contains(word))?;
-    let address =
-        |word: &str| word.parse().ok().filter(|ip: &IpAddr| ip.is_ipv4() == flow_type.ends_with('4'));
-    let mut rule = FlowRule { flow_type: Some(flow_type.into()), ..FlowRule::default() };
+    let flow_type = words
+        .next()
+        .filter(|word| ["udp4", "udp6", "tcp4", "tcp6"].contains(word))?;
+    let address = |word: &str| {
+        word.parse()
+            .ok()
+            .filter(|ip: &IpAddr| ip.is_ipv4() == flow_type.ends_with('4'))
+    };
+    let mut rule = FlowRule {
+        flow_type: Some(flow_type.into()),
+        ..FlowRule::default()
+    };
     loop {
         match (words.next()?, words.next()) {
             ("src-ip", Some(word)) => rule.source = Some(address(word)?),
@@ -20,7 +29,10 @@ fn parse(text: &str) -> Option<FlowRule> {
             ("src-port", Some(word)) => rule.source_port = Some(word.parse().ok()?),
             ("dst-port", Some(word)) => rule.destination_port = Some(word.parse().ok()?),
             ("queue", Some(word)) if words.clone().next().is_none() => {
-                return Some(FlowRule { queue: Some(word.parse().ok()?), ..rule });
+                return Some(FlowRule {
+                    queue: Some(word.parse().ok()?),
+                    ..rule
+                });
             }
             ("drop", None) => return Some(rule),
             _ => return None,
@@ -32,7 +44,13 @@ impl FromStr for FlowRule {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        parse(text).ok_or_else(|| ParseError("write udp4, udp6, tcp4 or tcp6, any of src-ip, dst-ip, src-port and dst-port, then `queue N` or `drop`".into()))
+        parse(text).ok_or_else(|| {
+            ParseError(
+                "write udp4, udp6, tcp4 or tcp6, any of src-ip, dst-ip, src-port and dst-port, \
+                 then `queue N` or `drop`"
+                    .into(),
+            )
+        })
     }
 }
 
@@ -44,7 +62,10 @@ impl fmt::Display for FlowRule {
             self.destination.map(|ip| format!("dst-ip {ip}")),
             self.source_port.map(|port| format!("src-port {port}")),
             self.destination_port.map(|port| format!("dst-port {port}")),
-            Some(self.queue.map_or("drop".into(), |queue| format!("queue {queue}"))),
+            Some(
+                self.queue
+                    .map_or("drop".into(), |queue| format!("queue {queue}")),
+            ),
         ];
         formatter.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
     }

@@ -40,8 +40,8 @@ impl Point {
         self.counts += later.counts;
         let (moment, later) = (&mut self.moment, &later.moment);
         moment.duration_ns += later.duration_ns;
-        moment.transactions_per_s =
-            (moment.duration_ns > 0).then(|| 1e9 * self.counts.received as f64 / moment.duration_ns as f64);
+        moment.transactions_per_s = (moment.duration_ns > 0)
+            .then(|| 1e9 * self.counts.received as f64 / moment.duration_ns as f64);
         moment.failure = self.counts.failure();
         moment.p50_ns = moment.p50_ns.max(later.p50_ns);
         moment.p99_ns = moment.p99_ns.max(later.p99_ns);
@@ -62,7 +62,11 @@ impl Gatherer {
             p99_ns: rtt.map(|rtt| rtt.p99),
             max_ns: rtt.map(|rtt| rtt.max),
         };
-        let point = Point { intervals: 1, counts: figures.counts, moment };
+        let point = Point {
+            intervals: 1,
+            counts: figures.counts,
+            moment,
+        };
         match self.points.last_mut() {
             Some(last) if last.intervals < 1 << self.doublings => last.absorb(&point),
             _ => self.points.push(point),
@@ -108,13 +112,28 @@ fn a_month_of_intervals_keeps_its_counts_and_its_worst_second_in_few_points() {
     for second in 0..seconds {
         let figures = Figures {
             duration_ns: 10,
-            counts: Counts { sent: 3, received: 2, lost: 1, ..Counts::default() },
-            rtt_ns: Some(Latency { max: if second == 77_777 { 900 } else { 5 }, ..Latency::default() }),
+            counts: Counts {
+                sent: 3,
+                received: 2,
+                lost: 1,
+                ..Counts::default()
+            },
+            rtt_ns: Some(Latency {
+                max: if second == 77_777 { 900 } else { 5 },
+                ..Latency::default()
+            }),
             ..Figures::default()
         };
-        gatherer.add(&Interval { version: 1, start_ns: 10 * second, figures });
+        gatherer.add(&Interval {
+            version: 1,
+            start_ns: 10 * second,
+            figures,
+        });
     }
     let whole = gatherer.finish().unwrap();
-    assert_eq!((whole.counts.lost, whole.duration_ns, whole.max_rtt_ns), (seconds, 10 * seconds, Some(900)));
+    assert_eq!(
+        (whole.counts.lost, whole.duration_ns, whole.max_rtt_ns),
+        (seconds, 10 * seconds, Some(900))
+    );
     assert!((MOST_MOMENTS / 2..=MOST_MOMENTS).contains(&whole.timeline.len()));
 }

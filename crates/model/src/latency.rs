@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::ParseError;
 
 /// A percentile, held exactly: in floating point, 99.9% of 1,000 is a little more than 999.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub struct Percentile(u64);
 
 const DECIMALS: usize = 7;
@@ -27,7 +29,9 @@ impl Percentile {
 
     /// The place of this percentile among `count` sorted samples, from 1 (the nearest-rank method).
     pub fn rank(self, count: u64) -> u64 {
-        (u128::from(self.0) * u128::from(count)).div_ceil(100 * u128::from(PER_PERCENT)).max(1) as u64
+        (u128::from(self.0) * u128::from(count))
+            .div_ceil(100 * u128::from(PER_PERCENT))
+            .max(1) as u64
     }
 
     /// Its name as a JSON field: `p99_9`.
@@ -38,7 +42,11 @@ impl Percentile {
 
 impl fmt::Display for Percentile {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = format!("p{}.{:0DECIMALS$}", self.0 / PER_PERCENT, self.0 % PER_PERCENT);
+        let text = format!(
+            "p{}.{:0DECIMALS$}",
+            self.0 / PER_PERCENT,
+            self.0 % PER_PERCENT
+        );
         formatter.pad(text.trim_end_matches('0').trim_end_matches('.'))
     }
 }
@@ -48,10 +56,17 @@ impl FromStr for Percentile {
 
     /// Reads `99.9`, `p99.9` or `p99_9`.
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let text = text.trim().trim_start_matches(['p', 'P']).trim_end_matches('%');
+        let text = text
+            .trim()
+            .trim_start_matches(['p', 'P'])
+            .trim_end_matches('%');
         let (whole, fraction) = text.split_once(['.', '_']).unwrap_or((text, ""));
         match format!("{whole}{fraction:0<DECIMALS$}").parse() {
-            Ok(value) if !whole.is_empty() && fraction.len() <= DECIMALS && value <= 100 * PER_PERCENT => {
+            Ok(value)
+                if !whole.is_empty()
+                    && fraction.len() <= DECIMALS
+                    && value <= 100 * PER_PERCENT =>
+            {
                 Ok(Self(value))
             }
             _ => Err(ParseError(format!(
@@ -61,7 +76,8 @@ impl FromStr for Percentile {
     }
 }
 
-/// Nanoseconds. `min`, `mean`, `stddev` and `max` are exact to the nanosecond, and percentiles to 0.1%.
+/// Nanoseconds. `min`, `mean`, `stddev` and `max` are exact to the nanosecond, and percentiles to
+/// 0.1%.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Latency {
     pub min: u64,
@@ -80,17 +96,37 @@ pub struct Latency {
 impl Latency {
     /// Every percentile that it holds, lowest first.
     pub fn percentiles(&self) -> Vec<(Percentile, u64)> {
-        let fixed = Percentile::FIXED.into_iter().zip([self.p50, self.p90, self.p99, self.p99_9]);
-        let extra = self.extra.iter().filter_map(|(field, value)| Some((field.parse().ok()?, *value)));
-        extra.chain(fixed).collect::<BTreeMap<_, _>>().into_iter().collect()
+        let fixed = Percentile::FIXED
+            .into_iter()
+            .zip([self.p50, self.p90, self.p99, self.p99_9]);
+        let extra = self
+            .extra
+            .iter()
+            .filter_map(|(field, value)| Some((field.parse().ok()?, *value)));
+        extra
+            .chain(fixed)
+            .collect::<BTreeMap<_, _>>()
+            .into_iter()
+            .collect()
     }
 
     /// Every field by its name, in the order for showing them.
     pub fn fields(&self) -> Vec<(String, u64)> {
-        let moments = [("min", self.min), ("mean", self.mean), ("stddev", self.stddev)]
-            .map(|(name, ns)| (name.to_owned(), ns));
-        let percentiles = self.percentiles().into_iter().map(|(percentile, ns)| (percentile.field(), ns));
-        moments.into_iter().chain(percentiles).chain([("max".to_owned(), self.max)]).collect()
+        let moments = [
+            ("min", self.min),
+            ("mean", self.mean),
+            ("stddev", self.stddev),
+        ]
+        .map(|(name, ns)| (name.to_owned(), ns));
+        let percentiles = self
+            .percentiles()
+            .into_iter()
+            .map(|(percentile, ns)| (percentile.field(), ns));
+        moments
+            .into_iter()
+            .chain(percentiles)
+            .chain([("max".to_owned(), self.max)])
+            .collect()
     }
 }
 
@@ -116,16 +152,26 @@ mod tests {
     #[test]
     fn ranks_are_exact() {
         let [p50, _, p99, p99_9] = Percentile::FIXED;
-        assert_eq!((p99_9.rank(1000), p99.rank(101), p50.rank(u64::MAX)), (999, 100, 1 << 63));
+        assert_eq!(
+            (p99_9.rank(1000), p99.rank(101), p50.rank(u64::MAX)),
+            (999, 100, 1 << 63)
+        );
     }
 
     #[test]
     fn names_read_back() {
-        for (text, field) in
-            [("99.99", "p99_99"), ("P99_9", "p99_9"), ("100", "p100"), ("0", "p0"), ("50.0", "p50")]
-        {
+        for (text, field) in [
+            ("99.99", "p99_99"),
+            ("P99_9", "p99_9"),
+            ("100", "p100"),
+            ("0", "p0"),
+            ("50.0", "p50"),
+        ] {
             let percentile: Percentile = text.parse().unwrap();
-            assert_eq!((percentile.field().as_str(), field.parse()), (field, Ok(percentile)));
+            assert_eq!(
+                (percentile.field().as_str(), field.parse()),
+                (field, Ok(percentile))
+            );
         }
         for bad in ["", "p", "101", "999", "9.99999999", "-1", "1.2.3"] {
             assert!(bad.parse::<Percentile>().is_err(), "{bad}");

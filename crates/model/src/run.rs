@@ -60,7 +60,8 @@ impl Counts {
     }
 
     pub fn failure(&self) -> Option<f64> {
-        (self.attempts() > 0 && self.is_settled()).then(|| self.failures() as f64 / self.attempts() as f64)
+        (self.attempts() > 0 && self.is_settled())
+            .then(|| self.failures() as f64 / self.attempts() as f64)
     }
 }
 
@@ -116,7 +117,9 @@ pub struct Interval {
     pub figures: Figures,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
     #[default]
@@ -282,7 +285,8 @@ pub struct Run {
     pub ended: Ending,
     #[serde(flatten)]
     pub figures: Figures,
-    /// The share of the time in which requests went unanswered one after another, and the number of those.
+    /// The share of the time in which requests went unanswered one after another, and the number
+    /// of those.
     pub outage: Option<f64>,
     #[serde(default)]
     pub failed_in_outages: u64,
@@ -297,7 +301,8 @@ pub struct Run {
     pub invalid_by_reason: Breakdown,
     pub icmp_errors: Breakdown,
     pub connections_closed: Breakdown,
-    /// Connections that took the place of one that had ended, and queries that were asked again on them.
+    /// Connections that took the place of one that had ended, and queries that were asked again on
+    /// them.
     #[serde(default)]
     pub reconnects: u64,
     #[serde(default)]
@@ -308,7 +313,8 @@ pub struct Run {
     pub rtt_histogram: Vec<Bin>,
     pub rtt_curve: Vec<Quantile>,
     pub timeline: Vec<Moment>,
-    /// These three come with `--find-max`. The run's other figures are then those of its last confirming trial.
+    /// These three come with `--find-max`. The run's other figures are then those of its last
+    /// confirming trial.
     pub max_rate_per_s: Option<f64>,
     pub limited_by: Option<Limiter>,
     pub search: Option<Search>,
@@ -330,22 +336,26 @@ pub struct Run {
 }
 
 impl Run {
-    /// The share of `failed` in `total`, with an outage weighed by its time. A closed loop sends almost nothing
-    /// during one, so its counts alone would make little of it.
+    /// The share of `failed` in `total`, with an outage weighed by its time. A closed loop sends
+    /// almost nothing during one, so its counts alone would make little of it.
     pub fn weigh(&self, failed: u64, total: u64) -> Option<f64> {
-        let by_count =
-            (total > 0 && self.figures.counts.is_settled()).then(|| failed as f64 / total as f64)?;
+        let by_count = (total > 0 && self.figures.counts.is_settled())
+            .then(|| failed as f64 / total as f64)?;
         let outage = self.outage.unwrap_or(0.0);
         if outage == 0.0 {
             return Some(by_count);
         }
         let in_outages = self.failed_in_outages.min(failed);
-        let otherwise = (failed - in_outages) as f64 / total.saturating_sub(in_outages).max(1) as f64;
+        let otherwise =
+            (failed - in_outages) as f64 / total.saturating_sub(in_outages).max(1) as f64;
         Some(by_count.max(outage + (1.0 - outage) * otherwise))
     }
 
     pub fn weighted_failure(&self) -> Option<f64> {
-        self.weigh(self.figures.counts.failures(), self.figures.counts.attempts())
+        self.weigh(
+            self.figures.counts.failures(),
+            self.figures.counts.attempts(),
+        )
     }
 
     pub fn weighted_loss(&self) -> Option<f64> {
@@ -355,10 +365,14 @@ impl Run {
     /// As [`Self::weighted_failure`], with the requests that were due and never attempted.
     pub fn weighted_failure_of_due(&self) -> Option<f64> {
         let (counts, missed) = (self.figures.counts, self.generator.missed.unwrap_or(0));
-        self.weigh(counts.failures().saturating_add(missed), counts.attempts().saturating_add(missed))
+        self.weigh(
+            counts.failures().saturating_add(missed),
+            counts.attempts().saturating_add(missed),
+        )
     }
 
-    /// A run with every optional part present, against which a metric's name can be checked before running.
+    /// A run with every optional part present, against which a metric's name can be checked before
+    /// running.
     pub fn specimen() -> Self {
         let latency = || Some(Latency::default());
         let figures = Figures {

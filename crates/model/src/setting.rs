@@ -1,4 +1,5 @@
-//! The settings that `tune` can change: their keys, and the values that each takes. docs/tune.md lists them.
+//! The settings that `tune` can change: their keys, and the values that each takes. docs/tune.md
+//! lists them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -34,10 +35,18 @@ const SYSCTLS: [&str; 16] = [
 ];
 
 /// Those among them that guard the host, and have nothing to do with speed.
-const GUARDS: [&str; 7] =
-    ["syncookies", "l3mdev", "rfc1337", "challenge_ack", "fastopen", "fwmark", "ratelimit"];
+const GUARDS: [&str; 7] = [
+    "syncookies",
+    "l3mdev",
+    "rfc1337",
+    "challenge_ack",
+    "fastopen",
+    "fwmark",
+    "ratelimit",
+];
 
-/// A knob, for all its queues or CPUs (`rps`), for one (`rps.3`), or with a name (`sysctl.net.core.rmem_max`).
+/// A knob, for all its queues or CPUs (`rps`), for one (`rps.3`), or with a name
+/// (`sysctl.net.core.rmem_max`).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub struct Key {
@@ -48,7 +57,10 @@ pub struct Key {
 
 impl Knob {
     pub fn is_per_queue(self) -> bool {
-        matches!(self, Self::Irqbalance | Self::Irq | Self::TxIrq | Self::Xps | Self::Rps | Self::Rfs)
+        matches!(
+            self,
+            Self::Irqbalance | Self::Irq | Self::TxIrq | Self::Xps | Self::Rps | Self::Rfs
+        )
     }
 
     pub fn is_per_cpu(self) -> bool {
@@ -56,10 +68,15 @@ impl Knob {
     }
 
     pub fn needs_interface(self) -> bool {
-        !self.is_per_cpu() && !matches!(self, Self::Sysctl | Self::Notrack | Self::Module | Self::Pin)
+        !self.is_per_cpu()
+            && !matches!(
+                self,
+                Self::Sysctl | Self::Notrack | Self::Module | Self::Pin
+            )
     }
 
-    /// Whether the driver carries it out, on a request of `ethtool`. Any of those may disturb other settings.
+    /// Whether the driver carries it out, on a request of `ethtool`. Any of those may disturb other
+    /// settings.
     pub fn is_drivers(self) -> bool {
         self as usize <= Self::HashTcp6 as usize
     }
@@ -88,16 +105,26 @@ impl Knob {
     }
 
     pub fn key(self) -> Key {
-        Key { knob: self, index: None, name: String::new() }
+        Key {
+            knob: self,
+            index: None,
+            name: String::new(),
+        }
     }
 
     pub fn at(self, index: usize) -> Key {
-        Key { index: Some(index), ..self.key() }
+        Key {
+            index: Some(index),
+            ..self.key()
+        }
     }
 }
 
 fn whole(text: &str, least: u64, most: u64) -> Result<u64, ParseError> {
-    let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number| (least..=most).contains(number));
     number.ok_or_else(|| ParseError(format!("write a whole number from {least} to {most}")))
 }
 
@@ -107,7 +134,10 @@ fn cpus(text: &str, words: &[&str]) -> Result<String, ParseError> {
         Ok(cpus) if !cpus.is_empty() => Ok(cpus.to_string()),
         _ => Err(ParseError(format!(
             "write a list such as 0-3,8{}",
-            words.iter().map(|word| format!(", or {word}")).collect::<String>()
+            words
+                .iter()
+                .map(|word| format!(", or {word}"))
+                .collect::<String>()
         ))),
     }
 }
@@ -115,11 +145,15 @@ fn cpus(text: &str, words: &[&str]) -> Result<String, ParseError> {
 /// A time with its unit, as a whole number of the kernel's.
 fn time(text: &str, unit_ns: u128, unit: &str) -> Result<String, ParseError> {
     let count = parse_duration(text)?.as_nanos() / unit_ns;
-    Ok(format!("{}{unit}", whole(&count.to_string(), 0, 1_000_000_000)?))
+    Ok(format!(
+        "{}{unit}",
+        whole(&count.to_string(), 0, 1_000_000_000)?
+    ))
 }
 
 impl Key {
-    /// Where a change to `value` comes in an apply or a revert: after those that would undo it or refuse it.
+    /// Where a change to `value` comes in an apply or a revert: after those that would undo it or
+    /// refuse it.
     pub fn rank(&self, value: &str) -> (isize, Option<usize>) {
         let place = |knob: Knob| 2 * knob as isize;
         let place = match (self.knob, value) {
@@ -148,8 +182,8 @@ impl Key {
             // The kernel rounds it up to a power of two.
             Rfs if matches!(text, "off" | "0") => Ok("0".into()),
             Rfs => whole(text, 1, 1 << 24).map(|flows| flows.next_power_of_two().to_string()),
-            PauseAutoneg | PauseRx | PauseTx | Lro | Ntuple | Gro | Rxhash | AdaptiveRx | AdaptiveTx
-            | ThreadedNapi | Notrack | Module => match text {
+            PauseAutoneg | PauseRx | PauseTx | Lro | Ntuple | Gro | Rxhash | AdaptiveRx
+            | AdaptiveTx | ThreadedNapi | Notrack | Module => match text {
                 "on" | "true" | "yes" | "1" => Ok("on".into()),
                 "off" | "false" | "no" | "0" => Ok("off".into()),
                 _ => Err(ParseError("write on or off".into())),
@@ -163,9 +197,13 @@ impl Key {
             RssTable => cpus(text, &["default"]),
             HashUdp4 | HashUdp6 | HashTcp4 | HashTcp6 => {
                 match text.chars().all(|letter| "mvtsdfn".contains(letter)) && !text.is_empty() {
-                    true => Ok("mvtsdfn".chars().filter(|&letter| text.contains(letter)).collect()),
+                    true => Ok("mvtsdfn"
+                        .chars()
+                        .filter(|&letter| text.contains(letter))
+                        .collect()),
                     false => Err(ParseError(
-                        "write the letters of `ethtool -N`: sd for addresses, sdfn with the ports".into(),
+                        "write the letters of `ethtool -N`: sd for addresses, sdfn with the ports"
+                            .into(),
                     )),
                 }
             }
@@ -179,7 +217,9 @@ impl Key {
             GroFlushTimeout => time(text, 1, "ns"),
             CStateLimit if text == "off" => Ok(text.into()),
             CStateLimit => time(text, 1000, "us"),
-            Governor if !text.is_empty() && text.chars().all(|c| c.is_ascii_lowercase() || c == '_') => {
+            Governor
+                if !text.is_empty() && text.chars().all(|c| c.is_ascii_lowercase() || c == '_') =>
+            {
                 Ok(text.into())
             }
             Governor => Err(ParseError("write a name such as performance".into())),
@@ -214,7 +254,8 @@ impl Key {
         match (self.knob, value) {
             (Knob::Notrack, "on") => Some(Weakening::ConntrackBypass),
             (Knob::Module, "off") => Some(Weakening::ModuleUnload),
-            _ => ((self.knob == Knob::RpFilter || self.name.ends_with(".rp_filter")) && value != "1")
+            _ => ((self.knob == Knob::RpFilter || self.name.ends_with(".rp_filter"))
+                && value != "1")
                 .then_some(Weakening::NoSourceValidation),
         }
     }
@@ -224,29 +265,40 @@ impl FromStr for Key {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let (knob, rest) =
-            text.trim().split_once('.').map_or((text, None), |(knob, rest)| (knob, Some(rest)));
-        let knob: Knob =
-            knob.parse().map_err(|error| ParseError(format!("there is no setting {knob:?}: {error}")))?;
+        let (knob, rest) = text
+            .trim()
+            .split_once('.')
+            .map_or((text, None), |(knob, rest)| (knob, Some(rest)));
+        let knob: Knob = knob
+            .parse()
+            .map_err(|error| ParseError(format!("there is no setting {knob:?}: {error}")))?;
         match (knob, rest) {
             (Knob::Sysctl, name) => {
                 let name = name.unwrap_or_default();
                 let is_plain = name.split('.').all(|part| {
-                    !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+                    !part.is_empty()
+                        && part
+                            .chars()
+                            .all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
                 });
                 let is_allowed = SYSCTLS.iter().any(|start| name.starts_with(start))
                     && !GUARDS.iter().any(|guard| name.contains(guard));
                 match is_plain && is_allowed {
-                    true => Ok(Self { name: name.into(), ..knob.key() }),
+                    true => Ok(Self {
+                        name: name.into(),
+                        ..knob.key()
+                    }),
                     false => Err(ParseError(format!(
-                        "{name:?} is not among the sysctls that tune sets: those for buffers, backlogs, busy polling, TCP, UDP and conf.all.rp_filter"
+                        "{name:?} is not among the sysctls that tune sets: those for buffers, \
+                         backlogs, busy polling, TCP, UDP and conf.all.rp_filter"
                     ))),
                 }
             }
             // Where the driver picks the locations, the journal knows a rule by what it says.
-            (Knob::Rule, Some(rule)) if rule.contains([' ', ':']) => {
-                Ok(Self { name: rule.into(), ..knob.key() })
-            }
+            (Knob::Rule, Some(rule)) if rule.contains([' ', ':']) => Ok(Self {
+                name: rule.into(),
+                ..knob.key()
+            }),
             (Knob::Rule, location) => whole(location.unwrap_or_default(), 0, 1 << 20)
                 .map(|at| knob.at(at as usize))
                 .map_err(|_| ParseError("give the rule's location, as in rule.0".into())),
@@ -261,29 +313,40 @@ impl FromStr for Key {
                     })
                 };
                 name.filter(is_table)
-                    .map(|name| Self { name: name.into(), ..knob.key() })
-                    .ok_or_else(|| ParseError("name a table's module, as in module.iptable_filter".into()))
+                    .map(|name| Self {
+                        name: name.into(),
+                        ..knob.key()
+                    })
+                    .ok_or_else(|| {
+                        ParseError("name a table's module, as in module.iptable_filter".into())
+                    })
             }
             (Knob::Pin, thread) => {
-                let thread = thread.filter(|thread| thread.chars().all(|c| c.is_ascii_digit() || c == '-'));
+                let thread =
+                    thread.filter(|thread| thread.chars().all(|c| c.is_ascii_digit() || c == '-'));
                 thread
-                    .map(|name| Self { name: name.into(), ..knob.key() })
+                    .map(|name| Self {
+                        name: name.into(),
+                        ..knob.key()
+                    })
                     .ok_or_else(|| ParseError("`steer --pin` sets it".into()))
             }
             (_, None) => Ok(knob.key()),
             (_, Some(index)) if knob.is_per_queue() || knob.is_per_cpu() => {
                 whole(index, 0, 8191).map(|index| knob.at(index as usize))
             }
-            _ => {
-                Err(ParseError(format!("{knob} is one value for the whole interface, so it takes no number")))
-            }
+            _ => Err(ParseError(format!(
+                "{knob} is one value for the whole interface, so it takes no number"
+            ))),
         }
     }
 }
 
 impl fmt::Display for Key {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let part = self.index.map_or(self.name.clone(), |index| index.to_string());
+        let part = self
+            .index
+            .map_or(self.name.clone(), |index| index.to_string());
         formatter.pad(format!("{}.{part}", self.knob).trim_end_matches('.'))
     }
 }

@@ -298,11 +298,17 @@ data! {
 
 impl Snapshot {
     pub fn cpu(&self, id: usize) -> Option<&Cpu> {
-        self.cpus.binary_search_by_key(&id, |cpu| cpu.id).ok().map(|index| &self.cpus[index])
+        self.cpus
+            .binary_search_by_key(&id, |cpu| cpu.id)
+            .ok()
+            .map(|index| &self.cpus[index])
     }
 
     pub fn irq(&self, number: u32) -> Option<&Irq> {
-        self.irqs.binary_search_by_key(&number, |irq| irq.number).ok().map(|index| &self.irqs[index])
+        self.irqs
+            .binary_search_by_key(&number, |irq| irq.number)
+            .ok()
+            .map(|index| &self.irqs[index])
     }
 
     pub fn process(&self, pid: u32) -> Option<&Process> {
@@ -314,7 +320,10 @@ impl Snapshot {
 
     /// Why something is missing, if that was recorded.
     pub fn why_absent(&self, what: &str) -> Option<&str> {
-        self.absent.iter().find(|absent| absent.what == what).map(|absent| absent.reason.as_str())
+        self.absent
+            .iter()
+            .find(|absent| absent.what == what)
+            .map(|absent| absent.reason.as_str())
     }
 }
 
@@ -336,6 +345,9 @@ impl Nic {
 impl Irq {
     /// The CPUs that it fires on, or else those that it may fire on.
     pub fn cpus(&self) -> Option<&CpuSet> {
-        self.effective_affinity.as_ref().filter(|cpus| !cpus.is_empty()).or(self.affinity.as_ref())
+        self.effective_affinity
+            .as_ref()
+            .filter(|cpus| !cpus.is_empty())
+            .or(self.affinity.as_ref())
     }
 }

@@ -24,17 +24,23 @@ fn escape(text: &str, keeps_lines: bool, escaped: impl Fn(char) -> String) -> St
 
 /// One line, with its unsafe characters written as escapes.
 pub fn printable(text: &str) -> String {
-    escape(text, false, |character| character.escape_default().to_string())
+    escape(text, false, |character| {
+        character.escape_default().to_string()
+    })
 }
 
 /// As [`printable`], for text of several lines.
 pub fn printable_lines(text: &str) -> String {
-    escape(text, true, |character| character.escape_default().to_string())
+    escape(text, true, |character| {
+        character.escape_default().to_string()
+    })
 }
 
 /// The same JSON value. An encoder escapes only the controls of ASCII.
 pub fn printable_json(json: &str) -> String {
-    escape(json, true, |character| format!("\\u{:04x}", u32::from(character)))
+    escape(json, true, |character| {
+        format!("\\u{:04x}", u32::from(character))
+    })
 }
 
 #[cfg(test)]
@@ -43,7 +49,10 @@ mod tests {
 
     #[test]
     fn controls_and_direction_marks_are_shown_and_not_obeyed() {
-        assert_eq!(printable("a\u{1b}[2J\rµ\u{202e}\n"), "a\\u{1b}[2J\\rµ\\u{202e}\\n");
+        assert_eq!(
+            printable("a\u{1b}[2J\rµ\u{202e}\n"),
+            "a\\u{1b}[2J\\rµ\\u{202e}\\n"
+        );
     }
 
     #[test]

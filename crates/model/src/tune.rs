@@ -83,7 +83,8 @@ pub struct Tuning {
     pub settings: Vec<Tuned>,
     /// The time left to confirm in.
     pub reverts_in_ns: Option<u64>,
-    /// From `status`: the SO_REUSEPORT groups that have a program. `None` if that could not be seen.
+    /// From `status`: the SO_REUSEPORT groups that have a program. `None` if that could not be
+    /// seen.
     pub steering: Option<Vec<SteeredGroup>>,
     pub error: Option<String>,
     pub notes: Vec<String>,

@@ -20,13 +20,20 @@ fn error<T>(message: impl Into<String>) -> Result<T, ParseError> {
 
 /// Lower case, with no spaces and no digit separators.
 fn tidy(text: &str) -> String {
-    text.chars().filter(|c| !c.is_whitespace() && *c != '_').flat_map(char::to_lowercase).collect()
+    text.chars()
+        .filter(|c| !c.is_whitespace() && *c != '_')
+        .flat_map(char::to_lowercase)
+        .collect()
 }
 
 /// Reads `50us`, `50µs`, `1.5s` or `2h30m`. Only zero needs no unit.
 pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
     let text = tidy(text).replace(['µ', 'μ'], "u");
-    let text = if text.starts_with('.') { format!("0{text}") } else { text };
+    let text = if text.starts_with('.') {
+        format!("0{text}")
+    } else {
+        text
+    };
     match (text.parse::<f64>(), humantime::parse_duration(&text)) {
         (Ok(0.0), _) => Ok(Duration::ZERO),
         (Ok(number), _) if number.is_finite() && number > 0.0 => {
@@ -60,8 +67,13 @@ pub fn parse_rate(text: &str) -> Result<f64, ParseError> {
 
 /// Reads bits per second, such as `10G`, `2.5Gbit/s`, `100 Mbps` or `10GbE`.
 pub fn parse_link_speed(text: &str) -> Result<f64, ParseError> {
-    if ["B/s", "Bps"].iter().any(|unit| text.trim().ends_with(unit)) {
-        return error("that is bytes per second. Write bits, which are 8 times as many, as in 100M or 10G");
+    if ["B/s", "Bps"]
+        .iter()
+        .any(|unit| text.trim().ends_with(unit))
+    {
+        return error(
+            "that is bytes per second. Write bits, which are 8 times as many, as in 100M or 10G",
+        );
     }
     let text = tidy(text);
     let number = ["bit/s", "bits/s", "bit", "bps", "b/s", "be", "b", "e"]
@@ -91,28 +103,50 @@ pub fn parse_bytes(text: &str) -> Result<usize, ParseError> {
         "mib" => Some(1 << 20),
         _ => None,
     };
-    let bytes = digits.parse::<usize>().ok().zip(scale).and_then(|(number, scale)| number.checked_mul(scale));
-    bytes.map_or_else(|| error("write a number of bytes, such as 100 or 64KiB"), Ok)
+    let bytes = digits
+        .parse::<usize>()
+        .ok()
+        .zip(scale)
+        .and_then(|(number, scale)| number.checked_mul(scale));
+    bytes.map_or_else(
+        || error("write a number of bytes, such as 100 or 64KiB"),
+        Ok,
+    )
 }
 
 /// The most sizes in a sweep.
 const MAX_SIZES: usize = 10_000;
 
-/// Reads a list of sizes and ranges: `32,100`, `64-1024`, which doubles, or `100-1500:200`, which steps.
+/// Reads a list of sizes and ranges: `32,100`, `64-1024`, which doubles, or `100-1500:200`, which
+/// steps.
 pub fn parse_sizes(text: &str) -> Result<Vec<usize>, ParseError> {
     let mut sizes = Vec::new();
     for part in text.split(',').filter(|part| !part.trim().is_empty()) {
-        let (range, step) = part.split_once(':').map_or((part, None), |(range, step)| (range, Some(step)));
-        let (first, last) = range.split_once("..").or(range.split_once('-')).unwrap_or((range, range));
-        let (first, last, step) =
-            (parse_bytes(first)?, parse_bytes(last)?, step.map(parse_bytes).transpose()?);
+        let (range, step) = part
+            .split_once(':')
+            .map_or((part, None), |(range, step)| (range, Some(step)));
+        let (first, last) = range
+            .split_once("..")
+            .or(range.split_once('-'))
+            .unwrap_or((range, range));
+        let (first, last, step) = (
+            parse_bytes(first)?,
+            parse_bytes(last)?,
+            step.map(parse_bytes).transpose()?,
+        );
         if first == 0 || first > last || step == Some(0) {
             return error(
-                "write sizes from 1 up and rising ranges, as in 32,100 or 64-1024 (doubling) or 100-1500:200",
+                "write sizes from 1 up and rising ranges, as in 32,100 or 64-1024 (doubling) or \
+                 100-1500:200",
             );
         }
-        let all = std::iter::successors(Some(first), |size| size.checked_add(step.unwrap_or(*size)));
-        sizes.extend(all.take_while(|&size| size < last).chain([last]).take(MAX_SIZES + 1));
+        let all =
+            std::iter::successors(Some(first), |size| size.checked_add(step.unwrap_or(*size)));
+        sizes.extend(
+            all.take_while(|&size| size < last)
+                .chain([last])
+                .take(MAX_SIZES + 1),
+        );
         if sizes.len() > MAX_SIZES {
             break;
         }
@@ -129,11 +163,20 @@ pub fn parse_dscp(text: &str) -> Result<u8, ParseError> {
     let value = match text.as_bytes() {
         b"ef" => Some(46),
         [b'c', b's', class @ b'0'..=b'7'] => Some(8 * (class - b'0')),
-        [b'a', b'f', class @ b'1'..=b'4', drop @ b'1'..=b'3'] => Some(8 * (class - b'0') + 2 * (drop - b'0')),
-        _ => text.strip_prefix("0x").map_or(text.parse(), |digits| u8::from_str_radix(digits, 16)).ok(),
+        [b'a', b'f', class @ b'1'..=b'4', drop @ b'1'..=b'3'] => {
+            Some(8 * (class - b'0') + 2 * (drop - b'0'))
+        }
+        _ => text
+            .strip_prefix("0x")
+            .map_or(text.parse(), |digits| u8::from_str_radix(digits, 16))
+            .ok(),
     };
     value.filter(|&value| value < 64).map_or_else(
-        || error("write 0 to 63, or a name such as ef, af41 or cs6. A TOS byte is 4 times its DSCP"),
+        || {
+            error(
+                "write 0 to 63, or a name such as ef, af41 or cs6. A TOS byte is 4 times its DSCP",
+            )
+        },
         Ok,
     )
 }
@@ -141,7 +184,11 @@ pub fn parse_dscp(text: &str) -> Result<u8, ParseError> {
 /// Reads `5%` or `0.05`.
 pub fn parse_margin(text: &str) -> Result<f64, ParseError> {
     let text = tidy(text);
-    match text.strip_suffix('%').map_or(text.clone(), |percent| format!("{percent}e-2")).parse() {
+    match text
+        .strip_suffix('%')
+        .map_or(text.clone(), |percent| format!("{percent}e-2"))
+        .parse()
+    {
         Ok(share @ 0.0..1.0) => Ok(share),
         _ => error("write a percentage below 100, such as 5%"),
     }
@@ -149,8 +196,10 @@ pub fn parse_margin(text: &str) -> Result<f64, ParseError> {
 
 /// Writes `94.1 Mbit/s`.
 pub fn show_bits(per_s: f64) -> String {
-    let (scale, prefix) =
-        [(1e9, "G"), (1e6, "M")].into_iter().find(|(scale, _)| per_s >= 0.9995 * scale).unwrap_or((1e3, "k"));
+    let (scale, prefix) = [(1e9, "G"), (1e6, "M")]
+        .into_iter()
+        .find(|(scale, _)| per_s >= 0.9995 * scale)
+        .unwrap_or((1e3, "k"));
     format!("{} {prefix}bit/s", three_digits(per_s / scale))
 }
 
@@ -162,8 +211,10 @@ fn parse_range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>>
 /// Reads `5000` or `5000-5255`.
 pub fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, ParseError> {
     let ports = parse_range(text).filter(|ports| *ports.start() > 0);
-    ports
-        .map_or_else(|| error("write a port or a rising range within 1-65535, such as 5000 or 5000-5255"), Ok)
+    ports.map_or_else(
+        || error("write a port or a rising range within 1-65535, such as 5000 or 5000-5255"),
+        Ok,
+    )
 }
 
 /// Where workers are pinned.
@@ -210,7 +261,10 @@ pub fn show_cpus(cpus: &[usize]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     };
-    cpus.chunk_by(|a, b| a + 1 == *b).map(show).collect::<Vec<_>>().join(",")
+    cpus.chunk_by(|a, b| a + 1 == *b)
+        .map(show)
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 /// Three significant digits, for a value below 1000.
@@ -232,13 +286,22 @@ pub fn show_duration(ns: f64) -> String {
 /// Writes `1,234,567`.
 pub fn show_count(count: u64) -> String {
     let digits = count.to_string();
-    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    let groups: Vec<_> = digits
+        .as_bytes()
+        .rchunks(3)
+        .rev()
+        .map(String::from_utf8_lossy)
+        .collect();
     groups.join(",")
 }
 
 /// Writes a rate in whole numbers, or with decimals where it is small.
 pub fn show_rate(per_s: f64) -> String {
-    if per_s > 0.0 && per_s < 100.0 { three_digits(per_s) } else { show_count(per_s.round() as u64) }
+    if per_s > 0.0 && per_s < 100.0 {
+        three_digits(per_s)
+    } else {
+        show_count(per_s.round() as u64)
+    }
 }
 
 /// Writes a share as a percentage. Only none reads `0%`, and only all reads `100%`.
@@ -278,9 +341,16 @@ mod tests {
             ("5M", 300_000_000_000),
             ("30d", 2_592_000_000_000_000),
         ] {
-            assert_eq!(parse_duration(text).map(|duration| duration.as_nanos()), Ok(ns), "{text}");
+            assert_eq!(
+                parse_duration(text).map(|duration| duration.as_nanos()),
+                Ok(ns),
+                "{text}"
+            );
         }
-        assert_eq!(parse_duration("10").unwrap_err().0, "add a unit, as in 10s, 10ms or 10us");
+        assert_eq!(
+            parse_duration("10").unwrap_err().0,
+            "add a unit, as in 10s, 10ms or 10us"
+        );
         for bad in ["", "-1s", "fast", "inf", "99999999999999999999s", "1000y"] {
             assert!(parse_duration(bad).is_err(), "{bad}");
         }
@@ -293,7 +363,10 @@ mod tests {
         assert_eq!(parse_count("1.1k"), Ok(1100));
         assert_eq!(parse_bytes("64KiB"), Ok(65_536));
         for bad in ["0", "-5", "nan", "inf", "1e400", "k", "1,5"] {
-            assert!(parse_rate(bad).is_err() && parse_count(bad).is_err(), "{bad}");
+            assert!(
+                parse_rate(bad).is_err() && parse_count(bad).is_err(),
+                "{bad}"
+            );
         }
     }
 

@@ -1,4 +1,5 @@
-//! A host's counters and findings in Prometheus's text format, for node_exporter's textfile collector.
+//! A host's counters and findings in Prometheus's text format, for node_exporter's textfile
+//! collector.
 
 use std::collections::BTreeMap;
 
@@ -12,25 +13,46 @@ type Labels<'a> = Vec<(&'a str, String)>;
 struct Exposition(String);
 
 fn escape(value: &str) -> String {
-    printable_lines(value).replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
+    printable_lines(value)
+        .replace('\\', "\\\\")
+        .replace('"', "\\\"")
+        .replace('\n', "\\n")
 }
 
 impl Exposition {
-    /// Samples with the same labels are added up, since a repeated series would make the collector drop the file.
-    fn family<'a>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a>, f64)>) {
+    /// Samples with the same labels are added up, since a repeated series would make the collector
+    /// drop the file.
+    fn family<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (Labels<'a>, f64)>,
+    ) {
         let mut series: BTreeMap<String, f64> = BTreeMap::new();
         for (labels, value) in samples {
-            let labels: Vec<String> =
-                labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escape(value))).collect();
+            let labels: Vec<String> = labels
+                .iter()
+                .map(|(name, value)| format!("{name}=\"{}\"", escape(value)))
+                .collect();
             *series
-                .entry(if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) })
+                .entry(if labels.is_empty() {
+                    String::new()
+                } else {
+                    format!("{{{}}}", labels.join(","))
+                })
                 .or_default() += value;
         }
         if !series.is_empty() {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+            let kind = if name.ends_with("_total") {
+                "counter"
+            } else {
+                "gauge"
+            };
             self.0 += &format!("# HELP shortwire_{name} {help}\n# TYPE shortwire_{name} {kind}\n");
             self.0.extend(
-                series.into_iter().map(|(labels, value)| format!("shortwire_{name}{labels} {value}\n")),
+                series
+                    .into_iter()
+                    .map(|(labels, value)| format!("shortwire_{name}{labels} {value}\n")),
             );
         }
     }
@@ -47,7 +69,11 @@ impl Exposition {
                 1.0,
             )
         };
-        self.family("finding", "A finding of the last check.", doctor.findings.iter().map(finding));
+        self.family(
+            "finding",
+            "A finding of the last check.",
+            doctor.findings.iter().map(finding),
+        );
         let counts = [
             ("critical", doctor.counts.critical),
             ("warning", doctor.counts.warning),
@@ -61,14 +87,21 @@ impl Exposition {
         self.family(
             "check_skipped",
             "A check that could not run.",
-            doctor.checks_skipped.iter().map(|skipped| (vec![("id", skipped.id.clone())], 1.0)),
+            doctor
+                .checks_skipped
+                .iter()
+                .map(|skipped| (vec![("id", skipped.id.clone())], 1.0)),
         );
         let places = doctor
             .lost
             .places()
             .into_iter()
             .filter_map(|(place, count)| Some((vec![("place", place.into())], count? as f64)));
-        self.family("sample_lost_packets", "Packets lost during the last sample.", places);
+        self.family(
+            "sample_lost_packets",
+            "Packets lost during the last sample.",
+            places,
+        );
         self.family(
             "sample_duration_seconds",
             "The length of the last sample.",
@@ -78,8 +111,11 @@ impl Exposition {
 
     fn counters(&mut self, host: &Snapshot) {
         let cpu = |id: usize| vec![("cpu", id.to_string())];
-        let softnet =
-            || host.cpus.iter().filter_map(|online| Some((cpu(online.id), online.softnet.as_ref()?)));
+        let softnet = || {
+            host.cpus
+                .iter()
+                .filter_map(|online| Some((cpu(online.id), online.softnet.as_ref()?)))
+        };
         self.family(
             "softnet_packets_total",
             "Packets that a CPU took in.",
@@ -90,23 +126,30 @@ impl Exposition {
             "Packets that a CPU's backlog dropped.",
             softnet().map(|(labels, net)| (labels, net.dropped as f64)),
         );
-        let times = host
-            .cpus
-            .iter()
-            .filter_map(|online| Some((cpu(online.id), online.time.as_ref()?.softirq_ns as f64 / 1e9)));
+        let times = host.cpus.iter().filter_map(|online| {
+            Some((
+                cpu(online.id),
+                online.time.as_ref()?.softirq_ns as f64 / 1e9,
+            ))
+        });
         self.family("softirq_seconds_total", "A CPU's time in softirqs.", times);
 
         let (mut events, mut packets, mut qdiscs) = (Vec::new(), Vec::new(), Vec::new());
         for nic in &host.nics {
-            let with = |more: Labels<'static>| [vec![("interface", nic.name.clone())], more].concat();
+            let with =
+                |more: Labels<'static>| [vec![("interface", nic.name.clone())], more].concat();
             events.extend(
                 nic.counters
                     .iter()
                     .map(|(name, &count)| (with(vec![("counter", name.clone())]), count as f64)),
             );
             for queue in &nic.queues {
-                let labels =
-                    |way: &str| with(vec![("queue", queue.index.to_string()), ("direction", way.into())]);
+                let labels = |way: &str| {
+                    with(vec![
+                        ("queue", queue.index.to_string()),
+                        ("direction", way.into()),
+                    ])
+                };
                 packets.extend(
                     [("rx", queue.rx_packets), ("tx", queue.tx_packets)]
                         .into_iter()
@@ -121,22 +164,49 @@ impl Exposition {
                     .map(|qdisc| (with(Vec::new()), qdisc.drops as f64)),
             );
         }
-        self.family("interface_events_total", "An interface's packets, bytes, errors and drops.", events);
+        self.family(
+            "interface_events_total",
+            "An interface's packets, bytes, errors and drops.",
+            events,
+        );
         self.family("queue_packets_total", "A queue's packets.", packets);
-        self.family("qdisc_drops_total", "Packets that an interface's qdisc dropped.", qdiscs);
-        let irqs = host
-            .irqs
-            .iter()
-            .map(|irq| (vec![("irq", irq.number.to_string()), ("name", irq.name.clone())], irq.total as f64));
-        self.family("interrupts_total", "A queue's interrupts.", irqs);
-        let protocols =
-            host.counters.iter().map(|(name, &count)| (vec![("counter", name.clone())], count as f64));
-        self.family("protocol_events_total", "The kernel's IP, UDP and TCP counters.", protocols);
-        let listeners = host.sockets.iter().flatten().filter(|socket| !socket.is_connected);
-        let drops = listeners.filter_map(|socket| {
-            Some((vec![("address", socket.address?.to_string())], socket.drops? as f64))
+        self.family(
+            "qdisc_drops_total",
+            "Packets that an interface's qdisc dropped.",
+            qdiscs,
+        );
+        let irqs = host.irqs.iter().map(|irq| {
+            (
+                vec![("irq", irq.number.to_string()), ("name", irq.name.clone())],
+                irq.total as f64,
+            )
         });
-        self.family("socket_drops_total", "Packets that the UDP sockets on an address dropped.", drops);
+        self.family("interrupts_total", "A queue's interrupts.", irqs);
+        let protocols = host
+            .counters
+            .iter()
+            .map(|(name, &count)| (vec![("counter", name.clone())], count as f64));
+        self.family(
+            "protocol_events_total",
+            "The kernel's IP, UDP and TCP counters.",
+            protocols,
+        );
+        let listeners = host
+            .sockets
+            .iter()
+            .flatten()
+            .filter(|socket| !socket.is_connected);
+        let drops = listeners.filter_map(|socket| {
+            Some((
+                vec![("address", socket.address?.to_string())],
+                socket.drops? as f64,
+            ))
+        });
+        self.family(
+            "socket_drops_total",
+            "Packets that the UDP sockets on an address dropped.",
+            drops,
+        );
         let conntrack = host.conntrack.as_ref();
         self.family(
             "conntrack_entries",
@@ -148,11 +218,17 @@ impl Exposition {
             "Packets that conntrack dropped.",
             conntrack.and_then(|table| Some((Vec::new(), table.drops? as f64))),
         );
-        let throttled = host
-            .cgroups
-            .iter()
-            .map(|cgroup| (vec![("cgroup", cgroup.path.clone())], cgroup.throttled_ns as f64 / 1e9));
-        self.family("throttled_seconds_total", "The time for which a quota stopped a cgroup.", throttled);
+        let throttled = host.cgroups.iter().map(|cgroup| {
+            (
+                vec![("cgroup", cgroup.path.clone())],
+                cgroup.throttled_ns as f64 / 1e9,
+            )
+        });
+        self.family(
+            "throttled_seconds_total",
+            "The time for which a quota stopped a cgroup.",
+            throttled,
+        );
     }
 }
 

@@ -9,7 +9,11 @@ use shortwire_model::units::{show_count, show_duration};
 
 /// `1 flow`, `2 flows`.
 pub fn quantity(count: usize, noun: &str) -> String {
-    format!("{} {noun}{}", show_count(count as u64), if count == 1 { "" } else { "s" })
+    format!(
+        "{} {noun}{}",
+        show_count(count as u64),
+        if count == 1 { "" } else { "s" }
+    )
 }
 
 pub fn duration(ns: u64) -> String {
@@ -17,7 +21,11 @@ pub fn duration(ns: u64) -> String {
 }
 
 pub fn stage_name(side: Side, name: &str) -> String {
-    if side == Side::Network { "network".into() } else { format!("{side} {}", name.replace('_', " ")) }
+    if side == Side::Network {
+        "network".into()
+    } else {
+        format!("{side} {}", name.replace('_', " "))
+    }
 }
 
 /// `nothing was answered for 300 ms, 1.5 s into the run; 2 lost`. The run had this many `workers`.
@@ -26,9 +34,16 @@ pub fn stall(stall: &Stall, workers: usize) -> String {
         some if some < workers => format!("{some} of {workers} workers got no answer"),
         _ => "nothing was answered".into(),
     };
-    let lost = if stall.lost > 0 { format!("; {} lost", show_count(stall.lost)) } else { String::new() };
+    let lost = if stall.lost > 0 {
+        format!("; {} lost", show_count(stall.lost))
+    } else {
+        String::new()
+    };
     let start_s = stall.start_ns as f64 / 1e9;
-    format!("{who} for {}, {start_s:.2} s into the run{lost}", duration(stall.duration_ns))
+    format!(
+        "{who} for {}, {start_s:.2} s into the run{lost}",
+        duration(stall.duration_ns)
+    )
 }
 
 pub fn staller(staller: Staller) -> &'static str {
@@ -54,23 +69,44 @@ pub fn ratio(ratio: f64) -> String {
 
 /// The ratio and its interval, or the difference where there is no ratio.
 pub fn change(contrast: &Contrast, metric: &Metric) -> [String; 2] {
-    let signed = |value: f64| format!("{}{}", if value > 0.0 { "+" } else { "" }, metric.show(value));
+    let signed = |value: f64| {
+        format!(
+            "{}{}",
+            if value > 0.0 { "+" } else { "" },
+            metric.show(value)
+        )
+    };
     let (show, value, interval): (&dyn Fn(f64) -> String, _, _) = match contrast.ratio {
         Some(_) => (&ratio, contrast.ratio, contrast.ratio_interval),
         None => (&signed, contrast.difference, contrast.difference_interval),
     };
-    [value.map(show), interval.map(|ends| ends.map(show).join(" to "))].map(|text| text.unwrap_or("-".into()))
+    [
+        value.map(show),
+        interval.map(|ends| ends.map(show).join(" to ")),
+    ]
+    .map(|text| text.unwrap_or("-".into()))
 }
 
 /// What follows the margin, for a metric whose smallest changes count as none.
 pub fn smallest_change(metric: &Metric) -> &'static str {
-    if metric.is_share() { ", or 0.01 percentage points" } else { "" }
+    if metric.is_share() {
+        ", or 0.01 percentage points"
+    } else {
+        ""
+    }
 }
 
 /// The verdict's word, and what qualifies it.
 pub fn judgement(contrast: &Contrast) -> String {
-    let mut text = contrast.verdict.map(|verdict| verdict.to_string()).unwrap_or_default();
-    text.extend(contrast.more_rounds.map(|more| format!(" (about {})", quantity(more, "more round"))));
+    let mut text = contrast
+        .verdict
+        .map(|verdict| verdict.to_string())
+        .unwrap_or_default();
+    text.extend(
+        contrast
+            .more_rounds
+            .map(|more| format!(" (about {})", quantity(more, "more round"))),
+    );
     let flags: Vec<String> = contrast.flags.iter().map(ToString::to_string).collect();
     text.extend((!flags.is_empty()).then(|| format!(", but {}", flags.join(" and "))));
     text
@@ -81,7 +117,11 @@ pub fn value(variant: &Variant, metric: &Metric) -> String {
     match (variant.value, variant.rounds_without_value()) {
         (None, _) => "no value".into(),
         (Some(value), 0) => metric.show(value),
-        (Some(value), gaps) => format!("{} (none in {})", metric.show(value), quantity(gaps, "round")),
+        (Some(value), gaps) => format!(
+            "{} (none in {})",
+            metric.show(value),
+            quantity(gaps, "round")
+        ),
     }
 }
 
@@ -100,8 +140,8 @@ pub fn metric_name(metric: &str) -> String {
     }
 }
 
-/// What `doctor` can claim when it has no warning, and whether that is the all-clear. The all-clear needs traffic,
-/// and books that balance.
+/// What `doctor` can claim when it has no warning, and whether that is the all-clear. The all-clear
+/// needs traffic, and books that balance.
 pub fn without_problems(doctor: &Doctor) -> (bool, String) {
     const IDLE_PER_S: f64 = 20.0;
     let uncounted: Vec<String> = doctor
@@ -113,10 +153,20 @@ pub fn without_problems(doctor: &Doctor) -> (bool, String) {
         .collect();
     let doubt = match doctor.unexplained {
         _ if doctor.samples < 2 => "one snapshot can't show whether packets are being lost".into(),
-        Some(count @ 1..) => format!("the fate of {} is unknown", quantity(count as usize, "packet")),
-        _ if !uncounted.is_empty() => format!("some losses could not be counted ({})", uncounted.join(", ")),
+        Some(count @ 1..) => format!(
+            "the fate of {} is unknown",
+            quantity(count as usize, "packet")
+        ),
+        _ if !uncounted.is_empty() => format!(
+            "some losses could not be counted ({})",
+            uncounted.join(", ")
+        ),
         None => "without IP's counters, it is unknown whether every packet is accounted for".into(),
-        _ if doctor.checks_skipped.iter().any(|skipped| skipped.id == "dead-neighbour") => {
+        _ if doctor
+            .checks_skipped
+            .iter()
+            .any(|skipped| skipped.id == "dead-neighbour") =>
+        {
             "packets for dead neighbours could not be counted".into()
         }
         _ if doctor.received_per_s.is_some_and(|rate| rate < IDLE_PER_S) => {

@@ -44,7 +44,9 @@ pub fn sharpen_timers() -> io::Result<()> {
 
 /// The hardware source behind the clocks, such as `tsc`.
 pub fn source() -> Option<String> {
-    let name = fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource").ok()?;
+    let name =
+        fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource")
+            .ok()?;
     Some(name.trim().to_owned())
 }
 

@@ -9,7 +9,8 @@ use socket2::{Protocol, Socket};
 
 use crate::sockopt::{self, IntOption};
 
-/// With these the kernel sends a probe each second, and doesn't give the connection up for two minutes.
+/// With these the kernel sends a probe each second, and doesn't give the connection up for two
+/// minutes.
 const PROBING: [(IntOption, libc::c_int); 4] = [
     (sockopt::KEEPALIVE_COUNT, 127),
     (sockopt::KEEPALIVE_INTERVAL, 1),
@@ -46,7 +47,8 @@ impl Connection {
     fn info(&self) -> io::Result<Info> {
         const ESTABLISHED: u8 = 1;
         // SAFETY: any bytes are a valid array of integers.
-        let words = unsafe { sockopt::get(self.0.as_fd(), libc::SOL_TCP, libc::TCP_INFO, [0u32; 40]) }?;
+        let words =
+            unsafe { sockopt::get(self.0.as_fd(), libc::SOL_TCP, libc::TCP_INFO, [0u32; 40]) }?;
         Ok(Info {
             is_established: words[0].to_ne_bytes()[0] == ESTABLISHED,
             since_last_ack: Duration::from_millis(words[14].into()),
@@ -59,7 +61,11 @@ impl Connection {
         let mut bytes: libc::c_int = 0;
         // SAFETY: this request writes one int.
         crate::check(unsafe {
-            libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&self.0), libc::TIOCOUTQ as _, &mut bytes)
+            libc::ioctl(
+                std::os::fd::AsRawFd::as_raw_fd(&self.0),
+                libc::TIOCOUTQ as _,
+                &mut bytes,
+            )
         })?;
         Ok(bytes as u64)
     }
@@ -76,7 +82,9 @@ impl Connection {
             old_options: Vec::new(),
         };
         for (option, value) in PROBING {
-            probe.old_options.push((option, option.get(self.0.as_fd())?));
+            probe
+                .old_options
+                .push((option, option.get(self.0.as_fd())?));
             option.set(self.0.as_fd(), value)?;
         }
         Ok(probe)
@@ -94,12 +102,12 @@ pub struct Probe<'a> {
 }
 
 impl Probe<'_> {
-    /// Whether the peer has acknowledged a probe, or data that was written since. Data of its own proves nothing,
-    /// since a link can be cut in one direction.
+    /// Whether the peer has acknowledged a probe, or data that was written since. Data of its own
+    /// proves nothing, since a link can be cut in one direction.
     pub fn is_answered(&self) -> io::Result<bool> {
         let info = self.connection.info()?;
-        let has_bare_ack =
-            info.bare_segments_in != self.bare_segments_in && info.since_last_ack < self.began.elapsed();
+        let has_bare_ack = info.bare_segments_in != self.bare_segments_in
+            && info.since_last_ack < self.began.elapsed();
         Ok(info.bytes_acked > self.written || has_bare_ack)
     }
 }

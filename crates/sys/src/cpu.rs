@@ -20,13 +20,16 @@ fn affinity() -> io::Result<Mask> {
 
 fn set_affinity(thread: libc::pid_t, mask: &Mask) -> io::Result<()> {
     // SAFETY: the kernel reads at most the given size, which is the size of `mask`.
-    check(unsafe { libc::sched_setaffinity(thread, size_of::<Mask>(), mask.as_ptr().cast()) }).map(drop)
+    check(unsafe { libc::sched_setaffinity(thread, size_of::<Mask>(), mask.as_ptr().cast()) })
+        .map(drop)
 }
 
 /// The CPUs that the calling thread may run on, in rising order.
 pub fn allowed() -> io::Result<Vec<usize>> {
     let mask = affinity()?;
-    Ok((0..MAX_CPUS).filter(|cpu| mask[cpu / WORD_BITS] >> (cpu % WORD_BITS) & 1 == 1).collect())
+    Ok((0..MAX_CPUS)
+        .filter(|cpu| mask[cpu / WORD_BITS] >> (cpu % WORD_BITS) & 1 == 1)
+        .collect())
 }
 
 /// Confines the calling thread to one CPU.
@@ -42,15 +45,18 @@ pub fn pin_thread(thread: u32, cpu: usize) -> io::Result<()> {
 pub fn confine_thread(thread: u32, cpus: impl IntoIterator<Item = usize>) -> io::Result<()> {
     let mut mask: Mask = [0; _];
     for cpu in cpus {
-        *mask.get_mut(cpu / WORD_BITS).ok_or(io::ErrorKind::InvalidInput)? |= 1 << (cpu % WORD_BITS);
+        *mask
+            .get_mut(cpu / WORD_BITS)
+            .ok_or(io::ErrorKind::InvalidInput)? |= 1 << (cpu % WORD_BITS);
     }
     set_affinity(thread as libc::pid_t, &mask)
 }
 
-/// Whether a thread could be pinned to `cpu`. This is wider than [`allowed`]: an isolated CPU is in nobody's
-/// default mask, yet it is the best place for a worker.
+/// Whether a thread could be pinned to `cpu`. This is wider than [`allowed`]: an isolated CPU is in
+/// nobody's default mask, yet it is the best place for a worker.
 pub fn is_usable(cpu: usize) -> bool {
-    // Tried on this very thread and then undone, because a process with a second thread can't enter the lab.
+    // Tried on this very thread and then undone, because a process with a second thread can't enter
+    // the lab.
     affinity().is_ok_and(|before| pin(cpu).is_ok() && set_affinity(0, &before).is_ok())
 }
 

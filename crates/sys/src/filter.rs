@@ -5,14 +5,19 @@ use std::ops::RangeInclusive;
 use std::os::fd::BorrowedFd;
 
 use libc::{
-    BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT,
-    BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_LDX, BPF_RET, BPF_W, sock_filter,
+    BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JA, BPF_JEQ, BPF_JGE,
+    BPF_JGT, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_LDX, BPF_RET, BPF_W, sock_filter,
 };
 
 use crate::sockopt;
 
 fn instruction(code: u32, jt: u8, jf: u8, k: u32) -> sock_filter {
-    sock_filter { code: code as u16, jt, jf, k }
+    sock_filter {
+        code: code as u16,
+        jt,
+        jf,
+        k,
+    }
 }
 
 /// Attaches a classic BPF program through the socket option `name`.
@@ -24,21 +29,41 @@ pub(crate) fn attach(
 ) -> io::Result<()> {
     let len = u16::try_from(program.len()).map_err(|_| io::ErrorKind::InvalidInput)?;
     // The kernel copies the instructions during the call and never writes to them.
-    sockopt::set(fd, level, name, &libc::sock_fprog { len, filter: program.as_ptr().cast_mut() })
+    sockopt::set(
+        fd,
+        level,
+        name,
+        &libc::sock_fprog {
+            len,
+            filter: program.as_ptr().cast_mut(),
+        },
+    )
 }
 
 /// Sends packets that arrive on `cpus[i]` to the `i`th socket that joined `member`'s group.
 /// Packets on any other CPU are spread by their hash.
 pub fn steer_by_cpu(member: BorrowedFd<'_>, cpus: &[usize]) -> io::Result<()> {
-    attach(member, libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &index_of_cpu(cpus))
+    attach(
+        member,
+        libc::SOL_SOCKET,
+        libc::SO_ATTACH_REUSEPORT_CBPF,
+        &index_of_cpu(cpus),
+    )
 }
 
-/// Makes a socket drop everything. It then holds its port, and the kernel sends no "port unreachable" for it.
+/// Makes a socket drop everything. It then holds its port, and the kernel sends no "port
+/// unreachable" for it.
 pub fn drop_all(fd: BorrowedFd<'_>) -> io::Result<()> {
-    attach(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &[instruction(BPF_RET | BPF_K, 0, 0, 0)])
+    attach(
+        fd,
+        libc::SOL_SOCKET,
+        libc::SO_ATTACH_FILTER,
+        &[instruction(BPF_RET | BPF_K, 0, 0, 0)],
+    )
 }
 
-/// Makes a packet socket take only whole UDP datagrams to `ports` that came for this host's MAC address.
+/// Makes a packet socket take only whole UDP datagrams to `ports` that came for this host's MAC
+/// address.
 pub(crate) fn accept_udp_ports(fd: BorrowedFd<'_>, ports: RangeInclusive<u16>) -> io::Result<()> {
     const VLAN: u32 = 0x8100;
     const FRAGMENT_BITS: u32 = 0x3fff;
@@ -46,9 +71,13 @@ pub(crate) fn accept_udp_ports(fd: BorrowedFd<'_>, ports: RangeInclusive<u16>) -
     let step = |code, k| instruction(code, 0, 0, k);
     let load = |size, offset| step(BPF_LD | size | BPF_IND, offset);
     let jump = |test, k, yes, no| instruction(BPF_JMP | test | BPF_K, yes, no, k);
-    // The kernel has taken out the outer VLAN tag. X is 4 if there is an inner one. A jump counts the lines to skip.
+    // The kernel has taken out the outer VLAN tag. X is 4 if there is an inner one. A jump counts
+    // the lines to skip.
     let program = [
-        step(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE) as u32),
+        step(
+            BPF_LD | BPF_W | BPF_ABS,
+            (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE) as u32,
+        ),
         jump(BPF_JEQ, libc::PACKET_HOST.into(), 0, 21),
         step(BPF_LDX | BPF_IMM, 0),
         load(BPF_H, 12),
@@ -80,8 +109,12 @@ pub(crate) fn accept_udp_ports(fd: BorrowedFd<'_>, ports: RangeInclusive<u16>) -
 
 /// One range test for each run of consecutive CPUs, so that `0-1151` costs what `0-1` does.
 pub(crate) fn index_of_cpu(cpus: &[usize]) -> Vec<sock_filter> {
-    let mut program =
-        vec![instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0, (libc::SKF_AD_OFF + libc::SKF_AD_CPU) as u32)];
+    let mut program = vec![instruction(
+        BPF_LD | BPF_W | BPF_ABS,
+        0,
+        0,
+        (libc::SKF_AD_OFF + libc::SKF_AD_CPU) as u32,
+    )];
     let mut index = 0u32;
     for run in cpus.chunk_by(|a, b| a + 1 == *b) {
         let (first, last) = (run[0] as u32, run[run.len() - 1] as u32);
@@ -98,12 +131,18 @@ pub(crate) fn index_of_cpu(cpus: &[usize]) -> Vec<sock_filter> {
     program
 }
 
-/// For a fanout group, which takes the result modulo its size and has no fallback (`fanout_demux_bpf`).
+/// For a fanout group, which takes the result modulo its size and has no fallback
+/// (`fanout_demux_bpf`).
 pub(crate) fn index_of_cpu_or_hash(cpus: &[usize]) -> Vec<sock_filter> {
     let mut program = index_of_cpu(cpus);
     program.pop();
     program.extend([
-        instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0, (libc::SKF_AD_OFF + libc::SKF_AD_RXHASH) as u32),
+        instruction(
+            BPF_LD | BPF_W | BPF_ABS,
+            0,
+            0,
+            (libc::SKF_AD_OFF + libc::SKF_AD_RXHASH) as u32,
+        ),
         instruction(BPF_RET | BPF_A, 0, 0, 0),
     ]);
     program
@@ -131,10 +170,18 @@ mod tests {
 
     #[test]
     fn each_cpu_maps_to_its_place_in_the_list() {
-        for cpus in [vec![2, 5], vec![1, 0], vec![8, 9, 10, 0, 1, 63, 64, 1151], (0..1152).collect()] {
+        for cpus in [
+            vec![2, 5],
+            vec![1, 0],
+            vec![8, 9, 10, 0, 1, 63, 64, 1151],
+            (0..1152).collect(),
+        ] {
             let program = index_of_cpu(&cpus);
             for cpu in 0..1200 {
-                let place = cpus.iter().position(|&listed| listed == cpu).map_or(u32::MAX, |at| at as u32);
+                let place = cpus
+                    .iter()
+                    .position(|&listed| listed == cpu)
+                    .map_or(u32::MAX, |at| at as u32);
                 assert_eq!(run(&program, cpu as u32), place, "CPU {cpu} of {cpus:?}");
             }
         }

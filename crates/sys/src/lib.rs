@@ -1,6 +1,7 @@
 //! Internal to shortwire: every unsafe line of the project, behind safe types.
 //!
-//! The packet path calls libc and not the kernel directly, so that a preloaded network stack can intercept it.
+//! The packet path calls libc and not the kernel directly, so that a preloaded network stack can
+//! intercept it.
 
 mod bpf;
 pub mod capability;
@@ -37,7 +38,11 @@ use std::net::IpAddr;
 /// Turns libc's "negative means look at errno" into a `Result`.
 #[inline]
 fn check<T: Default + PartialOrd>(returned: T) -> io::Result<T> {
-    if returned < T::default() { Err(io::Error::last_os_error()) } else { Ok(returned) }
+    if returned < T::default() {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(returned)
+    }
 }
 
 fn as_v6(ip: IpAddr) -> [u8; 16] {
@@ -49,5 +54,8 @@ fn as_v6(ip: IpAddr) -> [u8; 16] {
 
 /// The running kernel's release, as `uname -r` prints it.
 pub fn kernel_release() -> String {
-    rustix::system::uname().release().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned()
 }

@@ -20,7 +20,8 @@ unsafe impl Send for Mapping {}
 impl Mapping {
     /// Pages that are never touched take no memory.
     pub fn anonymous(len: usize) -> io::Result<Self> {
-        // SAFETY: with a null address the kernel picks an unused range, and the advice is for that range.
+        // SAFETY: with a null address the kernel picks an unused range, and the advice is for that
+        // range.
         unsafe {
             let start = mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE)?;
             // It fails only on a kernel without huge pages, which is what we want.
@@ -32,13 +33,23 @@ impl Mapping {
     pub fn of(fd: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
         // SAFETY: with a null address the kernel picks an unused range.
         let start = unsafe {
-            mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED | MapFlags::POPULATE, fd, offset)
+            mm::mmap(
+                ptr::null_mut(),
+                len,
+                READ_WRITE,
+                MapFlags::SHARED | MapFlags::POPULATE,
+                fd,
+                offset,
+            )
         }?;
         Self::new(start.cast(), len)
     }
 
     fn new(start: *mut u8, len: usize) -> io::Result<Self> {
-        Ok(Self { start: NonNull::new(start).ok_or(io::ErrorKind::OutOfMemory)?, len })
+        Ok(Self {
+            start: NonNull::new(start).ok_or(io::ErrorKind::OutOfMemory)?,
+            len,
+        })
     }
 
     /// A pointer to `len` bytes at `offset`. It panics unless they lie within the mapping.
@@ -51,7 +62,8 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that was mapped, and its owner has given up every pointer into it.
+        // SAFETY: this is the range that was mapped, and its owner has given up every pointer into
+        // it.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
     }
 }

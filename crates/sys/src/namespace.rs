@@ -1,4 +1,5 @@
-//! Network, mount and user namespaces. The process must have one thread when it creates or joins one.
+//! Network, mount and user namespaces. The process must have one thread when it creates or joins
+//! one.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,8 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, fsconfig_create, fsmount,
-    fsopen, mount, mount_change,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, fsconfig_create,
+    fsmount, fsopen, mount, mount_change,
 };
 use rustix::process::{getegid, geteuid};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -16,7 +17,8 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use crate::check;
 
 fn unshare(flags: libc::c_int) -> io::Result<()> {
-    // SAFETY: the call takes no pointers, and no caller passes CLONE_FILES, which would split the descriptors.
+    // SAFETY: the call takes no pointers, and no caller passes CLONE_FILES, which would split the
+    // descriptors.
     check(unsafe { libc::unshare(flags) }).map(drop)
 }
 
@@ -46,31 +48,43 @@ pub fn create_network() -> io::Result<()> {
     unshare(libc::CLONE_NEWNET | libc::CLONE_NEWNS)
 }
 
-/// Covers `/sys` with a sysfs that shows this network namespace's devices. Call it after [`create_network`].
+/// Covers `/sys` with a sysfs that shows this network namespace's devices. Call it after
+/// [`create_network`].
 pub fn mount_own_sysfs() -> io::Result<()> {
     // Without this the mount below would spread to the host.
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    // In a user namespace, a new sysfs may be no more writable than the one that is already visible.
+    // In a user namespace, a new sysfs may be no more writable than the one that is already
+    // visible.
     Ok(mount("sysfs", "/sys", "sysfs", flags, None)
         .or_else(|_| mount("sysfs", "/sys", "sysfs", flags | MountFlags::RDONLY, None))?)
 }
 
-/// A read-only sysfs of this thread's network namespace that is mounted nowhere, and goes with its descriptor.
+/// A read-only sysfs of this thread's network namespace that is mounted nowhere, and goes with its
+/// descriptor.
 pub fn detached_sysfs() -> io::Result<OwnedFd> {
     let context = fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_create(&context)?;
-    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?)
+    Ok(fsmount(
+        &context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        MountAttrFlags::MOUNT_ATTR_RDONLY,
+    )?)
 }
 
-/// A number for this thread's network namespace that no other has had since boot. Before Linux 5.14 it is the inode,
-/// which a later namespace may get again.
+/// A number for this thread's network namespace that no other has had since boot. Before Linux 5.14
+/// it is the inode, which a later namespace may get again.
 pub fn network_cookie() -> io::Result<u64> {
     const SO_NETNS_COOKIE: libc::c_int = 71;
     let socket = std::os::unix::net::UnixDatagram::unbound()?;
     // SAFETY: any bytes are a valid integer.
     match unsafe { crate::sockopt::get(socket.as_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, 0u64) } {
-        Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => Ok(Network::own()?.inode.into()),
+        Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => {
+            Ok(Network::own()?.inode.into())
+        }
         other => other,
     }
 }
@@ -85,7 +99,10 @@ pub struct Network {
 impl Network {
     fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let file = File::open(path)?;
-        Ok(Self { inode: file.metadata()?.ino() as u32, file })
+        Ok(Self {
+            inode: file.metadata()?.ino() as u32,
+            file,
+        })
     }
 
     /// That of the calling thread.
@@ -115,7 +132,9 @@ impl Network {
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 }

@@ -1,7 +1,8 @@
 //! An AF_PACKET socket with mapped rings. See Documentation/networking/packet_mmap.rst.
 //!
-//! It uses `TPACKET_V2`, since V3 holds packets back until a block fills or a timer of a millisecond ends.
-//! The status word at the start of each frame says whether the kernel or we own it.
+//! It uses `TPACKET_V2`, since V3 holds packets back until a block fills or a timer of a
+//! millisecond ends. The status word at the start of each frame says whether the kernel or we own
+//! it.
 
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd};
@@ -19,7 +20,8 @@ use crate::{check, filter, sockopt};
 const TX_DATA: usize = 32;
 /// More than the kernel puts before a received packet, plus its link header.
 const OVERHEAD: usize = 128;
-/// A group has its own hook, which doesn't heed its members' `PACKET_IGNORE_OUTGOING`. Kernels before 6.2 ignore this.
+/// A group has its own hook, which doesn't heed its members' `PACKET_IGNORE_OUTGOING`. Kernels
+/// before 6.2 ignore this.
 const FANOUT_IGNORE_OUTGOING: u32 = 0x4000;
 const DEFAULT_FANOUT_MEMBERS: usize = 256;
 const RX_BYTES: usize = 4 << 20;
@@ -54,12 +56,15 @@ impl Ring {
 
     #[inline]
     fn header(&self, ahead: usize) -> *mut tpacket2_hdr {
-        self.shared.rings.at(self.offset(ahead), size_of::<tpacket2_hdr>())
+        self.shared
+            .rings
+            .at(self.offset(ahead), size_of::<tpacket2_hdr>())
     }
 
     #[inline]
     fn status(&self, ahead: usize) -> &AtomicU32 {
-        // SAFETY: the status is the header's first, aligned field, and both sides use it atomically.
+        // SAFETY: the status is the header's first, aligned field, and both sides use it
+        // atomically.
         unsafe { AtomicU32::from_ptr(self.header(ahead).cast()) }
     }
 
@@ -106,27 +111,68 @@ pub fn open(
     let socket = Socket::new(Domain::PACKET, Type::from(libc::SOCK_RAW), None)?;
     let fd = socket.as_fd();
     filter::accept_udp_ports(fd, ports)?;
-    sockopt::set(fd, SOL_PACKET, libc::PACKET_VERSION, &(libc::tpacket_versions::TPACKET_V2 as libc::c_int))?;
+    sockopt::set(
+        fd,
+        SOL_PACKET,
+        libc::PACKET_VERSION,
+        &(libc::tpacket_versions::TPACKET_V2 as libc::c_int),
+    )?;
     // With this the kernel skips a frame that it finds malformed, which is how we withdraw one.
     sockopt::set(fd, SOL_PACKET, libc::PACKET_LOSS, &1)?;
     sockopt::set(fd, SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1)?;
-    sockopt::set(fd, SOL_PACKET, libc::PACKET_QDISC_BYPASS, &libc::c_int::from(bypass_qdisc))?;
+    sockopt::set(
+        fd,
+        SOL_PACKET,
+        libc::PACKET_QDISC_BYPASS,
+        &libc::c_int::from(bypass_qdisc),
+    )?;
     let frame_size = (mtu + OVERHEAD).next_power_of_two().clamp(2048, BLOCK);
-    for (ring, bytes) in [(libc::PACKET_RX_RING, RX_BYTES), (libc::PACKET_TX_RING, TX_BYTES)] {
+    for (ring, bytes) in [
+        (libc::PACKET_RX_RING, RX_BYTES),
+        (libc::PACKET_TX_RING, TX_BYTES),
+    ] {
         let [tp_block_size, tp_block_nr, tp_frame_size, tp_frame_nr] =
             [BLOCK, bytes / BLOCK, frame_size, bytes / frame_size].map(|n| n as u32);
         sockopt::set(
             fd,
             SOL_PACKET,
             ring,
-            &libc::tpacket_req { tp_block_size, tp_block_nr, tp_frame_size, tp_frame_nr },
+            &libc::tpacket_req {
+                tp_block_size,
+                tp_block_nr,
+                tp_frame_size,
+                tp_frame_nr,
+            },
         )?;
     }
     let rings = Mapping::of(fd, 0, RX_BYTES + TX_BYTES)?;
-    let shared = Arc::new(Shared { socket, rings, frame_size });
-    let tx = Ring { shared: Arc::clone(&shared), start: RX_BYTES, bytes: TX_BYTES, head: 0 };
-    let sender = PacketSender { queued: Vec::with_capacity(tx.frames()), ring: tx };
-    Ok((PacketReceiver { ring: Ring { shared, start: 0, bytes: RX_BYTES, head: 0 }, held: 0 }, sender))
+    let shared = Arc::new(Shared {
+        socket,
+        rings,
+        frame_size,
+    });
+    let tx = Ring {
+        shared: Arc::clone(&shared),
+        start: RX_BYTES,
+        bytes: TX_BYTES,
+        head: 0,
+    };
+    let sender = PacketSender {
+        queued: Vec::with_capacity(tx.frames()),
+        ring: tx,
+    };
+    Ok((
+        PacketReceiver {
+            ring: Ring {
+                shared,
+                start: 0,
+                bytes: RX_BYTES,
+                head: 0,
+            },
+            held: 0,
+        },
+        sender,
+    ))
 }
 
 impl PacketReceiver {
@@ -148,59 +194,105 @@ impl PacketReceiver {
         address.sll_ifindex = link_index as i32;
         // SAFETY: the kernel reads the given size from `address`, which outlives the call.
         check(unsafe {
-            libc::bind(self.socket().as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as _)
+            libc::bind(
+                self.socket().as_raw_fd(),
+                (&raw const address).cast(),
+                size_of_val(&address) as _,
+            )
         })
         .map(drop)
     }
 
-    /// Joins the `group` of `members` that shares a link's packets, or starts one, and returns its id. With `cpus`, the
-    /// `i`th member gets the packets that arrive on `cpus[i]`. Otherwise they are spread by their flow's hash.
-    pub fn share(&self, group: Option<u16>, members: usize, cpus: Option<&[usize]>) -> io::Result<u16> {
+    /// Joins the `group` of `members` that shares a link's packets, or starts one, and returns its
+    /// id. With `cpus`, the `i`th member gets the packets that arrive on `cpus[i]`. Otherwise
+    /// they are spread by their flow's hash.
+    pub fn share(
+        &self,
+        group: Option<u16>,
+        members: usize,
+        cpus: Option<&[usize]>,
+    ) -> io::Result<u16> {
         let fd = self.socket().as_fd();
-        let kind = if cpus.is_some() { libc::PACKET_FANOUT_CBPF } else { libc::PACKET_FANOUT_HASH };
-        let fresh = if group.is_none() { libc::PACKET_FANOUT_FLAG_UNIQUEID } else { 0 };
+        let kind = if cpus.is_some() {
+            libc::PACKET_FANOUT_CBPF
+        } else {
+            libc::PACKET_FANOUT_HASH
+        };
+        let fresh = if group.is_none() {
+            libc::PACKET_FANOUT_FLAG_UNIQUEID
+        } else {
+            0
+        };
         let joining = u32::from(group.unwrap_or(0)) | (kind | fresh | FANOUT_IGNORE_OUTGOING) << 16;
         match members {
-            ..=DEFAULT_FANOUT_MEMBERS => sockopt::set(fd, SOL_PACKET, libc::PACKET_FANOUT, &joining)?,
+            ..=DEFAULT_FANOUT_MEMBERS => {
+                sockopt::set(fd, SOL_PACKET, libc::PACKET_FANOUT, &joining)?
+            }
             // struct fanout_args, from Linux 5.11.
-            _ => sockopt::set(fd, SOL_PACKET, libc::PACKET_FANOUT, &[joining, members as u32])?,
+            _ => sockopt::set(
+                fd,
+                SOL_PACKET,
+                libc::PACKET_FANOUT,
+                &[joining, members as u32],
+            )?,
         }
         if let Some(cpus) = cpus {
-            filter::attach(fd, SOL_PACKET, libc::PACKET_FANOUT_DATA, &filter::index_of_cpu_or_hash(cpus))?;
+            filter::attach(
+                fd,
+                SOL_PACKET,
+                libc::PACKET_FANOUT_DATA,
+                &filter::index_of_cpu_or_hash(cpus),
+            )?;
         }
         // SAFETY: any bytes are a valid integer.
         Ok(unsafe { sockopt::get(fd, SOL_PACKET, libc::PACKET_FANOUT, 0u32) }? as u16)
     }
 
-    /// Gives the last batch back to the kernel, makes up to `most` waiting frames the next, and returns their number.
+    /// Gives the last batch back to the kernel, makes up to `most` waiting frames the next, and
+    /// returns their number.
     #[inline]
     pub fn fetch(&mut self, most: usize) -> usize {
-        (0..self.held)
-            .for_each(|ahead| self.ring.status(ahead).store(libc::TP_STATUS_KERNEL, Ordering::Release));
+        (0..self.held).for_each(|ahead| {
+            self.ring
+                .status(ahead)
+                .store(libc::TP_STATUS_KERNEL, Ordering::Release)
+        });
         self.ring.advance(self.held);
         let is_ours = |&ahead: &usize| {
             let start = self.ring.header(ahead).cast::<u8>();
-            let is_ours = self.ring.status(ahead).load(Ordering::Acquire) & libc::TP_STATUS_USER != 0;
+            let is_ours =
+                self.ring.status(ahead).load(Ordering::Acquire) & libc::TP_STATUS_USER != 0;
             if is_ours {
-                [64, 128, 192].into_iter().for_each(|offset| prefetch(start.wrapping_add(offset)));
+                [64, 128, 192]
+                    .into_iter()
+                    .for_each(|offset| prefetch(start.wrapping_add(offset)));
             }
             is_ours
         };
-        self.held = (0..most.min(self.ring.frames())).take_while(is_ours).count();
+        self.held = (0..most.min(self.ring.frames()))
+            .take_while(is_ours)
+            .count();
         self.held
     }
 
     #[inline]
     pub fn frames(&self) -> impl Iterator<Item = Captured<'_>> {
         (0..self.held).map(|ahead| {
-            // SAFETY: the frame is in the mapping, and is ours until the next `fetch`, which needs `&mut self`.
+            // SAFETY: the frame is in the mapping, and is ours until the next `fetch`, which needs
+            // `&mut self`.
             let (header, bytes) = unsafe {
                 let header = self.ring.header(ahead).read();
-                let (start, len) =
-                    (self.ring.offset(ahead) + usize::from(header.tp_mac), header.tp_snaplen as usize);
-                (header, slice::from_raw_parts(self.ring.shared.rings.at::<u8>(start, len), len))
+                let (start, len) = (
+                    self.ring.offset(ahead) + usize::from(header.tp_mac),
+                    header.tp_snaplen as usize,
+                );
+                (
+                    header,
+                    slice::from_raw_parts(self.ring.shared.rings.at::<u8>(start, len), len),
+                )
             };
-            let tag = (u32::from(header.tp_vlan_tpid) << 16 | u32::from(header.tp_vlan_tci)).to_be_bytes();
+            let tag = (u32::from(header.tp_vlan_tpid) << 16 | u32::from(header.tp_vlan_tci))
+                .to_be_bytes();
             Captured {
                 bytes,
                 tag: (header.tp_status & libc::TP_STATUS_VLAN_VALID != 0).then_some(tag),
@@ -212,15 +304,32 @@ impl PacketReceiver {
 
     /// Packets that found the ring full since the last call.
     pub fn take_drops(&self) -> io::Result<u32> {
-        // SAFETY: any bytes are valid integers: struct tpacket_stats is the packets, then the drops.
-        Ok(unsafe { sockopt::get(self.socket().as_fd(), SOL_PACKET, libc::PACKET_STATISTICS, [0u32; 2]) }?[1])
+        // SAFETY: any bytes are valid integers: struct tpacket_stats is the packets, then the
+        // drops.
+        Ok(unsafe {
+            sockopt::get(
+                self.socket().as_fd(),
+                SOL_PACKET,
+                libc::PACKET_STATISTICS,
+                [0u32; 2],
+            )
+        }?[1])
     }
 }
 
-/// The kernel passes over frames that are longer than an MTU that has shrunk, and only its count of bytes shows that.
+/// The kernel passes over frames that are longer than an MTU that has shrunk, and only its count of
+/// bytes shows that.
 #[inline]
-fn report_skipped(taken: &[(u64, usize)], sent_bytes: usize, failed: &mut impl FnMut(u64, &io::Error)) {
-    let mut missing = taken.iter().map(|(_, len)| len).sum::<usize>().saturating_sub(sent_bytes);
+fn report_skipped(
+    taken: &[(u64, usize)],
+    sent_bytes: usize,
+    failed: &mut impl FnMut(u64, &io::Error),
+) {
+    let mut missing = taken
+        .iter()
+        .map(|(_, len)| len)
+        .sum::<usize>()
+        .saturating_sub(sent_bytes);
     if missing > 0 {
         let mut longest_last = taken.to_vec();
         longest_last.sort_by_key(|(_, len)| *len);
@@ -237,19 +346,28 @@ impl PacketSender {
     pub fn space(&mut self) -> Option<&mut [u8]> {
         let ahead = self.queued.len();
         let busy = libc::TP_STATUS_SEND_REQUEST | libc::TP_STATUS_SENDING;
-        if ahead == self.ring.frames() || self.ring.status(ahead).load(Ordering::Acquire) & busy != 0 {
+        if ahead == self.ring.frames()
+            || self.ring.status(ahead).load(Ordering::Acquire) & busy != 0
+        {
             return None;
         }
         let len = self.ring.shared.frame_size - TX_DATA;
         // SAFETY: the frame is in the mapping, and its status says that it is ours.
         Some(unsafe {
-            slice::from_raw_parts_mut(self.ring.shared.rings.at(self.ring.offset(ahead) + TX_DATA, len), len)
+            slice::from_raw_parts_mut(
+                self.ring
+                    .shared
+                    .rings
+                    .at(self.ring.offset(ahead) + TX_DATA, len),
+                len,
+            )
         })
     }
 
     #[inline]
     fn set_len(&mut self, ahead: usize, len: u32) {
-        // SAFETY: the header is in the mapping, and the kernel reads it only during our own call to send.
+        // SAFETY: the header is in the mapping, and the kernel reads it only during our own call to
+        // send.
         unsafe { (&raw mut (*self.ring.header(ahead)).tp_len).write(len) };
     }
 
@@ -257,18 +375,26 @@ impl PacketSender {
     #[inline]
     pub fn commit(&mut self, len: usize, token: u64) {
         self.set_len(self.queued.len(), len as u32);
-        self.ring.status(self.queued.len()).store(libc::TP_STATUS_SEND_REQUEST, Ordering::Release);
+        self.ring
+            .status(self.queued.len())
+            .store(libc::TP_STATUS_SEND_REQUEST, Ordering::Release);
         self.queued.push((token, len));
     }
 
-    /// Sends what is queued. Each frame either leaves, or has its token and error passed to `failed`.
+    /// Sends what is queued. Each frame either leaves, or has its token and error passed to
+    /// `failed`.
     #[inline]
     pub fn flush(&mut self, mut failed: impl FnMut(u64, &io::Error)) {
         let (count, mut taken, mut withdrawn) = (self.queued.len(), 0, None);
         while taken < count {
             // SAFETY: no buffer is passed.
             let result = check(unsafe {
-                libc::send(self.ring.shared.socket.as_raw_fd(), ptr::null(), 0, libc::MSG_DONTWAIT)
+                libc::send(
+                    self.ring.shared.socket.as_raw_fd(),
+                    ptr::null(),
+                    0,
+                    libc::MSG_DONTWAIT,
+                )
             });
             let waits = |ahead: usize| {
                 self.ring.status(ahead).load(Ordering::Acquire) & libc::TP_STATUS_SEND_REQUEST != 0
@@ -285,19 +411,28 @@ impl PacketSender {
             match result {
                 _ if taken == count => {}
                 Ok(_) if taken > before => {}
-                // The kernel stops at a frame that was dropped, and would try it again (`tpacket_snd`).
-                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) && withdrawn != Some(taken) => {
+                // The kernel stops at a frame that was dropped, and would try it again
+                // (`tpacket_snd`).
+                Err(error)
+                    if error.raw_os_error() == Some(libc::ENOBUFS) && withdrawn != Some(taken) =>
+                {
                     failed(self.queued[taken].0, &error);
-                    // It skips an empty one in silence (`dev_validate_header`), but would log one that is too long.
+                    // It skips an empty one in silence (`dev_validate_header`), but would log one
+                    // that is too long.
                     self.set_len(taken, 0);
                     self.queued[taken].1 = 0;
                     withdrawn = Some(taken);
                 }
-                // It won't go on, so we take the rest back. Its place in the ring stays where ours does.
+                // It won't go on, so we take the rest back. Its place in the ring stays where ours
+                // does.
                 result => {
-                    let error = result.err().unwrap_or_else(|| io::Error::from_raw_os_error(libc::EAGAIN));
+                    let error = result
+                        .err()
+                        .unwrap_or_else(|| io::Error::from_raw_os_error(libc::EAGAIN));
                     for ahead in taken..count {
-                        self.ring.status(ahead).store(libc::TP_STATUS_AVAILABLE, Ordering::Release);
+                        self.ring
+                            .status(ahead)
+                            .store(libc::TP_STATUS_AVAILABLE, Ordering::Release);
                         if withdrawn != Some(ahead) {
                             failed(self.queued[ahead].0, &error);
                         }

@@ -10,7 +10,8 @@ use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mm
 use crate::check;
 use crate::mapping::Mapping;
 
-/// A quarter of a second of the deepest stacks at 1 kHz. An unprivileged user may lock 512 KiB for each CPU.
+/// A quarter of a second of the deepest stacks at 1 kHz. An unprivileged user may lock 512 KiB for
+/// each CPU.
 const RING_BYTES: usize = 256 << 10;
 
 /// What to observe.
@@ -28,7 +29,8 @@ fn open(mut attributes: perf_event_attr, scope: Scope) -> io::Result<File> {
         Scope::Thread(thread) => (thread as i32, -1),
     };
     attributes.set_inherit((cpu < 0).into());
-    // SAFETY: the attributes are a whole structure of the stated size, and the new descriptor is ours alone.
+    // SAFETY: the attributes are a whole structure of the stated size, and the new descriptor is
+    // ours alone.
     unsafe {
         let fd = perf_event_open_sys::perf_event_open(
             &mut attributes,
@@ -67,7 +69,8 @@ impl Counter {
         open(attributes, scope).map(Self)
     }
 
-    /// The count since it was opened. `None` if it had to share the hardware, and so missed part of the time.
+    /// The count since it was opened. `None` if it had to share the hardware, and so missed part of
+    /// the time.
     pub fn read(&self) -> Option<u64> {
         let mut bytes = [0; 24];
         (&self.0).read_exact(&mut bytes).ok()?;
@@ -96,24 +99,41 @@ pub struct Sampler {
 impl Sampler {
     pub fn open(cpu: usize, period_ns: u64) -> io::Result<Self> {
         let mut attributes = perf_event_attr::default();
-        (attributes.type_, attributes.config) =
-            (perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK.into());
+        (attributes.type_, attributes.config) = (
+            perf::PERF_TYPE_SOFTWARE,
+            perf::PERF_COUNT_SW_CPU_CLOCK.into(),
+        );
         attributes.__bindgen_anon_1.sample_period = period_ns;
         attributes.sample_type = (perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_CALLCHAIN).into();
         attributes.set_exclude_callchain_user(1);
-        let (event, page) = (open(attributes, Scope::Cpu(cpu))?, rustix::param::page_size());
-        Ok(Self { ring: Mapping::of(event.as_fd(), 0, page + RING_BYTES)?, _event: event, page, lost: 0 })
+        let (event, page) = (
+            open(attributes, Scope::Cpu(cpu))?,
+            rustix::param::page_size(),
+        );
+        Ok(Self {
+            ring: Mapping::of(event.as_fd(), 0, page + RING_BYTES)?,
+            _event: event,
+            page,
+            lost: 0,
+        })
     }
 
     pub fn drain(&mut self, mut visit: impl FnMut(&Sample<'_>)) {
         let position = |offset| {
-            // SAFETY: both positions are aligned fields of the first page, which the kernel accesses atomically.
+            // SAFETY: both positions are aligned fields of the first page, which the kernel
+            // accesses atomically.
             unsafe { AtomicU64::from_ptr(self.ring.at(offset, 8)) }
         };
-        let head = position(std::mem::offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire);
+        let head =
+            position(std::mem::offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire);
         let tail = position(std::mem::offset_of!(perf_event_mmap_page, data_tail));
-        // SAFETY: records are 8-aligned, and the kernel leaves those between the tail and the head alone.
-        let word = |at: u64| unsafe { self.ring.at::<u64>(self.page + at as usize % RING_BYTES, 8).read() };
+        // SAFETY: records are 8-aligned, and the kernel leaves those between the tail and the head
+        // alone.
+        let word = |at: u64| unsafe {
+            self.ring
+                .at::<u64>(self.page + at as usize % RING_BYTES, 8)
+                .read()
+        };
         let (mut at, mut stack) = (tail.load(Ordering::Relaxed), Vec::new());
         while at < head {
             let (kind, size) = (word(at) as u32, (word(at) >> 48).max(8));
@@ -121,7 +141,10 @@ impl Sampler {
                 let frames = (at + 24..at + size).step_by(8).map(word);
                 stack.clear();
                 stack.extend(frames.filter(|&address| address < perf::PERF_CONTEXT_MAX));
-                visit(&Sample { process: word(at + 8) as u32, stack: &stack });
+                visit(&Sample {
+                    process: word(at + 8) as u32,
+                    stack: &stack,
+                });
             } else if kind == perf::PERF_RECORD_LOST {
                 self.lost += word(at + 16);
             }

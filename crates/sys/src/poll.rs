@@ -1,4 +1,5 @@
-//! Waiting for descriptors: `ppoll` and `epoll`. A signal counts as an early return, not as an error.
+//! Waiting for descriptors: `ppoll` and `epoll`. A signal counts as an early return, not as an
+//! error.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::{io, ptr};
@@ -19,11 +20,18 @@ fn count_or_interrupted(returned: libc::c_int) -> io::Result<usize> {
 }
 
 pub(crate) fn timespec(ns: u64) -> libc::timespec {
-    libc::timespec { tv_sec: (ns / 1_000_000_000) as _, tv_nsec: (ns % 1_000_000_000) as _ }
+    libc::timespec {
+        tv_sec: (ns / 1_000_000_000) as _,
+        tv_nsec: (ns % 1_000_000_000) as _,
+    }
 }
 
 fn entry(fd: Option<BorrowedFd<'_>>) -> libc::pollfd {
-    libc::pollfd { fd: fd.map_or(-1, |fd| fd.as_raw_fd()), events: libc::POLLIN, revents: 0 }
+    libc::pollfd {
+        fd: fd.map_or(-1, |fd| fd.as_raw_fd()),
+        events: libc::POLLIN,
+        revents: 0,
+    }
 }
 
 #[inline]
@@ -40,7 +48,8 @@ fn poll(entries: &mut [libc::pollfd], timeout_ns: Option<u64>) -> io::Result<()>
     .map(drop)
 }
 
-/// Sleeps until one of `fds` is readable or has an error, or `timeout_ns` has passed. Says which are ready.
+/// Sleeps until one of `fds` is readable or has an error, or `timeout_ns` has passed. Says which
+/// are ready.
 pub fn wait_readable<const N: usize>(
     fds: [Option<BorrowedFd<'_>>; N],
     timeout_ns: Option<u64>,
@@ -50,8 +59,8 @@ pub fn wait_readable<const N: usize>(
     Ok(polled.map(|entry| entry.revents != 0))
 }
 
-/// A list of descriptors to poll for reading. Unlike an epoll set, it costs an arriving packet nothing.
-/// It doesn't keep them open: one that was closed is reported as ready.
+/// A list of descriptors to poll for reading. Unlike an epoll set, it costs an arriving packet
+/// nothing. It doesn't keep them open: one that was closed is reported as ready.
 pub struct PollList(Box<[libc::pollfd]>);
 
 impl PollList {
@@ -88,14 +97,27 @@ impl Epoll {
         // SAFETY: the call takes no pointers, and the descriptor that it returns is ours alone.
         let fd = unsafe { OwnedFd::from_raw_fd(check(libc::epoll_create1(libc::EPOLL_CLOEXEC))?) };
         let events = vec![libc::epoll_event { events: 0, u64: 0 }; events_per_wait].into();
-        Ok(Self { fd, events, next: 0, ready: 0 })
+        Ok(Self {
+            fd,
+            events,
+            next: 0,
+            ready: 0,
+        })
     }
 
-    fn control(&self, operation: libc::c_int, fd: BorrowedFd<'_>, key: u64, events: u32) -> io::Result<()> {
+    fn control(
+        &self,
+        operation: libc::c_int,
+        fd: BorrowedFd<'_>,
+        key: u64,
+        events: u32,
+    ) -> io::Result<()> {
         let mut event = libc::epoll_event { events, u64: key };
         // SAFETY: `event` outlives the call.
-        check(unsafe { libc::epoll_ctl(self.fd.as_raw_fd(), operation, fd.as_raw_fd(), &mut event) })
-            .map(drop)
+        check(unsafe {
+            libc::epoll_ctl(self.fd.as_raw_fd(), operation, fd.as_raw_fd(), &mut event)
+        })
+        .map(drop)
     }
 
     pub fn add(&self, fd: BorrowedFd<'_>, key: u64, events: u32) -> io::Result<()> {
@@ -121,19 +143,26 @@ impl Epoll {
             pad: u8,
         }
         const EPIOCSPARAMS: u32 = 0x4008_8a01;
-        let params = Params { micros, budget: 0, prefer: 0, pad: 0 };
+        let params = Params {
+            micros,
+            budget: 0,
+            prefer: 0,
+            pad: 0,
+        };
         // SAFETY: this request reads one `Params`, which outlives the call.
         check(unsafe { libc::ioctl(self.fd.as_raw_fd(), EPIOCSPARAMS as _, &params) }).map(drop)
     }
 
-    /// Fetches ready events for [`Self::next_key`], sleeping at most `timeout_ns`. It may return early.
+    /// Fetches ready events for [`Self::next_key`], sleeping at most `timeout_ns`. It may return
+    /// early.
     pub fn wait(&mut self, timeout_ns: Option<u64>) -> io::Result<()> {
         (self.next, self.ready) = (0, 0);
         let millis = match timeout_ns {
             None => -1,
             Some(0) => 0,
             // epoll_wait counts in milliseconds, and epoll_pwait2 needs Linux 5.11.
-            Some(short @ ..1_000_000) => match wait_readable([Some(self.fd.as_fd())], Some(short))? {
+            Some(short @ ..1_000_000) => match wait_readable([Some(self.fd.as_fd())], Some(short))?
+            {
                 [true] => 0,
                 [false] => return Ok(()),
             },
@@ -141,7 +170,12 @@ impl Epoll {
         };
         // SAFETY: the kernel writes at most `events.len()` entries.
         self.ready = count_or_interrupted(unsafe {
-            libc::epoll_wait(self.fd.as_raw_fd(), self.events.as_mut_ptr(), self.events.len() as _, millis)
+            libc::epoll_wait(
+                self.fd.as_raw_fd(),
+                self.events.as_mut_ptr(),
+                self.events.len() as _,
+                millis,
+            )
         })?;
         Ok(())
     }

@@ -14,35 +14,55 @@ static STEER: &Aligned<[u8]> = &Aligned(*include_bytes!("../bpf/steer.o"));
 
 /// A copy of a process's descriptor, if that is still the socket with this inode.
 pub fn borrow(pid: u32, descriptor: i32, inode: u64) -> io::Result<OwnedFd> {
-    let process =
-        pidfd_open(Pid::from_raw(pid as i32).ok_or(io::ErrorKind::InvalidInput)?, PidfdFlags::empty())?;
+    let process = pidfd_open(
+        Pid::from_raw(pid as i32).ok_or(io::ErrorKind::InvalidInput)?,
+        PidfdFlags::empty(),
+    )?;
     let socket = pidfd_getfd(process, descriptor, PidfdGetfdFlags::empty())?;
-    if rustix::fs::fstat(&socket)?.st_ino == inode { Ok(socket) } else { Err(io::ErrorKind::NotFound.into()) }
+    if rustix::fs::fstat(&socket)?.st_ino == inode {
+        Ok(socket)
+    } else {
+        Err(io::ErrorKind::NotFound.into())
+    }
 }
 
 /// Removes the group's program, and says whether it had one.
 pub fn detach(member: &OwnedFd) -> io::Result<bool> {
-    match sockopt::set(member.as_fd(), libc::SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF, &0i32) {
+    match sockopt::set(
+        member.as_fd(),
+        libc::SOL_SOCKET,
+        libc::SO_DETACH_REUSEPORT_BPF,
+        &0i32,
+    ) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         other => other.map(|()| true),
     }
 }
 
-/// `places` pairs each CPU with an index into `sockets`. The program stays for as long as the group does.
-/// Returns whether it replaced another.
+/// `places` pairs each CPU with an index into `sockets`. The program stays for as long as the group
+/// does. Returns whether it replaced another.
 pub fn attach(sockets: &[OwnedFd], places: &[(usize, usize)]) -> io::Result<bool> {
     let object = Object::open(
         STEER,
         &[],
-        &[("sockets", sockets.len() as u32), ("socket_of_cpu", places.len() as u32)],
+        &[
+            ("sockets", sockets.len() as u32),
+            ("socket_of_cpu", places.len() as u32),
+        ],
     )?;
     let program = object.load("steer", Kind::Reuseport)?;
     let key = |number: usize| (number as u32).to_ne_bytes();
-    places.iter().try_for_each(|&(cpu, index)| object.maps["socket_of_cpu"].set(&key(cpu), &key(index)))?;
+    places
+        .iter()
+        .try_for_each(|&(cpu, index)| object.maps["socket_of_cpu"].set(&key(cpu), &key(index)))?;
     let add = |index: usize| {
-        object.maps["sockets"].set(&key(index), &(sockets[index].as_raw_fd() as u64).to_ne_bytes())
+        object.maps["sockets"].set(
+            &key(index),
+            &(sockets[index].as_raw_fd() as u64).to_ne_bytes(),
+        )
     };
-    // All that can fail is done before the earlier program goes, but for the sockets that its own map holds.
+    // All that can fail is done before the earlier program goes, but for the sockets that its own
+    // map holds.
     let mut held = Vec::new();
     for index in 0..sockets.len() {
         match add(index) {
@@ -52,7 +72,8 @@ pub fn attach(sockets: &[OwnedFd], places: &[(usize, usize)]) -> io::Result<bool
     }
     let replaced = detach(&sockets[0])?;
     let attach = || {
-        held.iter().try_for_each(|&index| once_free(|| add(index)))?;
+        held.iter()
+            .try_for_each(|&index| once_free(|| add(index)))?;
         sockopt::set(
             sockets[0].as_fd(),
             libc::SOL_SOCKET,
@@ -69,7 +90,8 @@ pub fn attach(sockets: &[OwnedFd], places: &[(usize, usize)]) -> io::Result<bool
     }
 }
 
-/// A socket can be in one map only, and the kernel frees the last program's a moment after it was detached.
+/// A socket can be in one map only, and the kernel frees the last program's a moment after it was
+/// detached.
 fn once_free(add: impl Fn() -> io::Result<()>) -> io::Result<()> {
     for _ in 0..200 {
         match add() {

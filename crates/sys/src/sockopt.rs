@@ -56,21 +56,37 @@ impl IntOption {
 pub(crate) fn set<T>(fd: BorrowedFd<'_>, level: c_int, name: c_int, value: &T) -> io::Result<()> {
     let pointer = std::ptr::from_ref(value).cast();
     // SAFETY: the kernel reads at most the given size from `value`, which outlives the call.
-    check(unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, pointer, size_of::<T>() as _) }).map(drop)
+    check(unsafe { libc::setsockopt(fd.as_raw_fd(), level, name, pointer, size_of::<T>() as _) })
+        .map(drop)
 }
 
 /// Reads an option over `value`. An older kernel may fill only the front of it.
 ///
 /// # Safety
 /// Any bytes must be a valid `T`.
-pub(crate) unsafe fn get<T>(fd: BorrowedFd<'_>, level: c_int, name: c_int, mut value: T) -> io::Result<T> {
+pub(crate) unsafe fn get<T>(
+    fd: BorrowedFd<'_>,
+    level: c_int,
+    name: c_int,
+    mut value: T,
+) -> io::Result<T> {
     let mut len = size_of::<T>() as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes into `value`, and the caller vouches for any bytes.
-    check(unsafe { libc::getsockopt(fd.as_raw_fd(), level, name, (&raw mut value).cast(), &mut len) })?;
+    // SAFETY: the kernel writes at most `len` bytes into `value`, and the caller vouches for any
+    // bytes.
+    check(unsafe {
+        libc::getsockopt(
+            fd.as_raw_fd(),
+            level,
+            name,
+            (&raw mut value).cast(),
+            &mut len,
+        )
+    })?;
     Ok(value)
 }
 
-/// Packets that the kernel dropped at this socket, nearly always for a full buffer. It wraps at 32 bits.
+/// Packets that the kernel dropped at this socket, nearly always for a full buffer. It wraps at 32
+/// bits.
 pub fn drops(fd: BorrowedFd<'_>) -> io::Result<u32> {
     const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
     // SAFETY: any bytes are a valid array of integers.

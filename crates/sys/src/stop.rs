@@ -6,7 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// A flag, and a descriptor that becomes readable and stays so once the flag is raised. Clones share both.
+/// A flag, and a descriptor that becomes readable and stays so once the flag is raised. Clones
+/// share both.
 #[derive(Clone, Debug)]
 pub struct Stop {
     raised: Arc<AtomicBool>,
@@ -26,13 +27,22 @@ impl Stop {
     pub fn new() -> io::Result<Self> {
         let (reader, writer) = UnixStream::pair()?;
         writer.set_nonblocking(true)?;
-        Ok(Self { raised: Arc::default(), interrupted: Arc::default(), ends: Arc::new((reader, writer)) })
+        Ok(Self {
+            raised: Arc::default(),
+            interrupted: Arc::default(),
+            ends: Arc::new((reader, writer)),
+        })
     }
 
-    /// Makes SIGINT, SIGTERM and SIGHUP raise this flag instead of ending the process. Under `nohup`, SIGHUP stays ignored.
+    /// Makes SIGINT, SIGTERM and SIGHUP raise this flag instead of ending the process. Under
+    /// `nohup`, SIGHUP stays ignored.
     pub fn raise_on_signals(&self) -> io::Result<()> {
         self.raise_on(&[libc::SIGINT, libc::SIGTERM])?;
-        if is_ignored(libc::SIGHUP)? { Ok(()) } else { self.raise_on(&[libc::SIGHUP]) }
+        if is_ignored(libc::SIGHUP)? {
+            Ok(())
+        } else {
+            self.raise_on(&[libc::SIGHUP])
+        }
     }
 
     /// The same for SIGQUIT, where a process must clean up however its terminal ends it.

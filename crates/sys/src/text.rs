@@ -28,5 +28,8 @@ pub fn from_os(name: impl AsRef<OsStr>) -> String {
 #[test]
 fn names_that_are_not_utf8_stay_apart() {
     let names: [&[u8]; 3] = [b"a\xff\xfe", b"a\\xff\xfe", "µ\\".as_bytes()];
-    assert_eq!(names.map(from_bytes), ["a\\xff\\xfe", "a\\\\xff\\xfe", "µ\\"]);
+    assert_eq!(
+        names.map(from_bytes),
+        ["a\\xff\\xfe", "a\\\\xff\\xfe", "µ\\"]
+    );
 }

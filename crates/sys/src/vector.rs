@@ -1,19 +1,20 @@
 //! The one loop of the packet path that gains from vector instructions.
 
-/// The sum of `bytes` as native-endian 32-bit words, with zeros after the last byte. `None` where this CPU has no
-/// faster way than plain code.
+/// The sum of `bytes` as native-endian 32-bit words, with zeros after the last byte. `None` where
+/// this CPU has no faster way than plain code.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub fn sum_words(bytes: &[u8]) -> Option<u64> {
-    // VBMI2 implies what is used below, and rules out the first AVX-512 CPUs, which slow their clock for it.
+    // VBMI2 implies what is used below, and rules out the first AVX-512 CPUs, which slow their
+    // clock for it.
     if !std::arch::is_x86_feature_detected!("avx512vbmi2") {
         return None;
     }
     let sum;
-    // It is assembly so that it can be inlined into code that was compiled for any x86-64. It keeps to registers
-    // 16 and up, which SSE code doesn't share and so needs no `vzeroupper`.
-    // SAFETY: the CPU has these instructions. Whole blocks lie within `bytes`, and the masked load touches only the
-    // bytes that are left. Every register that changes is declared.
+    // It is assembly so that it can be inlined into code that was compiled for any x86-64. It keeps
+    // to registers 16 and up, which SSE code doesn't share and so needs no `vzeroupper`.
+    // SAFETY: the CPU has these instructions. Whole blocks lie within `bytes`, and the masked load
+    // touches only the bytes that are left. Every register that changes is declared.
     unsafe {
         std::arch::asm!(
             "kmovd k1, {tail_mask:e}",

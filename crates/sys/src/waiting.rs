@@ -1,4 +1,5 @@
-//! Which descriptors a sleeping thread of another process waits to read, by its system call in /proc.
+//! Which descriptors a sleeping thread of another process waits to read, by its system call in
+//! /proc.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -37,7 +38,10 @@ const CALLS: &[(c_long, Call)] = &[
 
 fn memory(thread: u32, address: u64, len: u64) -> Option<Vec<u8>> {
     let mut bytes = vec![0; len as usize];
-    File::open(format!("/proc/{thread}/mem")).ok()?.read_exact_at(&mut bytes, address).ok()?;
+    File::open(format!("/proc/{thread}/mem"))
+        .ok()?
+        .read_exact_at(&mut bytes, address)
+        .ok()?;
     Some(bytes)
 }
 
@@ -51,19 +55,38 @@ pub fn descriptors(thread: u32) -> Option<Vec<i32>> {
     match CALLS.iter().find(|(known, _)| *known == number)?.1 {
         Call::Read => Some(vec![first as i32]),
         Call::Epoll => {
-            let info = fs::read_to_string(format!("/proc/{thread}/fdinfo/{}", first as i32)).ok()?;
-            let target = |line: &str| line.strip_prefix("tfd:")?.split_whitespace().next()?.parse().ok();
+            let info =
+                fs::read_to_string(format!("/proc/{thread}/fdinfo/{}", first as i32)).ok()?;
+            let target = |line: &str| {
+                line.strip_prefix("tfd:")?
+                    .split_whitespace()
+                    .next()?
+                    .parse()
+                    .ok()
+            };
             Some(info.lines().filter_map(target).collect())
         }
         Call::Poll => {
             // Each `struct pollfd` is a descriptor and two shorts.
             let entries = memory(thread, first, 8 * second.min(MOST_DESCRIPTORS))?;
-            Some(entries.as_chunks().0.iter().step_by(2).map(|&bytes| i32::from_ne_bytes(bytes)).collect())
+            Some(
+                entries
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .step_by(2)
+                    .map(|&bytes| i32::from_ne_bytes(bytes))
+                    .collect(),
+            )
         }
         Call::Select => {
             let count = first.min(MOST_DESCRIPTORS);
             let bits = memory(thread, second, count.div_ceil(8))?;
-            Some((0..count as i32).filter(|&fd| bits[fd as usize / 8] >> (fd % 8) & 1 == 1).collect())
+            Some(
+                (0..count as i32)
+                    .filter(|&fd| bits[fd as usize / 8] >> (fd % 8) & 1 == 1)
+                    .collect(),
+            )
         }
     }
 }

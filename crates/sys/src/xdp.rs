@@ -66,7 +66,11 @@ pub struct Answers {
 /// `struct settings` of bpf/ours.h.
 fn settings(selection: &Selection, answers: Answers) -> Vec<u8> {
     let first = |is_v4: bool| {
-        selection.addresses.iter().find(|ip| ip.is_ipv4() == is_v4).map_or([0xff; 16], |&ip| as_v6(ip))
+        selection
+            .addresses
+            .iter()
+            .find(|ip| ip.is_ipv4() == is_v4)
+            .map_or([0xff; 16], |&ip| as_v6(ip))
     };
     [
         &first(false)[..],
@@ -86,14 +90,21 @@ pub struct Program {
     maps: HashMap<String, Map>,
 }
 
-/// Keeps a program attached. The kernel detaches it when this is closed, also if the process is killed.
+/// Keeps a program attached. The kernel detaches it when this is closed, also if the process is
+/// killed.
 #[derive(Debug)]
 pub struct Attachment(#[expect(dead_code, reason = "it is only held open")] OwnedFd);
 
 impl Program {
     /// Hands our packets to the AF_XDP socket of the queue that they arrive on.
     pub fn redirect(selection: &Selection, max_queues: u32) -> io::Result<Self> {
-        Self::load(REDIRECT, "redirect", selection, Answers::default(), max_queues)
+        Self::load(
+            REDIRECT,
+            "redirect",
+            selection,
+            Answers::default(),
+            max_queues,
+        )
     }
 
     /// Answers our packets where they arrive.
@@ -108,16 +119,33 @@ impl Program {
         answers: Answers,
         max_queues: u32,
     ) -> io::Result<Self> {
-        let sizes = [("addresses", selection.addresses.len().max(1) as u32), ("sockets", max_queues)];
+        let sizes = [
+            ("addresses", selection.addresses.len().max(1) as u32),
+            ("sockets", max_queues),
+        ];
         let object = Object::open(elf, &settings(selection, answers), &sizes)?;
-        selection.addresses.iter().try_for_each(|&ip| object.maps["addresses"].set(&as_v6(ip), &[0]))?;
-        Ok(Self { fd: object.load(name, Kind::Xdp)?, maps: object.maps })
+        selection
+            .addresses
+            .iter()
+            .try_for_each(|&ip| object.maps["addresses"].set(&as_v6(ip), &[0]))?;
+        Ok(Self {
+            fd: object.load(name, Kind::Xdp)?,
+            maps: object.maps,
+        })
     }
 
     /// Attaches it in the driver if `native`, and otherwise in the kernel's generic code.
     pub fn attach(&self, link_index: u32, native: bool) -> io::Result<Attachment> {
-        syscall::link_xdp(&self.fd, link_index, if native { XDP_FLAGS_DRV_MODE } else { XDP_FLAGS_SKB_MODE })
-            .map(Attachment)
+        syscall::link_xdp(
+            &self.fd,
+            link_index,
+            if native {
+                XDP_FLAGS_DRV_MODE
+            } else {
+                XDP_FLAGS_SKB_MODE
+            },
+        )
+        .map(Attachment)
     }
 
     /// For [`Self::redirect`]: names the socket of a queue.

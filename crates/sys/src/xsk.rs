@@ -1,6 +1,8 @@
-//! An AF_XDP socket on one device queue, with its own frames. See Documentation/networking/af_xdp.rst.
+//! An AF_XDP socket on one device queue, with its own frames. See
+//! Documentation/networking/af_xdp.rst.
 //!
-//! Each frame belongs either to the kernel or to us, and passes between the two only through a ring.
+//! Each frame belongs either to the kernel or to us, and passes between the two only through a
+//! ring.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
@@ -17,7 +19,8 @@ use crate::{check, sockopt};
 pub const HEADROOM: usize = 256;
 /// A frame can't be larger than a page.
 pub const FRAME_SIZES: [usize; 2] = [2048, 4096];
-/// We start each packet this far into its frame, which puts a UDP payload over IPv4 at the start of a cache line.
+/// We start each packet this far into its frame, which puts a UDP payload over IPv4 at the start of
+/// a cache line.
 pub const TX_OFFSET: usize = 22;
 const TX_FRAMES: u32 = 1024;
 /// The most that copy mode sends for one kick (`TX_BATCH_SIZE` in net/xdp/xsk.c).
@@ -34,22 +37,39 @@ struct Ring<T> {
 }
 
 impl<T: Copy> Ring<T> {
-    fn map(socket: &Socket, page_offset: u64, offsets: xdp_ring_offset, size: u32) -> io::Result<Self> {
-        let mapping =
-            Mapping::of(socket.as_fd(), page_offset, offsets.desc as usize + size as usize * size_of::<T>())?;
-        Ok(Self { mapping, offsets, mask: size - 1, own: 0, entry: std::marker::PhantomData })
+    fn map(
+        socket: &Socket,
+        page_offset: u64,
+        offsets: xdp_ring_offset,
+        size: u32,
+    ) -> io::Result<Self> {
+        let mapping = Mapping::of(
+            socket.as_fd(),
+            page_offset,
+            offsets.desc as usize + size as usize * size_of::<T>(),
+        )?;
+        Ok(Self {
+            mapping,
+            offsets,
+            mask: size - 1,
+            own: 0,
+            entry: std::marker::PhantomData,
+        })
     }
 
     #[inline]
     fn word(&self, offset: u64) -> &AtomicU32 {
-        // SAFETY: the kernel gave this as the offset of an aligned 32-bit field, which both sides use atomically.
+        // SAFETY: the kernel gave this as the offset of an aligned 32-bit field, which both sides
+        // use atomically.
         unsafe { AtomicU32::from_ptr(self.mapping.at(offset as usize, 4)) }
     }
 
     #[inline]
     fn slot(&self, index: u32) -> *mut T {
-        self.mapping
-            .at(self.offsets.desc as usize + (index & self.mask) as usize * size_of::<T>(), size_of::<T>())
+        self.mapping.at(
+            self.offsets.desc as usize + (index & self.mask) as usize * size_of::<T>(),
+            size_of::<T>(),
+        )
     }
 
     #[inline]
@@ -60,7 +80,9 @@ impl<T: Copy> Ring<T> {
     /// As the consumer: how many entries wait.
     #[inline]
     fn available(&self) -> u32 {
-        self.word(self.offsets.producer).load(Ordering::Acquire).wrapping_sub(self.own)
+        self.word(self.offsets.producer)
+            .load(Ordering::Acquire)
+            .wrapping_sub(self.own)
     }
 
     /// As the consumer: the entry `ahead` of our index, which must be below [`Self::available`].
@@ -73,10 +95,12 @@ impl<T: Copy> Ring<T> {
     #[inline]
     fn consume(&mut self, count: u32) {
         self.own = self.own.wrapping_add(count);
-        self.word(self.offsets.consumer).store(self.own, Ordering::Release);
+        self.word(self.offsets.consumer)
+            .store(self.own, Ordering::Release);
     }
 
-    /// As the producer. There is always room: the ring has a slot for every frame that can be in it.
+    /// As the producer. There is always room: the ring has a slot for every frame that can be in
+    /// it.
     #[inline]
     fn push(&mut self, entry: T) {
         // SAFETY: the slot is within the mapping, and the kernel has read what it last held.
@@ -86,7 +110,8 @@ impl<T: Copy> Ring<T> {
 
     #[inline]
     fn publish(&self) {
-        self.word(self.offsets.producer).store(self.own, Ordering::Release);
+        self.word(self.offsets.producer)
+            .store(self.own, Ordering::Release);
     }
 }
 
@@ -112,7 +137,8 @@ pub struct XskSender {
     completion: Ring<u64>,
     /// Used as a stack, so that the same few frames stay in the cache.
     free: Vec<u32>,
-    /// For each frame in the kernel's hands: its place in the order of sending, and the caller's token.
+    /// For each frame in the kernel's hands: its place in the order of sending, and the caller's
+    /// token.
     labels: Vec<(u64, u64)>,
     queued: u64,
     /// How many frames the kernel may not have taken from the ring yet.
@@ -135,7 +161,11 @@ pub struct Binding {
 }
 
 pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
-    let Binding { frame_size, rx_frames, .. } = binding;
+    let Binding {
+        frame_size,
+        rx_frames,
+        ..
+    } = binding;
     let socket = Socket::new(Domain::from(libc::AF_XDP), Type::from(libc::SOCK_RAW), None)?;
     let fd = socket.as_fd();
     let len = (TX_FRAMES + rx_frames) as usize * frame_size;
@@ -161,29 +191,68 @@ pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
     // SAFETY: the structure is plain integers.
     let offsets: libc::xdp_mmap_offsets =
         unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_MMAP_OFFSETS, std::mem::zeroed()) }?;
-    let rx = Ring::map(&socket, libc::XDP_PGOFF_RX_RING as u64, offsets.rx, rx_frames)?;
-    let tx = Ring::map(&socket, libc::XDP_PGOFF_TX_RING as u64, offsets.tx, TX_FRAMES)?;
-    let completion = Ring::map(&socket, libc::XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, TX_FRAMES)?;
-    let mut fill = Ring::map(&socket, libc::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, rx_frames)?;
-    (TX_FRAMES..TX_FRAMES + rx_frames).for_each(|frame| fill.push(u64::from(frame) * frame_size as u64));
+    let rx = Ring::map(
+        &socket,
+        libc::XDP_PGOFF_RX_RING as u64,
+        offsets.rx,
+        rx_frames,
+    )?;
+    let tx = Ring::map(
+        &socket,
+        libc::XDP_PGOFF_TX_RING as u64,
+        offsets.tx,
+        TX_FRAMES,
+    )?;
+    let completion = Ring::map(
+        &socket,
+        libc::XDP_UMEM_PGOFF_COMPLETION_RING,
+        offsets.cr,
+        TX_FRAMES,
+    )?;
+    let mut fill = Ring::map(
+        &socket,
+        libc::XDP_UMEM_PGOFF_FILL_RING,
+        offsets.fr,
+        rx_frames,
+    )?;
+    (TX_FRAMES..TX_FRAMES + rx_frames)
+        .for_each(|frame| fill.push(u64::from(frame) * frame_size as u64));
     fill.publish();
 
     let address = libc::sockaddr_xdp {
         sxdp_family: libc::AF_XDP as u16,
         sxdp_flags: libc::XDP_USE_NEED_WAKEUP
-            | if binding.zero_copy { libc::XDP_ZEROCOPY } else { libc::XDP_COPY },
+            | if binding.zero_copy {
+                libc::XDP_ZEROCOPY
+            } else {
+                libc::XDP_COPY
+            },
         sxdp_ifindex: binding.link_index,
         sxdp_queue_id: binding.queue,
         sxdp_shared_umem_fd: 0,
     };
     // SAFETY: the kernel reads the given size from `address`, which outlives the call.
-    check(unsafe { libc::bind(fd.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as _) })?;
+    check(unsafe {
+        libc::bind(
+            fd.as_raw_fd(),
+            (&raw const address).cast(),
+            size_of_val(&address) as _,
+        )
+    })?;
     // SAFETY: any bytes are a valid integer.
-    let is_zero_copy =
-        unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_OPTIONS, 0u32) }? & libc::XDP_OPTIONS_ZEROCOPY != 0;
+    let is_zero_copy = unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_OPTIONS, 0u32) }?
+        & libc::XDP_OPTIONS_ZEROCOPY
+        != 0;
 
-    let shared = Arc::new(Shared { socket, frames, frame_size });
-    let (free, labels) = ((0..TX_FRAMES).rev().collect(), vec![(0, 0); TX_FRAMES as usize]);
+    let shared = Arc::new(Shared {
+        socket,
+        frames,
+        frame_size,
+    });
+    let (free, labels) = (
+        (0..TX_FRAMES).rev().collect(),
+        vec![(0, 0); TX_FRAMES as usize],
+    );
     let sender = XskSender {
         tx,
         completion,
@@ -194,7 +263,15 @@ pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
         is_zero_copy,
         shared: Arc::clone(&shared),
     };
-    Ok((XskReceiver { rx, fill, held: 0, shared }, sender))
+    Ok((
+        XskReceiver {
+            rx,
+            fill,
+            held: 0,
+            shared,
+        },
+        sender,
+    ))
 }
 
 impl XskReceiver {
@@ -207,7 +284,8 @@ impl XskReceiver {
     pub fn release(&mut self) {
         if self.held > 0 {
             for ahead in 0..self.held {
-                self.fill.push(self.rx.peek(ahead).addr & !(self.shared.frame_size as u64 - 1));
+                self.fill
+                    .push(self.rx.peek(ahead).addr & !(self.shared.frame_size as u64 - 1));
             }
             self.rx.consume(std::mem::take(&mut self.held));
             self.fill.publish();
@@ -218,9 +296,14 @@ impl XskReceiver {
     #[inline]
     pub fn fetch(&mut self, most: usize) -> usize {
         self.held = self.rx.available().min(most as u32);
-        // Another CPU or the device wrote them, so asking for all at once overlaps the cache misses.
+        // Another CPU or the device wrote them, so asking for all at once overlaps the cache
+        // misses.
         for frame in self.frames() {
-            frame.iter().step_by(64).take(3).for_each(|byte| prefetch(byte));
+            frame
+                .iter()
+                .step_by(64)
+                .take(3)
+                .for_each(|byte| prefetch(byte));
         }
         self.held as usize
     }
@@ -229,9 +312,13 @@ impl XskReceiver {
     pub fn frames(&self) -> impl Iterator<Item = &[u8]> {
         (0..self.held).map(|ahead| {
             let xdp_desc { addr, len, .. } = self.rx.peek(ahead);
-            // SAFETY: the frame is in the mapping, and is ours until `release`, which needs `&mut self`.
+            // SAFETY: the frame is in the mapping, and is ours until `release`, which needs `&mut
+            // self`.
             unsafe {
-                slice::from_raw_parts(self.shared.frames.at::<u8>(addr as usize, len as usize), len as usize)
+                slice::from_raw_parts(
+                    self.shared.frames.at::<u8>(addr as usize, len as usize),
+                    len as usize,
+                )
             }
         })
     }
@@ -244,13 +331,28 @@ impl XskReceiver {
 
     /// Wakes the driver, or polls it if busy polling is on.
     pub fn prod(&self) {
-        // SAFETY: no buffer is passed. The call has no result that matters: frames show up in the ring.
-        unsafe { libc::recv(self.socket().as_raw_fd(), ptr::null_mut(), 0, libc::MSG_DONTWAIT) };
+        // SAFETY: no buffer is passed. The call has no result that matters: frames show up in the
+        // ring.
+        unsafe {
+            libc::recv(
+                self.socket().as_raw_fd(),
+                ptr::null_mut(),
+                0,
+                libc::MSG_DONTWAIT,
+            )
+        };
     }
 
     pub fn statistics(&self) -> io::Result<libc::xdp_statistics> {
         // SAFETY: the structure is plain integers.
-        unsafe { sockopt::get(self.as_fd(), SOL_XDP, libc::XDP_STATISTICS, std::mem::zeroed()) }
+        unsafe {
+            sockopt::get(
+                self.as_fd(),
+                SOL_XDP,
+                libc::XDP_STATISTICS,
+                std::mem::zeroed(),
+            )
+        }
     }
 }
 
@@ -271,12 +373,14 @@ impl XskSender {
         self.unsent > 0
     }
 
-    /// Takes back the frames that the kernel is done with, and returns the label of the latest among them.
+    /// Takes back the frames that the kernel is done with, and returns the label of the latest
+    /// among them.
     #[inline]
     fn reclaim(&mut self) -> Option<(u64, u64)> {
         let (count, mut latest) = (self.completion.available(), None);
         for ahead in 0..count {
-            let frame = (self.completion.peek(ahead) >> self.shared.frame_size.trailing_zeros()) as u32;
+            let frame =
+                (self.completion.peek(ahead) >> self.shared.frame_size.trailing_zeros()) as u32;
             self.free.push(frame);
             latest = latest.max(Some(self.labels[frame as usize]));
         }
@@ -316,13 +420,14 @@ impl XskSender {
     }
 
     fn driver_is_idle(&self) -> bool {
-        // The flag must be read after our index was written, or a driver that is just going idle could miss it.
+        // The flag must be read after our index was written, or a driver that is just going idle
+        // could miss it.
         std::sync::atomic::fence(Ordering::SeqCst);
         self.tx.needs_wakeup()
     }
 
-    /// Has the kernel send what is queued, and passes the token of each frame that the device dropped to `dropped`.
-    /// What it doesn't take stays queued, also after an error.
+    /// Has the kernel send what is queued, and passes the token of each frame that the device
+    /// dropped to `dropped`. What it doesn't take stays queued, also after an error.
     #[inline]
     pub fn flush(&mut self, mut dropped: impl FnMut(u64)) -> io::Result<()> {
         self.tx.publish();
@@ -334,12 +439,18 @@ impl XskSender {
             }
             // SAFETY: no buffer is passed.
             match check(unsafe {
-                libc::send(self.shared.socket.as_raw_fd(), ptr::null(), 0, libc::MSG_DONTWAIT)
+                libc::send(
+                    self.shared.socket.as_raw_fd(),
+                    ptr::null(),
+                    0,
+                    libc::MSG_DONTWAIT,
+                )
             }) {
                 Ok(_) => self.unsent = 0,
                 Err(error) => match error.raw_os_error() {
-                    // The kernel stops at a frame that the device dropped, and completes it (`__xsk_generic_xmit`).
-                    // Older kernels complete the oldest frame instead, so behind a busy NIC the token may be a neighbour's.
+                    // The kernel stops at a frame that the device dropped, and completes it
+                    // (`__xsk_generic_xmit`). Older kernels complete the oldest
+                    // frame instead, so behind a busy NIC the token may be a neighbour's.
                     Some(libc::EBUSY) if !self.is_zero_copy => match self.reclaim() {
                         Some((_, token)) => dropped(token),
                         None => kicks -= 1,

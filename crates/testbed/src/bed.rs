@@ -25,7 +25,12 @@ impl Host {
         let mut holder =
             command("unshare --net --mount sh -c 'mount -t sysfs sysfs /sys && echo && exec cat'");
         let mut host = Self {
-            holder: holder.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?,
+            holder: holder
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()
+                .ok()?,
         };
         host.holder.stdout.as_mut()?.read_exact(&mut [0]).ok()?;
         Some(host)
@@ -66,7 +71,10 @@ impl Host {
             work()
         };
         std::thread::scope(|scope| {
-            scope.spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            scope
+                .spawn(inside)
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 
@@ -86,7 +94,9 @@ impl Host {
         ));
         for (host, link) in [(self, format!("to{subnet}")), (&other, "eth0".into())] {
             wait_for("the link", || {
-                host.must(&format!("ip link show {link}")).contains("state UP").then_some(())
+                host.must(&format!("ip link show {link}"))
+                    .contains("state UP")
+                    .then_some(())
             });
         }
         other
@@ -94,7 +104,10 @@ impl Host {
 
     /// One of `eth0`'s counters, such as `tx_packets`.
     pub fn link_counter(&self, name: &str) -> u64 {
-        self.must(&format!("cat /sys/class/net/eth0/statistics/{name}")).trim().parse().unwrap()
+        self.must(&format!("cat /sys/class/net/eth0/statistics/{name}"))
+            .trim()
+            .parse()
+            .unwrap()
     }
 
     /// One of the kernel's protocol counters by its `nstat` name, such as `UdpNoPorts`.
@@ -102,7 +115,13 @@ impl Host {
         let output = self.must(&format!("nstat --ignore --noupdate --zeros {name}"));
         output
             .lines()
-            .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+            .find_map(|line| {
+                line.strip_prefix(name)?
+                    .split_whitespace()
+                    .next()?
+                    .parse()
+                    .ok()
+            })
             .expect(name)
     }
 
@@ -144,9 +163,13 @@ impl Bed {
             "ip link add eth0 {queues} type veth peer name eth0 {queues} netns {}",
             server.holder.id()
         ));
-        for (host, ip, ipv6) in [(&client, CLIENT_IP, CLIENT_IPV6), (&server, SERVER_IP, SERVER_IPV6)] {
-            // With no link-local address, IPv6 sends no router solicitations to blur the packet counters.
-            // Its multicast reports would, for a second, unless they are repeated at once.
+        for (host, ip, ipv6) in [
+            (&client, CLIENT_IP, CLIENT_IPV6),
+            (&server, SERVER_IP, SERVER_IPV6),
+        ] {
+            // With no link-local address, IPv6 sends no router solicitations to blur the packet
+            // counters. Its multicast reports would, for a second, unless they are
+            // repeated at once.
             host.must(&format!(
                 "sh -ec 'ethtool -K eth0 tso off tx-udp-segmentation off
                  ip link set eth0 addrgenmode none
@@ -164,7 +187,11 @@ impl Bed {
 
     pub fn wait_for_link(&self) {
         for host in [&self.client, &self.server] {
-            wait_for("the link", || host.must("ip link show eth0").contains("state UP").then_some(()));
+            wait_for("the link", || {
+                host.must("ip link show eth0")
+                    .contains("state UP")
+                    .then_some(())
+            });
         }
     }
 }

@@ -1,5 +1,6 @@
-//! A QEMU guest under software emulation, for what must not be done to this machine: IRQs, RSS, NUMA, host-wide
-//! settings. It shows correctness, never speed. QEMU runs in a namespace of its own, with only tap devices.
+//! A QEMU guest under software emulation, for what must not be done to this machine: IRQs, RSS,
+//! NUMA, host-wide settings. It shows correctness, never speed. QEMU runs in a namespace of its
+//! own, with only tap devices.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -18,7 +19,8 @@ pub const E1000E_IP: &str = "198.18.3.2";
 /// In a guest that has one, the igb `eth1` takes the place of the e1000e.
 pub const IGB_IP: &str = E1000E_IP;
 
-/// It answers each line, a command in hexadecimal, with its status and the lengths and bytes of its two outputs.
+/// It answers each line, a command in hexadecimal, with its status and the lengths and bytes of its
+/// two outputs.
 const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
 export PATH=/opt:/bin
@@ -56,7 +58,9 @@ fn must(line: &str) -> String {
 }
 
 fn fetched(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/guest").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../../target/guest")
+        .join(name)
 }
 
 fn copy_into(root: &Path, from: &Path, to: &str) {
@@ -67,12 +71,19 @@ fn copy_into(root: &Path, from: &Path, to: &str) {
 
 fn build_initramfs(folder: &Path, kernel: &Path, programs: &[&str]) {
     let root = folder.join("root");
-    ["proc", "sys", "dev"].iter().for_each(|name| fs::create_dir_all(root.join(name)).unwrap());
+    ["proc", "sys", "dev"]
+        .iter()
+        .for_each(|name| fs::create_dir_all(root.join(name)).unwrap());
     let find = |program: &str| PathBuf::from(must(&format!("sh -c 'command -v {program}'")).trim());
     copy_into(&root, &find("busybox"), "bin/busybox");
     for program in programs.iter().map(|program| find(program)) {
-        // Busybox's shell prefers its own applets, whatever the PATH says, so `ip` has to be called as /opt/ip.
-        copy_into(&root, &program, &format!("opt/{}", program.file_name().unwrap().display()));
+        // Busybox's shell prefers its own applets, whatever the PATH says, so `ip` has to be called
+        // as /opt/ip.
+        copy_into(
+            &root,
+            &program,
+            &format!("opt/{}", program.file_name().unwrap().display()),
+        );
         for library in must(&format!("ldd {}", program.display()))
             .split_whitespace()
             .filter(|word| word.starts_with('/'))
@@ -82,7 +93,8 @@ fn build_initramfs(folder: &Path, kernel: &Path, programs: &[&str]) {
     }
     fs::write(root.join("init"), INIT).unwrap();
     must(&format!(
-        "sh -ec 'cd {}; chmod +x init; strip opt/*; cp -r {}/modules .; find . | cpio --quiet -o -H newc >../initramfs'",
+        "sh -ec 'cd {}; chmod +x init; strip opt/*; cp -r {}/modules .; find . | cpio --quiet -o \
+         -H newc >../initramfs'",
         root.display(),
         kernel.display()
     ));
@@ -93,27 +105,36 @@ fn machine(cpus: usize, second_nic: &str) -> String {
     // Debian 12's own QEMU has no igb.
     let qemu = match second_nic {
         "igb" => format!(
-            "env QEMU_MODULE_DIR={0}/lib/x86_64-linux-gnu/qemu {0}/bin/qemu-system-x86_64 -L {0}/share/qemu -L {0}/share/seabios",
+            "env QEMU_MODULE_DIR={0}/lib/x86_64-linux-gnu/qemu {0}/bin/qemu-system-x86_64 -L \
+             {0}/share/qemu -L {0}/share/seabios",
             fetched("qemu/usr").display()
         ),
         _ => "qemu-system-x86_64".into(),
     };
     let nodes: String = (0..2)
-        .map(|node| format!("-object memory-backend-ram,id=m{node},size=512M -numa node,nodeid={node},memdev=m{node} -numa cpu,node-id={node},socket-id={node} "))
+        .map(|node| {
+            format!(
+                "-object memory-backend-ram,id=m{node},size=512M -numa \
+                 node,nodeid={node},memdev=m{node} -numa cpu,node-id={node},socket-id={node} "
+            )
+        })
         .collect();
     format!(
-        "{qemu} -nodefaults -display none -no-reboot -accel tcg,thread=single -M q35 -cpu Nehalem -m 1024 \
-         -smp {cpus},sockets=2,cores={},threads=2 {nodes} \
-         -device pxb-pcie,id=pxb,bus=pcie.0,bus_nr=128,numa_node=1 -device pcie-root-port,id=rp0,bus=pxb,chassis=1 \
-         -netdev tap,id=n0,ifname=tap0,script=no,downscript=no,vhost=off,queues=8 \
-         -device virtio-net-pci,netdev=n0,bus=rp0,mq=on,vectors=18,rss=on,hash=on,romfile= \
-         -netdev tap,id=n1,ifname=tap1,script=no,downscript=no,vhost=off -device {second_nic},netdev=n1,bus=pcie.0,romfile=",
+        "{qemu} -nodefaults -display none -no-reboot -accel tcg,thread=single -M q35 -cpu Nehalem \
+         -m 1024 -smp {cpus},sockets=2,cores={},threads=2 {nodes} -device \
+         pxb-pcie,id=pxb,bus=pcie.0,bus_nr=128,numa_node=1 -device \
+         pcie-root-port,id=rp0,bus=pxb,chassis=1 -netdev \
+         tap,id=n0,ifname=tap0,script=no,downscript=no,vhost=off,queues=8 -device \
+         virtio-net-pci,netdev=n0,bus=rp0,mq=on,vectors=18,rss=on,hash=on,romfile= -netdev \
+         tap,id=n1,ifname=tap1,script=no,downscript=no,vhost=off -device \
+         {second_nic},netdev=n1,bus=pcie.0,romfile=",
         cpus / 4
     )
 }
 
 impl Guest {
-    /// Boots Debian's kernel of one `series`, with `programs` in /opt. `None`, reported as a skip, if it can't.
+    /// Boots Debian's kernel of one `series`, with `programs` in /opt. `None`, reported as a skip,
+    /// if it can't.
     pub fn boot(series: &str, cpus: usize, programs: &[&str]) -> Option<Self> {
         Self::boot_with("e1000e", series, cpus, programs)
     }
@@ -129,7 +150,9 @@ impl Guest {
     fn boot_with(second_nic: &str, series: &str, cpus: usize, programs: &[&str]) -> Option<Self> {
         let kernel = fetched(series);
         if !kernel.join("ready").exists() {
-            skip(&format!("scripts/fetch-guest has not unpacked Linux {series}"));
+            skip(&format!(
+                "scripts/fetch-guest has not unpacked Linux {series}"
+            ));
             return None;
         }
         if !require(&["qemu-system-x86_64", "busybox", "cpio", "strip"]) || !require(programs) {
@@ -146,19 +169,26 @@ impl Guest {
         let options = "console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests";
         // It is killed with this thread, should the test itself be killed.
         let mut qemu = outside.command(&format!(
-            "setpriv --pdeathsig KILL {} -kernel {kernel}/vmlinux -initrd {files}/initramfs -append '{options}' \
-             -serial file:{files}/console -chardev socket,id=line,fd=0 -serial chardev:line",
+            "setpriv --pdeathsig KILL {} -kernel {kernel}/vmlinux -initrd {files}/initramfs \
+             -append '{options}' -serial file:{files}/console -chardev socket,id=line,fd=0 \
+             -serial chardev:line",
             machine(cpus, second_nic)
         ));
         qemu.stdin(Stdio::from(OwnedFd::from(theirs)))
             .stderr(File::create(folder.path().join("qemu")).unwrap());
         ours.set_read_timeout(Some(3 * PATIENCE)).unwrap();
-        let mut guest = Self { qemu: qemu.spawn().unwrap(), line: BufReader::new(ours), outside, folder };
+        let mut guest = Self {
+            qemu: qemu.spawn().unwrap(),
+            line: BufReader::new(ours),
+            outside,
+            folder,
+        };
         drop(qemu);
         assert_eq!(guest.read_line().trim(), "ready");
         for number in 0..2 {
             guest.outside.must(&format!(
-                "sh -ec 'ip link set tap{number} addrgenmode none; ip address add 198.18.{}.1/24 dev tap{number}; ip link set tap{number} up'",
+                "sh -ec 'ip link set tap{number} addrgenmode none; ip address add 198.18.{}.1/24 \
+                 dev tap{number}; ip link set tap{number} up'",
                 number + 2
             ));
         }
@@ -168,8 +198,13 @@ impl Guest {
     fn read_line(&mut self) -> String {
         let mut line = String::new();
         if !matches!(self.line.read_line(&mut line), Ok(1..)) {
-            let log = |name: &str| fs::read_to_string(self.folder.path().join(name)).unwrap_or_default();
-            panic!("the guest fell silent:\n{}\n{}", log("qemu"), log("console"));
+            let log =
+                |name: &str| fs::read_to_string(self.folder.path().join(name)).unwrap_or_default();
+            panic!(
+                "the guest fell silent:\n{}\n{}",
+                log("qemu"),
+                log("console")
+            );
         }
         line
     }
@@ -178,20 +213,30 @@ impl Guest {
     pub fn run(&mut self, script: &str) -> Finished {
         let hexadecimal: String = script.bytes().map(|byte| format!("{byte:02x}")).collect();
         writeln!(self.line.get_mut(), "{hexadecimal}").unwrap();
-        let header: Vec<usize> =
-            self.read_line().split_whitespace().map(|number| number.parse().unwrap()).collect();
+        let header: Vec<usize> = self
+            .read_line()
+            .split_whitespace()
+            .map(|number| number.parse().unwrap())
+            .collect();
         let [stdout, stderr] = [header[1], header[2]].map(|len| {
             let mut bytes = vec![0; len];
             self.line.read_exact(&mut bytes).unwrap();
             String::from_utf8_lossy(&bytes).into_owned()
         });
-        Finished { line: script.into(), status: Some(header[0] as i32), stdout, stderr }
+        Finished {
+            line: script.into(),
+            status: Some(header[0] as i32),
+            stdout,
+            stderr,
+        }
     }
 
     /// Runs a script in which every command must succeed, and returns its output.
     #[track_caller]
     pub fn must(&mut self, script: &str) -> String {
-        self.run(&format!("set -e\n{script}")).expect_status(0).stdout
+        self.run(&format!("set -e\n{script}"))
+            .expect_status(0)
+            .stdout
     }
 }
 

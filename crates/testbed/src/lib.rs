@@ -1,7 +1,8 @@
-//! Internal to shortwire: network namespaces, a QEMU guest and child processes for tests and benchmarks.
+//! Internal to shortwire: network namespaces, a QEMU guest and child processes for tests and
+//! benchmarks.
 //!
-//! It builds its networks with iproute2 and util-linux rather than with the code under test, and panics on any
-//! failure.
+//! It builds its networks with iproute2 and util-linux rather than with the code under test, and
+//! panics on any failure.
 
 #![forbid(unsafe_code)]
 
@@ -34,10 +35,15 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Reports that a test can't run here. With `SHORTWIRE_NO_SKIP` set, as in CI, that is a failure.
 pub fn skip(reason: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    assert!(std::env::var_os("SHORTWIRE_NO_SKIP").is_none(), "{test} would be skipped: {reason}");
+    assert!(
+        std::env::var_os("SHORTWIRE_NO_SKIP").is_none(),
+        "{test} would be skipped: {reason}"
+    );
     // Written past the test harness, which hides what a passing test prints.
-    let _ =
-        std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED {test}: {reason}\n").as_bytes());
+    let _ = std::io::Write::write_all(
+        &mut std::io::stderr(),
+        format!("SKIPPED {test}: {reason}\n").as_bytes(),
+    );
 }
 
 pub fn is_installed(program: &str) -> bool {
@@ -47,7 +53,9 @@ pub fn is_installed(program: &str) -> bool {
 /// Whether all `programs` are installed. If not, the test is reported as skipped.
 pub fn require(programs: &[&str]) -> bool {
     let missing = programs.iter().find(|program| !is_installed(program));
-    missing.inspect(|program| skip(&format!("{program} is not installed"))).is_none()
+    missing
+        .inspect(|program| skip(&format!("{program} is not installed")))
+        .is_none()
 }
 
 /// Polls until `probe` gives something.

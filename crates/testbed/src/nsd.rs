@@ -23,10 +23,20 @@ impl Nsd {
         Self::start_with(host, launcher, port, records, "")
     }
 
-    /// `settings` are lines of its `server` section. Without them it has one worker and no rate limit.
-    pub fn start_with(host: &Host, launcher: &str, port: u16, records: &str, settings: &str) -> Self {
+    /// `settings` are lines of its `server` section. Without them it has one worker and no rate
+    /// limit.
+    pub fn start_with(
+        host: &Host,
+        launcher: &str,
+        port: u16,
+        records: &str,
+        settings: &str,
+    ) -> Self {
         let folder = Self::write_files(port, records, settings);
-        let mut process = host.spawn(&format!("{launcher} nsd -d -c {}/nsd.conf", folder.path().display()));
+        let mut process = host.spawn(&format!(
+            "{launcher} nsd -d -c {}/nsd.conf",
+            folder.path().display()
+        ));
         process.wait_for_output("nsd started");
         Self { process, folder }
     }
@@ -36,14 +46,15 @@ impl Nsd {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
         let zone = format!(
-            "$ORIGIN example.test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\nns A {SERVER_IP}\n{records}\n"
+            "$ORIGIN example.test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\nns A \
+             {SERVER_IP}\n{records}\n"
         );
         let config = format!(
-            "server:\n ip-address: {SERVER_IP}@{port}\n server-count: 1\n username: \"\"\n database: \"\"\n pidfile: \"\"\n \
-             zonesdir: {path}\n zonelistfile: {path}/zones\n xfrdfile: \"\"\n xfrdir: {path}\n rrl-ratelimit: 0\n \
-             minimal-responses: yes\n {settings}\n\
-             remote-control:\n control-enable: yes\n control-interface: {path}/control\n\
-             zone:\n name: example.test\n zonefile: zone\n"
+            "server:\n ip-address: {SERVER_IP}@{port}\n server-count: 1\n username: \"\"\n \
+             database: \"\"\n pidfile: \"\"\n zonesdir: {path}\n zonelistfile: {path}/zones\n \
+             xfrdfile: \"\"\n xfrdir: {path}\n rrl-ratelimit: 0\n minimal-responses: yes\n \
+             {settings}\nremote-control:\n control-enable: yes\n control-interface: \
+             {path}/control\nzone:\n name: example.test\n zonefile: zone\n"
         );
         fs::write(folder.path().join("zone"), zone).unwrap();
         fs::write(folder.path().join("nsd.conf"), config).unwrap();
@@ -53,15 +64,24 @@ impl Nsd {
     /// Adds records and reloads the zone, which replaces the workers.
     pub fn reload(&self, records: &str) {
         let path = self.folder.path().join("zone");
-        fs::write(&path, fs::read_to_string(&path).unwrap().replace("admin 1 ", "admin 2 ") + records + "\n")
-            .unwrap();
+        fs::write(
+            &path,
+            fs::read_to_string(&path)
+                .unwrap()
+                .replace("admin 1 ", "admin 2 ")
+                + records
+                + "\n",
+        )
+        .unwrap();
         self.process.signal(Signal::HUP);
     }
 
     /// Its own statistics, such as `num.queries`.
     pub fn counters<const N: usize>(&self, host: &Host, names: [&str; N]) -> [u64; N] {
-        let output =
-            host.must(&format!("nsd-control -c {}/nsd.conf stats_noreset", self.folder.path().display()));
+        let output = host.must(&format!(
+            "nsd-control -c {}/nsd.conf stats_noreset",
+            self.folder.path().display()
+        ));
         names.map(|name| {
             output
                 .lines()

@@ -53,9 +53,19 @@ impl Process {
     pub fn spawn(line: &str) -> Self {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
         let mut command = command(line);
-        command.stdin(Stdio::null()).stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
-        let child = command.spawn().unwrap_or_else(|error| panic!("cannot run {line}: {error}"));
-        Self { child, line: line.to_owned(), stdout, stderr }
+        command
+            .stdin(Stdio::null())
+            .stdout(stdout.reopen().unwrap())
+            .stderr(stderr.reopen().unwrap());
+        let child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot run {line}: {error}"));
+        Self {
+            child,
+            line: line.to_owned(),
+            stdout,
+            stderr,
+        }
     }
 
     pub fn pid(&self) -> u32 {
@@ -75,30 +85,47 @@ impl Process {
             let has_ended = self.child.try_wait().unwrap().is_some();
             let output = read(&self.stdout) + &read(&self.stderr);
             let found = find(&output).map(String::from);
-            assert!(found.is_some() || !has_ended, "{} ended early:\n{output}", self.line);
+            assert!(
+                found.is_some() || !has_ended,
+                "{} ended early:\n{output}",
+                self.line
+            );
             found
         })
     }
 
     /// Waits until the process prints `text`, and returns the rest of that line.
     pub fn wait_for_output(&mut self, text: &str) -> String {
-        self.wait_to_find(&format!("{text:?}"), |output| Some(output.split_once(text)?.1.split_once('\n')?.0))
+        self.wait_to_find(&format!("{text:?}"), |output| {
+            Some(output.split_once(text)?.1.split_once('\n')?.0)
+        })
     }
 
     /// Waits for a client's first line of progress. Its time is 1.0s, or later after a stall.
     pub fn wait_for_progress(&mut self) {
-        self.wait_to_find("progress", |output| output.split_once("trans/s")?.1.lines().nth(1));
+        self.wait_to_find("progress", |output| {
+            output.split_once("trans/s")?.1.lines().nth(1)
+        });
     }
 
     /// A number from `/proc/PID/status`, such as `VmHWM` in KiB. `None` once the process has ended.
     pub fn status_field(&self, name: &str) -> Option<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).ok()?;
-        status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().nth(1)?.parse().ok())
+        status.lines().find_map(|line| {
+            line.strip_prefix(name)?
+                .split_whitespace()
+                .nth(1)?
+                .parse()
+                .ok()
+        })
     }
 
     /// The peak memory in KiB without the program's code, whose size depends on the build.
     pub fn peak_data(&self) -> Option<u64> {
-        Some(self.status_field("VmHWM")?.saturating_sub(self.status_field("RssFile")?))
+        Some(
+            self.status_field("VmHWM")?
+                .saturating_sub(self.status_field("RssFile")?),
+        )
     }
 
     /// Waits for the end, and returns the most memory that the process held, in KiB.
@@ -132,7 +159,12 @@ impl Process {
     }
 
     fn finished(&self, status: Option<i32>) -> Finished {
-        Finished { line: self.line.clone(), status, stdout: read(&self.stdout), stderr: read(&self.stderr) }
+        Finished {
+            line: self.line.clone(),
+            status,
+            stdout: read(&self.stdout),
+            stderr: read(&self.stderr),
+        }
     }
 
     /// Sends SIGINT, and waits for the end.
@@ -162,14 +194,22 @@ impl Drop for Process {
 impl Finished {
     #[track_caller]
     pub fn expect_status(self, status: i32) -> Self {
-        assert_eq!(self.status, Some(status), "{}\n{}\n{}", self.line, self.stdout, self.stderr);
+        assert_eq!(
+            self.status,
+            Some(status),
+            "{}\n{}\n{}",
+            self.line,
+            self.stdout,
+            self.stderr
+        );
         self
     }
 
     /// The one JSON document that must be all of stdout.
     #[track_caller]
     pub fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout)
-            .unwrap_or_else(|error| panic!("{}: {error}\n{}\n{}", self.line, self.stdout, self.stderr))
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| {
+            panic!("{}: {error}\n{}\n{}", self.line, self.stdout, self.stderr)
+        })
     }
 }

@@ -17,31 +17,47 @@ impl Sshd {
     fn prepare<'a>(aliases: impl Iterator<Item = (&'a str, &'a str)>) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
-        ["bin", "tmp"].iter().for_each(|name| fs::create_dir(folder.path().join(name)).unwrap());
-        Process::spawn(&format!("ssh-keygen -q -t ed25519 -N '' -f {path}/key")).finish().expect_status(0);
-        let hosts: String = aliases.map(|(alias, ip)| format!("Host {alias}\n HostName {ip}\n")).collect();
+        ["bin", "tmp"]
+            .iter()
+            .for_each(|name| fs::create_dir(folder.path().join(name)).unwrap());
+        Process::spawn(&format!("ssh-keygen -q -t ed25519 -N '' -f {path}/key"))
+            .finish()
+            .expect_status(0);
+        let hosts: String = aliases
+            .map(|(alias, ip)| format!("Host {alias}\n HostName {ip}\n"))
+            .collect();
         let common = format!(
-            "Host *\n IdentityFile {path}/key\n UserKnownHostsFile {path}/known\n StrictHostKeyChecking no\n BatchMode yes\n LogLevel ERROR\n KexAlgorithms curve25519-sha256\n"
+            "Host *\n IdentityFile {path}/key\n UserKnownHostsFile {path}/known\n \
+             StrictHostKeyChecking no\n BatchMode yes\n LogLevel ERROR\n KexAlgorithms \
+             curve25519-sha256\n"
         );
         fs::write(format!("{path}/ssh_config"), hosts + &common).unwrap();
-        Self { processes: Vec::new(), folder }
+        Self {
+            processes: Vec::new(),
+            folder,
+        }
     }
 
     fn settings(path: &str) -> String {
         format!(
-            "HostKey {path}/key\nAuthorizedKeysFile {path}/key.pub\nPidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\n\
-SetEnv PATH={path}/bin:/opt:/usr/bin:/bin:/usr/sbin HOME={path} TMPDIR={path}/tmp\n"
+            "HostKey {path}/key\nAuthorizedKeysFile {path}/key.pub\nPidFile none\nStrictModes \
+             no\nUsePAM no\nPasswordAuthentication no\nSetEnv \
+             PATH={path}/bin:/opt:/usr/bin:/bin:/usr/sbin HOME={path} TMPDIR={path}/tmp\n"
         )
     }
 
-    /// Starts one for each alias, in its host and on its address. A login's PATH begins with [`Self::bin`].
+    /// Starts one for each alias, in its host and on its address. A login's PATH begins with
+    /// [`Self::bin`].
     pub fn start(hosts: &[(&str, &Host, &str)]) -> Self {
         let mut sshd = Self::prepare(hosts.iter().map(|(alias, _, ip)| (*alias, *ip)));
         let path = sshd.folder.path().display().to_string();
         fs::write(format!("{path}/sshd_config"), Self::settings(&path)).unwrap();
         for (_, host, ip) in hosts {
             // It wants /run/sshd, which this way exists only in the host's own mount namespace.
-            let mut process = host.spawn(&format!("sh -ec 'mount -t tmpfs run /run; mkdir /run/sshd; exec /usr/sbin/sshd -D -e -f {path}/sshd_config -o ListenAddress={ip}'"));
+            let mut process = host.spawn(&format!(
+                "sh -ec 'mount -t tmpfs run /run; mkdir /run/sshd; exec /usr/sbin/sshd -D -e -f \
+                 {path}/sshd_config -o ListenAddress={ip}'"
+            ));
             process.wait_for_output("Server listening");
             sshd.processes.push(process);
         }
@@ -51,12 +67,15 @@ SetEnv PATH={path}/bin:/opt:/usr/bin:/bin:/usr/sbin HOME={path} TMPDIR={path}/tm
     /// The guest must have `sshd` among its programs.
     pub fn start_in_guest(guest: &mut Guest, aliases: &[(&str, &str)]) -> Self {
         let sshd = Self::prepare(aliases.iter().copied());
-        let [key, public] =
-            ["key", "key.pub"].map(|name| fs::read_to_string(sshd.folder.path().join(name)).unwrap());
+        let [key, public] = ["key", "key.pub"]
+            .map(|name| fs::read_to_string(sshd.folder.path().join(name)).unwrap());
         guest.must(&format!(
-"mkdir -p /run/sshd /root/tmp; cd /root; umask 077; echo '{key}' >key; echo '{public}' >key.pub; echo '{}' >config\n\
-printf 'root:*:0:0::/root:/bin/sh\\nsshd:*:9:9::/:/bin/false\\n' >/etc/passwd; /opt/sshd -f /root/config",
-Self::settings("/root")));
+            "mkdir -p /run/sshd /root/tmp; cd /root; umask 077; echo '{key}' >key; echo \
+             '{public}' >key.pub; echo '{}' >config\nprintf \
+             'root:*:0:0::/root:/bin/sh\\nsshd:*:9:9::/:/bin/false\\n' >/etc/passwd; /opt/sshd -f \
+             /root/config",
+            Self::settings("/root")
+        ));
         sshd
     }
 

@@ -1,4 +1,5 @@
-//! Keeps the hypervisor out of checks on timing, and tells a check that failed from one that it spoiled.
+//! Keeps the hypervisor out of checks on timing, and tells a check that failed from one that it
+//! spoiled.
 
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -18,7 +19,8 @@ fn stolen() -> Duration {
     Duration::from_millis(10 * hundredths)
 }
 
-/// A virtual CPU that halts has to queue for a real one at each wake-up. These loops run when nothing else wants to.
+/// A virtual CPU that halts has to queue for a real one at each wake-up. These loops run when
+/// nothing else wants to.
 fn keep_awake() -> Vec<Process> {
     let allowed = sched_getaffinity(None).unwrap();
     let seconds = 2 * LONGEST.as_secs();
@@ -27,11 +29,15 @@ fn keep_awake() -> Vec<Process> {
             "taskset -c {cpu} chrt --idle 0 bash -c 'until ((SECONDS > {seconds})); do :; done'"
         ))
     };
-    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(spin).collect()
+    (0..CpuSet::MAX_CPU)
+        .filter(|&cpu| allowed.is_set(cpu))
+        .map(spin)
+        .collect()
 }
 
-/// Runs a check on a planted delay or rate. Stolen time is a real second delay, so a failure during which
-/// more than 1% was stolen is void, and the check runs again. Any other failure stands, as does the last.
+/// Runs a check on a planted delay or rate. Stolen time is a real second delay, so a failure during
+/// which more than 1% was stolen is void, and the check runs again. Any other failure stands, as
+/// does the last.
 pub fn despite_steal<T>(mut check: impl FnMut() -> T) -> T {
     let (first, _loops) = (Instant::now(), keep_awake());
     loop {
@@ -45,6 +51,9 @@ pub fn despite_steal<T>(mut check: impl FnMut() -> T) -> T {
             resume_unwind(failure);
         }
         // Written past the test harness, which hides what a passing test prints.
-        let _ = writeln!(std::io::stderr(), "REPEATED: the hypervisor took {lost:?} in {whole:.1?}");
+        let _ = writeln!(
+            std::io::stderr(),
+            "REPEATED: the hypervisor took {lost:?} in {whole:.1?}"
+        );
     }
 }

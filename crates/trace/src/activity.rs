@@ -1,4 +1,5 @@
-//! What a server's threads and the CPUs were doing, and what that says of a stretch in which a request waited.
+//! What a server's threads and the CPUs were doing, and what that says of a stretch in which a
+//! request waited.
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
@@ -23,14 +24,25 @@ pub struct Spent {
 }
 
 fn longest(tasks: &BTreeMap<Task, u64>) -> Option<Task> {
-    tasks.iter().max_by_key(|(_, ns)| **ns).map(|(task, _)| *task)
+    tasks
+        .iter()
+        .max_by_key(|(_, ns)| **ns)
+        .map(|(task, _)| *task)
 }
 
 impl Spent {
     pub fn add(&mut self, other: &Self) {
-        self.ns.iter_mut().zip(other.ns).for_each(|(sum, ns)| *sum += ns);
-        for (sums, tasks) in [(&mut self.holders, &other.holders), (&mut self.helpers, &other.helpers)] {
-            tasks.iter().for_each(|(task, ns)| *sums.entry(*task).or_default() += ns);
+        self.ns
+            .iter_mut()
+            .zip(other.ns)
+            .for_each(|(sum, ns)| *sum += ns);
+        for (sums, tasks) in [
+            (&mut self.holders, &other.holders),
+            (&mut self.helpers, &other.helpers),
+        ] {
+            tasks
+                .iter()
+                .for_each(|(task, ns)| *sums.entry(*task).or_default() += ns);
         }
     }
 
@@ -43,7 +55,10 @@ impl Spent {
     }
 
     pub fn most(&self) -> Activity {
-        Activity::ALL.into_iter().max_by_key(|&activity| self.of(activity)).unwrap_or_default()
+        Activity::ALL
+            .into_iter()
+            .max_by_key(|&activity| self.of(activity))
+            .unwrap_or_default()
     }
 
     /// The task behind [`Self::most`], if the tasks that were seen account for most of that time.
@@ -72,9 +87,9 @@ fn within(
     from_ns: u64,
     to_ns: u64,
 ) -> impl Iterator<Item = (&Event, u64, u64)> {
-    let later = events
-        .into_iter()
-        .flat_map(move |events| events.range(events.partition_point(|event| event.ns <= from_ns)..));
+    let later = events.into_iter().flat_map(move |events| {
+        events.range(events.partition_point(|event| event.ns <= from_ns)..)
+    });
     later
         .take_while(move |event| event.since_ns < to_ns)
         .map(move |event| (event, event.since_ns.max(from_ns), event.ns.min(to_ns)))
@@ -85,7 +100,9 @@ impl History {
     pub fn note(&mut self, event: &Event) {
         let events = match event.point {
             Point::Held => self.holds.entry(event.cpu).or_default(),
-            Point::Span if self.spans.len() < MOST_THREADS || self.spans.contains_key(&event.thread) => {
+            Point::Span
+                if self.spans.len() < MOST_THREADS || self.spans.contains_key(&event.thread) =>
+            {
                 self.spans.entry(event.thread).or_default()
             }
             Point::Read | Point::Stall if self.readers.len() < MOST_THREADS => {
@@ -119,18 +136,23 @@ impl History {
             spent.ns[span.activity as usize] += end - start;
             match span.activity {
                 Activity::Preempted => {
-                    // One that lost its CPU waits there. One that was woken is known only by where it got to run.
+                    // One that lost its CPU waits there. One that was woken is known only by where
+                    // it got to run.
                     let cpu = if was_woken { span.cpu } else { span.left_cpu };
-                    for (hold, start, end) in
-                        within(self.holds.get(&cpu), start, end).filter(|(hold, ..)| hold.thread != thread)
+                    for (hold, start, end) in within(self.holds.get(&cpu), start, end)
+                        .filter(|(hold, ..)| hold.thread != thread)
                     {
                         *spent.holders.entry(hold.task).or_default() += end - start;
                     }
                 }
                 Activity::Sleeping => {
-                    let holds = self.holds.values().flat_map(|holds| within(Some(holds), start, end));
-                    let is_helper =
-                        |hold: &Event| hold.task.process == process && !self.readers.contains(&hold.thread);
+                    let holds = self
+                        .holds
+                        .values()
+                        .flat_map(|holds| within(Some(holds), start, end));
+                    let is_helper = |hold: &Event| {
+                        hold.task.process == process && !self.readers.contains(&hold.thread)
+                    };
                     for (hold, start, end) in holds.filter(|(hold, ..)| is_helper(hold)) {
                         *spent.helpers.entry(hold.task).or_default() += end - start;
                     }
@@ -156,41 +178,58 @@ pub fn cause(activity: Activity) -> StallCause {
 /// `nsd (pid 7, cgroup /dns)`.
 pub fn name(process: &Process) -> String {
     let cgroup = process.cgroup.as_ref().filter(|path| *path != "/");
-    let cgroup = cgroup.map(|path| format!(", cgroup {path}")).unwrap_or_default();
+    let cgroup = cgroup
+        .map(|path| format!(", cgroup {path}"))
+        .unwrap_or_default();
     format!("{} (pid {}{cgroup})", process.name, process.pid)
 }
 
-pub const SEPARATE: &str = "Give each a CPU of its own with taskset or a cpuset. Or give the server real-time priority with `chrt -a -f -p 1 PID`, which can starve other tasks.";
+pub const SEPARATE: &str = "Give each a CPU of its own with taskset or a cpuset. Or give the \
+                            server real-time priority with `chrt -a -f -p 1 PID`, which can \
+                            starve other tasks.";
 
 /// What the thread of process `pid` did, to follow its name, and what to do about it.
 pub fn describe(activity: Activity, culprit: Option<&Process>, pid: u32) -> (String, &'static str) {
     match (activity, culprit) {
         (Activity::Running, _) => (
             "was running, but neither read nor sent on this port".into(),
-            "Profile it with `shortwire profile --pid`. A slow request, housekeeping or garbage collection all look like this, and so does a hypervisor that takes the CPU away.",
+            "Profile it with `shortwire profile --pid`. A slow request, housekeeping or garbage \
+             collection all look like this, and so does a hypervisor that takes the CPU away.",
         ),
         (Activity::Sleeping, Some(own)) => (
             format!("slept while its own threads ran, mostly {}", own.name),
-            "It may have waited for that thread, as for garbage collection, a lock or a worker. The runtime's own log shows a collection.",
+            "It may have waited for that thread, as for garbage collection, a lock or a worker. \
+             The runtime's own log shows a collection.",
         ),
         (Activity::Sleeping, None) => (
             "slept, waiting for something other than its CPU".into(),
-            "Find what it waits for, such as an upstream server, a disk, a lock or a timer. `strace -fT -p PID` shows the call, but slows the server.",
+            "Find what it waits for, such as an upstream server, a disk, a lock or a timer. \
+             `strace -fT -p PID` shows the call, but slows the server.",
         ),
         (Activity::Stopped, _) => (
             "was stopped".into(),
-            "Find what stops it: SIGSTOP, a debugger or tracer, or the cgroup freezer, as in `docker pause` or a checkpoint.",
+            "Find what stops it: SIGSTOP, a debugger or tracer, or the cgroup freezer, as in \
+             `docker pause` or a checkpoint.",
         ),
         (Activity::Preempted, Some(own)) if own.pid == pid => (
-            format!("waited for a CPU that its own threads held, mostly {}", own.name),
-            "Its threads compete for a CPU: give the process more CPUs or fewer threads. If that thread does garbage collection, see the runtime's own log.",
+            format!(
+                "waited for a CPU that its own threads held, mostly {}",
+                own.name
+            ),
+            "Its threads compete for a CPU: give the process more CPUs or fewer threads. If that \
+             thread does garbage collection, see the runtime's own log.",
         ),
-        (Activity::Preempted, Some(other)) => {
-            (format!("was preempted, and {} held its CPU for longest", name(other)), SEPARATE)
-        }
+        (Activity::Preempted, Some(other)) => (
+            format!(
+                "was preempted, and {} held its CPU for longest",
+                name(other)
+            ),
+            SEPARATE,
+        ),
         (Activity::Preempted, None) => (
             "was ready to run and got no CPU, although no task was seen to hold it for long".into(),
-            "Look for steal time from the hypervisor, a flood of interrupts, or a CPU quota (nr_throttled in its cgroup's cpu.stat).",
+            "Look for steal time from the hypervisor, a flood of interrupts, or a CPU quota \
+             (nr_throttled in its cgroup's cpu.stat).",
         ),
         (Activity::Throttled, _) => (
             "was throttled by its cgroup's CPU quota".into(),

@@ -1,10 +1,13 @@
-//! For `doctor` and `top`: every packet that the kernel drops in one namespace, and a sample of its UDP flows.
+//! For `doctor` and `top`: every packet that the kernel drops in one namespace, and a sample of its
+//! UDP flows.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::Hash;
 use std::io;
 
-use shortwire_model::drops::{Flow, Flows, PortDrops, Sighting, Traced, TracedDrop, Traffic, Translation};
+use shortwire_model::drops::{
+    Flow, Flows, PortDrops, Sighting, Traced, TracedDrop, Traffic, Translation,
+};
 use shortwire_model::names::Transport;
 use shortwire_sys::namespace::Network;
 use shortwire_sys::netlink::{Conntrack, Netlink};
@@ -25,28 +28,47 @@ pub struct DropWatch {
 }
 
 /// What each count has gained since `earlier`, which is brought up to date.
-fn gains<K: Copy + Eq + Hash>(earlier: &mut HashMap<K, u64>, now: HashMap<K, u64>) -> Vec<(K, u64)> {
+fn gains<K: Copy + Eq + Hash>(
+    earlier: &mut HashMap<K, u64>,
+    now: HashMap<K, u64>,
+) -> Vec<(K, u64)> {
     let gained = |(key, count): (&K, &u64)| (*key, count - earlier.get(key).unwrap_or(&0));
-    let gains = now.iter().map(gained).filter(|(_, count)| *count > 0).collect();
+    let gains = now
+        .iter()
+        .map(gained)
+        .filter(|(_, count)| *count > 0)
+        .collect();
     *earlier = now;
     gains
 }
 
 fn traffic(code: u8) -> Traffic {
     use Traffic::*;
-    let kinds = [Control, Udp, UdpReply, UdpMulticast, TcpOpening, TcpData, TcpEmpty];
+    let kinds = [
+        Control,
+        Udp,
+        UdpReply,
+        UdpMulticast,
+        TcpOpening,
+        TcpData,
+        TcpEmpty,
+    ];
     kinds.get(usize::from(code)).copied().unwrap_or(OtherIp)
 }
 
 fn sighting(code: u8) -> Sighting {
     use Sighting::*;
-    [Received, Sent, NoNeighbour].get(usize::from(code)).copied().unwrap_or(Unreachable)
+    [Received, Sent, NoNeighbour]
+        .get(usize::from(code))
+        .copied()
+        .unwrap_or(Unreachable)
 }
 
 /// How the calling thread's namespace translates `flows`.
 fn translations(flows: &[&Flow], is_outer: bool) -> BTreeSet<Translation> {
     // Without entries there is nothing to find, and asking would load a module.
-    let entries = std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").unwrap_or_default();
+    let entries =
+        std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").unwrap_or_default();
     let (Ok(1..), Ok(table)) = (entries.trim().parse::<u64>(), Conntrack::open()) else {
         return BTreeSet::new();
     };
@@ -57,14 +79,24 @@ fn translations(flows: &[&Flow], is_outer: bool) -> BTreeSet<Translation> {
             .or_else(|| table.find_udp(flow.destination, flow.source))?;
         let ([client, asked], [backend, sender]) = (entry.original, entry.reply);
         let was_answered = entry.was_answered;
-        (backend != asked).then_some(Translation { client, asked, backend, sender, was_answered, is_outer })
+        (backend != asked).then_some(Translation {
+            client,
+            asked,
+            backend,
+            sender,
+            was_answered,
+            is_outer,
+        })
     };
     flows.iter().filter_map(look_up).collect()
 }
 
 /// Our own namespace, if that is another than `network`.
 fn outer(network: &Network) -> Option<u32> {
-    Network::own().ok().map(|own| own.inode).filter(|&inode| inode != network.inode)
+    Network::own()
+        .ok()
+        .map(|own| own.inode)
+        .filter(|&inode| inode != network.inode)
 }
 
 impl DropWatch {
@@ -74,7 +106,12 @@ impl DropWatch {
             let addresses: Vec<_> = addresses.into_iter().map(|(_, address)| address).collect();
             let tracer = DropTracer::start(network.inode, outer(network), &addresses)?;
             let names = Names::new(tracer.reasons());
-            Ok(Self { tracer, names, earlier_drops: HashMap::new(), earlier_ports: HashMap::new() })
+            Ok(Self {
+                tracer,
+                names,
+                earlier_drops: HashMap::new(),
+                earlier_ports: HashMap::new(),
+            })
         };
         start().map_err(|error| refusal(&error))
     }
@@ -85,15 +122,47 @@ impl DropWatch {
         let ports = gains(&mut self.earlier_ports, self.tracer.ports());
         let drop = |(key, count): (DropKey, u64)| {
             let (reason, place) = self.names.of((key.reason, key.place));
-            let DropKey { is_incoming, is_ours, is_outer, .. } = key;
-            TracedDrop { reason, place, traffic: traffic(key.traffic), is_incoming, is_ours, is_outer, count }
+            let DropKey {
+                is_incoming,
+                is_ours,
+                is_outer,
+                ..
+            } = key;
+            TracedDrop {
+                reason,
+                place,
+                traffic: traffic(key.traffic),
+                is_incoming,
+                is_ours,
+                is_outer,
+                count,
+            }
         };
-        let port = |(PortKey { by_firewall, is_tcp, port }, count): (PortKey, u64)| {
-            let transport = if is_tcp { Transport::Tcp } else { Transport::Udp };
-            PortDrops { by_firewall, transport, port, count }
+        let port = |(
+            PortKey {
+                by_firewall,
+                is_tcp,
+                port,
+            },
+            count,
+        ): (PortKey, u64)| {
+            let transport = if is_tcp {
+                Transport::Tcp
+            } else {
+                Transport::Udp
+            };
+            PortDrops {
+                by_firewall,
+                transport,
+                port,
+                count,
+            }
         };
         Ok(Traced {
-            drops: gains(&mut self.earlier_drops, totals).into_iter().map(drop).collect(),
+            drops: gains(&mut self.earlier_drops, totals)
+                .into_iter()
+                .map(drop)
+                .collect(),
             ports: ports.into_iter().map(port).collect(),
         })
     }
@@ -113,17 +182,39 @@ impl DropWatch {
                 packets: count.packets,
             })
             .collect();
-        seen.sort_by_key(|flow| (std::cmp::Reverse(flow.packets), flow.source, flow.destination));
+        seen.sort_by_key(|flow| {
+            (
+                std::cmp::Reverse(flow.packets),
+                flow.source,
+                flow.destination,
+            )
+        });
 
-        let directions: HashSet<_> = seen.iter().map(|flow| (flow.source, flow.destination)).collect();
+        let directions: HashSet<_> = seen
+            .iter()
+            .map(|flow| (flow.source, flow.destination))
+            .collect();
         let has_no_reply = |flow: &&Flow| !directions.contains(&(flow.destination, flow.source));
-        let unanswered: Vec<&Flow> = seen.iter().filter(has_no_reply).take(MOST_LOOKUPS).collect();
+        let unanswered: Vec<&Flow> = seen
+            .iter()
+            .filter(has_no_reply)
+            .take(MOST_LOOKUPS)
+            .collect();
         let mut found = BTreeSet::new();
         if !unanswered.is_empty() {
-            found = network.visit(|| translations(&unanswered, false)).map_err(|error| refusal(&error))?;
-            found.extend(outer(network).into_iter().flat_map(|_| translations(&unanswered, true)));
+            found = network
+                .visit(|| translations(&unanswered, false))
+                .map_err(|error| refusal(&error))?;
+            found.extend(
+                outer(network)
+                    .into_iter()
+                    .flat_map(|_| translations(&unanswered, true)),
+            );
         }
-        Ok(Flows { seen, translations: found.into_iter().collect() })
+        Ok(Flows {
+            seen,
+            translations: found.into_iter().collect(),
+        })
     }
 }
 
@@ -139,8 +230,14 @@ mod tests {
             return shortwire_testbed::skip("the probes need root");
         };
         let is_a_marker = |name: &str| {
-            ["SKB_NOT_DROPPED_YET", "SKB_CONSUMED", "MAX", "SUBSYS_MASK", "__QDISC_DROP_REASON"]
-                .contains(&name)
+            [
+                "SKB_NOT_DROPPED_YET",
+                "SKB_CONSUMED",
+                "MAX",
+                "SUBSYS_MASK",
+                "__QDISC_DROP_REASON",
+            ]
+            .contains(&name)
         };
         let mut unknown = watch.tracer.reasons();
         assert!(unknown.len() > 50);

@@ -11,10 +11,19 @@ use crate::symbols::Symbols;
 /// What each count has gained.
 pub fn since(before: &[DropCount], after: &[DropCount]) -> Vec<DropCount> {
     let gained = |now: &DropCount| {
-        let then = before.iter().find(|then| (then.cause, then.is_request) == (now.cause, now.is_request));
-        DropCount { count: now.count - then.map_or(0, |then| then.count), ..*now }
+        let then = before
+            .iter()
+            .find(|then| (then.cause, then.is_request) == (now.cause, now.is_request));
+        DropCount {
+            count: now.count - then.map_or(0, |then| then.count),
+            ..*now
+        }
     };
-    after.iter().map(gained).filter(|drop| drop.count > 0).collect()
+    after
+        .iter()
+        .map(gained)
+        .filter(|drop| drop.count > 0)
+        .collect()
 }
 
 pub struct Names {
@@ -24,12 +33,19 @@ pub struct Names {
 
 impl Names {
     pub fn new(reasons: HashMap<u32, String>) -> Self {
-        Self { reasons, symbols: Symbols::of_kernel() }
+        Self {
+            reasons,
+            symbols: Symbols::of_kernel(),
+        }
     }
 
     /// A reason's name, and that of the function at `place`.
     pub fn of(&self, (code, place): (u32, u64)) -> (String, Option<String>) {
-        let reason = self.reasons.get(&code).cloned().unwrap_or_else(|| format!("REASON_{code}"));
+        let reason = self
+            .reasons
+            .get(&code)
+            .cloned()
+            .unwrap_or_else(|| format!("REASON_{code}"));
         (reason, self.symbols.name(place).map(Into::into))
     }
 }
@@ -42,14 +58,23 @@ pub fn describe(tracer: &Tracer, drops: &[DropCount]) -> Vec<KernelDrop> {
     let names = Names::new(tracer.drop_reasons());
     let mut counts: BTreeMap<_, u64> = BTreeMap::new();
     for drop in drops.iter().filter(|drop| drop.count > 0) {
-        *counts.entry((names.of(drop.cause), drop.is_request)).or_default() += drop.count;
+        *counts
+            .entry((names.of(drop.cause), drop.is_request))
+            .or_default() += drop.count;
     }
     let mut described = Vec::new();
     for (((reason, place), is_request), count) in counts {
         let (cause, meaning) = drops::explain(&reason, place.as_deref());
         if cause != Cause::Routine {
             let meaning = meaning.map(Into::into);
-            described.push(KernelDrop { reason, meaning, place, is_request, is_routine: false, count });
+            described.push(KernelDrop {
+                reason,
+                meaning,
+                place,
+                is_request,
+                is_routine: false,
+                count,
+            });
         }
     }
     described.sort_by_key(|drop| std::cmp::Reverse(drop.count));

@@ -18,9 +18,14 @@ pub struct Column {
 impl Column {
     fn new(slots: Vec<Slot>) -> Self {
         let (first, last) = (slots[0], slots[slots.len() - 1]);
-        let leading = [Step::Network, Step::Application, Step::Wakeup, Step::SocketQueue]
-            .into_iter()
-            .find(|&step| slots.iter().any(|slot| slot.step() == step));
+        let leading = [
+            Step::Network,
+            Step::Application,
+            Step::Wakeup,
+            Step::SocketQueue,
+        ]
+        .into_iter()
+        .find(|&step| slots.iter().any(|slot| slot.step() == step));
         let (name, group) = match (leading, first.step(), last.step()) {
             _ if slots.len() == 1 => (last.step().name(), last.step().group()),
             (Some(Step::Network), ..) => ("network", Group::Network),
@@ -30,9 +35,21 @@ impl Column {
             }
             (_, Step::Softirq | Step::IpInput, _) => ("receive", Group::Receive),
             (_, _, Step::IpOutput) => ("send", Group::Send),
-            (leading, _, last) => (leading.unwrap_or(last).name(), leading.unwrap_or(last).group()),
+            (leading, _, last) => (
+                leading.unwrap_or(last).name(),
+                leading.unwrap_or(last).group(),
+            ),
         };
-        Self { name, group, side: if name == "network" { Side::Network } else { last.side() }, slots }
+        Self {
+            name,
+            group,
+            side: if name == "network" {
+                Side::Network
+            } else {
+                last.side()
+            },
+            slots,
+        }
     }
 
     pub fn ns(&self, sample: &Sample) -> u64 {
@@ -47,31 +64,43 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// A step's end counts as observed if most `samples` have it. Each of `carved` is a stage whose time was
-    /// taken out of the others.
+    /// A step's end counts as observed if most `samples` have it. Each of `carved` is a stage whose
+    /// time was taken out of the others.
     pub fn new(path: RangeInclusive<Slot>, carved: &[Vec<Slot>], samples: &[Sample]) -> Self {
         let slots = || (path.start().0..=path.end().0).map(Slot);
-        let is_common =
-            |slot: &Slot| 2 * samples.iter().filter(|sample| sample.seen.has(*slot)).count() > samples.len();
+        let is_common = |slot: &Slot| {
+            2 * samples
+                .iter()
+                .filter(|sample| sample.seen.has(*slot))
+                .count()
+                > samples.len()
+        };
         let required: Slots = slots().filter(is_common).collect();
-        let in_sequence: Vec<Slot> =
-            slots().filter(|slot| !carved.iter().any(|stage| stage.contains(slot))).collect();
+        let in_sequence: Vec<Slot> = slots()
+            .filter(|slot| !carved.iter().any(|stage| stage.contains(slot)))
+            .collect();
         let runs = in_sequence
             .split_inclusive(|&slot| required.has(slot))
             .filter(|run| run.iter().any(|&slot| required.has(slot)));
-        // A stage that nothing ever landed in would only be noise, except that "no wake-up" is news.
+        // A stage that nothing ever landed in would only be noise, except that "no wake-up" is
+        // news.
         let is_used = |stage: &&Vec<Slot>| {
             path.contains(&stage[0])
                 && (stage[0].step() != Step::Retransmission
                     || samples.iter().any(|sample| sample.ns[stage[0].0] > 0))
         };
-        let mut runs: Vec<Vec<Slot>> =
-            runs.map(<[_]>::to_vec).chain(carved.iter().filter(is_used).cloned()).collect();
+        let mut runs: Vec<Vec<Slot>> = runs
+            .map(<[_]>::to_vec)
+            .chain(carved.iter().filter(is_used).cloned())
+            .collect();
         runs.sort();
         let mut columns: Vec<Column> = Vec::new();
         for column in runs.into_iter().map(Column::new) {
             // The network, and the client's application, come twice on the way.
-            match columns.iter_mut().find(|known| (known.side, known.name) == (column.side, column.name)) {
+            match columns
+                .iter_mut()
+                .find(|known| (known.side, known.name) == (column.side, column.name))
+            {
                 Some(known) => known.slots.extend(column.slots),
                 None => columns.push(column),
             }
@@ -81,6 +110,11 @@ impl Layout {
 
     pub fn fits(&self, sample: &Sample) -> bool {
         sample.seen.includes(self.required)
-            && self.columns.iter().map(|column| column.ns(sample)).sum::<u64>() == sample.total_ns
+            && self
+                .columns
+                .iter()
+                .map(|column| column.ns(sample))
+                .sum::<u64>()
+                == sample.total_ns
     }
 }

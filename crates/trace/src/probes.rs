@@ -17,8 +17,15 @@ pub const DEFAULT: [&str; 8] = [
     "sched_switch",
     "sock_recv_length",
 ];
-pub const DETAIL: [&str; 7] =
-    [LOCAL_OUT, "net_dev_xmit", "netif_rx", "napi_gro_receive_entry", LOCAL_IN, "sched_wakeup", "sys_exit"];
+pub const DETAIL: [&str; 7] = [
+    LOCAL_OUT,
+    "net_dev_xmit",
+    "netif_rx",
+    "napi_gro_receive_entry",
+    LOCAL_IN,
+    "sched_wakeup",
+    "sys_exit",
+];
 const DROPS: &str = "kfree_skb";
 /// Without these there is no message to follow.
 const ESSENTIAL: [&str; 2] = ["net_dev_queue", "netif_receive_skb"];
@@ -36,14 +43,20 @@ pub struct Probes {
 /// Says why BPF can't be used, to follow "because".
 pub fn refusal(error: &io::Error) -> String {
     match error.kind() {
-        io::ErrorKind::PermissionDenied => "BPF tracing needs root, or CAP_BPF and CAP_PERFMON".into(),
+        io::ErrorKind::PermissionDenied => {
+            "BPF tracing needs root, or CAP_BPF and CAP_PERFMON".into()
+        }
         _ => format!("BPF tracing failed: {error}"),
     }
 }
 
 impl Probes {
     /// `networks` are those that `filter` names.
-    pub fn load(filter: &Filter, networks: Vec<Network>, names: &[&'static str]) -> io::Result<Self> {
+    pub fn load(
+        filter: &Filter,
+        networks: Vec<Network>,
+        names: &[&'static str],
+    ) -> io::Result<Self> {
         let tracer = Tracer::new(filter)?;
         let mut probes = Self {
             tracer,
@@ -54,20 +67,30 @@ impl Probes {
             notes: Vec::new(),
         };
         let mut missing = Vec::new();
-        // Our own threads sleep only on their socket, so their wait begins when the message is queued.
+        // Our own threads sleep only on their socket, so their wait begins when the message is
+        // queued.
         let is_spare = |name| name == "sched_waking" && filter.target.is_some() && names == DEFAULT;
         let knows_queueing = probes.tracer.has_tracepoint("sk_data_ready");
-        for &name in names.iter().filter(|&&name| !(is_spare(name) && knows_queueing)) {
+        for &name in names
+            .iter()
+            .filter(|&&name| !(is_spare(name) && knows_queueing))
+        {
             match probes.tracer.load(name) {
                 Ok(probe) => probes.loaded.push(probe),
                 Err(error) if ESSENTIAL.contains(&name) => return Err(error),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => missing.push(name.to_owned()),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    missing.push(name.to_owned())
+                }
                 Err(error) => missing.push(format!("{name} ({error})")),
             }
         }
         // A netfilter program may load and still be refused its hook.
         for probe in std::mem::take(&mut probes.loaded) {
-            match if is_hook(&probe) { probes.link(&probe).err() } else { None } {
+            match if is_hook(&probe) {
+                probes.link(&probe).err()
+            } else {
+                None
+            } {
                 Some(error) => missing.push(format!("{} ({error})", probe.name)),
                 None => probes.loaded.push(probe),
             }
@@ -80,14 +103,16 @@ impl Probes {
         }
         if !shortwire_sys::namespace::has_host_pids() {
             probes.notes.push(
-                "Process ids are those of the outer host, since this is a PID namespace of its own.".into(),
+                "Process ids are those of the outer host, since this is a PID namespace of its \
+                 own."
+                    .into(),
             );
         }
         match probes.tracer.load(DROPS).and_then(|probe| probe.attach()) {
             Ok(link) => probes.drop_link = Some(link),
-            Err(_) => {
-                probes.notes.push("This kernel gives no reasons for drops: that needs Linux 5.17.".into())
-            }
+            Err(_) => probes
+                .notes
+                .push("This kernel gives no reasons for drops: that needs Linux 5.17.".into()),
         }
         Ok(probes)
     }
@@ -97,12 +122,17 @@ impl Probes {
             return Ok(vec![probe.attach()?]);
         }
 
-        self.networks.iter().map(|network| network.visit(|| probe.attach())?).collect()
+        self.networks
+            .iter()
+            .map(|network| network.visit(|| probe.attach())?)
+            .collect()
     }
 
     pub fn attach(&mut self) -> Result<()> {
         for probe in &self.loaded {
-            let links = self.link(probe).doing(format_args!("attach the probe at {}", probe.name))?;
+            let links = self
+                .link(probe)
+                .doing(format_args!("attach the probe at {}", probe.name))?;
             self.links.extend(links);
         }
         Ok(())

@@ -20,34 +20,52 @@ pub fn name(pid: u32) -> Option<String> {
 
 pub fn parent(pid: u32) -> Option<u32> {
     // The name before it may hold anything, a bracket too.
-    read(format!("/proc/{pid}/stat"))?.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+    read(format!("/proc/{pid}/stat"))?
+        .rsplit_once(')')?
+        .1
+        .split_whitespace()
+        .nth(1)?
+        .parse()
+        .ok()
 }
 
 /// A thread as the probes would describe it.
 pub fn task(thread: u32) -> Option<Task> {
     let status = read(format!("/proc/{thread}/status"))?;
     let mut task = Task {
-        process: status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?,
+        process: status
+            .lines()
+            .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?,
         name: [0; 16],
     };
     let name = fs::read(format!("/proc/{thread}/comm")).ok()?;
-    task.name.iter_mut().zip(name.strip_suffix(b"\n")?).for_each(|(to, from)| *to = *from);
+    task.name
+        .iter_mut()
+        .zip(name.strip_suffix(b"\n")?)
+        .for_each(|(to, from)| *to = *from);
     Some(task)
 }
 
 /// The letter for a thread's state, such as `R` or `T`.
 pub fn state(thread: u32) -> Option<char> {
-    read(format!("/proc/{thread}/stat"))?.rsplit_once(')')?.1.trim_start().chars().next()
+    read(format!("/proc/{thread}/stat"))?
+        .rsplit_once(')')?
+        .1
+        .trim_start()
+        .chars()
+        .next()
 }
 
 /// The numbers in a folder of /proc.
 pub fn numbers_in(folder: &str) -> Vec<u32> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
 }
 
-/// The cgroup that its CPU time is charged to. `thread` proves that the kernel's number means the same here, as it
-/// may not inside a container.
+/// The cgroup that its CPU time is charged to. `thread` proves that the kernel's number means the
+/// same here, as it may not inside a container.
 fn cgroup(task: Task, thread: u32) -> Option<String> {
     let folder = format!("/proc/{}/task/{thread}", task.process);
     read(format!("{folder}/comm")).filter(|name| name.trim_end_matches('\n') == task.name())?;
@@ -60,14 +78,24 @@ pub struct Processes(HashMap<Task, Option<String>>);
 
 impl Processes {
     pub fn meet(&mut self, event: &Event) {
-        let (task, thread) =
-            (event.task, if event.point == Point::Run { event.wake.holder } else { event.thread });
+        let (task, thread) = (
+            event.task,
+            if event.point == Point::Run {
+                event.wake.holder
+            } else {
+                event.thread
+            },
+        );
         if task.process != 0 && self.0.len() < MAX_REMEMBERED {
             self.0.entry(task).or_insert_with(|| cgroup(task, thread));
         }
     }
 
     pub fn describe(&self, task: Task) -> Process {
-        Process { name: task.name(), pid: task.process, cgroup: self.0.get(&task).cloned().flatten() }
+        Process {
+            name: task.name(),
+            pid: task.process,
+            cgroup: self.0.get(&task).cloned().flatten(),
+        }
     }
 }

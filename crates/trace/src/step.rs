@@ -1,4 +1,5 @@
-//! The finest steps of a round trip. A stage is one of them, or a run of them that no probe separates.
+//! The finest steps of a round trip. A stage is one of them, or a run of them that no probe
+//! separates.
 
 use shortwire_model::names::{Group, Side};
 
@@ -78,7 +79,11 @@ impl Slot {
     }
 
     pub fn side(self) -> Side {
-        if self.0 / STEPS.len() == Leg::Server as usize { Side::Server } else { Side::Client }
+        if self.0 / STEPS.len() == Leg::Server as usize {
+            Side::Server
+        } else {
+            Side::Client
+        }
     }
 }
 

@@ -8,17 +8,26 @@ pub struct Symbols(Vec<(u64, Box<str>)>);
 impl Symbols {
     /// It is empty where the kernel hides its addresses from us.
     pub fn of_kernel() -> Self {
-        Self::parse(&String::from_utf8_lossy(&fs::read("/proc/kallsyms").unwrap_or_default()))
+        Self::parse(&String::from_utf8_lossy(
+            &fs::read("/proc/kallsyms").unwrap_or_default(),
+        ))
     }
 
     fn parse(text: &str) -> Self {
         let symbol = |line: &str| {
             let mut words = line.split_whitespace();
-            let address = u64::from_str_radix(words.next()?, 16).ok().filter(|&address| address != 0)?;
-            let name =
-                words.next().filter(|kind| matches!(*kind, "t" | "T" | "w" | "W")).and(words.next())?;
+            let address = u64::from_str_radix(words.next()?, 16)
+                .ok()
+                .filter(|&address| address != 0)?;
+            let name = words
+                .next()
+                .filter(|kind| matches!(*kind, "t" | "T" | "w" | "W"))
+                .and(words.next())?;
             // Compilers add suffixes such as `.isra.0` and `.cold`.
-            Some((address, name.split('.').find(|part| !part.is_empty())?.into()))
+            Some((
+                address,
+                name.split('.').find(|part| !part.is_empty())?.into(),
+            ))
         };
         let mut symbols: Vec<(u64, Box<str>)> = text.lines().filter_map(symbol).collect();
         symbols.sort_by_key(|(address, _)| *address);
@@ -32,7 +41,8 @@ impl Symbols {
     pub fn name(&self, address: u64) -> Option<&str> {
         // Code far past the last symbol before it has no name of its own, as a BPF program may not.
         const LONGEST_FUNCTION: u64 = 1 << 17;
-        let (start, name) = self.0[..self.0.partition_point(|(start, _)| *start <= address)].last()?;
+        let (start, name) =
+            self.0[..self.0.partition_point(|(start, _)| *start <= address)].last()?;
         (address - start < LONGEST_FUNCTION).then_some(name)
     }
 }
@@ -50,7 +60,13 @@ mod tests {
         );
         assert_eq!(
             [0xfff, 0x1000, 0x1900, 0x2001, 0x90_0000].map(|address| symbols.name(address)),
-            [None, Some("udp_rcv"), Some("udp_rcv"), Some("nft_do_chain"), None]
+            [
+                None,
+                Some("udp_rcv"),
+                Some("udp_rcv"),
+                Some("nft_do_chain"),
+                None
+            ]
         );
     }
 

@@ -14,10 +14,15 @@ use crate::timeline::{Handler, Sample};
 /// An idle CPU wakes in far less, so a thread that waits this long for one was not allowed to run.
 const LONGEST_IDLE_EXIT_NS: u64 = 5_000_000;
 
-/// The task that had the CPU longest during the tail's waits, unless one that was not seen may have had it longer.
+/// The task that had the CPU longest during the tail's waits, unless one that was not seen may have
+/// had it longer.
 fn holder(stage: &Stage, tail: &[&Sample]) -> Option<Task> {
     let (mut held, mut unknown_ns) = (BTreeMap::<Task, u64>::new(), 0);
-    for holder in tail.iter().filter_map(|sample| sample.holder).filter(|holder| holder.side == stage.side) {
+    for holder in tail
+        .iter()
+        .filter_map(|sample| sample.holder)
+        .filter(|holder| holder.side == stage.side)
+    {
         *held.entry(holder.task).or_default() += holder.ns;
         unknown_ns += holder.unknown_ns;
     }
@@ -35,10 +40,17 @@ struct Why {
     fix: &'static str,
 }
 
-/// From what the server's thread was seen to do. `None` where that adds nothing to the stage's name.
+/// From what the server's thread was seen to do. `None` where that adds nothing to the stage's
+/// name.
 fn by_activity(stage: &Stage, tail: &[&Sample], processes: &Processes) -> Option<Why> {
-    let handlers: Vec<&Handler> = tail.iter().filter_map(|sample| sample.handler.as_deref()).collect();
-    let pid = tail.first().filter(|_| 2 * handlers.len() > tail.len())?.process;
+    let handlers: Vec<&Handler> = tail
+        .iter()
+        .filter_map(|sample| sample.handler.as_deref())
+        .collect();
+    let pid = tail
+        .first()
+        .filter(|_| 2 * handlers.len() > tail.len())?
+        .process;
     let mut spent = Spent::default();
     for handler in &handlers {
         if stage.group != Group::Application {
@@ -66,7 +78,11 @@ fn by_activity(stage: &Stage, tail: &[&Sample], processes: &Processes) -> Option
     }
 
     let holder = spent.culprit().map(|task| processes.describe(task));
-    let were_set_aside = 2 * handlers.iter().filter(|handler| handler.set_it_aside).count() > handlers.len();
+    let were_set_aside = 2 * handlers
+        .iter()
+        .filter(|handler| handler.set_it_aside)
+        .count()
+        > handlers.len();
     let (because, fix) = match (activity, stage.group) {
         (Activity::Preempted, _) if holder.is_none() => return None,
         (Activity::Running, Group::Application) if were_set_aside => (
@@ -79,49 +95,66 @@ fn by_activity(stage: &Stage, tail: &[&Sample], processes: &Processes) -> Option
         ),
         (Activity::Running, _) => (
             "the server was busy when the request came".into(),
-            "If that was with other requests, add workers with SO_REUSEPORT, or make each request cheaper.",
+            "If that was with other requests, add workers with SO_REUSEPORT, or make each request \
+             cheaper.",
         ),
         _ => {
             let (did, fix) = activity::describe(activity, holder.as_ref(), pid);
             (format!("the server {did}"), fix)
         }
     };
-    Some(Why { because: format!(": {because}"), holder, fix })
+    Some(Why {
+        because: format!(": {because}"),
+        holder,
+        fix,
+    })
 }
 
 fn by_stage(stage: &Stage, tail: &[&Sample], processes: &Processes, is_ours: bool) -> Why {
     let task = holder(stage, tail);
-    let holder = task.filter(|task| task.process != 0).map(|task| processes.describe(task));
-    let is_own = |process: &Process| !is_ours && tail.iter().any(|sample| sample.process == process.pid);
+    let holder = task
+        .filter(|task| task.process != 0)
+        .map(|task| processes.describe(task));
+    let is_own =
+        |process: &Process| !is_ours && tail.iter().any(|sample| sample.process == process.pid);
     let (because, fix) = match (&holder, task) {
         (Some(own), _) if is_own(own) => {
             let (did, fix) = activity::describe(Activity::Preempted, Some(own), own.pid);
             (format!(": the server {did}"), fix)
         }
-        (Some(other), _) => {
-            (format!(", while {} held the CPU", activity::name(other)), fix(stage, task, is_ours))
-        }
+        (Some(other), _) => (
+            format!(", while {} held the CPU", activity::name(other)),
+            fix(stage, task, is_ours),
+        ),
         (None, Some(_)) => (", on a CPU that was idle".into(), fix(stage, task, is_ours)),
         (None, None) => (String::new(), fix(stage, task, is_ours)),
     };
-    Why { because, holder, fix }
+    Why {
+        because,
+        holder,
+        fix,
+    }
 }
 
 fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
     match (stage.name.as_str(), stage.group) {
         (_, Group::Wakeup) => match holder.map(|task| task.process) {
             None => {
-                "No one task was seen to hold the CPU. Check that CPU's load, its interrupts and its steal time."
+                "No one task was seen to hold the CPU. Check that CPU's load, its interrupts and \
+                 its steal time."
             }
             Some(1..) if is_ours => {
-                "Put them on different CPUs: --cpus moves shortwire, and taskset or a cpuset the other task."
+                "Put them on different CPUs: --cpus moves shortwire, and taskset or a cpuset the \
+                 other task."
             }
             Some(1..) => activity::SEPARATE,
             Some(0) if stage.tail_ns > LONGEST_IDLE_EXIT_NS => {
-                "Look for a CPU quota (nr_throttled in its cgroup's cpu.stat), or steal time from the hypervisor."
+                "Look for a CPU quota (nr_throttled in its cgroup's cpu.stat), or steal time from \
+                 the hypervisor."
             }
             _ if is_ours && stage.side == Side::Server => {
-                "Keep the server's CPU awake: limit its C-states or, for `shortwire serve`, add `--server-args --spin`."
+                "Keep the server's CPU awake: limit its C-states or, for `shortwire serve`, add \
+                 `--server-args --spin`."
             }
             _ if is_ours => "Keep the CPU awake with --spin or --busy-poll, or limit its C-states.",
             _ => "Keep the CPU awake with net.core.busy_read and busy_poll, or limit its C-states.",
@@ -130,39 +163,57 @@ fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
             "The reply waited in the client's socket until its thread was woken."
         }
         ("socket_queue", _) => {
-            "The server was not reading when the request came. If it was busy with other requests, add workers with SO_REUSEPORT, or make each request cheaper."
+            "The server was not reading when the request came. If it was busy with other requests, \
+             add workers with SO_REUSEPORT, or make each request cheaper."
         }
         ("qdisc", _) => {
-            "Other traffic or a shaper holds it in the queue: see `tc -s qdisc`, and use fq_codel or a higher SO_PRIORITY."
+            "Other traffic or a shaper holds it in the queue: see `tc -s qdisc`, and use fq_codel \
+             or a higher SO_PRIORITY."
         }
-        ("retransmission", _) => "TCP is resending lost packets: find the loss in the drops, or on the way.",
+        ("retransmission", _) => {
+            "TCP is resending lost packets: find the loss in the drops, or on the way."
+        }
         ("softirq", _) => {
-            "Other packets are ahead on that CPU: spread the IRQs, or give this flow a queue of its own."
+            "Other packets are ahead on that CPU: spread the IRQs, or give this flow a queue of \
+             its own."
         }
         (_, Group::Network) => {
-            "It is outside the stages seen here: check interrupt coalescing (rx-usecs), the switches and, if its stages are not shown, the server."
+            "It is outside the stages seen here: check interrupt coalescing (rx-usecs), the \
+             switches and, if its stages are not shown, the server."
         }
         (_, Group::Application) if stage.side == Side::Server => {
-            "The server ran its own code, or waited for something: `shortwire explain --port` on its host tells which."
+            "The server ran its own code, or waited for something: `shortwire explain --port` on \
+             its host tells which."
         }
         (_, Group::Application | Group::Receive)
-            if matches!(stage.name.as_str(), "application" | "copy" | "syscall_return") =>
+            if matches!(
+                stage.name.as_str(),
+                "application" | "copy" | "syscall_return"
+            ) =>
         {
-            "Most likely interrupts or the hypervisor took the CPU: pin that end to an isolated one."
+            "Most likely interrupts or the hypervisor took the CPU: pin that end to an isolated \
+             one."
         }
         _ if stage.covers.iter().any(|step| step == "wakeup") => {
             "This stage includes the wait for a CPU. Run as root to see that apart, or try --spin."
         }
         _ => {
-            "It is kernel work, or interrupts during it: `shortwire profile` shows whether firewall rules or locks take the time."
+            "It is kernel work, or interrupts during it: `shortwire profile` shows whether \
+             firewall rules or locks take the time."
         }
     }
 }
 
 /// The same finding with another size, as once the far host's stages have been fitted in.
 pub fn resized(tail: Tail, excess_ns: u64) -> Tail {
-    let summary = tail.summary.replacen(&takes_longer(tail.excess_ns), &takes_longer(excess_ns), 1);
-    Tail { excess_ns, summary, ..tail }
+    let summary = tail
+        .summary
+        .replacen(&takes_longer(tail.excess_ns), &takes_longer(excess_ns), 1);
+    Tail {
+        excess_ns,
+        summary,
+        ..tail
+    }
 }
 
 fn takes_longer(excess_ns: u64) -> String {
@@ -170,23 +221,41 @@ fn takes_longer(excess_ns: u64) -> String {
 }
 
 /// `is_ours` says whether our own flags apply to the process that waited.
-pub fn find(stages: &[Stage], tail: &[&Sample], processes: &Processes, is_ours: bool) -> Option<Tail> {
+pub fn find(
+    stages: &[Stage],
+    tail: &[&Sample],
+    processes: &Processes,
+    is_ours: bool,
+) -> Option<Tail> {
     let excess = |stage: &Stage| stage.tail_ns.saturating_sub(stage.typical_ns);
-    let stage = stages.iter().max_by_key(|stage| excess(stage)).filter(|stage| excess(stage) > 0)?;
+    let stage = stages
+        .iter()
+        .max_by_key(|stage| excess(stage))
+        .filter(|stage| excess(stage) > 0)?;
     let place = match stage.side {
         Side::Network => "the network".into(),
         side => format!("the {side}'s {} stage", stage.name.replace('_', " ")),
     };
-    let Why { because, holder, fix } =
-        by_activity(stage, tail, processes).unwrap_or_else(|| by_stage(stage, tail, processes, is_ours));
+    let Why {
+        because,
+        holder,
+        fix,
+    } = by_activity(stage, tail, processes)
+        .unwrap_or_else(|| by_stage(stage, tail, processes, is_ours));
     let is_main = 2 * excess(stage) >= stages.iter().map(excess).sum();
-    let start =
-        if is_main { "The tail comes from" } else { "No one stage makes the tail. Its largest part is" };
+    let start = if is_main {
+        "The tail comes from"
+    } else {
+        "No one stage makes the tail. Its largest part is"
+    };
     Some(Tail {
         stage: stage.name.clone(),
         side: stage.side,
         excess_ns: excess(stage),
-        summary: format!("{start} {place}, which {}{because}.", takes_longer(excess(stage))),
+        summary: format!(
+            "{start} {place}, which {}{because}.",
+            takes_longer(excess(stage))
+        ),
         holder,
         fix: fix.into(),
     })

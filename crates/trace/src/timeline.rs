@@ -29,7 +29,8 @@ pub struct Sample {
 pub struct Handler {
     pub until_read: Spent,
     pub until_reply: Spent,
-    /// Whether it slept, or read or answered other requests, between this one's read and its reply.
+    /// Whether it slept, or read or answered other requests, between this one's read and its
+    /// reply.
     pub set_it_aside: bool,
 }
 
@@ -72,14 +73,19 @@ impl Timeline {
             process: 0,
             handler: None,
         };
-        Self { sample, start_ns, ends: Vec::new() }
+        Self {
+            sample,
+            start_ns,
+            ends: Vec::new(),
+        }
     }
 
     pub fn end_ns(&self) -> u64 {
         self.start_ns + self.sample.total_ns
     }
 
-    /// Ends `slot` at `ns`. A time before the last one can't belong to this message, and is left out.
+    /// Ends `slot` at `ns`. A time before the last one can't belong to this message, and is left
+    /// out.
     pub fn mark(&mut self, slot: Slot, ns: u64, cpu: Option<u16>) {
         if let Some(length) = ns.checked_sub(self.end_ns()) {
             self.sample.ns[slot.0] += length;
@@ -103,13 +109,17 @@ impl Timeline {
         let mut start = self.start_ns;
         for index in 0..self.ends.len() {
             let (owner, end) = self.ends[index];
-            self.transfer(end.min(to_ns).saturating_sub(start.max(from_ns)), owner, slot);
+            self.transfer(
+                end.min(to_ns).saturating_sub(start.max(from_ns)),
+                owner,
+                slot,
+            );
             start = end;
         }
     }
 
-    /// Gives `leg` the part of a thread's wait for its CPU that fell between two moments. `run` ended the wait, and
-    /// `holds` has the `Held` events of that time.
+    /// Gives `leg` the part of a thread's wait for its CPU that fell between two moments. `run`
+    /// ended the wait, and `holds` has the `Held` events of that time.
     pub fn carve_wait<'a>(
         &mut self,
         run: &Event,
@@ -122,22 +132,36 @@ impl Timeline {
         if start >= end {
             return;
         }
-        let woken = if run.wake.slept { run.wake.woken_ns.clamp(start, end) } else { start };
+        let woken = if run.wake.slept {
+            run.wake.woken_ns.clamp(start, end)
+        } else {
+            start
+        };
         self.carve(start, woken, leg.at(Step::Wakeup));
         self.carve(woken, end, leg.at(Step::ContextSwitch));
         self.sample.cpus[leg.at(Step::ContextSwitch).0] = run.cpu;
 
-        let overlap = |since_ns: u64, until_ns: u64| until_ns.min(end).saturating_sub(since_ns.max(start));
+        let overlap =
+            |since_ns: u64, until_ns: u64| until_ns.min(end).saturating_sub(since_ns.max(start));
         let mut held = BTreeMap::from([(run.task, overlap(run.wake.held_since_ns, run.ns))]);
-        for hold in holds.filter(|hold| hold.cpu == run.cpu && hold.ns < run.ns && hold.thread != run.thread)
+        for hold in holds
+            .filter(|hold| hold.cpu == run.cpu && hold.ns < run.ns && hold.thread != run.thread)
         {
             *held.entry(hold.task).or_default() += overlap(hold.since_ns, hold.ns);
         }
         let unknown_ns = (end - start).saturating_sub(held.values().sum());
         if let Some((task, ns)) = held.into_iter().max_by_key(|(_, ns)| *ns)
-            && self.sample.holder.is_none_or(|holder| holder.ns + holder.unknown_ns < ns + unknown_ns)
+            && self
+                .sample
+                .holder
+                .is_none_or(|holder| holder.ns + holder.unknown_ns < ns + unknown_ns)
         {
-            self.sample.holder = Some(Holder { task, side: leg.at(Step::Wakeup).side(), ns, unknown_ns });
+            self.sample.holder = Some(Holder {
+                task,
+                side: leg.at(Step::Wakeup).side(),
+                ns,
+                unknown_ns,
+            });
         }
     }
 }

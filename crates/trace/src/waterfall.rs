@@ -1,6 +1,7 @@
 //! Turns samples into two columns that each add up: the typical message and the p99 one.
 //!
-//! Medians of stages don't add up. Each stage's mean over messages that took about the same time does.
+//! Medians of stages don't add up. Each stage's mean over messages that took about the same time
+//! does.
 
 use std::collections::BTreeMap;
 
@@ -35,9 +36,12 @@ impl Reservoir {
     }
 }
 
-/// Up to `most` neighbours among `sorted` whose mean stays within 1% of `target`, and none of which is far from it.
+/// Up to `most` neighbours among `sorted` whose mean stays within 1% of `target`, and none of which
+/// is far from it.
 fn band<'a, 'b>(sorted: &'b [&'a Sample], target: u64, most: usize) -> &'b [&'a Sample] {
-    let Some(centre) = (0..sorted.len()).min_by_key(|&index| sorted[index].total_ns.abs_diff(target)) else {
+    let Some(centre) =
+        (0..sorted.len()).min_by_key(|&index| sorted[index].total_ns.abs_diff(target))
+    else {
         return sorted;
     };
     let (mut low, mut high, mut sum) = (centre, centre, sorted[centre].total_ns);
@@ -48,7 +52,10 @@ fn band<'a, 'b>(sorted: &'b [&'a Sample], target: u64, most: usize) -> &'b [&'a 
             let error = ((sum + ns) / count).abs_diff(target);
             (ns.abs_diff(target) <= target / 4 && error <= target / 100).then_some((error, index))
         };
-        let Some((_, next)) = [error(low.wrapping_sub(1)), error(high + 1)].into_iter().flatten().min()
+        let Some((_, next)) = [error(low.wrapping_sub(1)), error(high + 1)]
+            .into_iter()
+            .flatten()
+            .min()
         else {
             break;
         };
@@ -70,13 +77,26 @@ fn mean(column: &Column, samples: &[&Sample]) -> u64 {
     (samples.iter().map(|sample| column.ns(sample)).sum::<u64>() + count / 2) / count
 }
 
-/// The CPU on which a column's first part ended, and whether the message came there from another CPU of that host.
+/// The CPU on which a column's first part ended, and whether the message came there from another
+/// CPU of that host.
 fn placement(column: &Column, sample: &Sample) -> Option<(u16, bool)> {
     let slots = column.slots.chunk_by(|a, b| a.0 + 2 >= b.0).next()?;
-    let cpu =
-        slots.iter().rev().find_map(|&slot| sample.cpu(slot)).filter(|_| column.side != Side::Network)?;
-    let earlier = (0..slots[0].0).rev().map(Slot).take_while(|slot| slot.side() == slots[0].side());
-    Some((cpu, earlier.filter_map(|slot| sample.cpu(slot)).next().is_some_and(|before| before != cpu)))
+    let cpu = slots
+        .iter()
+        .rev()
+        .find_map(|&slot| sample.cpu(slot))
+        .filter(|_| column.side != Side::Network)?;
+    let earlier = (0..slots[0].0)
+        .rev()
+        .map(Slot)
+        .take_while(|slot| slot.side() == slots[0].side());
+    Some((
+        cpu,
+        earlier
+            .filter_map(|slot| sample.cpu(slot))
+            .next()
+            .is_some_and(|before| before != cpu),
+    ))
 }
 
 impl<'a> Waterfall<'a> {
@@ -90,16 +110,28 @@ impl<'a> Waterfall<'a> {
         matched.sort_by_key(|sample| sample.total_ns);
         let count = matched.len();
         let [p50, _, p99, _] = Percentile::FIXED.map(|percentile| {
-            matched.get(percentile.rank(count as u64) as usize - 1).map_or(0, |sample| sample.total_ns)
+            matched
+                .get(percentile.rank(count as u64) as usize - 1)
+                .map_or(0, |sample| sample.total_ns)
         });
         let [p50, p99] = targets.unwrap_or([p50, p99]);
-        let (typical, tail) =
-            (band(&matched, p50, count / 10).to_vec(), band(&matched, p99, count / 100).to_vec());
-        Self { layout, matched, typical, tail }
+        let (typical, tail) = (
+            band(&matched, p50, count / 10).to_vec(),
+            band(&matched, p99, count / 100).to_vec(),
+        );
+        Self {
+            layout,
+            matched,
+            typical,
+            tail,
+        }
     }
 
     fn columns(&self) -> impl Iterator<Item = &Column> {
-        self.layout.columns.iter().filter(|_| !self.matched.is_empty())
+        self.layout
+            .columns
+            .iter()
+            .filter(|_| !self.matched.is_empty())
     }
 
     pub fn times(&self) -> Vec<StageTime> {
@@ -124,7 +156,11 @@ impl<'a> Waterfall<'a> {
                 }
             }
             let mut covers: Vec<String> = Vec::with_capacity(SLOTS);
-            for name in column.slots.iter().map(|slot| slot.step().name().to_owned()) {
+            for name in column
+                .slots
+                .iter()
+                .map(|slot| slot.step().name().to_owned())
+            {
                 covers.extend((!covers.contains(&name)).then_some(name));
             }
             Stage {
@@ -134,7 +170,10 @@ impl<'a> Waterfall<'a> {
                 covers,
                 typical_ns: time.typical_ns,
                 tail_ns: time.tail_ns,
-                cpu: cpus.iter().max_by_key(|(_, count)| **count).map(|(&cpu, _)| cpu.into()),
+                cpu: cpus
+                    .iter()
+                    .max_by_key(|(_, count)| **count)
+                    .map(|(&cpu, _)| cpu.into()),
                 cpu_change: (!cpus.is_empty()).then(|| changes as f64 / self.matched.len() as f64),
                 time_ns: times.summary(&[]),
                 histogram: times.bins(),
@@ -151,7 +190,10 @@ pub fn add_up(document: &mut Explain, is_whole: bool) {
         document.typical_ns = Some(stages.iter().map(|stage| stage.typical_ns).sum());
         document.tail_ns = Some(stages.iter().map(|stage| stage.tail_ns).sum());
     }
-    document.cpu_changes = stages.iter().filter_map(|stage| stage.cpu_change).reduce(|a, b| a + b);
+    document.cpu_changes = stages
+        .iter()
+        .filter_map(|stage| stage.cpu_change)
+        .reduce(|a, b| a + b);
 }
 
 /// Says why the columns deserve less trust than usual, if they do.
@@ -161,9 +203,9 @@ pub fn caveat(document: &Explain) -> Option<String> {
             "Only {} of the messages could be followed all the way, and the stages describe those.",
             show_share(share)
         )),
-        (samples @ 1..100, _) => {
-            Some(format!("With only {samples} messages, the p99 column is the slowest of them."))
-        }
+        (samples @ 1..100, _) => Some(format!(
+            "With only {samples} messages, the p99 column is the slowest of them."
+        )),
         _ => None,
     }
 }

@@ -1,4 +1,5 @@
-//! Running one contestant once, on a fresh bed, and checking its figure against the interface's counters.
+//! Running one contestant once, on a fresh bed, and checking its figure against the interface's
+//! counters.
 
 use std::fs;
 use std::path::Path;
@@ -32,7 +33,8 @@ pub struct Contestant {
     pub name: String,
     /// Ratios are taken to the reference with the best median.
     pub is_reference: bool,
-    /// Whether the server's end of the veth pair receives on a NAPI thread, pinned to the server's CPU.
+    /// Whether the server's end of the veth pair receives on a NAPI thread, pinned to the server's
+    /// CPU.
     pub threaded_napi: bool,
     pub server: String,
     pub client: String,
@@ -42,7 +44,11 @@ pub struct Contestant {
 /// The number that follows the first `label` in `text`.
 pub fn number_after(text: &str, label: &str) -> Option<f64> {
     let rest = text.split_once(label)?.1.trim_start();
-    rest[..rest.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(rest.len())].parse().ok()
+    rest[..rest
+        .find(|c: char| !c.is_ascii_digit() && c != '.')
+        .unwrap_or(rest.len())]
+        .parse()
+        .ok()
 }
 
 fn read_shortwire(finished: &Finished) -> Option<Reading> {
@@ -80,20 +86,24 @@ fn read_netperf(finished: &Finished) -> Option<Reading> {
 
 /// Moves the receive work of the server's end to a thread on the server's CPU.
 pub fn thread_napi(bed: &Bed) {
-    bed.server.must("sh -c 'echo 1 > /sys/class/net/eth0/threaded'");
+    bed.server
+        .must("sh -c 'echo 1 > /sys/class/net/eth0/threaded'");
     let threads = bed
         .server
         .enter(|| napi_threads(Netlink::open()?.link_named("eth0")?.index))
         .expect("it needs Linux 6.8");
-    threads.into_iter().for_each(|thread| cpu::pin_thread(thread, 1).expect("CPU 1 exists"));
+    threads
+        .into_iter()
+        .for_each(|thread| cpu::pin_thread(thread, 1).expect("CPU 1 exists"));
 }
 
 /// The example's hosts file, and a query for each name in it.
 fn dns_files() -> tempfile::TempDir {
     let folder = tempfile::tempdir().expect("a temporary folder");
     for (file, before, after) in [("hosts", "192.0.2.1 ", ""), ("queries", "", " A")] {
-        let lines: String =
-            (0..DNS_NAMES).map(|name| format!("{before}host{name}.example.test{after}\n")).collect();
+        let lines: String = (0..DNS_NAMES)
+            .map(|name| format!("{before}host{name}.example.test{after}\n"))
+            .collect();
         fs::write(folder.path().join(file), lines).expect("room for a small file");
     }
     folder
@@ -107,7 +117,8 @@ impl Contestant {
             threaded_napi: false,
             server: format!("{SHORTWIRE} serve --listen {SERVER_IP}:{PORT} --cpus 1 {server}"),
             client: format!(
-                "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration SECONDSs --warmup 400ms --json --quiet"
+                "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration SECONDSs --warmup \
+                 400ms --json --quiet"
             ),
             read: read_shortwire,
         }
@@ -118,13 +129,17 @@ impl Contestant {
         Self {
             name: format!(
                 "sockperf `{}`",
-                format!("pp {flags} {client}").split_whitespace().collect::<Vec<_>>().join(" ")
+                format!("pp {flags} {client}")
+                    .split_whitespace()
+                    .collect::<Vec<_>>()
+                    .join(" ")
             ),
             is_reference: true,
             threaded_napi: false,
             server: format!("sockperf sr -i {SERVER_IP} -p {PORT} {flags}"),
             client: format!(
-                "sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t SECONDS -m {size} {flags} {client}"
+                "sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t SECONDS -m {size} {flags} \
+                 {client}"
             ),
             read: read_sockperf,
         }
@@ -137,7 +152,8 @@ impl Contestant {
             threaded_napi: false,
             server: format!("netserver -D -f -4 -L {SERVER_IP} -p {PORT}"),
             client: format!(
-                "netperf -H {SERVER_IP} -p {PORT} -l SECONDS -t {test} -- -r {size},{size} {options} -k TRANSACTION_RATE,P50_LATENCY"
+                "netperf -H {SERVER_IP} -p {PORT} -l SECONDS -t {test} -- -r {size},{size} \
+                 {options} -k TRANSACTION_RATE,P50_LATENCY"
             ),
             read: read_netperf,
         }
@@ -146,13 +162,18 @@ impl Contestant {
     /// NSD with one worker, or our DNS example on a datapath. Both get the same client.
     pub fn dns(example_io: Option<&str>) -> Self {
         let example = Path::new(SHORTWIRE).with_file_name("examples").join("dns");
-        let client =
-            "load --protocol dns --queries FOLDER/queries --io af-xdp --xdp-mode generic --spin --flows 256";
+        let client = "load --protocol dns --queries FOLDER/queries --io af-xdp --xdp-mode generic \
+                      --spin --flows 256";
         Self {
-            name: example_io.map_or("NSD, one worker".into(), |io| format!("DNS example, `{io}`, spinning")),
+            name: example_io.map_or("NSD, one worker".into(), |io| {
+                format!("DNS example, `{io}`, spinning")
+            }),
             is_reference: example_io.is_none(),
             server: example_io.map_or(NSD.into(), |io| {
-                format!("{} {SERVER_IP}:{PORT} {io} FOLDER/hosts spin", example.display())
+                format!(
+                    "{} {SERVER_IP}:{PORT} {io} FOLDER/hosts spin",
+                    example.display()
+                )
             }),
             ..Self::shortwire("", client, "")
         }
@@ -160,7 +181,11 @@ impl Contestant {
 
     /// How long its client idles before it sends.
     pub fn delay(&self) -> Duration {
-        Duration::from_secs(if self.client.starts_with("sockperf") { 2 } else { 0 })
+        Duration::from_secs(if self.client.starts_with("sockperf") {
+            2
+        } else {
+            0
+        })
     }
 
     /// Starts its server on a fresh bed.
@@ -168,14 +193,20 @@ impl Contestant {
         let (bed, folder) = (Bed::new().expect("the benchmark needs root"), dns_files());
         if self.threaded_napi {
             // GRO gives each end a NAPI instance, as an XDP program does.
-            [&bed.client, &bed.server].into_iter().for_each(|host| _ = host.must("ethtool -K eth0 gro on"));
+            [&bed.client, &bed.server]
+                .into_iter()
+                .for_each(|host| _ = host.must("ethtool -K eth0 gro on"));
         }
         let (mut nsd, mut server) = (None, None);
         if self.server == NSD {
-            let records: String = (0..DNS_NAMES).map(|name| format!("host{name} A 192.0.2.1\n")).collect();
+            let records: String = (0..DNS_NAMES)
+                .map(|name| format!("host{name} A 192.0.2.1\n"))
+                .collect();
             nsd = Some(Nsd::start_on(&bed.server, "taskset -c 1", PORT, &records));
         } else {
-            let line = self.server.replace("FOLDER", &folder.path().display().to_string());
+            let line = self
+                .server
+                .replace("FOLDER", &folder.path().display().to_string());
             let server = server.insert(bed.server.spawn(&format!("taskset -c 1 {line}")));
             if line.starts_with("sockperf") || line.starts_with("netserver") {
                 bed.server.wait_for_port(PORT);
@@ -186,7 +217,14 @@ impl Contestant {
         if self.threaded_napi {
             thread_napi(&bed);
         }
-        Heat { contestant: self, client: None, server, _nsd: nsd, folder, bed }
+        Heat {
+            contestant: self,
+            client: None,
+            server,
+            _nsd: nsd,
+            folder,
+            bed,
+        }
     }
 }
 
@@ -202,7 +240,10 @@ pub struct Heat<'a> {
 
 impl Heat<'_> {
     pub fn start(&mut self, seconds: u32) {
-        let line = self.contestant.client.replace("FOLDER", &self.folder.path().display().to_string());
+        let line = self
+            .contestant
+            .client
+            .replace("FOLDER", &self.folder.path().display().to_string());
         let line = line.replace("SECONDS", &seconds.to_string());
         self.client = Some(self.bed.client.spawn(&format!("taskset -c 0 {line}")));
     }
@@ -222,17 +263,32 @@ impl Heat<'_> {
     /// The figure, or why this round is void.
     pub fn finish(mut self, metric: Metric) -> Result<f64, String> {
         self.signal(Signal::CONT);
-        let finished = self.client.take().expect("it was started").finish_undisturbed();
+        let finished = self
+            .client
+            .take()
+            .expect("it was started")
+            .finish_undisturbed();
         let reading = (self.contestant.read)(&finished)
             .ok_or_else(|| format!("no result: {}{}", finished.stdout, finished.stderr))?;
-        let [sent, received] = ["tx_packets", "rx_packets"].map(|name| self.bed.client.link_counter(name));
+        let [sent, received] =
+            ["tx_packets", "rx_packets"].map(|name| self.bed.client.link_counter(name));
         let packets = sent.min(received);
         if reading.received < reading.sent * (1.0 - MAX_LOSS) {
-            return Err(format!("only {} of {} requests were answered", reading.received, reading.sent));
+            return Err(format!(
+                "only {} of {} requests were answered",
+                reading.received, reading.sent
+            ));
         }
         if (packets as f64) < reading.received * (1.0 - MAX_LOSS) {
-            return Err(format!("{} transactions took only {packets} packets each way", reading.received));
+            return Err(format!(
+                "{} transactions took only {packets} packets each way",
+                reading.received
+            ));
         }
-        Ok(if metric == Metric::RoundTrip { reading.p50_ns } else { reading.per_s })
+        Ok(if metric == Metric::RoundTrip {
+            reading.p50_ns
+        } else {
+            reading.per_s
+        })
     }
 }

@@ -11,7 +11,8 @@ pub struct Section {
 }
 
 fn netperf(test: &str, options: &str, size: usize) -> Option<Contestant> {
-    (is_installed("netperf") && is_installed("netserver")).then(|| Contestant::netperf(test, options, size))
+    (is_installed("netperf") && is_installed("netserver"))
+        .then(|| Contestant::netperf(test, options, size))
 }
 
 /// The same flags at both ends.
@@ -19,15 +20,27 @@ fn ours(name: &str, client: &str, both: &str) -> Contestant {
     Contestant::shortwire(name, &format!("{client} {both}"), both)
 }
 
-fn round_trip(title: &'static str, transport: &str, netperf_test: &str, others: Vec<Contestant>) -> Section {
+fn round_trip(
+    title: &'static str,
+    transport: &str,
+    netperf_test: &str,
+    others: Vec<Contestant>,
+) -> Section {
     let mut contestants = vec![
-        Contestant { is_reference: false, ..Contestant::sockperf(transport, "", 32) },
+        Contestant {
+            is_reference: false,
+            ..Contestant::sockperf(transport, "", 32)
+        },
         ours("blocking", "ping", transport),
         Contestant::sockperf(&format!("{transport} --nonblocked"), "", 32),
         ours("spinning", "ping", &format!("{transport} --spin")),
     ];
     contestants.extend(others.into_iter().chain(netperf(netperf_test, "", 32)));
-    Section { title, metric: Metric::RoundTrip, contestants }
+    Section {
+        title,
+        metric: Metric::RoundTrip,
+        contestants,
+    }
 }
 
 fn udp_round_trip() -> Section {
@@ -36,16 +49,27 @@ fn udp_round_trip() -> Section {
         "ping --spin",
         "--spin --peer-socket off",
     )];
-    others.extend(
-        ["io-uring", "af-packet", "af-xdp"]
-            .map(|io| ours(&format!("`{io}`, spinning"), "ping", &format!("--spin --io {io}"))),
-    );
-    others.push(Contestant::shortwire("`af-xdp` to `xdp`", "ping --spin --io af-xdp", "--io xdp"));
+    others.extend(["io-uring", "af-packet", "af-xdp"].map(|io| {
+        ours(
+            &format!("`{io}`, spinning"),
+            "ping",
+            &format!("--spin --io {io}"),
+        )
+    }));
+    others.push(Contestant::shortwire(
+        "`af-xdp` to `xdp`",
+        "ping --spin --io af-xdp",
+        "--io xdp",
+    ));
     round_trip("UDP round trip, 32 bytes", "", "UDP_RR", others)
 }
 
 fn tcp_round_trip() -> Section {
-    let system = ours("spinning, `--congestion system`", "ping", "--tcp --spin --congestion system");
+    let system = ours(
+        "spinning, `--congestion system`",
+        "ping",
+        "--tcp --spin --congestion system",
+    );
     round_trip("TCP round trip, 32 bytes", "--tcp", "TCP_RR", vec![system])
 }
 
@@ -53,21 +77,34 @@ fn transactions() -> Section {
     let sockperf = |burst| Contestant::sockperf("--nonblocked", &format!("--burst {burst}"), 100);
     let spinning = |io: &str, flows: usize| {
         let name = format!("`{io}`, {flows} flow{}", if flows == 1 { "" } else { "s" });
-        ours(&name, &format!("load --size 100 --flows {flows}"), &format!("--spin --io {io}"))
+        ours(
+            &name,
+            &format!("load --size 100 --flows {flows}"),
+            &format!("--spin --io {io}"),
+        )
     };
     let to_xdp = |flows: usize| {
         let client = format!("load --size 100 --spin --io af-xdp --flows {flows}");
-        let name =
-            format!("`af-xdp` to `xdp`, threaded NAPI, {flows} flow{}", if flows == 1 { "" } else { "s" });
+        let name = format!(
+            "`af-xdp` to `xdp`, threaded NAPI, {flows} flow{}",
+            if flows == 1 { "" } else { "s" }
+        );
         Contestant {
             threaded_napi: true,
             ..Contestant::shortwire(&name, &client, "--io xdp --xdp-mode native")
         }
     };
-    let mut contestants =
-        vec![spinning("socket", 1), spinning("mmsg", 1), sockperf(32), spinning("mmsg", 256), sockperf(128)];
+    let mut contestants = vec![
+        spinning("socket", 1),
+        spinning("mmsg", 1),
+        sockperf(32),
+        spinning("mmsg", 256),
+        sockperf(128),
+    ];
     contestants.extend(
-        ["io-uring", "af-packet", "af-xdp"].into_iter().flat_map(|io| [spinning(io, 1), spinning(io, 256)]),
+        ["io-uring", "af-packet", "af-xdp"]
+            .into_iter()
+            .flat_map(|io| [spinning(io, 1), spinning(io, 256)]),
     );
     contestants.extend([to_xdp(1), to_xdp(256)]);
     contestants.push(Contestant {
@@ -76,12 +113,22 @@ fn transactions() -> Section {
         ..sockperf(128)
     });
     contestants.extend(netperf("UDP_RR", "-b 64", 100));
-    Section { title: "UDP transactions, 100 bytes", metric: Metric::Transactions, contestants }
+    Section {
+        title: "UDP transactions, 100 bytes",
+        metric: Metric::Transactions,
+        contestants,
+    }
 }
 
 fn dns() -> Section {
-    let contestants = [None, Some("mmsg"), Some("af-xdp")].map(Contestant::dns).into();
-    Section { title: "DNS queries, 256 flows", metric: Metric::Transactions, contestants }
+    let contestants = [None, Some("mmsg"), Some("af-xdp")]
+        .map(Contestant::dns)
+        .into();
+    Section {
+        title: "DNS queries, 256 flows",
+        metric: Metric::Transactions,
+        contestants,
+    }
 }
 
 pub fn all() -> Vec<Section> {

@@ -19,15 +19,17 @@ pub fn compare(_rounds: usize) {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let path = folder.path().join("experiment.toml");
     println!(
-        "| Variants | Rounds | Experiments | better | worse | same | unclear |\n|---|--:|--:|--:|--:|--:|--:|"
+        "| Variants | Rounds | Experiments | better | worse | same | unclear \
+         |\n|---|--:|--:|--:|--:|--:|--:|"
     );
     for (name, [first, second], rounds, repeats) in [
         ("identical", ["0", "0"], 10, 40),
         ("identical", ["100us", "100us"], 100, 3),
         ("`--work 100us` and `110us`", ["100us", "110us"], 20, 10),
     ] {
-        let variant =
-            |name: &str, work: &str| format!("[[variant]]\nname = '{name}'\nserver = '--work {work}'\n");
+        let variant = |name: &str, work: &str| {
+            format!("[[variant]]\nname = '{name}'\nserver = '--work {work}'\n")
+        };
         let text = format!(
             "rounds = {rounds}\nclient = 'ping --duration 50ms --warmup 10ms'\n{}{}",
             variant("a", first),
@@ -38,7 +40,12 @@ pub fn compare(_rounds: usize) {
         for _ in 0..repeats {
             let found = run(&format!("compare {}", path.display()));
             *counts
-                .entry(found["variants"][1]["verdict"].as_str().expect("a verdict").into())
+                .entry(
+                    found["variants"][1]["verdict"]
+                        .as_str()
+                        .expect("a verdict")
+                        .into(),
+                )
                 .or_default() += 1;
         }
         let cells = ["better", "worse", "same", "unclear"]
@@ -50,15 +57,20 @@ pub fn compare(_rounds: usize) {
 pub fn find_max(rounds: usize) {
     let ratio = |_| {
         let rate = |flags: &str, field: &str| {
-            run(&format!("load --server-args '--work 100us' --duration 1s {flags}"))[field]
+            run(&format!(
+                "load --server-args '--work 100us' --duration 1s {flags}"
+            ))[field]
                 .as_f64()
                 .expect("a rate")
         };
         rate("--find-max", "max_rate_per_s") / rate("", "transactions_per_s")
     };
     let ratios: Vec<f64> = (0..rounds).map(ratio).collect();
-    let (ratio, [low, high]) = median(&ratios).zip(range(&ratios)).expect("there was a round");
+    let (ratio, [low, high]) = median(&ratios)
+        .zip(range(&ratios))
+        .expect("there was a round");
     println!(
-        "With `--work 100us`, `--find-max` gives {ratio:.2} ({low:.2}-{high:.2}) of what a full window gets."
+        "With `--work 100us`, `--find-max` gives {ratio:.2} ({low:.2}-{high:.2}) of what a full \
+         window gets."
     );
 }

@@ -16,12 +16,18 @@ fn line_rates_are_the_published_ones() {
     ] {
         let budget = run(&format!("budget {args}"));
         assert_eq!(
-            (budget["packets_per_s"].as_f64(), budget["ns_per_packet"].as_f64()),
+            (
+                budget["packets_per_s"].as_f64(),
+                budget["ns_per_packet"].as_f64()
+            ),
             (Some(per_s), Some(ns)),
             "{args}"
         );
     }
-    assert_mentions(&shortwire("budget --link 10G --frame 64").stdout, &["14,880,952", "67.2 ns"]);
+    assert_mentions(
+        &shortwire("budget --link 10G --frame 64").stdout,
+        &["14,880,952", "67.2 ns"],
+    );
     for bad in [
         "--link 10 --frame 64",
         "--link 10G",
@@ -41,15 +47,21 @@ fn measuring_gives_every_cost_and_datapath() {
     }
     let budget = run("budget --link 10G --payload 100 --measure");
     let costs = budget["costs"].as_array().unwrap();
-    let time =
-        |name: &str| costs.iter().find(|cost| cost["name"] == name).unwrap()["time_ns"].as_f64().unwrap();
+    let time = |name: &str| {
+        costs.iter().find(|cost| cost["name"] == name).unwrap()["time_ns"]
+            .as_f64()
+            .unwrap()
+    };
     assert!(
         time("l1_hit") < time("memory") && time("locked_operation") < time("cross_core_wakeup"),
         "{costs:?}"
     );
     for datapath in budget["datapaths"].as_array().unwrap() {
-        let [cores, per_s] = ["cores", "transactions_per_s"]
-            .map(|name| datapath[name].as_f64().unwrap_or_else(|| panic!("{datapath}")));
+        let [cores, per_s] = ["cores", "transactions_per_s"].map(|name| {
+            datapath[name]
+                .as_f64()
+                .unwrap_or_else(|| panic!("{datapath}"))
+        });
         assert!((cores * per_s - 7_530_120.0).abs() < 1.0);
     }
 }

@@ -4,7 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 use shortwire_testbed::{
-    Bed, E1000E_IP, Guest, Host, Nsd, Process, SERVER_IP, Signal, Sshd, VIRTIO_IP, require, wait_for,
+    Bed, E1000E_IP, Guest, Host, Nsd, Process, SERVER_IP, Signal, Sshd, VIRTIO_IP, require,
+    wait_for,
 };
 use tempfile::TempDir;
 
@@ -17,8 +18,11 @@ pub struct File(pub TempDir);
 impl File {
     pub fn new(text: &str) -> Self {
         let file = Self(tempfile::tempdir().unwrap());
-        fs::write(file.path("experiment.toml"), text.replace("FOLDER", file.0.path().to_str().unwrap()))
-            .unwrap();
+        fs::write(
+            file.path("experiment.toml"),
+            text.replace("FOLDER", file.0.path().to_str().unwrap()),
+        )
+        .unwrap();
         file
     }
 
@@ -47,7 +51,11 @@ fn variant<'a>(comparison: &'a Value, name: &str) -> &'a Value {
 
 #[track_caller]
 fn assert_skipped(comparison: &Value, name: &str, reason: &str) {
-    let skipped = comparison["skipped"].as_array().unwrap().iter().find(|skipped| skipped["name"] == name);
+    let skipped = comparison["skipped"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|skipped| skipped["name"] == name);
     assert_mentions(
         skipped.unwrap_or_else(|| panic!("{name} is not in {}", comparison["skipped"]))["reason"]
             .as_str()
@@ -57,7 +65,8 @@ fn assert_skipped(comparison: &Value, name: &str, reason: &str) {
 }
 
 fn has_gro(host: &Host) -> bool {
-    host.must("ethtool -k eth0").contains("generic-receive-offload: on")
+    host.must("ethtool -k eth0")
+        .contains("generic-receive-offload: on")
 }
 
 #[test]
@@ -67,10 +76,11 @@ fn a_planted_delay_is_found_in_its_stage_and_a_lossy_winner_is_flagged() {
             return;
         }
         let file = File::new(
-            "rounds = 6\nclient = 'ping --count 200 --warmup 0 --timeout 20ms'\nserver = 'serve --work 300us'\n\
-         [[variant]]\nname = 'base'\n[[variant]]\nname = 'slow'\nserver = '--work 900us'\n\
-         [[variant]]\nname = 'lossy'\nserver = '--work 0'\nteardown = 'nft flush ruleset'\n\
-         setup = \"nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c numgen inc mod 50 == 49 drop'\"",
+            "rounds = 6\nclient = 'ping --count 200 --warmup 0 --timeout 20ms'\nserver = 'serve \
+             --work 300us'\n[[variant]]\nname = 'base'\n[[variant]]\nname = 'slow'\nserver = \
+             '--work 900us'\n[[variant]]\nname = 'lossy'\nserver = '--work 0'\nteardown = 'nft \
+             flush ruleset'\nsetup = \"nft 'add table ip t; add chain ip t c { type filter hook \
+             input priority 0; }; add rule ip t c numgen inc mod 50 == 49 drop'\"",
         );
         let found = run(&file.compare("--lab --stages"));
         let (slow, lossy) = (variant(&found, "slow"), variant(&found, "lossy"));
@@ -81,8 +91,10 @@ fn a_planted_delay_is_found_in_its_stage_and_a_lossy_winner_is_flagged() {
             "{found}"
         );
         let stages = slow["stages"].as_array().unwrap();
-        let work =
-            stages.iter().find(|stage| stage["side"] == "server" && stage["name"] == "application").unwrap();
+        let work = stages
+            .iter()
+            .find(|stage| stage["side"] == "server" && stage["name"] == "application")
+            .unwrap();
         for difference in [&slow["difference"], &work["difference_ns"]] {
             assert!(
                 (540e3..690e3).contains(&difference.as_f64().unwrap()) && work["changed"] == true,
@@ -120,7 +132,9 @@ fn the_ladder_finds_spinning_and_bypass_and_never_touches_the_host() {
         assert_skipped(&ladder, "RFS", "never touches");
         assert_skipped(&ladder, "no coalescing", "driver");
         assert_skipped(
-            &shortwire("compare tcp-low-latency --lab --json").expect_status(1).json(),
+            &shortwire("compare tcp-low-latency --lab --json")
+                .expect_status(1)
+                .json(),
             "on",
             "never touches",
         );
@@ -161,24 +175,37 @@ fn head_of_queue_shows_the_delay_and_its_cure_and_the_other_built_ins_run() {
                 "{found}"
             );
         }
-        assert_eq!(run("compare --list")["experiments"].as_array().unwrap().len(), 8);
+        assert_eq!(
+            run("compare --list")["experiments"]
+                .as_array()
+                .unwrap()
+                .len(),
+            8
+        );
     });
 }
 
 #[test]
 fn the_experiments_for_real_nics_run_in_the_guest_and_restore_it() {
-    let Some(mut guest) =
-        require(&["ssh"]).then(|| Guest::boot("6.12", 4, &[SHORTWIRE, "ethtool", "sshd"])).flatten()
+    let Some(mut guest) = require(&["ssh"])
+        .then(|| Guest::boot("6.12", 4, &[SHORTWIRE, "ethtool", "sshd"]))
+        .flatten()
     else {
         return;
     };
     let sshd = Sshd::start_in_guest(&mut guest, &[("virtio", VIRTIO_IP), ("e1000e", E1000E_IP)]);
-    let state = "ethtool -k eth0; ethtool -n eth0 rx-flow-hash udp4; ethtool -c eth1; ls /var/lib/shortwire/journal* 2>/dev/null || true\n\
-        grep . /proc/irq/*/smp_affinity /sys/class/net/eth0/queues/*/xps_cpus /proc/sys/net/ipv4/tcp_low_latency /proc/sys/net/ipv4/conf/eth0/rp_filter";
+    let state = "ethtool -k eth0; ethtool -n eth0 rx-flow-hash udp4; ethtool -c eth1; ls \
+                 /var/lib/shortwire/journal* 2>/dev/null || true\ngrep . /proc/irq/*/smp_affinity \
+                 /sys/class/net/eth0/queues/*/xps_cpus /proc/sys/net/ipv4/tcp_low_latency \
+                 /proc/sys/net/ipv4/conf/eth0/rp_filter";
     guest.must("echo 1 > /proc/sys/net/ipv4/conf/eth0/rp_filter");
     let before = guest.must(state);
     for (name, host, steps) in [
-        ("throughput-ladder", "virtio", &["XPS", "GRO off", "no source validation", "batched calls"][..]),
+        (
+            "throughput-ladder",
+            "virtio",
+            &["XPS", "GRO off", "no source validation", "batched calls"][..],
+        ),
         ("coalescing", "e1000e", &["64 bytes, 250 us"]),
         ("tcp-low-latency", "virtio", &["on"]),
     ] {
@@ -200,7 +227,10 @@ fn the_experiments_for_real_nics_run_in_the_guest_and_restore_it() {
             .expect_status(0)
             .json();
         assert!(
-            found["rounds"] == 2 && steps.iter().all(|step| variant(&found, step)["value"].is_number()),
+            found["rounds"] == 2
+                && steps
+                    .iter()
+                    .all(|step| variant(&found, step)["value"].is_number()),
             "{found}"
         );
         assert_eq!(guest.must(state), before, "{name}");
@@ -210,35 +240,44 @@ fn the_experiments_for_real_nics_run_in_the_guest_and_restore_it() {
 #[test]
 fn an_nsd_beside_a_cpu_hog_is_judged_by_load_and_on_live_traffic() {
     despite_steal(|| {
-        let Some(([_, cpu], bed)) = two_cpus().zip(require(&["nsd", "dig", "chrt"]).then(Bed::new).flatten())
+        let Some(([_, cpu], bed)) =
+            two_cpus().zip(require(&["nsd", "dig", "chrt"]).then(Bed::new).flatten())
         else {
             return;
         };
         let (files, _hog) = (
             Nsd::write_files(53, "www A 192.0.2.1", ""),
-            Process::spawn(&format!("timeout 100 taskset -c {cpu} sh -c 'while :; do :; done'")),
+            Process::spawn(&format!(
+                "timeout 100 taskset -c {cpu} sh -c 'while :; do :; done'"
+            )),
         );
         let folder = files.path().display();
         fs::write(format!("{folder}/queries"), "www.example.test A").unwrap();
         let start = |launcher: &str| {
             format!(
-                "setup = 'taskset -c {cpu} {launcher} nsd -d -c {folder}/nsd.conf & echo $! > FOLDER/pid'"
+                "setup = 'taskset -c {cpu} {launcher} nsd -d -c {folder}/nsd.conf & echo $! > \
+                 FOLDER/pid'"
             )
         };
         let experiment = |client: &str| {
             File::new(&format!(
-                "rounds = 5\nmetric = 'rtt.p90'\nclient = '{client}'\nready = 'dig +time=1 +tries=1 @{SERVER_IP} ns.example.test'\n\
-             teardown = 'kill $(cat FOLDER/pid); echo $SHORTWIRE_VARIANT >> FOLDER/log'\n\
-             [[variant]]\nname = 'batch'\n{}\n[[variant]]\nname = 'real-time'\n{}",
+                "rounds = 5\nmetric = 'rtt.p90'\nclient = '{client}'\nready = 'dig +time=1 \
+                 +tries=1 @{SERVER_IP} ns.example.test'\nteardown = 'kill $(cat FOLDER/pid); echo \
+                 $SHORTWIRE_VARIANT >> FOLDER/log'\n[[variant]]\nname = \
+                 'batch'\n{}\n[[variant]]\nname = 'real-time'\n{}",
                 start("chrt -b 0"),
                 start("chrt -f 10"),
             ))
         };
         let load = format!("load --protocol dns --queries {folder}/queries --rate 2k");
         let check = |found: Value, file: &File| {
-            assert!(variant(&found, "real-time")["verdict"] == "better", "{found}");
             assert!(
-                file.read("log").matches("real-time").count() == 5 && bed.server.must("ss -Huln").is_empty()
+                variant(&found, "real-time")["verdict"] == "better",
+                "{found}"
+            );
+            assert!(
+                file.read("log").matches("real-time").count() == 5
+                    && bed.server.must("ss -Huln").is_empty()
             );
         };
         // The setup runs where the server is: here through a real sshd.
@@ -249,15 +288,17 @@ fn an_nsd_beside_a_cpu_hog_is_judged_by_load_and_on_live_traffic() {
         check(
             run_in(
                 &bed.client,
-                &file
-                    .compare(&format!("--ssh far --ssh-path {SHORTWIRE} --ssh-command '{}'", sshd.command())),
+                &file.compare(&format!(
+                    "--ssh far --ssh-path {SHORTWIRE} --ssh-command '{}'",
+                    sshd.command()
+                )),
             ),
             &file,
         );
 
-        let _users = bed
-            .client
-            .spawn(&format!("dnsperf -s {SERVER_IP} -d {folder}/queries -Q 2000 -q 10000 -t 1 -l 50"));
+        let _users = bed.client.spawn(&format!(
+            "dnsperf -s {SERVER_IP} -d {folder}/queries -Q 2000 -q 10000 -t 1 -l 50"
+        ));
         let file = experiment("explain --port 53 --duration 300ms --timeout 200ms");
         check(run_in(&bed.server, &file.compare("")), &file);
     });
@@ -268,17 +309,27 @@ fn any_exit_restores_the_experiments_settings_and_no_others() {
     let Some(hosts) = Hosts::new() else { return };
     let (client, server) = (&hosts.bed.client, &hosts.bed.server);
     let file = File::new(
-        "command = '[ $SHORTWIRE_ROUND$SHORTWIRE_VARIANT != 3b ] || { echo x > FOLDER/waiting; sleep 50; }; echo score: $SHORTWIRE_ROUND'\nbetter = 'lower'\n\
-         [[variant]]\nname = 'a'\n[[variant]]\nname = 'b'\nsettings = { gro = 'on' }\nclient_settings = { gro = true }\n\
-         setup = 'sleep 50 & echo $! > FOLDER/left'\nteardown = 'echo >> FOLDER/log'",
+        "command = '[ $SHORTWIRE_ROUND$SHORTWIRE_VARIANT != 3b ] || { echo x > FOLDER/waiting; \
+         sleep 50; }; echo score: $SHORTWIRE_ROUND'\nbetter = 'lower'\n[[variant]]\nname = \
+         'a'\n[[variant]]\nname = 'b'\nsettings = { gro = 'on' }\nclient_settings = { gro = true \
+         }\nsetup = 'sleep 50 & echo $! > FOLDER/left'\nteardown = 'echo >> FOLDER/log'",
     );
     let tune = format!("tune --state-dir {}", file.path("state"));
-    run_in(server, &format!("{tune} apply --interface eth0 --set rps=0 --yes"));
+    run_in(
+        server,
+        &format!("{tune} apply --interface eth0 --set rps=0 --yes"),
+    );
     for signal in [Signal::INT, Signal::KILL] {
-        ["waiting", "log"].iter().for_each(|name| fs::write(file.path(name), "").unwrap());
-        let compare =
-            hosts.spawn(&file.compare(&format!("--ssh far --json --state-dir {}", file.path("state"))));
-        wait_for("round 3", || (!file.read("waiting").is_empty()).then_some(()));
+        ["waiting", "log"]
+            .iter()
+            .for_each(|name| fs::write(file.path(name), "").unwrap());
+        let compare = hosts.spawn(&file.compare(&format!(
+            "--ssh far --json --state-dir {}",
+            file.path("state")
+        )));
+        wait_for("round 3", || {
+            (!file.read("waiting").is_empty()).then_some(())
+        });
         assert!(has_gro(client) && has_gro(server));
         compare.signal(signal);
         let finished = compare.finish();
@@ -294,7 +345,9 @@ fn any_exit_restores_the_experiments_settings_and_no_others() {
         });
         assert!(!has_gro(client) && !has_gro(server) && file.read("log") == "\n\n\n");
         assert!(
-            fs::read(format!("/proc/{}/cmdline", file.read("left").trim())).unwrap_or_default().is_empty()
+            fs::read(format!("/proc/{}/cmdline", file.read("left").trim()))
+                .unwrap_or_default()
+                .is_empty()
         );
         let status = run_in(server, &format!("{tune} status"));
         assert!(
@@ -306,45 +359,82 @@ fn any_exit_restores_the_experiments_settings_and_no_others() {
 
 #[test]
 fn a_mistake_is_named_by_line_and_key_before_anything_runs() {
-    let good = "metric = 'rtt.p50'\nclient = 'ping --count 5'\nsetup = 'echo x > FOLDER/ran'\n[[variant]]\nname = 'a'\n[[variant]]\nname = 'b'\nclient = '--spin'\nserver = '--work 1us'\nsettings = { gro = 'on' }\n";
+    let good = "metric = 'rtt.p50'\nclient = 'ping --count 5'\nsetup = 'echo x > \
+                FOLDER/ran'\n[[variant]]\nname = 'a'\n[[variant]]\nname = 'b'\nclient = \
+                '--spin'\nserver = '--work 1us'\nsettings = { gro = 'on' }\n";
     for (from, to, place, expected) in [
-        ("rtt.p50", "rtt.median", "line 1, key `metric`", "rtt_ns.p50"),
-        ("ping", "pnig", "line 2, key `client`", "ping, load or explain"),
+        (
+            "rtt.p50",
+            "rtt.median",
+            "line 1, key `metric`",
+            "rtt_ns.p50",
+        ),
+        (
+            "ping",
+            "pnig",
+            "line 2, key `client`",
+            "ping, load or explain",
+        ),
         ("count 5", "count five", "line 2, key `client`", "--count"),
         ("--spin", "--spinn", "line 8, key `client`", "--spin"),
-        ("--spin", "--tcp --io af-xdp", "line 8, key `client`", "only UDP"),
+        (
+            "--spin",
+            "--tcp --io af-xdp",
+            "line 8, key `client`",
+            "only UDP",
+        ),
         ("--spin", "--out x", "line 8, key `client`", "output flags"),
         ("1us", "1", "line 9, key `server`", "add a unit"),
-        ("gro = 'on'", "gro = 'maybe'", "line 10, key `settings.gro`", "on or off"),
+        (
+            "gro = 'on'",
+            "gro = 'maybe'",
+            "line 10, key `settings.gro`",
+            "on or off",
+        ),
         (
             "gro = 'on'",
             "gro = 'on', sysctl.net.core.busy_read = 50",
             "line 10, key `settings.sysctl.net.core.busy_read`",
             "never touches",
         ),
-        ("gro = 'on'", "rps = 8000, gro = 'on'", "line 10, key `settings.rps`", "8000"),
+        (
+            "gro = 'on'",
+            "rps = 8000, gro = 'on'",
+            "line 10, key `settings.rps`",
+            "8000",
+        ),
         ("settings", "setings", "line 10, key `setings`", "settings"),
     ] {
         let file = File::new(&good.replace(from, to));
-        assert_mentions(&shortwire(&file.compare("--lab")).expect_status(2).stderr, &[place, expected]);
+        assert_mentions(
+            &shortwire(&file.compare("--lab")).expect_status(2).stderr,
+            &[place, expected],
+        );
         assert!(file.read("ran").is_empty());
     }
     let file = File::new(good);
     assert_mentions(
-        &shortwire(&file.compare("--target 127.0.0.1")).expect_status(2).stderr,
+        &shortwire(&file.compare("--target 127.0.0.1"))
+            .expect_status(2)
+            .stderr,
         &["line 9, key `server`", "--lab"],
     );
-    let forbid =
-        "echo 0 | tee /proc/sys/user/max_net_namespaces /proc/sys/user/max_user_namespaces >/dev/null";
+    let forbid = "echo 0 | tee /proc/sys/user/max_net_namespaces \
+                  /proc/sys/user/max_user_namespaces >/dev/null";
     let on_loopback = Process::spawn(&format!(
         "unshare --user --map-root-user sh -ec '{forbid}; exec {SHORTWIRE} {}'",
         file.compare("--lab")
     ));
-    assert_mentions(&on_loopback.finish().expect_status(1).stderr, &["a setting needs the lab's veth pair"]);
+    assert_mentions(
+        &on_loopback.finish().expect_status(1).stderr,
+        &["a setting needs the lab's veth pair"],
+    );
     assert!(file.read("ran").is_empty() && run(&file.compare("--lab --rounds 2"))["rounds"] == 2);
 
-    let failing =
-        File::new(&good.replace("settings = { gro = 'on' }", "setup = 'echo no licence >&2; false'"));
+    let failing = File::new(&good.replace(
+        "settings = { gro = 'on' }",
+        "setup = 'echo no licence >&2; false'",
+    ));
     assert_mentions(
         &shortwire(&failing.compare("--lab")).expect_status(1).stderr,
         &["in \"b\"", "no licence"],
@@ -354,7 +444,11 @@ fn a_mistake_is_named_by_line_and_key_before_anything_runs() {
 #[test]
 fn what_would_make_a_verdict_wrong_ends_the_experiment() {
     for (top, second, expected) in [
-        ("better = 'lower'\ncommand = 'echo 950us'", "command = 'echo 1.2ms'", "one unit"),
+        (
+            "better = 'lower'\ncommand = 'echo 950us'",
+            "command = 'echo 1.2ms'",
+            "one unit",
+        ),
         (
             "metric = 'response.p99'\nclient = 'load --count 9'",
             "client = '--rate 1k'",
@@ -366,14 +460,27 @@ fn what_would_make_a_verdict_wrong_ends_the_experiment() {
             "the teardown `false` failed",
         ),
     ] {
-        let file = File::new(&format!("{top}\n[[variant]]\nname = 'a'\n[[variant]]\nname = 'b'\n{second}"));
-        assert_mentions(&shortwire(&file.compare("--lab --rounds 2")).expect_status(1).stderr, &[expected]);
+        let file = File::new(&format!(
+            "{top}\n[[variant]]\nname = 'a'\n[[variant]]\nname = 'b'\n{second}"
+        ));
+        assert_mentions(
+            &shortwire(&file.compare("--lab --rounds 2"))
+                .expect_status(1)
+                .stderr,
+            &[expected],
+        );
     }
     let server = Server::start("--tcp --protocol echo");
     let file = File::new(
-        &shortwire("compare --print message-size").stdout.replace("200ms", "5ms").replace("50ms", "0"),
+        &shortwire("compare --print message-size")
+            .stdout
+            .replace("200ms", "5ms")
+            .replace("50ms", "0"),
     );
-    assert_eq!(run(&file.compare(&format!("--target {} --rounds 2", server.address)))["rounds"], 2);
+    assert_eq!(
+        run(&file.compare(&format!("--target {} --rounds 2", server.address)))["rounds"],
+        2
+    );
     assert_mentions(
         &shortwire("compare send-cost").expect_status(2).stderr,
         &["--lab, --ssh DEST or --target"],
@@ -396,25 +503,42 @@ fn saved_runs_are_compared_with_a_warning() {
                 ))
             });
         }
-        let finished = shortwire(&format!("compare {} {} --json", file.path("before"), file.path("after")))
-            .expect_status(0);
+        let finished = shortwire(&format!(
+            "compare {} {} --json",
+            file.path("before"),
+            file.path("after")
+        ))
+        .expect_status(0);
         assert!(
-            finished.json()["interleaved"] == false && finished.json()["variants"][1]["verdict"] == "better",
+            finished.json()["interleaved"] == false
+                && finished.json()["variants"][1]["verdict"] == "better",
             "{}",
             finished.stdout
         );
-        assert_mentions(&finished.stderr, &["not interleaved", "datapath: io (socket against io-uring)"]);
-        let single = run(&format!("compare {} {}", file.path("before/0.json"), file.path("after/0.json")));
+        assert_mentions(
+            &finished.stderr,
+            &["not interleaved", "datapath: io (socket against io-uring)"],
+        );
+        let single = run(&format!(
+            "compare {} {}",
+            file.path("before/0.json"),
+            file.path("after/0.json")
+        ));
         assert!(
             single["variants"][1]["verdict"] == "unclear"
                 && single["variants"][1]["ratio"].as_f64() < Some(0.6)
         );
         let mut search: Value = serde_json::from_str(&file.read("before/0.json")).unwrap();
-        search["search"] = run("load --lab --find-max --duration 20ms --warmup 0 --server-args '--work 1ms'")
-            ["search"]
+        search["search"] = run(
+            "load --lab --find-max --duration 20ms --warmup 0 --server-args '--work 1ms'",
+        )["search"]
             .take();
         fs::write(file.path("before/search.json"), search.to_string()).unwrap();
-        let mixed = shortwire(&format!("compare {} {}", file.path("before"), file.path("after")));
+        let mixed = shortwire(&format!(
+            "compare {} {}",
+            file.path("before"),
+            file.path("after")
+        ));
         assert_mentions(&mixed.expect_status(2).stderr, &["no repeats"]);
     });
 }
@@ -424,9 +548,10 @@ fn prove_keeps_the_helpful_change_and_leaves_the_host_as_it_was() {
     despite_steal(|| {
         let Some(bed) = Bed::new() else { return };
         let file = File::new(
-            "q=/sys/class/net/eth0; score=$((1000 + $(od -An -N1 -tu1 /dev/urandom) / 8))\n\
-         if ethtool -k eth0 | grep -q 'generic-receive-offload: on'; then score=$((score - 300)); fi\n\
-         if [ $(cat $q/napi_defer_hard_irqs) != 0 ]; then score=$((score + 400)); fi\necho $score",
+            "q=/sys/class/net/eth0; score=$((1000 + $(od -An -N1 -tu1 /dev/urandom) / 8))\nif \
+             ethtool -k eth0 | grep -q 'generic-receive-offload: on'; then score=$((score - \
+             300)); fi\nif [ $(cat $q/napi_defer_hard_irqs) != 0 ]; then score=$((score + 400)); \
+             fi\necho $score",
         );
         let changes = [("gro", "on"), ("rps", "0"), ("defer-irqs", "2")]
             .map(|(key, value)| json!({"key": key, "value": value}));
@@ -438,14 +563,21 @@ fn prove_keeps_the_helpful_change_and_leaves_the_host_as_it_was() {
         .unwrap();
         let tune = format!("tune --state-dir {}", file.path("state"));
         let state = || {
-            bed.server.must("sh -c 'ethtool -k eth0; cat /sys/class/net/eth0/napi_defer_hard_irqs /sys/class/net/eth0/queues/rx-0/rps_cpus'")
+            bed.server.must(
+                "sh -c 'ethtool -k eth0; cat /sys/class/net/eth0/napi_defer_hard_irqs \
+                 /sys/class/net/eth0/queues/rx-0/rps_cpus'",
+            )
         };
         let before = state();
         let [plan, workload, out] =
             ["plan.json", "experiment.toml", "proven.json"].map(|name| file.path(name));
-        let proven =
-            run_in(&bed.server, &format!("{tune} prove {plan} --workload 'sh {workload}' --out {out}"));
-        let [kept] = &proven["changes"].as_array().unwrap()[..] else { panic!("{proven}") };
+        let proven = run_in(
+            &bed.server,
+            &format!("{tune} prove {plan} --workload 'sh {workload}' --out {out}"),
+        );
+        let [kept] = &proven["changes"].as_array().unwrap()[..] else {
+            panic!("{proven}")
+        };
         assert!(
             kept["key"] == "gro"
                 && (0.65..0.76).contains(&kept["evidence"]["alone"]["ratio"].as_f64().unwrap()),
@@ -456,7 +588,10 @@ fn prove_keeps_the_helpful_change_and_leaves_the_host_as_it_was() {
                 && proven["skipped"][1]["evidence"]["alone"]["verdict"] == "worse",
             "{proven}"
         );
-        assert!(state() == before && run_in(&bed.server, &format!("{tune} status"))["settings"] == json!([]));
+        assert!(
+            state() == before
+                && run_in(&bed.server, &format!("{tune} status"))["settings"] == json!([])
+        );
         run_in(&bed.server, &format!("{tune} apply {out} --yes"));
         assert!(has_gro(&bed.server));
     });
@@ -466,9 +601,13 @@ fn prove_keeps_the_helpful_change_and_leaves_the_host_as_it_was() {
 fn the_runs_of_a_sweep_are_not_taken_for_repeats() {
     let file = File::new("");
     let sweep = file.path("sweep.jsonl");
-    run(&format!("ping --lab --sizes 32,1000 --count 5 --warmup 0 --jsonl {sweep}"));
+    run(&format!(
+        "ping --lab --sizes 32,1000 --count 5 --warmup 0 --jsonl {sweep}"
+    ));
     assert_mentions(
-        &shortwire(&format!("compare {sweep} {sweep}")).expect_status(2).stderr,
+        &shortwire(&format!("compare {sweep} {sweep}"))
+            .expect_status(2)
+            .stderr,
         &["differ in size or rate"],
     );
 }
@@ -478,16 +617,28 @@ fn prove_on_a_server_that_drops_asks_for_the_metric_that_shows_it() {
     despite_steal(|| {
         let Some(bed) = Bed::new() else { return };
         let _server = Server::start_in(&bed.server, "--workers 1");
-        bed.server.must("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c udp dport 4321 numgen inc mod 4 == 0 drop'");
-        let _users = bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --rate 2k --duration 60s"));
+        bed.server.must(
+            "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add \
+             rule ip t c udp dport 4321 numgen inc mod 4 == 0 drop'",
+        );
+        let _users = bed.client.spawn(&format!(
+            "{SHORTWIRE} load {SERVER_IP} --rate 2k --duration 60s"
+        ));
         let file = File::new("");
         let prove = format!(
-            "tune prove {}/tests/samples/1/plan.json --state-dir {} --rounds 3 --workload 'explain --port 4321 --duration 200ms --timeout 50ms'",
+            "tune prove {}/tests/samples/1/plan.json --state-dir {} --rounds 3 --workload \
+             'explain --port 4321 --duration 200ms --timeout 50ms'",
             env!("CARGO_MANIFEST_DIR"),
             file.path("state")
         );
-        let refused = bed.server.run(&format!("{SHORTWIRE} {prove}")).expect_status(1);
-        assert_mentions(&refused.stderr, &["of the requests failed", "--metric failure"]);
+        let refused = bed
+            .server
+            .run(&format!("{SHORTWIRE} {prove}"))
+            .expect_status(1);
+        assert_mentions(
+            &refused.stderr,
+            &["of the requests failed", "--metric failure"],
+        );
         let proven = run_in(&bed.server, &format!("{prove} --metric failure"));
         let failure = proven["proof"]["variants"][0]["value"].as_f64().unwrap();
         assert!((0.23..0.27).contains(&failure), "{failure}");
@@ -497,10 +648,13 @@ fn prove_on_a_server_that_drops_asks_for_the_metric_that_shows_it() {
 #[test]
 fn only_a_step_that_has_nothing_new_is_said_to_change_nothing() {
     let file = File::new(
-        "ladder = true\nrounds = 2\nclient = 'ping --count 5 --warmup 0'\n[[variant]]\nname = 'a'\n\
-         [[variant]]\nname = 'idle'\nsettings = { defer-irqs = '0' }\n\
-         [[variant]]\nname = 'larger'\nsettings = { gro = 'off' }\nclient = '--size 100'",
+        "ladder = true\nrounds = 2\nclient = 'ping --count 5 --warmup 0'\n[[variant]]\nname = \
+         'a'\n[[variant]]\nname = 'idle'\nsettings = { defer-irqs = '0' }\n[[variant]]\nname = \
+         'larger'\nsettings = { gro = 'off' }\nclient = '--size 100'",
     );
     let notes = run(&file.compare("--lab"))["notes"].to_string();
-    assert!(notes.contains("idle") && notes.matches("changes nothing").count() == 1, "{notes}");
+    assert!(
+        notes.contains("idle") && notes.matches("changes nothing").count() == 1,
+        "{notes}"
+    );
 }

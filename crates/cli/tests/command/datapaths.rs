@@ -15,18 +15,24 @@ const SERVERS: [&str; 6] = ["socket", "mmsg", "io-uring", "af-packet", "af-xdp",
 #[test]
 fn every_client_talks_to_every_server_and_the_kernel_stays_silent() {
     let Some(bed) = Bed::new() else { return };
-    for (server_io, protocol) in
-        SERVERS.map(|io| (io, "native")).into_iter().chain([("xdp", "echo"), ("xdp", "sockperf")])
+    for (server_io, protocol) in SERVERS
+        .map(|io| (io, "native"))
+        .into_iter()
+        .chain([("xdp", "echo"), ("xdp", "sockperf")])
     {
         let server = Server::start_in(
             &bed.server,
             &format!("--io {server_io} --interface eth0 --protocol {protocol}"),
         );
-        for (io, target) in CLIENTS.into_iter().flat_map(|io| [(io, SERVER_IP), (io, SERVER_IPV6)]) {
+        for (io, target) in CLIENTS
+            .into_iter()
+            .flat_map(|io| [(io, SERVER_IP), (io, SERVER_IPV6)])
+        {
             let run = run_in(
                 &bed.client,
                 &format!(
-                    "load {target} --io {io} --protocol {protocol} --count 500 --flows 9 --size 101 --warmup 0"
+                    "load {target} --io {io} --protocol {protocol} --count 500 --flows 9 --size \
+                     101 --warmup 0"
                 ),
             );
             assert_all_answered(&run, 500);
@@ -37,7 +43,10 @@ fn every_client_talks_to_every_server_and_the_kernel_stays_silent() {
         }
         let served = server.stop();
         assert_eq!(
-            (&served["io"], [&served["replies"], &served["dropped"]].map(number)),
+            (
+                &served["io"],
+                [&served["replies"], &served["dropped"]].map(number)
+            ),
             (&json!(server_io), [5000, 0])
         );
     }
@@ -54,14 +63,24 @@ fn a_plain_socket_that_verifies_checksums_accepts_every_reply() {
     // With the client's offload on, requests arrive with unfinished checksums.
     for client_offload in ["off", "on"] {
         let Some(bed) = Bed::new() else { return };
-        // Without receive offload the kernel checks every checksum. GRO lets veth take frames from native XDP.
-        bed.client.must(&format!("ethtool -K eth0 rx off tx {client_offload} gro on"));
+        // Without receive offload the kernel checks every checksum. GRO lets veth take frames from
+        // native XDP.
+        bed.client.must(&format!(
+            "ethtool -K eth0 rx off tx {client_offload} gro on"
+        ));
         bed.server.must("ethtool -K eth0 tx off");
-        for io in SERVERS.into_iter().chain(["af-xdp --xdp-mode native", "xdp --xdp-mode native"]) {
-            let _server =
-                Server::start_in(&bed.server, &format!("--io {io} --interface eth0 --max-reply 1400"));
+        for io in SERVERS
+            .into_iter()
+            .chain(["af-xdp --xdp-mode native", "xdp --xdp-mode native"])
+        {
+            let _server = Server::start_in(
+                &bed.server,
+                &format!("--io {io} --interface eth0 --max-reply 1400"),
+            );
             for ip in [SERVER_IP, SERVER_IPV6] {
-                let socket = bed.client.enter(|| udp_to(SocketAddr::new(ip.parse().unwrap(), 4321)));
+                let socket = bed
+                    .client
+                    .enter(|| udp_to(SocketAddr::new(ip.parse().unwrap(), 4321)));
                 for (len, reply_len) in (24..300).map(|len| (len, len)).chain([
                     (1400, 1400),
                     (301, 24),
@@ -72,7 +91,8 @@ fn a_plain_socket_that_verifies_checksums_accepts_every_reply() {
                     let (request, mut reply) = (native_request(len, reply_len), [0; 1500]);
                     socket.send(&request).unwrap();
                     let got = socket.recv(&mut reply).ok();
-                    // On veth a frame has little room to grow, and the reply then says that it was shortened.
+                    // On veth a frame has little room to grow, and the reply then says that it was
+                    // shortened.
                     let (reply_len, flags) = if io.starts_with("xdp") && reply_len > len + 1000 {
                         (len, 0x11)
                     } else {
@@ -97,7 +117,9 @@ fn a_plain_socket_that_verifies_checksums_accepts_every_reply() {
 
 #[test]
 fn nothing_is_lost_over_four_queues_and_256_flows() {
-    let Some(bed) = Bed::with_queues(4) else { return };
+    let Some(bed) = Bed::with_queues(4) else {
+        return;
+    };
     bed.client.must("ethtool -K eth0 gro on");
     for server_args in [
         "af-xdp --xdp-mode native --workers 3",
@@ -128,11 +150,18 @@ fn nothing_is_lost_over_four_queues_and_256_flows() {
         assert_eq!(number(&served["replies"]), 50_000);
         if server_args.contains("--workers") {
             assert!(
-                served["workers"].as_array().unwrap().iter().all(|worker| number(&worker["requests"]) > 1000),
+                served["workers"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .all(|worker| number(&worker["requests"]) > 1000),
                 "{served}"
             );
         }
-        assert_eq!(served["setup"]["queues"].as_u64(), server_args.starts_with("af-xdp").then_some(4));
+        assert_eq!(
+            served["setup"]["queues"].as_u64(),
+            server_args.starts_with("af-xdp").then_some(4)
+        );
     }
 }
 
@@ -156,20 +185,30 @@ fn twenty_runs_back_to_back_all_start() {
 
 #[test]
 fn a_link_that_goes_down_in_mid_run_is_counted_and_survived() {
-    for (io, server_io) in
-        [("io-uring", "io-uring"), ("af-packet", "af-packet"), ("af-xdp", "af-xdp"), ("af-xdp", "xdp")]
-    {
+    for (io, server_io) in [
+        ("io-uring", "io-uring"),
+        ("af-packet", "af-packet"),
+        ("af-xdp", "af-xdp"),
+        ("af-xdp", "xdp"),
+    ] {
         let Some(bed) = Bed::new() else { return };
-        let server = Server::start_in(&bed.server, &format!("--io {server_io} --listen {SERVER_IP}"));
+        let server = Server::start_in(
+            &bed.server,
+            &format!("--io {server_io} --listen {SERVER_IP}"),
+        );
         let mut client = bed.client.spawn(&format!(
-            "{SHORTWIRE} load {SERVER_IP} --io {io} --rate 2k --count 5000 --timeout 200ms --jsonl -"
+            "{SHORTWIRE} load {SERVER_IP} --io {io} --rate 2k --count 5000 --timeout 200ms \
+             --jsonl -"
         ));
         client.wait_for_progress();
         for host in [&bed.client, &bed.server] {
             host.must("ip link set eth0 down");
             let ticks = cpu_ticks(&server.process);
             sleep(Duration::from_millis(200));
-            assert!(cpu_ticks(&server.process) < ticks + 5, "{server_io} spins while the link is down");
+            assert!(
+                cpu_ticks(&server.process) < ticks + 5,
+                "{server_io} spins while the link is down"
+            );
             host.must("ip link set eth0 up");
         }
         let lines: Vec<serde_json::Value> = client
@@ -179,11 +218,21 @@ fn a_link_that_goes_down_in_mid_run_is_counted_and_survived() {
             .lines()
             .map(|line| serde_json::from_str(line).unwrap())
             .collect();
-        let [sent, received, unsent] =
-            ["sent", "received", "send_errors"].map(|name| number(&lines.last().unwrap()["counts"][name]));
-        assert!(sent + unsent == 5000 && (2000..4500).contains(&received), "{io}: {}", lines.last().unwrap());
+        let [sent, received, unsent] = ["sent", "received", "send_errors"]
+            .map(|name| number(&lines.last().unwrap()["counts"][name]));
+        assert!(
+            sent + unsent == 5000 && (2000..4500).contains(&received),
+            "{io}: {}",
+            lines.last().unwrap()
+        );
         bed.wait_for_link();
-        assert_all_answered(&run_in(&bed.client, &format!("ping {SERVER_IP} --io {io} --count 5")), 5);
+        assert_all_answered(
+            &run_in(
+                &bed.client,
+                &format!("ping {SERVER_IP} --io {io} --count 5"),
+            ),
+            5,
+        );
     }
 }
 
@@ -192,9 +241,9 @@ fn a_device_that_vanishes_in_mid_run_hangs_nothing() {
     for io in ["af-packet", "af-xdp"] {
         let Some(bed) = Bed::new() else { return };
         let server = Server::start_in(&bed.server, &format!("--io {io} --listen {SERVER_IP}"));
-        let mut client = bed
-            .client
-            .spawn(&format!("{SHORTWIRE} load {SERVER_IP} --io {io} --duration 2s --timeout 200ms --json"));
+        let mut client = bed.client.spawn(&format!(
+            "{SHORTWIRE} load {SERVER_IP} --io {io} --duration 2s --timeout 200ms --json"
+        ));
         client.wait_for_progress();
         bed.client.must("ip link delete eth0");
         assert!(number(&client.finish().expect_status(1).json()["counts"]["send_errors"]) > 0);
@@ -220,17 +269,25 @@ fn the_lab_prepares_itself_for_each_datapath_and_says_how() {
         ("load --io af-xdp", "native", true),
         ("load --lab-napi inline", "generic", false),
     ] {
-        let run = run(&format!("{args} --lab --count 2000 --server-args '--io xdp'"));
+        let run = run(&format!(
+            "{args} --lab --count 2000 --server-args '--io xdp'"
+        ));
         assert_all_answered(&run, 2000);
         assert_eq!(
-            (&run["server"]["setup"]["xdp_mode"], &run["lab"]["threaded_napi"]),
+            (
+                &run["server"]["setup"]["xdp_mode"],
+                &run["lab"]["threaded_napi"]
+            ),
             (&json!(mode), &json!(threaded))
         );
         assert!(run["server_time_ns"].is_null(), "xdp takes no times");
     }
     let (finished, peak_kib) =
         spawn("load --lab --io af-xdp --flows 256 --duration 500ms").finish_with_peak_data();
-    assert!(finished.status == Some(0) && peak_kib < MAX_DATA_KIB, "{peak_kib} KiB");
+    assert!(
+        finished.status == Some(0) && peak_kib < MAX_DATA_KIB,
+        "{peak_kib} KiB"
+    );
 }
 
 #[test]
@@ -247,7 +304,10 @@ fn a_veth_with_its_offloads_left_on_still_carries_single_datagrams() {
     ] {
         let _server = Server::start_in(&bed.server, &format!("--io {server_io} --interface eth0"));
         assert_all_answered(
-            &run_in(&bed.client, &format!("load {SERVER_IP} --io {client_io} --count 5000")),
+            &run_in(
+                &bed.client,
+                &format!("load {SERVER_IP} --io {client_io} --count 5000"),
+            ),
             5000,
         );
     }

@@ -14,7 +14,10 @@ const NOT_THE_LABS: [&str; 1] = ["busy-hypervisor"];
 
 /// Looks into a namespace from outside it, while `traffic` runs.
 pub fn diagnose<T>(host: &Host, traffic: impl FnOnce() -> T) -> (Value, T) {
-    let mut doctor = spawn(&format!("doctor --json --duration 60s --pid {}", host.pid()));
+    let mut doctor = spawn(&format!(
+        "doctor --json --duration 60s --pid {}",
+        host.pid()
+    ));
     doctor.wait_for_output("sampling");
     let result = traffic();
     (doctor.interrupt().expect_status(0).json(), result)
@@ -38,25 +41,34 @@ pub fn assert_problems(doctor: &Value, expected: &[&str]) {
 #[track_caller]
 pub fn assert_only_loss(doctor: &Value, id: &str, place: &str, packets: u64) {
     assert_problems(doctor, &[id]);
-    let counts =
-        [&finding(doctor, id)["evidence"]["packets"], &doctor["lost"][place], &doctor["lost"]["total"]];
+    let counts = [
+        &finding(doctor, id)["evidence"]["packets"],
+        &doctor["lost"][place],
+        &doctor["lost"]["total"],
+    ];
     assert_eq!(counts.map(number), [packets; 3]);
 }
 
 fn send(bed: &Bed, count: u64) -> Value {
     let line = format!(
-        "{SHORTWIRE} load {SERVER_IP} --rate 5k --batch 1 --count {count} --warmup 0 --timeout 50ms --json"
+        "{SHORTWIRE} load {SERVER_IP} --rate 5k --batch 1 --count {count} --warmup 0 --timeout \
+         50ms --json"
     );
     bed.client.run(&line).json()
 }
 
 #[test]
 fn a_healthy_lab_has_no_problem_also_beside_an_af_packet_server() {
-    let (Some(bed), Some([client_cpu, server_cpu])) = (Bed::new(), two_cpus()) else { return };
+    let (Some(bed), Some([client_cpu, server_cpu])) = (Bed::new(), two_cpus()) else {
+        return;
+    };
     for io in ["mmsg", "af-packet --interface eth0"] {
         let _server = Server::start_in(&bed.server, &format!("--cpus {server_cpu} --io {io}"));
         let (doctor, run) = diagnose(&bed.server, || {
-            run_in(&bed.client, &format!("load {SERVER_IP} --rate 10k --count 10k --cpus {client_cpu}"))
+            run_in(
+                &bed.client,
+                &format!("load {SERVER_IP} --rate 10k --count 10k --cpus {client_cpu}"),
+            )
         });
         assert_all_answered(&run, 10_000);
         assert_problems(&doctor, &[]);
@@ -66,7 +78,9 @@ fn a_healthy_lab_has_no_problem_also_beside_an_af_packet_server() {
 
 #[test]
 fn a_slow_reader_is_named_and_then_is_history() {
-    let Some(bed) = Bed::new().filter(|_| require(&["python3"])) else { return };
+    let Some(bed) = Bed::new().filter(|_| require(&["python3"])) else {
+        return;
+    };
     let mut reader = bed.server.spawn(&python(
         "import os, socket, time
 s = socket.socket(type=socket.SOCK_DGRAM)
@@ -92,14 +106,34 @@ while s.recv(99): time.sleep(0.01)",
 
 #[test]
 fn a_closed_port_and_a_firewall_are_told_apart() {
-    let Some(bed) = Bed::new().filter(|_| require(&["nft"])) else { return };
-    assert_only_loss(&diagnose(&bed.server, || send(&bed, 300)).0, "no-listener", "no_listener", 300);
-    for (rule, by_counters) in [("counter drop", 400), ("drop", 0), ("counter ip ttl 64 drop", 0)] {
-        bed.server.must(&format!("nft 'flush ruleset; table inet t {{ chain c {{ type filter hook input priority 0; udp dport 4321 {rule}; }}; }}'"));
+    let Some(bed) = Bed::new().filter(|_| require(&["nft"])) else {
+        return;
+    };
+    assert_only_loss(
+        &diagnose(&bed.server, || send(&bed, 300)).0,
+        "no-listener",
+        "no_listener",
+        300,
+    );
+    for (rule, by_counters) in [
+        ("counter drop", 400),
+        ("drop", 0),
+        ("counter ip ttl 64 drop", 0),
+    ] {
+        bed.server.must(&format!(
+            "nft 'flush ruleset; table inet t {{ chain c {{ type filter hook input priority 0; \
+             udp dport 4321 {rule}; }}; }}'"
+        ));
         let (doctor, _) = diagnose(&bed.server, || send(&bed, 400));
         assert_only_loss(&doctor, "firewall-drop", "firewall", 400);
-        assert_eq!(doctor["findings"][0]["evidence"]["by_counters"], by_counters);
-        assert_mentions(doctor["findings"][0]["summary"].as_str().unwrap(), &["inet t c"]);
+        assert_eq!(
+            doctor["findings"][0]["evidence"]["by_counters"],
+            by_counters
+        );
+        assert_mentions(
+            doctor["findings"][0]["summary"].as_str().unwrap(),
+            &["inet t c"],
+        );
     }
 }
 
@@ -107,9 +141,15 @@ fn a_closed_port_and_a_firewall_are_told_apart() {
 fn a_shaped_qdisc_is_found() {
     let Some(bed) = Bed::new() else { return };
     let _server = Server::start_in(&bed.server, "--workers 1");
-    bed.client.must("tc qdisc add dev eth0 root tbf rate 1mbit burst 1600 limit 1600");
+    bed.client
+        .must("tc qdisc add dev eth0 root tbf rate 1mbit burst 1600 limit 1600");
     let (doctor, run) = diagnose(&bed.client, || send(&bed, 2000));
-    assert_only_loss(&doctor, "qdisc-drop", "qdisc", number(&run["counts"]["send_errors"]));
+    assert_only_loss(
+        &doctor,
+        "qdisc-drop",
+        "qdisc",
+        number(&run["counts"]["send_errors"]),
+    );
 }
 
 /// A cgroup with a tenth of a CPU.
@@ -140,7 +180,9 @@ impl Quota {
 
     fn throttled_periods(&self) -> u64 {
         let stat = fs::read_to_string(self.0.join("cpu.stat")).unwrap();
-        stat.lines().find_map(|line| line.strip_prefix("nr_throttled ")?.parse().ok()).unwrap()
+        stat.lines()
+            .find_map(|line| line.strip_prefix("nr_throttled ")?.parse().ok())
+            .unwrap()
     }
 }
 
@@ -152,11 +194,18 @@ impl Drop for Quota {
 
 #[test]
 fn a_throttled_cgroup_is_found() {
-    let Some((quota, bed)) = Bed::new().and_then(|bed| Some((Quota::new()?, bed))) else { return };
+    let Some((quota, bed)) = Bed::new().and_then(|bed| Some((Quota::new()?, bed))) else {
+        return;
+    };
     let server = Server::start_in(&bed.server, "--workers 1 --work 200us");
-    fs::write(quota.0.join("cgroup.procs"), server.process.pid().to_string()).unwrap();
-    let (doctor, _) =
-        diagnose(&bed.server, || run_in(&bed.client, &format!("ping {SERVER_IP} --duration 1s")));
+    fs::write(
+        quota.0.join("cgroup.procs"),
+        server.process.pid().to_string(),
+    )
+    .unwrap();
+    let (doctor, _) = diagnose(&bed.server, || {
+        run_in(&bed.client, &format!("ping {SERVER_IP} --duration 1s"))
+    });
     assert_problems(&doctor, &["cgroup-throttled"]);
     let throttled = number(&doctor["findings"][0]["evidence"]["throttled_periods"]);
     assert!(throttled >= 5 && throttled.abs_diff(quota.throttled_periods()) <= 1);
@@ -164,20 +213,38 @@ fn a_throttled_cgroup_is_found() {
 
 #[test]
 fn a_containers_veth_is_followed_out_to_the_host() {
-    let Some(bed) = Bed::with_queues(2) else { return };
+    let Some(bed) = Bed::with_queues(2) else {
+        return;
+    };
     // The client's namespace plays the host, and the server's its container.
     let _server = Server::start_in(&bed.server, "--workers 1");
-    bed.client.must("sh -ec 'ip link add unrelated type bridge; tc qdisc add dev eth0 root tbf rate 1mbit burst 1600 limit 1600'");
-    bed.server.must("sh -c 'echo 1 > /sys/class/net/eth0/queues/rx-1/rps_cpus'");
-    let snapshot = run_in(&bed.client, &format!("snapshot --pid {} --interface eth0", bed.server.pid()));
-    let (inner, outer) =
-        (snapshot["nics"].as_array().unwrap(), snapshot["outer"]["nics"].as_array().unwrap());
+    bed.client.must(
+        "sh -ec 'ip link add unrelated type bridge; tc qdisc add dev eth0 root tbf rate 1mbit \
+         burst 1600 limit 1600'",
+    );
+    bed.server
+        .must("sh -c 'echo 1 > /sys/class/net/eth0/queues/rx-1/rps_cpus'");
+    let snapshot = run_in(
+        &bed.client,
+        &format!("snapshot --pid {} --interface eth0", bed.server.pid()),
+    );
+    let (inner, outer) = (
+        snapshot["nics"].as_array().unwrap(),
+        snapshot["outer"]["nics"].as_array().unwrap(),
+    );
     assert_eq!(
-        (inner.len(), outer.len(), &inner[0]["queues"][1]["rps_cpus"], &outer[0]["qdiscs"][0]["kind"]),
+        (
+            inner.len(),
+            outer.len(),
+            &inner[0]["queues"][1]["rps_cpus"],
+            &outer[0]["qdiscs"][0]["kind"]
+        ),
         (1, 1, &"0".into(), &"tbf".into())
     );
-    let mut doctor =
-        bed.client.spawn(&format!("{SHORTWIRE} doctor --json --duration 60s --pid {}", bed.server.pid()));
+    let mut doctor = bed.client.spawn(&format!(
+        "{SHORTWIRE} doctor --json --duration 60s --pid {}",
+        bed.server.pid()
+    ));
     doctor.wait_for_output("sampling");
     let dropped = number(&send(&bed, 1000)["counts"]["send_errors"]);
     let doctor = doctor.interrupt().json();
@@ -187,9 +254,14 @@ fn a_containers_veth_is_followed_out_to_the_host() {
 
 #[test]
 fn monitoring_gets_an_exit_status_and_valid_metrics() {
-    let Some(bed) = Bed::new().filter(|_| require(&["promtool"])) else { return };
+    let Some(bed) = Bed::new().filter(|_| require(&["promtool"])) else {
+        return;
+    };
     bed.server.must(r#"ip link add 'a"b\{' type bridge"#);
-    let _flood = bed.client.spawn(&format!("sh -c 'for n in $(seq 400); do echo | socat -u - UDP:{SERVER_IP}:9,bind={CLIENT_IP}; sleep 0.01; done'"));
+    let _flood = bed.client.spawn(&format!(
+        "sh -c 'for n in $(seq 400); do echo | socat -u - UDP:{SERVER_IP}:9,bind={CLIENT_IP}; \
+         sleep 0.01; done'"
+    ));
     let metrics = tempfile::NamedTempFile::new().unwrap();
     let doctor = |args: &str| {
         bed.server.run(&format!(
@@ -199,18 +271,32 @@ fn monitoring_gets_an_exit_status_and_valid_metrics() {
     };
     doctor("--fail-if 'lost.qdisc>0' --profile").expect_status(0);
     assert_mentions(
-        &doctor("--fail-if 'lost.no_listener>0'").expect_status(3).stderr,
+        &doctor("--fail-if 'lost.no_listener>0'")
+            .expect_status(3)
+            .stderr,
         &["lost.no_listener is"],
     );
-    assert_mentions(&doctor("--fail-if 'rtt.p99>1ms'").expect_status(2).stderr, &["counts.problems"]);
-    assert_mentions(&doctor("--interface eth9").expect_status(2).stderr, &["eth0"]);
+    assert_mentions(
+        &doctor("--fail-if 'rtt.p99>1ms'").expect_status(2).stderr,
+        &["counts.problems"],
+    );
+    assert_mentions(
+        &doctor("--interface eth9").expect_status(2).stderr,
+        &["eth0"],
+    );
     assert_mentions(
         &fs::read_to_string(metrics.path()).unwrap(),
-        &["shortwire_finding{id=\"no-listener\"", r#"interface="a\"b\\{""#],
+        &[
+            "shortwire_finding{id=\"no-listener\"",
+            r#"interface="a\"b\\{""#,
+        ],
     );
-    Process::spawn(&format!("sh -c 'promtool check metrics < {}'", metrics.path().display()))
-        .finish()
-        .expect_status(0);
+    Process::spawn(&format!(
+        "sh -c 'promtool check metrics < {}'",
+        metrics.path().display()
+    ))
+    .finish()
+    .expect_status(0);
 }
 
 #[test]
@@ -224,7 +310,9 @@ fn a_nic_that_vanishes_is_a_note() {
 #[test]
 fn without_root_what_cant_be_seen_is_skipped_and_not_passed() {
     let (as_nobody, _folder) = unprivileged();
-    let mut doctor = Process::spawn(&format!("{as_nobody} doctor --profile --json --duration 60s"));
+    let mut doctor = Process::spawn(&format!(
+        "{as_nobody} doctor --profile --json --duration 60s"
+    ));
     doctor.wait_for_output("sampling");
     doctor.signal(Signal::TERM);
     let doctor = doctor.finish().expect_status(0).json();
@@ -235,8 +323,14 @@ fn without_root_what_cant_be_seen_is_skipped_and_not_passed() {
         .find(|skipped| skipped["id"] == "firewall-drop")
         .unwrap();
     assert!(
-        skipped["reason"].as_str().unwrap().contains("root") && doctor["lost"]["firewall"].is_null(),
+        skipped["reason"].as_str().unwrap().contains("root")
+            && doctor["lost"]["firewall"].is_null(),
         "{skipped}"
     );
-    assert!(!doctor["checks_passed"].as_array().unwrap().contains(&"firewall-drop".into()));
+    assert!(
+        !doctor["checks_passed"]
+            .as_array()
+            .unwrap()
+            .contains(&"firewall-drop".into())
+    );
 }

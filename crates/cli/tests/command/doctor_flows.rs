@@ -39,15 +39,23 @@ except OSError: pass"
 
 #[test]
 fn replies_from_another_address_are_named_at_both_ends() {
-    let Some(bed) = Bed::new().filter(|_| require(&["python3"])) else { return };
+    let Some(bed) = Bed::new().filter(|_| require(&["python3"])) else {
+        return;
+    };
     bed.server.must("ip address add 198.18.1.53/24 dev eth0");
     let server = careless_echo(&bed.server, 53);
     for host in [&bed.server, &bed.client] {
         assert_problems(&diagnose(host, || ask(&bed.client, SERVER_IP, 53)).0, &[]);
         let (doctor, ()) = diagnose(host, || ask(&bed.client, "198.18.1.53", 53));
         let first = &doctor["findings"][0];
-        assert!(first["id"] == "wrong-reply-address" && first["evidence"]["packets"] == 150, "{doctor:#}");
-        assert_mentions(first["summary"].as_str().unwrap(), &["198.18.1.53:53", SERVER_IP]);
+        assert!(
+            first["id"] == "wrong-reply-address" && first["evidence"]["packets"] == 150,
+            "{doctor:#}"
+        );
+        assert_mentions(
+            first["summary"].as_str().unwrap(),
+            &["198.18.1.53:53", SERVER_IP],
+        );
     }
     // A reply to a broadcast can't come from the address asked.
     let broadcast =
@@ -70,15 +78,22 @@ fn a_stale_nat_entry_is_named_however_its_backend_went() {
         "nft 'table ip t { chain c { type filter hook input priority 0; udp dport 53 drop; }; }'",
         "exit",
     ] {
-        let Some(bed) = Bed::new().filter(|_| require(&["python3", "nft", "conntrack"])) else { return };
+        let Some(bed) = Bed::new().filter(|_| require(&["python3", "nft", "conntrack"])) else {
+            return;
+        };
         let (router, client) = (&bed.client, &bed.server);
         let (old, new) = (router.attach(2), router.attach(3));
         client.must(&format!("ip route add default via {CLIENT_IP}"));
         router.must("sh -c 'echo 1 > /proc/sys/net/ipv4/ip_forward'");
         let point_at = |backend: &str| {
-            router.must(&format!("nft 'flush ruleset; table ip t {{ chain c {{ type nat hook prerouting priority -100; ip daddr 198.19.0.10 dnat to {backend}; }}; }}; table ip keep {{ chain c {{ type filter hook forward priority 0; ct state invalid counter; }}; }}'"))
+            router.must(&format!(
+                "nft 'flush ruleset; table ip t {{ chain c {{ type nat hook prerouting priority \
+                 -100; ip daddr 198.19.0.10 dnat to {backend}; }}; }}; table ip keep {{ chain c \
+                 {{ type filter hook forward priority 0; ct state invalid counter; }}; }}'"
+            ))
         };
-        let (mut old_server, _new_server) = (Some(careless_echo(&old, 53)), careless_echo(&new, 53));
+        let (mut old_server, _new_server) =
+            (Some(careless_echo(&old, 53)), careless_echo(&new, 53));
         point_at("198.18.2.2");
         let traffic = || ask(client, "198.19.0.10", 53);
         assert_problems(&diagnose(router, traffic).0, &[]);

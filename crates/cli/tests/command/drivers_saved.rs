@@ -13,26 +13,57 @@ const PORT: &str = "PCIe";
 
 /// Each capture, its driver, and each counter of lost packets with a word of its fix.
 const LOSSES: [(&str, &str, &[(&str, &str)]); 14] = [
-    ("bnx2", "bnx2", &[("rx_fw_discards", RING), ("rx_discards", PORT)]),
+    (
+        "bnx2",
+        "bnx2",
+        &[("rx_fw_discards", RING), ("rx_discards", PORT)],
+    ),
     (
         "bnxt_en",
         "bnxt_en",
-        &[("[3]: rx_discards", RING), ("rx_total_ring_discards", RING), ("rx_stat_discard", PORT)],
+        &[
+            ("[3]: rx_discards", RING),
+            ("rx_total_ring_discards", RING),
+            ("rx_stat_discard", PORT),
+        ],
     ),
     ("e1000e", "e1000e", &[("rx_missed_errors", RING)]),
     ("ena", "ena", &[]),
     (
         "fsl_dpaa2_eth",
         "fsl_dpaa2_eth",
-        &[("[hw] rx nobuffer discards", RING), ("[hw] rx discarded frames", "manual")],
+        &[
+            ("[hw] rx nobuffer discards", RING),
+            ("[hw] rx discarded frames", "manual"),
+        ],
     ),
-    ("i40e", "i40e", &[("rx_dropped", RING), ("port.rx_dropped", PORT)]),
-    ("i40e-v2.3.2k", "i40e", &[("rx_dropped", RING), ("port.rx_dropped", PORT)]),
+    (
+        "i40e",
+        "i40e",
+        &[("rx_dropped", RING), ("port.rx_dropped", PORT)],
+    ),
+    (
+        "i40e-v2.3.2k",
+        "i40e",
+        &[("rx_dropped", RING), ("port.rx_dropped", PORT)],
+    ),
     ("iavf", "iavf", &[("rx_discards", RING)]),
-    ("ice", "ice", &[("rx_dropped", RING), ("rx_dropped.nic", PORT)]),
-    ("mlx5_core", "mlx5_core", &[("rx_out_of_buffer", RING), ("rx_discards_phy", PORT)]),
+    (
+        "ice",
+        "ice",
+        &[("rx_dropped", RING), ("rx_dropped.nic", PORT)],
+    ),
+    (
+        "mlx5_core",
+        "mlx5_core",
+        &[("rx_out_of_buffer", RING), ("rx_discards_phy", PORT)],
+    ),
     ("r8169", "r8169", &[("rx_missed", RING)]),
-    ("sfc", "sfc", &[("port_rx_nodesc_drops", RING), ("port_rx_overflow", PORT)]),
+    (
+        "sfc",
+        "sfc",
+        &[("port_rx_nodesc_drops", RING), ("port_rx_overflow", PORT)],
+    ),
     ("virtio_net", "virtio_net", &[]),
     ("vmxnet3", "vmxnet3", &[("pkts rx OOB", RING)]),
 ];
@@ -55,7 +86,10 @@ fn diagnose(driver: Option<&str>, samples: [&str; 2]) -> Value {
     let folder = Folder::new();
     for (root, sample) in ["1", "2"].into_iter().zip(samples) {
         fs::create_dir_all(folder.path(&format!("{root}/sos_commands/networking"))).unwrap();
-        folder.write(&format!("{root}/sos_commands/networking/ethtool_-S_eth0"), sample);
+        folder.write(
+            &format!("{root}/sos_commands/networking/ethtool_-S_eth0"),
+            sample,
+        );
         if let Some(driver) = driver {
             folder.write(
                 &format!("{root}/sos_commands/networking/ethtool_-i_eth0"),
@@ -73,14 +107,26 @@ fn a_rise_in_a_real_drivers_drop_counter_is_lost_once_under_its_name() {
         for (counter, fix) in losses {
             let after = raised(&before, |name| name == *counter);
             // vmxnet3 has its name once for each queue.
-            let queues =
-                before.lines().filter(|line| line.trim().starts_with(&format!("{counter}:"))).count();
+            let queues = before
+                .lines()
+                .filter(|line| line.trim().starts_with(&format!("{counter}:")))
+                .count();
             for driver in [Some(driver), None] {
                 let doctor = diagnose(driver, [&before, &after]);
-                assert_eq!(doctor["lost"]["nic"], RISE * queues as u64, "{name} {counter} {driver:?}");
-                assert_mentions(finding(&doctor, "nic-drop")["summary"].as_str().unwrap(), &[counter]);
+                assert_eq!(
+                    doctor["lost"]["nic"],
+                    RISE * queues as u64,
+                    "{name} {counter} {driver:?}"
+                );
+                assert_mentions(
+                    finding(&doctor, "nic-drop")["summary"].as_str().unwrap(),
+                    &[counter],
+                );
                 if driver.is_some() {
-                    assert_mentions(finding(&doctor, "nic-drop")["fix"].as_str().unwrap(), &[fix]);
+                    assert_mentions(
+                        finding(&doctor, "nic-drop")["fix"].as_str().unwrap(),
+                        &[fix],
+                    );
                 }
             }
         }
@@ -103,21 +149,40 @@ fn no_real_driver_has_a_finding_for_its_history_or_its_traffic() {
         "pfc",
         "Queue#",
     ];
-    let harmless = ["xdp_drop", "dp_di_dropped", "smbus", "admin_q_pause", "missed_irqs", "arq_overflows"];
+    let harmless = [
+        "xdp_drop",
+        "dp_di_dropped",
+        "smbus",
+        "admin_q_pause",
+        "missed_irqs",
+        "arq_overflows",
+    ];
     for (name, driver, _) in LOSSES {
         let Some(before) = capture(name) else { return };
         let has = |name: &str, words: &[&str]| words.iter().any(|word| name.contains(word));
         let busy = raised(&before, |name| !has(name, &words) || has(name, &harmless));
-        for (driver, after) in [(Some(driver), &before), (Some(driver), &busy), (None, &busy)] {
-            assert_eq!(diagnose(driver, [&before, after])["findings"], serde_json::json!([]), "{name}");
+        for (driver, after) in [
+            (Some(driver), &before),
+            (Some(driver), &busy),
+            (None, &busy),
+        ] {
+            assert_eq!(
+                diagnose(driver, [&before, after])["findings"],
+                serde_json::json!([]),
+                "{name}"
+            );
         }
     }
 }
 
 #[test]
 fn mlx5s_two_names_for_a_pause_frame_count_once() {
-    let Some(before) = capture("mlx5_core") else { return };
-    let after = raised(&before, |name| ["rx_pause_ctrl_phy", "rx_global_pause"].contains(&name));
+    let Some(before) = capture("mlx5_core") else {
+        return;
+    };
+    let after = raised(&before, |name| {
+        ["rx_pause_ctrl_phy", "rx_global_pause"].contains(&name)
+    });
     let doctor = diagnose(Some("mlx5_core"), [&before, &after]);
     assert_eq!(finding(&doctor, "pause-frames")["evidence"]["frames"], RISE);
 }
@@ -128,18 +193,33 @@ fn bare_host() -> Folder {
     folder.must("mkdir -p host/proc host/sos_commands/processor host/sos_commands/networking");
     let mut interrupts: String = (0..12).map(|cpu| format!("  CPU{cpu}")).collect();
     for queue in 0..4 {
-        let counts: String = (0..12).map(|cpu| if cpu == 6 + queue { " 90000" } else { " 0" }).collect();
-        interrupts += &format!("\n {}:{counts}  PCI-MSI-edge  eth0-TxRx-{queue}", 60 + queue);
+        let counts: String = (0..12)
+            .map(|cpu| if cpu == 6 + queue { " 90000" } else { " 0" })
+            .collect();
+        interrupts += &format!(
+            "\n {}:{counts}  PCI-MSI-edge  eth0-TxRx-{queue}",
+            60 + queue
+        );
     }
     folder.write("host/proc/interrupts", interrupts + "\n");
-    folder.write("host/sos_commands/processor/lscpu", "NUMA node0 CPU(s): 0-5\nNUMA node1 CPU(s): 6-11\n");
+    folder.write(
+        "host/sos_commands/processor/lscpu",
+        "NUMA node0 CPU(s): 0-5\nNUMA node1 CPU(s): 6-11\n",
+    );
     folder
 }
 
 /// The change of the IRQs, and the notes.
 fn plan(folder: &Folder) -> (Value, String) {
-    let plan = folder.must("sw tune plan --from host --interface eth0 --goal latency --json").json();
-    let irq = plan["changes"].as_array().unwrap().iter().find(|change| change["key"] == "irq").unwrap();
+    let plan = folder
+        .must("sw tune plan --from host --interface eth0 --goal latency --json")
+        .json();
+    let irq = plan["changes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|change| change["key"] == "irq")
+        .unwrap();
     (irq.clone(), plan["notes"].to_string())
 }
 
@@ -147,7 +227,11 @@ fn plan(folder: &Folder) -> (Value, String) {
 fn a_plan_keeps_off_the_cpus_that_the_command_line_isolates() {
     let folder = bare_host();
     assert_mentions(&plan(&folder).1, &["unknown whether any CPUs are isolated"]);
-    for line in ["isolcpus=2-9", "isolcpus=managed_irq,domain,2-9", "ro nohz_full=2-9 quiet"] {
+    for line in [
+        "isolcpus=2-9",
+        "isolcpus=managed_irq,domain,2-9",
+        "ro nohz_full=2-9 quiet",
+    ] {
         folder.write("host/proc/cmdline", format!("{line}\n"));
         assert_eq!(plan(&folder).0["value"], "10-11", "{line}");
     }
@@ -157,19 +241,32 @@ fn a_plan_keeps_off_the_cpus_that_the_command_line_isolates() {
 fn a_plan_says_when_it_does_not_know_the_nics_node() {
     let folder = bare_host();
     let (irq, notes) = plan(&folder);
-    assert!(irq["value"] == "6-9" && !irq["reason"].as_str().unwrap().contains("node"), "{irq}");
-    assert_mentions(&notes, &["unknown which CPUs are on the NUMA node of eth0", "node 1"]);
+    assert!(
+        irq["value"] == "6-9" && !irq["reason"].as_str().unwrap().contains("node"),
+        "{irq}"
+    );
+    assert_mentions(
+        &notes,
+        &["unknown which CPUs are on the NUMA node of eth0", "node 1"],
+    );
 
     folder.must("mkdir -p host/proc/irq/60; echo 0 >host/proc/irq/60/node");
     let (irq, notes) = plan(&folder);
-    assert!(irq["value"] == "1-4" && !notes.contains("NUMA"), "{irq} {notes}");
+    assert!(
+        irq["value"] == "1-4" && !notes.contains("NUMA"),
+        "{irq} {notes}"
+    );
 }
 
 #[test]
 fn mlx5s_queues_for_zero_copy_are_not_taken_for_channels() {
     let folder = bare_host();
-    folder.must("for n in 0 1 2 3 4 5 6 7; do q=host/sys/class/net/eth0/queues/rx-$n; mkdir -p $q; echo 0 >$q/rps_cpus; done");
-    let channels = "Pre-set maximums:\nCombined:\t12\nCurrent hardware settings:\nRX:\t0\nCombined:\t4\n";
+    folder.must(
+        "for n in 0 1 2 3 4 5 6 7; do q=host/sys/class/net/eth0/queues/rx-$n; mkdir -p $q; echo 0 \
+         >$q/rps_cpus; done",
+    );
+    let channels =
+        "Pre-set maximums:\nCombined:\t12\nCurrent hardware settings:\nRX:\t0\nCombined:\t4\n";
     folder.write("host/sos_commands/networking/ethtool_-l_eth0", channels);
     let snapshot = folder.must("sw snapshot --from host --json").json();
     assert_eq!(snapshot["nics"][0]["queues"].as_array().unwrap().len(), 4);

@@ -16,27 +16,38 @@ fn traced_cpus() -> Option<[usize; 2]> {
 #[track_caller]
 fn assert_adds_up(explained: &Value) {
     for (column, percentile) in [("typical_ns", "p50"), ("tail_ns", "p99")] {
-        let sum: u64 =
-            explained["stages"].as_array().unwrap().iter().map(|stage| number(&stage[column])).sum();
+        let sum: u64 = explained["stages"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|stage| number(&stage[column]))
+            .sum();
         let rtt = number(&explained["rtt_ns"][percentile]);
         assert!(
             sum == number(&explained[column]) && sum.abs_diff(rtt) <= rtt / 50,
             "{column} is {sum} of {rtt}"
         );
     }
-    assert!(explained["matched"].as_f64().unwrap() >= 0.99, "{}", explained["matched"]);
+    assert!(
+        explained["matched"].as_f64().unwrap() >= 0.99,
+        "{}",
+        explained["matched"]
+    );
     assert!(explained["unprobed_rtt_ns"]["p50"].is_u64() && explained["overhead"].is_f64());
 }
 
 #[test]
 fn work_shows_in_the_servers_application() {
-    let Some([cpu, _]) = traced_cpus() else { return };
+    let Some([cpu, _]) = traced_cpus() else {
+        return;
+    };
     let one_cpu = format!("--cpus {cpu}");
     for transport in TRANSPORTS {
         for ends in ["", "--spin", &one_cpu] {
             let explained = planted_in(("typical_ns", "server", "application"), 200_000, || {
                 run(&format!(
-                    "explain --lab --count 1500 {transport} {ends} --server-args '--work 200us {ends}'"
+                    "explain --lab --count 1500 {transport} {ends} --server-args '--work 200us \
+                     {ends}'"
                 ))
             });
             assert_adds_up(&explained);
@@ -52,7 +63,9 @@ fn work_shows_in_the_servers_application() {
 
 #[test]
 fn every_way_to_send_is_followed_through_every_stage() {
-    let Some([client_cpu, server_cpu]) = traced_cpus() else { return };
+    let Some([client_cpu, server_cpu]) = traced_cpus() else {
+        return;
+    };
     let ways = [
         "",
         "--tcp",
@@ -77,15 +90,17 @@ fn every_way_to_send_is_followed_through_every_stage() {
                 "wakeup",
                 "context_switch",
             ] {
-                let bins = stage(&explained, side, name)["histogram"].as_array().unwrap();
+                let bins = stage(&explained, side, name)["histogram"]
+                    .as_array()
+                    .unwrap();
                 assert_eq!(
                     bins.iter().map(|bin| number(&bin["count"])).sum::<u64>(),
                     number(&explained["samples"])
                 );
             }
         }
-        let cpus =
-            ["client", "server"].map(|side| number(&stage(&explained, side, "application")["cpu"]) as usize);
+        let cpus = ["client", "server"]
+            .map(|side| number(&stage(&explained, side, "application")["cpu"]) as usize);
         assert_eq!(cpus, [client_cpu, server_cpu], "{way}");
     }
 }
@@ -93,17 +108,21 @@ fn every_way_to_send_is_followed_through_every_stage() {
 #[test]
 fn a_shaped_and_loaded_link_shows_in_the_queue() {
     let Some(bed) = Bed::new() else { return };
-    bed.client.must("tc qdisc add dev eth0 root tbf rate 8mbit burst 1600 limit 1000000");
-    let _servers =
-        TRANSPORTS.map(|transport| Server::start_in(&bed.server, &format!("--workers 1 {transport}")));
+    bed.client
+        .must("tc qdisc add dev eth0 root tbf rate 8mbit burst 1600 limit 1000000");
+    let _servers = TRANSPORTS
+        .map(|transport| Server::start_in(&bed.server, &format!("--workers 1 {transport}")));
     // Ten frames of 1,000 bytes are always in the queue, and take 1 ms each.
-    let mut load = bed
-        .client
-        .spawn(&format!("{SHORTWIRE} load {SERVER_IP} --size 958 --window 10 --batch 1 --duration 60s"));
+    let mut load = bed.client.spawn(&format!(
+        "{SHORTWIRE} load {SERVER_IP} --size 958 --window 10 --batch 1 --duration 60s"
+    ));
     load.wait_for_progress();
     for transport in TRANSPORTS {
         let explained = planted_in(("typical_ns", "client", "qdisc"), 10_000_000, || {
-            run_in(&bed.client, &format!("explain {SERVER_IP} --count 100 {transport}"))
+            run_in(
+                &bed.client,
+                &format!("explain {SERVER_IP} --count 100 {transport}"),
+            )
         });
         assert_eq!(stage(&explained, "client", "qdisc")["group"], "queue");
     }
@@ -111,7 +130,9 @@ fn a_shaped_and_loaded_link_shows_in_the_queue() {
 
 #[test]
 fn a_real_time_process_is_named_in_the_wakeups_tail() {
-    let Some([_, cpu]) = traced_cpus().filter(|_| require(&["python3"])) else { return };
+    let Some([_, cpu]) = traced_cpus().filter(|_| require(&["python3"])) else {
+        return;
+    };
     let mut hog = Process::spawn(&python(&format!(
         "import os, time
 os.sched_setaffinity(0, [{cpu}])
@@ -138,43 +159,68 @@ for _ in range(150000):
                 && tail["holder"]["cgroup"].is_string(),
             "{tail}"
         );
-        assert_mentions(tail["summary"].as_str().unwrap(), &["server's wakeup", "cpu-hog"]);
+        assert_mentions(
+            tail["summary"].as_str().unwrap(),
+            &["server's wakeup", "cpu-hog"],
+        );
     }
 }
 
 #[test]
 fn each_lost_request_gets_the_kernels_reason() {
-    let Some(bed) = Bed::new().filter(|_| require(&["nft"])) else { return };
+    let Some(bed) = Bed::new().filter(|_| require(&["nft"])) else {
+        return;
+    };
     let _server = Server::start_in(&bed.server, "--workers 1");
     let drop_every_tenth = |hook: &str, port: &str| {
         bed.server.must(&format!(
-            "nft 'flush ruleset; table inet t {{ chain c {{ type filter hook {hook} priority 0; udp {port} 4321 numgen inc mod 10 == 5 drop; }}; }}'"
+            "nft 'flush ruleset; table inet t {{ chain c {{ type filter hook {hook} priority 0; \
+             udp {port} 4321 numgen inc mod 10 == 5 drop; }}; }}'"
         ))
     };
     for (hook, port) in [("input", "dport"), ("output", "sport")] {
         drop_every_tenth(hook, port);
-        let explained =
-            run_in(&bed.client, &format!("explain {SERVER_IP} --count 100 --warmup 0 --timeout 100ms"));
+        let explained = run_in(
+            &bed.client,
+            &format!("explain {SERVER_IP} --count 100 --warmup 0 --timeout 100ms"),
+        );
         assert_eq!(
-            (only_drops(&explained, "NETFILTER_DROP", "nf"), number(&explained["counts"]["lost"])),
+            (
+                only_drops(&explained, "NETFILTER_DROP", "nf"),
+                number(&explained["counts"]["lost"])
+            ),
             (10, 10)
         );
         assert_eq!(explained["kernel_drops"][0]["is_request"], hook == "input");
     }
     for (transport, place) in [("", "udp"), ("--tcp", "tcp")] {
-        let closed =
-            bed.client.run(&format!("{SHORTWIRE} explain {SERVER_IP}:9 --timeout 100ms --json {transport}"));
+        let closed = bed.client.run(&format!(
+            "{SHORTWIRE} explain {SERVER_IP}:9 --timeout 100ms --json {transport}"
+        ));
         assert!(only_drops(&closed.expect_status(1).json(), "NO_SOCKET", place) > 0);
     }
 }
 
 #[test]
 fn a_resent_segment_is_its_own_stage() {
-    let Some(bed) = Bed::new().filter(|_| require(&["nft"])) else { return };
+    let Some(bed) = Bed::new().filter(|_| require(&["nft"])) else {
+        return;
+    };
     let _server = Server::start_in(&bed.server, "--workers 1 --tcp");
-    bed.server.must("nft 'table inet t { chain c { type filter hook input priority 0; tcp flags psh numgen inc mod 30 == 15 drop; }; }'");
-    let explained = run_in(&bed.client, &format!("explain {SERVER_IP} --tcp --count 150 --warmup 0"));
-    assert_eq!(explained["tail"]["stage"], "retransmission", "{}", stage_table(&explained));
+    bed.server.must(
+        "nft 'table inet t { chain c { type filter hook input priority 0; tcp flags psh numgen \
+         inc mod 30 == 15 drop; }; }'",
+    );
+    let explained = run_in(
+        &bed.client,
+        &format!("explain {SERVER_IP} --tcp --count 150 --warmup 0"),
+    );
+    assert_eq!(
+        explained["tail"]["stage"],
+        "retransmission",
+        "{}",
+        stage_table(&explained)
+    );
 }
 
 #[test]
@@ -183,7 +229,8 @@ fn without_root_it_uses_timestamps_and_says_what_root_would_add() {
         let (as_nobody, _folder) = unprivileged();
         for transport in TRANSPORTS {
             let line = format!(
-                "{as_nobody} explain --lab --count 1500 --json {transport} --server-args '--work 500us'"
+                "{as_nobody} explain --lab --count 1500 --json {transport} --server-args '--work \
+                 500us'"
             );
             let finished = Process::spawn(&line).finish().expect_status(0);
             let explained = finished.json();
@@ -195,18 +242,27 @@ fn without_root_it_uses_timestamps_and_says_what_root_would_add() {
                 .collect();
             assert_eq!(
                 (&explained["method"], &names[..]),
-                (&"timestamps".into(), &["send", "qdisc", "network", "application", "receive"][..])
+                (
+                    &"timestamps".into(),
+                    &["send", "qdisc", "network", "application", "receive"][..]
+                )
             );
             assert!(
-                number(&stage(&explained, "server", "application")["typical_ns"]).abs_diff(500_000) < 75_000
+                number(&stage(&explained, "server", "application")["typical_ns"]).abs_diff(500_000)
+                    < 75_000
             );
             assert_adds_up(&explained);
             assert_mentions(&finished.stderr, &["With root"]);
         }
-        for (command, cause) in [("explain --port 53", "needs root"), ("profile --duration 1s", "needs root")]
-        {
+        for (command, cause) in [
+            ("explain --port 53", "needs root"),
+            ("profile --duration 1s", "needs root"),
+        ] {
             assert_mentions(
-                &Process::spawn(&format!("{as_nobody} {command}")).finish().expect_status(1).stderr,
+                &Process::spawn(&format!("{as_nobody} {command}"))
+                    .finish()
+                    .expect_status(1)
+                    .stderr,
                 &[cause],
             );
         }
@@ -219,7 +275,12 @@ fn kill_9_leaves_no_program_attached() {
         return;
     }
     let programs = || {
-        Process::spawn("bpftool prog show").finish().expect_status(0).stdout.matches("name shortwire").count()
+        Process::spawn("bpftool prog show")
+            .finish()
+            .expect_status(0)
+            .stdout
+            .matches("name shortwire")
+            .count()
     };
     for command in ["explain --lab --detail", "explain --port 4399"] {
         wait_for("earlier programs to go", || (programs() == 0).then_some(()));

@@ -10,7 +10,10 @@ use crate::support::*;
 
 /// Watches the server's namespace from outside it, while `traffic` runs.
 pub fn watch<T>(bed: &Bed, args: &str, traffic: impl FnOnce() -> T) -> (Value, T) {
-    let mut explain = spawn(&format!("explain --json --duration 60s --pid {} {args}", bed.server.pid()));
+    let mut explain = spawn(&format!(
+        "explain --json --duration 60s --pid {} {args}",
+        bed.server.pid()
+    ));
     explain.wait_for_output("watching");
     let result = traffic();
     (explain.interrupt().expect_status(0).json(), result)
@@ -18,7 +21,8 @@ pub fn watch<T>(bed: &Bed, args: &str, traffic: impl FnOnce() -> T) -> (Value, T
 
 pub fn python_server(bed: &Bed, body: &str) -> Process {
     let program = format!(
-        "import os, select, socket, time\ns = socket.socket(type=socket.SOCK_DGRAM)\ns.bind(('', 7000))\nprint('ready')\n{body}"
+        "import os, select, socket, time\ns = socket.socket(type=socket.SOCK_DGRAM)\ns.bind(('', \
+         7000))\nprint('ready')\n{body}"
     );
     let mut server = bed.server.spawn(&python(&program));
     server.wait_for_output("ready");
@@ -35,7 +39,9 @@ pub fn python_bed() -> Option<Bed> {
 
 #[test]
 fn nsd_is_followed_across_a_reload_and_its_rate_limit_shows() {
-    let Some(bed) = Bed::new().filter(|_| require(&["nsd", "dnsperf"])) else { return };
+    let Some(bed) = Bed::new().filter(|_| require(&["nsd", "dnsperf"])) else {
+        return;
+    };
     let settings = "server-count: 2\n reuseport: yes\n rrl-ratelimit: 200\n rrl-slip: 0";
     let nsd = Nsd::start_with(&bed.server, "", 53, "www A 192.0.2.1", settings);
     let queries = nsd.file("queries", "www.example.test A\n");
@@ -63,8 +69,17 @@ fn nsd_is_followed_across_a_reload_and_its_rate_limit_shows() {
     assert_eq!(counts(&explained), [sent, sent, completed, lost]);
     let sockets = explained["port"]["sockets"].as_array().unwrap();
     assert_eq!(sockets.len(), 2);
-    assert!(sockets.iter().all(|socket| socket["readers"].as_array().unwrap().len() >= 2), "{sockets:?}");
-    assert!(explained["matched"].as_f64().unwrap() >= 0.99, "{}", explained["matched"]);
+    assert!(
+        sockets
+            .iter()
+            .all(|socket| socket["readers"].as_array().unwrap().len() >= 2),
+        "{sockets:?}"
+    );
+    assert!(
+        explained["matched"].as_f64().unwrap() >= 0.99,
+        "{}",
+        explained["matched"]
+    );
     assert!(number(&stage(&explained, "server", "application")["typical_ns"]) < 1_000_000);
 }
 
@@ -73,20 +88,41 @@ fn a_delay_in_a_python_server_shows_in_the_application() {
     let Some(bed) = python_bed() else { return };
     let wait = "    end = time.monotonic() + 2e-3\n    while time.monotonic() < end: pass\n";
     let udp = format!(
-        "p = select.epoll(); p.register(s)\nwhile p.poll():\n    data, peer = s.recvfrom(999)\n{wait}    s.sendto(data, peer)"
+        "p = select.epoll(); p.register(s)\nwhile p.poll():\n    data, peer = \
+         s.recvfrom(999)\n{wait}    s.sendto(data, peer)"
     );
     let tcp = format!(
-        "c, _ = socket.create_server(('', 7000)).accept()\nwhile data := c.recv(999):\n{wait}    c.send(data)"
+        "c, _ = socket.create_server(('', 7000)).accept()\nwhile data := c.recv(999):\n{wait}    \
+         c.send(data)"
     );
     for (transport, body) in [("", udp), ("--tcp", tcp)] {
-        let ping = format!("ping {SERVER_IP}:7000 --protocol echo --count 300 --warmup 0 {transport}");
+        let ping =
+            format!("ping {SERVER_IP}:7000 --protocol echo --count 300 --warmup 0 {transport}");
         let explained = planted_in(("typical_ns", "server", "application"), 2_000_000, || {
             let _server = python_server(&bed, &body);
-            watch(&bed, &format!("--port 7000 {transport}"), || run_in(&bed.client, &ping)).0
+            watch(&bed, &format!("--port 7000 {transport}"), || {
+                run_in(&bed.client, &ping)
+            })
+            .0
         });
-        assert_eq!(counts(&explained), [Some(300), Some(300), Some(300), transport.is_empty().then_some(0)]);
-        assert_eq!(explained["port"]["sockets"][0]["readers"][0]["name"], "python3");
-        assert!(explained["matched"].as_f64().unwrap() >= 0.99, "{}", explained["matched"]);
+        assert_eq!(
+            counts(&explained),
+            [
+                Some(300),
+                Some(300),
+                Some(300),
+                transport.is_empty().then_some(0)
+            ]
+        );
+        assert_eq!(
+            explained["port"]["sockets"][0]["readers"][0]["name"],
+            "python3"
+        );
+        assert!(
+            explained["matched"].as_f64().unwrap() >= 0.99,
+            "{}",
+            explained["matched"]
+        );
     }
 }
 
@@ -96,13 +132,15 @@ fn waiting_behind_other_requests_shows_in_the_socket() {
         let Some(bed) = python_bed() else { return };
         let _server = python_server(
             &bed,
-            "while True:\n    data, peer = s.recvfrom(999)\n    time.sleep(1e-3)\n    s.sendto(data, peer)",
+            "while True:\n    data, peer = s.recvfrom(999)\n    time.sleep(1e-3)\n    \
+             s.sendto(data, peer)",
         );
-        let load =
-            format!("load {SERVER_IP}:7000 --protocol echo --window 20 --flows 20 --count 600 --warmup 0");
+        let load = format!(
+            "load {SERVER_IP}:7000 --protocol echo --window 20 --flows 20 --count 600 --warmup 0"
+        );
         let (explained, run) = watch(&bed, "--port 7000", || run_in(&bed.client, &load));
-        let waited =
-            ["socket_queue", "wakeup"].map(|name| number(&stage(&explained, "server", name)["typical_ns"]));
+        let waited = ["socket_queue", "wakeup"]
+            .map(|name| number(&stage(&explained, "server", name)["typical_ns"]));
         let rtt = number(&run["rtt_ns"]["p50"]);
         assert!(
             waited[0] > 4 * waited[1] && (waited[0] + waited[1]).abs_diff(rtt * 19 / 20) < rtt / 10,
@@ -126,7 +164,8 @@ while True:
         );
         let (explained, _) = watch(&bed, "--port 7000", || {
             bed.client.run(&format!(
-                "{SHORTWIRE} load {SERVER_IP}:7000 --rate 600 --flows 4 --count 600 --warmup 0 --timeout 50ms"
+                "{SHORTWIRE} load {SERVER_IP}:7000 --rate 600 --flows 4 --count 600 --warmup 0 \
+                 --timeout 50ms"
             ))
         });
         assert!(
@@ -140,7 +179,10 @@ while True:
             .iter()
             .map(|stage| stage["name"].as_str().unwrap())
             .collect();
-        assert_eq!(names, ["receive", "socket_queue", "wakeup", "send", "qdisc"]);
+        assert_eq!(
+            names,
+            ["receive", "socket_queue", "wakeup", "send", "qdisc"]
+        );
         assert!(
             number(&stage(&explained, "server", "socket_queue")["typical_ns"]).abs_diff(10_000_000)
                 < 3_000_000,
@@ -152,18 +194,37 @@ while True:
 
 #[test]
 fn drops_are_counted_by_reason() {
-    let Some(bed) = python_bed().filter(|_| require(&["nft"])) else { return };
-    let flood = || {
-        bed.client.run(&format!("{SHORTWIRE} load {SERVER_IP}:7000 --protocol echo --rate 5k --batch 1 --count 500 --warmup 0 --timeout 10ms"))
+    let Some(bed) = python_bed().filter(|_| require(&["nft"])) else {
+        return;
     };
-    assert_eq!(only_drops(&watch(&bed, "--port 7000", flood).0, "NO_SOCKET", "udp"), 500);
-    let _server =
-        python_server(&bed, "s.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)\ntime.sleep(60)");
-    let dropped = only_drops(&watch(&bed, "--port 7000", flood).0, "SOCKET_RCVBUFF", "udp");
+    let flood = || {
+        bed.client.run(&format!(
+            "{SHORTWIRE} load {SERVER_IP}:7000 --protocol echo --rate 5k --batch 1 --count 500 \
+             --warmup 0 --timeout 10ms"
+        ))
+    };
+    assert_eq!(
+        only_drops(&watch(&bed, "--port 7000", flood).0, "NO_SOCKET", "udp"),
+        500
+    );
+    let _server = python_server(
+        &bed,
+        "s.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)\ntime.sleep(60)",
+    );
+    let dropped = only_drops(
+        &watch(&bed, "--port 7000", flood).0,
+        "SOCKET_RCVBUFF",
+        "udp",
+    );
     assert_eq!(dropped, bed.server.protocol_counter("UdpRcvbufErrors"));
-    bed.server
-        .must("nft 'table inet t { chain c { type filter hook input priority 0; udp dport 7000 drop; }; }'");
-    assert_eq!(only_drops(&watch(&bed, "--port 7000", flood).0, "NETFILTER_DROP", "nf"), 500);
+    bed.server.must(
+        "nft 'table inet t { chain c { type filter hook input priority 0; udp dport 7000 drop; }; \
+         }'",
+    );
+    assert_eq!(
+        only_drops(&watch(&bed, "--port 7000", flood).0, "NETFILTER_DROP", "nf"),
+        500
+    );
 }
 
 #[test]
@@ -173,47 +234,85 @@ fn a_flood_is_sampled_and_still_counted_exactly() {
     let load = format!("load {SERVER_IP} --flows 256 --count 200k --warmup 0");
     let (explained, run) = watch(&bed, "--port 4321", || run_in(&bed.client, &load));
     assert_all_answered(&run, 200_000);
-    assert_eq!(counts(&explained), [Some(200_000), Some(200_000), Some(200_000), Some(0)]);
-    assert!(explained["port"]["sampled"].as_f64().unwrap() < 1.0 && explained["port"]["is_paired"] == true);
-    assert!(explained["matched"].as_f64().unwrap() >= 0.99, "{}", explained["matched"]);
+    assert_eq!(
+        counts(&explained),
+        [Some(200_000), Some(200_000), Some(200_000), Some(0)]
+    );
+    assert!(
+        explained["port"]["sampled"].as_f64().unwrap() < 1.0
+            && explained["port"]["is_paired"] == true
+    );
+    assert!(
+        explained["matched"].as_f64().unwrap() >= 0.99,
+        "{}",
+        explained["matched"]
+    );
 }
 
 #[test]
 fn a_packet_counts_once_under_a_bridge_and_only_in_its_namespace() {
     let Some(bed) = Bed::new() else { return };
     bed.server.must(&format!(
-        "sh -ec 'ip address flush dev eth0; ip link add br0 type bridge; ip link set eth0 master br0
+        "sh -ec 'ip address flush dev eth0; ip link add br0 type bridge; ip link set eth0 master \
+         br0
          ip address add {SERVER_IP}/24 dev br0; ip link set br0 up'"
     ));
     let _server = Server::start_in(&bed.server, "--workers 1");
     run_in(&bed.client, &format!("ping {SERVER_IP} --count 10"));
-    let mut elsewhere = bed.client.spawn(&format!("{SHORTWIRE} explain --port 4321"));
+    let mut elsewhere = bed
+        .client
+        .spawn(&format!("{SHORTWIRE} explain --port 4321"));
     elsewhere.wait_for_output("watching");
     let (explained, _) = watch(&bed, "--port 4321", || {
-        run_in(&bed.client, &format!("ping {SERVER_IP} --count 500 --warmup 0"))
+        run_in(
+            &bed.client,
+            &format!("ping {SERVER_IP} --count 500 --warmup 0"),
+        )
     });
-    assert_eq!(counts(&explained), [Some(500), Some(500), Some(500), Some(0)]);
-    assert!(explained["matched"].as_f64().unwrap() >= 0.99, "{}", explained["matched"]);
-    assert_mentions(&elsewhere.interrupt().expect_status(1).stderr, &["no UDP packet", "--netns"]);
+    assert_eq!(
+        counts(&explained),
+        [Some(500), Some(500), Some(500), Some(0)]
+    );
+    assert!(
+        explained["matched"].as_f64().unwrap() >= 0.99,
+        "{}",
+        explained["matched"]
+    );
+    assert_mentions(
+        &elsewhere.interrupt().expect_status(1).stderr,
+        &["no UDP packet", "--netns"],
+    );
 }
 
 #[test]
 fn other_peoples_drops_on_the_same_port_are_not_the_servers() {
-    let Some(bed) = python_bed().filter(|_| require(&["nft"])) else { return };
+    let Some(bed) = python_bed().filter(|_| require(&["nft"])) else {
+        return;
+    };
     let _server = python_server(&bed, "while True: s.sendto(*s.recvfrom(999))");
-    bed.server
-        .must("nft 'table inet t { chain c { type filter hook output priority 0; udp dport 7000 drop; }; }'");
+    bed.server.must(
+        "nft 'table inet t { chain c { type filter hook output priority 0; udp dport 7000 drop; \
+         }; }'",
+    );
     // It exits with its replies unread.
     let send = |to: &str| {
         python(&format!(
-            "import socket, time\ns = socket.socket(type=socket.SOCK_DGRAM)\nfor n in range(100): s.sendto(b'%d' % n, ('{to}', 7000)); time.sleep(1e-3)"
+            "import socket, time\ns = socket.socket(type=socket.SOCK_DGRAM)\nfor n in range(100): \
+             s.sendto(b'%d' % n, ('{to}', 7000)); time.sleep(1e-3)"
         ))
     };
-    let (explained, _) =
-        watch(&bed, "--port 7000", || (bed.client.must(&send(SERVER_IP)), bed.server.run(&send(CLIENT_IP))));
+    let (explained, _) = watch(&bed, "--port 7000", || {
+        (
+            bed.client.must(&send(SERVER_IP)),
+            bed.server.run(&send(CLIENT_IP)),
+        )
+    });
     assert_eq!(
         (counts(&explained), &explained["kernel_drops"]),
-        ([Some(100), Some(100), Some(100), Some(0)], &serde_json::json!([]))
+        (
+            [Some(100), Some(100), Some(100), Some(0)],
+            &serde_json::json!([])
+        )
     );
 }
 
@@ -229,7 +328,14 @@ for batch in [1] * 30 + [3] + [1] * 99:
     );
     let (explained, _) = watch(&bed, "--port 7000 --timeout 200ms", || {
         let flags = "--protocol echo --size 32 --rate 200 --batch 1 --count 60 --warmup 0";
-        bed.client.run(&format!("{SHORTWIRE} load {SERVER_IP}:7000 {flags}")).expect_status(0)
+        bed.client
+            .run(&format!("{SHORTWIRE} load {SERVER_IP}:7000 {flags}"))
+            .expect_status(0)
     });
-    assert_eq!(counts(&explained), [Some(60), Some(60), Some(60), Some(0)], "{}", explained["port"]);
+    assert_eq!(
+        counts(&explained),
+        [Some(60), Some(60), Some(60), Some(0)],
+        "{}",
+        explained["port"]
+    );
 }

@@ -1,4 +1,5 @@
-//! `explain --port` finds a server's stalls over the whole time, and says what its thread was doing.
+//! `explain --port` finds a server's stalls over the whole time, and says what its thread was
+//! doing.
 
 use std::fs;
 use std::thread::sleep;
@@ -23,7 +24,11 @@ fn assert_worst_stall(explained: &Value, cause: &str, planted_ms: u64, says: &st
     let is_as_long = worst["duration_ns"]
         .as_u64()
         .is_some_and(|ns| (ns / 1_000_000).abs_diff(planted_ms) <= planted_ms / 4);
-    assert!(worst["cause"] == cause && is_as_long, "{:#}", explained["stalls"]);
+    assert!(
+        worst["cause"] == cause && is_as_long,
+        "{:#}",
+        explained["stalls"]
+    );
     assert_mentions(worst["summary"].as_str().unwrap(), &[says]);
 }
 
@@ -43,14 +48,20 @@ fn watch_during(bed: &Bed, pace: &str, event: impl FnOnce()) -> Value {
 #[test]
 fn redis_under_debug_sleep_slept() {
     despite_steal(|| {
-        let Some(bed) = Bed::new().filter(|_| require(&["redis-server", "redis-benchmark"])) else { return };
-        let _redis =
-            bed.server.spawn("redis-server --save '' --protected-mode no --enable-debug-command yes");
+        let Some(bed) = Bed::new().filter(|_| require(&["redis-server", "redis-benchmark"])) else {
+            return;
+        };
+        let _redis = bed
+            .server
+            .spawn("redis-server --save '' --protected-mode no --enable-debug-command yes");
         bed.server.wait_for_port(6379);
         let (explained, _) = watch(&bed, "--port 6379 --tcp", || {
-            let load = bed.client.spawn(&format!("redis-benchmark -h {SERVER_IP} -c 4 -n 40000 -t get -q"));
+            let load = bed.client.spawn(&format!(
+                "redis-benchmark -h {SERVER_IP} -c 4 -n 40000 -t get -q"
+            ));
             sleep(ms(300));
-            bed.client.must(&format!("redis-cli -h {SERVER_IP} debug sleep 0.2"));
+            bed.client
+                .must(&format!("redis-cli -h {SERVER_IP} debug sleep 0.2"));
             load.finish()
         });
         assert_worst_stall(&explained, "sleeping", 200, "redis-server");
@@ -74,10 +85,15 @@ while True:
         while time.monotonic() < due: pass
         due += 0.9",
         );
-        let load =
-            format!("load {SERVER_IP}:7000 --protocol echo --flows 32 --window 32 --duration 3s --warmup 0");
+        let load = format!(
+            "load {SERVER_IP}:7000 --protocol echo --flows 32 --window 32 --duration 3s --warmup 0"
+        );
         let (explained, _) = watch(&bed, "--port 7000", || run_in(&bed.client, &load));
-        assert!(explained["port"]["sampled"].as_f64().unwrap() < 0.5, "{}", explained["port"]["sampled"]);
+        assert!(
+            explained["port"]["sampled"].as_f64().unwrap() < 0.5,
+            "{}",
+            explained["port"]["sampled"]
+        );
         assert_worst_stall(&explained, "running", 53, "running");
         assert!(explained["stalls"].as_array().unwrap().len() >= 2);
         assert!(number(&explained["port"]["time_ns"]["max"]) >= 53_000_000);
@@ -91,10 +107,17 @@ fn a_steady_server_has_no_stall_however_seldom_it_is_asked() {
         // It ignores some requests, which then wait for nothing.
         let _server = python_server(
             &bed,
-            "for n in range(1 << 30):\n    got = s.recvfrom(999)\n    if n % 5 != 3: s.sendto(*got)",
+            "for n in range(1 << 30):\n    got = s.recvfrom(999)\n    if n % 5 != 3: \
+             s.sendto(*got)",
         );
-        for pace in ["load --rate 20 --timeout 100ms", "load --rate 5k --timeout 100ms"] {
-            assert_eq!(watch_during(&bed, pace, || ())["stalls"], serde_json::json!([]));
+        for pace in [
+            "load --rate 20 --timeout 100ms",
+            "load --rate 5k --timeout 100ms",
+        ] {
+            assert_eq!(
+                watch_during(&bed, pace, || ())["stalls"],
+                serde_json::json!([])
+            );
         }
     });
 }
@@ -112,14 +135,18 @@ fn a_stopped_server_was_stopped_and_not_busy() {
         for pace in ["ping", "load --rate 500"] {
             let explained = watch_during(&bed, pace, freeze);
             assert_worst_stall(&explained, "stopped", 300, "python3");
-            assert_mentions(explained["tail"]["summary"].as_str().unwrap(), &["was stopped"]);
+            assert_mentions(
+                explained["tail"]["summary"].as_str().unwrap(),
+                &["was stopped"],
+            );
         }
         // It was stopped before the watch, and still is at its end.
         server.signal(Signal::STOP);
         let explained = watch_during(&bed, "load --rate 100 --timeout 50ms", || ());
         server.signal(Signal::CONT);
         assert!(
-            explained["stalls"][0]["cause"] == "stopped" && explained["stalls"][0]["is_ongoing"] == true,
+            explained["stalls"][0]["cause"] == "stopped"
+                && explained["stalls"][0]["is_ongoing"] == true,
             "{explained:#}"
         );
     });
@@ -128,7 +155,9 @@ fn a_stopped_server_was_stopped_and_not_busy() {
 #[test]
 fn a_resolver_waits_for_its_slow_upstream() {
     despite_steal(|| {
-        let Some(bed) = python_bed().filter(|_| require(&["unbound", "dnsperf"])) else { return };
+        let Some(bed) = python_bed().filter(|_| require(&["unbound", "dnsperf"])) else {
+            return;
+        };
         let _upstream = python_server(
             &bed,
             "import threading
@@ -137,18 +166,27 @@ s.bind(('', 53))
 while True:
     query, peer = s.recvfrom(999)
     end = query.index(0, 12) + 5
-    threading.Timer(0.04, s.sendto, (query[:2] + bytes([0x85, 0x83, 0, 1, 0, 0, 0, 0, 0, 0]) + query[12:end], peer)).start()",
+    threading.Timer(0.04, s.sendto, (query[:2] + bytes([0x85, 0x83, 0, 1, 0, 0, 0, 0, 0, 0]) + \
+             query[12:end], peer)).start()",
         );
         let resolver = Unbound::start(&bed.server);
-        let names: String =
-            (0..400).map(|n| format!("{}.example.test A\n", if n % 10 == 9 { n } else { 0 })).collect();
+        let names: String = (0..400)
+            .map(|n| format!("{}.example.test A\n", if n % 10 == 9 { n } else { 0 }))
+            .collect();
         let queries = tempfile::NamedTempFile::new().unwrap();
         fs::write(queries.path(), names).unwrap();
-        bed.client.must(&format!("dig -p 5353 @{SERVER_IP} 0.example.test"));
-        let ask = format!("dnsperf -s {SERVER_IP} -p 5353 -d {} -n 1 -Q 300", queries.path().display());
+        bed.client
+            .must(&format!("dig -p 5353 @{SERVER_IP} 0.example.test"));
+        let ask = format!(
+            "dnsperf -s {SERVER_IP} -p 5353 -d {} -n 1 -Q 300",
+            queries.path().display()
+        );
         let (explained, _) = watch(&bed, "--port 5353", || bed.client.must(&ask));
         assert_eq!(explained["tail"]["stage"], "application");
-        assert_mentions(&explained["tail"].to_string(), &["slept, waiting", "upstream"]);
+        assert_mentions(
+            &explained["tail"].to_string(),
+            &["slept, waiting", "upstream"],
+        );
         drop(resolver);
     });
 }
@@ -158,10 +196,14 @@ fn a_pause_for_garbage_collection_is_the_servers_own_threads() {
     let Some([_, cpu]) = two_cpus() else { return };
     // The collector takes the reader's CPU, or else a lock that the reader needs.
     let on_its_cpu = format!(
-        "os.sched_setaffinity(0, [{cpu}])\ndef collect():\n    os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))\n    work()"
+        "os.sched_setaffinity(0, [{cpu}])\ndef collect():\n    os.sched_setscheduler(0, \
+         os.SCHED_FIFO, os.sched_param(1))\n    work()"
     );
     let with_a_lock = "def collect():\n    with lock: work()";
-    for (collect, cause) in [(on_its_cpu.as_str(), "preempted"), (with_a_lock, "sleeping")] {
+    for (collect, cause) in [
+        (on_its_cpu.as_str(), "preempted"),
+        (with_a_lock, "sleeping"),
+    ] {
         despite_steal(|| {
             let Some(bed) = python_bed() else { return };
             let program = format!(
@@ -180,7 +222,10 @@ for n in range(1 << 30):
             let explained = watch_during(&bed, "load --rate 500", || ());
             assert_worst_stall(&explained, cause, 160, "its own threads");
             assert_eq!(explained["stalls"][0]["holder"]["pid"], server.pid());
-            assert_mentions(explained["tail"]["summary"].as_str().unwrap(), &["its own threads"]);
+            assert_mentions(
+                explained["tail"]["summary"].as_str().unwrap(),
+                &["its own threads"],
+            );
         });
     }
 }
@@ -188,7 +233,9 @@ for n in range(1 << 30):
 #[test]
 fn of_two_tasks_in_one_wait_the_longer_holder_is_named() {
     despite_steal(|| {
-        let Some((bed, [other_cpu, cpu])) = python_bed().zip(two_cpus()) else { return };
+        let Some((bed, [other_cpu, cpu])) = python_bed().zip(two_cpus()) else {
+            return;
+        };
         let _server = python_server(&bed, &format!("os.sched_setaffinity(0, [{cpu}])\n{ECHO}"));
         // The child is ready to run behind its parent, so the CPU is never free between them.
         let hogs = format!(
@@ -203,7 +250,9 @@ os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
 hog(b'long', 0.12) if os.fork() else hog(b'short', 0.03)"
         );
         let pace = format!("load --rate 500 --cpus {other_cpu}");
-        let explained = watch_during(&bed, &pace, || drop(Process::spawn(&python(&hogs)).finish()));
+        let explained = watch_during(&bed, &pace, || {
+            drop(Process::spawn(&python(&hogs)).finish())
+        });
         assert_worst_stall(&explained, "preempted", 155, "long");
         assert!(
             explained["stalls"][0]["holder"]["name"] == "long"
@@ -217,11 +266,17 @@ hog(b'long', 0.12) if os.fork() else hog(b'short', 0.03)"
 #[test]
 fn a_server_over_its_quota_was_throttled() {
     despite_steal(|| {
-        let Some((quota, bed)) = python_bed().and_then(|bed| Some((Quota::new()?, bed))) else { return };
+        let Some((quota, bed)) = python_bed().and_then(|bed| Some((Quota::new()?, bed))) else {
+            return;
+        };
         let server = python_server(&bed, ECHO);
         fs::write(quota.0.join("cgroup.procs"), server.pid().to_string()).unwrap();
         let explained = watch_during(&bed, "load --window 8", || ());
-        assert!(explained["stalls"][0]["cause"] == "throttled", "{:#}", explained["stalls"]);
+        assert!(
+            explained["stalls"][0]["cause"] == "throttled",
+            "{:#}",
+            explained["stalls"]
+        );
         assert_mentions(explained["tail"]["summary"].as_str().unwrap(), &["quota"]);
     });
 }

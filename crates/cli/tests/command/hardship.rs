@@ -1,4 +1,5 @@
-//! Every command where things are short. Each must do its job or say why not: no panic, no signal and no hang.
+//! Every command where things are short. Each must do its job or say why not: no panic, no signal
+//! and no hang.
 
 use std::fs;
 
@@ -8,8 +9,8 @@ use crate::compare::File;
 use crate::lab::unprivileged;
 use crate::support::*;
 
-const EXPERIMENT: &str =
-    "rounds = 2\nclient = 'ping --count 5 --warmup 0'\n[[variant]]\nname = 'a'\n[[variant]]\nname = 'b'";
+const EXPERIMENT: &str = "rounds = 2\nclient = 'ping --count 5 --warmup 0'\n[[variant]]\nname = \
+                          'a'\n[[variant]]\nname = 'b'";
 
 /// Each with whether it must still succeed for an ordinary user on a small host.
 fn commands(file: &File) -> Vec<(String, bool)> {
@@ -45,8 +46,9 @@ fn commands(file: &File) -> Vec<(String, bool)> {
 
 #[track_caller]
 fn assert_civil(finished: &Finished, must_succeed: bool) {
-    let has_failed_well =
-        matches!(finished.status, Some(1 | 2)) && finished.stderr.contains("error: ") && !must_succeed;
+    let has_failed_well = matches!(finished.status, Some(1 | 2))
+        && finished.stderr.contains("error: ")
+        && !must_succeed;
     assert!(
         (finished.status == Some(0) || has_failed_well) && !finished.stderr.contains("panicked"),
         "{finished:?}"
@@ -56,8 +58,11 @@ fn assert_civil(finished: &Finished, must_succeed: bool) {
 #[test]
 fn with_one_cpu_no_ipv6_or_no_privileges() {
     let Some(bed) = Bed::new() else { return };
-    let (file, (nobody, _copy), cpu) =
-        (File::new(EXPERIMENT), unprivileged(), shortwire_sys::cpu::allowed().unwrap()[0]);
+    let (file, (nobody, _copy), cpu) = (
+        File::new(EXPERIMENT),
+        unprivileged(),
+        shortwire_sys::cpu::allowed().unwrap()[0],
+    );
     bed.server.must(&format!(
         "sh -ec 'echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6; chmod -R a+rwX {}'",
         file.path("")
@@ -75,21 +80,36 @@ fn with_a_closed_pipe_a_full_disk_or_few_descriptors() {
     let file = File::new(EXPERIMENT);
     let (disk, old) = (file.path("disk"), file.path("disk/old.json"));
     fs::create_dir(&disk).unwrap();
-    bed.server.must(&format!("sh -ec 'mount -t tmpfs -o size=4k disk {disk}; echo earlier > {old}'"));
+    bed.server.must(&format!(
+        "sh -ec 'mount -t tmpfs -o size=4k disk {disk}; echo earlier > {old}'"
+    ));
     for (line, must_succeed) in commands(&file) {
         let closed = python(
-            "import os, sys\nr, w = os.pipe(); os.close(r); os.dup2(w, 1); os.execv(sys.argv[1], sys.argv[1:])",
+            "import os, sys\nr, w = os.pipe(); os.close(r); os.dup2(w, 1); os.execv(sys.argv[1], \
+             sys.argv[1:])",
         );
-        assert_civil(&bed.server.run(&format!("{closed} {SHORTWIRE} {line}")), must_succeed);
+        assert_civil(
+            &bed.server.run(&format!("{closed} {SHORTWIRE} {line}")),
+            must_succeed,
+        );
         for limit in [6, 12, 20] {
-            assert_civil(&bed.server.run(&format!("prlimit --nofile={limit} {SHORTWIRE} {line}")), false);
+            assert_civil(
+                &bed.server
+                    .run(&format!("prlimit --nofile={limit} {SHORTWIRE} {line}")),
+                false,
+            );
         }
         let full = bed.server.run(&format!("{SHORTWIRE} {line} --out {old}"));
         assert_civil(&full, false);
         assert!(
-            !must_succeed || full.stderr.contains("no storage space") || full.stderr.contains("No space"),
+            !must_succeed
+                || full.stderr.contains("no storage space")
+                || full.stderr.contains("No space"),
             "{full:?}"
         );
     }
-    assert_eq!(bed.server.must(&format!("sh -c 'ls -A {disk}; cat {old}'")), "old.json\nearlier\n");
+    assert_eq!(
+        bed.server.must(&format!("sh -c 'ls -A {disk}; cat {old}'")),
+        "old.json\nearlier\n"
+    );
 }

@@ -1,4 +1,5 @@
-//! Ways to make a kernel drop a known number of packets. Each has its own port or address, so they can be mixed.
+//! Ways to make a kernel drop a known number of packets. Each has its own port or address, so they
+//! can be mixed.
 
 use std::net::UdpSocket;
 
@@ -43,8 +44,9 @@ def from_port(port):
 
 /// Runs the Python expression `action` `count` times in `host`, with `n` counting up.
 pub fn fire(host: &Host, action: &str, count: u64) {
-    let program =
-        format!("{SENDER}\nfor n in range({count}):\n    {action}\n    if n % 50 == 0: time.sleep(0.001)");
+    let program = format!(
+        "{SENDER}\nfor n in range({count}):\n    {action}\n    if n % 50 == 0: time.sleep(0.001)"
+    );
     host.must(&python(&program));
 }
 
@@ -68,20 +70,39 @@ const fn plant(
     id: &'static str,
     says: &'static str,
 ) -> Plant {
-    Plant { name, setup, action, id, says, unprivileged_id: Some(id) }
+    Plant {
+        name,
+        setup,
+        action,
+        id,
+        says,
+        unprivileged_id: Some(id),
+    }
 }
 
 impl Plant {
     const fn without_root(self, unprivileged_id: Option<&'static str>) -> Self {
-        Self { unprivileged_id, ..self }
+        Self {
+            unprivileged_id,
+            ..self
+        }
     }
 
     pub fn set_up(&self, bed: &Bed) {
-        bed.server.must(&format!("sh -ec {}", shlex::try_quote(self.setup).unwrap()));
+        bed.server
+            .must(&format!("sh -ec {}", shlex::try_quote(self.setup).unwrap()));
     }
 
     pub fn fire(&self, bed: &Bed, count: u64) {
-        fire(if self.action.starts_with("send") { &bed.server } else { &bed.client }, self.action, count);
+        fire(
+            if self.action.starts_with("send") {
+                &bed.server
+            } else {
+                &bed.client
+            },
+            self.action,
+            count,
+        );
     }
 }
 
@@ -143,9 +164,10 @@ pub struct Garden {
 
 impl Garden {
     pub fn new() -> Option<Self> {
-        let bed =
-            Bed::new().filter(|_| require(&["python3", "nft", "iptables-nft", "iptables-legacy", "tc"]))?;
-        bed.client.must("ip link set eth0 address 02:00:00:00:00:01 mtu 9000");
+        let bed = Bed::new()
+            .filter(|_| require(&["python3", "nft", "iptables-nft", "iptables-legacy", "tc"]))?;
+        bed.client
+            .must("ip link set eth0 address 02:00:00:00:00:01 mtu 9000");
         bed.server.must(&format!(
             "sh -ec 'ip link set eth0 address {SERVER_MAC}
              ip neighbour add {CLIENT_IP} lladdr 02:00:00:00:00:01 dev eth0
@@ -162,11 +184,19 @@ impl Garden {
                ip neighbour add $net.2 lladdr 02:00:00:00:00:09 dev $name
              done'"
         ));
-        bed.client.must(&format!("ip neighbour add {SERVER_IP} lladdr {SERVER_MAC} dev eth0"));
+        bed.client.must(&format!(
+            "ip neighbour add {SERVER_IP} lladdr {SERVER_MAC} dev eth0"
+        ));
         let mut listeners = bed.server.spawn(&python(LISTENERS));
         listeners.wait_for_output("ready");
-        let sink = bed.client.enter(|| UdpSocket::bind("0.0.0.0:7002").unwrap());
-        Some(Self { _listeners: listeners, _sink: sink, bed })
+        let sink = bed
+            .client
+            .enter(|| UdpSocket::bind("0.0.0.0:7002").unwrap());
+        Some(Self {
+            _listeners: listeners,
+            _sink: sink,
+            bed,
+        })
     }
 
     pub fn send_healthy_traffic(&self, count: u64) {

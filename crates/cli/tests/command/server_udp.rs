@@ -28,14 +28,20 @@ fn bad_datagrams_are_counted_by_reason_and_serving_goes_on() {
             socket.send(bad).unwrap();
         }
         socket.send(&good).unwrap();
-        assert_eq!((socket.recv(&mut reply).unwrap(), reply[3], &reply[16..32]), (32, 1, &good[16..]));
+        assert_eq!(
+            (socket.recv(&mut reply).unwrap(), reply[3], &reply[16..32]),
+            (32, 1, &good[16..])
+        );
         let served = server.stop();
         assert_eq!(
             served["workers"][0]["drops"],
             json!({"malformed": 3, "truncated": 2, "oversize": 1, "is_reply": 1})
         );
         assert_eq!(
-            ([&served["requests"], &served["replies"], &served["dropped"]].map(number), &served["io"]),
+            (
+                [&served["requests"], &served["replies"], &served["dropped"]].map(number),
+                &served["io"]
+            ),
             ([8, 1, 7], &json!(io))
         );
     }
@@ -69,27 +75,51 @@ fn overflow_of_the_socket_is_counted() {
     server.process.signal(Signal::CONT);
     sleep(Duration::from_millis(500));
     let served = server.stop();
-    assert_eq!(number(&served["requests"]) + number(&served["drops"]["socket_buffer_full"]), 1000);
+    assert_eq!(
+        number(&served["requests"]) + number(&served["drops"]["socket_buffer_full"]),
+        1000
+    );
 }
 
 #[test]
 fn a_longer_reply_is_refused_unless_the_operator_allows_it() {
     let strict = Server::start("");
-    let run_strict = run(&format!("ping {} --count 5 --reply-size 1000", strict.address));
+    let run_strict = run(&format!(
+        "ping {} --count 5 --reply-size 1000",
+        strict.address
+    ));
     assert_counts(&run_strict, &[("sent", 5), ("received", 5), ("refused", 5)]);
     assert_mentions(&run_strict["notes"].to_string(), &["--max-reply 1000"]);
-    assert_all_answered(&run(&format!("ping {} --count 5 --size 1000 --reply-size 24", strict.address)), 5);
+    assert_all_answered(
+        &run(&format!(
+            "ping {} --count 5 --size 1000 --reply-size 24",
+            strict.address
+        )),
+        5,
+    );
     let generous = Server::start("--max-reply 1000");
-    assert_all_answered(&run(&format!("load {} --count 500 --reply-size 1000", generous.address)), 500);
+    assert_all_answered(
+        &run(&format!(
+            "load {} --count 500 --reply-size 1000",
+            generous.address
+        )),
+        500,
+    );
 }
 
 #[test]
 fn a_port_in_use_is_an_error_even_with_reuseport() {
     for transport in ["", "--tcp"] {
         let first = Server::start(&format!("--workers 2 {transport}"));
-        let second =
-            shortwire(&format!("serve --listen {} --workers 2 {transport}", first.address)).expect_status(1);
-        assert_mentions(&second.stderr, &["already in use", &first.address.to_string()]);
+        let second = shortwire(&format!(
+            "serve --listen {} --workers 2 {transport}",
+            first.address
+        ))
+        .expect_status(1);
+        assert_mentions(
+            &second.stderr,
+            &["already in use", &first.address.to_string()],
+        );
     }
 }
 
@@ -99,9 +129,18 @@ fn a_port_that_is_about_to_be_free_is_waited_for() {
     let _server = Server::start_in(&bed.server, "");
     let ping = format!("ping {SERVER_IP} --count 3 --source-port 5000");
     let serve = "serve --duration 10ms --listen :5000 --interface eth0";
-    for (command, io) in [(serve, "mmsg"), (serve, "af-packet"), (&ping, "socket"), (&ping, "af-packet")] {
-        let holder = bed.client.enter(|| UdpSocket::bind("0.0.0.0:5000").unwrap());
-        let mut waiting = bed.client.spawn(&format!("{SHORTWIRE} {command} --io {io}"));
+    for (command, io) in [
+        (serve, "mmsg"),
+        (serve, "af-packet"),
+        (&ping, "socket"),
+        (&ping, "af-packet"),
+    ] {
+        let holder = bed
+            .client
+            .enter(|| UdpSocket::bind("0.0.0.0:5000").unwrap());
+        let mut waiting = bed
+            .client
+            .spawn(&format!("{SHORTWIRE} {command} --io {io}"));
         sleep(Duration::from_millis(200));
         assert!(waiting.is_running(), "{command} --io {io} gave up at once");
         drop(holder);
@@ -115,7 +154,13 @@ fn a_killed_server_can_be_started_again_at_once() {
     for io in ["io-uring", "af-packet", "af-xdp", "xdp"] {
         for _ in 0..4 {
             let server = Server::start_in(&bed.server, &format!("--io {io} --interface eth0"));
-            assert_all_answered(&run_in(&bed.client, &format!("ping {SERVER_IP} --count 3 --warmup 0")), 3);
+            assert_all_answered(
+                &run_in(
+                    &bed.client,
+                    &format!("ping {SERVER_IP} --count 3 --warmup 0"),
+                ),
+                3,
+            );
             server.process.signal(Signal::KILL);
             server.process.finish_undisturbed();
         }
@@ -138,16 +183,25 @@ fn an_idle_server_uses_no_cpu_unless_it_spins_and_stops_on_either_signal() {
         ));
         let before = cpu_ticks(&server.process);
         sleep(Duration::from_millis(500));
-        assert_eq!(cpu_ticks(&server.process) > before + 1, args == "--spin", "{args}");
+        assert_eq!(
+            cpu_ticks(&server.process) > before + 1,
+            args == "--spin",
+            "{args}"
+        );
         server.process.signal(signal);
-        assert_eq!(number(&server.process.finish().expect_status(0).json()["replies"]), 3);
+        assert_eq!(
+            number(&server.process.finish().expect_status(0).json()["replies"]),
+            3
+        );
     }
 }
 
 #[test]
 fn a_server_stops_after_its_duration() {
     assert_mentions(
-        &shortwire("serve --listen 127.0.0.1:0 --duration 50ms").expect_status(0).stdout,
+        &shortwire("serve --listen 127.0.0.1:0 --duration 50ms")
+            .expect_status(0)
+            .stdout,
         &["Worker", "requests"],
     );
 }
@@ -156,8 +210,10 @@ fn a_server_stops_after_its_duration() {
 fn steering_by_cpu_follows_the_list_in_any_order() {
     let Some([a, b]) = two_cpus() else { return };
     for (transport, cpus) in [("", [a, b]), ("", [b, a]), ("--tcp", [b, a])] {
-        let server =
-            Server::start(&format!("--steer cpu --workers 2 --cpus {},{} {transport}", cpus[0], cpus[1]));
+        let server = Server::start(&format!(
+            "--steer cpu --workers 2 --cpus {},{} {transport}",
+            cpus[0], cpus[1]
+        ));
         // On loopback a packet arrives on the CPU that sent it.
         for (cpu, count) in [(a, 100), (b, 300)] {
             run(&format!(
@@ -177,14 +233,26 @@ fn steering_by_cpu_follows_the_list_in_any_order() {
 
 #[test]
 fn hash_steering_spreads_flows_and_a_shared_socket_loses_nothing() {
-    for (steer, transport) in [("hash", ""), ("hash", "--tcp"), ("shared", ""), ("shared", "--tcp")] {
+    for (steer, transport) in [
+        ("hash", ""),
+        ("hash", "--tcp"),
+        ("shared", ""),
+        ("shared", "--tcp"),
+    ] {
         let server = Server::start(&format!("--steer {steer} --workers 3 {transport}"));
-        let run = run(&format!("load {} --flows 64 --count 6400 --warmup 0 {transport}", server.address));
+        let run = run(&format!(
+            "load {} --flows 64 --count 6400 --warmup 0 {transport}",
+            server.address
+        ));
         assert_eq!(number(&run["counts"]["received"]), 6400);
         let served = server.stop();
         assert!(
             steer == "shared"
-                || served["workers"].as_array().unwrap().iter().all(|worker| number(&worker["requests"]) > 0)
+                || served["workers"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .all(|worker| number(&worker["requests"]) > 0)
         );
     }
 }
@@ -193,14 +261,25 @@ fn hash_steering_spreads_flows_and_a_shared_socket_loses_nothing() {
 fn replies_come_from_the_address_that_was_asked() {
     let Some(bed) = Bed::new() else { return };
     bed.server.must(
-        "sh -ec 'ip address add 198.18.1.3/24 dev eth0; ip address add 2001:2:0:1::3/64 dev eth0 nodad'",
+        "sh -ec 'ip address add 198.18.1.3/24 dev eth0; ip address add 2001:2:0:1::3/64 dev eth0 \
+         nodad'",
     );
     let all = [SERVER_IP, "198.18.1.3", SERVER_IPV6, "2001:2:0:1::3"];
-    for (args, targets) in [("", &all[..]), ("--io socket", &all), ("--listen 0.0.0.0", &all[..2])] {
+    for (args, targets) in [
+        ("", &all[..]),
+        ("--io socket", &all),
+        ("--listen 0.0.0.0", &all[..2]),
+    ] {
         let _server = Server::start_in(&bed.server, args);
         // A connected socket takes replies from that address alone.
         for target in targets {
-            assert_all_answered(&run_in(&bed.client, &format!("load {target} --count 500 --warmup 0")), 500);
+            assert_all_answered(
+                &run_in(
+                    &bed.client,
+                    &format!("load {target} --count 500 --warmup 0"),
+                ),
+                500,
+            );
         }
     }
 }
@@ -224,7 +303,10 @@ fn replies_past_the_mtu_arrive_and_only_a_shared_socket_loses_the_ip_id_shortcut
         });
         let served = server.stop();
         assert_eq!(
-            (number(&served["dropped"]), &served["setup"]["ip_id_shortcut"]),
+            (
+                number(&served["dropped"]),
+                &served["setup"]["ip_id_shortcut"]
+            ),
             (0, &json!(!args.contains("shared")))
         );
     }
@@ -234,12 +316,15 @@ fn replies_past_the_mtu_arrive_and_only_a_shared_socket_loses_the_ip_id_shortcut
 fn the_ip_id_shortcut_shows_on_the_wire_and_can_be_turned_off() {
     let Some(bed) = Bed::new() else { return };
     bed.client.must(
-        "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule ip t c udp sport 4321 ip id != 0 drop'",
+        "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add rule \
+         ip t c udp sport 4321 ip id != 0 drop'",
     );
     for (switch, status) in [("on", 0), ("off", 1)] {
         let _server = Server::start_in(&bed.server, &format!("--ip-id-shortcut {switch}"));
         bed.client
-            .run(&format!("{SHORTWIRE} ping {SERVER_IP} --count 2 --warmup 0 --timeout 200ms"))
+            .run(&format!(
+                "{SHORTWIRE} ping {SERVER_IP} --count 2 --warmup 0 --timeout 200ms"
+            ))
             .expect_status(status);
     }
 }
@@ -247,28 +332,44 @@ fn the_ip_id_shortcut_shows_on_the_wire_and_can_be_turned_off() {
 #[test]
 fn gso_that_the_path_refuses_is_turned_off_without_loss() {
     let Some(bed) = Bed::new() else { return };
-    [&bed.client, &bed.server].into_iter().for_each(|host| _ = host.must("ip link set eth0 mtu 1280"));
+    [&bed.client, &bed.server]
+        .into_iter()
+        .for_each(|host| _ = host.must("ip link set eth0 mtu 1280"));
     let server = Server::start_in(&bed.server, "--workers 1");
-    let run =
-        run_in(&bed.client, &format!("load {SERVER_IP} --size 1400 --count 2000 --window 32 --warmup 0"));
+    let run = run_in(
+        &bed.client,
+        &format!("load {SERVER_IP} --size 1400 --count 2000 --window 32 --warmup 0"),
+    );
     assert_all_answered(&run, 2000);
-    assert_eq!((&run["setup"]["gso"], number(&server.stop()["dropped"])), (&json!(false), 0));
+    assert_eq!(
+        (&run["setup"]["gso"], number(&server.stop()["dropped"])),
+        (&json!(false), 0)
+    );
 }
 
 #[test]
 fn gro_trains_are_split_into_their_datagrams() {
     let server = Server::start("");
     // Loopback hands a GSO train over whole to a socket that has GRO on.
-    let run = run(&format!("load {} --gso on --gro on --count 100000 --size 100 --warmup 0", server.address));
+    let run = run(&format!(
+        "load {} --gso on --gro on --count 100000 --size 100 --warmup 0",
+        server.address
+    ));
     assert_all_answered(&run, 100_000);
-    assert_mentions(&run["notes"].to_string(), &["these transactions are not packets"]);
+    assert_mentions(
+        &run["notes"].to_string(),
+        &["these transactions are not packets"],
+    );
     assert_eq!(number(&server.stop()["requests"]), 100_000);
 }
 
 #[test]
 fn busy_polling_says_when_it_had_nothing_to_poll() {
     let server = Server::start("--busy-poll 50us");
-    let run = run(&format!("ping {} --busy-poll 50us --count 5", server.address));
+    let run = run(&format!(
+        "ping {} --busy-poll 50us --count 5",
+        server.address
+    ));
     assert_eq!(number(&run["setup"]["busy_poll_ns"]), 50_000);
     for notes in [&run["notes"], &server.stop()["notes"]] {
         assert_mentions(&notes.to_string(), &["--busy-poll had no effect"]);
@@ -277,28 +378,54 @@ fn busy_polling_says_when_it_had_nothing_to_poll() {
 
 #[test]
 fn a_lone_peer_gets_a_connected_socket_and_others_are_still_served() {
-    let (Some(bed), Some([client_cpu, server_cpu])) = (Bed::new(), two_cpus()) else { return };
+    let (Some(bed), Some([client_cpu, server_cpu])) = (Bed::new(), two_cpus()) else {
+        return;
+    };
     bed.server.must("ip address add 198.18.1.3/24 dev eth0");
-    let targets =
-        [("198.18.1.3", "198.18.1.3"), ("::", "198.18.1.3"), ("0.0.0.0", "198.18.1.3"), ("::", SERVER_IPV6)];
+    let targets = [
+        ("198.18.1.3", "198.18.1.3"),
+        ("::", "198.18.1.3"),
+        ("0.0.0.0", "198.18.1.3"),
+        ("::", SERVER_IPV6),
+    ];
     for (listen, target) in targets {
-        let server = Server::start_in(&bed.server, &format!("--listen {listen} --spin --cpus {server_cpu}"));
+        let server = Server::start_in(
+            &bed.server,
+            &format!("--listen {listen} --spin --cpus {server_cpu}"),
+        );
         let client = |command: &str| {
-            run_in(&bed.client, &format!("{command} {target} --count 5000 --warmup 0 --cpus {client_cpu}"))
+            run_in(
+                &bed.client,
+                &format!("{command} {target} --count 5000 --warmup 0 --cpus {client_cpu}"),
+            )
         };
         for port in [5001, 5002] {
             assert_all_answered(&client(&format!("ping --source-port {port}")), 5000);
-            assert_mentions(&bed.server.must("ss -Hun state established"), &[&format!(":{port}")]);
+            assert_mentions(
+                &bed.server.must("ss -Hun state established"),
+                &[&format!(":{port}")],
+            );
         }
         // One of these flows has the connected socket, and the others have the listener.
         assert_all_answered(&client("load --source-port 5000-5003"), 5000);
-        let rival = bed.server.run("socat -u UDP6-RECV:4321,so-reuseport,ipv6only=0 -");
+        let rival = bed
+            .server
+            .run("socat -u UDP6-RECV:4321,so-reuseport,ipv6only=0 -");
         assert_mentions(&rival.stderr, &["Address already in use"]);
         let served = server.stop();
-        assert_eq!((number(&served["replies"]), &served["setup"]["peer_socket"]), (15_000, &json!(true)));
+        assert_eq!(
+            (number(&served["replies"]), &served["setup"]["peer_socket"]),
+            (15_000, &json!(true))
+        );
     }
-    let server = Server::start_in(&bed.server, &format!("--spin --cpus {server_cpu} --peer-socket off"));
-    run_in(&bed.client, &format!("ping {SERVER_IP} --count 5000 --cpus {client_cpu}"));
+    let server = Server::start_in(
+        &bed.server,
+        &format!("--spin --cpus {server_cpu} --peer-socket off"),
+    );
+    run_in(
+        &bed.client,
+        &format!("ping {SERVER_IP} --count 5000 --cpus {client_cpu}"),
+    );
     assert_eq!(server.stop()["setup"]["peer_socket"], json!(false));
 }
 
@@ -308,7 +435,9 @@ fn a_burst_across_the_move_to_the_peer_socket_keeps_its_order() {
         let server = Server::start("--spin --protocol echo");
         let (socket, mut reply) = (udp_to(server.address), [0; 4]);
         let mut exchange = |numbers: std::ops::Range<u32>| {
-            numbers.clone().for_each(|number| _ = socket.send(&number.to_be_bytes()).unwrap());
+            numbers
+                .clone()
+                .for_each(|number| _ = socket.send(&number.to_be_bytes()).unwrap());
             for number in numbers {
                 socket.recv(&mut reply).unwrap();
                 assert_eq!(u32::from_be_bytes(reply), number);

@@ -9,7 +9,8 @@ fn steer(host: &Host, folder: &Folder, flags: &str) -> Finished {
     host.run(&folder.line(&format!("sw steer --state-dir . --json {flags}")))
 }
 
-/// Two sockets on port 5000, with a classic program that sends everything to the second. Each replies with its number.
+/// Two sockets on port 5000, with a classic program that sends everything to the second. Each
+/// replies with its number.
 const STEERS_ITSELF: &str = "import ctypes, select, socket, struct
 sockets = [socket.socket(type=socket.SOCK_DGRAM) for _ in range(2)]
 for each in sockets:
@@ -24,45 +25,80 @@ while True:
 
 #[test]
 fn a_servers_own_program_goes_only_with_replace() {
-    let (Some(bed), Some(_)) = (Bed::new(), two_cpus()) else { return };
+    let (Some(bed), Some(_)) = (Bed::new(), two_cpus()) else {
+        return;
+    };
     let (folder, mut server) = (Folder::new(), bed.server.spawn(&python(STEERS_ITSELF)));
     server.wait_for_output("ready");
     let is_still_its_own = || {
         let socket_of_a_flow = |_| {
             let (client, mut reply) = (udp_to(format!("{SERVER_IP}:5000").parse().unwrap()), [9]);
-            client.send(b"?").and_then(|_| client.recv(&mut reply)).unwrap();
+            client
+                .send(b"?")
+                .and_then(|_| client.recv(&mut reply))
+                .unwrap();
             reply[0]
         };
-        bed.client.enter(|| (0..40).map(socket_of_a_flow).all(|socket| socket == 1))
+        bed.client
+            .enter(|| (0..40).map(socket_of_a_flow).all(|socket| socket == 1))
     };
     let steer = |flags: &str| steer(&bed.server, &folder, &format!("--port 5000 {flags}"));
-    let steering =
-        || bed.server.run(&folder.line("sw tune status --state-dir . --json")).json()["steering"].clone();
+    let steering = || {
+        bed.server
+            .run(&folder.line("sw tune status --state-dir . --json"))
+            .json()["steering"]
+            .clone()
+    };
 
-    assert_mentions(&steer("").expect_status(1).stderr, &["not shortwire's", "--replace"]);
+    assert_mentions(
+        &steer("").expect_status(1).stderr,
+        &["not shortwire's", "--replace"],
+    );
     assert_eq!(steer("--undo").expect_status(0).json()["changed"], false);
     // Without the kernel's types, nobody can tell whose it is.
     let blind = |flags: &str| {
-        let hidden =
-            format!("mount -t tmpfs none /sys/kernel/btf; sw steer --port 5000 --state-dir . {flags}");
-        bed.server.run(&format!("unshare --mount {}", folder.line(&hidden))).expect_status(1).stderr
+        let hidden = format!(
+            "mount -t tmpfs none /sys/kernel/btf; sw steer --port 5000 --state-dir . {flags}"
+        );
+        bed.server
+            .run(&format!("unshare --mount {}", folder.line(&hidden)))
+            .expect_status(1)
+            .stderr
     };
-    assert_mentions(&(blind("") + &blind("--undo")), &["cannot tell whether", "cannot tell whose"]);
+    assert_mentions(
+        &(blind("") + &blind("--undo")),
+        &["cannot tell whether", "cannot tell whose"],
+    );
     assert!(is_still_its_own() && steering()[0]["is_ours"] == false);
 
-    assert_mentions(&steer("--replace --pin").expect_status(1).stderr, &["Drop --pin"]);
+    assert_mentions(
+        &steer("--replace --pin").expect_status(1).stderr,
+        &["Drop --pin"],
+    );
     assert!(is_still_its_own());
-    assert_eq!(steer("--replace").expect_status(0).json()["replaced_program"], true);
+    assert_eq!(
+        steer("--replace").expect_status(0).json()["replaced_program"],
+        true
+    );
     assert_eq!(steering()[0]["is_ours"], true);
     steer("").expect_status(0);
     assert_eq!(steer("--undo").expect_status(0).json()["changed"], true);
     assert!(steering() == json!([]) && !is_still_its_own());
 }
 
-/// Checks that the load from each CPU is done by one thread, which is the one that was pinned there.
-fn assert_pinned_threads_do_the_work(bed: &Bed, steered: &Value, load: &str, work_of: impl Fn(u64) -> u64) {
+/// Checks that the load from each CPU is done by one thread, which is the one that was pinned
+/// there.
+fn assert_pinned_threads_do_the_work(
+    bed: &Bed,
+    steered: &Value,
+    load: &str,
+    work_of: impl Fn(u64) -> u64,
+) {
     let sockets = steered["sockets"].as_array().unwrap();
-    let threads: Vec<u64> = sockets.iter().map(|socket| number(&socket["pinned_threads"][0])).collect();
+    let threads: Vec<u64> = sockets
+        .iter()
+        .map(|socket| number(&socket["pinned_threads"][0]))
+        .collect();
     for (socket, &thread) in sockets.iter().zip(&threads) {
         let cpus = socket["cpus"].as_str().unwrap();
         assert_eq!(socket["pinned_threads"], json!([thread]));
@@ -73,10 +109,16 @@ fn assert_pinned_threads_do_the_work(bed: &Bed, steered: &Value, load: &str, wor
         let before: Vec<u64> = threads.iter().map(|&thread| work_of(thread)).collect();
         let cpu = cpus.split([',', '-']).next().unwrap();
         assert_all_answered(
-            &run_in(&bed.client, &format!("{load} --flows 32 --rate 1k --count 200 --warmup 0 --cpus {cpu}")),
+            &run_in(
+                &bed.client,
+                &format!("{load} --flows 32 --rate 1k --count 200 --warmup 0 --cpus {cpu}"),
+            ),
             200,
         );
-        let busiest = threads.iter().zip(before).max_by_key(|(thread, before)| work_of(**thread) - before);
+        let busiest = threads
+            .iter()
+            .zip(before)
+            .max_by_key(|(thread, before)| work_of(**thread) - before);
         assert_eq!(*busiest.unwrap().0, thread);
     }
 }
@@ -88,7 +130,10 @@ fn wakeups(thread: u64) -> u64 {
 
 #[test]
 fn pin_finds_the_threads_of_unbound_and_of_knot() {
-    let (Some(bed), Some(_)) = (require(&["unbound", "knotd"]).then(Bed::new).flatten(), two_cpus()) else {
+    let (Some(bed), Some(_)) = (
+        require(&["unbound", "knotd"]).then(Bed::new).flatten(),
+        two_cpus(),
+    ) else {
         return;
     };
     let folder = Folder::new();
@@ -96,14 +141,24 @@ fn pin_finds_the_threads_of_unbound_and_of_knot() {
     let path = folder.0.path().display();
     folder.write(
         "knot.conf",
-        format!("server:\n  listen: {SERVER_IP}@5354\n  udp-workers: 2\n  tcp-workers: 1\n  rundir: {path}\ndatabase:\n  storage: {path}\nzone:\n  - domain: localhost\n    file: {path}/zone\n"),
+        format!(
+            "server:\n  listen: {SERVER_IP}@5354\n  udp-workers: 2\n  tcp-workers: 1\n  rundir: \
+             {path}\ndatabase:\n  storage: {path}\nzone:\n  - domain: localhost\n    file: \
+             {path}/zone\n"
+        ),
     );
-    folder.write("zone", "localhost. 60 SOA localhost. localhost. 1 60 60 60 60\nlocalhost. 60 NS localhost.\nlocalhost. 60 A 127.0.0.1\n");
+    folder.write(
+        "zone",
+        "localhost. 60 SOA localhost. localhost. 1 60 60 60 60\nlocalhost. 60 NS \
+         localhost.\nlocalhost. 60 A 127.0.0.1\n",
+    );
     let _unbound = Unbound::start_with(&bed.server, "num-threads: 2\n so-reuseport: yes");
     let mut knot = bed.server.spawn(&format!("knotd -c {path}/knot.conf"));
     knot.wait_for_output("server started");
     for port in [Unbound::PORT, 5354] {
-        let steered = steer(&bed.server, &folder, &format!("--port {port} --pin")).expect_status(0).json();
+        let steered = steer(&bed.server, &folder, &format!("--port {port} --pin"))
+            .expect_status(0)
+            .json();
         let load = format!("load {SERVER_IP}:{port} --protocol dns --queries {path}/queries");
         assert_pinned_threads_do_the_work(&bed, &steered, &load, wakeups);
     }
@@ -111,11 +166,17 @@ fn pin_finds_the_threads_of_unbound_and_of_knot() {
 
 #[test]
 fn pin_finds_threads_that_never_sleep() {
-    let (Some(bed), Some(_)) = (Bed::new(), two_cpus()) else { return };
+    let (Some(bed), Some(_)) = (Bed::new(), two_cpus()) else {
+        return;
+    };
     let _server = Server::start_in(&bed.server, "--workers 2 --cpus none --spin");
-    let _load =
-        bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --flows 32 --rate 2k --duration 20s"));
-    let steered = steer(&bed.server, &Folder::new(), "--port 4321 --pin").expect_status(0).json();
-    let [first, second] = [0, 1].map(|socket| number(&steered["sockets"][socket]["pinned_threads"][0]));
+    let _load = bed.client.spawn(&format!(
+        "{SHORTWIRE} load {SERVER_IP} --flows 32 --rate 2k --duration 20s"
+    ));
+    let steered = steer(&bed.server, &Folder::new(), "--port 4321 --pin")
+        .expect_status(0)
+        .json();
+    let [first, second] =
+        [0, 1].map(|socket| number(&steered["sockets"][socket]["pinned_threads"][0]));
     assert_ne!(first, second);
 }

@@ -28,19 +28,26 @@ pub fn run(args: &str) -> Value {
 
 #[track_caller]
 pub fn run_in(host: &Host, args: &str) -> Value {
-    host.run(&format!("{SHORTWIRE} {args} --json")).expect_status(0).json()
+    host.run(&format!("{SHORTWIRE} {args} --json"))
+        .expect_status(0)
+        .json()
 }
 
 #[track_caller]
 pub fn number(value: &Value) -> u64 {
-    value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
+    value
+        .as_u64()
+        .unwrap_or_else(|| panic!("{value} is not a count"))
 }
 
 /// Checks the named counts, and that every other one is 0.
 #[track_caller]
 pub fn assert_counts(run: &Value, expected: &[(&str, u64)]) {
     for (name, count) in run["counts"].as_object().unwrap() {
-        let wanted = expected.iter().find(|(known, _)| known == name).map_or(0, |(_, count)| *count);
+        let wanted = expected
+            .iter()
+            .find(|(known, _)| known == name)
+            .map_or(0, |(_, count)| *count);
         assert_eq!(number(count), wanted, "{name} in {}", run["counts"]);
     }
 }
@@ -65,7 +72,9 @@ pub struct Server {
 impl Server {
     /// On loopback, with one worker unless `args` say otherwise.
     pub fn start(args: &str) -> Self {
-        Self::await_port(spawn(&format!("serve --json --listen 127.0.0.1:0 --workers 1 {args}")))
+        Self::await_port(spawn(&format!(
+            "serve --json --listen 127.0.0.1:0 --workers 1 {args}"
+        )))
     }
 
     pub fn start_in(host: &Host, args: &str) -> Self {
@@ -73,7 +82,13 @@ impl Server {
     }
 
     pub fn await_port(mut process: Process) -> Self {
-        let address = process.wait_for_output("listening on ").split(' ').next().unwrap().parse().unwrap();
+        let address = process
+            .wait_for_output("listening on ")
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
         Self { process, address }
     }
 
@@ -110,19 +125,33 @@ impl Arrival<'_> {
 impl Peer {
     pub fn start(mut behave: impl FnMut(&Arrival<'_>) + Send + 'static) -> Self {
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-        socket.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
-        let (address, done) = (socket.local_addr().unwrap(), Arc::new(AtomicBool::new(false)));
+        socket
+            .set_read_timeout(Some(Duration::from_millis(20)))
+            .unwrap();
+        let (address, done) = (
+            socket.local_addr().unwrap(),
+            Arc::new(AtomicBool::new(false)),
+        );
         let stop = Arc::clone(&done);
         let thread = thread::spawn(move || {
             let (mut buffer, mut number) = (vec![0; 65_536], 0);
             while !stop.load(Ordering::Relaxed) {
                 if let Ok((len, from)) = socket.recv_from(&mut buffer) {
-                    behave(&Arrival { number, bytes: &buffer[..len], from, socket: &socket });
+                    behave(&Arrival {
+                        number,
+                        bytes: &buffer[..len],
+                        from,
+                        socket: &socket,
+                    });
                     number += 1;
                 }
             }
         });
-        Self { address, done, thread: Some(thread) }
+        Self {
+            address,
+            done,
+            thread: Some(thread),
+        }
     }
 
     /// An echo server that ignores the datagrams whose number `drops` picks.
@@ -144,9 +173,16 @@ impl Drop for Peer {
 
 /// A socket that talks to `server`, and doesn't wait for ever.
 pub fn udp_to(server: SocketAddr) -> UdpSocket {
-    let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).unwrap();
+    let socket = UdpSocket::bind(if server.is_ipv4() {
+        "0.0.0.0:0"
+    } else {
+        "[::]:0"
+    })
+    .unwrap();
     socket.connect(server).unwrap();
-    socket.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+    socket
+        .set_read_timeout(Some(Duration::from_secs(10)))
+        .unwrap();
     socket
 }
 
@@ -181,7 +217,10 @@ pub fn cpu_ticks(process: &Process) -> u64 {
 
 /// The first two CPUs that we may use. With only one, the test is reported as skipped.
 pub fn two_cpus() -> Option<[usize; 2]> {
-    let cpus = shortwire_sys::cpu::allowed().unwrap().first_chunk().copied();
+    let cpus = shortwire_sys::cpu::allowed()
+        .unwrap()
+        .first_chunk()
+        .copied();
     if cpus.is_none() {
         shortwire_testbed::skip("it needs two CPUs");
     }
@@ -192,19 +231,34 @@ pub fn two_cpus() -> Option<[usize; 2]> {
 #[track_caller]
 pub fn stage<'a>(explained: &'a Value, side: &str, name: &str) -> &'a Value {
     let stages = explained["stages"].as_array().unwrap();
-    let found = stages.iter().find(|stage| stage["side"] == side && stage["name"] == name);
+    let found = stages
+        .iter()
+        .find(|stage| stage["side"] == side && stage["name"] == name);
     found.unwrap_or_else(|| panic!("no {side} {name} in {}", stage_table(explained)))
 }
 
 pub fn stage_table(explained: &Value) -> String {
     let row = |stage: &Value| {
-        format!("{} {} {} {}\n", stage["side"], stage["name"], stage["typical_ns"], stage["tail_ns"])
+        format!(
+            "{} {} {} {}\n",
+            stage["side"], stage["name"], stage["typical_ns"], stage["tail_ns"]
+        )
     };
-    explained["stages"].as_array().unwrap().iter().map(row).collect()
+    explained["stages"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(row)
+        .collect()
 }
 
-/// What `explain` gives, once checked: one stage has a planted delay to within 15%, and no other has taken it.
-pub fn planted_in(place: (&str, &str, &str), planted_ns: u64, explain: impl Fn() -> Value) -> Value {
+/// What `explain` gives, once checked: one stage has a planted delay to within 15%, and no other
+/// has taken it.
+pub fn planted_in(
+    place: (&str, &str, &str),
+    planted_ns: u64,
+    explain: impl Fn() -> Value,
+) -> Value {
     despite_steal(|| {
         let explained = explain();
         assert_planted(&explained, place, planted_ns);
@@ -218,10 +272,23 @@ fn assert_planted(explained: &Value, (column, side, name): (&str, &str, &str), p
         number(&planted[column]).abs_diff(planted_ns) <= planted_ns * 15 / 100,
         "{side} {name}, {column}:\n{table}"
     );
-    for other in explained["stages"].as_array().unwrap().iter().filter(|other| *other != planted) {
+    for other in explained["stages"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|other| *other != planted)
+    {
         // A virtual CPU that the delay leaves idle is really slower to wake.
-        let limit = if other["group"] == "wakeup" { planted_ns / 2 } else { planted_ns * 15 / 100 };
-        assert!(number(&other[column]) < limit, "{column} of {}:\n{table}", other["name"]);
+        let limit = if other["group"] == "wakeup" {
+            planted_ns / 2
+        } else {
+            planted_ns * 15 / 100
+        };
+        assert!(
+            number(&other[column]) < limit,
+            "{column} of {}:\n{table}",
+            other["name"]
+        );
     }
 }
 
@@ -231,7 +298,10 @@ pub fn only_drops(explained: &Value, reason: &str, place: &str) -> u64 {
     let [drop] = &explained["kernel_drops"].as_array().unwrap()[..] else {
         panic!("{}", explained["kernel_drops"])
     };
-    assert!(drop["reason"] == reason && drop["place"].as_str().unwrap().contains(place), "{drop}");
+    assert!(
+        drop["reason"] == reason && drop["place"].as_str().unwrap().contains(place),
+        "{drop}"
+    );
     number(&drop["count"])
 }
 
@@ -243,12 +313,25 @@ pub fn python(program: &str) -> String {
 /// The finding of a `doctor` document with this id.
 #[track_caller]
 pub fn finding<'a>(doctor: &'a Value, id: &str) -> &'a Value {
-    let found = doctor["findings"].as_array().unwrap().iter().find(|finding| finding["id"] == id);
-    found.unwrap_or_else(|| panic!("no {id} in {:#}\n{}", doctor["findings"], doctor["checks_skipped"]))
+    let found = doctor["findings"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|finding| finding["id"] == id);
+    found.unwrap_or_else(|| {
+        panic!(
+            "no {id} in {:#}\n{}",
+            doctor["findings"], doctor["checks_skipped"]
+        )
+    })
 }
 
 pub fn has_finding(doctor: &Value, id: &str) -> bool {
-    doctor["findings"].as_array().unwrap().iter().any(|finding| finding["id"] == id)
+    doctor["findings"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .any(|finding| finding["id"] == id)
 }
 
 /// A folder that shell commands run in, with `sw` for the program.
@@ -272,8 +355,14 @@ impl Folder {
     }
 
     pub fn line(&self, script: &str) -> String {
-        let script = format!("cd {}; sw() {{ {SHORTWIRE} \"$@\"; }}; {script}", self.0.path().display());
-        format!("bash -e -o pipefail -c {}", shlex::try_quote(&script).unwrap())
+        let script = format!(
+            "cd {}; sw() {{ {SHORTWIRE} \"$@\"; }}; {script}",
+            self.0.path().display()
+        );
+        format!(
+            "bash -e -o pipefail -c {}",
+            shlex::try_quote(&script).unwrap()
+        )
     }
 
     pub fn run(&self, script: &str) -> Finished {
@@ -287,5 +376,9 @@ impl Folder {
 }
 
 pub fn free_port() -> u16 {
-    UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    UdpSocket::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port()
 }

@@ -9,7 +9,8 @@ use tempfile::TempDir;
 use crate::lab::unprivileged;
 use crate::support::*;
 
-const CHANGES: &str = "--interface eth0 --set channels=2 --set gro=on --set rps=0 --set xps=auto --set rfs=100 --set sysctl.net.ipv4.udp_rmem_min=8192";
+const CHANGES: &str = "--interface eth0 --set channels=2 --set gro=on --set rps=0 --set xps=auto \
+                       --set rfs=100 --set sysctl.net.ipv4.udp_rmem_min=8192";
 
 struct Lab {
     bed: Bed,
@@ -20,13 +21,20 @@ impl Lab {
     /// Its fourth queue has settings that fewer channels would erase.
     fn new() -> Option<Self> {
         let bed = Bed::with_queues(4)?;
-        bed.server
-            .must("sh -ec 'cd /sys/class/net/eth0/queues; echo 1 >rx-3/rps_cpus; echo 1 >tx-3/xps_cpus'");
-        Some(Self { bed, state: tempfile::tempdir().unwrap() })
+        bed.server.must(
+            "sh -ec 'cd /sys/class/net/eth0/queues; echo 1 >rx-3/rps_cpus; echo 1 >tx-3/xps_cpus'",
+        );
+        Some(Self {
+            bed,
+            state: tempfile::tempdir().unwrap(),
+        })
     }
 
     fn line(&self, args: &str) -> String {
-        format!("{SHORTWIRE} tune {args} --state-dir {}", self.state.path().display())
+        format!(
+            "{SHORTWIRE} tune {args} --state-dir {}",
+            self.state.path().display()
+        )
     }
 
     fn tune(&self, args: &str) -> Finished {
@@ -41,8 +49,9 @@ impl Lab {
     /// By tools that we didn't write.
     fn dump(&self) -> String {
         self.bed.server.must(
-            "sh -c 'ethtool -l eth0; ethtool -k eth0; cd /sys/class/net/eth0; grep . queues/*/[rx]ps_cpus queues/*/rps_flow_cnt \
-             threaded gro_flush_timeout /proc/sys/net/ipv4/udp_rmem_min /proc/sys/net/ipv4/conf/eth0/rp_filter'",
+            "sh -c 'ethtool -l eth0; ethtool -k eth0; cd /sys/class/net/eth0; grep . \
+             queues/*/[rx]ps_cpus queues/*/rps_flow_cnt threaded gro_flush_timeout \
+             /proc/sys/net/ipv4/udp_rmem_min /proc/sys/net/ipv4/conf/eth0/rp_filter'",
         )
     }
 }
@@ -53,25 +62,46 @@ fn apply_is_idempotent_and_revert_restores_side_effects_too() {
     let original = lab.dump();
     assert_eq!(lab.json("revert")["changed"], false);
     assert_mentions(
-        &lab.tune(&format!("apply {CHANGES}")).expect_status(2).stderr,
+        &lab.tune(&format!("apply {CHANGES}"))
+            .expect_status(2)
+            .stderr,
         &["channels: 4 -> 2  (resets the link)", "--yes"],
     );
     assert_eq!(
-        (lab.dump() == original, &lab.json(&format!("apply --yes {CHANGES}"))["changed"]),
+        (
+            lab.dump() == original,
+            &lab.json(&format!("apply --yes {CHANGES}"))["changed"]
+        ),
         (true, &true.into())
     );
     assert_mentions(
         &lab.dump(),
-        &["generic-receive-offload: on", "rx-1/rps_flow_cnt:128", "udp_rmem_min:8192"],
+        &[
+            "generic-receive-offload: on",
+            "rx-1/rps_flow_cnt:128",
+            "udp_rmem_min:8192",
+        ],
     );
-    assert_eq!(lab.json(&format!("apply --yes {CHANGES}"))["changed"], false);
-    lab.json("apply --yes --interface eth0 --set gro=off --set gro-flush-timeout=20us --set channels=3");
+    assert_eq!(
+        lab.json(&format!("apply --yes {CHANGES}"))["changed"],
+        false
+    );
+    lab.json(
+        "apply --yes --interface eth0 --set gro=off --set gro-flush-timeout=20us --set channels=3",
+    );
     assert!(
-        lab.json("status")["settings"].as_array().unwrap().iter().any(|setting| setting["key"] == "channels"
-            && setting["old"] == "4"
-            && setting["current"] == "3")
+        lab.json("status")["settings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|setting| setting["key"] == "channels"
+                && setting["old"] == "4"
+                && setting["current"] == "3")
     );
-    assert_eq!((&lab.json("revert")["changed"], lab.dump()), (&true.into(), original));
+    assert_eq!(
+        (&lab.json("revert")["changed"], lab.dump()),
+        (&true.into(), original)
+    );
     assert_eq!(lab.json("status")["settings"], serde_json::json!([]));
 }
 
@@ -80,8 +110,12 @@ fn undo_each_fault(lab: &Lab, is_revert: bool, fault: &str) -> usize {
     let (original, apply) = (lab.dump(), format!("apply --yes {CHANGES}"));
     let command = if is_revert { "revert" } else { &apply };
     let mut faults = 0;
-    // Every change is a write or an ioctl, and a sync of the journal comes before and after each ioctl of an apply.
-    for call in ["write", "fsync", "/^rename", "/^unlink"].into_iter().chain(is_revert.then_some("ioctl")) {
+    // Every change is a write or an ioctl, and a sync of the journal comes before and after each
+    // ioctl of an apply.
+    for call in ["write", "fsync", "/^rename", "/^unlink"]
+        .into_iter()
+        .chain(is_revert.then_some("ioctl"))
+    {
         for step in 1.. {
             if is_revert {
                 lab.json(&apply);
@@ -106,14 +140,26 @@ fn undo_each_fault(lab: &Lab, is_revert: bool, fault: &str) -> usize {
 
 #[test]
 fn a_kill_or_a_failure_at_any_step_is_undone() {
-    let cases = [(false, "signal=KILL"), (false, "error=EIO"), (true, "signal=KILL"), (true, "error=EIO")];
+    let cases = [
+        (false, "signal=KILL"),
+        (false, "error=EIO"),
+        (true, "signal=KILL"),
+        (true, "error=EIO"),
+    ];
     let labs: Option<Vec<Lab>> = cases.iter().map(|_| Lab::new()).collect();
-    let Some(labs) = labs.filter(|_| require(&["strace"])) else { return };
+    let Some(labs) = labs.filter(|_| require(&["strace"])) else {
+        return;
+    };
     // Side by side, since they mostly wait for the kernel and the disk.
     let faults: usize = std::thread::scope(|scope| {
-        let start = |(lab, (is_revert, fault))| scope.spawn(move || undo_each_fault(&lab, is_revert, fault));
+        let start = |(lab, (is_revert, fault))| {
+            scope.spawn(move || undo_each_fault(&lab, is_revert, fault))
+        };
         let threads: Vec<_> = labs.into_iter().zip(cases).map(start).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .sum()
     });
     assert!(faults > 80, "{faults}");
 }
@@ -124,14 +170,20 @@ fn a_value_that_a_later_step_undoes_fails_the_apply() {
     let original = lab.dump();
     // Two names for one value, as some drivers have with rx-usecs and tx-usecs.
     let tied = format!(
-        "unshare --mount sh -ec 'mount --bind /proc/sys/net/ipv4/udp_rmem_min /proc/sys/net/ipv4/udp_wmem_min; {}'",
+        "unshare --mount sh -ec 'mount --bind /proc/sys/net/ipv4/udp_rmem_min \
+         /proc/sys/net/ipv4/udp_wmem_min; {}'",
         lab.line(
-            "apply --yes --set sysctl.net.ipv4.udp_rmem_min=5000 --set sysctl.net.ipv4.udp_wmem_min=6000"
+            "apply --yes --set sysctl.net.ipv4.udp_rmem_min=5000 --set \
+             sysctl.net.ipv4.udp_wmem_min=6000"
         )
     );
     assert_mentions(
         &lab.bed.server.run(&tied).expect_status(1).stderr,
-        &["udp_rmem_min did not stay at 5000", "made it 6000", "Nothing is changed"],
+        &[
+            "udp_rmem_min did not stay at 5000",
+            "made it 6000",
+            "Nothing is changed",
+        ],
     );
     assert_eq!(lab.dump(), original);
 }
@@ -153,12 +205,19 @@ fn what_someone_else_changed_is_kept_unless_forced() {
             .collect();
         assert_eq!(drifted, ["sysctl.net.ipv4.udp_rmem_min"]);
         assert_eq!(
-            lab.tune(&format!("revert {flag}")).expect_status(0).stderr.contains("someone else"),
+            lab.tune(&format!("revert {flag}"))
+                .expect_status(0)
+                .stderr
+                .contains("someone else"),
             is_kept
         );
         assert_eq!(
             lab.dump(),
-            if is_kept { original.replace("min:4096", "min:5000") } else { original.clone() }
+            if is_kept {
+                original.replace("min:4096", "min:5000")
+            } else {
+                original.clone()
+            }
         );
     }
 }
@@ -168,22 +227,41 @@ fn a_journal_is_never_restored_in_another_namespace() {
     let Some(lab) = Lab::new() else { return };
     lab.json("apply --yes --interface eth0 --set gro=on");
     lab.bed.client.must("ethtool -K eth0 gro on");
-    assert_mentions(&lab.bed.client.run(&lab.line("revert")).expect_status(0).stderr, &["left alone"]);
+    assert_mentions(
+        &lab.bed
+            .client
+            .run(&lab.line("revert"))
+            .expect_status(0)
+            .stderr,
+        &["left alone"],
+    );
 
-    assert!(!lab.bed.client.must("ethtool -k eth0").contains("generic-receive-offload: off"));
+    assert!(
+        !lab.bed
+            .client
+            .must("ethtool -k eth0")
+            .contains("generic-receive-offload: off")
+    );
     assert_eq!(lab.json("revert")["settings"][0]["state"], "restored");
 }
 
 #[test]
 fn the_watchdog_reverts_what_is_not_confirmed_even_after_a_hangup() {
     let Some(lab) = Lab::new() else { return };
-    let (original, apply) = (lab.dump(), lab.line(&format!("apply --yes {CHANGES} --revert-after 1s")));
-    let mut session =
-        lab.bed.server.spawn(&format!("setsid sh -c 'trap \"kill -KILL 0\" HUP; {apply}; sleep 60 & wait'"));
+    let (original, apply) = (
+        lab.dump(),
+        lab.line(&format!("apply --yes {CHANGES} --revert-after 1s")),
+    );
+    let mut session = lab.bed.server.spawn(&format!(
+        "setsid sh -c 'trap \"kill -KILL 0\" HUP; {apply}; sleep 60 & wait'"
+    ));
     session.wait_for_output("tune confirm");
     session.signal(Signal::HUP);
     wait_for("the watchdog", || (lab.dump() == original).then_some(()));
-    assert_mentions(&lab.tune("confirm").expect_status(1).stderr, &["nothing waits"]);
+    assert_mentions(
+        &lab.tune("confirm").expect_status(1).stderr,
+        &["nothing waits"],
+    );
 
     lab.bed.server.must(&apply.replace("1s", "2s"));
     lab.json("confirm");
@@ -199,15 +277,24 @@ fn confirm_and_the_watchdog_find_an_apply_that_is_not_the_last() {
     // A failed `steer --undo` moves an older transaction to the end in this way.
     let apply_and_reorder = |flags: &str| {
         lab.json(&format!("apply --yes --interface eth0 {flags}"));
-        let files = fs::read_dir(lab.state.path()).unwrap().map(|entry| entry.unwrap().path());
-        let file = files.into_iter().find(|file| file.extension().is_some_and(|end| end == "json")).unwrap();
+        let files = fs::read_dir(lab.state.path())
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        let file = files
+            .into_iter()
+            .find(|file| file.extension().is_some_and(|end| end == "json"))
+            .unwrap();
         let mut journal: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
         journal["transactions"].as_array_mut().unwrap().reverse();
         let draft = file.with_extension("new");
-        fs::write(&draft, journal.to_string()).and_then(|()| fs::rename(draft, file)).unwrap();
+        fs::write(&draft, journal.to_string())
+            .and_then(|()| fs::rename(draft, file))
+            .unwrap();
     };
     apply_and_reorder("--set rps.0=0 --revert-after 2s");
-    wait_for("the watchdog", || (lab.json("status")["settings"].as_array()?.len() == 1).then_some(()));
+    wait_for("the watchdog", || {
+        (lab.json("status")["settings"].as_array()?.len() == 1).then_some(())
+    });
     assert_eq!(lab.dump(), with_gro);
     apply_and_reorder("--set rps.0=0 --revert-after 60s");
     lab.json("confirm");
@@ -218,9 +305,13 @@ fn confirm_and_the_watchdog_find_an_apply_that_is_not_the_last() {
 fn two_applies_at_once_dont_interleave() {
     let Some(lab) = Lab::new() else { return };
     let original = lab.dump();
-    let both = [CHANGES, "--interface eth0 --set channels=3 --set rfs=512"]
-        .map(|changes| lab.bed.server.spawn(&lab.line(&format!("apply --yes {changes}"))));
-    both.into_iter().for_each(|apply| _ = apply.finish().expect_status(0));
+    let both = [CHANGES, "--interface eth0 --set channels=3 --set rfs=512"].map(|changes| {
+        lab.bed
+            .server
+            .spawn(&lab.line(&format!("apply --yes {changes}")))
+    });
+    both.into_iter()
+        .for_each(|apply| _ = apply.finish().expect_status(0));
     lab.json("revert");
     assert_eq!(lab.dump(), original);
 }
@@ -229,20 +320,34 @@ fn two_applies_at_once_dont_interleave() {
 fn an_edited_plan_applies_and_leaves_nothing_to_plan() {
     let Some(lab) = Lab::new() else { return };
     let (original, file) = (lab.dump(), lab.state.path().join("plan.json"));
-    lab.tune(&format!("plan --interface eth0 --goal throughput --out {}", file.display())).expect_status(0);
+    lab.tune(&format!(
+        "plan --interface eth0 --goal throughput --out {}",
+        file.display()
+    ))
+    .expect_status(0);
     fs::write(
         &file,
         format!(
             "\u{feff}{}",
-            fs::read_to_string(&file).unwrap().replace('\n', "\r\n").replace("\"auto\"", "\"Auto \"")
+            fs::read_to_string(&file)
+                .unwrap()
+                .replace('\n', "\r\n")
+                .replace("\"auto\"", "\"Auto \"")
         ),
     )
     .unwrap();
-    assert_eq!(lab.json(&format!("apply --yes {}", file.display()))["changed"], true);
+    assert_eq!(
+        lab.json(&format!("apply --yes {}", file.display()))["changed"],
+        true
+    );
     let again = lab.json("plan --interface eth0 --goal throughput");
     assert!(
         again["changes"] == serde_json::json!([])
-            && again["skipped"].as_array().unwrap().iter().any(|skipped| skipped["key"] == "irq"),
+            && again["skipped"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(|skipped| skipped["key"] == "irq"),
         "{again}"
     );
     lab.json("revert");
@@ -261,15 +366,21 @@ fn what_cant_be_done_is_refused_with_nothing_changed() {
         ("irq=0", 2, "names no IRQ"),
         ("rp-filter=2", 2, "--allow no-source-validation"),
         ("notrack.53=on", 2, "--allow conntrack-bypass"),
-        ("'rule.0=udp4 dst-port 53 drop'", 1, "its driver doesn't have"),
+        (
+            "'rule.0=udp4 dst-port 53 drop'",
+            1,
+            "its driver doesn't have",
+        ),
         ("sysctl.kernel.hostname=1", 2, "not among the sysctls"),
         ("rx-usecs=0", 1, "its driver doesn't have"),
         ("sysctl.net.ipv4.udp_rmem_min=0", 1, "Nothing is changed"),
     ] {
         assert_mentions(
-            &lab.tune(&format!("apply --yes --interface eth0 --set gro=on --set {set}"))
-                .expect_status(status)
-                .stderr,
+            &lab.tune(&format!(
+                "apply --yes --interface eth0 --set gro=on --set {set}"
+            ))
+            .expect_status(status)
+            .stderr,
             &[cause],
         );
     }
@@ -277,10 +388,14 @@ fn what_cant_be_done_is_refused_with_nothing_changed() {
     let apply = lab.line("apply --yes --interface eth0 --set gro=on --set rps=0");
     for (line, cause) in [
         (apply.replace(SHORTWIRE, &as_nobody), "needs root"),
-        (format!("unshare --mount sh -c 'mount -o remount,bind,ro /sys && {apply}'"), "read-only"),
+        (
+            format!("unshare --mount sh -c 'mount -o remount,bind,ro /sys && {apply}'"),
+            "read-only",
+        ),
         (
             format!(
-                "unshare --mount sh -c 'mount -t tmpfs -o size=4k full {state} && echo >{state}/filler && {apply}'"
+                "unshare --mount sh -c 'mount -t tmpfs -o size=4k full {state} && echo \
+                 >{state}/filler && {apply}'"
             ),
             "no space left",
         ),
@@ -292,14 +407,24 @@ fn what_cant_be_done_is_refused_with_nothing_changed() {
 
 #[test]
 fn a_bypassed_port_gets_no_conntrack_entry() {
-    let Some(lab) = Lab::new().filter(|_| require(&["nft"])) else { return };
+    let Some(lab) = Lab::new().filter(|_| require(&["nft"])) else {
+        return;
+    };
     let _server = Server::start_in(&lab.bed.server, "--workers 1");
-    lab.bed
-        .server
-        .must("nft 'table inet t { chain c { type filter hook input priority 0; ct state new accept; }; }'");
+    lab.bed.server.must(
+        "nft 'table inet t { chain c { type filter hook input priority 0; ct state new accept; }; \
+         }'",
+    );
     let (original, entries) = (lab.bed.server.must("nft list ruleset"), || {
-        run_in(&lab.bed.client, &format!("load {SERVER_IP} --flows 50 --count 200"));
-        lab.bed.server.must("sysctl -n net.netfilter.nf_conntrack_count").trim().to_owned()
+        run_in(
+            &lab.bed.client,
+            &format!("load {SERVER_IP} --flows 50 --count 200"),
+        );
+        lab.bed
+            .server
+            .must("sysctl -n net.netfilter.nf_conntrack_count")
+            .trim()
+            .to_owned()
     });
     lab.json("apply --yes --set notrack.4321=on --allow conntrack-bypass");
     assert_mentions(
@@ -309,14 +434,20 @@ fn a_bypassed_port_gets_no_conntrack_entry() {
     assert_eq!(entries(), "0");
     let applied = lab.bed.server.must("nft list ruleset");
     lab.json("revert");
-    assert_eq!((lab.bed.server.must("nft list ruleset"), entries()), (original, "50".into()));
+    assert_eq!(
+        (lab.bed.server.must("nft list ruleset"), entries()),
+        (original, "50".into())
+    );
 
     let file = lab.state.path().join("plan");
     let mut plan = lab.json("plan --interface eth0 --goal latency");
     plan["changes"] = serde_json::json!([{"key": "notrack.4321", "value": "on"}]);
     plan["allow"] = serde_json::json!(["conntrack-bypass"]);
     fs::write(&file, plan.to_string()).unwrap();
-    let script = lab.tune(&format!("export {} --format shell", file.display())).expect_status(0).stdout;
+    let script = lab
+        .tune(&format!("export {} --format shell", file.display()))
+        .expect_status(0)
+        .stdout;
     fs::write(&file, script).unwrap();
     lab.bed.server.must(&format!("sh {}", file.display()));
     assert_eq!(lab.bed.server.must("nft list ruleset"), applied);
@@ -324,19 +455,25 @@ fn a_bypassed_port_gets_no_conntrack_entry() {
 
 #[test]
 fn systemd_accepts_the_unit_and_the_playbook_changes_nothing_twice() {
-    let Some(lab) = Lab::new().filter(|_| require(&["systemd-analyze", "ansible-playbook", "shellcheck"]))
+    let Some(lab) =
+        Lab::new().filter(|_| require(&["systemd-analyze", "ansible-playbook", "shellcheck"]))
     else {
         return;
     };
     let (state, original) = (lab.state.path().display(), lab.dump());
-    lab.tune(&format!("plan --interface eth0 --goal throughput --out '{state}/a 100% plan'"))
-        .expect_status(0);
-    for (format, file, checker) in
-        [("systemd", "tuned.service", "systemd-analyze verify"), ("shell", "tune.sh", "shellcheck")]
-    {
+    lab.tune(&format!(
+        "plan --interface eth0 --goal throughput --out '{state}/a 100% plan'"
+    ))
+    .expect_status(0);
+    for (format, file, checker) in [
+        ("systemd", "tuned.service", "systemd-analyze verify"),
+        ("shell", "tune.sh", "shellcheck"),
+    ] {
         fs::write(
             lab.state.path().join(file),
-            lab.tune(&format!("export '{state}/a 100% plan' --format {format}")).expect_status(0).stdout,
+            lab.tune(&format!("export '{state}/a 100% plan' --format {format}"))
+                .expect_status(0)
+                .stdout,
         )
         .unwrap();
         assert!(
@@ -349,8 +486,10 @@ fn systemd_accepts_the_unit_and_the_playbook_changes_nothing_twice() {
     }
     let playbook = concat!(env!("CARGO_MANIFEST_DIR"), "/../../ansible/tune.yml");
     let line = format!(
-        "env LC_ALL=C.UTF-8 ansible-playbook -i here, -c local {playbook} -e 'ansible_become=false ansible_python_interpreter=/usr/bin/python3 \
-         shortwire_program={SHORTWIRE} shortwire_state_dir={state} shortwire_interface=eth0 shortwire_goal=throughput'"
+        "env LC_ALL=C.UTF-8 ansible-playbook -i here, -c local {playbook} -e \
+         'ansible_become=false ansible_python_interpreter=/usr/bin/python3 \
+         shortwire_program={SHORTWIRE} shortwire_state_dir={state} shortwire_interface=eth0 \
+         shortwire_goal=throughput'"
     );
     assert_mentions(&lab.bed.server.must(&line), &["changed=1"]);
     assert_mentions(&lab.bed.server.must(&line), &["changed=0"]);
@@ -360,16 +499,30 @@ fn systemd_accepts_the_unit_and_the_playbook_changes_nothing_twice() {
 
 #[test]
 fn steer_gives_each_nsd_worker_its_own_cpus_queries_across_a_reload() {
-    let (Some(lab), Some(cpus)) = (Lab::new().filter(|_| require(&["nsd"])), two_cpus()) else { return };
+    let (Some(lab), Some(cpus)) = (Lab::new().filter(|_| require(&["nsd"])), two_cpus()) else {
+        return;
+    };
     let (bed, state) = (&lab.bed, lab.state.path().display());
-    let nsd = Nsd::start_with(&bed.server, "", 53, "www A 192.0.2.1", "server-count: 2\n reuseport: yes");
+    let nsd = Nsd::start_with(
+        &bed.server,
+        "",
+        53,
+        "www A 192.0.2.1",
+        "server-count: 2\n reuseport: yes",
+    );
     let queries = nsd.file("queries", "www.example.test A\n");
     let load = |cpu: usize, count: u64| {
-        bed.client.spawn(&format!("{SHORTWIRE} load {SERVER_IP} --protocol dns --queries {} --flows 64 --rate 2k --count {count} --warmup 0 --cpus {cpu} --json", queries.display()))
+        bed.client.spawn(&format!(
+            "{SHORTWIRE} load {SERVER_IP} --protocol dns --queries {} --flows 64 --rate 2k \
+             --count {count} --warmup 0 --cpus {cpu} --json",
+            queries.display()
+        ))
     };
     // On veth a query arrives on the CPU that sent it.
     let sockets_reached_from = |cpu: usize| {
-        let mut explain = bed.server.spawn(&format!("{SHORTWIRE} explain --port 53 --json"));
+        let mut explain = bed
+            .server
+            .spawn(&format!("{SHORTWIRE} explain --port 53 --json"));
         explain.wait_for_output("watching");
         assert_all_answered(&load(cpu, 256).finish().json(), 256);
         explain.interrupt().json()["port"]["sockets"]
@@ -379,7 +532,12 @@ fn steer_gives_each_nsd_worker_its_own_cpus_queries_across_a_reload() {
             .map(|socket| socket["inode"].clone())
             .collect::<Vec<_>>()
     };
-    let steer = |flags: &str| run_in(&bed.server, &format!("steer --port 53 --state-dir {state} {flags}"));
+    let steer = |flags: &str| {
+        run_in(
+            &bed.server,
+            &format!("steer --port 53 --state-dir {state} {flags}"),
+        )
+    };
     let background = load(cpus[0], 4000);
     assert_eq!(steer("")["replaced_program"], false);
     let steered = steer("--pin");
@@ -404,10 +562,22 @@ fn steer_gives_each_nsd_worker_its_own_cpus_queries_across_a_reload() {
         };
         assert_eq!(
             sockets_reached_from(cpu),
-            [steered["sockets"].as_array().unwrap().iter().find(has_it).unwrap()["inode"].clone()]
+            [steered["sockets"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(has_it)
+                .unwrap()["inode"]
+                .clone()]
         );
     }
-    assert_eq!((&steer("--undo")["changed"], sockets_reached_from(cpus[0]).len()), (&true.into(), 2));
+    assert_eq!(
+        (
+            &steer("--undo")["changed"],
+            sockets_reached_from(cpus[0]).len()
+        ),
+        (&true.into(), 2)
+    );
     assert_eq!(lab.json("status")["settings"], serde_json::json!([]));
 }
 
@@ -428,7 +598,8 @@ fn settings_that_depend_on_others_revert_and_so_do_those_of_a_queue_that_came_ba
 fn what_cant_be_restored_stays_in_the_journal_until_it_is_forgotten() {
     let Some(lab) = Lab::new() else { return };
     lab.json(
-        "apply --yes --interface eth0 --set gro=on --set rps.0=0 --set sysctl.net.ipv4.udp_rmem_min=8192",
+        "apply --yes --interface eth0 --set gro=on --set rps.0=0 --set \
+         sysctl.net.ipv4.udp_rmem_min=8192",
     );
     let revert = |flag: &str| {
         lab.bed.server.run(&format!(
@@ -436,14 +607,25 @@ fn what_cant_be_restored_stays_in_the_journal_until_it_is_forgotten() {
             lab.line("revert")
         ))
     };
-    assert_mentions(&revert("").expect_status(1).stderr, &["rps.0 of eth0", "--forget"]);
     assert_mentions(
-        &lab.tune("apply --yes --interface eth0 --set gro=on").expect_status(1).stderr,
+        &revert("").expect_status(1).stderr,
+        &["rps.0 of eth0", "--forget"],
+    );
+    assert_mentions(
+        &lab.tune("apply --yes --interface eth0 --set gro=on")
+            .expect_status(1)
+            .stderr,
         &["cut short"],
     );
     lab.bed.server.must("sysctl -w net.ipv4.udp_rmem_min=5000");
-    assert_mentions(&revert("--forget").expect_status(0).stderr, &["Forgotten", "someone else"]);
-    assert_mentions(&lab.dump(), &["generic-receive-offload: off", "udp_rmem_min:5000"]);
+    assert_mentions(
+        &revert("--forget").expect_status(0).stderr,
+        &["Forgotten", "someone else"],
+    );
+    assert_mentions(
+        &lab.dump(),
+        &["generic-receive-offload: off", "udp_rmem_min:5000"],
+    );
     assert_eq!(lab.json("status")["settings"], serde_json::json!([]));
 }
 
@@ -451,10 +633,14 @@ fn what_cant_be_restored_stays_in_the_journal_until_it_is_forgotten() {
 fn a_journal_that_cannot_be_saved_holds_up_no_revert_and_loses_nothing() {
     let Some(lab) = Lab::new() else { return };
     let (before, state) = (lab.dump(), lab.state.path().display());
-    lab.bed.server.must(&format!("mount -t tmpfs -o size=64k none {state}"));
+    lab.bed
+        .server
+        .must(&format!("mount -t tmpfs -o size=64k none {state}"));
     lab.json("apply --interface eth0 --set gro=on --yes");
     lab.json("apply --interface eth0 --set rps=0 --yes");
-    lab.bed.server.run(&format!("dd if=/dev/zero of={state}/filler bs=4k count=100"));
+    lab.bed.server.run(&format!(
+        "dd if=/dev/zero of={state}/filler bs=4k count=100"
+    ));
     lab.tune("revert --forget");
     assert_eq!(lab.dump(), before);
 }

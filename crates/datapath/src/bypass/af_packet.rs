@@ -1,4 +1,5 @@
-//! The `af-packet` wire. The kernel gets a copy of each packet too, which dies at the socket that holds the port.
+//! The `af-packet` wire. The kernel gets a copy of each packet too, which dies at the socket that
+//! holds the port.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -31,11 +32,18 @@ pub struct PacketWire {
 }
 
 impl PacketWire {
-    pub(super) fn open(nic: &Nic, ports: Arc<Ports>, options: &Options, stop: &Stop) -> Result<Self> {
-        let (receiver, sender) =
-            packet::open(nic.link.mtu, ports.range(), options.qdisc_bypass).doing("open a packet socket")?;
+    pub(super) fn open(
+        nic: &Nic,
+        ports: Arc<Ports>,
+        options: &Options,
+        stop: &Stop,
+    ) -> Result<Self> {
+        let (receiver, sender) = packet::open(nic.link.mtu, ports.range(), options.qdisc_bypass)
+            .doing("open a packet socket")?;
         sockets::enlarge_send_buffer(receiver.socket()).doing("set a socket's options")?;
-        receiver.bind(nic.link.index).doing(format_args!("bind a packet socket to {nic}"))?;
+        receiver
+            .bind(nic.link.index)
+            .doing(format_args!("bind a packet socket to {nic}"))?;
         Ok(Self {
             mtu: nic.link.mtu.min(receiver.max_frame() - MAX_LINK_HEADER),
             receiver,
@@ -49,7 +57,8 @@ impl PacketWire {
         })
     }
 
-    /// Divides the link's packets among `wires`: by the CPU that they arrive on if `cpus` are given, else by flow.
+    /// Divides the link's packets among `wires`: by the CPU that they arrive on if `cpus` are
+    /// given, else by flow.
     pub(super) fn share(wires: &mut [Self], cpus: Option<&[usize]>) -> Result<()> {
         let mut group = None;
         for wire in wires.iter() {
@@ -60,7 +69,9 @@ impl PacketWire {
             );
         }
         // Until it joined, each socket got every packet, and these would be answered once by each.
-        wires.iter_mut().for_each(|wire| _ = wire.receiver.fetch(usize::MAX));
+        wires
+            .iter_mut()
+            .for_each(|wire| _ = wire.receiver.fetch(usize::MAX));
         Ok(())
     }
 
@@ -87,10 +98,14 @@ impl Wire for PacketWire {
     #[inline]
     fn fetch(&mut self, most: usize, wait: Wait, _: &mut Failures) -> io::Result<bool> {
         let mut count = self.receiver.fetch(most);
-        if count == 0 && wait != Wait::No && self.sleeper.sleep(self.receiver.socket().as_fd(), wait)? {
+        if count == 0
+            && wait != Wait::No
+            && self.sleeper.sleep(self.receiver.socket().as_fd(), wait)?
+        {
             count = self.receiver.fetch(most);
             if count == 0 {
-                // A link that goes down leaves an error, and the socket stays ready until that is read.
+                // A link that goes down leaves an error, and the socket stays ready until that is
+                // read.
                 self.receiver.socket().take_error()?;
             }
         }
@@ -123,7 +138,8 @@ impl Wire for PacketWire {
 
     #[inline]
     fn flush(&mut self, failures: &mut Failures) {
-        self.sender.flush(|token, error| failures.add(token, send_failure(error)));
+        self.sender
+            .flush(|token, error| failures.add(token, send_failure(error)));
     }
 
     #[inline]

@@ -22,15 +22,18 @@ use crate::{Io, Options, Report, XdpMode, release, sockets};
 /// The receive frames of a worker, over all its queues, and the fewest that one queue gets.
 const RX_FRAMES: u32 = 2048;
 const MIN_RX_FRAMES: u32 = 512;
-/// The kernel frees a closed socket's queue in the background, so a run that follows another has to wait for it.
+/// The kernel frees a closed socket's queue in the background, so a run that follows another has to
+/// wait for it.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
-/// How soon to try again when the kernel has not taken all our frames, and when it takes none, as on a link that is down.
+/// How soon to try again when the kernel has not taken all our frames, and when it takes none, as
+/// on a link that is down.
 const RETRY_NS: u64 = 20_000;
 const REFUSED_RETRY_NS: u64 = 1_000_000;
 
 pub struct XskOutlet {
     sender: XskSender,
-    /// Set while the kernel refuses to send. A frame can't be taken back out of the ring, so no more are put in.
+    /// Set while the kernel refuses to send. A frame can't be taken back out of the ring, so no
+    /// more are put in.
     refusal: Option<&'static str>,
 }
 
@@ -38,12 +41,13 @@ pub struct XskOutlet {
 pub struct Redirected {
     pub nic: Nic,
     pub attached: Attached,
-    /// Those that it had before. virtio adds more for a program, and a socket on one of them sends nothing
-    /// (`virtnet_xdp_set`).
+    /// Those that it had before. virtio adds more for a program, and a socket on one of them sends
+    /// nothing (`virtnet_xdp_set`).
     pub transmit_queues: u32,
 }
 
-/// What all workers' wires have in common. The programs stay attached until the last of them is closed.
+/// What all workers' wires have in common. The programs stay attached until the last of them is
+/// closed.
 pub struct Shared {
     /// The interface, or the members of a bond.
     pub devices: Vec<Redirected>,
@@ -62,7 +66,11 @@ impl Shared {
         let of_device = |(device, each): (usize, &Redirected)| {
             (0..each.transmit_queues).map(move |queue| QueueId { device, queue })
         };
-        self.devices.iter().enumerate().flat_map(of_device).collect()
+        self.devices
+            .iter()
+            .enumerate()
+            .flat_map(of_device)
+            .collect()
     }
 
     /// The queues that only receive, and whose replies leave by `id`.
@@ -104,7 +112,11 @@ fn bind(binding: Binding, nic: &Nic) -> Result<(XskReceiver, XskSender)> {
             }
             _ => "",
         };
-        Error::cannot(format_args!("open an AF_XDP socket on queue {} of {nic}", binding.queue), &cause, fix)
+        Error::cannot(
+            format_args!("open an AF_XDP socket on queue {} of {nic}", binding.queue),
+            &cause,
+            fix,
+        )
     })
 }
 
@@ -112,7 +124,8 @@ fn payload_room(frame_size: usize) -> usize {
     frame_size - HEADROOM - MAX_LINK_HEADER
 }
 
-/// Opens a queue with room for `rx_frames` received frames, and with zero-copy if that is wanted and can be had.
+/// Opens a queue with room for `rx_frames` received frames, and with zero-copy if that is wanted
+/// and can be had.
 fn open_queue(
     device: &Redirected,
     queue: u32,
@@ -122,12 +135,24 @@ fn open_queue(
     let Redirected { nic, attached, .. } = device;
     nic.require_transmit_queues()?;
     let frame_size = FRAME_SIZES[usize::from(nic.link.mtu > payload_room(FRAME_SIZES[0]))];
-    let copying = Binding { link_index: nic.link.index, queue, frame_size, rx_frames, zero_copy: false };
+    let copying = Binding {
+        link_index: nic.link.index,
+        queue,
+        frame_size,
+        rx_frames,
+        zero_copy: false,
+    };
     if options.zero_copy && attached.mode == XdpMode::Native && !nic.is_veth() {
-        // The NIC's ring is filled from ours. An 82599 rounds a buffer down to whole KiB, so it would drop frames
-        // above 1,024 bytes that fit in the smaller size (`ixgbe_configure_srrctl`).
+        // The NIC's ring is filled from ours. An 82599 rounds a buffer down to whole KiB, so it
+        // would drop frames above 1,024 bytes that fit in the smaller size
+        // (`ixgbe_configure_srrctl`).
         let rx_frames = (rx_frames + nic.ring_size()).next_power_of_two();
-        let direct = Binding { frame_size: FRAME_SIZES[1], rx_frames, zero_copy: true, ..copying };
+        let direct = Binding {
+            frame_size: FRAME_SIZES[1],
+            rx_frames,
+            zero_copy: true,
+            ..copying
+        };
         if let Ok(socket) = release::wait_for(libc::EBUSY, QUEUE_PATIENCE, || xsk::bind(direct)) {
             return Ok(socket);
         }
@@ -141,7 +166,9 @@ fn prefer_busy_polling(receiver: &XskReceiver, duration: Duration, batch: usize)
         (sockopt::BUSY_POLL, duration.as_micros() as i32),
         (sockopt::BUSY_POLL_BUDGET, batch as i32),
     ];
-    values.into_iter().try_for_each(|(option, value)| option.set(receiver.as_fd(), value))
+    values
+        .into_iter()
+        .try_for_each(|(option, value)| option.set(receiver.as_fd(), value))
 }
 
 impl XdpWire {
@@ -154,8 +181,9 @@ impl XdpWire {
     ) -> Result<Self> {
         let share = RX_FRAMES / (queue_ids.len() as u32).next_power_of_two();
         // Twice the window leaves room for replies that come after their request was given up.
-        let needed =
-            most_in_flight.map_or(share, |most| (2 * most.min(share as usize) as u32).next_power_of_two());
+        let needed = most_in_flight.map_or(share, |most| {
+            (2 * most.min(share as usize) as u32).next_power_of_two()
+        });
         let rx_frames = needed.min(share).max(MIN_RX_FRAMES);
         let open = |id: QueueId| -> Result<(XskReceiver, XskSender)> {
             let (device, queue) = (&shared.devices[id.device], id.queue);
@@ -173,14 +201,22 @@ impl XdpWire {
         for (outlet, &id) in queue_ids.iter().enumerate() {
             let (receiver, sender) = open(id)?;
             queues.push((receiver, outlet));
-            outlets.push(XskOutlet { sender, refusal: None });
+            outlets.push(XskOutlet {
+                sender,
+                refusal: None,
+            });
             for dependant in shared.dependants(id) {
                 queues.push((open(dependant)?.0, outlet));
             }
         }
         let nic = &shared.devices[0].nic;
         Ok(Self {
-            list: PollList::new(queues.iter().map(|(receiver, _)| receiver.as_fd()).chain([stop.as_fd()])),
+            list: PollList::new(
+                queues
+                    .iter()
+                    .map(|(receiver, _)| receiver.as_fd())
+                    .chain([stop.as_fd()]),
+            ),
             _stop: stop.clone(),
             queues,
             outlets,
@@ -192,7 +228,10 @@ impl XdpWire {
             current: 0,
             busy_poll_ns: options.busy_poll.map(|duration| duration.as_nanos() as u64),
             mtu: nic.link.mtu.min(payload_room(FRAME_SIZES[1])),
-            is_virtual: shared.devices.iter().any(|device| device.nic.may_get_unfinished_checksums()),
+            is_virtual: shared
+                .devices
+                .iter()
+                .any(|device| device.nic.may_get_unfinished_checksums()),
             is_first: queue_ids.iter().any(|id| (id.device, id.queue) == (0, 0)),
             shared: Arc::clone(shared),
         })
@@ -207,7 +246,11 @@ impl XdpWire {
     #[inline]
     fn look(&mut self, most: usize) -> bool {
         for _ in 0..self.queues.len() {
-            self.current = if self.current + 1 == self.queues.len() { 0 } else { self.current + 1 };
+            self.current = if self.current + 1 == self.queues.len() {
+                0
+            } else {
+                self.current + 1
+            };
             let receiver = &mut self.queues[self.current].0;
             if receiver.fetch(most) > 0 {
                 return true;
@@ -220,7 +263,10 @@ impl XdpWire {
     }
 
     fn sleep(&mut self, most: usize, mut timeout_ns: Option<u64>) -> io::Result<bool> {
-        if let Some(ns) = self.busy_poll_ns.map(|ns| ns.min(timeout_ns.unwrap_or(u64::MAX))) {
+        if let Some(ns) = self
+            .busy_poll_ns
+            .map(|ns| ns.min(timeout_ns.unwrap_or(u64::MAX)))
+        {
             let end = clock::now_ns() + ns;
             while clock::now_ns() < end {
                 if self.look(most) {
@@ -268,8 +314,14 @@ impl Wire for XdpWire {
         if self.has_unsent() {
             // A poll would send the rest too, and swallow the news of a drop (`xsk_poll`).
             let is_refused = self.outlets.iter().any(|outlet| outlet.refusal.is_some());
-            let pause_ns = if is_refused { REFUSED_RETRY_NS } else { RETRY_NS };
-            thread::sleep(Duration::from_nanos(timeout_ns.unwrap_or(pause_ns).min(pause_ns)));
+            let pause_ns = if is_refused {
+                REFUSED_RETRY_NS
+            } else {
+                RETRY_NS
+            };
+            thread::sleep(Duration::from_nanos(
+                timeout_ns.unwrap_or(pause_ns).min(pause_ns),
+            ));
             return Ok(false);
         }
         Ok(timeout_ns != Some(0) && self.sleep(most, timeout_ns)?)
@@ -280,20 +332,36 @@ impl Wire for XdpWire {
         let (receiver, outlet) = &mut self.queues[self.current];
         let outlet = &mut self.outlets[*outlet];
         for bytes in receiver.frames() {
-            visit(Frame { may_be_unfinished: self.is_virtual, ..Frame::new(bytes) }, outlet);
+            visit(
+                Frame {
+                    may_be_unfinished: self.is_virtual,
+                    ..Frame::new(bytes)
+                },
+                outlet,
+            );
         }
     }
 
     #[inline]
     fn outlet(&mut self, flow: usize) -> &mut XskOutlet {
-        let queue = if self.sending_queues == 1 { 0 } else { flow % self.sending_queues };
+        let queue = if self.sending_queues == 1 {
+            0
+        } else {
+            flow % self.sending_queues
+        };
         &mut self.outlets[queue]
     }
 
     #[inline]
     fn flush(&mut self, failures: &mut Failures) {
-        for outlet in self.outlets.iter_mut().filter(|outlet| outlet.sender.has_unsent()) {
-            let flushed = outlet.sender.flush(|token| failures.add(token, "queue_drop"));
+        for outlet in self
+            .outlets
+            .iter_mut()
+            .filter(|outlet| outlet.sender.has_unsent())
+        {
+            let flushed = outlet
+                .sender
+                .flush(|token| failures.add(token, "queue_drop"));
             outlet.refusal = flushed.err().map(|error| send_failure(&error));
         }
     }
@@ -304,25 +372,43 @@ impl Wire for XdpWire {
     }
 
     fn describe(&mut self, report: &mut Report) {
-        let statistics: Vec<_> =
-            self.queues.iter().filter_map(|(receiver, _)| receiver.statistics().ok()).collect();
+        let statistics: Vec<_> = self
+            .queues
+            .iter()
+            .filter_map(|(receiver, _)| receiver.statistics().ok())
+            .collect();
         let sum = |field: fn(&libc::xdp_statistics) -> u64| statistics.iter().map(field).sum();
         report.rings = vec![
             ("rx_dropped", sum(|counts| counts.rx_dropped)),
             ("rx_ring_full", sum(|counts| counts.rx_ring_full)),
-            ("rx_fill_ring_empty", sum(|counts| counts.rx_fill_ring_empty_descs)),
+            (
+                "rx_fill_ring_empty",
+                sum(|counts| counts.rx_fill_ring_empty_descs),
+            ),
             ("rx_invalid", sum(|counts| counts.rx_invalid_descs)),
             ("tx_invalid", sum(|counts| counts.tx_invalid_descs)),
         ];
         // The kernel's rx_dropped is packets that found no free frame, or didn't fit in one.
-        report.receive_drops.add("rx_ring_full", sum(|counts| counts.rx_dropped + counts.rx_ring_full));
+        report.receive_drops.add(
+            "rx_ring_full",
+            sum(|counts| counts.rx_dropped + counts.rx_ring_full),
+        );
         if self.is_first {
-            report.receive_drops.add("reached_kernel", self.shared.ports.reached_kernel());
+            report
+                .receive_drops
+                .add("reached_kernel", self.shared.ports.reached_kernel());
         }
         report.io = Io::AfXdp;
         report.xdp_mode = Some(self.shared.devices[0].attached.mode);
-        report.zero_copy = Some(self.outlets.iter().all(|outlet| outlet.sender.is_zero_copy()));
+        report.zero_copy = Some(
+            self.outlets
+                .iter()
+                .all(|outlet| outlet.sender.is_zero_copy()),
+        );
         report.queues = Some(self.queues.len());
-        report.can_busy_poll = self.queues.iter().any(|(receiver, _)| sockets::has_napi(receiver.socket()));
+        report.can_busy_poll = self
+            .queues
+            .iter()
+            .any(|(receiver, _)| sockets::has_napi(receiver.socket()));
     }
 }

@@ -31,8 +31,10 @@ impl<W: Wire> FrameClient<W> {
         flows: usize,
         options: &Options,
     ) -> Self {
-        let failures =
-            Failures { tokens: Some(Vec::with_capacity(2 * options.batch)), ..Failures::default() };
+        let failures = Failures {
+            tokens: Some(Vec::with_capacity(2 * options.batch)),
+            ..Failures::default()
+        };
         Self {
             wire,
             template,
@@ -50,7 +52,9 @@ impl<W: Wire> FrameClient<W> {
 impl<W: Wire> Datapath for FrameClient<W> {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
-        self.wire.fetch(self.batch, wait, &mut self.failures).doing("receive replies")
+        self.wire
+            .fetch(self.batch, wait, &mut self.failures)
+            .doing("receive replies")
     }
 
     #[inline]
@@ -89,11 +93,17 @@ impl<W: Wire> Requester for FrameClient<W> {
         let mut take = |message: Message<'_>| {
             let flow = usize::from(message.local.port().wrapping_sub(first.port()));
             // As a connected socket would, we take replies from the target alone.
-            let is_ours = message.peer == target && message.local.ip() == first.ip() && flow < flows;
-            is_ours.then(|| visit(&Message { flow, ..message })).ok_or("other_sender")
+            let is_ours =
+                message.peer == target && message.local.ip() == first.ip() && flow < flows;
+            is_ours
+                .then(|| visit(&Message { flow, ..message }))
+                .ok_or("other_sender")
         };
         self.wire.visit(|frame, _| {
-            if let Err(reason) = frame.parse(Read { take: &mut take, with_tos: self.wants_tos }) {
+            if let Err(reason) = frame.parse(Read {
+                take: &mut take,
+                with_tos: self.wants_tos,
+            }) {
                 self.drops.add(reason, 1);
             }
         });
@@ -117,9 +127,15 @@ impl<W: Wire> Requester for FrameClient<W> {
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         let fits = len <= self.template.max_payload(self.wire.mtu());
         let outlet = self.wire.outlet(flow);
-        match if fits { outlet.space() } else { Err("too_large") } {
+        match if fits {
+            outlet.space()
+        } else {
+            Err("too_large")
+        } {
             Ok(out) => {
-                let len = self.template.request(out, self.first.port() + flow as u16, len, fill);
+                let len = self
+                    .template
+                    .request(out, self.first.port() + flow as u16, len, fill);
                 outlet.commit(len, token);
             }
             Err(reason) => self.failures.add(token, reason),

@@ -1,4 +1,5 @@
-//! Attaching and detaching an XDP program changes more of an interface than that. This puts it back.
+//! Attaching and detaching an XDP program changes more of an interface than that. This puts it
+//! back.
 
 use std::io;
 use std::thread;
@@ -26,13 +27,17 @@ struct Steering {
 
 impl Steering {
     fn read(device: &Device) -> Self {
-        // The drivers that pick the locations keep their rules, and list those of RFS, which come and go.
+        // The drivers that pick the locations keep their rules, and list those of RFS, which come
+        // and go.
         let locations = match device.picks_rule_locations() {
             Ok(false) => device.rule_locations().unwrap_or_default(),
             _ => Vec::new(),
         };
         let read_rule = |location| Some((location, device.rule(location).ok()?));
-        Self { table: device.rss_table().ok(), rules: locations.into_iter().filter_map(read_rule).collect() }
+        Self {
+            table: device.rss_table().ok(),
+            rules: locations.into_iter().filter_map(read_rule).collect(),
+        }
     }
 
     fn restore(&self, device: &Device) -> io::Result<()> {
@@ -54,7 +59,8 @@ impl Steering {
 fn await_link(before: &Link) -> bool {
     let is_away = |now: Link| {
         let is_down = before.is_running && !(now.has_carrier && now.is_running);
-        // Were the next member restarted before this one is back in its bond, the bond would have none.
+        // Were the next member restarted before this one is back in its bond, the bond would have
+        // none.
         is_down || (before.is_up_in_bond && !now.is_up_in_bond)
     };
     let began = Instant::now();
@@ -67,10 +73,12 @@ fn await_link(before: &Link) -> bool {
     true
 }
 
-/// Intel's drivers restart the whole interface for the first program and after the last (`ice_xdp_setup_prog`).
-/// Runs such a `change`, and also says whether the link came back.
+/// Intel's drivers restart the whole interface for the first program and after the last
+/// (`ice_xdp_setup_prog`). Runs such a `change`, and also says whether the link came back.
 fn across_restart<T>(index: u32, change: impl FnOnce() -> T) -> (T, bool) {
-    let Some(before) = link_now(index) else { return (change(), true) };
+    let Some(before) = link_now(index) else {
+        return (change(), true);
+    };
     let device = Device::open(&before.name).ok();
     let steering = device.as_ref().map(Steering::read);
     let outcome = change();
@@ -82,14 +90,18 @@ fn across_restart<T>(index: u32, change: impl FnOnce() -> T) -> (T, bool) {
     (outcome, is_back)
 }
 
-/// The names of a link and of all below it, upper ones first. `dev_disable_lro` goes through them all.
+/// The names of a link and of all below it, upper ones first. `dev_disable_lro` goes through them
+/// all.
 fn with_lower_links(link: &Link) -> Vec<String> {
-    let all = Netlink::open().and_then(|netlink| netlink.links()).unwrap_or_default();
+    let all = Netlink::open()
+        .and_then(|netlink| netlink.links())
+        .unwrap_or_default();
     let mut found = vec![link];
     let mut next = 0;
     while let Some(&upper) = found.get(next) {
         for other in &all {
-            let is_lower = other.master == Some(upper.index) || upper.parent == Some((other.index, None));
+            let is_lower =
+                other.master == Some(upper.index) || upper.parent == Some((other.index, None));
             if is_lower && found.iter().all(|known| known.index != other.index) {
                 found.push(other);
             }
@@ -100,7 +112,9 @@ fn with_lower_links(link: &Link) -> Vec<String> {
 }
 
 fn is_on(interface: &str, feature: &str) -> bool {
-    Device::open(interface).and_then(|device| device.feature(feature)).unwrap_or(false)
+    Device::open(interface)
+        .and_then(|device| device.feature(feature))
+        .unwrap_or(false)
 }
 
 /// An attached program. Dropping it detaches it, and undoes only what attaching and detaching did.
@@ -113,15 +127,25 @@ pub struct Intact {
 }
 
 impl Intact {
-    pub fn attach(link: &Link, attach: impl FnOnce() -> io::Result<Attachment>) -> io::Result<Self> {
+    pub fn attach(
+        link: &Link,
+        attach: impl FnOnce() -> io::Result<Attachment>,
+    ) -> io::Result<Self> {
         let mut features = Vec::new();
         for interface in with_lower_links(link) {
-            let active = MERGING.into_iter().filter(|feature| is_on(&interface, feature));
+            let active = MERGING
+                .into_iter()
+                .filter(|feature| is_on(&interface, feature));
             features.extend(active.map(|feature| (interface.clone(), feature)));
         }
         let (attachment, is_link_back) = across_restart(link.index, attach);
         features.retain(|(interface, feature)| !is_on(interface, feature));
-        Ok(Self { attachment: Some(attachment?), link_index: link.index, turned_off: features, is_link_back })
+        Ok(Self {
+            attachment: Some(attachment?),
+            link_index: link.index,
+            turned_off: features,
+            is_link_back,
+        })
     }
 }
 
@@ -131,7 +155,8 @@ impl Drop for Intact {
             self.attachment = None;
             for (interface, feature) in &self.turned_off {
                 // The interface may have gone.
-                let _ = Device::open(interface).and_then(|device| device.set_feature(feature, true));
+                let _ =
+                    Device::open(interface).and_then(|device| device.set_feature(feature, true));
             }
         });
     }

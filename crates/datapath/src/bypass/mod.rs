@@ -1,7 +1,7 @@
 //! The datapaths that go past the kernel's UDP stack: `af-packet`, `af-xdp` and `xdp`.
 //!
-//! The first two differ only in how frames reach the device, which is the [`wire`] seam. One server and one client
-//! turn those frames into messages.
+//! The first two differ only in how frames reach the device, which is the [`wire`] seam. One server
+//! and one client turn those frames into messages.
 
 mod af_packet;
 mod af_xdp;

@@ -1,4 +1,5 @@
-//! The interface that a bypass datapath runs on, and what the kernel's tables say about the way out of it.
+//! The interface that a bypass datapath runs on, and what the kernel's tables say about the way out
+//! of it.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::time::Duration;
@@ -45,7 +46,8 @@ fn check_privileges(io: Io) -> Result<()> {
     }
     let (names, list) = (missing.join(" and "), missing.join(",").to_lowercase());
     Err(Error::forbidden(format!(
-        "the {} datapath needs {names}. Run the end that uses it as root or, on a host of your own, use `setcap {list}+ep PROGRAM`.",
+        "the {} datapath needs {names}. Run the end that uses it as root or, on a host of your \
+         own, use `setcap {list}+ep PROGRAM`.",
         io.name()
     )))
 }
@@ -55,7 +57,9 @@ fn netlink() -> Result<Netlink> {
 }
 
 fn named(netlink: &Netlink, name: &str) -> Result<Link> {
-    netlink.link_named(name).map_err(|cause| crate::sockets::interface_error(name, &cause))
+    netlink
+        .link_named(name)
+        .map_err(|cause| crate::sockets::interface_error(name, &cause))
 }
 
 fn unreachable(message: String) -> Error {
@@ -73,17 +77,19 @@ impl Nic {
         let (name, io) = (&link.name, io.name());
         match link.mac {
             None => Err(Error::failed(format!(
-                "the {io} datapath needs an Ethernet interface, and {name} is not one. Use --lab to try it on one machine, or --io auto."
+                "the {io} datapath needs an Ethernet interface, and {name} is not one. Use --lab \
+                 to try it on one machine, or --io auto."
             ))),
-            Some(_) if !link.is_running => {
-                Err(Error::failed(format!("cannot use {name}: its link is down.")))
-            }
+            Some(_) if !link.is_running => Err(Error::failed(format!(
+                "cannot use {name}: its link is down."
+            ))),
             Some(mac) => Ok(Self { link, mac }),
         }
     }
 
-    /// The interface that was named, or else the one that has the server's address. Also returns the addresses to
-    /// answer on, sorted: as in the kernel, a wildcard stands for those of every interface.
+    /// The interface that was named, or else the one that has the server's address. Also returns
+    /// the addresses to answer on, sorted: as in the kernel, a wildcard stands for those of
+    /// every interface.
     pub fn for_server(address: SocketAddr, options: &Options) -> Result<(Self, Vec<IpAddr>)> {
         check_privileges(options.io)?;
         let (netlink, ip) = (netlink()?, address.ip().to_canonical());
@@ -93,7 +99,8 @@ impl Nic {
             (None, Some((index, _))) => netlink.link(*index).doing("find the interface")?,
             (None, None) if ip.is_unspecified() => {
                 return Err(Error::invalid(format!(
-                    "the {} datapath runs on one interface: give --interface, or an address of it to listen on.",
+                    "the {} datapath runs on one interface: give --interface, or an address of it \
+                     to listen on.",
                     options.io.name()
                 )));
             }
@@ -106,8 +113,11 @@ impl Nic {
         let is_wanted = |own: &IpAddr| {
             *own == ip || ip == Ipv6Addr::UNSPECIFIED || (ip.is_unspecified() && own.is_ipv4())
         };
-        let mut addresses: Vec<IpAddr> =
-            all.into_iter().map(|(_, own)| own).filter(|own| is_wanted(own) && !own.is_loopback()).collect();
+        let mut addresses: Vec<IpAddr> = all
+            .into_iter()
+            .map(|(_, own)| own)
+            .filter(|own| is_wanted(own) && !own.is_loopback())
+            .collect();
         addresses.sort_unstable();
         addresses.dedup();
         Ok((Self::new(link, options.io)?, addresses))
@@ -117,7 +127,11 @@ impl Nic {
     pub fn for_client(target: SocketAddr, options: &Options) -> Result<(Self, Path)> {
         check_privileges(options.io)?;
         let netlink = netlink()?;
-        let through = options.interface.as_ref().map(|name| named(&netlink, name)).transpose()?;
+        let through = options
+            .interface
+            .as_ref()
+            .map(|name| named(&netlink, name))
+            .transpose()?;
         let ip = target.ip().to_canonical();
         let no_route = |cause| {
             unreachable(
@@ -129,8 +143,13 @@ impl Nic {
                 .to_string(),
             )
         };
-        let route = netlink.route_to(target, through.map(|link| link.index)).map_err(no_route)?;
-        let nic = Self::new(netlink.link(route.link_index).doing("find the interface")?, options.io)?;
+        let route = netlink
+            .route_to(target, through.map(|link| link.index))
+            .map_err(no_route)?;
+        let nic = Self::new(
+            netlink.link(route.link_index).doing("find the interface")?,
+            options.io,
+        )?;
 
         let all = netlink.addresses().doing("list this host's addresses")?;
         let own = all
@@ -138,12 +157,14 @@ impl Nic {
             .filter(|(index, own)| *index == nic.link.index && own.is_ipv4() == ip.is_ipv4())
             .map(|(_, own)| own);
         // The kernel's choice, unless it belongs to another interface.
-        let source = own.min_by_key(|own| Some(*own) != route.source).ok_or_else(|| {
-            Error::failed(format!(
-                "{nic} has no IPv{} address of its own to send from.",
-                if ip.is_ipv4() { 4 } else { 6 }
-            ))
-        })?;
+        let source = own
+            .min_by_key(|own| Some(*own) != route.source)
+            .ok_or_else(|| {
+                Error::failed(format!(
+                    "{nic} has no IPv{} address of its own to send from.",
+                    if ip.is_ipv4() { 4 } else { 6 }
+                ))
+            })?;
         let next_hop = nic.resolve(&netlink, route.gateway.unwrap_or(ip))?;
         Ok((nic, Path { source, next_hop }))
     }
@@ -157,7 +178,10 @@ impl Nic {
             // Without CAP_NET_ADMIN, only a packet for the neighbour has that effect.
             let (any, discard): (_, SocketAddr) = match neighbour {
                 IpAddr::V4(ip) => ("0.0.0.0:0", (ip, DISCARD_PORT).into()),
-                IpAddr::V6(ip) => ("[::]:0", SocketAddrV6::new(ip, DISCARD_PORT, 0, index).into()),
+                IpAddr::V6(ip) => (
+                    "[::]:0",
+                    SocketAddrV6::new(ip, DISCARD_PORT, 0, index).into(),
+                ),
             };
             UdpSocket::bind(any)
                 .and_then(|socket| socket.send_to(&[], discard))
@@ -170,7 +194,8 @@ impl Nic {
             thread::sleep(NEIGHBOUR_PAUSE);
         }
         Err(unreachable(format!(
-            "{neighbour} does not answer ARP or neighbour discovery on {self}. Check the address, and that the host is up."
+            "{neighbour} does not answer ARP or neighbour discovery on {self}. Check the address, \
+             and that the host is up."
         )))
     }
 
@@ -178,19 +203,21 @@ impl Nic {
         self.link.kind.as_deref() == Some("veth")
     }
 
-    /// A frame that never crossed a wire may still have the checksum that its sender left for a NIC to finish. Such
-    /// frames come from a namespace or, through virtio, from the hypervisor or another of its guests.
+    /// A frame that never crossed a wire may still have the checksum that its sender left for a NIC
+    /// to finish. Such frames come from a namespace or, through virtio, from the hypervisor or
+    /// another of its guests.
     pub fn may_get_unfinished_checksums(&self) -> bool {
         let driver = Device::open(&self.link.name).and_then(|device| device.driver());
         self.link.kind.is_some() || driver.is_ok_and(|(name, _)| name == "virtio_net")
     }
 
-    /// In copy mode, an AF_XDP socket on a queue that can't transmit reports success and sends nothing
-    /// (`__xsk_generic_xmit`).
+    /// In copy mode, an AF_XDP socket on a queue that can't transmit reports success and sends
+    /// nothing (`__xsk_generic_xmit`).
     pub fn require_transmit_queues(&self) -> Result<()> {
         match Device::open(&self.link.name).and_then(|device| device.queues()) {
             Ok([rx, tx]) if tx < rx => Err(Error::failed(format!(
-                "{self} has {rx} queues to receive but {tx} to transmit, and AF_XDP needs them in pairs. Use `shortwire tune apply --set channels=N`, or --io af-packet."
+                "{self} has {rx} queues to receive but {tx} to transmit, and AF_XDP needs them in \
+                 pairs. Use `shortwire tune apply --set channels=N`, or --io af-packet."
             ))),
             _ => Ok(()),
         }
@@ -198,9 +225,15 @@ impl Nic {
 
     /// The number of receive queues in use. sfc tells it only along with its RSS table.
     pub fn queues(&self) -> u32 {
-        let Ok(device) = Device::open(&self.link.name) else { return self.link.max_queues };
+        let Ok(device) = Device::open(&self.link.name) else {
+            return self.link.max_queues;
+        };
         let answers = [device.queues().map(|[rx, _]| rx), device.rss_queues()];
-        answers.into_iter().flatten().find(|&queues| queues > 0).unwrap_or(self.link.max_queues)
+        answers
+            .into_iter()
+            .flatten()
+            .find(|&queues| queues > 0)
+            .unwrap_or(self.link.max_queues)
     }
 
     /// The entries of each receive ring.
@@ -214,7 +247,9 @@ impl Nic {
     }
 
     pub fn refresh(&mut self) -> Result<()> {
-        self.link = netlink()?.link(self.link.index).doing("find the interface")?;
+        self.link = netlink()?
+            .link(self.link.index)
+            .doing("find the interface")?;
         Ok(())
     }
 
@@ -224,34 +259,49 @@ impl Nic {
         Ok(links)
     }
 
-    /// The devices on whose queues its packets arrive, with those that can send first. A socket that is bound to a bond
-    /// matches none of its members' queues, and its packets would be dropped in silence (`xsk_rcv_check`).
+    /// The devices on whose queues its packets arrive, with those that can send first. A socket
+    /// that is bound to a bond matches none of its members' queues, and its packets would be
+    /// dropped in silence (`xsk_rcv_check`).
     pub fn devices(self) -> Result<Vec<Self>> {
         if self.link.kind.as_deref() != Some("bond") {
             return Ok(vec![self]);
         }
         if self.link.has_mac_per_member {
             return Err(Error::failed(format!(
-                "cannot use XDP on {self}: in modes balance-tlb and balance-alb, the bond picks a MAC address for each peer. Use --io auto."
+                "cannot use XDP on {self}: in modes balance-tlb and balance-alb, the bond picks a \
+                 MAC address for each peer. Use --io auto."
             )));
         }
-        let mut devices: Vec<Self> =
-            self.members()?.into_iter().map(|link| Self { link, mac: self.mac }).collect();
+        let mut devices: Vec<Self> = self
+            .members()?
+            .into_iter()
+            .map(|link| Self {
+                link,
+                mac: self.mac,
+            })
+            .collect();
         devices.sort_by_key(|device| !device.can_send());
         if !devices.first().is_some_and(Self::can_send) {
-            return Err(Error::failed(format!("cannot use {self}: none of its members is active.")));
+            return Err(Error::failed(format!(
+                "cannot use {self}: none of its members is active."
+            )));
         }
         Ok(devices)
     }
 
-    /// Hyper-V's NIC hands a native program down to the faster one under it (`netvsc_vf_setxdp`), whose queues are not
-    /// its own. Generic mode sees the packets of both.
+    /// Hyper-V's NIC hands a native program down to the faster one under it (`netvsc_vf_setxdp`),
+    /// whose queues are not its own. Generic mode sees the packets of both.
     pub fn mode_for_sockets(&self, wanted: XdpMode) -> Result<XdpMode> {
-        let members = if self.link.kind.is_none() { self.members()? } else { Vec::new() };
+        let members = if self.link.kind.is_none() {
+            self.members()?
+        } else {
+            Vec::new()
+        };
         match (members.first(), wanted) {
             (None, _) => Ok(wanted),
             (Some(member), XdpMode::Native) => Err(Error::failed(format!(
-                "the packets of {self} arrive on {}, where a native socket of {self} would miss them. Drop --xdp-mode.",
+                "the packets of {self} arrive on {}, where a native socket of {self} would miss \
+                 them. Drop --xdp-mode.",
                 member.name
             ))),
             (Some(_), _) => Ok(XdpMode::Generic),

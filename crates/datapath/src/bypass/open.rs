@@ -17,7 +17,8 @@ use crate::frame::Template;
 use crate::open::{AnyRequester, AnyResponder, Opener};
 use crate::{Flows, Io, Listen, Options, Steer};
 
-/// Attaches the redirecting program. Until a queue has its socket, our packets on it go to the kernel.
+/// Attaches the redirecting program. Until a queue has its socket, our packets on it go to the
+/// kernel.
 fn redirect(
     nic: Nic,
     addresses: Vec<IpAddr>,
@@ -25,14 +26,22 @@ fn redirect(
     options: &Options,
     is_client: bool,
 ) -> Result<Arc<Shared>> {
-    let selection = Selection { mac: nic.mac, addresses, ports: ports.range() };
+    let selection = Selection {
+        mac: nic.mac,
+        addresses,
+        ports: ports.range(),
+    };
     let mut devices = Vec::new();
     for nic in nic.devices()? {
         let program = Program::redirect(&selection, nic.link.max_queues);
         let transmit_queues = nic.queues();
         let mode = nic.mode_for_sockets(options.xdp_mode)?;
         let attached = Attached::new(program, &nic, mode, is_client && options.batch > 1)?;
-        devices.push(Redirected { nic, attached, transmit_queues });
+        devices.push(Redirected {
+            nic,
+            attached,
+            transmit_queues,
+        });
     }
     // A member that restarted for its program has made the bond fail over.
     for device in &mut devices {
@@ -45,10 +54,18 @@ fn redirect(
 /// The number of queues that an `af-xdp` server would serve.
 pub fn receive_queues(address: SocketAddr, options: &Options) -> Result<usize> {
     let (nic, _) = Nic::for_server(address, options)?;
-    Ok(nic.devices()?.iter().map(|device| device.queues() as usize).sum())
+    Ok(nic
+        .devices()?
+        .iter()
+        .map(|device| device.queues() as usize)
+        .sum())
 }
 
-pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(SocketAddr, Vec<Opener>)> {
+pub fn listen(
+    listen: &Listen,
+    options: &Options,
+    stop: &Stop,
+) -> Result<(SocketAddr, Vec<Opener>)> {
     let (workers, io) = (listen.cpus.len(), options.io);
     if listen.steer == Steer::Shared || (listen.steer == Steer::Cpu && io == Io::AfXdp) {
         let choices = if io == Io::AfXdp {
@@ -77,8 +94,11 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
         }
         for wire in wires {
             let (ours, options) = (Arc::clone(&ours), options.clone());
-            openers
-                .push(Box::new(move || Ok(AnyResponder::AfPacket(FrameServer::new(wire, ours, &options)))));
+            openers.push(Box::new(move || {
+                Ok(AnyResponder::AfPacket(FrameServer::new(
+                    wire, ours, &options,
+                )))
+            }));
         }
         return Ok((address, openers));
     }
@@ -88,14 +108,24 @@ pub fn listen(listen: &Listen, options: &Options, stop: &Stop) -> Result<(Socket
     let queues = shared.queues();
     if workers > queues.len() {
         return Err(Error::invalid(format!(
-            "af-xdp has at most one worker for each queue, and {name} has {}. Use fewer workers, or add queues with `ethtool -L`.",
+            "af-xdp has at most one worker for each queue, and {name} has {}. Use fewer workers, \
+             or add queues with `ethtool -L`.",
             queues.len()
         )));
     }
     for worker in 0..workers {
-        let own: Vec<QueueId> = queues.iter().skip(worker).step_by(workers).copied().collect();
-        let (shared, ours, options, stop) =
-            (Arc::clone(&shared), Arc::clone(&ours), options.clone(), stop.clone());
+        let own: Vec<QueueId> = queues
+            .iter()
+            .skip(worker)
+            .step_by(workers)
+            .copied()
+            .collect();
+        let (shared, ours, options, stop) = (
+            Arc::clone(&shared),
+            Arc::clone(&ours),
+            options.clone(),
+            stop.clone(),
+        );
         openers.push(Box::new(move || {
             Ok(AnyResponder::AfXdp(FrameServer::new(
                 XdpWire::open(&shared, &own, None, &options, &stop)?,
@@ -112,10 +142,12 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
     let target = SocketAddr::new(flows.target.ip().to_canonical(), flows.target.port());
     let ports = Ports::reserve(path.source, nic.link.index, flows.first_port, flows.count)?;
     let (first, name) = (ports.first, nic.to_string());
-    let template = Template::new(nic.mac, path.next_hop, path.source, target).with_tos(options.request_tos);
+    let template =
+        Template::new(nic.mac, path.next_hop, path.source, target).with_tos(options.request_tos);
     let check_size = |mtu: usize| match template.max_payload(mtu) {
         most if most < flows.largest_message => Err(Error::invalid(format!(
-            "the {} datapath can't fragment, and a frame on {name} holds {most} bytes of payload. Use a smaller size, or --io auto.",
+            "the {} datapath can't fragment, and a frame on {name} holds {most} bytes of payload. \
+             Use a smaller size, or --io auto.",
             options.io.name()
         ))),
         _ => Ok(()),
@@ -134,7 +166,20 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
     }
     // A reply may come in on any queue, so one worker serves them all.
     let shared = redirect(nic, vec![path.source], ports, options, true)?;
-    let wire = XdpWire::open(&shared, &shared.queues(), flows.most_in_flight, options, stop)?;
+    let wire = XdpWire::open(
+        &shared,
+        &shared.queues(),
+        flows.most_in_flight,
+        options,
+        stop,
+    )?;
     check_size(wire.mtu())?;
-    Ok(AnyRequester::AfXdp(FrameClient::new(wire, template, target, first, flows.count, options)))
+    Ok(AnyRequester::AfXdp(FrameClient::new(
+        wire,
+        template,
+        target,
+        first,
+        flows.count,
+        options,
+    )))
 }

@@ -1,5 +1,5 @@
-//! Holds our ports in the kernel, so that no other program takes them and the kernel neither answers on them nor
-//! calls them unreachable.
+//! Holds our ports in the kernel, so that no other program takes them and the kernel neither
+//! answers on them nor calls them unreachable.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -11,7 +11,8 @@ use socket2::{Domain, Socket, Type};
 
 use crate::{Listen, Options, Steer, sockets};
 
-/// Where a run of free ports is looked for: the kernel's default ephemeral range, or wider for many flows.
+/// Where a run of free ports is looked for: the kernel's default ephemeral range, or wider for many
+/// flows.
 const EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
 const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65_535;
 
@@ -29,19 +30,36 @@ impl Ports {
     pub fn listen(address: SocketAddr) -> Result<Self> {
         // Bound to no device, it also catches what comes by a VLAN on ours.
         let options = Options::default();
-        let (first, holders) =
-            sockets::listen(&Listen { address, cpus: vec![None], steer: Steer::Shared }, &options)?;
+        let (first, holders) = sockets::listen(
+            &Listen {
+                address,
+                cpus: vec![None],
+                steer: Steer::Shared,
+            },
+            &options,
+        )?;
         holders.iter().try_for_each(mute)?;
         Ok(Self { first, holders })
     }
 
     /// Takes `count` ports from `first` on, or anywhere that they are free.
-    pub fn reserve(source: IpAddr, link_index: u32, first: Option<u16>, count: usize) -> Result<Self> {
+    pub fn reserve(
+        source: IpAddr,
+        link_index: u32,
+        first: Option<u16>,
+        count: usize,
+    ) -> Result<Self> {
         let candidates: Vec<u16> = match first {
             Some(first) => (first..=u16::MAX).take(count).collect(),
             None => {
-                let range = if 2 * count <= EPHEMERAL.len() { EPHEMERAL } else { UNPRIVILEGED };
-                (fastrand::u16(range.clone())..=*range.end()).chain(range).collect()
+                let range = if 2 * count <= EPHEMERAL.len() {
+                    EPHEMERAL
+                } else {
+                    UNPRIVILEGED
+                };
+                (fastrand::u16(range.clone())..=*range.end())
+                    .chain(range)
+                    .collect()
             }
         };
         let (mut run, mut last) = (None::<Self>, 0u16);
@@ -61,27 +79,42 @@ impl Ports {
             };
             match bound {
                 Ok(()) => last = port,
-                Err(cause) if first.is_none() && cause.raw_os_error() == Some(libc::EADDRINUSE) => continue,
+                Err(cause) if first.is_none() && cause.raw_os_error() == Some(libc::EADDRINUSE) => {
+                    continue;
+                }
                 Err(cause) => {
-                    return Err(sockets::bind_error(format_args!("use source port {port}"), &cause));
+                    return Err(sockets::bind_error(
+                        format_args!("use source port {port}"),
+                        &cause,
+                    ));
                 }
             }
-            run.get_or_insert(Self { first: SocketAddr::new(source, port), holders: Vec::new() })
-                .holders
-                .push(socket);
+            run.get_or_insert(Self {
+                first: SocketAddr::new(source, port),
+                holders: Vec::new(),
+            })
+            .holders
+            .push(socket);
             if let Some(whole) = run.take_if(|run| run.holders.len() == count) {
                 return Ok(whole);
             }
         }
-        Err(Error::failed(format!("{source} has no {count} consecutive ports free. Use fewer flows.")))
+        Err(Error::failed(format!(
+            "{source} has no {count} consecutive ports free. Use fewer flows."
+        )))
     }
 
     pub fn range(&self) -> RangeInclusive<u16> {
         self.first.port()..=self.first.port() + (self.holders.len() - 1) as u16
     }
 
-    /// Datagrams for these ports that went through the kernel, such as fragmented ones, and were dropped there.
+    /// Datagrams for these ports that went through the kernel, such as fragmented ones, and were
+    /// dropped there.
     pub fn reached_kernel(&self) -> u64 {
-        self.holders.iter().filter_map(|holder| sockopt::drops(holder.as_fd()).ok()).map(u64::from).sum()
+        self.holders
+            .iter()
+            .filter_map(|holder| sockopt::drops(holder.as_fd()).ok())
+            .map(u64::from)
+            .sum()
     }
 }

@@ -21,10 +21,12 @@ pub struct Attached {
 fn load_error(cause: &io::Error) -> Error {
     let fix = match cause.raw_os_error() {
         Some(libc::EPERM) => {
-            "It needs CAP_BPF and CAP_NET_ADMIN on the host itself: root in a user namespace or a container is not enough."
+            "It needs CAP_BPF and CAP_NET_ADMIN on the host itself: root in a user namespace or a \
+             container is not enough."
         }
         _ if !Capability::Perfmon.is_held() => {
-            "Where the kernel guards against Spectre, xdp needs CAP_PERFMON too. It also needs Linux 5.18."
+            "Where the kernel guards against Spectre, xdp needs CAP_PERFMON too. It also needs \
+             Linux 5.18."
         }
         _ => "af-xdp needs Linux 5.11, and xdp 5.18.",
     };
@@ -38,22 +40,28 @@ fn is_taken(cause: &io::Error) -> bool {
 fn attach_error(nic: &Nic, mode: XdpMode, cause: &io::Error) -> Error {
     if is_taken(cause) {
         return Error::failed(format!(
-            "cannot attach XDP to {nic}: it has a program already, which shortwire never replaces. `ip link show {nic}` names it. Use --io af-packet instead."
+            "cannot attach XDP to {nic}: it has a program already, which shortwire never \
+             replaces. `ip link show {nic}` names it. Use --io af-packet instead."
         ));
     }
     let fix = match (mode, cause.raw_os_error()) {
-        (XdpMode::Native, Some(libc::EOPNOTSUPP)) => {
-            "Its driver has no native mode, or none with its present settings: pass --xdp-mode generic."
-                .into()
-        }
+        (XdpMode::Native, Some(libc::EOPNOTSUPP)) => "Its driver has no native mode, or none with \
+                                                      its present settings: pass --xdp-mode \
+                                                      generic."
+            .into(),
         (XdpMode::Native, _) => format!(
-            "Its driver refuses native mode at MTU {} with {} queues. Lower the MTU or the queue count, or pass --xdp-mode generic.",
+            "Its driver refuses native mode at MTU {} with {} queues. Lower the MTU or the queue \
+             count, or pass --xdp-mode generic.",
             nic.link.mtu,
             nic.queues()
         ),
         _ => String::new(),
     };
-    Error::cannot(format_args!("attach XDP to {nic} in {} mode", mode.name()), cause, &fix)
+    Error::cannot(
+        format_args!("attach XDP to {nic} in {} mode", mode.name()),
+        cause,
+        &fix,
+    )
 }
 
 impl Attached {
@@ -64,14 +72,16 @@ impl Attached {
         is_loading_client: bool,
     ) -> Result<Self> {
         let program = loaded.map_err(|cause| load_error(&cause))?;
-        // On veth, generic mode has the shorter round trip, and native mode drops an xdp server's replies unless the
-        // peer was prepared. Only a client that takes replies in batches gains from native mode there.
+        // On veth, generic mode has the shorter round trip, and native mode drops an xdp server's
+        // replies unless the peer was prepared. Only a client that takes replies in batches
+        // gains from native mode there.
         let mut mode = match wanted {
             XdpMode::Auto if nic.is_veth() && !is_loading_client => XdpMode::Generic,
             XdpMode::Auto => XdpMode::Native,
             chosen => chosen,
         };
-        let attach = |is_native| Intact::attach(&nic.link, || program.attach(nic.link.index, is_native));
+        let attach =
+            |is_native| Intact::attach(&nic.link, || program.attach(nic.link.index, is_native));
         let mut attached = attach(mode == XdpMode::Native);
         if wanted == XdpMode::Auto
             && mode == XdpMode::Native
@@ -82,10 +92,15 @@ impl Attached {
         let attachment = attached.map_err(|cause| attach_error(nic, mode, &cause))?;
         if !attachment.is_link_back {
             return Err(Error::failed(format!(
-                "the link of {nic} went down when XDP was attached, and did not come back. Pass --xdp-mode generic."
+                "the link of {nic} went down when XDP was attached, and did not come back. Pass \
+                 --xdp-mode generic."
             )));
         }
-        Ok(Self { _attachment: attachment, program, mode })
+        Ok(Self {
+            _attachment: attachment,
+            program,
+            mode,
+        })
     }
 
     pub fn detach(self) -> Program {

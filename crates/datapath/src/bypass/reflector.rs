@@ -39,16 +39,29 @@ impl Reflector {
     ) -> Result<Self> {
         let (nic, addresses) = Nic::for_server(address, options)?;
         let ports = Ports::listen(address)?;
-        let selection = Selection { mac: nic.mac, addresses, ports: ports.range() };
+        let selection = Selection {
+            mac: nic.mac,
+            addresses,
+            ports: ports.range(),
+        };
         let answers = Answers {
             protocol,
             max_reply: max_reply as u32,
             mtu: nic.link.mtu.min(MAX_MTU) as u32,
             finishes_checksums: nic.may_get_unfinished_checksums(),
         };
-        let attach =
-            |nic: &Nic| Attached::new(Program::reflect(&selection, answers), nic, options.xdp_mode, false);
-        Ok(Self { attached: nic.devices()?.iter().map(attach).collect::<Result<_>>()?, ports })
+        let attach = |nic: &Nic| {
+            Attached::new(
+                Program::reflect(&selection, answers),
+                nic,
+                options.xdp_mode,
+                false,
+            )
+        };
+        Ok(Self {
+            attached: nic.devices()?.iter().map(attach).collect::<Result<_>>()?,
+            ports,
+        })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -57,22 +70,44 @@ impl Reflector {
 
     /// Stops answering. Returns what ran, and the counts of each CPU that saw a packet.
     pub fn finish(self) -> Result<(Report, Vec<CpuCounts>)> {
-        let mut report = Report { io: Io::Xdp, xdp_mode: Some(self.attached[0].mode), ..Report::default() };
-        report.receive_drops.add("reached_kernel", self.ports.reached_kernel());
+        let mut report = Report {
+            io: Io::Xdp,
+            xdp_mode: Some(self.attached[0].mode),
+            ..Report::default()
+        };
+        report
+            .receive_drops
+            .add("reached_kernel", self.ports.reached_kernel());
         let mut counters: Vec<[u64; COUNTERS.len()]> = Vec::new();
         for attached in self.attached {
-            let own = attached.detach().counters().doing("read the XDP program's counters")?;
+            let own = attached
+                .detach()
+                .counters()
+                .doing("read the XDP program's counters")?;
             counters.resize(own.len(), [0; COUNTERS.len()]);
             let sums = counters.as_flattened_mut().iter_mut();
-            sums.zip(own.as_flattened()).for_each(|(sum, count)| *sum += count);
+            sums.zip(own.as_flattened())
+                .for_each(|(sum, count)| *sum += count);
         }
-        let busy =
-            counters.into_iter().enumerate().filter(|(_, counts)| counts.iter().any(|&count| count > 0));
+        let busy = counters
+            .into_iter()
+            .enumerate()
+            .filter(|(_, counts)| counts.iter().any(|&count| count > 0));
         let describe = |(cpu, counts): (usize, [u64; COUNTERS.len()])| {
             let [requests, request_bytes, replies, ..] = counts;
             let mut drops = Reasons::default();
-            COUNTERS.into_iter().zip(counts).skip(3).for_each(|(reason, count)| drops.add(reason, count));
-            CpuCounts { cpu, requests, request_bytes, replies, drops }
+            COUNTERS
+                .into_iter()
+                .zip(counts)
+                .skip(3)
+                .for_each(|(reason, count)| drops.add(reason, count));
+            CpuCounts {
+                cpu,
+                requests,
+                request_bytes,
+                replies,
+                drops,
+            }
         };
         Ok((report, busy.map(describe).collect()))
     }

@@ -10,7 +10,8 @@ use crate::frame::{Address, Datagram, Marks, Visitor};
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::{DSCP_BITS, Options, Reasons, Report, echo_loop};
 
-/// The addresses that we answer on. A wire may also bring packets that are only passing through this host.
+/// The addresses that we answer on. A wire may also bring packets that are only passing through
+/// this host.
 struct Addresses {
     sorted: Arc<[IpAddr]>,
     /// The length and bytes of the last that matched, which the next packet nearly always has too.
@@ -51,7 +52,10 @@ impl<W: Wire> FrameServer<W> {
     pub fn new(wire: W, addresses: Arc<[IpAddr]>, options: &Options) -> Self {
         Self {
             wire,
-            addresses: Addresses { sorted: addresses, last: (0, [0; 16]) },
+            addresses: Addresses {
+                sorted: addresses,
+                last: (0, [0; 16]),
+            },
             batch: options.batch,
             keeps_tos: options.tos,
             breaks_echo_loops: options.breaks_echo_loops,
@@ -64,7 +68,9 @@ impl<W: Wire> FrameServer<W> {
 impl<W: Wire> Datapath for FrameServer<W> {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
-        self.wire.fetch(self.batch, wait, &mut self.failures).doing("receive requests")
+        self.wire
+            .fetch(self.batch, wait, &mut self.failures)
+            .doing("receive requests")
     }
 
     #[inline]

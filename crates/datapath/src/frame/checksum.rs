@@ -1,7 +1,8 @@
-//! The Internet checksum (RFC 1071). Words are summed in the host's byte order, which gives the same result.
+//! The Internet checksum (RFC 1071). Words are summed in the host's byte order, which gives the
+//! same result.
 
-/// As [`sum`], for a received payload. Bytes that were just written are better left to [`sum`]: a wide load would
-/// have to wait until the stores under it have landed.
+/// As [`sum`], for a received payload. Bytes that were just written are better left to [`sum`]: a
+/// wide load would have to wait until the stores under it have landed.
 #[inline(always)]
 pub fn sum_payload(bytes: &[u8]) -> u64 {
     #[inline(never)]
@@ -16,9 +17,12 @@ pub fn sum_payload(bytes: &[u8]) -> u64 {
 pub fn sum(bytes: &[u8]) -> u64 {
     let word = |bytes: &[u8; 8]| u128::from(u64::from_ne_bytes(*bytes));
     let words = |chunk: &[u8]| chunk.as_chunks().0.iter().map(word).sum::<u128>();
-    // The last few bytes come from one load that overlaps the words before them, which spares a branch for each.
+    // The last few bytes come from one load that overlaps the words before them, which spares a
+    // branch for each.
     let mut total = match bytes.last_chunk() {
-        Some(last) => word(&(u64::from_le_bytes(*last) >> 8 >> (56 - bytes.len() % 8 * 8)).to_le_bytes()),
+        Some(last) => {
+            word(&(u64::from_le_bytes(*last) >> 8 >> (56 - bytes.len() % 8 * 8)).to_le_bytes())
+        }
         None => {
             let mut padded = [0; 8];
             padded[..bytes.len()].copy_from_slice(bytes);
@@ -47,7 +51,8 @@ pub fn field(value: u16) -> u64 {
 
 #[inline(always)]
 pub fn fold(sum: u64) -> u16 {
-    // Adding a number to itself rotated by half leaves the end-around sum of its halves in the upper one.
+    // Adding a number to itself rotated by half leaves the end-around sum of its halves in the
+    // upper one.
     let half = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
     (half.wrapping_add(half.rotate_left(16)) >> 16) as u16
 }
@@ -60,11 +65,13 @@ mod tests {
     fn both_sums_agree_with_the_definition_at_every_length_and_alignment() {
         let mut rng = fastrand::Rng::with_seed(1);
         for bytes in [(0..400).map(|_| rng.u8(..)).collect(), vec![0xff; 400]] {
-            for part in
-                (0..4).flat_map(|start| (start..400).map(move |end| start..end)).map(|range| &bytes[range])
+            for part in (0..4)
+                .flat_map(|start| (start..400).map(move |end| start..end))
+                .map(|range| &bytes[range])
             {
-                let words =
-                    part.chunks(2).map(|pair| u16::from_ne_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));
+                let words = part
+                    .chunks(2)
+                    .map(|pair| u16::from_ne_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));
                 let expected = words.fold(0u16, |total, word| {
                     total.wrapping_add(word) + u16::from(total.checked_add(word).is_none())
                 });

@@ -1,4 +1,5 @@
-//! What differs between IPv4 and IPv6. Everything else is compiled once for each, so no packet asks twice.
+//! What differs between IPv4 and IPv6. Everything else is compiled once for each, so no packet asks
+//! twice.
 
 use std::net::IpAddr;
 
@@ -41,7 +42,8 @@ pub trait Address: Copy + PartialEq + AsRef<[u8]> + Into<IpAddr> + 'static {
 
     fn parse(packet: &[u8]) -> Option<Packet<'_, Self>>;
 
-    /// Whether the kernel would refuse it as a source. A reply to it would reach many hosts, or none.
+    /// Whether the kernel would refuse it as a source. A reply to it would reach many hosts, or
+    /// none.
     fn is_bad_source(&self) -> bool;
 
     /// `addresses_sum` is the sum of both addresses.
@@ -63,11 +65,15 @@ impl Address for [u8; 4] {
     #[inline(always)]
     fn parse(packet: &[u8]) -> Option<Packet<'_, Self>> {
         let (header, rest) = packet.split_first_chunk::<20>()?;
-        (header[0] == 0x45 && header[9] == UDP && be16(header, 6) & FRAGMENT_BITS == 0).then_some(())?;
+        (header[0] == 0x45 && header[9] == UDP && be16(header, 6) & FRAGMENT_BITS == 0)
+            .then_some(())?;
         Some(Packet {
             source: header[12..].first_chunk()?,
             destination: header.last_chunk()?,
-            marks: Marks { tos: header[1], ttl: header[8] },
+            marks: Marks {
+                tos: header[1],
+                ttl: header[8],
+            },
             payload: rest.get(..usize::from(be16(header, 2)).wrapping_sub(Self::HEADER))?,
             header_is_intact: fold(header.chunks(4).map(sum).sum()) == 0xffff,
         })
@@ -114,7 +120,10 @@ impl Address for [u8; 16] {
         Some(Packet {
             source: header[8..].first_chunk()?,
             destination: header.last_chunk()?,
-            marks: Marks { tos: (be16(header, 0) >> 4) as u8, ttl: header[7] },
+            marks: Marks {
+                tos: (be16(header, 0) >> 4) as u8,
+                ttl: header[7],
+            },
             payload: rest.get(..be16(header, 4).into())?,
             header_is_intact: true,
         })
@@ -123,7 +132,10 @@ impl Address for [u8; 16] {
     #[inline(always)]
     fn is_bad_source(&self) -> bool {
         match self[0] {
-            0 => matches!(u128::from_be_bytes(*self), 0 | 1 | 0xffff_0000_0000..=0xffff_ffff_ffff),
+            0 => matches!(
+                u128::from_be_bytes(*self),
+                0 | 1 | 0xffff_0000_0000..=0xffff_ffff_ffff
+            ),
             first => first == 0xff,
         }
     }
@@ -137,7 +149,12 @@ impl Address for [u8; 16] {
         Marks { tos, ttl }: Marks,
         udp_len: u16,
     ) {
-        let words = [0x6000 | u16::from(tos) << 4, 0, udp_len, u16::from_be_bytes([UDP, ttl])];
+        let words = [
+            0x6000 | u16::from(tos) << 4,
+            0,
+            udp_len,
+            u16::from_be_bytes([UDP, ttl]),
+        ];
         out[..8].copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
         out[8..24].copy_from_slice(source);
         out[24..40].copy_from_slice(destination);

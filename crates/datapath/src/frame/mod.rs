@@ -28,8 +28,8 @@ pub struct Frame<'a> {
     pub bytes: &'a [u8],
     /// An outer VLAN tag that was taken out of `bytes`.
     pub tag: Option<[u8; 4]>,
-    /// Whether to accept a UDP checksum that its sender left for a device to finish. Only a frame that has never
-    /// been on a wire may have one.
+    /// Whether to accept a UDP checksum that its sender left for a device to finish. Only a frame
+    /// that has never been on a wire may have one.
     pub may_be_unfinished: bool,
     pub stamp_ns: Option<u64>,
 }
@@ -67,7 +67,12 @@ fn be16(bytes: &[u8], at: usize) -> u16 {
 
 impl<'a> Frame<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, tag: None, may_be_unfinished: false, stamp_ns: None }
+        Self {
+            bytes,
+            tag: None,
+            may_be_unfinished: false,
+            stamp_ns: None,
+        }
     }
 
     /// Checks every length and checksum, then shows the datagram to `visitor`.
@@ -77,8 +82,12 @@ impl<'a> Frame<'a> {
         let mut type_at = MACS;
         loop {
             match be16(self.bytes.get(type_at..type_at + TYPE).ok_or(BAD_FRAME)?, 0) {
-                <[u8; 4]>::ETHERNET_TYPE => return visitor.visit(self.datagram::<[u8; 4]>(type_at)?),
-                <[u8; 16]>::ETHERNET_TYPE => return visitor.visit(self.datagram::<[u8; 16]>(type_at)?),
+                <[u8; 4]>::ETHERNET_TYPE => {
+                    return visitor.visit(self.datagram::<[u8; 4]>(type_at)?);
+                }
+                <[u8; 16]>::ETHERNET_TYPE => {
+                    return visitor.visit(self.datagram::<[u8; 16]>(type_at)?);
+                }
                 TYPE_VLAN | TYPE_OUTER_VLAN
                     if (type_at - MACS) / 4 + usize::from(self.tag.is_some()) < MAX_TAGS =>
                 {
@@ -91,8 +100,13 @@ impl<'a> Frame<'a> {
 
     #[inline(always)]
     fn datagram<A: Address>(&self, type_at: usize) -> Result<Datagram<'_, A>, &'static str> {
-        let ip::Packet { source, destination, marks, payload: udp, header_is_intact } =
-            A::parse(&self.bytes[type_at + TYPE..]).ok_or(BAD_FRAME)?;
+        let ip::Packet {
+            source,
+            destination,
+            marks,
+            payload: udp,
+            header_is_intact,
+        } = A::parse(&self.bytes[type_at + TYPE..]).ok_or(BAD_FRAME)?;
         let header = udp.first_chunk::<UDP_HEADER>().ok_or(BAD_FRAME)?;
         let udp_len = be16(header, 4);
         let payload = udp.get(UDP_HEADER..udp_len.into()).ok_or(BAD_FRAME)?;
@@ -112,14 +126,26 @@ impl<'a> Frame<'a> {
         if self.bytes[6] & 1 != 0 || be16(header, 0) == 0 || source.is_bad_source() {
             return Err("bad_source");
         }
-        let headers = Headers { source, destination, addresses_sum, ports: header.as_chunks().0[0], marks };
-        Ok(Datagram { frame: self, type_at, headers, payload })
+        let headers = Headers {
+            source,
+            destination,
+            addresses_sum,
+            ports: header.as_chunks().0[0],
+            marks,
+        };
+        Ok(Datagram {
+            frame: self,
+            type_at,
+            headers,
+            payload,
+        })
     }
 }
 
 impl<A: Address> Headers<'_, A> {
-    /// Writes these headers from the Ethernet type on, around the payload that `fill` writes in the buffer that it
-    /// gets. Returns the length of it all. The buffer is cut to `mtu`, or to `at_least` if that is more.
+    /// Writes these headers from the Ethernet type on, around the payload that `fill` writes in the
+    /// buffer that it gets. Returns the length of it all. The buffer is cut to `mtu`, or to
+    /// `at_least` if that is more.
     #[inline(always)]
     fn write(
         self,
@@ -129,7 +155,10 @@ impl<A: Address> Headers<'_, A> {
         fill: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) -> Option<usize> {
         let (headers, body) = out.split_at_mut(TYPE + A::HEADER + UDP_HEADER);
-        let room = mtu.saturating_sub(A::HEADER + UDP_HEADER).max(at_least).min(body.len());
+        let room = mtu
+            .saturating_sub(A::HEADER + UDP_HEADER)
+            .max(at_least)
+            .min(body.len());
         let len = fill(&mut body[..room])?;
         let udp_len = (UDP_HEADER + len) as u16;
         headers[..TYPE].copy_from_slice(&A::ETHERNET_TYPE.to_be_bytes());
@@ -142,7 +171,8 @@ impl<A: Address> Headers<'_, A> {
             udp_len,
         );
         // The length counts twice: in the pseudo-header, and in the real one.
-        let fixed = self.addresses_sum + field(ip::UDP.into()) + 2 * field(udp_len) + sum(&self.ports);
+        let fixed =
+            self.addresses_sum + field(ip::UDP.into()) + 2 * field(udp_len) + sum(&self.ports);
         // Zero means "no checksum", so it is sent as its other form.
         let checksum = match !fold(fixed + sum(&body[..len])) {
             0 => 0xffff,
@@ -169,7 +199,13 @@ impl<'a, A: Address> Datagram<'a, A> {
 
     #[inline(always)]
     pub fn message(&self, with_tos: bool) -> Message<'a> {
-        let Headers { source, destination, ports, marks, .. } = self.headers;
+        let Headers {
+            source,
+            destination,
+            ports,
+            marks,
+            ..
+        } = self.headers;
         Message {
             payload: self.payload,
             peer: SocketAddr::new((*source).into(), be16(&ports, 0)),
@@ -182,15 +218,20 @@ impl<'a, A: Address> Datagram<'a, A> {
 
     #[inline]
     fn write_tags(&self, out: &mut [u8]) -> usize {
-        let tags = self.frame.tag.iter().chain(self.frame.bytes[MACS..self.type_at].as_chunks::<4>().0);
+        let tags = self
+            .frame
+            .tag
+            .iter()
+            .chain(self.frame.bytes[MACS..self.type_at].as_chunks::<4>().0);
         tags.fold(0, |at, tag| {
             out[at..at + 4].copy_from_slice(tag);
             at + 4
         })
     }
 
-    /// Builds the reply in `out`, with the payload that `fill` writes, and returns the frame's length.
-    /// It goes back to the sender's MAC address, with the same VLAN tags. `out` must be longer than the request.
+    /// Builds the reply in `out`, with the payload that `fill` writes, and returns the frame's
+    /// length. It goes back to the sender's MAC address, with the same VLAN tags. `out` must be
+    /// longer than the request.
     #[inline(always)]
     pub fn reply(
         &self,
@@ -206,9 +247,21 @@ impl<'a, A: Address> Datagram<'a, A> {
         if self.frame.tag.is_some() || self.type_at > MACS {
             at += self.write_tags(&mut out[MACS..]);
         }
-        let Headers { source, destination, addresses_sum, ports, .. } = self.headers;
+        let Headers {
+            source,
+            destination,
+            addresses_sum,
+            ports,
+            ..
+        } = self.headers;
         let ports = u32::from_ne_bytes(ports).rotate_left(16).to_ne_bytes();
-        let headers = Headers { source: destination, destination: source, addresses_sum, ports, marks };
+        let headers = Headers {
+            source: destination,
+            destination: source,
+            addresses_sum,
+            ports,
+            marks,
+        };
         Some(at + headers.write(&mut out[at..], mtu, self.payload.len(), fill)?)
     }
 }
@@ -233,11 +286,20 @@ impl Template {
     /// `source` must be of the same IP version as `target`.
     pub fn new(own_mac: [u8; 6], next_hop: [u8; 6], source: IpAddr, target: SocketAddr) -> Self {
         let ends = match (source, target.ip()) {
-            (IpAddr::V4(source), IpAddr::V4(target)) => Ends::V4([source.octets(), target.octets()]),
-            (IpAddr::V6(source), IpAddr::V6(target)) => Ends::V6([source.octets(), target.octets()]),
+            (IpAddr::V4(source), IpAddr::V4(target)) => {
+                Ends::V4([source.octets(), target.octets()])
+            }
+            (IpAddr::V6(source), IpAddr::V6(target)) => {
+                Ends::V6([source.octets(), target.octets()])
+            }
             _ => panic!("{source} can't send to {target}"),
         };
-        Self { macs: [next_hop, own_mac], ends, port: target.port(), tos: 0 }
+        Self {
+            macs: [next_hop, own_mac],
+            ends,
+            port: target.port(),
+            tos: 0,
+        }
     }
 
     pub fn with_tos(self, tos: u8) -> Self {
@@ -249,11 +311,16 @@ impl Template {
     pub fn max_payload(&self, mtu: usize) -> usize {
         mtu.saturating_sub(
             UDP_HEADER
-                + if matches!(self.ends, Ends::V4(_)) { <[u8; 4]>::HEADER } else { <[u8; 16]>::HEADER },
+                + if matches!(self.ends, Ends::V4(_)) {
+                    <[u8; 4]>::HEADER
+                } else {
+                    <[u8; 16]>::HEADER
+                },
         )
     }
 
-    /// Builds a request of `len` bytes, which `fill` writes, and returns the frame's length. It must fit `out`.
+    /// Builds a request of `len` bytes, which `fill` writes, and returns the frame's length. It
+    /// must fit `out`.
     #[inline(always)]
     pub fn request(
         &self,
@@ -263,13 +330,20 @@ impl Template {
         fill: impl FnOnce(&mut [u8]),
     ) -> usize {
         #[inline(always)]
-        fn headers<A: Address>([source, destination]: &[A; 2], ports: [u8; 4], tos: u8) -> Headers<'_, A> {
+        fn headers<A: Address>(
+            [source, destination]: &[A; 2],
+            ports: [u8; 4],
+            tos: u8,
+        ) -> Headers<'_, A> {
             Headers {
                 source,
                 destination,
                 addresses_sum: sum(source.as_ref()) + sum(destination.as_ref()),
                 ports,
-                marks: Marks { tos, ..Marks::default() },
+                marks: Marks {
+                    tos,
+                    ..Marks::default()
+                },
             }
         }
         let (macs, rest) = out.split_at_mut(MACS);

@@ -18,8 +18,10 @@ fn see(frame: Frame<'_>, answer: &[u8]) -> Result<Seen, &'static str> {
                 room[..self.0.len()].copy_from_slice(self.0);
                 Some(self.0.len())
             });
-            *self.1 =
-                Some(((message.payload.to_vec(), message.peer, message.local), out[..len.unwrap()].to_vec()));
+            *self.1 = Some((
+                (message.payload.to_vec(), message.peer, message.local),
+                out[..len.unwrap()].to_vec(),
+            ));
             Ok(())
         }
     }
@@ -30,7 +32,13 @@ fn see(frame: Frame<'_>, answer: &[u8]) -> Result<Seen, &'static str> {
 const CLIENT_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const SERVER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
 
-fn oracle(macs: [[u8; 6]; 2], tags: usize, from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
+fn oracle(
+    macs: [[u8; 6]; 2],
+    tags: usize,
+    from: SocketAddr,
+    to: SocketAddr,
+    payload: &[u8],
+) -> Vec<u8> {
     let ip = match (from.ip(), to.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => IpHeaders::Ipv4(
             Ipv4Header::new(0, TTL, IpNumber::UDP, from.octets(), to.octets()).unwrap(),
@@ -47,28 +55,42 @@ fn oracle(macs: [[u8; 6]; 2], tags: usize, from: SocketAddr, to: SocketAddr, pay
         }
         _ => unreachable!(),
     };
-    let (link, vlan) = (PacketBuilder::ethernet2(macs[0], macs[1]), |id| VlanId::try_new(id).unwrap());
+    let (link, vlan) = (PacketBuilder::ethernet2(macs[0], macs[1]), |id| {
+        VlanId::try_new(id).unwrap()
+    });
     let builder = match tags {
         0 => link.ip(ip),
         1 => link.single_vlan(vlan(7)).ip(ip),
         _ => link.double_vlan(vlan(7), vlan(8)).ip(ip),
     };
     let mut frame = Vec::new();
-    builder.udp(from.port(), to.port()).write(&mut frame, payload).unwrap();
+    builder
+        .udp(from.port(), to.port())
+        .write(&mut frame, payload)
+        .unwrap();
     frame
 }
 
 fn ends() -> impl Strategy<Value = (SocketAddr, SocketAddr)> {
     let end = |v4: bool, bits: u128, port: u16| match v4 {
-        true => SocketAddr::from((std::net::Ipv4Addr::from_bits(0xc612_0000 | u32::from(bits as u16)), port)),
-        false => SocketAddr::from((std::net::Ipv6Addr::from_bits(0x2001 << 112 | bits >> 16), port)),
+        true => SocketAddr::from((
+            std::net::Ipv4Addr::from_bits(0xc612_0000 | u32::from(bits as u16)),
+            port,
+        )),
+        false => SocketAddr::from((
+            std::net::Ipv6Addr::from_bits(0x2001 << 112 | bits >> 16),
+            port,
+        )),
     };
     (any::<bool>(), any::<[u128; 2]>(), 1u16.., 1u16..)
         .prop_map(move |(v4, bits, a, b)| (end(v4, bits[0], a), end(v4, bits[1], b)))
 }
 
 fn payloads() -> impl Strategy<Value = Vec<u8>> {
-    prop_oneof![prop::collection::vec(any::<u8>(), 0..200), prop::collection::vec(Just(0xff), 0..1400)]
+    prop_oneof![
+        prop::collection::vec(any::<u8>(), 0..200),
+        prop::collection::vec(Just(0xff), 0..1400)
+    ]
 }
 
 proptest! {
@@ -123,33 +145,73 @@ fn parse(
     may_be_unfinished: bool,
     change: impl Fn(&mut [u8]),
 ) -> Result<(), &'static str> {
-    let mut bytes = oracle([CLIENT_MAC, SERVER_MAC], 0, from.parse().unwrap(), to.parse().unwrap(), b"");
+    let mut bytes = oracle(
+        [CLIENT_MAC, SERVER_MAC],
+        0,
+        from.parse().unwrap(),
+        to.parse().unwrap(),
+        b"",
+    );
     change(&mut bytes);
-    see(Frame { may_be_unfinished, ..Frame::new(&bytes) }, b"").map(drop)
+    see(
+        Frame {
+            may_be_unfinished,
+            ..Frame::new(&bytes)
+        },
+        b"",
+    )
+    .map(drop)
 }
 
 #[test]
 fn only_ipv4_may_go_without_a_checksum() {
     let blank = |frame: &mut [u8]| *frame.last_chunk_mut().unwrap() = [0, 0];
     assert_eq!(parse("198.18.0.1:9", "198.18.0.2:9", false, blank), Ok(()));
-    assert_eq!(parse("[2001:2::1]:9", "[2001:2::2]:9", false, blank), Err("bad_checksum"));
+    assert_eq!(
+        parse("[2001:2::1]:9", "[2001:2::2]:9", false, blank),
+        Err("bad_checksum")
+    );
 }
 
 #[test]
 fn an_unfinished_checksum_passes_only_where_it_may() {
     // 0xc612 + 1 + 0xc612 + 2 + 17 + 8, folded.
     let unfinished = |frame: &mut [u8]| *frame.last_chunk_mut().unwrap() = [0x8c, 0x41];
-    assert_eq!(parse("198.18.0.1:9", "198.18.0.2:9", true, unfinished), Ok(()));
-    assert_eq!(parse("198.18.0.1:9", "198.18.0.2:9", false, unfinished), Err("bad_checksum"));
+    assert_eq!(
+        parse("198.18.0.1:9", "198.18.0.2:9", true, unfinished),
+        Ok(())
+    );
+    assert_eq!(
+        parse("198.18.0.1:9", "198.18.0.2:9", false, unfinished),
+        Err("bad_checksum")
+    );
 }
 
 #[test]
 fn a_source_that_is_not_one_host_is_refused() {
-    for from in ["224.0.0.1:9", "255.255.255.255:9", "0.0.0.0:9", "127.0.0.1:9", "198.18.0.1:0"] {
-        assert_eq!(parse(from, "198.18.0.2:9", false, |_| {}), Err("bad_source"), "{from}");
+    for from in [
+        "224.0.0.1:9",
+        "255.255.255.255:9",
+        "0.0.0.0:9",
+        "127.0.0.1:9",
+        "198.18.0.1:0",
+    ] {
+        assert_eq!(
+            parse(from, "198.18.0.2:9", false, |_| {}),
+            Err("bad_source"),
+            "{from}"
+        );
     }
     for from in ["[ff02::1]:9", "[::]:9", "[::1]:9", "[::ffff:198.18.0.1]:9"] {
-        assert_eq!(parse(from, "[2001:2::2]:9", false, |_| {}), Err("bad_source"), "{from}");
+        assert_eq!(
+            parse(from, "[2001:2::2]:9", false, |_| {}),
+            Err("bad_source"),
+            "{from}"
+        );
     }
-    assert_eq!(parse("198.18.0.1:9", "198.18.0.2:9", false, |frame| frame[6] = 0xff), Err("bad_source"));
+    assert_eq!(
+        parse("198.18.0.1:9", "198.18.0.2:9", false, |frame| frame[6] =
+            0xff),
+        Err("bad_source")
+    );
 }

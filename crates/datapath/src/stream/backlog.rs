@@ -19,7 +19,13 @@ pub struct Backlog {
 
 #[inline]
 fn write(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
-    send_bytes(fd, bytes).or_else(|error| if is_transient(&error) { Ok(0) } else { Err(error) })
+    send_bytes(fd, bytes).or_else(|error| {
+        if is_transient(&error) {
+            Ok(0)
+        } else {
+            Err(error)
+        }
+    })
 }
 
 impl Backlog {
@@ -44,17 +50,28 @@ impl Backlog {
         }
     }
 
-    /// Writes `run`, which are neighbouring entries of `outbox`, and keeps whatever the kernel doesn't take.
+    /// Writes `run`, which are neighbouring entries of `outbox`, and keeps whatever the kernel
+    /// doesn't take.
     #[inline]
-    pub fn send<To>(&mut self, fd: BorrowedFd<'_>, outbox: &Outbox<To>, run: &[Entry<To>]) -> io::Result<()> {
+    pub fn send<To>(
+        &mut self,
+        fd: BorrowedFd<'_>,
+        outbox: &Outbox<To>,
+        run: &[Entry<To>],
+    ) -> io::Result<()> {
         let bytes = outbox.bytes(run);
-        let result = if self.is_empty() { write(fd, bytes) } else { Ok(0) };
+        let result = if self.is_empty() {
+            write(fd, bytes)
+        } else {
+            Ok(0)
+        };
         let written = *result.as_ref().unwrap_or(&0);
         if written < bytes.len() {
             let cut = run[0].start + written;
             self.bytes.extend(&bytes[written..]);
             let unsent = run.iter().filter(|entry| entry.end > cut);
-            self.messages.extend(unsent.map(|entry| (entry.end - entry.start.max(cut), entry.token)));
+            self.messages
+                .extend(unsent.map(|entry| (entry.end - entry.start.max(cut), entry.token)));
         }
         result.map(drop)
     }
@@ -76,6 +93,9 @@ impl Backlog {
 
     /// Gives up on the messages that wait, and returns their tokens.
     pub fn abandon(&mut self) -> impl ExactSizeIterator<Item = u64> + use<> {
-        std::mem::take(self).messages.into_iter().map(|(_, token)| token)
+        std::mem::take(self)
+            .messages
+            .into_iter()
+            .map(|(_, token)| token)
     }
 }

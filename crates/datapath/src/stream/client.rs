@@ -47,7 +47,8 @@ pub struct StreamClient {
     outbox: Outbox<usize>,
     failures: Vec<(u64, &'static str)>,
     newly_closed: Vec<usize>,
-    /// A server that closes before its first reply most likely speaks another protocol, and is not dialled again.
+    /// A server that closes before its first reply most likely speaks another protocol, and is not
+    /// dialled again.
     has_delivered: bool,
     /// No connection is due to be dialled or given up before this.
     next_due_ns: Option<u64>,
@@ -55,11 +56,19 @@ pub struct StreamClient {
 }
 
 impl StreamClient {
-    pub fn connect(flows: &Flows, framing: Framing, options: &Options, stop: &Stop) -> Result<Self> {
+    pub fn connect(
+        flows: &Flows,
+        framing: Framing,
+        options: &Options,
+        stop: &Stop,
+    ) -> Result<Self> {
         let mut connections = Vec::new();
         for port in flows.source_ports() {
             if stop.is_raised() {
-                return Err(Error::failed(format!("interrupted while connecting to {}.", flows.target)));
+                return Err(Error::failed(format!(
+                    "interrupted while connecting to {}.",
+                    flows.target
+                )));
             }
             let socket = sockets::connect(flows, port, options)?;
             let local = sockets::local_address(&socket)?;
@@ -71,11 +80,17 @@ impl StreamClient {
                 redial: Redial::new(clock::now_ns()),
             });
         }
-        let fds = connections.iter().map(|connection| connection.socket.as_fd());
+        let fds = connections
+            .iter()
+            .map(|connection| connection.socket.as_fd());
         Ok(Self {
             picker: Picker::new(fds, options, stop).doing("watch the connections")?,
             spare_watch: Watch::new(&Options::default(), stop).doing("watch the connections")?,
-            report: Report { io: options.io, connections: connections.len() as u64, ..Report::default() },
+            report: Report {
+                io: options.io,
+                connections: connections.len() as u64,
+                ..Report::default()
+            },
             connections,
             flows: flows.clone(),
             options: options.clone(),
@@ -93,7 +108,11 @@ impl StreamClient {
     #[cold]
     fn rewatch(&mut self, flow: usize) {
         let connection = &self.connections[flow];
-        self.next_due_ns = self.next_due_ns.into_iter().chain(connection.redial.due_ns()).min();
+        self.next_due_ns = self
+            .next_due_ns
+            .into_iter()
+            .chain(connection.redial.due_ns())
+            .min();
         let (epoll, when_plain) = match &self.picker {
             Picker::Many(watch) => (&watch.epoll, Some(READABLE)),
             _ => (&self.spare_watch.epoll, None),
@@ -115,16 +134,21 @@ impl StreamClient {
 
     fn abandon_backlog(&mut self, flow: usize) {
         let unsent = self.connections[flow].backlog.abandon();
-        self.report.send_failures.add(CONNECTION_CLOSED, unsent.len() as u64);
-        self.failures.extend(unsent.map(|token| (token, CONNECTION_CLOSED)));
+        self.report
+            .send_failures
+            .add(CONNECTION_CLOSED, unsent.len() as u64);
+        self.failures
+            .extend(unsent.map(|token| (token, CONNECTION_CLOSED)));
     }
 
-    /// A server that closes a connection has often answered part of what was asked, so it is still read to its end.
+    /// A server that closes a connection has often answered part of what was asked, so it is still
+    /// read to its end.
     #[cold]
     fn stop_writing(&mut self, flow: usize, error: &io::Error) {
         let connection = &mut self.connections[flow];
         connection.redial.state = State::Draining(close_reason(error));
-        // Reads now end as soon as nothing is left. It fails if the peer has reset the connection, which does the same.
+        // Reads now end as soon as nothing is left. It fails if the peer has reset the connection,
+        // which does the same.
         let _ = connection.socket.shutdown(Shutdown::Both);
         self.abandon_backlog(flow);
         self.rewatch(flow);
@@ -133,7 +157,11 @@ impl StreamClient {
     #[cold]
     fn close(&mut self, flow: usize, reason: &'static str, may_redial: bool) {
         let connection = &mut self.connections[flow];
-        let reason = if let State::Draining(first) = connection.redial.state { first } else { reason };
+        let reason = if let State::Draining(first) = connection.redial.state {
+            first
+        } else {
+            reason
+        };
         // It fails if the peer has reset the connection, which is closed enough.
         let _ = connection.socket.shutdown(Shutdown::Both);
         connection.inbox = Inbox::default();
@@ -151,13 +179,19 @@ impl StreamClient {
     /// Starts a handshake, and doesn't wait for it: the other flows go on meanwhile.
     fn dial(&mut self, flow: usize, now: u64) -> io::Result<()> {
         let target = self.flows.target;
-        let fresh = sockets::open(target, &self.options)
-            .map_err(|error| io::Error::from_raw_os_error(error.os_error.unwrap_or(libc::EINVAL)))?;
+        let fresh = sockets::open(target, &self.options).map_err(|error| {
+            io::Error::from_raw_os_error(error.os_error.unwrap_or(libc::EINVAL))
+        })?;
         let connection = &mut self.connections[flow];
         // The old socket goes first, since it may hold the source port.
         connection.socket = fresh;
         let socket = &connection.socket;
-        if let Some(port) = self.flows.source_ports().nth(flow).filter(|&port| port != 0) {
+        if let Some(port) = self
+            .flows
+            .source_ports()
+            .nth(flow)
+            .filter(|&port| port != 0)
+        {
             socket.bind(&SocketAddr::new(connection.local.ip(), port).into())?;
             socket.set_linger(Some(std::time::Duration::ZERO))?;
         }
@@ -180,7 +214,11 @@ impl StreamClient {
         if connection.socket.peer_addr().is_err() {
             return Ok(());
         }
-        let local = connection.socket.local_addr()?.as_socket().unwrap_or(connection.local);
+        let local = connection
+            .socket
+            .local_addr()?
+            .as_socket()
+            .unwrap_or(connection.local);
         // With nothing on a local port, the kernel may pick that very port as the source.
         if local == self.flows.target {
             return Err(io::Error::from_raw_os_error(libc::ECONNREFUSED));
@@ -195,12 +233,15 @@ impl StreamClient {
 
     fn settle_dialling(&mut self, flow: usize, result: io::Result<()>) {
         if let Err(error) = result {
-            self.connections[flow].redial.note_failure(connect_failure(&error), clock::now_ns());
+            self.connections[flow]
+                .redial
+                .note_failure(connect_failure(&error), clock::now_ns());
         }
         self.rewatch(flow);
     }
 
-    /// Dials the connections that are due, and returns `wait`, shortened to end when the next one is.
+    /// Dials the connections that are due, and returns `wait`, shortened to end when the next one
+    /// is.
     #[cold]
     fn redial(&mut self, wait: Wait) -> Wait {
         let now = clock::now_ns();
@@ -212,13 +253,19 @@ impl StreamClient {
                         self.settle_dialling(flow, result);
                     }
                     State::Connecting { until_ns } if until_ns <= now => {
-                        self.settle_dialling(flow, Err(io::Error::from_raw_os_error(libc::ETIMEDOUT)));
+                        self.settle_dialling(
+                            flow,
+                            Err(io::Error::from_raw_os_error(libc::ETIMEDOUT)),
+                        );
                     }
                     _ => {}
                 }
             }
-            self.next_due_ns =
-                self.connections.iter().filter_map(|connection| connection.redial.due_ns()).min();
+            self.next_due_ns = self
+                .connections
+                .iter()
+                .filter_map(|connection| connection.redial.due_ns())
+                .min();
         }
         let left_ns = self.next_due_ns.map(|due_ns| due_ns.saturating_sub(now));
         match (wait, left_ns) {
@@ -251,7 +298,10 @@ impl StreamClient {
                     Ok(_) => {}
                     Err(error) => self.stop_writing(flow, &error),
                 }
-                matches!(self.connections[flow].redial.state, State::Open | State::Draining(_))
+                matches!(
+                    self.connections[flow].redial.state,
+                    State::Open | State::Draining(_)
+                )
             }
             State::Draining(_) => true,
             State::Connecting { .. } => {
@@ -268,15 +318,22 @@ impl Datapath for StreamClient {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
         self.consume();
-        let wait = if self.next_due_ns.is_some() { self.redial(wait) } else { wait };
+        let wait = if self.next_due_ns.is_some() {
+            self.redial(wait)
+        } else {
+            wait
+        };
         let first = &self.connections[0];
         let picked = match &mut self.picker {
-            Picker::One(_) if !first.is_plain() => {
-                self.spare_watch.next(wait).map(|flow| flow.map(|flow| (flow, Read::Ready)))
-            }
+            Picker::One(_) if !first.is_plain() => self
+                .spare_watch
+                .next(wait)
+                .map(|flow| flow.map(|flow| (flow, Read::Ready))),
             picker => picker.next(first.socket.as_fd(), wait),
         };
-        let Some((flow, read)) = picked.doing("wait for replies")? else { return Ok(false) };
+        let Some((flow, read)) = picked.doing("wait for replies")? else {
+            return Ok(false);
+        };
         if !self.connections[flow].is_plain() && !self.attend(flow) {
             return Ok(false);
         }
@@ -300,17 +357,26 @@ impl Datapath for StreamClient {
     #[inline]
     fn flush(&mut self) {
         let mut done = 0;
-        while let Some(run) = self.outbox.entries()[done..].chunk_by(|a, b| a.to == b.to).next() {
+        while let Some(run) = self.outbox.entries()[done..]
+            .chunk_by(|a, b| a.to == b.to)
+            .next()
+        {
             done += run.len();
             let flow = run[0].to;
             let connection = &mut self.connections[flow];
             if connection.redial.state != State::Open {
                 // An earlier write of this same flush has failed.
-                self.report.send_failures.add(CONNECTION_CLOSED, run.len() as u64);
-                self.failures.extend(run.iter().map(|entry| (entry.token, CONNECTION_CLOSED)));
+                self.report
+                    .send_failures
+                    .add(CONNECTION_CLOSED, run.len() as u64);
+                self.failures
+                    .extend(run.iter().map(|entry| (entry.token, CONNECTION_CLOSED)));
                 continue;
             }
-            match connection.backlog.send(connection.socket.as_fd(), &self.outbox, run) {
+            match connection
+                .backlog
+                .send(connection.socket.as_fd(), &self.outbox, run)
+            {
                 Ok(()) if connection.backlog.is_empty() => {}
                 Ok(()) => self.rewatch(flow),
                 Err(error) => self.stop_writing(flow, &error),
@@ -331,9 +397,20 @@ impl Requester for StreamClient {
     #[inline]
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
         let (flow, stamp_ns) = (self.reader.source, self.reader.stamp.software_ns);
-        let Connection { inbox, local, redial, .. } = &mut self.connections[flow];
-        let about =
-            Message { payload: &[], peer: self.flows.target, local: *local, flow, tos: None, stamp_ns };
+        let Connection {
+            inbox,
+            local,
+            redial,
+            ..
+        } = &mut self.connections[flow];
+        let about = Message {
+            payload: &[],
+            peer: self.flows.target,
+            local: *local,
+            flow,
+            tos: None,
+            stamp_ns,
+        };
         let framed = inbox.deliver(self.reader.bytes(), self.framing, |payload| {
             visit(&Message { payload, ..about });
             redial.has_delivered = true;
@@ -342,7 +419,10 @@ impl Requester for StreamClient {
         self.has_delivered |= redial.has_delivered;
         if let Err(reason) = framed {
             // The caller counts it as invalid, and may recognise what kind of server this is.
-            visit(&Message { payload: inbox.bytes(), ..about });
+            visit(&Message {
+                payload: inbox.bytes(),
+                ..about
+            });
             self.close(flow, reason, false);
         }
     }
@@ -355,7 +435,9 @@ impl Requester for StreamClient {
     fn room(&self, flow: usize) -> Room {
         match &self.connections[flow] {
             Connection { redial, .. } if redial.state != State::Open => redial.room(),
-            Connection { backlog, .. } if !backlog.is_empty() || self.outbox.is_full() => Room::Full,
+            Connection { backlog, .. } if !backlog.is_empty() || self.outbox.is_full() => {
+                Room::Full
+            }
             _ => Room::Yes,
         }
     }
@@ -384,7 +466,10 @@ impl Requester for StreamClient {
 
     fn take_stamps(&mut self, flow: usize) -> Stamps {
         udp::drain_queue(self.connections[flow].socket.as_fd(), &mut self.report);
-        Stamps { received: self.reader.stamp, ..std::mem::take(&mut self.report.stamps) }
+        Stamps {
+            received: self.reader.stamp,
+            ..std::mem::take(&mut self.report.stamps)
+        }
     }
 
     #[inline]

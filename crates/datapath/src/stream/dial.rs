@@ -1,4 +1,5 @@
-//! A TCP client that opens a connection for each request. A flow is a slot for one connection at a time.
+//! A TCP client that opens a connection for each request. A flow is a slot for one connection at a
+//! time.
 
 use std::collections::VecDeque;
 use std::io;
@@ -27,7 +28,8 @@ struct Slot {
     token: u64,
     inbox: Inbox,
     deadline_ns: u64,
-    /// It stays set after a failure until the caller has heard of that, so that no later request takes the blame.
+    /// It stays set after a failure until the caller has heard of that, so that no later request
+    /// takes the blame.
     is_taken: bool,
 }
 
@@ -49,7 +51,10 @@ pub struct DialClient {
 
 impl DialClient {
     pub fn open(flows: &Flows, framing: Framing, options: &Options, stop: &Stop) -> Result<Self> {
-        let mut report = Report { io: options.io, ..Report::default() };
+        let mut report = Report {
+            io: options.io,
+            ..Report::default()
+        };
         // One connection now gives a clear error for a target that takes none.
         sockets::describe(&sockets::connect(flows, 0, options)?, &mut report);
         Ok(Self {
@@ -64,21 +69,28 @@ impl DialClient {
             reader: Reader::new(options.timestamps),
             failures: Vec::new(),
             newly_closed: Vec::new(),
-            report: Report { incoming_cpu: None, ..report },
+            report: Report {
+                incoming_cpu: None,
+                ..report
+            },
         })
     }
 
     fn dial(&mut self, flow: usize) -> io::Result<()> {
-        let socket = sockets::open(self.target, &self.options)
-            .map_err(|error| io::Error::from_raw_os_error(error.os_error.unwrap_or(libc::EINVAL)))?;
-        // Closing with a reset leaves no TIME_WAIT, which would use up the source ports within a second.
+        let socket = sockets::open(self.target, &self.options).map_err(|error| {
+            io::Error::from_raw_os_error(error.os_error.unwrap_or(libc::EINVAL))
+        })?;
+        // Closing with a reset leaves no TIME_WAIT, which would use up the source ports within a
+        // second.
         socket.set_linger(Some(Duration::ZERO))?;
         socket.set_nonblocking(true)?;
         match socket.connect(&self.target.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
             _ => {}
         }
-        self.watch.epoll.add(socket.as_fd(), flow as u64, WRITABLE)?;
+        self.watch
+            .epoll
+            .add(socket.as_fd(), flow as u64, WRITABLE)?;
         let slot = &mut self.slots[flow];
         (slot.socket, slot.deadline_ns) = (Some(socket), clock::now_ns() + self.lifetime_ns);
         self.deadlines.push_back((slot.deadline_ns, flow));
@@ -107,14 +119,22 @@ impl DialClient {
     }
 
     fn write(&mut self, flow: usize) -> io::Result<()> {
-        let Slot { socket: Some(socket), request, written, .. } = &mut self.slots[flow] else {
+        let Slot {
+            socket: Some(socket),
+            request,
+            written,
+            ..
+        } = &mut self.slots[flow]
+        else {
             return Ok(());
         };
         let taken = send_bytes(socket.as_fd(), &request[*written..])?;
         self.report.connections += u64::from(*written == 0);
         *written += taken;
         if *written == request.len() {
-            self.watch.epoll.change(socket.as_fd(), flow as u64, READABLE)
+            self.watch
+                .epoll
+                .change(socket.as_fd(), flow as u64, READABLE)
         } else {
             Ok(())
         }
@@ -140,11 +160,17 @@ impl Datapath for DialClient {
     fn receive(&mut self, wait: Wait) -> Result<bool> {
         let left_ns = self.expire();
         let mut wait = match self.newly_closed.is_empty() {
-            true => wait.timeout_ns().into_iter().chain(left_ns).min().map_or(Wait::Forever, Wait::For),
+            true => wait
+                .timeout_ns()
+                .into_iter()
+                .chain(left_ns)
+                .min()
+                .map_or(Wait::Forever, Wait::For),
             false => Wait::No,
         };
-        // Each request takes two events. If a finished handshake counted as the caller's batch, an open loop that is
-        // behind would dial faster than it reads, and its own backlog would go into the round trips.
+        // Each request takes two events. If a finished handshake counted as the caller's batch, an
+        // open loop that is behind would dial faster than it reads, and its own backlog
+        // would go into the round trips.
         while let Some(flow) = self.watch.next(wait).doing("wait for replies")? {
             wait = Wait::No;
             let slot = &self.slots[flow];
@@ -183,8 +209,14 @@ impl Datapath for DialClient {
 impl Requester for DialClient {
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
         let (flow, stamp_ns) = (self.reader.source, self.reader.stamp.software_ns);
-        let about =
-            Message { payload: &[], peer: self.target, local: self.target, flow, tos: None, stamp_ns };
+        let about = Message {
+            payload: &[],
+            peer: self.target,
+            local: self.target,
+            flow,
+            tos: None,
+            stamp_ns,
+        };
         let (inbox, mut is_answered) = (&mut self.slots[flow].inbox, false);
         let framed = inbox.deliver(self.reader.bytes(), self.framing, |payload| {
             visit(&Message { payload, ..about });
@@ -192,7 +224,10 @@ impl Requester for DialClient {
             false
         });
         if let Err(reason) = framed {
-            visit(&Message { payload: inbox.bytes(), ..about });
+            visit(&Message {
+                payload: inbox.bytes(),
+                ..about
+            });
             self.lose(flow, reason);
         } else if is_answered {
             self.hang_up(flow);
@@ -205,7 +240,11 @@ impl Requester for DialClient {
     }
 
     fn room(&self, flow: usize) -> Room {
-        if self.slots[flow].is_taken { Room::Full } else { Room::Yes }
+        if self.slots[flow].is_taken {
+            Room::Full
+        } else {
+            Room::Yes
+        }
     }
 
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
@@ -217,11 +256,15 @@ impl Requester for DialClient {
     }
 
     fn take_failures(&mut self, mut failed: impl FnMut(u64, &'static str)) {
-        self.failures.drain(..).for_each(|(token, reason)| failed(token, reason));
+        self.failures
+            .drain(..)
+            .for_each(|(token, reason)| failed(token, reason));
     }
 
     fn take_closed(&mut self) -> Option<usize> {
-        self.newly_closed.pop().inspect(|&flow| self.slots[flow].is_taken = false)
+        self.newly_closed
+            .pop()
+            .inspect(|&flow| self.slots[flow].is_taken = false)
     }
 }
 
@@ -243,7 +286,10 @@ mod tests {
             are_busy: false,
             most_in_flight: None,
         };
-        let options = Options { framing: Some(Framing::Any), ..Options::default() };
+        let options = Options {
+            framing: Some(Framing::Any),
+            ..Options::default()
+        };
         DialClient::open(&flows, Framing::Any, &options, &Stop::new().unwrap()).unwrap()
     }
 
@@ -268,7 +314,11 @@ mod tests {
         assert!(!client.receive(Wait::No).unwrap());
         assert_eq!(client.report().connections, 8);
         let mut request = [0];
-        accepted[8].as_ref().unwrap().read_exact(&mut request).unwrap();
+        accepted[8]
+            .as_ref()
+            .unwrap()
+            .read_exact(&mut request)
+            .unwrap();
         assert_eq!(request, [7]);
     }
 }

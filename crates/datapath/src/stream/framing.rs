@@ -62,7 +62,8 @@ impl Inbox {
         }
     }
 
-    /// Delivers each whole message of what waited plus `fresh`, until `deliver` returns false. The rest waits.
+    /// Delivers each whole message of what waited plus `fresh`, until `deliver` returns false. The
+    /// rest waits.
     #[inline]
     pub fn deliver(
         &mut self,
@@ -130,7 +131,10 @@ mod tests {
     #[test]
     fn a_length_of_zero_ends_the_stream_instead_of_looping() {
         let mut inbox = Inbox::default();
-        assert_eq!(inbox.deliver(&[1, 0, 7], FIRST_BYTE, |_| true), Err("bad_length"));
+        assert_eq!(
+            inbox.deliver(&[1, 0, 7], FIRST_BYTE, |_| true),
+            Err("bad_length")
+        );
         assert_eq!(inbox.bytes(), [0, 7]);
     }
 }

@@ -17,7 +17,8 @@ pub(crate) use server::StreamServer;
 pub const MAX_MESSAGE: usize = 1 << 20;
 /// Why a request failed that was queued for a connection which then ended.
 pub const CONNECTION_CLOSED: &str = "connection_closed";
-/// A connection's emptied buffers keep their memory up to this size, so steady traffic allocates nothing.
+/// A connection's emptied buffers keep their memory up to this size, so steady traffic allocates
+/// nothing.
 const KEPT_BYTES: usize = 4096;
 
 /// The name under which a request is counted whose connection could not be made.
@@ -25,7 +26,9 @@ fn connect_failure(error: &std::io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::ECONNREFUSED) => "connection_refused",
         Some(libc::ETIMEDOUT) => "connection_timed_out",
-        Some(libc::EADDRNOTAVAIL | libc::EADDRINUSE | libc::EMFILE | libc::ENFILE) => "no_free_socket",
+        Some(libc::EADDRNOTAVAIL | libc::EADDRINUSE | libc::EMFILE | libc::ENFILE) => {
+            "no_free_socket"
+        }
         _ => crate::udp::send_failure(error),
     }
 }

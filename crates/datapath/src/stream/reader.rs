@@ -17,8 +17,9 @@ pub enum Outcome {
     End,
 }
 
-/// A worker that was spinning idle only peeks at what arrives, and takes it off the socket after it has replied.
-/// That moves TCP's buffer accounting out of the round trip, for one more call when there is time to spare.
+/// A worker that was spinning idle only peeks at what arrives, and takes it off the socket after it
+/// has replied. That moves TCP's buffer accounting out of the round trip, for one more call when
+/// there is time to spare.
 pub struct Reader {
     buffer: Box<[u8]>,
     len: usize,
@@ -78,10 +79,17 @@ impl Reader {
         Ok(Outcome::Nothing)
     }
 
-    /// Takes the last read's bytes off their socket, if they are still there. `fd` is that of [`Self::source`].
+    /// Takes the last read's bytes off their socket, if they are still there. `fd` is that of
+    /// [`Self::source`].
     #[inline]
-    pub fn consume<'a>(&mut self, fd: impl FnOnce(usize) -> Option<BorrowedFd<'a>>) -> io::Result<()> {
-        match std::mem::take(&mut self.only_peeked).then(|| fd(self.source)).flatten() {
+    pub fn consume<'a>(
+        &mut self,
+        fd: impl FnOnce(usize) -> Option<BorrowedFd<'a>>,
+    ) -> io::Result<()> {
+        match std::mem::take(&mut self.only_peeked)
+            .then(|| fd(self.source))
+            .flatten()
+        {
             Some(fd) => discard(fd, &mut self.buffer[..self.len]),
             None => Ok(()),
         }

@@ -36,7 +36,12 @@ pub struct Redial {
 
 impl Redial {
     pub fn new(now: u64) -> Self {
-        Self { state: State::Open, has_delivered: false, opened_ns: now, failing: None }
+        Self {
+            state: State::Open,
+            has_delivered: false,
+            opened_ns: now,
+            failing: None,
+        }
     }
 
     /// For a connection that is not open.
@@ -77,7 +82,9 @@ impl Redial {
         let since_ns = self.failing.map_or(now, |(since_ns, _)| since_ns);
         self.failing = Some((since_ns, reason));
         self.state = if now - since_ns < PATIENCE_NS {
-            State::Waiting { until_ns: now + RETRY_NS }
+            State::Waiting {
+                until_ns: now + RETRY_NS,
+            }
         } else {
             State::Closed
         };
@@ -93,7 +100,10 @@ mod tests {
         let mut redial = Redial::new(0);
         redial.has_delivered = true;
         redial.note_ended(MS);
-        assert_eq!((redial.due_ns(), redial.room()), (Some(MS), Room::Reconnecting));
+        assert_eq!(
+            (redial.due_ns(), redial.room()),
+            (Some(MS), Room::Reconnecting)
+        );
         redial.note_failure("connection_refused", MS);
         assert_eq!(
             (redial.due_ns(), redial.room()),

@@ -1,7 +1,7 @@
 //! One worker's TCP listener and connections.
 //!
-//! A connection is either reading, or waiting to write what its peer has not taken. It never does both, so a peer
-//! that sends without reading holds up only itself.
+//! A connection is either reading, or waiting to write what its peer has not taken. It never does
+//! both, so a peer that sends without reading holds up only itself.
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -22,9 +22,11 @@ use crate::waiter::{Read, Watch};
 use crate::{DSCP_BITS, Options, Report};
 
 const LISTENER: usize = usize::MAX / 2;
-/// The memory that a worker spends on part-read messages and unread replies, over all its connections.
+/// The memory that a worker spends on part-read messages and unread replies, over all its
+/// connections.
 const BUFFER_BUDGET: usize = 32 << 20;
-/// A spinning worker with one connection reads it directly, and asks epoll about the listener this seldom.
+/// A spinning worker with one connection reads it directly, and asks epoll about the listener this
+/// seldom.
 const READS_PER_EPOLL: u32 = 128;
 
 struct Connection {
@@ -66,9 +68,14 @@ pub struct StreamServer {
 impl StreamServer {
     pub fn new(listener: Socket, framing: Framing, options: &Options, stop: &Stop) -> Result<Self> {
         let watch = Watch::new(options, stop).doing("watch the listener")?;
-        listener.set_nonblocking(true).doing("set the listener's options")?;
-        // Accepted sockets inherit this, so a peer that vanished doesn't hold its descriptor for good.
-        listener.set_keepalive(true).doing("set the listener's options")?;
+        listener
+            .set_nonblocking(true)
+            .doing("set the listener's options")?;
+        // Accepted sockets inherit this, so a peer that vanished doesn't hold its descriptor for
+        // good.
+        listener
+            .set_keepalive(true)
+            .doing("set the listener's options")?;
         watch
             .epoll
             .add(listener.as_fd(), LISTENER as u64, READABLE | EXCLUSIVE)
@@ -89,11 +96,15 @@ impl StreamServer {
             keeps_dscp: options.tos,
             priority: options.priority,
             next_sweep: None,
-            report: Report { io: options.io, ..Report::default() },
+            report: Report {
+                io: options.io,
+                ..Report::default()
+            },
         })
     }
 
-    /// Takes one connection. The listener stays ready if there are more, for us or for another worker.
+    /// Takes one connection. The listener stays ready if there are more, for us or for another
+    /// worker.
     #[cold]
     fn accept(&mut self) {
         let (socket, peer) = match self.listener.accept() {
@@ -115,11 +126,13 @@ impl StreamServer {
         let (Some(peer), Ok(local)) = (peer.as_socket(), sockets::local_address(&socket)) else {
             return self.report.closed.add("error", 1);
         };
-        let asked =
-            self.keeps_dscp.then(|| sockopt::handshake_tos(socket.as_fd(), canonical(peer).is_ipv4()));
+        let asked = self
+            .keeps_dscp
+            .then(|| sockopt::handshake_tos(socket.as_fd(), canonical(peer).is_ipv4()));
         let tos = asked.and_then(|tos| tos.ok()).unwrap_or(0) & DSCP_BITS;
         // A connection doesn't inherit its listener's priority.
-        if (tos != 0 || self.priority.is_some()) && sockets::mark(socket.as_fd(), tos, self.priority).is_err()
+        if (tos != 0 || self.priority.is_some())
+            && sockets::mark(socket.as_fd(), tos, self.priority).is_err()
         {
             return self.report.closed.add("error", 1);
         }
@@ -145,19 +158,27 @@ impl StreamServer {
 
     #[cold]
     fn close(&mut self, slot: usize, reason: &'static str) {
-        let Some(mut connection) = self.connections[slot].take() else { return };
+        let Some(mut connection) = self.connections[slot].take() else {
+            return;
+        };
         sockets::describe(&connection.socket, &mut self.report);
-        self.report.send_failures.add("connection_closed", connection.backlog.abandon().len() as u64);
+        self.report.send_failures.add(
+            "connection_closed",
+            connection.backlog.abandon().len() as u64,
+        );
         self.report.closed.add(reason, 1);
         self.buffered -= connection.memory;
         self.free_slots.push(slot);
         self.direct = self.direct.filter(|&direct| direct != slot);
     }
 
-    /// Brings a connection's epoll events, memory account and stall clock into line with its buffers.
+    /// Brings a connection's epoll events, memory account and stall clock into line with its
+    /// buffers.
     #[inline]
     fn settle(&mut self, slot: usize, progressed: bool) {
-        let Some(connection) = &mut self.connections[slot] else { return };
+        let Some(connection) = &mut self.connections[slot] else {
+            return;
+        };
         let blocked = !connection.backlog.is_empty();
         if blocked {
             self.direct = None;
@@ -180,7 +201,9 @@ impl StreamServer {
         }
 
         let holds_bytes = blocked || !connection.inbox.is_empty();
-        connection.stuck_since = connection.stuck_since.filter(|_| holds_bytes && !progressed);
+        connection.stuck_since = connection
+            .stuck_since
+            .filter(|_| holds_bytes && !progressed);
         if holds_bytes && connection.stuck_since.is_none() {
             let now = clock::now_ns();
             connection.stuck_since = Some(now);
@@ -226,7 +249,9 @@ impl StreamServer {
     #[cold]
     fn close_stalled(&mut self, now: u64) {
         for slot in 0..self.connections.len() {
-            let stuck_since = self.connections[slot].as_ref().and_then(|connection| connection.stuck_since);
+            let stuck_since = self.connections[slot]
+                .as_ref()
+                .and_then(|connection| connection.stuck_since);
             if stuck_since.is_some_and(|since| now - since >= self.stall_ns) {
                 self.close(slot, "stalled");
             }
@@ -265,13 +290,17 @@ impl StreamServer {
 impl Datapath for StreamServer {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
-        let Some(slot) = self.pick(wait)? else { return Ok(false) };
+        let Some(slot) = self.pick(wait)? else {
+            return Ok(false);
+        };
         if slot == LISTENER {
             self.accept();
             return Ok(false);
         }
         let is_alone = self.connections.len() - self.free_slots.len() == 1;
-        let Some(connection) = &mut self.connections[slot] else { return Ok(false) };
+        let Some(connection) = &mut self.connections[slot] else {
+            return Ok(false);
+        };
         let fd = connection.socket.as_fd();
         if !connection.backlog.is_empty() {
             let resumed = connection.backlog.resume(fd);
@@ -284,7 +313,11 @@ impl Datapath for StreamServer {
             self.reader.read_nothing(slot);
             return Ok(unblocked);
         }
-        let read = if self.direct == Some(slot) { Read::Try } else { Read::Ready };
+        let read = if self.direct == Some(slot) {
+            Read::Try
+        } else {
+            Read::Ready
+        };
         match self.reader.read(slot, fd, read) {
             Ok(Outcome::Bytes) => {
                 self.direct = (is_alone && wait == Wait::No).then_some(slot);
@@ -298,10 +331,13 @@ impl Datapath for StreamServer {
         Ok(false)
     }
 
-    /// [`Responder::answer`] has written the replies already. What is left is to finish the read behind them.
+    /// [`Responder::answer`] has written the replies already. What is left is to finish the read
+    /// behind them.
     #[inline]
     fn flush(&mut self) {
-        if let Err(error) = self.reader.consume(|slot| Some(self.connections[slot].as_ref()?.socket.as_fd()))
+        if let Err(error) = self
+            .reader
+            .consume(|slot| Some(self.connections[slot].as_ref()?.socket.as_fd()))
         {
             self.close(self.reader.source, close_reason(&error));
         }
@@ -312,8 +348,14 @@ impl Datapath for StreamServer {
         sockets::describe(&self.listener, &mut report);
         for connection in self.connections.iter().flatten() {
             sockets::describe(&connection.socket, &mut report);
-            report.send_failures.add("connection_closed", connection.backlog.len() as u64);
-            let reason = if connection.stuck_since.is_some() { "stalled" } else { "server_stopped" };
+            report
+                .send_failures
+                .add("connection_closed", connection.backlog.len() as u64);
+            let reason = if connection.stuck_since.is_some() {
+                "stalled"
+            } else {
+                "server_stopped"
+            };
             report.closed.add(reason, 1);
         }
         report
@@ -324,19 +366,38 @@ impl Responder for StreamServer {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
         let (slot, stamp_ns) = (self.reader.source, self.reader.stamp.software_ns);
-        let Some(Connection { socket, peer, local, inbox, backlog, .. }) = &mut self.connections[slot] else {
+        let Some(Connection {
+            socket,
+            peer,
+            local,
+            inbox,
+            backlog,
+            ..
+        }) = &mut self.connections[slot]
+        else {
             return;
         };
         let mut write = |outbox: &mut Outbox<()>| {
             let written = backlog.send(socket.as_fd(), outbox, outbox.entries());
             outbox.clear();
-            written.map(|()| backlog.is_empty()).map_err(|error| close_reason(&error))
+            written
+                .map(|()| backlog.is_empty())
+                .map_err(|error| close_reason(&error))
         };
         let (mut progressed, mut writable) = (false, Ok(true));
         let framed = inbox.deliver(self.reader.bytes(), self.framing, |payload| {
             progressed = true;
-            let message = Message { payload, peer: *peer, local: *local, flow: 0, tos: None, stamp_ns };
-            if let Some(len) = respond(&message, self.outbox.space(MAX_MESSAGE)).filter(|&len| len > 0) {
+            let message = Message {
+                payload,
+                peer: *peer,
+                local: *local,
+                flow: 0,
+                tos: None,
+                stamp_ns,
+            };
+            if let Some(len) =
+                respond(&message, self.outbox.space(MAX_MESSAGE)).filter(|&len| len > 0)
+            {
                 self.outbox.commit(len, 0, ());
             }
             if self.outbox.is_full() {

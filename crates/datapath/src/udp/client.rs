@@ -62,7 +62,11 @@ impl UdpClient {
             flows,
             target: wanted.target,
             group: wanted.target.ip().is_multicast().then_some(wanted.target),
-            receiver: Receiver::new(batch, false, report.gro || options.tos || options.timestamps),
+            receiver: Receiver::new(
+                batch,
+                false,
+                report.gro || options.tos || options.timestamps,
+            ),
             current: 0,
             outbox: Outbox::new(batch, MAX_DATAGRAM),
             transmitter: Transmitter::new(batch, None, None),
@@ -76,12 +80,23 @@ impl UdpClient {
 impl Datapath for UdpClient {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
-        let picked = self.picker.next(self.flows[0].socket.as_fd(), wait).doing("wait for replies")?;
-        let Some((index, read)) = picked else { return Ok(false) };
+        let picked = self
+            .picker
+            .next(self.flows[0].socket.as_fd(), wait)
+            .doing("wait for replies")?;
+        let Some((index, read)) = picked else {
+            return Ok(false);
+        };
         let flow = &mut self.flows[index];
         let many = self.batch > 1 && flow.owed > 1;
-        let count = super::receive(&mut self.receiver, &flow.socket, read, many, &mut self.report)
-            .doing("receive replies")?;
+        let count = super::receive(
+            &mut self.receiver,
+            &flow.socket,
+            read,
+            many,
+            &mut self.report,
+        )
+        .doing("receive replies")?;
         if count > 0 {
             flow.owed = flow.owed.saturating_sub(count);
             self.current = index;
@@ -92,11 +107,21 @@ impl Datapath for UdpClient {
 
     #[inline]
     fn flush(&mut self) {
-        for datagrams in self.outbox.entries().chunk_by(|a, b| a.to.flow == b.to.flow) {
+        for datagrams in self
+            .outbox
+            .entries()
+            .chunk_by(|a, b| a.to.flow == b.to.flow)
+        {
             let flow = &mut self.flows[datagrams[0].to.flow];
             flow.owed = flow.owed.saturating_add(datagrams.len());
             let failed = &mut |token, reason| self.failures.push((token, reason));
-            self.transmitter.send(flow.socket.as_fd(), &self.outbox, datagrams, &mut self.report, failed);
+            self.transmitter.send(
+                flow.socket.as_fd(),
+                &self.outbox,
+                datagrams,
+                &mut self.report,
+                failed,
+            );
         }
         self.outbox.clear();
         self.picker.note_traffic();
@@ -119,7 +144,14 @@ impl Requester for UdpClient {
         for incoming in self.receiver.messages() {
             let (tos, stamp_ns) = (incoming.ancillary.tos, incoming.ancillary.stamp_ns);
             super::for_each_datagram(&incoming, |payload| {
-                visit(&Message { payload, peer, local, flow, tos, stamp_ns })
+                visit(&Message {
+                    payload,
+                    peer,
+                    local,
+                    flow,
+                    tos,
+                    stamp_ns,
+                })
             });
         }
     }
@@ -130,13 +162,25 @@ impl Requester for UdpClient {
 
     #[inline]
     fn room(&self, _flow: usize) -> Room {
-        if self.outbox.is_full() { Room::Full } else { Room::Yes }
+        if self.outbox.is_full() {
+            Room::Full
+        } else {
+            Room::Yes
+        }
     }
 
     #[inline]
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         fill(self.outbox.space(len));
-        self.outbox.commit(len, token, Destination { flow, peer: self.group, ..Destination::default() });
+        self.outbox.commit(
+            len,
+            token,
+            Destination {
+                flow,
+                peer: self.group,
+                ..Destination::default()
+            },
+        );
     }
 
     #[inline]
@@ -157,7 +201,10 @@ impl Requester for UdpClient {
 
     fn take_stamps(&mut self, flow: usize) -> Stamps {
         errors::drain_queue(self.flows[flow].socket.as_fd(), &mut self.report);
-        Stamps { received: self.receiver.stamp(), ..std::mem::take(&mut self.report.stamps) }
+        Stamps {
+            received: self.receiver.stamp(),
+            ..std::mem::take(&mut self.report.stamps)
+        }
     }
 
     fn saw_icmp(&self) -> bool {

@@ -33,7 +33,10 @@ pub fn may_be_icmp(error: &io::Error) -> bool {
 
 /// Whether this may be the kernel or the device refusing GSO, rather than the datagrams.
 pub fn may_be_gso(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE))
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE)
+    )
 }
 
 /// The reason under which a failed send is counted.
@@ -43,9 +46,9 @@ pub fn send_failure(error: &io::Error) -> &'static str {
         Some(libc::EAGAIN) => "send_buffer_full",
         Some(libc::EPERM) => "firewall",
         Some(libc::EMSGSIZE) => "too_large",
-        Some(libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENETDOWN | libc::ENODEV | libc::ENXIO) => {
-            "no_route"
-        }
+        Some(
+            libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENETDOWN | libc::ENODEV | libc::ENXIO,
+        ) => "no_route",
         _ => "send_failed",
     }
 }

@@ -26,22 +26,37 @@ use crate::{Flows, Io, Options, Report, echo_loop, sockets};
 
 /// The batch size of `options.io`.
 fn batch(options: &Options) -> usize {
-    if options.io == Io::Socket { 1 } else { options.batch }
+    if options.io == Io::Socket {
+        1
+    } else {
+        options.batch
+    }
 }
 
 /// Records which of the wanted offloads are available, and turns GRO on unless that is `deferred`.
 fn enable_offloads(socket: &Socket, options: &Options, deferred: bool, report: &mut Report) {
     let batched = batch(options) > 1;
-    report.gro = batched && options.gro && sockopt::UDP_GRO.set(socket.as_fd(), i32::from(!deferred)).is_ok();
+    report.gro = batched
+        && options.gro
+        && sockopt::UDP_GRO
+            .set(socket.as_fd(), i32::from(!deferred))
+            .is_ok();
     report.gso = batched && options.gso && sockopt::UDP_SEGMENT.get(socket.as_fd()).is_ok();
 }
 
 /// Opens a connected socket for each flow.
 fn connect_all(flows: &Flows, options: &Options) -> Result<(Vec<Socket>, Report)> {
-    let mut report = Report { io: options.io, ..Report::default() };
-    let sockets: Vec<Socket> =
-        flows.source_ports().map(|port| sockets::connect(flows, port, options)).collect::<Result<_>>()?;
-    sockets.iter().for_each(|socket| enable_offloads(socket, options, false, &mut report));
+    let mut report = Report {
+        io: options.io,
+        ..Report::default()
+    };
+    let sockets: Vec<Socket> = flows
+        .source_ports()
+        .map(|port| sockets::connect(flows, port, options))
+        .collect::<Result<_>>()?;
+    sockets
+        .iter()
+        .for_each(|socket| enable_offloads(socket, options, false, &mut report));
     Ok((sockets, report))
 }
 
@@ -55,8 +70,13 @@ fn receive(
     report: &mut Report,
 ) -> io::Result<usize> {
     let (fd, block) = (socket.as_fd(), read == Read::Block);
-    let mut attempt =
-        || if many { receiver.receive_many(fd, block) } else { receiver.receive_one(fd, block) };
+    let mut attempt = || {
+        if many {
+            receiver.receive_many(fd, block)
+        } else {
+            receiver.receive_one(fd, block)
+        }
+    };
     let mut result = attempt();
     for _ in 1..read.tries() {
         if !many && result.as_ref().is_err_and(is_transient) {
@@ -66,7 +86,8 @@ fn receive(
     match result {
         Ok(count) => Ok(count),
         Err(error) if is_transient(&error) && read != Read::Ready => Ok(0),
-        // A socket that was ready without data has entries in its error queue, and stays ready until they are read.
+        // A socket that was ready without data has entries in its error queue, and stays ready
+        // until they are read.
         Err(error) if is_transient(&error) || errors::may_be_icmp(&error) => {
             errors::drain_queue(fd, report);
             Ok(0)
@@ -78,7 +99,11 @@ fn receive(
 /// Visits the datagrams of a message: one, or those of a GRO train.
 #[inline]
 fn for_each_datagram<'a>(incoming: &Incoming<'a>, mut visit: impl FnMut(&'a [u8])) {
-    let segment = incoming.ancillary.segment.filter(|&size| size > 0).unwrap_or(usize::MAX);
+    let segment = incoming
+        .ancillary
+        .segment
+        .filter(|&size| size > 0)
+        .unwrap_or(usize::MAX);
     let mut rest = incoming.bytes;
     loop {
         let (datagram, later) = rest.split_at(segment.min(rest.len()));
@@ -90,12 +115,15 @@ fn for_each_datagram<'a>(incoming: &Incoming<'a>, mut visit: impl FnMut(&'a [u8]
     }
 }
 
-/// Whether a message is an echo server's reply, and so is dropped. Its TTL is known only where that is wanted.
+/// Whether a message is an echo server's reply, and so is dropped. Its TTL is known only where that
+/// is wanted.
 #[inline]
 fn drops_echo(incoming: &Incoming<'_>, report: &mut Report) -> bool {
     let is_echo = incoming.ancillary.ttl.is_some_and(echo_loop::is_reply);
     if is_echo {
-        for_each_datagram(incoming, |_| report.receive_drops.add(echo_loop::FROM_ECHO_SERVER, 1));
+        for_each_datagram(incoming, |_| {
+            report.receive_drops.add(echo_loop::FROM_ECHO_SERVER, 1)
+        });
     }
     is_echo
 }
@@ -109,7 +137,9 @@ struct DropCounter {
 impl DropCounter {
     fn sample(&mut self, socket: &Socket, report: &mut Report) {
         if let Ok(now) = sockopt::drops(socket.as_fd()) {
-            report.receive_drops.add("socket_buffer_full", now.wrapping_sub(self.last).into());
+            report
+                .receive_drops
+                .add("socket_buffer_full", now.wrapping_sub(self.last).into());
             self.last = now;
         }
     }

@@ -1,7 +1,7 @@
 //! A second socket for a spinning server, connected to the peer that it hears from alone.
 //!
-//! The kernel keeps the routes of a connected socket in both directions (`udp_v4_early_demux`, `sk_dst_check`),
-//! where an unconnected one looks them up for each packet.
+//! The kernel keeps the routes of a connected socket in both directions (`udp_v4_early_demux`,
+//! `sk_dst_check`), where an unconnected one looks them up for each packet.
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -16,7 +16,8 @@ use crate::{Options, sockets};
 const STREAK: u32 = 256;
 /// A busy socket leaves the other one unread for this many batches at most.
 const LONGEST_TURN: u32 = 8;
-/// More batches than a receive buffer holds, so only other peers can keep the listener busy for that long.
+/// More batches than a receive buffer holds, so only other peers can keep the listener busy for
+/// that long.
 const LONGEST_HANDOVER: u32 = 1 << 14;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,7 +29,11 @@ pub enum Source {
 
 impl Source {
     fn other(self) -> Self {
-        if self == Self::Listener { Self::Peer } else { Self::Listener }
+        if self == Self::Listener {
+            Self::Peer
+        } else {
+            Self::Listener
+        }
     }
 }
 
@@ -40,10 +45,15 @@ pub struct Streak {
 }
 
 impl Streak {
-    /// Takes the sender of each batch, or `None` if it was no lone request. Says when one has earned the socket.
+    /// Takes the sender of each batch, or `None` if it was no lone request. Says when one has
+    /// earned the socket.
     #[inline]
     pub fn extend(&mut self, sender: Option<Destination>) -> Option<Destination> {
-        self.length = if sender == Some(self.sender) { self.length.saturating_add(1) } else { 0 };
+        self.length = if sender == Some(self.sender) {
+            self.length.saturating_add(1)
+        } else {
+            0
+        };
         self.sender = sender.unwrap_or_default();
         sender.filter(|_| self.length == STREAK)
     }
@@ -57,7 +67,8 @@ pub struct PeerSocket {
     /// The socket that last had a request.
     favoured: Source,
     turn: u32,
-    /// While this is set, the listener may still hold earlier requests of the peer, which must go first.
+    /// While this is set, the listener may still hold earlier requests of the peer, which must go
+    /// first.
     handover: Option<Handover>,
 }
 
@@ -68,10 +79,18 @@ struct Handover {
 }
 
 impl PeerSocket {
-    /// Binds beside `listener`. Until [`Self::connect`] it may catch anyone's requests, and answers those too.
+    /// Binds beside `listener`. Until [`Self::connect`] it may catch anyone's requests, and answers
+    /// those too.
     pub fn open(listener: &Socket, local: SocketAddr, options: &Options) -> Option<Self> {
         let socket = sockets::bind_beside(listener, local, options)?;
-        Some(Self { socket, local, peer: local, favoured: Source::Listener, turn: 0, handover: None })
+        Some(Self {
+            socket,
+            local,
+            peer: local,
+            favoured: Source::Listener,
+            turn: 0,
+            handover: None,
+        })
     }
 
     pub fn connect(&mut self, peer: SocketAddr) -> bool {
@@ -90,13 +109,21 @@ impl PeerSocket {
             handover.peer_is_waiting = !matches!(readable, Ok([false]));
             return (Source::Listener, true);
         }
-        if self.turn < LONGEST_TURN { (self.favoured, true) } else { (self.favoured.other(), false) }
+        if self.turn < LONGEST_TURN {
+            (self.favoured, true)
+        } else {
+            (self.favoured.other(), false)
+        }
     }
 
     /// Takes the result of the read that [`Self::next`] asked for.
     #[inline]
     pub fn note(&mut self, source: Source, had_requests: bool) {
-        if let Some(handover) = self.handover.as_mut().filter(|handover| handover.peer_is_waiting) {
+        if let Some(handover) = self
+            .handover
+            .as_mut()
+            .filter(|handover| handover.peer_is_waiting)
+        {
             handover.batches += 1;
             if !had_requests || handover.batches == LONGEST_HANDOVER {
                 self.handover = None;

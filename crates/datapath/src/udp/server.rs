@@ -40,7 +40,8 @@ pub struct UdpServer {
     /// Whether the batch is one request that the listener was waiting for.
     is_lone_request: bool,
     last_count: usize,
-    /// GRO makes each receive dearer and helps only under load, so it starts with the first backlog.
+    /// GRO makes each receive dearer and helps only under load, so it starts with the first
+    /// backlog.
     gro_is_deferred: bool,
     sampler: DropSampler,
     /// `None` where another worker counts the drops of a socket that we share.
@@ -64,7 +65,9 @@ struct Sending {
 
 #[inline]
 fn choose<'a>(listener: &'a Socket, peer: &'a Option<PeerSocket>, source: Source) -> &'a Socket {
-    peer.as_ref().filter(|_| source == Source::Peer).map_or(listener, |peer| &peer.socket)
+    peer.as_ref()
+        .filter(|_| source == Source::Peer)
+        .map_or(listener, |peer| &peer.socket)
 }
 
 impl Sending {
@@ -92,15 +95,28 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn new(socket: Socket, address: SocketAddr, sharing: Sharing, options: &Options) -> io::Result<Self> {
-        let mut report = Report { io: options.io, ..Report::default() };
+    pub fn new(
+        socket: Socket,
+        address: SocketAddr,
+        sharing: Sharing,
+        options: &Options,
+    ) -> io::Result<Self> {
+        let mut report = Report {
+            io: options.io,
+            ..Report::default()
+        };
         if address.ip().is_unspecified() {
-            let option = if address.is_ipv4() { sockopt::V4_PACKET_INFO } else { sockopt::V6_PACKET_INFO };
+            let option = if address.is_ipv4() {
+                sockopt::V4_PACKET_INFO
+            } else {
+                sockopt::V6_PACKET_INFO
+            };
             option.set(socket.as_fd(), 1)?;
         }
-        // With don't-fragment forced, an unconnected socket's packets need no IP ID (ip_select_ident_segs).
-        report.ip_id_shortcut =
-            options.ip_id_shortcut && (canonical(address).is_ipv4() || address.ip().is_unspecified());
+        // With don't-fragment forced, an unconnected socket's packets need no IP ID
+        // (ip_select_ident_segs).
+        report.ip_id_shortcut = options.ip_id_shortcut
+            && (canonical(address).is_ipv4() || address.ip().is_unspecified());
         if report.ip_id_shortcut {
             sockopt::V4_MTU_DISCOVER.set(socket.as_fd(), libc::IP_PMTUDISC_DO)?;
         }
@@ -110,11 +126,13 @@ impl Listener {
         Ok(Self {
             socket,
             sharing,
-            shortcut: report.ip_id_shortcut.then_some(if sharing == Sharing::None {
-                Shortcut::Suspend
-            } else {
-                Shortcut::GiveUp
-            }),
+            shortcut: report
+                .ip_id_shortcut
+                .then_some(if sharing == Sharing::None {
+                    Shortcut::Suspend
+                } else {
+                    Shortcut::GiveUp
+                }),
             gro_is_deferred,
             report,
         })
@@ -123,21 +141,50 @@ impl Listener {
 
 /// Describes a message that came to a socket bound to `bound`, and says where its reply goes.
 #[inline]
-pub(super) fn addresses(incoming: &Incoming<'_>, bound: SocketAddr) -> (Message<'static>, Destination) {
-    let Ancillary { local, tos, stamp_ns, .. } = incoming.ancillary;
-    let to =
-        Destination { flow: 0, peer: Some(incoming.peer), source: local, tos: tos.unwrap_or(0) & DSCP_BITS };
+pub(super) fn addresses(
+    incoming: &Incoming<'_>,
+    bound: SocketAddr,
+) -> (Message<'static>, Destination) {
+    let Ancillary {
+        local,
+        tos,
+        stamp_ns,
+        ..
+    } = incoming.ancillary;
+    let to = Destination {
+        flow: 0,
+        peer: Some(incoming.peer),
+        source: local,
+        tos: tos.unwrap_or(0) & DSCP_BITS,
+    };
     let local = local.map_or(bound, |ip| (ip.to_canonical(), bound.port()).into());
-    (Message { payload: &[], peer: canonical(incoming.peer), local, flow: 0, tos, stamp_ns }, to)
+    (
+        Message {
+            payload: &[],
+            peer: canonical(incoming.peer),
+            local,
+            flow: 0,
+            tos,
+            stamp_ns,
+        },
+        to,
+    )
 }
 
 impl UdpServer {
     pub fn new(listener: Listener, options: &Options, stop: &Stop) -> Result<Self> {
-        let Listener { socket, sharing, shortcut, gro_is_deferred, report } = listener;
+        let Listener {
+            socket,
+            sharing,
+            shortcut,
+            gro_is_deferred,
+            report,
+        } = listener;
         let address = sockets::local_address(&socket)?;
         let batch = super::batch(options);
-        let with_ancillary =
-            address.ip().is_unspecified() || (report.gro && !gro_is_deferred) || options.needs_ancillary();
+        let with_ancillary = address.ip().is_unspecified()
+            || (report.gro && !gro_is_deferred)
+            || options.needs_ancillary();
         let transmitter = Transmitter::new(batch, shortcut, options.priority);
         Ok(Self {
             receiver: Receiver::new(batch, true, with_ancillary),
@@ -169,22 +216,34 @@ impl UdpServer {
             drops.sample(&self.sending.socket, &mut self.sending.report);
         }
         if let Some(peer) = &self.sending.peer_socket {
-            self.peer_drops.sample(&peer.socket, &mut self.sending.report);
+            self.peer_drops
+                .sample(&peer.socket, &mut self.sending.report);
         }
     }
 
-    /// Connects the peer socket to `to`. If the kernel refuses, the listener goes on serving that peer.
+    /// Connects the peer socket to `to`. If the kernel refuses, the listener goes on serving that
+    /// peer.
     #[cold]
     fn favour(&mut self, to: Destination) {
-        let Sending { socket, peer_socket, report, .. } = &mut self.sending;
-        let (Some(peer), Ok(mut local)) = (to.peer, sockets::local_address(socket)) else { return };
+        let Sending {
+            socket,
+            peer_socket,
+            report,
+            ..
+        } = &mut self.sending;
+        let (Some(peer), Ok(mut local)) = (to.peer, sockets::local_address(socket)) else {
+            return;
+        };
         if let Some(ip) = to.source {
             local.set_ip(ip);
         }
         if let Some(options) = self.peer_options.take() {
             *peer_socket = PeerSocket::open(socket, local, &options);
         }
-        if let Some(connected) = peer_socket.as_mut().filter(|connected| connected.local == local) {
+        if let Some(connected) = peer_socket
+            .as_mut()
+            .filter(|connected| connected.local == local)
+        {
             report.peer_socket |= connected.connect(peer);
         }
     }
@@ -193,7 +252,13 @@ impl UdpServer {
 impl Datapath for UdpServer {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
-        let Sending { socket, peer_socket, source, report, .. } = &mut self.sending;
+        let Sending {
+            socket,
+            peer_socket,
+            source,
+            report,
+            ..
+        } = &mut self.sending;
         if self.gro_is_deferred && self.last_count >= BACKLOG {
             self.gro_is_deferred = false;
             self.receiver.add_ancillary();
@@ -205,15 +270,18 @@ impl Datapath for UdpServer {
                 (*source, is_likely) = peer.next();
                 Some(if is_likely { Read::Try } else { Read::Guess })
             }
-            None => self.solo.next(socket.as_fd(), wait).doing("wait for requests")?,
+            None => self
+                .solo
+                .next(socket.as_fd(), wait)
+                .doing("wait for requests")?,
         };
         let Some(read) = read else { return Ok(false) };
         let socket = choose(socket, peer_socket, *source);
-        // A spinning worker that just found nothing will find one datagram at most. Asking for one spares the
-        // second, fruitless look that recvmmsg takes before it returns.
+        // A spinning worker that just found nothing will find one datagram at most. Asking for one
+        // spares the second, fruitless look that recvmmsg takes before it returns.
         let many = self.batched && !self.last_try_was_empty;
-        let count =
-            super::receive(&mut self.receiver, socket, read, many, report).doing("receive requests")?;
+        let count = super::receive(&mut self.receiver, socket, read, many, report)
+            .doing("receive requests")?;
         if let Some(peer) = peer_socket {
             peer.note(*source, count > 0);
         }
@@ -231,8 +299,13 @@ impl Datapath for UdpServer {
 
     #[inline]
     fn flush(&mut self) {
-        let sender =
-            self.sending.outbox.entries().first().filter(|_| self.is_lone_request).map(|reply| reply.to);
+        let sender = self
+            .sending
+            .outbox
+            .entries()
+            .first()
+            .filter(|_| self.is_lone_request)
+            .map(|reply| reply.to);
         self.sending.flush();
         if let Some(to) = self.streak.extend(sender) {
             self.favour(to);
@@ -241,7 +314,12 @@ impl Datapath for UdpServer {
 
     fn report(&mut self) -> Report {
         self.sample_drops();
-        let Sending { socket, peer_socket, report, .. } = &mut self.sending;
+        let Sending {
+            socket,
+            peer_socket,
+            report,
+            ..
+        } = &mut self.sending;
         errors::drain_queue(socket.as_fd(), report);
         if let Some(peer) = peer_socket {
             errors::drain_queue(peer.socket.as_fd(), report);
@@ -254,9 +332,14 @@ impl Datapath for UdpServer {
 impl Responder for UdpServer {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
-        let connected = self.sending.peer_socket.as_ref().filter(|_| self.sending.source == Source::Peer);
-        let (address, connected_to) =
-            connected.map_or((self.address, None), |socket| (canonical(socket.local), Some(socket.peer)));
+        let connected = self
+            .sending
+            .peer_socket
+            .as_ref()
+            .filter(|_| self.sending.source == Source::Peer);
+        let (address, connected_to) = connected.map_or((self.address, None), |socket| {
+            (canonical(socket.local), Some(socket.peer))
+        });
         for incoming in self.receiver.messages() {
             if super::drops_echo(&incoming, &mut self.sending.report) {
                 continue;
@@ -269,9 +352,10 @@ impl Responder for UdpServer {
                 if self.sending.outbox.is_full() {
                     self.sending.flush();
                 }
-                if let Some(len) =
-                    respond(&Message { payload, ..about }, self.sending.outbox.space(MAX_DATAGRAM))
-                {
+                if let Some(len) = respond(
+                    &Message { payload, ..about },
+                    self.sending.outbox.space(MAX_DATAGRAM),
+                ) {
                     self.sending.outbox.commit(len, 0, to);
                 }
             });

@@ -30,11 +30,13 @@ pub struct Destination {
 
 type Datagram = Entry<Destination>;
 
-/// What becomes of the IP ID shortcut at a datagram past the MTU, which it would keep from being fragmented.
+/// What becomes of the IP ID shortcut at a datagram past the MTU, which it would keep from being
+/// fragmented.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortcut {
     Suspend,
-    /// For a shared socket. The kernel reads the option several times in a send, and another worker's must not see it come back on.
+    /// For a shared socket. The kernel reads the option several times in a send, and another
+    /// worker's must not see it come back on.
     GiveUp,
 }
 
@@ -70,8 +72,14 @@ fn trains(mut rest: &[Datagram], gso: bool) -> impl Iterator<Item = &[Datagram]>
 }
 
 #[inline]
-fn outgoing<'a>(outbox: &'a Outbox<Destination>, train: &[Datagram], socket_has_tos: bool) -> Outgoing<'a> {
-    let Destination { peer, source, tos, .. } = train[0].to;
+fn outgoing<'a>(
+    outbox: &'a Outbox<Destination>,
+    train: &[Datagram],
+    socket_has_tos: bool,
+) -> Outgoing<'a> {
+    let Destination {
+        peer, source, tos, ..
+    } = train[0].to;
     Outgoing {
         bytes: outbox.bytes(train),
         peer,
@@ -92,7 +100,8 @@ impl Transmitter {
         }
     }
 
-    /// Sends `datagrams`, which are entries of `outbox`, and passes the token of each that never left to `failed`.
+    /// Sends `datagrams`, which are entries of `outbox`, and passes the token of each that never
+    /// left to `failed`.
     #[inline]
     pub fn send(
         &mut self,
@@ -105,11 +114,14 @@ impl Transmitter {
         if self.priority.is_none() {
             return self.send_all(fd, outbox, datagrams, report, failed);
         }
-        // A TOS in a message would replace the socket's priority (ip_cmsg_send), so the socket gets the TOS too.
+        // A TOS in a message would replace the socket's priority (ip_cmsg_send), so the socket gets
+        // the TOS too.
         for alike in datagrams.chunk_by(|a, b| a.to.tos == b.to.tos) {
             let wanted = (fd.as_raw_fd(), alike[0].to.tos);
             if self.marked != Some(wanted) {
-                self.marked = sockets::mark(fd, wanted.1, self.priority).ok().map(|()| wanted);
+                self.marked = sockets::mark(fd, wanted.1, self.priority)
+                    .ok()
+                    .map(|()| wanted);
             }
             self.send_all(fd, outbox, alike, report, failed);
         }
@@ -148,7 +160,8 @@ impl Transmitter {
         }
     }
 
-    /// As [`Self::send`], for all of `outbox` and with each flow on its own socket. It fails only if the ring does.
+    /// As [`Self::send`], for all of `outbox` and with each flow on its own socket. It fails only
+    /// if the ring does.
     #[inline]
     pub fn send_by_ring(
         &mut self,
@@ -171,7 +184,14 @@ impl Transmitter {
             let (gso, mut refused) = (report.gso, std::mem::take(&mut self.refused));
             for (position, error) in refused.drain(..) {
                 if let Some(train) = trains(outbox.entries(), gso).nth(position) {
-                    self.recover(sockets[train[0].to.flow].as_fd(), outbox, train, error, report, failed);
+                    self.recover(
+                        sockets[train[0].to.flow].as_fd(),
+                        outbox,
+                        train,
+                        error,
+                        report,
+                        failed,
+                    );
                 }
             }
             self.refused = refused;
@@ -195,15 +215,25 @@ impl Transmitter {
             report.send_failures.add(reason, 1);
             failed(datagram.token, reason);
         };
-        let Err(error) = self.retry(fd, outgoing(outbox, train, self.marked.is_some()), error, report) else {
+        let Err(error) = self.retry(
+            fd,
+            outgoing(outbox, train, self.marked.is_some()),
+            error,
+            report,
+        ) else {
             return;
         };
         if train.len() == 1 || !errors::may_be_gso(&error) {
-            return train.iter().for_each(|datagram| fail(datagram, &error, report));
+            return train
+                .iter()
+                .for_each(|datagram| fail(datagram, &error, report));
         }
         for single in train.chunks(1) {
             let message = outgoing(outbox, single, self.marked.is_some());
-            match self.send_one(fd, message).or_else(|error| self.retry(fd, message, error, report)) {
+            match self
+                .send_one(fd, message)
+                .or_else(|error| self.retry(fd, message, error, report))
+            {
                 // What fails as a train and works alone shows that GSO doesn't work here.
                 Ok(()) => report.gso = false,
                 Err(error) => fail(&single[0], &error, report),
@@ -246,11 +276,15 @@ impl Transmitter {
         message: Outgoing<'_>,
         report: &mut Report,
     ) -> io::Result<()> {
-        let Some(shortcut) = self.shortcut else { return self.send_one(fd, message) };
+        let Some(shortcut) = self.shortcut else {
+            return self.send_one(fd, message);
+        };
         sockopt::V4_MTU_DISCOVER.set(fd, libc::IP_PMTUDISC_WANT)?;
         let sent = self.send_one(fd, message);
-        report.ip_id_shortcut =
-            shortcut == Shortcut::Suspend && sockopt::V4_MTU_DISCOVER.set(fd, libc::IP_PMTUDISC_DO).is_ok();
+        report.ip_id_shortcut = shortcut == Shortcut::Suspend
+            && sockopt::V4_MTU_DISCOVER
+                .set(fd, libc::IP_PMTUDISC_DO)
+                .is_ok();
         sent
     }
 }

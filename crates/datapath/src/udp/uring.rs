@@ -48,8 +48,11 @@ struct Sending {
 impl Sending {
     #[inline]
     fn flush(&mut self) {
-        let failed =
-            &mut |token, reason| self.failures.iter_mut().for_each(|failures| failures.push((token, reason)));
+        let failed = &mut |token, reason| {
+            self.failures
+                .iter_mut()
+                .for_each(|failures| failures.push((token, reason)))
+        };
         if let Err(error) = self.transmitter.send_by_ring(
             &mut self.ring,
             &self.sockets,
@@ -66,7 +69,8 @@ impl Sending {
 fn setup_error(cause: &io::Error) -> Error {
     let fix = match cause.raw_os_error() {
         Some(libc::EPERM | libc::ENOSYS) => {
-            "The sysctl kernel.io_uring_disabled or a container's seccomp filter forbids it: use --io mmsg."
+            "The sysctl kernel.io_uring_disabled or a container's seccomp filter forbids it: use \
+             --io mmsg."
         }
         Some(libc::ENOMEM) => "Its rings are locked in memory: raise `ulimit -l`.",
         _ => "It needs Linux 6.1, and 6.9 for busy polling: use --io mmsg.",
@@ -87,27 +91,58 @@ impl Uring {
             .iter()
             .map(|socket| sockets::local_address(socket).map(canonical))
             .collect::<Result<Vec<_>>>()?;
-        let with_ancillary = locals[0].ip().is_unspecified() || report.gro || options.needs_ancillary();
+        let with_ancillary =
+            locals[0].ip().is_unspecified() || report.gro || options.needs_ancillary();
         let (sockets, batch): (Rc<[Socket]>, _) = (sockets.into(), options.batch);
         let rings = || -> io::Result<_> {
-            let mut receiver =
-                RingReceiver::new(Rc::clone(&sockets), batch, target.is_none(), with_ancillary, stop)?;
-            options
-                .busy_poll
-                .map_or(Ok(()), |duration| receiver.set_busy_poll(duration.as_micros() as u32))?;
+            let mut receiver = RingReceiver::new(
+                Rc::clone(&sockets),
+                batch,
+                target.is_none(),
+                with_ancillary,
+                stop,
+            )?;
+            options.busy_poll.map_or(Ok(()), |duration| {
+                receiver.set_busy_poll(duration.as_micros() as u32)
+            })?;
             Ok((receiver, RingSender::new(batch)?))
         };
         let (receiver, ring) = rings().map_err(|cause| setup_error(&cause))?;
-        let (outbox, failures) =
-            (Outbox::new(batch, MAX_DATAGRAM), target.map(|_| Vec::with_capacity(batch)));
+        let (outbox, failures) = (
+            Outbox::new(batch, MAX_DATAGRAM),
+            target.map(|_| Vec::with_capacity(batch)),
+        );
         let drops = vec![DropCounter::default(); sockets.len()];
-        let sending = Sending { sockets, ring, outbox, transmitter, failures, broken: None, report };
-        Ok(Self { receiver, sending, locals, target, drops, sampler: DropSampler::default(), batch })
+        let sending = Sending {
+            sockets,
+            ring,
+            outbox,
+            transmitter,
+            failures,
+            broken: None,
+            report,
+        };
+        Ok(Self {
+            receiver,
+            sending,
+            locals,
+            target,
+            drops,
+            sampler: DropSampler::default(),
+            batch,
+        })
     }
 
     pub fn serve(listener: Listener, options: &Options, stop: &Stop) -> Result<Self> {
         let transmitter = Transmitter::new(options.batch, listener.shortcut, options.priority);
-        let mut new = Self::new(vec![listener.socket], None, transmitter, listener.report, options, stop)?;
+        let mut new = Self::new(
+            vec![listener.socket],
+            None,
+            transmitter,
+            listener.report,
+            options,
+            stop,
+        )?;
         if listener.sharing == Sharing::Other {
             new.drops.clear();
         }
@@ -127,16 +162,29 @@ impl Uring {
     }
 
     fn sample_drops(&mut self) {
-        let Sending { sockets, report, .. } = &mut self.sending;
-        self.drops.iter_mut().zip(sockets.iter()).for_each(|(drops, socket)| drops.sample(socket, report));
+        let Sending {
+            sockets, report, ..
+        } = &mut self.sending;
+        self.drops
+            .iter_mut()
+            .zip(sockets.iter())
+            .for_each(|(drops, socket)| drops.sample(socket, report));
     }
 }
 
 impl Datapath for Uring {
     #[inline]
     fn receive(&mut self, wait: Wait) -> Result<bool> {
-        let Sending { sockets, report, broken, .. } = &mut self.sending;
-        broken.take().map_or(Ok(()), Err).doing("send through io_uring")?;
+        let Sending {
+            sockets,
+            report,
+            broken,
+            ..
+        } = &mut self.sending;
+        broken
+            .take()
+            .map_or(Ok(()), Err)
+            .doing("send through io_uring")?;
         let on_error = |index: usize, error| match errors::may_be_icmp(&error) {
             true => {
                 errors::drain_queue(sockets[index].as_fd(), report);
@@ -144,7 +192,10 @@ impl Datapath for Uring {
             }
             false => Err(error),
         };
-        let count = self.receiver.receive(wait.timeout_ns(), on_error).doing("receive through io_uring")?;
+        let count = self
+            .receiver
+            .receive(wait.timeout_ns(), on_error)
+            .doing("receive through io_uring")?;
         if count > 0 && self.target.is_none() && self.sampler.is_due() {
             self.sample_drops();
         }
@@ -158,8 +209,12 @@ impl Datapath for Uring {
 
     fn report(&mut self) -> Report {
         self.sample_drops();
-        let Sending { sockets, report, .. } = &mut self.sending;
-        sockets.iter().for_each(|socket| _ = errors::drain_queue(socket.as_fd(), report));
+        let Sending {
+            sockets, report, ..
+        } = &mut self.sending;
+        sockets
+            .iter()
+            .for_each(|socket| _ = errors::drain_queue(socket.as_fd(), report));
         sockets::describe(&sockets[0], report);
         report.clone()
     }
@@ -177,9 +232,10 @@ impl Responder for Uring {
                 if self.sending.outbox.is_full() {
                     self.sending.flush();
                 }
-                if let Some(len) =
-                    respond(&Message { payload, ..about }, self.sending.outbox.space(MAX_DATAGRAM))
-                {
+                if let Some(len) = respond(
+                    &Message { payload, ..about },
+                    self.sending.outbox.space(MAX_DATAGRAM),
+                ) {
                     self.sending.outbox.commit(len, 0, to);
                 }
             });
@@ -194,7 +250,14 @@ impl Requester for Uring {
             let (peer, local) = (self.target.unwrap_or(incoming.peer), self.locals[flow]);
             let (tos, stamp_ns) = (incoming.ancillary.tos, incoming.ancillary.stamp_ns);
             super::for_each_datagram(&incoming, |payload| {
-                visit(&Message { payload, peer, local, flow, tos, stamp_ns })
+                visit(&Message {
+                    payload,
+                    peer,
+                    local,
+                    flow,
+                    tos,
+                    stamp_ns,
+                })
             });
         }
     }
@@ -209,13 +272,24 @@ impl Requester for Uring {
 
     #[inline]
     fn room(&self, _flow: usize) -> Room {
-        if self.sending.outbox.is_full() { Room::Full } else { Room::Yes }
+        if self.sending.outbox.is_full() {
+            Room::Full
+        } else {
+            Room::Yes
+        }
     }
 
     #[inline]
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         fill(self.sending.outbox.space(len));
-        self.sending.outbox.commit(len, token, Destination { flow, ..Destination::default() });
+        self.sending.outbox.commit(
+            len,
+            token,
+            Destination {
+                flow,
+                ..Destination::default()
+            },
+        );
     }
 
     #[inline]
@@ -226,7 +300,9 @@ impl Requester for Uring {
     }
 
     fn source_port(&self, flow: usize) -> Option<u16> {
-        crate::sockets::local_address(&self.sending.sockets[flow]).ok().map(|address| address.port())
+        crate::sockets::local_address(&self.sending.sockets[flow])
+            .ok()
+            .map(|address| address.port())
     }
 
     fn saw_icmp(&self) -> bool {

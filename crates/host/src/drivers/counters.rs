@@ -1,4 +1,5 @@
-//! Reading a driver's own counters: which are losses, and which names stand for one and the same event.
+//! Reading a driver's own counters: which are losses, and which names stand for one and the same
+//! event.
 
 use std::collections::BTreeMap;
 
@@ -9,9 +10,18 @@ use crate::case::total;
 /// The kernel's own name for packets that found no buffer, which a few drivers report.
 const STANDARD_OVERRUNS: &str = "rx-hw-drop-overruns";
 /// In the name of a counter that no table knows.
-const RING_WORDS: [&str; 7] = ["nobuf", "no_buf", "out_of_buf", "nodesc", "no_desc", "overrun", "missed"];
+const RING_WORDS: [&str; 7] = [
+    "nobuf",
+    "no_buf",
+    "out_of_buf",
+    "nodesc",
+    "no_desc",
+    "overrun",
+    "missed",
+];
 const DROP_WORDS: [&str; 5] = ["drop", "discard", "overflow", "fifo_err", "fifo_full"];
-/// These count what was sent, turned away on purpose, or no packet at all. Intel's `rx_no_buffer_count` only waited.
+/// These count what was sent, turned away on purpose, or no packet at all. Intel's
+/// `rx_no_buffer_count` only waited.
 const OTHER_WORDS: [&str; 14] = [
     "tx",
     "xdp",
@@ -51,7 +61,11 @@ pub struct Loss {
 }
 
 pub const fn loss(stage: Stage, names: &'static [&'static str]) -> Loss {
-    Loss { stage, names, unless: "" }
+    Loss {
+        stage,
+        names,
+        unless: "",
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,7 +76,8 @@ pub struct Counted {
     pub count: u64,
 }
 
-/// vmxnet3 repeats its names for each queue, under headings such as `Rx Queue#` whose value is the queue's number.
+/// vmxnet3 repeats its names for each queue, under headings such as `Rx Queue#` whose value is the
+/// queue's number.
 pub fn with_unique_names(counters: Vec<(String, u64)>) -> Values {
     let (mut unique, mut heading) = (Values::new(), String::new());
     let mut repeats: BTreeMap<String, usize> = BTreeMap::new();
@@ -74,7 +89,14 @@ pub fn with_unique_names(counters: Vec<(String, u64)>) -> Values {
         let name = format!("{heading}{}", name.trim());
         let seen = repeats.entry(name.clone()).or_default();
         *seen += 1;
-        unique.insert(if *seen == 1 { name } else { format!("{name} ({seen})") }, count);
+        unique.insert(
+            if *seen == 1 {
+                name
+            } else {
+                format!("{name} ({seen})")
+            },
+            count,
+        );
     }
     unique
 }
@@ -92,12 +114,16 @@ fn shape(name: &str) -> String {
     shape
 }
 
-/// The counters that are above 0, with those of the queues summed. Each is under its shape, and has its name.
+/// The counters that are above 0, with those of the queues summed. Each is under its shape, and has
+/// its name.
 fn by_shape<'a>(counters: impl Iterator<Item = (&'a str, u64)>) -> BTreeMap<String, (String, u64)> {
     let mut sums: BTreeMap<String, (String, u64)> = BTreeMap::new();
     for (name, count) in counters.filter(|(_, count)| *count > 0) {
-        let add = |sum: &mut (String, u64)| *sum = (shape(name).replace('#', "*"), total([sum.1, count]));
-        sums.entry(shape(name)).and_modify(add).or_insert_with(|| (name.trim().into(), count));
+        let add =
+            |sum: &mut (String, u64)| *sum = (shape(name).replace('#', "*"), total([sum.1, count]));
+        sums.entry(shape(name))
+            .and_modify(add)
+            .or_insert_with(|| (name.trim().into(), count));
     }
     sums
 }
@@ -114,9 +140,12 @@ fn stage_by_name(name: &str) -> Option<Stage> {
     }
 }
 
-/// What an XDP program drops is dropped on purpose. The device's own counters, with `hw` in their names, lack it.
+/// What an XDP program drops is dropped on purpose. The device's own counters, with `hw` in their
+/// names, lack it.
 fn leave_out_xdp_drops(losses: &mut Vec<Counted>, sums: &BTreeMap<String, (String, u64)>) {
-    let of_xdp = sums.iter().filter(|(shape, _)| shape.starts_with("rx") && shape.ends_with("xdp_drops"));
+    let of_xdp = sums
+        .iter()
+        .filter(|(shape, _)| shape.starts_with("rx") && shape.ends_with("xdp_drops"));
     let on_purpose = of_xdp.map(|(_, (_, count))| *count).max().unwrap_or(0);
     for loss in losses.iter_mut().filter(|loss| !loss.name.contains("hw")) {
         loss.count = loss.count.saturating_sub(on_purpose);
@@ -124,18 +153,25 @@ fn leave_out_xdp_drops(losses: &mut Vec<Counted>, sums: &BTreeMap<String, (Strin
     losses.retain(|loss| loss.count > 0);
 }
 
-/// The losses among a NIC's `counters`, which are totals or gains. Each packet is in one, and the largest is first.
+/// The losses among a NIC's `counters`, which are totals or gains. Each packet is in one, and the
+/// largest is first.
 pub fn losses<'a>(nic: &Nic, counters: impl Iterator<Item = (&'a str, u64)>) -> Vec<Counted> {
     let sums = by_shape(counters);
     let counted = |stage: Stage, shape: &str| {
-        sums.get(shape).map(|(name, count)| Counted { stage, name: name.clone(), count: *count })
+        sums.get(shape).map(|(name, count)| Counted {
+            stage,
+            name: name.clone(),
+            count: *count,
+        })
     };
     // Of names that may be for one event, the first of the largest.
     let largest = |all: Vec<Counted>| all.into_iter().rev().max_by_key(|each| each.count);
     let known = super::of(nic).losses;
     if known.is_empty() {
-        let mut all: Vec<Counted> =
-            sums.keys().filter_map(|shape| counted(stage_by_name(shape)?, shape)).collect();
+        let mut all: Vec<Counted> = sums
+            .keys()
+            .filter_map(|shape| counted(stage_by_name(shape)?, shape))
+            .collect();
         if super::of(nic).counts_xdp_as_drops {
             leave_out_xdp_drops(&mut all, &sums);
         }
@@ -143,10 +179,19 @@ pub fn losses<'a>(nic: &Nic, counters: impl Iterator<Item = (&'a str, u64)>) -> 
         return largest(all).into_iter().collect();
     }
 
-    let has = |name: &str| nic.driver_counters.as_ref().is_some_and(|counters| counters.contains_key(name));
+    let has = |name: &str| {
+        nic.driver_counters
+            .as_ref()
+            .is_some_and(|counters| counters.contains_key(name))
+    };
     let mut losses: Vec<Counted> = Vec::new();
     for loss in known.iter().filter(|loss| !has(loss.unless)) {
-        losses.extend(largest(loss.names.iter().filter_map(|name| counted(loss.stage, name)).collect()));
+        losses.extend(largest(
+            loss.names
+                .iter()
+                .filter_map(|name| counted(loss.stage, name))
+                .collect(),
+        ));
     }
     if !losses.iter().any(|each| each.stage == Stage::Ring) {
         losses.extend(counted(Stage::Ring, STANDARD_OVERRUNS));
@@ -157,9 +202,15 @@ pub fn losses<'a>(nic: &Nic, counters: impl Iterator<Item = (&'a str, u64)>) -> 
 
 /// Whether its counters would show a full ring.
 pub fn has_ring_counter(nic: &Nic) -> bool {
-    let of_ring = super::of(nic).losses.iter().filter(|loss| loss.stage == Stage::Ring);
+    let of_ring = super::of(nic)
+        .losses
+        .iter()
+        .filter(|loss| loss.stage == Stage::Ring);
     let names: Vec<&str> = of_ring.flat_map(|loss| loss.names).copied().collect();
-    nic.driver_counters.iter().flatten().any(|(name, _)| names.contains(&shape(name).as_str()))
+    nic.driver_counters
+        .iter()
+        .flatten()
+        .any(|(name, _)| names.contains(&shape(name).as_str()))
 }
 
 /// Pause frames in both directions.
@@ -170,7 +221,8 @@ pub struct Pauses {
     pub by_priority: u64,
 }
 
-/// A driver may count one frame under several names, so each direction has the largest of its counters.
+/// A driver may count one frame under several names, so each direction has the largest of its
+/// counters.
 pub fn pauses<'a>(counters: impl Iterator<Item = (&'a str, u64)>) -> Pauses {
     const NO_FRAMES: [&str; 6] = ["duration", "transition", "storm", "time", "event", "xon"];
     let sums = by_shape(counters);
@@ -183,13 +235,20 @@ pub fn pauses<'a>(counters: impl Iterator<Item = (&'a str, u64)>) -> Pauses {
                     && !has(&NO_FRAMES)
                     && has(&["prio", "pfc"]) == is_by_priority
             };
-            sums.iter().filter(|(shape, _)| is_it(shape)).map(|(_, (_, count))| *count).max().unwrap_or(0)
+            sums.iter()
+                .filter(|(shape, _)| is_it(shape))
+                .map(|(_, (_, count))| *count)
+                .max()
+                .unwrap_or(0)
         };
         total(["rx", "tx"].map(in_direction))
     };
     let by_priority = frames(true);
     // mlx5 has both kinds in its port's counter.
-    Pauses { whole_link: frames(false).saturating_sub(by_priority), by_priority }
+    Pauses {
+        whole_link: frames(false).saturating_sub(by_priority),
+        by_priority,
+    }
 }
 
 #[cfg(test)]
@@ -199,8 +258,17 @@ mod tests {
     use super::*;
 
     fn lost(driver: &str, counters: &[(&str, u64)]) -> Vec<(Stage, String, u64)> {
-        let driver_counters = Some(counters.iter().map(|&(name, count)| (name.into(), count)).collect());
-        let nic = Nic { driver: Some(driver.into()), driver_counters, ..Nic::default() };
+        let driver_counters = Some(
+            counters
+                .iter()
+                .map(|&(name, count)| (name.into(), count))
+                .collect(),
+        );
+        let nic = Nic {
+            driver: Some(driver.into()),
+            driver_counters,
+            ..Nic::default()
+        };
         losses(&nic, counters.iter().copied())
             .into_iter()
             .map(|each| (each.stage, each.name, each.count))
@@ -210,44 +278,101 @@ mod tests {
     #[test]
     fn a_total_and_its_queues_are_one_loss() {
         let queues = [("[0]: rx_discards", 70), ("[11]: rx_discards", 30)];
-        assert_eq!(lost("bnxt_en", &queues), [(Stage::Ring, "[*]: rx_discards".into(), 100)]);
+        assert_eq!(
+            lost("bnxt_en", &queues),
+            [(Stage::Ring, "[*]: rx_discards".into(), 100)]
+        );
         let with_total = [&queues[..], &[("rx_total_ring_discards", 100)]].concat();
-        assert_eq!(lost("bnxt_en", &with_total), [(Stage::Ring, "rx_total_ring_discards".into(), 100)]);
-        assert_eq!(lost("new", &with_total).iter().map(|each| each.2).sum::<u64>(), 100);
+        assert_eq!(
+            lost("bnxt_en", &with_total),
+            [(Stage::Ring, "rx_total_ring_discards".into(), 100)]
+        );
+        assert_eq!(
+            lost("new", &with_total)
+                .iter()
+                .map(|each| each.2)
+                .sum::<u64>(),
+            100
+        );
     }
 
     #[test]
     fn one_name_means_what_this_version_of_the_driver_means() {
-        assert_eq!(lost("i40e", &[("rx_dropped", 9)]), [(Stage::Ring, "rx_dropped".into(), 9)]);
-        assert_eq!(lost("i40e", &[("rx_dropped", 9), ("rx_missed_errors", 0)]), []);
+        assert_eq!(
+            lost("i40e", &[("rx_dropped", 9)]),
+            [(Stage::Ring, "rx_dropped".into(), 9)]
+        );
+        assert_eq!(
+            lost("i40e", &[("rx_dropped", 9), ("rx_missed_errors", 0)]),
+            []
+        );
     }
 
     #[test]
     fn an_unknown_drivers_names_are_taken_at_their_word() {
-        let harmless = [("tx_dropped", 9), ("rx_xdp_drop", 9), ("rx_discard_bytes", 9), ("rx_packets", 9)];
+        let harmless = [
+            ("tx_dropped", 9),
+            ("rx_xdp_drop", 9),
+            ("rx_discard_bytes", 9),
+            ("rx_packets", 9),
+        ];
         assert_eq!(lost("new", &harmless), []);
-        assert_eq!(lost("new", &[("Rx Discards", 9)]), [(Stage::Unknown, "Rx Discards".into(), 9)]);
+        assert_eq!(
+            lost("new", &[("Rx Discards", 9)]),
+            [(Stage::Unknown, "Rx Discards".into(), 9)]
+        );
         let standard = [("rx-hw-drops", 9), (STANDARD_OVERRUNS, 9)];
         for driver in ["virtio_net", "mlx5_core"] {
-            assert_eq!(lost(driver, &standard), [(Stage::Ring, STANDARD_OVERRUNS.into(), 9)]);
+            assert_eq!(
+                lost(driver, &standard),
+                [(Stage::Ring, STANDARD_OVERRUNS.into(), 9)]
+            );
         }
     }
 
     #[test]
     fn what_an_xdp_filter_drops_on_virtio_is_no_loss() {
-        let filtered = [("rx_drops", 90), ("rx0_drops", 90), ("rx_xdp_drops", 90), ("rx0_xdp_drops", 90)];
+        let filtered = [
+            ("rx_drops", 90),
+            ("rx0_drops", 90),
+            ("rx_xdp_drops", 90),
+            ("rx0_xdp_drops", 90),
+        ];
         assert_eq!(lost("virtio_net", &filtered), []);
         let with_more = [("rx_drops", 100), ("rx_xdp_drops", 90)];
-        assert_eq!(lost("virtio_net", &with_more), [(Stage::Unknown, "rx_drops".into(), 10)]);
+        assert_eq!(
+            lost("virtio_net", &with_more),
+            [(Stage::Unknown, "rx_drops".into(), 10)]
+        );
     }
 
     #[test]
     fn a_pause_frame_counts_once() {
-        let counters =
-            [("rx_pause_ctrl_phy", 5), ("rx_global_pause", 5), ("tx_global_pause", 1), ("admin_q_pause", 7)];
-        assert_eq!(pauses(counters.into_iter()), Pauses { whole_link: 6, by_priority: 0 });
-        let counters = [("rx_pause_ctrl_phy", 5), ("rx_prio3_pause", 5), ("rx_prio3_pause_duration", 900)];
-        assert_eq!(pauses(counters.into_iter()), Pauses { whole_link: 0, by_priority: 5 });
+        let counters = [
+            ("rx_pause_ctrl_phy", 5),
+            ("rx_global_pause", 5),
+            ("tx_global_pause", 1),
+            ("admin_q_pause", 7),
+        ];
+        assert_eq!(
+            pauses(counters.into_iter()),
+            Pauses {
+                whole_link: 6,
+                by_priority: 0
+            }
+        );
+        let counters = [
+            ("rx_pause_ctrl_phy", 5),
+            ("rx_prio3_pause", 5),
+            ("rx_prio3_pause_duration", 900),
+        ];
+        assert_eq!(
+            pauses(counters.into_iter()),
+            Pauses {
+                whole_link: 0,
+                by_priority: 5
+            }
+        );
     }
 
     proptest! {

@@ -1,5 +1,6 @@
-//! What has to be known of a driver, because it can't be probed. All of it was read in the source of Linux 6.12 and
-//! 6.1, in the functions that are named. A driver that isn't here gets the general rules.
+//! What has to be known of a driver, because it can't be probed. All of it was read in the source
+//! of Linux 6.12 and 6.1, in the functions that are named. A driver that isn't here gets the
+//! general rules.
 
 pub mod counters;
 
@@ -14,7 +15,8 @@ pub struct Driver {
     pub names: &'static [&'static str],
     /// A counter that only it has, for a saved host that doesn't name its driver.
     pub signature: &'static str,
-    /// Its counters of packets that were lost on the way in. Without any, their names have to tell.
+    /// Its counters of packets that were lost on the way in. Without any, their names have to
+    /// tell.
     pub losses: &'static [Loss],
     /// Whether the kernel's `rx_dropped` has the packets that found the ring full.
     pub counts_ring_as_dropped: bool,
@@ -22,7 +24,8 @@ pub struct Driver {
     pub ring_backs_up_into_port: bool,
     /// Whether its own counter of drops has those that an XDP program asked for.
     pub counts_xdp_as_drops: bool,
-    /// Whether its default RSS table gives each queue one block of entries, instead of dealing them out in turn.
+    /// Whether its default RSS table gives each queue one block of entries, instead of dealing
+    /// them out in turn.
     pub has_table_in_blocks: bool,
     /// Settings for which it resets the link, besides those for which most drivers do.
     pub also_resets_link: &'static [Knob],
@@ -62,7 +65,10 @@ static DRIVERS: [Driver; 16] = [
     Driver {
         names: &["ixgbe"],
         signature: "rx_no_dma_resources",
-        losses: &[loss(Ring, &["rx_no_dma_resources"]), loss(Port, &["rx_missed_errors"])],
+        losses: &[
+            loss(Ring, &["rx_no_dma_resources"]),
+            loss(Port, &["rx_missed_errors"]),
+        ],
         also_resets_link: &[Knob::RxUsecs, Knob::TxUsecs],
         ring_backs_up_into_port: true,
         adaptive_usecs: &[1],
@@ -76,7 +82,10 @@ static DRIVERS: [Driver; 16] = [
         losses: &[
             loss(Ring, &["rx_missed_errors"]),
             // Versions that have the first count only filtered frames here.
-            Loss { unless: "rx_missed_errors", ..loss(Ring, &["rx_dropped"]) },
+            Loss {
+                unless: "rx_missed_errors",
+                ..loss(Ring, &["rx_dropped"])
+            },
             loss(Port, &["port.rx_discards", "port.rx_dropped"]),
         ],
         counts_ring_as_dropped: true,
@@ -105,7 +114,10 @@ static DRIVERS: [Driver; 16] = [
     // `rx_no_buffer_count` is packets that had to wait, and were not lost.
     Driver {
         names: &["igb", "igc"],
-        losses: &[loss(Ring, &["rx_queue_#_drops"]), loss(Port, &["rx_missed_errors"])],
+        losses: &[
+            loss(Ring, &["rx_queue_#_drops"]),
+            loss(Port, &["rx_missed_errors"]),
+        ],
         ring_backs_up_into_port: true,
         has_table_in_blocks: true,
         adaptive_usecs: &[1, 3],
@@ -123,7 +135,10 @@ static DRIVERS: [Driver; 16] = [
     Driver {
         names: &["mlx5_core"],
         signature: "rx_out_of_buffer",
-        losses: &[loss(Ring, &["rx_out_of_buffer"]), loss(Port, &["rx_discards_phy"])],
+        losses: &[
+            loss(Ring, &["rx_out_of_buffer"]),
+            loss(Port, &["rx_discards_phy"]),
+        ],
         counts_ring_as_dropped: true,
         ..UNKNOWN
     },
@@ -153,7 +168,14 @@ static DRIVERS: [Driver; 16] = [
         names: &["bnxt_en"],
         signature: "[0]: rx_discards",
         losses: &[
-            loss(Ring, &["rx_total_ring_discards", "rx_total_discard_pkts", "[#]: rx_discards"]),
+            loss(
+                Ring,
+                &[
+                    "rx_total_ring_discards",
+                    "rx_total_discard_pkts",
+                    "[#]: rx_discards",
+                ],
+            ),
             loss(Port, &["rx_stat_discard", "rx_discard_packets_cos#"]),
             loss(Memory, &["rx_total_oom_discards"]),
         ],
@@ -173,8 +195,13 @@ static DRIVERS: [Driver; 16] = [
         ..UNKNOWN
     },
     // tg3_request_irq
-    Driver { names: &["tg3"], numbers_vectors_from_one: true, ..UNKNOWN },
-    // vmxnet3_get_strings, vmxnet3_rx_error. The second counter has damaged frames, and those that found no memory.
+    Driver {
+        names: &["tg3"],
+        numbers_vectors_from_one: true,
+        ..UNKNOWN
+    },
+    // vmxnet3_get_strings, vmxnet3_rx_error. The second counter has damaged frames, and those that
+    // found no memory.
     Driver {
         names: &["vmxnet3"],
         signature: "Rx Queue 0: pkts rx OOB",
@@ -184,7 +211,8 @@ static DRIVERS: [Driver; 16] = [
         ],
         ..UNKNOWN
     },
-    // ena_get_stats64. The device's drops are only in the kernel's counter, unless the driver is Amazon's own.
+    // ena_get_stats64. The device's drops are only in the kernel's counter, unless the driver is
+    // Amazon's own.
     Driver {
         names: &["ena"],
         signature: "admin_q_pause",
@@ -203,7 +231,11 @@ static DRIVERS: [Driver; 16] = [
         ..UNKNOWN
     },
     // receive_small_xdp
-    Driver { names: &["virtio_net"], counts_xdp_as_drops: true, ..UNKNOWN },
+    Driver {
+        names: &["virtio_net"],
+        counts_xdp_as_drops: true,
+        ..UNKNOWN
+    },
     // netvsc_recv_callback
     Driver {
         names: &["hv_netvsc"],
@@ -216,7 +248,10 @@ static DRIVERS: [Driver; 16] = [
 pub fn of(nic: &Nic) -> &'static Driver {
     let is_its = |driver: &&Driver| match &nic.driver {
         Some(name) => driver.names.contains(&name.as_str()),
-        None => nic.driver_counters.as_ref().is_some_and(|counters| counters.contains_key(driver.signature)),
+        None => nic
+            .driver_counters
+            .as_ref()
+            .is_some_and(|counters| counters.contains_key(driver.signature)),
     };
     DRIVERS.iter().find(is_its).unwrap_or(&UNKNOWN)
 }

@@ -17,18 +17,28 @@ pub struct Place {
     pub interface: Option<String>,
 }
 
-/// Our own namespace's part of the path: the peers of the container's veths, their bridges, and the hardware.
+/// Our own namespace's part of the path: the peers of the container's veths, their bridges, and the
+/// hardware.
 fn way_out(network: &Network, inner: &[Link]) -> Result<Option<Box<Snapshot>>> {
     let netlink = Netlink::open().map_err(|error| failed("open a netlink socket", &error))?;
     // Listing the links is what gives their peers' namespaces an id.
-    let links = netlink.links().map_err(|error| failed("list the interfaces", &error))?;
-    let Some(id) = netlink.namespace_id(network) else { return Ok(None) };
-    let is_peer = |link: &&Link| {
-        link.parent
-            .is_some_and(|(index, there)| there == Some(id) && inner.iter().any(|link| link.index == index))
+    let links = netlink
+        .links()
+        .map_err(|error| failed("list the interfaces", &error))?;
+    let Some(id) = netlink.namespace_id(network) else {
+        return Ok(None);
     };
-    let path: BTreeSet<u32> =
-        links.iter().filter(is_peer).flat_map(|link| [Some(link.index), link.master]).flatten().collect();
+    let is_peer = |link: &&Link| {
+        link.parent.is_some_and(|(index, there)| {
+            there == Some(id) && inner.iter().any(|link| link.index == index)
+        })
+    };
+    let path: BTreeSet<u32> = links
+        .iter()
+        .filter(is_peer)
+        .flat_map(|link| [Some(link.index), link.master])
+        .flatten()
+        .collect();
     if path.is_empty() {
         return Ok(None);
     }
@@ -40,36 +50,56 @@ fn way_out(network: &Network, inner: &[Link]) -> Result<Option<Box<Snapshot>>> {
         nics.retain(is_on_path);
         Ok(())
     })?;
-    Ok(Some(Box::new(Snapshot { sockets: None, absent: tree.into_absent(), ..outer })))
+    Ok(Some(Box::new(Snapshot {
+        sockets: None,
+        absent: tree.into_absent(),
+        ..outer
+    })))
 }
 
 impl Place {
     /// Conntrack's count of its drops, which wraps.
     pub fn conntrack_drops(&self) -> Option<u32> {
-        let sums = self.network.visit(|| conntrack_sums(&Tree::live())).ok()??;
+        let sums = self
+            .network
+            .visit(|| conntrack_sums(&Tree::live()))
+            .ok()??;
         sums.get("drop").map(|&drops| drops as u32)
     }
 
     pub fn snapshot(&self) -> Result<Snapshot> {
         let read = || {
-            let (tree, mut snapshot, links) =
-                from_kernel(|nics| self.interface.as_ref().map_or(Ok(()), |name| narrow(nics, name)))?;
+            let (tree, mut snapshot, links) = from_kernel(|nics| {
+                self.interface
+                    .as_ref()
+                    .map_or(Ok(()), |name| narrow(nics, name))
+            })?;
             processes::read(&tree, &mut snapshot, self.pid);
             live::add_buffer_sizes(&tree, snapshot.sockets.as_deref_mut().unwrap_or_default());
             snapshot.audit = live::audit(&tree);
-            Ok((Snapshot { absent: tree.into_absent(), ..snapshot }, links))
+            Ok((
+                Snapshot {
+                    absent: tree.into_absent(),
+                    ..snapshot
+                },
+                links,
+            ))
         };
         let entered = self.network.visit(read);
         let (mut snapshot, mut links) = entered.map_err(|error| {
             Error::caused_by(
                 &error,
-                format!("cannot enter the network namespace: {}. That needs root.", crate::cause(&error)),
+                format!(
+                    "cannot enter the network namespace: {}. That needs root.",
+                    crate::cause(&error)
+                ),
             )
         })??;
         if Network::own().is_ok_and(|own| own.inode != self.network.inode) {
             // The sysctls that are the whole host's don't show inside a namespace.
-            for (name, value) in
-                sysctls(&Tree::live()).into_iter().filter(|(name, _)| name.starts_with("net.core."))
+            for (name, value) in sysctls(&Tree::live())
+                .into_iter()
+                .filter(|(name, _)| name.starts_with("net.core."))
             {
                 snapshot.sysctls.entry(name).or_insert(value);
             }

@@ -19,13 +19,23 @@ fn nodes(tree: &Tree) -> BTreeMap<usize, usize> {
     let mut lists: Vec<(usize, CpuSet)> = from_sysfs.collect();
     if lists.is_empty() && !tree.is_live {
         let line = |line: &str| {
-            let (node, cpus) = line.trim().strip_prefix("NUMA node")?.split_once(" CPU(s):")?;
+            let (node, cpus) = line
+                .trim()
+                .strip_prefix("NUMA node")?
+                .split_once(" CPU(s):")?;
             Some((node.parse().ok()?, cpus.trim().parse().ok()?))
         };
-        lists =
-            tree.text("sos_commands/processor/lscpu").unwrap_or_default().lines().filter_map(line).collect();
+        lists = tree
+            .text("sos_commands/processor/lscpu")
+            .unwrap_or_default()
+            .lines()
+            .filter_map(line)
+            .collect();
     }
-    lists.iter().flat_map(|(node, cpus)| cpus.iter().map(|cpu| (cpu, *node))).collect()
+    lists
+        .iter()
+        .flat_map(|(node, cpus)| cpus.iter().map(|cpu| (cpu, *node)))
+        .collect()
 }
 
 /// With cpuidle off, a live host has no states. A saved tree may only lack them.
@@ -39,23 +49,41 @@ fn idle_states(tree: &Tree, folder: &str) -> Option<Vec<IdleState>> {
             entries: tree.value(&path("usage")),
         })
     };
-    let states: Vec<IdleState> =
-        tree.numbered(&format!("{folder}/cpuidle"), "state").into_iter().filter_map(state).collect();
+    let states: Vec<IdleState> = tree
+        .numbered(&format!("{folder}/cpuidle"), "state")
+        .into_iter()
+        .filter_map(state)
+        .collect();
     (tree.is_live || !states.is_empty()).then_some(states)
 }
 
 /// `columns` are the CPUs that /proc/interrupts has.
 pub fn read(tree: &Tree, columns: &[usize]) -> Vec<Cpu> {
-    let mut times = tree.parse("CPU times", "proc/stat", tables::cpu_times).unwrap_or_default();
-    let softirqs = tree.parse("softirqs", "proc/softirqs", tables::net_rx).unwrap_or_default();
-    let listed = tree.value::<CpuSet>(&format!("{FOLDER}/online")).unwrap_or_default();
+    let mut times = tree
+        .parse("CPU times", "proc/stat", tables::cpu_times)
+        .unwrap_or_default();
+    let softirqs = tree
+        .parse("softirqs", "proc/softirqs", tables::net_rx)
+        .unwrap_or_default();
+    let listed = tree
+        .value::<CpuSet>(&format!("{FOLDER}/online"))
+        .unwrap_or_default();
     // The heading of /proc/interrupts goes first, since a list that was cut short would look whole.
-    let sources = [columns.to_vec(), listed.iter().collect(), times.keys().copied().collect()];
-    let mut ids: Vec<usize> =
-        sources.into_iter().find(|ids: &Vec<usize>| !ids.is_empty()).unwrap_or_default();
+    let sources = [
+        columns.to_vec(),
+        listed.iter().collect(),
+        times.keys().copied().collect(),
+    ];
+    let mut ids: Vec<usize> = sources
+        .into_iter()
+        .find(|ids: &Vec<usize>| !ids.is_empty())
+        .unwrap_or_default();
     let softnet_path = format!("{}/softnet_stat", tree.net);
-    let mut softnet =
-        tree.parse("softnet", &softnet_path, |lines| tables::softnet(lines, &ids)).unwrap_or_default();
+    let mut softnet = tree
+        .parse("softnet", &softnet_path, |lines| {
+            tables::softnet(lines, &ids)
+        })
+        .unwrap_or_default();
     if ids.is_empty() {
         ids = if softnet.is_empty() {
             softirqs.keys().copied().collect()
@@ -63,7 +91,10 @@ pub fn read(tree: &Tree, columns: &[usize]) -> Vec<Cpu> {
             softnet.keys().copied().collect()
         };
     }
-    let (nodes, isolated) = (nodes(tree), isolation::read(tree, ids.iter().copied().max().unwrap_or(0)));
+    let (nodes, isolated) = (
+        nodes(tree),
+        isolation::read(tree, ids.iter().copied().max().unwrap_or(0)),
+    );
     let cpu = |id: usize| {
         let folder = format!("{FOLDER}/cpu{id}");
         Cpu {
@@ -81,12 +112,25 @@ pub fn read(tree: &Tree, columns: &[usize]) -> Vec<Cpu> {
     let cpus: Vec<Cpu> = ids.into_iter().map(cpu).collect();
     let details = [
         ("NUMA nodes", cpus.iter().any(|cpu| cpu.node.is_some())),
-        ("SMT siblings", cpus.iter().any(|cpu| cpu.siblings.is_some())),
-        ("idle states", cpus.iter().any(|cpu| cpu.idle_states.is_some())),
+        (
+            "SMT siblings",
+            cpus.iter().any(|cpu| cpu.siblings.is_some()),
+        ),
+        (
+            "idle states",
+            cpus.iter().any(|cpu| cpu.idle_states.is_some()),
+        ),
         ("governors", cpus.iter().any(|cpu| cpu.governor.is_some())),
     ];
     for (what, _) in details.into_iter().filter(|(_, is_known)| !is_known) {
-        tree.mark_absent(what, if tree.is_live { "the kernel shows none" } else { "the folder has none" });
+        tree.mark_absent(
+            what,
+            if tree.is_live {
+                "the kernel shows none"
+            } else {
+                "the folder has none"
+            },
+        );
     }
     cpus
 }

@@ -12,7 +12,10 @@ const FOLDER: &str = "sos_commands/networking";
 
 pub fn interfaces(tree: &Tree) -> Vec<String> {
     let interface = |file: &String| {
-        ["ethtool_-i_", "ethtool_-S_"].iter().find_map(|start| file.strip_prefix(start)).map(String::from)
+        ["ethtool_-i_", "ethtool_-S_"]
+            .iter()
+            .find_map(|start| file.strip_prefix(start))
+            .map(String::from)
     };
     tree.list(FOLDER).iter().filter_map(interface).collect()
 }
@@ -25,8 +28,12 @@ fn fields(text: &str) -> impl Iterator<Item = (&str, &str)> {
 
 /// Channels, rings, coalescing or pause, by the names that the ioctl's reader gives them.
 fn block(text: &str) -> Option<Values> {
-    let text = text.replace("Adaptive RX:", "adaptive_rx:").replace("  TX: ", "\nadaptive_tx: ");
-    let (limits, current) = text.split_once("Current hardware settings").unwrap_or(("", &text));
+    let text = text
+        .replace("Adaptive RX:", "adaptive_rx:")
+        .replace("  TX: ", "\nadaptive_tx: ");
+    let (limits, current) = text
+        .split_once("Current hardware settings")
+        .unwrap_or(("", &text));
     let entry = |prefix: &str, (name, value): (&str, &str)| {
         let value = ["off", "on"]
             .iter()
@@ -36,7 +43,9 @@ fn block(text: &str) -> Option<Values> {
         Some((
             format!(
                 "{prefix}{}",
-                name.to_lowercase().replace([' ', '-'], "_").replace("autonegotiate", "autoneg")
+                name.to_lowercase()
+                    .replace([' ', '-'], "_")
+                    .replace("autonegotiate", "autoneg")
             ),
             value,
         ))
@@ -59,29 +68,44 @@ fn offloads(text: &str) -> Option<BTreeMap<String, Offload>> {
         ("rx-checksumming", "rx-checksum"),
     ];
     let entry = |(name, state): (&str, &str)| {
-        let name = kernel_names.iter().find(|(shown, _)| *shown == name).map_or(name, |(_, own)| own);
-        let offload = Offload { is_on: state.starts_with("on"), is_fixed: state.contains("[fixed]") };
+        let name = kernel_names
+            .iter()
+            .find(|(shown, _)| *shown == name)
+            .map_or(name, |(_, own)| own);
+        let offload = Offload {
+            is_on: state.starts_with("on"),
+            is_fixed: state.contains("[fixed]"),
+        };
         (offload.is_on || state.starts_with("off")).then(|| (name.to_owned(), offload))
     };
     unless_empty(fields(text).filter_map(entry).collect())
 }
 
 fn rss_table(text: &str) -> Option<Vec<usize>> {
-    let row =
-        |line: &str| {
-            let (label, queues) = line.split_once(": ")?;
-            label.trim().parse::<usize>().ok().and(
-                queues.split_whitespace().map(|queue| queue.parse().ok()).collect::<Option<Vec<usize>>>(),
-            )
-        };
+    let row = |line: &str| {
+        let (label, queues) = line.split_once(": ")?;
+        label.trim().parse::<usize>().ok().and(
+            queues
+                .split_whitespace()
+                .map(|queue| queue.parse().ok())
+                .collect::<Option<Vec<usize>>>(),
+        )
+    };
     // Without the key that follows it, the table may have been cut short.
     let (table, _) = text.split_once("RSS hash")?;
-    Some(table.lines().filter_map(row).flatten().collect::<Vec<_>>()).filter(|table| !table.is_empty())
+    Some(table.lines().filter_map(row).flatten().collect::<Vec<_>>())
+        .filter(|table| !table.is_empty())
 }
 
 /// From `RX flow hash indirection table for eth0 with 16 RX ring(s):`.
 fn rss_queues(text: &str) -> Option<usize> {
-    text.split_once(" RX ring(s)")?.0.rsplit(' ').next()?.parse().ok().filter(|&queues| queues > 0)
+    text.split_once(" RX ring(s)")?
+        .0
+        .rsplit(' ')
+        .next()?
+        .parse()
+        .ok()
+        .filter(|&queues| queues > 0)
 }
 
 fn hash_letters(text: &str) -> Option<String> {
@@ -94,38 +118,61 @@ fn hash_letters(text: &str) -> Option<String> {
         ("L4 bytes 0", 'f'),
         ("L4 bytes 2", 'n'),
     ];
-    text.contains("use these fields")
-        .then(|| words.iter().filter(|(word, _)| text.contains(word)).map(|(_, letter)| letter).collect())
+    text.contains("use these fields").then(|| {
+        words
+            .iter()
+            .filter(|(word, _)| text.contains(word))
+            .map(|(_, letter)| letter)
+            .collect()
+    })
 }
 
 pub fn read(tree: &Tree, nic: &mut Nic) {
     let name = nic.name.clone();
     let whole_lines = |path: String| {
         tree.lines(&path)
-            .map(|lines| lines.take(1 << 20).map(|line| line + "\n").collect::<String>())
+            .map(|lines| {
+                lines
+                    .take(1 << 20)
+                    .map(|line| line + "\n")
+                    .collect::<String>()
+            })
             .unwrap_or_default()
     };
     let text = |flag: char| whole_lines(format!("{FOLDER}/ethtool_-{flag}_{name}"));
     let about = text('i');
-    let field =
-        |wanted: &str| fields(&about).find(|(name, _)| *name == wanted).map(|(_, value)| value.to_owned());
-    (nic.driver, nic.bus_address) =
-        (field("driver"), field("bus-info").filter(|address| address.contains(':')));
+    let field = |wanted: &str| {
+        fields(&about)
+            .find(|(name, _)| *name == wanted)
+            .map(|(_, value)| value.to_owned())
+    };
+    (nic.driver, nic.bus_address) = (
+        field("driver"),
+        field("bus-info").filter(|address| address.contains(':')),
+    );
     [nic.channels, nic.rings, nic.coalescing, nic.pause] =
         ['l', 'g', 'c', 'a'].map(|flag| block(&text(flag)));
     (nic.offloads, nic.rss_table) = (offloads(&text('k')), rss_table(&text('x')));
     nic.rss_queues = rss_queues(&text('x'));
     nic.firmware = field("firmware-version").filter(|version| !version.is_empty());
     let counter = |(name, value): (&str, &str)| Some((name.to_owned(), value.parse().ok()?));
-    nic.driver_counters = unless_empty(with_unique_names(fields(&text('S')).filter_map(counter).collect()));
+    nic.driver_counters = unless_empty(with_unique_names(
+        fields(&text('S')).filter_map(counter).collect(),
+    ));
     let letters = |flow: &str| {
         Some((
             flow.to_owned(),
-            hash_letters(&whole_lines(format!("{FOLDER}/ethtool_-n_{name}_rx-flow-hash_{flow}")))?,
+            hash_letters(&whole_lines(format!(
+                "{FOLDER}/ethtool_-n_{name}_rx-flow-hash_{flow}"
+            )))?,
         ))
     };
-    nic.hash_fields =
-        unless_empty(["tcp4", "udp4", "tcp6", "udp6"].into_iter().filter_map(letters).collect());
+    nic.hash_fields = unless_empty(
+        ["tcp4", "udp4", "tcp6", "udp6"]
+            .into_iter()
+            .filter_map(letters)
+            .collect(),
+    );
 }
 
 #[cfg(test)]
@@ -136,14 +183,25 @@ mod tests {
 
     #[test]
     fn limits_and_settings_are_told_apart() {
-        let rings =
-            block("Pre-set maximums:\nRX:\t\t4096\nRX Mini:\tn/a\nCurrent hardware settings:\nRX:\t\t512\n")
-                .unwrap();
-        assert_eq!(rings, Values::from([("max_rx".into(), 4096), ("rx".into(), 512)]));
-        let coalescing = block("Adaptive RX: on  TX: off\nrx-usecs: 50\n").unwrap();
-        assert_eq!(["adaptive_rx", "adaptive_tx", "rx_usecs"].map(|name| coalescing[name]), [1, 0, 50]);
+        let rings = block(
+            "Pre-set maximums:\nRX:\t\t4096\nRX Mini:\tn/a\nCurrent hardware \
+             settings:\nRX:\t\t512\n",
+        )
+        .unwrap();
         assert_eq!(
-            rss_table("table for eth0 with 4 RX ring(s):\n  0:   0  1\n  2:   2  0\nRSS hash key:\n6d:5a\n"),
+            rings,
+            Values::from([("max_rx".into(), 4096), ("rx".into(), 512)])
+        );
+        let coalescing = block("Adaptive RX: on  TX: off\nrx-usecs: 50\n").unwrap();
+        assert_eq!(
+            ["adaptive_rx", "adaptive_tx", "rx_usecs"].map(|name| coalescing[name]),
+            [1, 0, 50]
+        );
+        assert_eq!(
+            rss_table(
+                "table for eth0 with 4 RX ring(s):\n  0:   0  1\n  2:   2  0\nRSS hash \
+                 key:\n6d:5a\n"
+            ),
             Some(vec![0, 1, 2, 0])
         );
     }

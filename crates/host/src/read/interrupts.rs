@@ -18,8 +18,14 @@ pub struct Interrupts {
 /// The owners follow the controller and the trigger, which may have any number of words.
 fn owners(description: &str) -> String {
     let mut parts = description.trim().split(", ");
-    let first = parts.next().and_then(|part| part.split_whitespace().next_back());
-    first.into_iter().chain(parts).collect::<Vec<_>>().join(", ")
+    let first = parts
+        .next()
+        .and_then(|part| part.split_whitespace().next_back());
+    first
+        .into_iter()
+        .chain(parts)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// `is_aimed_at` gives the CPUs whose counts an IRQ must keep, however small.
@@ -29,13 +35,21 @@ fn row(line: &str, cpus: &[usize], is_aimed_at: &impl Fn(u32) -> Vec<usize>) -> 
     let (bytes, mut at, mut counts) = (rest.as_bytes(), 0, Vec::new());
     for &cpu in cpus {
         at += bytes[at..].iter().position(|&byte| byte != b' ')?;
-        let digits = bytes[at..].iter().take_while(|byte| byte.is_ascii_digit()).count();
-        let count: u64 =
-            if bytes[at..at + digits] == *b"0" { 0 } else { rest[at..at + digits].parse().ok()? };
+        let digits = bytes[at..]
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
+        let count: u64 = if bytes[at..at + digits] == *b"0" {
+            0
+        } else {
+            rest[at..at + digits].parse().ok()?
+        };
         counts.extend((count > 0).then_some((cpu, count)));
         at += digits;
     }
-    let total = counts.iter().fold(0u64, |sum, (_, count)| sum.saturating_add(*count));
+    let total = counts
+        .iter()
+        .fold(0u64, |sum, (_, count)| sum.saturating_add(*count));
     if counts.len() > MOST_COUNTS {
         let aimed = is_aimed_at(number);
         counts.select_nth_unstable_by_key(MOST_COUNTS, |(cpu, count)| {
@@ -54,7 +68,9 @@ fn row(line: &str, cpus: &[usize], is_aimed_at: &impl Fn(u32) -> Vec<usize>) -> 
 
 pub fn parse(lines: Lines<'_>, is_aimed_at: impl Fn(u32) -> Vec<usize>) -> Option<Interrupts> {
     let cpus = cpu_columns(&lines.next()?)?;
-    let mut irqs: Vec<Irq> = lines.filter_map(|line| row(&line, &cpus, &is_aimed_at)).collect();
+    let mut irqs: Vec<Irq> = lines
+        .filter_map(|line| row(&line, &cpus, &is_aimed_at))
+        .collect();
     irqs.sort_by_key(|irq| irq.number);
     irqs.dedup_by_key(|irq| irq.number);
     Some(Interrupts { cpus, irqs })
@@ -72,10 +88,13 @@ mod tests {
 
     #[test]
     fn columns_are_the_online_cpus_and_odd_rows_are_left_out() {
-        let text = "  CPU0  CPU3\n 11:4294967295  2  IO-APIC  11-fasteoi  usb1, eth0\n 12: 5\nIPI0:1 2 x\nErr: 0\n 9: 0 1 GICv3 48 Edge eth1-rx-0";
+        let text = "  CPU0  CPU3\n 11:4294967295  2  IO-APIC  11-fasteoi  usb1, eth0\n 12: \
+                    5\nIPI0:1 2 x\nErr: 0\n 9: 0 1 GICv3 48 Edge eth1-rx-0";
         let irqs = parsed(text).unwrap().irqs;
         assert_eq!(
-            irqs.iter().map(|irq| (irq.number, irq.name.as_str(), irq.counts[&3])).collect::<Vec<_>>(),
+            irqs.iter()
+                .map(|irq| (irq.number, irq.name.as_str(), irq.counts[&3]))
+                .collect::<Vec<_>>(),
             [(9, "eth1-rx-0", 1), (11, "usb1, eth0", 2)]
         );
     }

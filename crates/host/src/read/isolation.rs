@@ -5,9 +5,16 @@ use shortwire_model::cpu_set::CpuSet;
 use super::cpus::FOLDER;
 use super::tree::Tree;
 
-/// One item of a list, as `bitmap_parselist` reads it: `3`, `2-N`, `all`, or `0-15:2/4` for two of each four.
+/// One item of a list, as `bitmap_parselist` reads it: `3`, `2-N`, `all`, or `0-15:2/4` for two of
+/// each four.
 fn item(text: &str, last_cpu: usize) -> Option<impl Iterator<Item = usize>> {
-    let number = |text: &str| if text == "N" { Some(last_cpu) } else { text.parse().ok() };
+    let number = |text: &str| {
+        if text == "N" {
+            Some(last_cpu)
+        } else {
+            text.parse().ok()
+        }
+    };
     let (range, pattern) = text.split_once(':').unwrap_or((text, "1/1"));
     let (first, last) = match range.split_once('-') {
         Some(ends) => ends,
@@ -15,7 +22,11 @@ fn item(text: &str, last_cpu: usize) -> Option<impl Iterator<Item = usize>> {
         None => (range, range),
     };
     let (used, group) = pattern.split_once('/')?;
-    let (first, used, group) = (number(first)?, number(used)?, number(group).filter(|&size| size > 0)?);
+    let (first, used, group) = (
+        number(first)?,
+        number(used)?,
+        number(group).filter(|&size| size > 0)?,
+    );
     Some((first..=number(last)?.min(last_cpu)).filter(move |cpu| (cpu - first) % group < used))
 }
 
@@ -23,18 +34,34 @@ fn item(text: &str, last_cpu: usize) -> Option<impl Iterator<Item = usize>> {
 fn on_command_line(line: &str, last_cpu: usize) -> CpuSet {
     let list = |argument: &'_ str| {
         let (name, value) = argument.trim_matches('"').split_once('=')?;
-        ["isolcpus", "nohz_full", "nohz-full"].contains(&name).then(|| value.trim_matches('"').to_owned())
+        ["isolcpus", "nohz_full", "nohz-full"]
+            .contains(&name)
+            .then(|| value.trim_matches('"').to_owned())
     };
-    let lists: Vec<String> =
-        line.split_whitespace().take_while(|word| *word != "--").filter_map(list).collect();
-    lists.iter().flat_map(|list| list.split(',')).filter_map(|text| item(text, last_cpu)).flatten().collect()
+    let lists: Vec<String> = line
+        .split_whitespace()
+        .take_while(|word| *word != "--")
+        .filter_map(list)
+        .collect();
+    lists
+        .iter()
+        .flat_map(|list| list.split(','))
+        .filter_map(|text| item(text, last_cpu))
+        .flatten()
+        .collect()
 }
 
 /// `None` if nothing says. The file `isolated` has only those that are kept from the scheduler.
 pub fn read(tree: &Tree, last_cpu: usize) -> Option<CpuSet> {
     let file = |name: &str| tree.value::<CpuSet>(&format!("{FOLDER}/{name}"));
-    let line = tree.text("proc/cmdline").ok().map(|line| on_command_line(&line, last_cpu));
-    let sets: Vec<CpuSet> = [file("isolated"), file("nohz_full"), line].into_iter().flatten().collect();
+    let line = tree
+        .text("proc/cmdline")
+        .ok()
+        .map(|line| on_command_line(&line, last_cpu));
+    let sets: Vec<CpuSet> = [file("isolated"), file("nohz_full"), line]
+        .into_iter()
+        .flatten()
+        .collect();
     (!sets.is_empty()).then(|| sets.iter().flat_map(CpuSet::iter).collect())
 }
 

@@ -89,7 +89,10 @@ fn sysctls(tree: &Tree) -> Values {
     SYSCTLS
         .iter()
         .filter_map(|&name| {
-            Some((name.to_owned(), tree.value(&format!("proc/sys/{}", name.replace('.', "/")))?))
+            Some((
+                name.to_owned(),
+                tree.value(&format!("proc/sys/{}", name.replace('.', "/")))?,
+            ))
         })
         .collect()
 }
@@ -105,20 +108,36 @@ fn counters(tree: &Tree) -> Values {
         optional("snmp6", tables::pairs),
     ];
     let is_wanted = |name: &str| {
-        COUNTER_FAMILIES.iter().any(|family| name.starts_with(family)) && !name.starts_with("UdpLite")
+        COUNTER_FAMILIES
+            .iter()
+            .any(|family| name.starts_with(family))
+            && !name.starts_with("UdpLite")
     };
-    all.into_iter().flatten().flatten().filter(|(name, _)| is_wanted(name)).collect()
+    all.into_iter()
+        .flatten()
+        .flatten()
+        .filter(|(name, _)| is_wanted(name))
+        .collect()
 }
 
 /// `None` on a live host means that conntrack is not loaded.
 fn conntrack_sums(tree: &Tree) -> Option<Values> {
-    tree.parse("conntrack", &format!("{}/stat/nf_conntrack", tree.net), tables::conntrack)
+    tree.parse(
+        "conntrack",
+        &format!("{}/stat/nf_conntrack", tree.net),
+        tables::conntrack,
+    )
 }
 
 fn conntrack(tree: &Tree, sysctls: &Values) -> Option<Conntrack> {
-    let [entries, max_entries] =
-        ["count", "max"].map(|name| sysctls.get(&format!("net.netfilter.nf_conntrack_{name}")).copied());
-    let sums = (entries.is_some() || !tree.is_live).then(|| conntrack_sums(tree)).flatten();
+    let [entries, max_entries] = ["count", "max"].map(|name| {
+        sysctls
+            .get(&format!("net.netfilter.nf_conntrack_{name}"))
+            .copied()
+    });
+    let sums = (entries.is_some() || !tree.is_live)
+        .then(|| conntrack_sums(tree))
+        .flatten();
     let sum = |name: &str| sums.as_ref()?.get(name).copied();
     let entries = entries.or(sum("entries"));
     entries.map(|_| Conntrack {
@@ -131,14 +150,22 @@ fn conntrack(tree: &Tree, sysctls: &Values) -> Option<Conntrack> {
 }
 
 fn incomplete_datagrams(tree: &Tree) -> Option<u64> {
-    let count = |name: &str| tables::fragment_queues(&mut tree.lines(&format!("{}/{name}", tree.net)).ok()?);
+    let count = |name: &str| {
+        tables::fragment_queues(&mut tree.lines(&format!("{}/{name}", tree.net)).ok()?)
+    };
     Some(count("sockstat")?.saturating_add(count("sockstat6").unwrap_or(0)))
 }
 
 fn sockets(tree: &Tree) -> Option<Vec<Socket>> {
     let path = |name: &str| format!("{}/{name}", tree.net);
-    let mut sockets = tree.parse("sockets", &path("udp"), |lines| tables::sockets(lines, Transport::Udp))?;
-    for (name, transport) in [("udp6", Transport::Udp), ("tcp", Transport::Tcp), ("tcp6", Transport::Tcp)] {
+    let mut sockets = tree.parse("sockets", &path("udp"), |lines| {
+        tables::sockets(lines, Transport::Udp)
+    })?;
+    for (name, transport) in [
+        ("udp6", Transport::Udp),
+        ("tcp", Transport::Tcp),
+        ("tcp6", Transport::Tcp),
+    ] {
         sockets.extend(
             tree.lines(&path(name))
                 .ok()
@@ -149,30 +176,45 @@ fn sockets(tree: &Tree) -> Option<Vec<Socket>> {
     // The kernel's list can repeat an entry while sockets come and go.
     sockets.sort_by_key(|socket| socket.inode);
     sockets.dedup_by_key(|socket| socket.inode);
-    let (key, mut groups) =
-        (|socket: &Socket| (socket.transport == Transport::Tcp, socket.address), HashMap::<_, usize>::new());
+    let (key, mut groups) = (
+        |socket: &Socket| (socket.transport == Transport::Tcp, socket.address),
+        HashMap::<_, usize>::new(),
+    );
     sockets
         .iter()
         .filter(|socket| !socket.is_connected)
         .for_each(|socket| *groups.entry(key(socket)).or_default() += 1);
-    sockets
-        .iter_mut()
-        .for_each(|socket| socket.group_size = if socket.is_connected { 1 } else { groups[&key(socket)] });
+    sockets.iter_mut().for_each(|socket| {
+        socket.group_size = if socket.is_connected {
+            1
+        } else {
+            groups[&key(socket)]
+        }
+    });
     Some(sockets)
 }
 
 fn affinity(tree: &Tree, irq: u32, name: &str) -> Option<CpuSet> {
     let mask = || CpuSet::from_mask(&tree.text(&format!("proc/irq/{irq}/{name}")).ok()?);
-    tree.value(&format!("proc/irq/{irq}/{name}_list")).or_else(mask).filter(|cpus| !cpus.is_empty())
+    tree.value(&format!("proc/irq/{irq}/{name}_list"))
+        .or_else(mask)
+        .filter(|cpus| !cpus.is_empty())
 }
 
-/// Completes the interfaces with their queues and IRQs. Where a tree lists none, the IRQs' names reveal them.
+/// Completes the interfaces with their queues and IRQs. Where a tree lists none, the IRQs' names
+/// reveal them.
 fn join_irqs(tree: &Tree, nics: &mut Vec<Nic>, irqs: Vec<Irq>) -> Vec<Irq> {
     let mut vectors = Vectors::new(&irqs);
-    let mut identities: Vec<Identity> = nics.iter_mut().map(|nic| nics::add_details(tree, nic)).collect();
-    // Without sysfs, virtio NICs can still be told apart if their order on the bus accounts for all of them.
+    let mut identities: Vec<Identity> = nics
+        .iter_mut()
+        .map(|nic| nics::add_details(tree, nic))
+        .collect();
+    // Without sysfs, virtio NICs can still be told apart if their order on the bus accounts for all
+    // of them.
     let mut unnamed: Vec<usize> = (0..nics.len())
-        .filter(|&at| nics[at].driver.as_deref() == Some("virtio_net") && identities[at].virtio.is_none())
+        .filter(|&at| {
+            nics[at].driver.as_deref() == Some("virtio_net") && identities[at].virtio.is_none()
+        })
         .collect();
     unnamed.sort_by_key(|&at| nics[at].bus_address.clone());
     if vectors.virtio_nics().len() == unnamed.len() {
@@ -181,16 +223,26 @@ fn join_irqs(tree: &Tree, nics: &mut Vec<Nic>, irqs: Vec<Irq>) -> Vec<Irq> {
             .zip(vectors.virtio_nics())
             .for_each(|(at, name)| identities[at].virtio = Some(name));
     }
-    for (nic, identity) in nics.iter_mut().zip(&identities).filter(|(nic, _)| nic.kind.is_none()) {
+    for (nic, identity) in nics
+        .iter_mut()
+        .zip(&identities)
+        .filter(|(nic, _)| nic.kind.is_none())
+    {
         if tree.is_live {
             live::ask_queues(nic);
         }
         vectors.assign(nic, identity);
     }
-    for name in
-        vectors.unclaimed().into_iter().filter(|_| !tree.is_live && tree.list("sys/class/net").is_empty())
+    for name in vectors
+        .unclaimed()
+        .into_iter()
+        .filter(|_| !tree.is_live && tree.list("sys/class/net").is_empty())
     {
-        let mut nic = Nic { bus_address: name.strip_prefix("pci:").map(Into::into), name, ..Nic::default() };
+        let mut nic = Nic {
+            bus_address: name.strip_prefix("pci:").map(Into::into),
+            name,
+            ..Nic::default()
+        };
         vectors.assign(&mut nic, &Identity::default());
         nics.push(nic);
     }
@@ -211,15 +263,25 @@ fn join_irqs(tree: &Tree, nics: &mut Vec<Nic>, irqs: Vec<Irq>) -> Vec<Irq> {
         let [affinity, effective_affinity, affinity_hint] =
             ["smp_affinity", "effective_affinity", "affinity_hint"]
                 .map(|name| affinity(tree, irq.number, name));
-        Irq { affinity, effective_affinity, affinity_hint, ..irq }
+        Irq {
+            affinity,
+            effective_affinity,
+            affinity_hint,
+            ..irq
+        }
     };
-    irqs.into_iter().filter(|irq| used.contains(&irq.number)).map(complete).collect()
+    irqs.into_iter()
+        .filter(|irq| used.contains(&irq.number))
+        .map(complete)
+        .collect()
 }
 
 /// All that comes from files.
 fn from_tree(tree: &Tree, mut nics: Vec<Nic>) -> Snapshot {
-    let uptime_s =
-        tree.text("proc/uptime").ok().and_then(|text| text.split_whitespace().next()?.parse::<f64>().ok());
+    let uptime_s = tree
+        .text("proc/uptime")
+        .ok()
+        .and_then(|text| text.split_whitespace().next()?.parse::<f64>().ok());
     // The counters of a live host come first and together, so that they describe one moment.
     let (counters, incomplete_datagrams) = (counters(tree), incomplete_datagrams(tree));
     let sysctls = sysctls(tree);
@@ -232,16 +294,28 @@ fn from_tree(tree: &Tree, mut nics: Vec<Nic>) -> Snapshot {
             .collect()
     };
     let interrupts = tree
-        .parse("interrupts", "proc/interrupts", |lines| interrupts::parse(lines, aimed))
+        .parse("interrupts", "proc/interrupts", |lines| {
+            interrupts::parse(lines, aimed)
+        })
         .unwrap_or_default();
-    let release = || Some(tree.text("proc/version").ok()?.split_whitespace().nth(2)?.to_owned());
+    let release = || {
+        Some(
+            tree.text("proc/version")
+                .ok()?
+                .split_whitespace()
+                .nth(2)?
+                .to_owned(),
+        )
+    };
     Snapshot {
         version: DOCUMENT_VERSION,
         uptime_ns: uptime_s
             .filter(|seconds| (0.0..1e10).contains(seconds))
             .map(|seconds| (seconds * 1e9) as u64),
         boot_id: tree.value("proc/sys/kernel/random/boot_id"),
-        hostname: tree.value("proc/sys/kernel/hostname").or_else(|| tree.value("hostname")),
+        hostname: tree
+            .value("proc/sys/kernel/hostname")
+            .or_else(|| tree.value("hostname")),
         kernel: tree.value("proc/sys/kernel/osrelease").or_else(release),
         cpus: cpus::read(tree, &interrupts.cpus),
         offline_cpus: tree.value(&format!("{}/offline", cpus::FOLDER)),
@@ -289,31 +363,49 @@ fn sysfs_is_ours(tree: &Tree, links: &[Link]) -> bool {
     let agrees = |link: &Link| {
         let path = |name: &str| format!("sys/class/net/{}/{name}", link.name);
         tree.value(&path("ifindex")) == Some(link.index)
-            && link.mac.is_none_or(|mac| tree.value(&path("address")) == Some(address(mac)))
+            && link
+                .mac
+                .is_none_or(|mac| tree.value(&path("address")) == Some(address(mac)))
     };
     // A name that is not UTF-8 has escapes here, and so is no path.
-    let mut findable = links.iter().filter(|link| !link.name.contains('\\')).take(16);
+    let mut findable = links
+        .iter()
+        .filter(|link| !link.name.contains('\\'))
+        .take(16);
     findable.all(agrees) && tree.list("sys/class/net").len() <= links.len() + 1
 }
 
-/// The namespace of the calling thread. `choose` may leave interfaces out, before the time is spent on them.
-fn from_kernel(choose: impl FnOnce(&mut Vec<Nic>) -> Result<()>) -> Result<(Tree, Snapshot, Vec<Link>)> {
+/// The namespace of the calling thread. `choose` may leave interfaces out, before the time is spent
+/// on them.
+fn from_kernel(
+    choose: impl FnOnce(&mut Vec<Nic>) -> Result<()>,
+) -> Result<(Tree, Snapshot, Vec<Link>)> {
     let (mut tree, taken_at) = (Tree::live(), SystemTime::now());
     let netlink = Netlink::open().map_err(|error| failed("open a netlink socket", &error))?;
-    // The first look at it is slow, and must not come between the interfaces' counters and the protocols'.
+    // The first look at it is slow, and must not come between the interfaces' counters and the
+    // protocols'.
     let firewall = live::firewall(&tree);
-    let links = netlink.links().map_err(|error| failed("list the interfaces", &error))?;
+    let links = netlink
+        .links()
+        .map_err(|error| failed("list the interfaces", &error))?;
     let mut nics = live::nics(&tree, &netlink, &links);
     choose(&mut nics)?;
     let mut own_sysfs = None;
     if !sysfs_is_ours(&tree, &links) {
-        own_sysfs = tree.need("queues", "this namespace's sysfs", namespace::detached_sysfs());
-        tree.class_net =
-            own_sysfs.as_ref().map(|sysfs| format!("proc/self/fd/{}/class/net", sysfs.as_raw_fd()));
+        own_sysfs = tree.need(
+            "queues",
+            "this namespace's sysfs",
+            namespace::detached_sysfs(),
+        );
+        tree.class_net = own_sysfs
+            .as_ref()
+            .map(|sysfs| format!("proc/self/fd/{}/class/net", sysfs.as_raw_fd()));
     }
     nics.iter_mut().for_each(|nic| live::ask_driver(&tree, nic));
     let snapshot = Snapshot {
-        taken_at: Some(humantime::format_rfc3339_millis(taken_at.max(SystemTime::UNIX_EPOCH)).to_string()),
+        taken_at: Some(
+            humantime::format_rfc3339_millis(taken_at.max(SystemTime::UNIX_EPOCH)).to_string(),
+        ),
         uptime_ns: Some(shortwire_sys::clock::uptime_ns()),
         namespace: Network::own().ok().map(|network| network.inode),
         firewall,
@@ -324,7 +416,8 @@ fn from_kernel(choose: impl FnOnce(&mut Vec<Nic>) -> Result<()>) -> Result<(Tree
     Ok((tree, snapshot, links))
 }
 
-/// This namespace, with only `interface`. Its files will be written through /sys, so that must be its own.
+/// This namespace, with only `interface`. Its files will be written through /sys, so that must be
+/// its own.
 pub(crate) fn for_tuning(interface: Option<&str>) -> Result<Snapshot> {
     let (tree, snapshot, links) = from_kernel(|nics| {
         interface.map_or(Ok(()), |name| narrow(nics, name))?;
@@ -333,11 +426,14 @@ pub(crate) fn for_tuning(interface: Option<&str>) -> Result<Snapshot> {
     })?;
     if interface.is_some() && !sysfs_is_ours(&tree, &links) {
         return Err(Error::failed(
-            "/sys shows another network namespace's interfaces. Enter this one with `ip netns exec`.",
+            "/sys shows another network namespace's interfaces. Enter this one with `ip netns \
+             exec`.",
         ));
     }
-    let is_irqbalance =
-        |pid: u32| tree.value::<String>(&format!("proc/{pid}/comm")).is_some_and(|name| name == "irqbalance");
+    let is_irqbalance = |pid: u32| {
+        tree.value::<String>(&format!("proc/{pid}/comm"))
+            .is_some_and(|name| name == "irqbalance")
+    };
     Ok(Snapshot {
         runs_irqbalance: Some(tree.numbered("proc", "").into_iter().any(is_irqbalance)),
         ..snapshot

@@ -16,7 +16,9 @@ fn thread(tree: &Tree, folder: &str, id: u32) -> Option<Thread> {
     let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
     let fields: Vec<&str> = fields.split_whitespace().collect();
     let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-    let schedule = tree.text(&format!("{folder}/schedstat")).unwrap_or_default();
+    let schedule = tree
+        .text(&format!("{folder}/schedstat"))
+        .unwrap_or_default();
     let schedule = |index: usize| schedule.split_whitespace().nth(index)?.parse().ok();
     let status = tree.text(&format!("{folder}/status")).unwrap_or_default();
     Some(Thread {
@@ -26,7 +28,13 @@ fn thread(tree: &Tree, folder: &str, id: u32) -> Option<Thread> {
             .lines()
             .find_map(|line| line.strip_prefix("Cpus_allowed_list:")?.trim().parse().ok()),
         last_cpu: field(39).map(|cpu| cpu as usize),
-        cpu_ns: schedule(0).or_else(|| Some(field(14)?.saturating_add(field(15)?).saturating_mul(TICK_NS))),
+        cpu_ns: schedule(0).or_else(|| {
+            Some(
+                field(14)?
+                    .saturating_add(field(15)?)
+                    .saturating_mul(TICK_NS),
+            )
+        }),
         wait_ns: schedule(1),
         turns: schedule(2),
     })
@@ -60,15 +68,29 @@ fn quota(tree: &Tree, folder: &str, path: &str) -> Option<Cgroup> {
 }
 
 /// Each cgroup and each of its parents is read once. `None` marks one that has no quota.
-fn add_quotas(tree: &Tree, mount: &str, path: &str, found: &mut BTreeMap<String, Option<Cgroup>>) -> bool {
-    let Some(root) = CGROUP_ROOTS.iter().map(|root| format!("{root}{mount}")).find(|root| {
-        tree.exists(&format!("{root}{path}/cgroup.procs")) || tree.exists(&format!("{root}{path}/cpu.stat"))
-    }) else {
+fn add_quotas(
+    tree: &Tree,
+    mount: &str,
+    path: &str,
+    found: &mut BTreeMap<String, Option<Cgroup>>,
+) -> bool {
+    let Some(root) = CGROUP_ROOTS
+        .iter()
+        .map(|root| format!("{root}{mount}"))
+        .find(|root| {
+            tree.exists(&format!("{root}{path}/cgroup.procs"))
+                || tree.exists(&format!("{root}{path}/cpu.stat"))
+        })
+    else {
         return false;
     };
-    for path in std::iter::successors(Some(path), |path| path.rsplit_once('/').map(|(parent, _)| parent)) {
+    for path in std::iter::successors(Some(path), |path| {
+        path.rsplit_once('/').map(|(parent, _)| parent)
+    }) {
         let name = if path.is_empty() { "/" } else { path };
-        found.entry(name.into()).or_insert_with(|| quota(tree, &format!("{root}{path}"), name));
+        found
+            .entry(name.into())
+            .or_insert_with(|| quota(tree, &format!("{root}{path}"), name));
     }
     true
 }
@@ -81,22 +103,34 @@ pub fn read(tree: &Tree, snapshot: &mut Snapshot, also: Option<u32>) {
         .enumerate()
         .map(|(index, socket)| (format!("socket:[{}]", socket.inode), index))
         .collect();
-    let taps =
-        tree.lines(&format!("{}/packet", tree.net)).map(|mut lines| tables::packet_sockets(&mut lines));
-    let taps: HashSet<String> = taps.iter().flatten().map(|inode| format!("socket:[{inode}]")).collect();
+    let taps = tree
+        .lines(&format!("{}/packet", tree.net))
+        .map(|mut lines| tables::packet_sockets(&mut lines));
+    let taps: HashSet<String> = taps
+        .iter()
+        .flatten()
+        .map(|inode| format!("socket:[{inode}]"))
+        .collect();
     let mut tap_owners = HashSet::new();
     let (mut quotas, mut sees_cgroups, mut seen) = (BTreeMap::new(), true, 0);
     let mut runs_irqbalance = false;
     for pid in tree.numbered::<u32>("proc", "") {
-        let Ok(name) =
-            tree.text(&format!("proc/{pid}/comm")).map(|name| name.trim_end_matches('\n').to_owned())
+        let Ok(name) = tree
+            .text(&format!("proc/{pid}/comm"))
+            .map(|name| name.trim_end_matches('\n').to_owned())
         else {
             continue;
         };
         (seen, runs_irqbalance) = (seen + 1, runs_irqbalance || name == "irqbalance");
         let (folder, mut is_wanted) = (format!("proc/{pid}/fd"), also == Some(pid));
-        for descriptor in if by_name.is_empty() { Vec::new() } else { tree.list(&folder) } {
-            let Some(target) = tree.link_name(&folder, &descriptor) else { continue };
+        for descriptor in if by_name.is_empty() {
+            Vec::new()
+        } else {
+            tree.list(&folder)
+        } {
+            let Some(target) = tree.link_name(&folder, &descriptor) else {
+                continue;
+            };
             if taps.contains(&target) {
                 tap_owners.insert(pid);
             }
@@ -108,21 +142,34 @@ pub fn read(tree: &Tree, snapshot: &mut Snapshot, also: Option<u32>) {
         }
         if is_wanted {
             let cgroup = cgroup_of(tree, pid);
-            sees_cgroups &=
-                cgroup.as_ref().is_some_and(|(mount, path)| add_quotas(tree, mount, path, &mut quotas));
+            sees_cgroups &= cgroup
+                .as_ref()
+                .is_some_and(|(mount, path)| add_quotas(tree, mount, path, &mut quotas));
             let ids = tree.numbered(&format!("proc/{pid}/task"), "").into_iter();
-            let threads = ids.filter_map(|id| thread(tree, &format!("proc/{pid}/task/{id}"), id)).collect();
-            snapshot.processes.push(Process { pid, name, cgroup: cgroup.map(|(_, path)| path), threads });
+            let threads = ids
+                .filter_map(|id| thread(tree, &format!("proc/{pid}/task/{id}"), id))
+                .collect();
+            snapshot.processes.push(Process {
+                pid,
+                name,
+                cgroup: cgroup.map(|(_, path)| path),
+                threads,
+            });
         }
     }
     for socket in sockets.iter_mut() {
         let owner_may_have_tap = socket.owners.is_empty() && !taps.is_empty();
-        socket.is_tapped = owner_may_have_tap || socket.owners.iter().any(|pid| tap_owners.contains(pid));
+        socket.is_tapped =
+            owner_may_have_tap || socket.owners.iter().any(|pid| tap_owners.contains(pid));
     }
     // A saved tree with a process or two says nothing about the rest.
-    snapshot.runs_irqbalance = (runs_irqbalance || tree.is_live || seen > 10).then_some(runs_irqbalance);
+    snapshot.runs_irqbalance =
+        (runs_irqbalance || tree.is_live || seen > 10).then_some(runs_irqbalance);
     snapshot.cgroups = quotas.into_values().flatten().collect();
-    if sockets.iter().any(|socket| socket.owners.is_empty() && !socket.is_connected && socket.inode != 0) {
+    if sockets
+        .iter()
+        .any(|socket| socket.owners.is_empty() && !socket.is_connected && socket.inode != 0)
+    {
         let reason = if tree.is_live {
             "some belong to the kernel, or to processes that only root can see"
         } else {
@@ -131,6 +178,9 @@ pub fn read(tree: &Tree, snapshot: &mut Snapshot, also: Option<u32>) {
         tree.mark_absent("socket owners", reason);
     }
     if !sees_cgroups {
-        tree.mark_absent("CPU quotas", "some processes' cgroups are not under /sys/fs/cgroup");
+        tree.mark_absent(
+            "CPU quotas",
+            "some processes' cgroups are not under /sys/fs/cgroup",
+        );
     }
 }

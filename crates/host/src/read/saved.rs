@@ -24,14 +24,21 @@ pub fn from_folder(folder: &Path, name: &Path, interface: Option<&str>) -> Resul
         && snapshot.sockets.is_none()
     {
         return Err(Error::invalid(format!(
-            "{name:?} holds nothing about a host. Give a sosreport, or the folder that has proc/ and sys/ in it."
+            "{name:?} holds nothing about a host. Give a sosreport, or the folder that has proc/ \
+             and sys/ in it."
         )));
     }
     processes::read(&tree, &mut snapshot, None);
     ["firewall", "audit", "qdiscs", "ntuple rules"]
         .into_iter()
         .for_each(|what| tree.mark_absent(what, "only a live host can say"));
-    from_document(Snapshot { absent: tree.into_absent(), ..snapshot }, interface)
+    from_document(
+        Snapshot {
+            absent: tree.into_absent(),
+            ..snapshot
+        },
+        interface,
+    )
 }
 
 /// The lookups need their lists in order, which a file that someone has edited may not be.
@@ -39,8 +46,14 @@ fn put_in_order(snapshot: &mut Snapshot) {
     snapshot.cpus.sort_by_key(|cpu| cpu.id);
     snapshot.irqs.sort_by_key(|irq| irq.number);
     snapshot.processes.sort_by_key(|process| process.pid);
-    snapshot.nics.iter_mut().for_each(|nic| nic.queues.sort_by_key(|queue| queue.index));
-    snapshot.outer.iter_mut().for_each(|outer| put_in_order(outer));
+    snapshot
+        .nics
+        .iter_mut()
+        .for_each(|nic| nic.queues.sort_by_key(|queue| queue.index));
+    snapshot
+        .outer
+        .iter_mut()
+        .for_each(|outer| put_in_order(outer));
 }
 
 pub fn from_document(mut snapshot: Snapshot, interface: Option<&str>) -> Result<Snapshot> {

@@ -13,7 +13,9 @@ pub type Lines<'a> = &'a mut dyn Iterator<Item = String>;
 pub const TICK_NS: u64 = 10_000_000;
 
 fn numbers<'a>(words: impl Iterator<Item = &'a str>, radix: u32) -> Option<Vec<u64>> {
-    words.map(|word| u64::from_str_radix(word, radix).ok()).collect()
+    words
+        .map(|word| u64::from_str_radix(word, radix).ok())
+        .collect()
 }
 
 pub fn unless_empty<K, V>(map: BTreeMap<K, V>) -> Option<BTreeMap<K, V>> {
@@ -22,20 +24,30 @@ pub fn unless_empty<K, V>(map: BTreeMap<K, V>) -> Option<BTreeMap<K, V>> {
 
 /// The ids in a heading such as `CPU0 CPU2`.
 pub fn cpu_columns(heading: &str) -> Option<Vec<usize>> {
-    let ids = heading
-        .split_whitespace()
-        .map(|word| word.strip_prefix("CPU")?.parse().ok().filter(|&id| id < CPU_LIMIT));
-    ids.collect::<Option<Vec<usize>>>().filter(|ids| !ids.is_empty() && ids.is_sorted_by(|a, b| a < b))
+    let ids = heading.split_whitespace().map(|word| {
+        word.strip_prefix("CPU")?
+            .parse()
+            .ok()
+            .filter(|&id| id < CPU_LIMIT)
+    });
+    ids.collect::<Option<Vec<usize>>>()
+        .filter(|ids| !ids.is_empty() && ids.is_sorted_by(|a, b| a < b))
 }
 
 /// /proc/stat.
 pub fn cpu_times(lines: Lines<'_>) -> Option<BTreeMap<usize, CpuTime>> {
     let row = |line: String| {
         let mut words = line.split_whitespace();
-        let id = words.next()?.strip_prefix("cpu")?.parse().ok().filter(|&id| id < CPU_LIMIT)?;
+        let id = words
+            .next()?
+            .strip_prefix("cpu")?
+            .parse()
+            .ok()
+            .filter(|&id| id < CPU_LIMIT)?;
         let ticks = numbers(words, 10)?;
-        let [user, nice, system, idle, waiting, irq, softirq, steal] =
-            ticks.first_chunk()?.map(|ticks| ticks.saturating_mul(TICK_NS));
+        let [user, nice, system, idle, waiting, irq, softirq, steal] = ticks
+            .first_chunk()?
+            .map(|ticks| ticks.saturating_mul(TICK_NS));
         let (user_ns, idle_ns) = (user.saturating_add(nice), idle.saturating_add(waiting));
         Some((
             id,
@@ -49,18 +61,26 @@ pub fn cpu_times(lines: Lines<'_>) -> Option<BTreeMap<usize, CpuTime>> {
             },
         ))
     };
-    unless_empty(lines.take_while(|line| line.starts_with("cpu")).filter_map(row).collect())
+    unless_empty(
+        lines
+            .take_while(|line| line.starts_with("cpu"))
+            .filter_map(row)
+            .collect(),
+    )
 }
 
 /// The NET_RX row of /proc/softirqs, whose columns are the possible CPUs.
 pub fn net_rx(lines: Lines<'_>) -> Option<BTreeMap<usize, u64>> {
     let ids = cpu_columns(&lines.next()?)?;
-    let row = lines.filter_map(|line| Some(line.trim_start().strip_prefix("NET_RX:")?.to_owned())).next()?;
+    let row = lines
+        .filter_map(|line| Some(line.trim_start().strip_prefix("NET_RX:")?.to_owned()))
+        .next()?;
     let counts = numbers(row.split_whitespace(), 10).filter(|counts| counts.len() == ids.len())?;
     Some(ids.into_iter().zip(counts).collect())
 }
 
-/// Before Linux 5.10 a row doesn't say whose it is, so the rows must match the `online` CPUs, if those are known.
+/// Before Linux 5.10 a row doesn't say whose it is, so the rows must match the `online` CPUs, if
+/// those are known.
 pub fn softnet(lines: Lines<'_>, online: &[usize]) -> Option<BTreeMap<usize, Softnet>> {
     let rows: Vec<Vec<u64>> = lines
         .take(CPU_LIMIT)
@@ -69,10 +89,20 @@ pub fn softnet(lines: Lines<'_>, online: &[usize]) -> Option<BTreeMap<usize, Sof
     let id = |index: usize, row: &[u64]| match row.get(12) {
         Some(&id) => Some(id as usize).filter(|&id| id < CPU_LIMIT),
         None if online.is_empty() => Some(index),
-        None => online.get(index).copied().filter(|_| online.len() == rows.len()),
+        None => online
+            .get(index)
+            .copied()
+            .filter(|_| online.len() == rows.len()),
     };
     let entry = |(index, row): (usize, &Vec<u64>)| {
-        Some((id(index, row)?, Softnet { processed: row[0], dropped: row[1], squeezed: row[2] }))
+        Some((
+            id(index, row)?,
+            Softnet {
+                processed: row[0],
+                dropped: row[1],
+                squeezed: row[2],
+            },
+        ))
     };
     unless_empty(rows.iter().enumerate().map(entry).collect::<Option<_>>()?)
 }
@@ -81,19 +111,16 @@ pub fn softnet(lines: Lines<'_>, online: &[usize]) -> Option<BTreeMap<usize, Sof
 pub fn named_rows(lines: Lines<'_>) -> Option<Values> {
     let mut values = Values::new();
     while let Some((names, row)) = lines.next().zip(lines.next()) {
-        let [names, row]: [Vec<&str>; 2] = [&names, &row].map(|line| line.split_whitespace().collect());
+        let [names, row]: [Vec<&str>; 2] =
+            [&names, &row].map(|line| line.split_whitespace().collect());
         if let Some(prefix) = names
             .first()
             .and_then(|label| label.strip_suffix(':'))
             .filter(|_| names.len() == row.len() && names[0] == row[0])
         {
-            values.extend(
-                names
-                    .iter()
-                    .zip(row)
-                    .skip(1)
-                    .filter_map(|(name, value)| Some((format!("{prefix}{name}"), value.parse().ok()?))),
-            );
+            values.extend(names.iter().zip(row).skip(1).filter_map(|(name, value)| {
+                Some((format!("{prefix}{name}"), value.parse().ok()?))
+            }));
         }
     }
     unless_empty(values)
@@ -117,8 +144,13 @@ pub fn conntrack(lines: Lines<'_>) -> Option<Values> {
         let row = numbers(line.split_whitespace(), 16).filter(|row| row.len() == names.len())?;
         for (name, value) in names.iter().zip(row) {
             let sum = sums.entry((*name).into()).or_default();
-            // Every row repeats the number of entries. The others wrap at 32 bits, and so does their sum.
-            *sum = if *name == "entries" { value } else { sum.wrapping_add(value) & 0xffff_ffff };
+            // Every row repeats the number of entries. The others wrap at 32 bits, and so does
+            // their sum.
+            *sum = if *name == "entries" {
+                value
+            } else {
+                sum.wrapping_add(value) & 0xffff_ffff
+            };
         }
     }
     unless_empty(sums)
@@ -133,20 +165,35 @@ pub fn fragment_queues(lines: Lines<'_>) -> Option<u64> {
 /// /proc/net/netfilter/nfnetlink_queue, which lists only the queues that have a reader.
 pub fn firewall_queues(lines: Lines<'_>) -> Vec<FirewallQueue> {
     let row = |line: String| {
-        let [number, _reader, waiting, _mode, _range, queue_full, socket_full] =
-            *numbers(line.split_whitespace(), 10)?.first_chunk()?;
+        let [
+            number,
+            _reader,
+            waiting,
+            _mode,
+            _range,
+            queue_full,
+            socket_full,
+        ] = *numbers(line.split_whitespace(), 10)?.first_chunk()?;
         let drops = queue_full.saturating_add(socket_full);
-        Some(FirewallQueue { number: number.try_into().ok()?, has_reader: true, waiting, drops })
+        Some(FirewallQueue {
+            number: number.try_into().ok()?,
+            has_reader: true,
+            waiting,
+            drops,
+        })
     };
     lines.filter_map(row).collect()
 }
 
 /// The inodes of the sockets in /proc/net/packet.
 pub fn packet_sockets(lines: Lines<'_>) -> Vec<u64> {
-    lines.filter_map(|line| line.split_whitespace().nth(8)?.parse().ok()).collect()
+    lines
+        .filter_map(|line| line.split_whitespace().nth(8)?.parse().ok())
+        .collect()
 }
 
-/// /proc/net/dev, by the names that sysfs gives its counters. Its `drop` column includes the missed packets.
+/// /proc/net/dev, by the names that sysfs gives its counters. Its `drop` column includes the missed
+/// packets.
 pub fn devices(lines: Lines<'_>) -> Option<BTreeMap<String, Values>> {
     let columns = [
         (0, "rx_bytes"),
@@ -164,13 +211,17 @@ pub fn devices(lines: Lines<'_>) -> Option<BTreeMap<String, Values>> {
         let row = numbers(row.split_whitespace(), 10).filter(|row| row.len() == 16)?;
         Some((
             name.trim().to_owned(),
-            columns.iter().map(|&(column, name)| (name.into(), row[column])).collect(),
+            columns
+                .iter()
+                .map(|&(column, name)| (name.into(), row[column]))
+                .collect(),
         ))
     };
     unless_empty(lines.filter_map(row).collect())
 }
 
-/// An address as the kernel prints it: 32-bit words in the host's byte order, which we take to be little-endian.
+/// An address as the kernel prints it: 32-bit words in the host's byte order, which we take to be
+/// little-endian.
 fn address(text: &str) -> Option<SocketAddr> {
     let (ip, port) = text.split_once(':')?;
     let ip: IpAddr = match ip.len() {
@@ -185,10 +236,13 @@ fn address(text: &str) -> Option<SocketAddr> {
     Some((ip, u16::from_str_radix(port, 16).ok()?).into())
 }
 
-/// /proc/net/udp or tcp, and their IPv6 twins. TCP's listeners come first, so its connections are never read.
+/// /proc/net/udp or tcp, and their IPv6 twins. TCP's listeners come first, so its connections are
+/// never read.
 pub fn sockets(lines: Lines<'_>, transport: Transport) -> Option<Vec<Socket>> {
     const LISTEN: &str = "0A";
-    lines.next().filter(|heading| heading.contains("local_address"))?;
+    lines
+        .next()
+        .filter(|heading| heading.contains("local_address"))?;
     let is_udp = transport == Transport::Udp;
     let row = |line: String| {
         let words: Vec<&str> = line.split_whitespace().collect();
@@ -200,8 +254,15 @@ pub fn sockets(lines: Lines<'_>, transport: Transport) -> Option<Vec<Socket>> {
             address: Some(address(words[1])?),
             is_connected: address(words[2])?.port() != 0,
             queued: u64::from_str_radix(queued, 16).ok()?,
-            unsent: if is_udp { u64::from_str_radix(unsent, 16).ok()? } else { 0 },
-            drops: words.get(12).filter(|_| is_udp).and_then(|drops| drops.parse().ok()),
+            unsent: if is_udp {
+                u64::from_str_radix(unsent, 16).ok()?
+            } else {
+                0
+            },
+            drops: words
+                .get(12)
+                .filter(|_| is_udp)
+                .and_then(|drops| drops.parse().ok()),
             ..Socket::default()
         })
     };
@@ -235,25 +296,41 @@ mod tests {
             [(0, 255), (5, 1)]
         );
         assert_eq!(softnet(&mut lines(old), &[0, 1, 2]), None);
-        assert!(softnet(&mut lines("1 0 0 0 0 0 0 0 0 0 0 0 1f 0 0"), &[0]).unwrap().contains_key(&31));
+        assert!(
+            softnet(&mut lines("1 0 0 0 0 0 0 0 0 0 0 0 1f 0 0"), &[0])
+                .unwrap()
+                .contains_key(&31)
+        );
     }
 
     #[test]
     fn a_cut_row_gives_no_counter() {
-        let values =
-            named_rows(&mut lines("Tcp: MaxConn InSegs\nTcp: -1 7\nUdp: NoPorts InErrors\nUdp: 3")).unwrap();
+        let values = named_rows(&mut lines(
+            "Tcp: MaxConn InSegs\nTcp: -1 7\nUdp: NoPorts InErrors\nUdp: 3",
+        ))
+        .unwrap();
         assert_eq!(values, Values::from([("TcpInSegs".into(), 7)]));
     }
 
     #[test]
     fn sockets_have_their_address_queue_and_drops() {
-        let text = "sl local_address\n 1: B80D0120000000000000000001000000:0035 00000000000000000000000000000000:0000 07 0:00000300 0:0 0 0 0 77 2 0 9\n 2: 0100007F:0036 0100007F:0001 01 0:0 0:0 0 0 0 78 2 0 0";
+        let text = "sl local_address\n 1: B80D0120000000000000000001000000:0035 \
+                    00000000000000000000000000000000:0000 07 0:00000300 0:0 0 0 0 77 2 0 9\n 2: \
+                    0100007F:0036 0100007F:0001 01 0:0 0:0 0 0 0 78 2 0 0";
         let found = sockets(&mut lines(text), Transport::Udp).unwrap();
         assert_eq!(
-            (found[0].address, found[0].queued, found[0].drops, found[0].inode),
+            (
+                found[0].address,
+                found[0].queued,
+                found[0].drops,
+                found[0].inode
+            ),
             ("[2001:db8::1]:53".parse().ok(), 768, Some(9), 77)
         );
-        assert_eq!((found[1].address, found[1].is_connected), ("127.0.0.1:54".parse().ok(), true));
+        assert_eq!(
+            (found[1].address, found[1].is_connected),
+            ("127.0.0.1:54".parse().ok(), true)
+        );
     }
 
     proptest! {

@@ -27,16 +27,31 @@ pub struct Tree {
 impl Tree {
     pub fn live() -> Self {
         let (net, class_net) = ("proc/thread-self/net".into(), Some("sys/class/net".into()));
-        Self { root: "/".into(), is_live: true, net, class_net, absent: RefCell::default() }
+        Self {
+            root: "/".into(),
+            is_live: true,
+            net,
+            class_net,
+            absent: RefCell::default(),
+        }
     }
 
     pub fn saved(folder: &Path) -> io::Result<Self> {
-        let mut tree =
-            Self { root: folder.canonicalize()?, is_live: false, net: "proc/net".into(), ..Self::live() };
+        let mut tree = Self {
+            root: folder.canonicalize()?,
+            is_live: false,
+            net: "proc/net".into(),
+            ..Self::live()
+        };
         // In a sosreport proc/net is a link, or only the collecting process's own folder was kept.
         if tree.list(&tree.net).is_empty() {
-            let mut folders = tree.list("proc").into_iter().map(|name| format!("proc/{name}/net"));
-            tree.net = folders.find(|folder| !tree.list(folder).is_empty()).unwrap_or(tree.net);
+            let mut folders = tree
+                .list("proc")
+                .into_iter()
+                .map(|name| format!("proc/{name}/net"));
+            tree.net = folders
+                .find(|folder| !tree.list(folder).is_empty())
+                .unwrap_or(tree.net);
         }
         Ok(tree)
     }
@@ -69,7 +84,9 @@ impl Tree {
 
     pub fn text(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::new();
-        self.open(path)?.take(LARGEST_SMALL_FILE).read_to_end(&mut bytes)?;
+        self.open(path)?
+            .take(LARGEST_SMALL_FILE)
+            .read_to_end(&mut bytes)?;
         Ok(text::from_bytes(&bytes))
     }
 
@@ -83,38 +100,61 @@ impl Tree {
         let mut line = Vec::new();
         Ok(std::iter::from_fn(move || {
             line.clear();
-            reader.by_ref().take(LARGEST_SMALL_FILE).read_until(b'\n', &mut line).ok()?;
+            reader
+                .by_ref()
+                .take(LARGEST_SMALL_FILE)
+                .read_until(b'\n', &mut line)
+                .ok()?;
             Some(text::from_bytes(line.strip_suffix(b"\n")?.trim_ascii_end()))
         }))
     }
 
     /// The names in a folder, sorted.
     pub fn list(&self, path: &str) -> Vec<String> {
-        let entries = self.resolve(path).and_then(fs::read_dir).into_iter().flatten().flatten();
-        let mut names: Vec<String> =
-            entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        let entries = self
+            .resolve(path)
+            .and_then(fs::read_dir)
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut names: Vec<String> = entries
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect();
         names.sort();
         names
     }
 
     /// The numbers that follow `prefix` in a folder's names, in rising order.
     pub fn numbered<T: FromStr + Ord>(&self, path: &str, prefix: &str) -> Vec<T> {
-        let mut numbers: Vec<T> =
-            self.list(path).iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect();
+        let mut numbers: Vec<T> = self
+            .list(path)
+            .iter()
+            .filter_map(|name| name.strip_prefix(prefix)?.parse().ok())
+            .collect();
         numbers.sort();
         numbers
     }
 
     /// The last part of what a link points to.
     pub fn link_name(&self, folder: &str, name: &str) -> Option<String> {
-        Some(fs::read_link(self.resolve(folder).ok()?.join(name)).ok()?.file_name()?.to_str()?.to_owned())
+        Some(
+            fs::read_link(self.resolve(folder).ok()?.join(name))
+                .ok()?
+                .file_name()?
+                .to_str()?
+                .to_owned(),
+        )
     }
 
     pub fn mark_absent(&self, what: impl Into<String>, reason: impl Into<String>) {
-        self.absent.borrow_mut().push(Absent { what: what.into(), reason: reason.into() });
+        self.absent.borrow_mut().push(Absent {
+            what: what.into(),
+            reason: reason.into(),
+        });
     }
 
-    /// Records why `what` is missing, if it is. `source` is the file or the interface that it comes from.
+    /// Records why `what` is missing, if it is. `source` is the file or the interface that it comes
+    /// from.
     pub fn need<T>(&self, what: &str, source: &str, result: io::Result<T>) -> Option<T> {
         let source = source.replace("thread-self/", "");
         let note = |error: &io::Error| match error.kind() {
@@ -127,7 +167,9 @@ impl Tree {
             io::ErrorKind::InvalidData => format!("{source} is empty or damaged"),
             _ => format!("cannot read {source}: {}", crate::cause(error)),
         };
-        result.inspect_err(|error| self.mark_absent(what, note(error))).ok()
+        result
+            .inspect_err(|error| self.mark_absent(what, note(error)))
+            .ok()
     }
 
     /// Reads a file's lines with `parse`, which gives `None` if they make no sense.
@@ -137,8 +179,9 @@ impl Tree {
         path: &str,
         parse: impl FnOnce(&mut dyn Iterator<Item = String>) -> Option<T>,
     ) -> Option<T> {
-        let parsed =
-            self.lines(path).and_then(|mut lines| parse(&mut lines).ok_or(io::ErrorKind::InvalidData.into()));
+        let parsed = self
+            .lines(path)
+            .and_then(|mut lines| parse(&mut lines).ok_or(io::ErrorKind::InvalidData.into()));
         self.need(what, path, parsed)
     }
 

@@ -1,4 +1,5 @@
-//! Which IRQ serves which queue, from the names that drivers give them. IRQ numbers say nothing about it.
+//! Which IRQ serves which queue, from the names that drivers give them. IRQ numbers say nothing
+//! about it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -33,11 +34,14 @@ struct Vector {
 
 /// A vector's owner is an interface's name, `pci:` and an address, or a virtio device's name.
 fn parse(name: &str) -> Option<(String, Use, usize)> {
-    let (label, bus) = name
-        .split_once('@')
-        .map_or((name, None), |(label, bus)| (label, Some(bus.trim_start_matches("pci:"))));
+    let (label, bus) = name.split_once('@').map_or((name, None), |(label, bus)| {
+        (label, Some(bus.trim_start_matches("pci:")))
+    });
     let stem = label.trim_end_matches(|c: char| c.is_ascii_digit());
-    let index = label[stem.len()..].parse::<usize>().ok().filter(|&index| index < MOST_QUEUES);
+    let index = label[stem.len()..]
+        .parse::<usize>()
+        .ok()
+        .filter(|&index| index < MOST_QUEUES);
     if let Some(bus) = bus {
         let (used, index) = match stem {
             "mlx5_comp" | "mana_q" => (Use::Both, index?),
@@ -65,9 +69,11 @@ fn parse(name: &str) -> Option<(String, Use, usize)> {
         ("-", Use::Both),
     ];
     let lower = stem.to_ascii_lowercase();
-    let Some((index, (ending, used))) =
-        index.zip(endings.into_iter().find(|(ending, _)| lower.ends_with(ending)))
-    else {
+    let Some((index, (ending, used))) = index.zip(
+        endings
+            .into_iter()
+            .find(|(ending, _)| lower.ends_with(ending)),
+    ) else {
         return Some((name.into(), Use::Whole, 0));
     };
     let owner = &stem[..stem.len() - ending.len()];
@@ -79,10 +85,12 @@ fn parse(name: &str) -> Option<(String, Use, usize)> {
 }
 
 fn looks_like_interface(name: &str) -> bool {
-    let rest =
-        ["eth", "eno", "enp", "ens", "enP", "em", "ib"].iter().find_map(|start| name.strip_prefix(start));
+    let rest = ["eth", "eno", "enp", "ens", "enP", "em", "ib"]
+        .iter()
+        .find_map(|start| name.strip_prefix(start));
     rest.is_some_and(|rest| {
-        rest.starts_with(|c: char| c.is_ascii_digit()) && rest.chars().all(|c| c.is_ascii_alphanumeric())
+        rest.starts_with(|c: char| c.is_ascii_digit())
+            && rest.chars().all(|c| c.is_ascii_alphanumeric())
     })
 }
 
@@ -104,37 +112,65 @@ pub struct Vectors {
 }
 
 pub fn queue(nic: &mut Nic, index: usize) -> &mut Queue {
-    let at = nic.queues.binary_search_by_key(&index, |queue| queue.index).unwrap_or_else(|at| {
-        nic.queues.insert(at, Queue { index, ..Queue::default() });
-        at
-    });
+    let at = nic
+        .queues
+        .binary_search_by_key(&index, |queue| queue.index)
+        .unwrap_or_else(|at| {
+            nic.queues.insert(
+                at,
+                Queue {
+                    index,
+                    ..Queue::default()
+                },
+            );
+            at
+        });
     &mut nic.queues[at]
 }
 
 impl Vectors {
     pub fn new(irqs: &[Irq]) -> Self {
-        let mut all = Self { by_owner: BTreeMap::new(), owners: HashMap::new(), taken: BTreeSet::new() };
+        let mut all = Self {
+            by_owner: BTreeMap::new(),
+            owners: HashMap::new(),
+            taken: BTreeSet::new(),
+        };
         for irq in irqs {
             for (owner, used, index) in irq.name.split(", ").filter_map(parse) {
-                all.owners.extend((used != Use::Whole).then(|| (irq.number, owner.clone())));
-                all.by_owner.entry(owner).or_default().push(Vector { irq: irq.number, used, index });
+                all.owners
+                    .extend((used != Use::Whole).then(|| (irq.number, owner.clone())));
+                all.by_owner.entry(owner).or_default().push(Vector {
+                    irq: irq.number,
+                    used,
+                    index,
+                });
             }
         }
         all
     }
 
     fn has_queues(&self, owner: &str) -> bool {
-        self.by_owner.get(owner).is_some_and(|vectors| vectors.iter().any(|vector| vector.used != Use::Whole))
+        self.by_owner
+            .get(owner)
+            .is_some_and(|vectors| vectors.iter().any(|vector| vector.used != Use::Whole))
     }
 
     fn is_one_device(&self, owner: &str) -> bool {
-        self.by_owner.get(owner).into_iter().flatten().filter(|vector| vector.index == 0).count() == 1
+        self.by_owner
+            .get(owner)
+            .into_iter()
+            .flatten()
+            .filter(|vector| vector.index == 0)
+            .count()
+            == 1
     }
 
     /// virtio devices that are NICs, by rising number.
     pub fn virtio_nics(&self) -> Vec<String> {
         let is_nic = |vectors: &[Vector]| {
-            [Use::Rx, Use::Tx].iter().all(|used| vectors.iter().any(|vector| vector.used == *used))
+            [Use::Rx, Use::Tx]
+                .iter()
+                .all(|used| vectors.iter().any(|vector| vector.used == *used))
         };
         let mut names: Vec<String> = self
             .by_owner
@@ -149,24 +185,43 @@ impl Vectors {
     /// Owners that are surely NICs, and that no interface has claimed.
     pub fn unclaimed(&self) -> Vec<String> {
         let is_nic = |owner: &&String| {
-            let has_both =
-                self.by_owner[*owner].iter().any(|vector| matches!(vector.used, Use::Both | Use::Halves));
+            let has_both = self.by_owner[*owner]
+                .iter()
+                .any(|vector| matches!(vector.used, Use::Both | Use::Halves));
             let is_nameless = *owner == NAMELESS && self.is_one_device(owner);
             looks_like_interface(owner) || is_nameless || (owner.starts_with("pci:") && has_both)
         };
-        let all = self.by_owner.keys().filter(is_nic).cloned().chain(self.virtio_nics());
+        let all = self
+            .by_owner
+            .keys()
+            .filter(is_nic)
+            .cloned()
+            .chain(self.virtio_nics());
         all.filter(|owner| !self.taken.contains(owner)).collect()
     }
 
     fn of(&mut self, nic: &Nic, identity: &Identity) -> Vec<Vector> {
-        let bus = nic.bus_address.as_ref().map(|address| format!("pci:{address}"));
+        let bus = nic
+            .bus_address
+            .as_ref()
+            .map(|address| format!("pci:{address}"));
         let is_gve = nic.driver.as_deref() == Some("gve");
         let nameless = (is_gve && self.is_one_device(NAMELESS)).then(|| NAMELESS.into());
-        let names: Vec<String> =
-            [Some(nic.name.clone()), identity.virtio.clone(), bus, nameless].into_iter().flatten().collect();
+        let names: Vec<String> = [
+            Some(nic.name.clone()),
+            identity.virtio.clone(),
+            bus,
+            nameless,
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
         // After a rename the vectors keep the old name, which may be another interface's by now.
-        let renamed: BTreeSet<&String> =
-            identity.msi_irqs.iter().filter_map(|irq| self.owners.get(irq)).collect();
+        let renamed: BTreeSet<&String> = identity
+            .msi_irqs
+            .iter()
+            .filter_map(|irq| self.owners.get(irq))
+            .collect();
         let owner = match renamed.first() {
             Some(&only) if renamed.len() == 1 => Some(only.clone()),
             _ => names
@@ -176,9 +231,14 @@ impl Vectors {
                 .cloned(),
         };
         self.taken.extend(names);
-        let vectors = owner.and_then(|owner| self.by_owner.get(&owner)).into_iter().flatten();
+        let vectors = owner
+            .and_then(|owner| self.by_owner.get(&owner))
+            .into_iter()
+            .flatten();
         let vectors: Vec<Vector> = vectors
-            .filter(|vector| identity.msi_irqs.is_empty() || identity.msi_irqs.contains(&vector.irq))
+            .filter(|vector| {
+                identity.msi_irqs.is_empty() || identity.msi_irqs.contains(&vector.irq)
+            })
             .copied()
             .collect();
         let only = if let [irq] = identity.msi_irqs[..] {
@@ -187,7 +247,13 @@ impl Vectors {
             identity.legacy_irq.filter(|_| identity.msi_irqs.is_empty())
         };
         if vectors.is_empty() {
-            only.map(|irq| Vector { irq, used: Use::Whole, index: 0 }).into_iter().collect()
+            only.map(|irq| Vector {
+                irq,
+                used: Use::Whole,
+                index: 0,
+            })
+            .into_iter()
+            .collect()
         } else {
             vectors
         }
@@ -211,17 +277,25 @@ impl Vectors {
             None => vectors.iter().any(|vector| vector.used == Use::Tx),
         });
         let (half, listed) = (vectors.len() / 2, nic.queues.len().max(1));
-        let shared = vectors.iter().find(|vector| vector.used == Use::RxAndFirstTx);
-        vectors.extend(shared.map(|shared| Vector { irq: shared.irq, used: Use::Tx, index: 0 }));
+        let shared = vectors
+            .iter()
+            .find(|vector| vector.used == Use::RxAndFirstTx);
+        vectors.extend(shared.map(|shared| Vector {
+            irq: shared.irq,
+            used: Use::Tx,
+            index: 0,
+        }));
         for Vector { irq, used, index } in vectors {
             let (rx, tx, indexes) = match used {
                 Use::Halves if index < half => (false, true, index..index + 1),
                 Use::Halves => (true, false, index - half..index - half + 1),
                 Use::Whole => (true, true, 0..listed),
                 Use::Tx => (false, true, index..index + 1),
-                Use::Rx | Use::RxAndFirstTx | Use::Both => {
-                    (true, used == Use::Both, index - shift.unwrap_or(0)..index + 1 - shift.unwrap_or(0))
-                }
+                Use::Rx | Use::RxAndFirstTx | Use::Both => (
+                    true,
+                    used == Use::Both,
+                    index - shift.unwrap_or(0)..index + 1 - shift.unwrap_or(0),
+                ),
             };
             for index in indexes.filter(|&index| !identity.has_queue_list || index < listed) {
                 let queue = queue(nic, index);
@@ -243,9 +317,17 @@ mod tests {
     fn map(names: &str, identity: &Identity) -> String {
         let irqs: Vec<Irq> = (100..)
             .zip(names.split(' '))
-            .map(|(number, name)| Irq { number, name: name.into(), ..Irq::default() })
+            .map(|(number, name)| Irq {
+                number,
+                name: name.into(),
+                ..Irq::default()
+            })
             .collect();
-        let mut nic = Nic { name: "eth1".into(), bus_address: Some("0000:01:00.0".into()), ..Nic::default() };
+        let mut nic = Nic {
+            name: "eth1".into(),
+            bus_address: Some("0000:01:00.0".into()),
+            ..Nic::default()
+        };
         Vectors::new(&irqs).assign(&mut nic, identity);
         let show = |irq: Option<u32>| irq.map_or("-".into(), |irq| irq.to_string());
         nic.queues
@@ -258,40 +340,70 @@ mod tests {
     #[test]
     fn each_drivers_names_give_its_queues() {
         for (names, expected) in [
-            ("eth1 eth10-TxRx-0 eth1-TxRx-1 eth1-TxRx-0", "103/103 102/102"),
-            ("eth1-rx-0 eth1-tx-0 eth1", "100/101"),
-            ("i40e-0000:01:00.0:misc i40e-0000:01:00.0:fdir-TxRx-0 ice-eth1-TxRx-0", "102/102"),
-            ("mlx4-async@pci:0000:01:00.0 mlx4-1@0000:01:00.0 mlx4-2@0000:01:00.0", "101/101 102/102"),
             (
-                "mlx5_async0@pci:0000:01:00.0 mlx5_comp0@pci:0000:01:00.1 mlx5_comp0@pci:0000:01:00.0",
+                "eth1 eth10-TxRx-0 eth1-TxRx-1 eth1-TxRx-0",
+                "103/103 102/102",
+            ),
+            ("eth1-rx-0 eth1-tx-0 eth1", "100/101"),
+            (
+                "i40e-0000:01:00.0:misc i40e-0000:01:00.0:fdir-TxRx-0 ice-eth1-TxRx-0",
+                "102/102",
+            ),
+            (
+                "mlx4-async@pci:0000:01:00.0 mlx4-1@0000:01:00.0 mlx4-2@0000:01:00.0",
+                "101/101 102/102",
+            ),
+            (
+                "mlx5_async0@pci:0000:01:00.0 mlx5_comp0@pci:0000:01:00.1 \
+                 mlx5_comp0@pci:0000:01:00.0",
                 "102/102",
             ),
             ("ena-mgmnt@pci:0000:01:00.0 eth1-Tx-Rx-0", "101/101"),
             (
-                "gve-ntfy-blk0@pci:0000:01:00.0 gve-ntfy-blk1@pci:0000:01:00.0 gve-mgmnt@pci:0000:01:00.0",
+                "gve-ntfy-blk0@pci:0000:01:00.0 gve-ntfy-blk1@pci:0000:01:00.0 \
+                 gve-mgmnt@pci:0000:01:00.0",
                 "101/100",
             ),
             ("eth1-ntfy-block.0 eth1-ntfy-block.1 eth1-mgmnt", "101/100"),
             ("eth1-rx-0 eth1-tx-0-rx-1", "100/101 101/-"),
             ("eth1-rxtx-0 eth1-event-1", "100/100"),
-            ("mana_hwc@pci:0000:01:00.0 mana_q0@pci:0000:01:00.0", "101/101"),
+            (
+                "mana_hwc@pci:0000:01:00.0 mana_q0@pci:0000:01:00.0",
+                "101/101",
+            ),
             ("eth1-tx-0 eth1-rx-1 eth1-rx-2", "101/100 102/-"),
             ("eth1", "100/100"),
             ("eth1-99999999999 eth11", ""),
         ] {
             assert_eq!(map(names, &Identity::default()), expected, "{names}");
         }
-        let virtio = Identity { virtio: Some("virtio2".into()), ..Identity::default() };
+        let virtio = Identity {
+            virtio: Some("virtio2".into()),
+            ..Identity::default()
+        };
         assert_eq!(
-            map("virtio2-config virtio1-input.0 virtio2-input.0 virtio2-output.0", &virtio),
+            map(
+                "virtio2-config virtio1-input.0 virtio2-input.0 virtio2-output.0",
+                &virtio
+            ),
             "102/103"
         );
     }
 
     #[test]
     fn vectors_that_were_named_before_their_interface_go_by_their_device() {
-        let names = "eth%d-ntfy-block.0 eth%d-ntfy-block.1 eth%d-ntfy-block.0 eth%d-ntfy-block.1 eth%d-mgmnt";
-        assert_eq!(map(names, &Identity { msi_irqs: vec![102, 103, 104], ..Identity::default() }), "103/102");
+        let names = "eth%d-ntfy-block.0 eth%d-ntfy-block.1 eth%d-ntfy-block.0 eth%d-ntfy-block.1 \
+                     eth%d-mgmnt";
+        assert_eq!(
+            map(
+                names,
+                &Identity {
+                    msi_irqs: vec![102, 103, 104],
+                    ..Identity::default()
+                }
+            ),
+            "103/102"
+        );
     }
 
     #[test]
@@ -299,7 +411,10 @@ mod tests {
         assert_eq!(
             map(
                 "eth1-TxRx-0 eth0-TxRx-0 eth0",
-                &Identity { msi_irqs: vec![101, 102], ..Identity::default() }
+                &Identity {
+                    msi_irqs: vec![101, 102],
+                    ..Identity::default()
+                }
             ),
             "101/101"
         );

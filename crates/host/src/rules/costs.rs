@@ -11,17 +11,27 @@ const COSTLY: Option<f64> = Some(0.1);
 
 pub static CONNTRACK: Rule = Rule {
     id: "conntrack-tracking",
-    when: "Conntrack follows 1,000 flows or more on a host that is busy with UDP. It is a warning with 10% of the profile in netfilter.",
+    when: "Conntrack follows 1,000 flows or more on a host that is busy with UDP. It is a warning \
+           with 10% of the profile in netfilter.",
     remedy: "Exempt the service's port with `notrack`, in both directions.",
-    why: "A request from a new client creates an entry, which costs more than answering it, and the table can fill.",
+    why: "A request from a new client creates an entry, which costs more than answering it, and \
+          the table can fill.",
     cost: "That traffic can't use NAT or `ct state` rules, so the firewall must accept it by port.",
     applies_outside: true,
     check: conntrack,
 };
 
 fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
-    let Some(entries) = case.now.conntrack.as_ref().and_then(|conntrack| conntrack.entries) else {
-        return case.now.why_absent("conntrack").map_or(Ok(()), |_| need(None, case.now, "conntrack"));
+    let Some(entries) = case
+        .now
+        .conntrack
+        .as_ref()
+        .and_then(|conntrack| conntrack.entries)
+    else {
+        return case
+            .now
+            .why_absent("conntrack")
+            .map_or(Ok(()), |_| need(None, case.now, "conntrack"));
     };
     let (udp, share) = (case.counter("UdpInDatagrams"), case.profiled("netfilter"));
     if entries >= 1000 && case.is_busy(udp) {
@@ -32,7 +42,8 @@ fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
             .and_then(|service| service.sockets[0].address)
             .map_or("PORT".into(), |address| address.port().to_string());
         let fix = format!(
-            "If `conntrack -L -p udp` shows that most are for port {port}, and that port has no NAT and is accepted without `ct state`: `nft '{}'`.",
+            "If `conntrack -L -p udp` shows that most are for port {port}, and that port has no \
+             NAT and is accepted without `ct state`: `nft '{}'`.",
             shortwire_sys::netlink::notrack_text("raw", &port)
         );
         report
@@ -49,7 +60,8 @@ fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static IDLE_HOOKS: Rule = Rule {
     id: "idle-netfilter-hooks",
-    when: "A busy host has chains on the packet path that accept everything and have no rule, or tables of the older iptables backend.",
+    when: "A busy host has chains on the packet path that accept everything and have no rule, or \
+           tables of the older iptables backend.",
     remedy: "Delete the empty chains, and unload the iptables modules if they hold no rules.",
     why: "Each is called for every packet. Removing them has been worth 4% of the throughput.",
     cost: "Software that expects its chain, such as Docker, may have to be restarted.",
@@ -68,31 +80,48 @@ fn idle_hooks(case: &Case<'_>, report: &mut Report) -> Checked {
         .chains
         .iter()
         .filter(is_idle)
-        .map(|chain| [&chain.family, &chain.table, &chain.name].map(|word| quoted(word)).join(" "))
+        .map(|chain| {
+            [&chain.family, &chain.table, &chain.name]
+                .map(|word| quoted(word))
+                .join(" ")
+        })
         .collect();
     if !case.is_busy(case.received()) {
         return Ok(());
     }
     if !chains.is_empty() {
-        let commands: Vec<String> =
-            chains.iter().map(|chain| format!("`nft delete chain {chain}`")).collect();
-        let summary =
-            format!("Packets pass {} with no rules: {}.", some(chains.len(), "chain"), few(&chains, ", "));
+        let commands: Vec<String> = chains
+            .iter()
+            .map(|chain| format!("`nft delete chain {chain}`"))
+            .collect();
+        let summary = format!(
+            "Packets pass {} with no rules: {}.",
+            some(chains.len(), "chain"),
+            few(&chains, ", ")
+        );
         report
             .find(warning_if(false), summary, few(&commands, ", ") + ".")
             .count("chains", chains.len())
             .value("netfilter_share", case.profiled("netfilter"));
     }
     if !firewall.legacy_tables.is_empty() {
-        let modules: Vec<String> = firewall.legacy_tables.iter().map(|table| quoted(table)).collect();
+        let modules: Vec<String> = firewall
+            .legacy_tables
+            .iter()
+            .map(|table| quoted(table))
+            .collect();
         let fix = format!(
-            "If `iptables-legacy-save` and `ip6tables-legacy-save` show no rules and only ACCEPT policies, here and in every container: `modprobe -r {}`.",
+            "If `iptables-legacy-save` and `ip6tables-legacy-save` show no rules and only ACCEPT \
+             policies, here and in every container: `modprobe -r {}`.",
             modules.join(" ")
         );
         report
             .find(
                 warning_if(false),
-                format!("Packets pass {} of the older iptables backend.", some(modules.len(), "table")),
+                format!(
+                    "Packets pass {} of the older iptables backend.",
+                    some(modules.len(), "table")
+                ),
                 fix,
             )
             .count("tables", modules.len());
@@ -102,18 +131,25 @@ fn idle_hooks(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static SOURCE_VALIDATION: Rule = Rule {
     id: "source-validation",
-    when: "`rp_filter` is on for a NIC that receives 50,000 packets a second. It is a warning with 10% of the profile in route look-ups.",
+    when: "`rp_filter` is on for a NIC that receives 50,000 packets a second. It is a warning \
+           with 10% of the profile in route look-ups.",
     remedy: "Set `rp_filter` to 0 for the interface and for `all`.",
     why: "It adds a second route look-up to each packet, which has cost 2% of the throughput.",
-    cost: "The host no longer rejects forged source addresses. Do it only behind a router that does.",
+    cost: "The host no longer rejects forged source addresses. Do it only behind a router that \
+           does.",
     applies_outside: true,
     check: source_validation,
 };
 
 fn source_validation(case: &Case<'_>, report: &mut Report) -> Checked {
     report.each(busy_hardware(case)?, |nic, report| {
-        let (mode, share) = (need_of(nic.rp_filter, case, "rp_filter", nic)?, case.profiled("route_lookup"));
-        let per_s = case.nic_counter(nic, "rx_packets").and_then(|count| case.per_s(count));
+        let (mode, share) = (
+            need_of(nic.rp_filter, case, "rp_filter", nic)?,
+            case.profiled("route_lookup"),
+        );
+        let per_s = case
+            .nic_counter(nic, "rx_packets")
+            .and_then(|count| case.per_s(count));
         if mode > 0 && (per_s.is_none_or(|per_s| per_s >= 50e3) || share >= COSTLY) {
             let fix = format!(
                 "`sysctl -w net.ipv4.conf.all.rp_filter=0 {}`.",
@@ -121,7 +157,10 @@ fn source_validation(case: &Case<'_>, report: &mut Report) -> Checked {
             );
             let draft = report.find(
                 warning_if(share >= COSTLY),
-                format!("{} checks the route back for each packet (rp_filter is {mode}).", nic.name),
+                format!(
+                    "{} checks the route back for each packet (rp_filter is {mode}).",
+                    nic.name
+                ),
                 fix,
             );
             draft
@@ -136,16 +175,22 @@ fn source_validation(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static AUDIT: Rule = Rule {
     id: "syscall-audit",
-    when: "Auditing is on for system calls on a busy host. It is a warning with 10% of the profile in audit.",
+    when: "Auditing is on for system calls on a busy host. It is a warning with 10% of the \
+           profile in audit.",
     remedy: "`auditctl -a task,never`, then restart the server.",
-    why: "It adds about 45 ns to every system call even with no rules, which has cost 6% of the throughput.",
-    cost: "New processes' system calls are not audited. That is security policy, so ask whoever owns it.",
+    why: "It adds about 45 ns to every system call even with no rules, which has cost 6% of the \
+          throughput.",
+    cost: "New processes' system calls are not audited. That is security policy, so ask whoever \
+           owns it.",
     applies_outside: false,
     check: audit,
 };
 
 fn audit(case: &Case<'_>, report: &mut Report) -> Checked {
-    let (audit, share) = (need(case.now.audit.as_ref(), case.now, "audit")?, case.profiled("audit"));
+    let (audit, share) = (
+        need(case.now.audit.as_ref(), case.now, "audit")?,
+        case.profiled("audit"),
+    );
     if audit.is_enabled && !audit.skips_tasks && case.is_busy(case.received()) {
         let summary = format!(
             "Auditing is on, with {}, so every system call passes through it.",
@@ -154,7 +199,8 @@ fn audit(case: &Case<'_>, report: &mut Report) -> Checked {
         let fix = match audit.rules {
             0 => "`auditctl -a task,never`, then restart the server.",
             _ => {
-                "Ask whoever owns the rules. `auditctl -a task,never` ends the cost, but also every rule and file watch for new processes."
+                "Ask whoever owns the rules. `auditctl -a task,never` ends the cost, but also \
+                 every rule and file watch for new processes."
             }
         };
         report
@@ -167,7 +213,8 @@ fn audit(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static OBSOLETE: Rule = Rule {
     id: "obsolete-tweak",
-    when: "`tcp_low_latency`, `tcp_fack` or `tcp_tw_recycle` is set, or `accept_local` together with `rp_filter` at 0.",
+    when: "`tcp_low_latency`, `tcp_fack` or `tcp_tw_recycle` is set, or `accept_local` together \
+           with `rp_filter` at 0.",
     remedy: "Remove it from the host's configuration.",
     why: "It comes from an old guide, and does nothing on today's kernels, or does harm.",
     cost: "Nothing, unless this host really must accept packets from its own addresses.",
@@ -176,11 +223,21 @@ pub static OBSOLETE: Rule = Rule {
 };
 
 fn obsolete(case: &Case<'_>, report: &mut Report) -> Checked {
-    need((!case.now.sysctls.is_empty()).then_some(()), case.now, "sysctls")?;
+    need(
+        (!case.now.sysctls.is_empty()).then_some(()),
+        case.now,
+        "sysctls",
+    )?;
     for (name, effect) in [
-        ("net.ipv4.tcp_low_latency", "has been ignored since Linux 4.14, and never lowered the latency"),
+        (
+            "net.ipv4.tcp_low_latency",
+            "has been ignored since Linux 4.14, and never lowered the latency",
+        ),
         ("net.ipv4.tcp_fack", "has been ignored since Linux 4.15"),
-        ("net.ipv4.tcp_tw_recycle", "breaks clients behind a NAT, and was removed in Linux 4.12"),
+        (
+            "net.ipv4.tcp_tw_recycle",
+            "breaks clients behind a NAT, and was removed in Linux 4.12",
+        ),
     ] {
         if let Some(&value @ 1..) = case.now.sysctls.get(name) {
             report
@@ -193,21 +250,25 @@ fn obsolete(case: &Case<'_>, report: &mut Report) -> Checked {
                 .count("value", value);
         }
     }
-    for nic in case
-        .now
-        .nics
-        .iter()
-        .filter(|nic| nic.kind.is_none() && nic.accept_local == Some(1) && nic.rp_filter == Some(0))
+    for nic in
+        case.now.nics.iter().filter(|nic| {
+            nic.kind.is_none() && nic.accept_local == Some(1) && nic.rp_filter == Some(0)
+        })
     {
         let fix = format!(
-            "Unless a load balancer or policy routing needs it: `sysctl -w net.ipv4.conf.all.accept_local=0 {}`.",
+            "Unless a load balancer or policy routing needs it: `sysctl -w \
+             net.ipv4.conf.all.accept_local=0 {}`.",
             quoted(&format!("net/ipv4/conf/{}/accept_local=0", nic.name))
         );
         let summary = format!(
-            "{} has accept_local=1, so it takes packets from this host's own addresses. Without policy routing, that no longer saves any time.",
+            "{} has accept_local=1, so it takes packets from this host's own addresses. Without \
+             policy routing, that no longer saves any time.",
             nic.name
         );
-        report.find(warning_if(false), summary, fix).about(&nic.name).count("value", 1u64);
+        report
+            .find(warning_if(false), summary, fix)
+            .about(&nic.name)
+            .count("value", 1u64);
     }
     Ok(())
 }
@@ -230,8 +291,13 @@ mod tests {
                 ..Conntrack::default()
             })
         });
-        assert!(host.only("conntrack-tracking", Info).fix.contains("udp dport 53 notrack"));
-        host.profile("netfilter", 0.2).only("conntrack-tracking", Warning);
+        assert!(
+            host.only("conntrack-tracking", Info)
+                .fix
+                .contains("udp dport 53 notrack")
+        );
+        host.profile("netfilter", 0.2)
+            .only("conntrack-tracking", Warning);
     }
 
     #[test]
@@ -245,14 +311,20 @@ mod tests {
             ..Chain::default()
         };
         host.now.firewall.as_mut().unwrap().chains = vec![chain];
-        assert_eq!(host.only("idle-netfilter-hooks", Info).fix, "`nft delete chain ip '$(x)' INPUT`.");
+        assert_eq!(
+            host.only("idle-netfilter-hooks", Info).fix,
+            "`nft delete chain ip '$(x)' INPUT`."
+        );
     }
 
     #[test]
     fn source_validation() {
         let mut host = Host::healthy();
         host.now.nics[0].rp_filter = Some(2);
-        assert_eq!(host.only("source-validation", Info).evidence["rp_filter"], 2.into());
+        assert_eq!(
+            host.only("source-validation", Info).evidence["rp_filter"],
+            2.into()
+        );
     }
 
     #[test]
@@ -267,7 +339,9 @@ mod tests {
     #[test]
     fn obsolete_tweak() {
         let mut host = Host::healthy();
-        host.now.sysctls.insert("net.ipv4.tcp_low_latency".into(), 1);
+        host.now
+            .sysctls
+            .insert("net.ipv4.tcp_low_latency".into(), 1);
         assert!(host.only("obsolete-tweak", Info).summary.contains("4.14"));
     }
 }

@@ -5,7 +5,9 @@ use shortwire_model::names::Goal;
 use shortwire_model::snapshot::Nic;
 use shortwire_model::units::show_count;
 
-use super::{Checked, Report, Rule, busy_hardware, hardware, need_of, need_two, quoted, some, warning_if};
+use super::{
+    Checked, Report, Rule, busy_hardware, hardware, need_of, need_two, quoted, some, warning_if,
+};
 use crate::case::{Case, total};
 use crate::drivers;
 use crate::drivers::counters::{self, Pauses};
@@ -15,7 +17,8 @@ pub static PAUSE: Rule = Rule {
     when: "A NIC sends or obeys pause frames. With `--goal latency`, having them on is `info`.",
     remedy: "`ethtool -A IF autoneg off rx off tx off`.",
     why: "A pause stops the whole link, so one full queue delays every flow.",
-    cost: "A burst is dropped instead of held back, and changing it may reset the link. RDMA needs pause frames.",
+    cost: "A burst is dropped instead of held back, and changing it may reset the link. RDMA \
+           needs pause frames.",
     applies_outside: true,
     check: pause,
 };
@@ -24,14 +27,24 @@ fn pause_fix(nic: &Nic, pauses: Pauses) -> String {
     let name = quoted(&nic.name);
     if pauses.by_priority > pauses.whole_link {
         return format!(
-            "`dcb pfc show dev {name}` shows the priorities that pause. Keep the service out of those."
+            "`dcb pfc show dev {name}` shows the priorities that pause. Keep the service out of \
+             those."
         );
     }
-    let is_negotiated = nic.pause.as_ref().is_none_or(|pause| pause.get("autoneg") != Some(&0));
-    let autoneg =
-        if is_negotiated && !drivers::of(nic).has_fixed_pause_autoneg { " autoneg off" } else { "" };
-    let advice =
-        if pauses.whole_link > 0 { " Bursts are then dropped, so give the rings room first." } else { "" };
+    let is_negotiated = nic
+        .pause
+        .as_ref()
+        .is_none_or(|pause| pause.get("autoneg") != Some(&0));
+    let autoneg = if is_negotiated && !drivers::of(nic).has_fixed_pause_autoneg {
+        " autoneg off"
+    } else {
+        ""
+    };
+    let advice = if pauses.whole_link > 0 {
+        " Bursts are then dropped, so give the rings room first."
+    } else {
+        ""
+    };
     format!("`ethtool -A {name}{autoneg} rx off tx off`.{advice}")
 }
 
@@ -48,19 +61,30 @@ fn pause(case: &Case<'_>, report: &mut Report) -> Checked {
                 format!("{} has pause frames on.", nic.name)
             };
             let fix = pause_fix(nic, pauses);
-            report.find(warning_if(frames > 0), summary, fix).about(&nic.name).count("frames", frames);
+            report
+                .find(warning_if(frames > 0), summary, fix)
+                .about(&nic.name)
+                .count("frames", frames);
         } else if is_on {
-            need_two(case).and_then(|_| need_of(nic.driver_counters.as_ref(), case, "counters", nic))?;
+            need_two(case)
+                .and_then(|_| need_of(nic.driver_counters.as_ref(), case, "counters", nic))?;
         }
-        need_of((is_on || nic.pause.is_some()).then_some(()), case, "pause settings", nic)
+        need_of(
+            (is_on || nic.pause.is_some()).then_some(()),
+            case,
+            "pause settings",
+            nic,
+        )
     })
 }
 
 pub static PCIE: Rule = Rule {
     id: "pcie-narrow",
-    when: "A NIC's PCIe link has fewer lanes or a lower speed than the card can use. It is a warning if it carries less than the port, and the NIC misses packets.",
+    when: "A NIC's PCIe link has fewer lanes or a lower speed than the card can use. It is a \
+           warning if it carries less than the port, and the NIC misses packets.",
     remedy: "Move the card to a wider or faster slot.",
-    why: "Small packets need several PCIe transfers each, so the bus fills long before its rated bandwidth.",
+    why: "Small packets need several PCIe transfers each, so the bus fills long before its rated \
+          bandwidth.",
     cost: "Downtime.",
     applies_outside: true,
     check: pcie,
@@ -73,12 +97,21 @@ fn pcie(case: &Case<'_>, report: &mut Report) -> Checked {
             // Up to 5 GT/s, ten bits on the lane carry eight.
             let bits_per_s = link.lanes as f64
                 * link.transfers_per_s
-                * if link.transfers_per_s <= 5e9 { 0.8 } else { 128.0 / 130.0 };
-            let is_limit = nic.speed_bits_per_s.is_some_and(|speed| bits_per_s < speed as f64);
+                * if link.transfers_per_s <= 5e9 {
+                    0.8
+                } else {
+                    128.0 / 130.0
+                };
+            let is_limit = nic
+                .speed_bits_per_s
+                .is_some_and(|speed| bits_per_s < speed as f64);
             let is_missing = ["rx_missed_errors", "rx_fifo_errors"]
                 .iter()
                 .any(|name| case.nic_counter(nic, name) > Some(0))
-                || case.driver_losses(nic).iter().any(|loss| loss.stage == counters::Stage::Port);
+                || case
+                    .driver_losses(nic)
+                    .iter()
+                    .any(|loss| loss.stage == counters::Stage::Port);
             let summary = format!(
                 "{} has x{} at {} GT/s, about {:.0} Gbit/s, where the card can do x{} at {} GT/s.",
                 nic.name,
@@ -89,7 +122,8 @@ fn pcie(case: &Case<'_>, report: &mut Report) -> Checked {
                 link.max_transfers_per_s / 1e9
             );
             let fix = format!(
-                "Move it to a slot with {} lanes at {} GT/s, or check the slot's settings in the firmware.",
+                "Move it to a slot with {} lanes at {} GT/s, or check the slot's settings in the \
+                 firmware.",
                 link.max_lanes,
                 link.max_transfers_per_s / 1e9
             );
@@ -106,9 +140,12 @@ fn pcie(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static COALESCING: Rule = Rule {
     id: "interrupt-coalescing",
-    when: "With `--goal latency`, a NIC holds interrupts back. With `--goal throughput`, it doesn't, and a queue takes over 100,000 a second.",
-    remedy: "`ethtool -C IF adaptive-rx off rx-usecs 0` for latency, and `rx-usecs 50` for throughput.",
-    why: "A packet waits for the NIC's timer, which can be longer than all the rest of its round trip. With no timer, each packet pays for an interrupt.",
+    when: "With `--goal latency`, a NIC holds interrupts back. With `--goal throughput`, it \
+           doesn't, and a queue takes over 100,000 a second.",
+    remedy: "`ethtool -C IF adaptive-rx off rx-usecs 0` for latency, and `rx-usecs 50` for \
+             throughput.",
+    why: "A packet waits for the NIC's timer, which can be longer than all the rest of its round \
+          trip. With no timer, each packet pays for an interrupt.",
     cost: "Lower latency costs throughput, and makes a flood more harmful.",
     applies_outside: true,
     check: coalescing,
@@ -117,14 +154,19 @@ pub static COALESCING: Rule = Rule {
 fn coalescing(case: &Case<'_>, report: &mut Report) -> Checked {
     report.each(hardware(case)?, |nic, report| {
         let settings = need_of(nic.coalescing.as_ref(), case, "coalescing", nic)?;
-        let (usecs, is_adaptive) =
-            (settings.get("rx_usecs").copied().unwrap_or(0), settings.get("adaptive_rx") == Some(&1));
+        let (usecs, is_adaptive) = (
+            settings.get("rx_usecs").copied().unwrap_or(0),
+            settings.get("adaptive_rx") == Some(&1),
+        );
         let interrupts = nic
             .queues
             .iter()
             .filter_map(|queue| case.interrupts(queue.rx_irq?))
             .map(|counts| total(counts.into_iter().map(|(_, count)| count)));
-        let (per_s, name) = (interrupts.max().and_then(|count| case.per_s(count)), quoted(&nic.name));
+        let (per_s, name) = (
+            interrupts.max().and_then(|count| case.per_s(count)),
+            quoted(&nic.name),
+        );
         let is_mode = drivers::of(nic).adaptive_usecs.contains(&usecs);
         let (summary, fix) = match case.goal {
             Goal::Latency if is_adaptive || usecs > 0 => (
@@ -139,7 +181,10 @@ fn coalescing(case: &Case<'_>, report: &mut Report) -> Checked {
                 ),
             ),
             Goal::Throughput if !is_adaptive && usecs == 0 && per_s > Some(100e3) => (
-                format!("takes {} interrupts a second on one queue", show_count(per_s.unwrap_or(0.0) as u64)),
+                format!(
+                    "takes {} interrupts a second on one queue",
+                    show_count(per_s.unwrap_or(0.0) as u64)
+                ),
                 format!("`ethtool -C {name} rx-usecs 50`."),
             ),
             _ => return Ok(()),
@@ -155,17 +200,24 @@ fn coalescing(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static GRO: Rule = Rule {
     id: "gro-on-small-packets",
-    when: "GRO or LRO is on, and a busy NIC receives mostly small UDP packets. It is a warning with 10% of the profile in GRO.",
+    when: "GRO or LRO is on, and a busy NIC receives mostly small UDP packets. It is a warning \
+           with 10% of the profile in GRO.",
     remedy: "`ethtool -K IF gro off lro off`, if a measurement agrees.",
-    why: "Requests from many clients can't be joined, so the attempt is wasted: about 3% of the throughput.",
+    why: "Requests from many clients can't be joined, so the attempt is wasted: about 3% of the \
+          throughput.",
     cost: "Bulk TCP, virtual machines and servers that use UDP_GRO get much slower.",
     applies_outside: true,
     check: gro,
 };
 
 fn gro(case: &Case<'_>, report: &mut Report) -> Checked {
-    let udp = need_two(case)
-        .and_then(|_| super::need(case.counter("UdpInDatagrams"), case.now, "protocol counters"))?;
+    let udp = need_two(case).and_then(|_| {
+        super::need(
+            case.counter("UdpInDatagrams"),
+            case.now,
+            "protocol counters",
+        )
+    })?;
     report.each(
         busy_hardware(case)?.filter(|_| udp / 4 > case.counter("TcpInSegs").unwrap_or(0)),
         |nic, report| {
@@ -176,12 +228,16 @@ fn gro(case: &Case<'_>, report: &mut Report) -> Checked {
                 .map(|(short, _)| short)
                 .collect();
             let (bytes, packets) = need_of(
-                case.nic_counter(nic, "rx_bytes").zip(case.nic_counter(nic, "rx_packets")),
+                case.nic_counter(nic, "rx_bytes")
+                    .zip(case.nic_counter(nic, "rx_packets")),
                 case,
                 "packet counts",
                 nic,
             )?;
-            if let Some(size) = bytes.checked_div(packets).filter(|&size| size < 300 && !on.is_empty()) {
+            if let Some(size) = bytes
+                .checked_div(packets)
+                .filter(|&size| size < 300 && !on.is_empty())
+            {
                 let summary = format!(
                     "{} has {} on, for UDP packets of {size} bytes on average.",
                     nic.name,
@@ -189,7 +245,11 @@ fn gro(case: &Case<'_>, report: &mut Report) -> Checked {
                 );
                 let (share, fix) = (
                     case.profiled("gro"),
-                    format!("`ethtool -K {} {} off`.", quoted(&nic.name), on.join(" off ")),
+                    format!(
+                        "`ethtool -K {} {} off`.",
+                        quoted(&nic.name),
+                        on.join(" off ")
+                    ),
                 );
                 report
                     .find(warning_if(share >= Some(0.1)), summary, fix)
@@ -204,9 +264,12 @@ fn gro(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static STANDING_QUEUE: Rule = Rule {
     id: "standing-queue",
-    when: "An interface's queueing discipline holds 10 full frames or more in both samples, and serves them in order of arrival or by priority.",
-    remedy: "Give the small packets a priority (`SO_PRIORITY` 6), or use fq_codel, which gives each flow its own queue.",
-    why: "A small reply waits for all the bulk traffic ahead of it, so the delay grows even if no packet is lost.",
+    when: "An interface's queueing discipline holds 10 full frames or more in both samples, and \
+           serves them in order of arrival or by priority.",
+    remedy: "Give the small packets a priority (`SO_PRIORITY` 6), or use fq_codel, which gives \
+             each flow its own queue.",
+    why: "A small reply waits for all the bulk traffic ahead of it, so the delay grows even if no \
+          packet is lost.",
     cost: "Traffic with a priority can starve the rest.",
     applies_outside: true,
     check: standing_queue,
@@ -218,11 +281,19 @@ fn standing_queue(case: &Case<'_>, report: &mut Report) -> Checked {
     const HARMLESS: [&str; 6] = ["fq", "fq_codel", "fq_pie", "cake", "sfq", "netem"];
     let backlog = |nic: &Nic| {
         let qdiscs = nic.qdiscs.as_ref()?;
-        let is_harmless = qdiscs.iter().any(|qdisc| HARMLESS.contains(&qdisc.kind.as_str()));
-        Some(qdiscs.iter().find(|qdisc| qdisc.is_root && !is_harmless).map_or(0, |root| root.backlog_bytes))
+        let is_harmless = qdiscs
+            .iter()
+            .any(|qdisc| HARMLESS.contains(&qdisc.kind.as_str()));
+        Some(
+            qdiscs
+                .iter()
+                .find(|qdisc| qdisc.is_root && !is_harmless)
+                .map_or(0, |root| root.backlog_bytes),
+        )
     };
     super::need_two(case)?;
-    for (nic, earlier) in super::interfaces(case)?.filter_map(|nic| Some((nic, case.earlier(nic)?))) {
+    for (nic, earlier) in super::interfaces(case)?.filter_map(|nic| Some((nic, case.earlier(nic)?)))
+    {
         let (before, now) = super::need(backlog(earlier).zip(backlog(nic)), case.now, "qdiscs")?;
         if before.min(now) >= LEAST_BYTES {
             let summary = format!(
@@ -230,18 +301,26 @@ fn standing_queue(case: &Case<'_>, report: &mut Report) -> Checked {
                 nic.name,
                 super::some(now, "byte")
             );
-            let has_bands =
-                nic.qdiscs.iter().flatten().any(|qdisc| matches!(&*qdisc.kind, "pfifo_fast" | "prio"));
+            let has_bands = nic
+                .qdiscs
+                .iter()
+                .flatten()
+                .any(|qdisc| matches!(&*qdisc.kind, "pfifo_fast" | "prio"));
             let advice = if has_bands {
-                "Give the small packets SO_PRIORITY 6 (for shortwire, `--priority 6`), or queue each flow apart with fq_codel."
+                "Give the small packets SO_PRIORITY 6 (for shortwire, `--priority 6`), or queue \
+                 each flow apart with fq_codel."
             } else {
                 "Queue each flow apart with fq_codel."
             };
             let fix = format!(
-                "{advice} Under a shaper, add fq_codel as its child, or the shaping goes. `tc -s qdisc show dev {}` shows the queue.",
+                "{advice} Under a shaper, add fq_codel as its child, or the shaping goes. `tc -s \
+                 qdisc show dev {}` shows the queue.",
                 quoted(&nic.name)
             );
-            report.find(Severity::Warning, summary, fix).about(&nic.name).count("backlog_bytes", now);
+            report
+                .find(Severity::Warning, summary, fix)
+                .about(&nic.name)
+                .count("backlog_bytes", now);
         }
     }
     Ok(())
@@ -258,7 +337,10 @@ mod tests {
     fn pause_frames() {
         let mut host = Host::healthy();
         host.raise_driver("rx_flow_control_xoff", 3);
-        assert_eq!(host.only("pause-frames", Warning).evidence["frames"], 3.into());
+        assert_eq!(
+            host.only("pause-frames", Warning).evidence["frames"],
+            3.into()
+        );
     }
 
     #[test]
@@ -266,23 +348,41 @@ mod tests {
         let mut host = Host::healthy();
         host.now.nics[0].pcie.as_mut().unwrap().lanes = 1;
         host.only("pcie-narrow", Info);
-        host.raise_nic("rx_missed_errors", 5).finding("pcie-narrow", Warning);
+        host.raise_nic("rx_missed_errors", 5)
+            .finding("pcie-narrow", Warning);
     }
 
     #[test]
     fn interrupt_coalescing() {
         let mut host = Host::healthy();
-        host.now.nics[0].coalescing.as_mut().unwrap().insert("rx_usecs".into(), 125);
+        host.now.nics[0]
+            .coalescing
+            .as_mut()
+            .unwrap()
+            .insert("rx_usecs".into(), 125);
         host.assert_calm();
         host.goal = Goal::Latency;
-        assert!(host.finding("interrupt-coalescing", Info).summary.contains("125 µs"));
+        assert!(
+            host.finding("interrupt-coalescing", Info)
+                .summary
+                .contains("125 µs")
+        );
     }
 
     #[test]
     fn gro_on_small_packets() {
         let mut host = Host::healthy();
-        host.now.nics[0].offloads.as_mut().unwrap().get_mut("rx-gro").unwrap().is_on = true;
-        assert_eq!(host.only("gro-on-small-packets", Info).fix, "`ethtool -K eth0 gro off`.");
+        host.now.nics[0]
+            .offloads
+            .as_mut()
+            .unwrap()
+            .get_mut("rx-gro")
+            .unwrap()
+            .is_on = true;
+        assert_eq!(
+            host.only("gro-on-small-packets", Info).fix,
+            "`ethtool -K eth0 gro off`."
+        );
         host.raise_nic("rx_bytes", 1 << 30).assert_calm();
     }
 }

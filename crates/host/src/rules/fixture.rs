@@ -25,7 +25,10 @@ pub struct Host {
 }
 
 fn values<const N: usize>(pairs: [(&str, u64); N]) -> Values {
-    pairs.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    pairs
+        .into_iter()
+        .map(|(name, value)| (name.into(), value))
+        .collect()
 }
 
 fn one(cpu: usize) -> Option<CpuSet> {
@@ -56,14 +59,24 @@ fn nic(queues: usize) -> Nic {
         node: Some(0),
         is_up: Some(true),
         speed_bits_per_s: Some(10_000_000_000),
-        pcie: Some(Pcie { lanes: 8, max_lanes: 8, transfers_per_s: 5e9, max_transfers_per_s: 5e9 }),
+        pcie: Some(Pcie {
+            lanes: 8,
+            max_lanes: 8,
+            transfers_per_s: 5e9,
+            max_transfers_per_s: 5e9,
+        }),
         queues: (0..queues).map(queue).collect(),
         coalescing: Some(values([("rx_usecs", 0)])),
         pause: Some(values([("rx", 0), ("tx", 0)])),
         offloads: Some([("rx-gro".into(), Offload::default())].into()),
         rss_table: Some((0..128).map(|entry| entry % queues.min(16)).collect()),
         hash_fields: Some([("udp4".into(), "sdfn".into())].into()),
-        qdiscs: Some(vec![Qdisc { kind: "mq".into(), is_root: true, drops: 77, backlog_bytes: 0 }]),
+        qdiscs: Some(vec![Qdisc {
+            kind: "mq".into(),
+            is_root: true,
+            drops: 77,
+            backlog_bytes: 0,
+        }]),
         rp_filter: Some(0),
         counters: values([
             ("rx_packets", 0),
@@ -80,7 +93,8 @@ fn nic(queues: usize) -> Nic {
 }
 
 impl Host {
-    /// Eight CPUs on two nodes. Four queues feed four pinned workers, and its only drops are history.
+    /// Eight CPUs on two nodes. Four queues feed four pinned workers, and its only drops are
+    /// history.
     pub fn healthy() -> Self {
         Self::new(8, 4, |cpu| cpu / 4)
     }
@@ -107,7 +121,12 @@ impl Host {
             uptime_ns: Some(100 * SECOND),
             cpus: (0..cpus).map(cpu).collect(),
             nics: vec![nic(queues)],
-            irqs: (0..queues).map(|queue| Irq { number: 100 + queue as u32, ..Irq::default() }).collect(),
+            irqs: (0..queues)
+                .map(|queue| Irq {
+                    number: 100 + queue as u32,
+                    ..Irq::default()
+                })
+                .collect(),
             counters: values([
                 ("UdpInDatagrams", 0),
                 ("UdpInErrors", 0),
@@ -138,20 +157,26 @@ impl Host {
             ..Snapshot::default()
         };
         let mut host = Self {
-            now: Snapshot { uptime_ns: Some(101 * SECOND), ..before.clone() },
+            now: Snapshot {
+                uptime_ns: Some(101 * SECOND),
+                ..before.clone()
+            },
             before,
             goal: Goal::Throughput,
             traced: None,
             conntrack_drops: None,
             profile: None,
         };
-        host.now.processes[0].threads.iter_mut().for_each(|thread| thread.cpu_ns = Some(SECOND / 4));
+        host.now.processes[0]
+            .threads
+            .iter_mut()
+            .for_each(|thread| thread.cpu_ns = Some(SECOND / 4));
         let packets = PACKETS * queues as u64;
-        host.place_irqs(|queue| queue).use_queues(0..queues).sockets(queues).load(0..cpus, 0.0, 0.0).load(
-            0..queues,
-            0.2,
-            0.25,
-        );
+        host.place_irqs(|queue| queue)
+            .use_queues(0..queues)
+            .sockets(queues)
+            .load(0..cpus, 0.0, 0.0)
+            .load(0..queues, 0.2, 0.25);
         host.raise("UdpInDatagrams", packets)
             .raise("IpInReceives", packets)
             .raise("IpInDelivers", packets)
@@ -162,7 +187,9 @@ impl Host {
     }
 
     pub fn both(&mut self, change: impl Fn(&mut Snapshot)) -> &mut Self {
-        [&mut self.before, &mut self.now].into_iter().for_each(change);
+        [&mut self.before, &mut self.now]
+            .into_iter()
+            .for_each(change);
         self
     }
 
@@ -178,7 +205,11 @@ impl Host {
 
     pub fn raise_driver(&mut self, counter: &str, by: u64) -> &mut Self {
         for (snapshot, count) in [(&mut self.before, 900), (&mut self.now, 900 + by)] {
-            snapshot.nics[0].driver_counters.as_mut().unwrap().insert(counter.into(), count);
+            snapshot.nics[0]
+                .driver_counters
+                .as_mut()
+                .unwrap()
+                .insert(counter.into(), count);
         }
         self
     }
@@ -186,27 +217,46 @@ impl Host {
     /// Adds incoming packets for our own address to what the probes saw dropped.
     pub fn trace(&mut self, reason: &str, place: &str, traffic: Traffic, count: u64) -> &mut Self {
         let (reason, place) = (reason.into(), Some(place.into()));
-        let drop =
-            TracedDrop { reason, place, traffic, is_incoming: true, is_ours: true, is_outer: false, count };
+        let drop = TracedDrop {
+            reason,
+            place,
+            traffic,
+            is_incoming: true,
+            is_ours: true,
+            is_outer: false,
+            count,
+        };
         self.traced.get_or_insert_default().drops.push(drop);
         self
     }
 
     pub fn place_irqs(&mut self, cpu_of_queue: impl Fn(usize) -> usize) -> &mut Self {
-        self.now.irqs.iter_mut().enumerate().for_each(|(queue, irq)| irq.affinity = one(cpu_of_queue(queue)));
+        self.now
+            .irqs
+            .iter_mut()
+            .enumerate()
+            .for_each(|(queue, irq)| irq.affinity = one(cpu_of_queue(queue)));
         self
     }
 
     pub fn use_queues(&mut self, used: Range<usize>) -> &mut Self {
-        self.now.nics[0]
-            .queues
-            .iter_mut()
-            .for_each(|queue| queue.rx_packets = Some(if used.contains(&queue.index) { PACKETS } else { 0 }));
+        self.now.nics[0].queues.iter_mut().for_each(|queue| {
+            queue.rx_packets = Some(if used.contains(&queue.index) {
+                PACKETS
+            } else {
+                0
+            })
+        });
         self
     }
 
     /// A CPU that has softirq time also handles packets.
-    pub fn load(&mut self, cpus: impl IntoIterator<Item = usize>, softirq: f64, system: f64) -> &mut Self {
+    pub fn load(
+        &mut self,
+        cpus: impl IntoIterator<Item = usize>,
+        softirq: f64,
+        system: f64,
+    ) -> &mut Self {
         let [softirq_ns, system_ns] = [softirq, system].map(|share| (share * SECOND as f64) as u64);
         for cpu in cpus {
             self.now.cpus[cpu].time = Some(CpuTime {
@@ -215,7 +265,8 @@ impl Host {
                 idle_ns: SECOND - softirq_ns - system_ns,
                 ..CpuTime::default()
             });
-            self.now.cpus[cpu].softnet.as_mut().unwrap().processed = if softirq > 0.0 { PACKETS } else { 0 };
+            self.now.cpus[cpu].softnet.as_mut().unwrap().processed =
+                if softirq > 0.0 { PACKETS } else { 0 };
         }
         self
     }
@@ -234,14 +285,21 @@ impl Host {
 
     pub fn unpin(&mut self) -> &mut Self {
         let all: CpuSet = (0..self.now.cpus.len()).collect();
-        self.now.processes[0].threads.iter_mut().for_each(|thread| thread.allowed_cpus = Some(all.clone()));
+        self.now.processes[0]
+            .threads
+            .iter_mut()
+            .for_each(|thread| thread.allowed_cpus = Some(all.clone()));
         self
     }
 
     pub fn profile(&mut self, group: &str, share: f64) -> &mut Self {
         self.profile = Some(Profile {
             samples: 1000,
-            groups: vec![Cost { name: group.into(), share, ..Cost::default() }],
+            groups: vec![Cost {
+                name: group.into(),
+                share,
+                ..Cost::default()
+            }],
             ..Profile::default()
         });
         self
@@ -274,7 +332,12 @@ impl Host {
 
     #[track_caller]
     pub fn only(&self, id: &str, severity: Severity) -> Finding {
-        assert_eq!(self.doctor().findings.len(), 1, "{:#?}", self.doctor().findings);
+        assert_eq!(
+            self.doctor().findings.len(),
+            1,
+            "{:#?}",
+            self.doctor().findings
+        );
         self.finding(id, severity)
     }
 
@@ -285,6 +348,11 @@ impl Host {
 
     #[track_caller]
     pub fn assert_no_problem(&self) {
-        assert_eq!(self.doctor().counts.problems, 0, "{:#?}", self.doctor().findings);
+        assert_eq!(
+            self.doctor().counts.problems,
+            0,
+            "{:#?}",
+            self.doctor().findings
+        );
     }
 }

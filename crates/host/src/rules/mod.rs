@@ -1,4 +1,5 @@
-//! The rules of `doctor`. Each is a pure function from a case to findings, or to the reason why it couldn't look.
+//! The rules of `doctor`. Each is a pure function from a case to findings, or to the reason why it
+//! couldn't look.
 
 mod costs;
 mod device;
@@ -44,15 +45,54 @@ pub struct Rule {
 /// A cause comes before its symptoms, and the step to take first before later ones.
 static SECTIONS: [(&str, &[&Rule]); 8] = [
     ("Interrupts", &[&irqs::STACKED, &irqs::WRONG_NODE]),
-    ("Queues", &[&queues::NO_PORTS, &queues::IDLE, &queues::TOO_FEW, &queues::NO_XPS, &queues::HALF_RFS]),
+    (
+        "Queues",
+        &[
+            &queues::NO_PORTS,
+            &queues::IDLE,
+            &queues::TOO_FEW,
+            &queues::NO_XPS,
+            &queues::HALF_RFS,
+        ],
+    ),
     ("Sockets", &[&sockets::SHARED, &sockets::UNSTEERED]),
-    ("Workers", &[&workers::THROTTLED, &workers::WAITING, &workers::UNPINNED, &workers::PLACEMENT]),
+    (
+        "Workers",
+        &[
+            &workers::THROTTLED,
+            &workers::WAITING,
+            &workers::UNPINNED,
+            &workers::PLACEMENT,
+        ],
+    ),
     ("Lost packets", &losses::RULES),
-    ("The NIC", &[&device::STANDING_QUEUE, &device::PAUSE, &device::PCIE, &device::COALESCING, &device::GRO]),
-    ("CPUs", &[&platform::SOFTIRQ, &platform::HYPERVISOR, &platform::C_STATES]),
+    (
+        "The NIC",
+        &[
+            &device::STANDING_QUEUE,
+            &device::PAUSE,
+            &device::PCIE,
+            &device::COALESCING,
+            &device::GRO,
+        ],
+    ),
+    (
+        "CPUs",
+        &[
+            &platform::SOFTIRQ,
+            &platform::HYPERVISOR,
+            &platform::C_STATES,
+        ],
+    ),
     (
         "Costs for each packet",
-        &[&costs::CONNTRACK, &costs::IDLE_HOOKS, &costs::SOURCE_VALIDATION, &costs::AUDIT, &costs::OBSOLETE],
+        &[
+            &costs::CONNTRACK,
+            &costs::IDLE_HOOKS,
+            &costs::SOURCE_VALIDATION,
+            &costs::AUDIT,
+            &costs::OBSOLETE,
+        ],
     ),
 ];
 
@@ -70,12 +110,23 @@ pub fn by_section() -> impl Iterator<Item = (usize, &'static Rule)> {
 /// The text of docs/findings.md.
 #[cfg(test)]
 fn manual() -> String {
-    let mut text = "# Findings\n\nWhat [`doctor`](doctor.md) checks. This page is generated from the rules in `crates/host/src/rules`.\n".to_owned();
+    let mut text = "# Findings\n\nWhat [`doctor`](doctor.md) checks. This page is generated from \
+                    the rules in `crates/host/src/rules`.\n"
+        .to_owned();
     for (title, rules) in &SECTIONS {
         text += &format!("\n## {title}\n");
-        for Rule { id, when, remedy, why, cost, .. } in rules.iter() {
+        for Rule {
+            id,
+            when,
+            remedy,
+            why,
+            cost,
+            ..
+        } in rules.iter()
+        {
             text += &format!(
-                "\n### `{id}`\n\n- **When:** {when}\n- **Why it matters:** {why}\n- **Fix:** {remedy}\n- **What that costs:** {cost}\n"
+                "\n### `{id}`\n\n- **When:** {when}\n- **Why it matters:** {why}\n- **Fix:** \
+                 {remedy}\n- **What that costs:** {cost}\n"
             );
         }
     }
@@ -103,14 +154,25 @@ impl Report {
     }
 
     fn add_lost(&mut self, place: Place, count: u64) {
-        self.lost = Some((place, self.lost.map_or(0, |(_, lost)| lost).saturating_add(count)));
+        self.lost = Some((
+            place,
+            self.lost.map_or(0, |(_, lost)| lost).saturating_add(count),
+        ));
     }
 
     fn find(&mut self, severity: Severity, summary: String, fix: impl Into<String>) -> Draft<'_> {
         if self.findings.len() == MOST_FINDINGS {
             return Draft(None);
         }
-        self.findings.push((Finding { severity, summary, fix: fix.into(), ..Finding::default() }, 0));
+        self.findings.push((
+            Finding {
+                severity,
+                summary,
+                fix: fix.into(),
+                ..Finding::default()
+            },
+            0,
+        ));
         Draft(self.findings.last_mut())
     }
 
@@ -169,9 +231,10 @@ impl Draft<'_> {
 /// The value, or why it is missing: by the snapshot's own account of `what`, where it has one.
 fn need<T>(value: Option<T>, snapshot: &Snapshot, what: &str) -> Result<T, String> {
     value.ok_or_else(|| {
-        snapshot
-            .why_absent(what)
-            .map_or_else(|| format!("no {what} in the samples"), |reason| format!("no {what}: {reason}"))
+        snapshot.why_absent(what).map_or_else(
+            || format!("no {what} in the samples"),
+            |reason| format!("no {what}: {reason}"),
+        )
     })
 }
 
@@ -181,13 +244,15 @@ fn need_of<T>(value: Option<T>, case: &Case<'_>, what: &str, nic: &Nic) -> Resul
 
 /// The first sample. Without it, a counter only tells history.
 fn need_two<'a>(case: &Case<'a>) -> Result<&'a Snapshot, String> {
-    case.before.ok_or_else(|| "it takes two samples to tell a problem from history".into())
+    case.before
+        .ok_or_else(|| "it takes two samples to tell a problem from history".into())
 }
 
 /// The interfaces that are up, or may be.
 fn interfaces<'a>(case: &Case<'a>) -> Result<impl Iterator<Item = &'a Nic> + use<'a>, String> {
     need(
-        (!case.now.nics.is_empty()).then_some(case.now.nics.iter().filter(|nic| nic.is_up != Some(false))),
+        (!case.now.nics.is_empty())
+            .then_some(case.now.nics.iter().filter(|nic| nic.is_up != Some(false))),
         case.now,
         "interfaces",
     )
@@ -206,11 +271,19 @@ fn busy_hardware<'a>(case: &Case<'a>) -> Result<impl Iterator<Item = &'a Nic>, S
 }
 
 fn warning_if(is_harmful: bool) -> Severity {
-    if is_harmful { Severity::Warning } else { Severity::Info }
+    if is_harmful {
+        Severity::Warning
+    } else {
+        Severity::Info
+    }
 }
 
 fn critical_if(is_harmful: bool) -> Severity {
-    if is_harmful { Severity::Critical } else { Severity::Info }
+    if is_harmful {
+        Severity::Critical
+    } else {
+        Severity::Info
+    }
 }
 
 /// Text from the host, made safe to paste into a shell.
@@ -225,13 +298,21 @@ fn percent(share: f64) -> String {
 /// `1 packet`, `1,200 packets`.
 fn some(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
-    format!("{} {noun}{}", shortwire_model::units::show_count(count), if count == 1 { "" } else { "s" })
+    format!(
+        "{} {noun}{}",
+        shortwire_model::units::show_count(count),
+        if count == 1 { "" } else { "s" }
+    )
 }
 
 /// The first few of `items`, and how many more there are.
 fn few(items: &[String], separator: &str) -> String {
     const SHOWN: usize = 4;
-    let more = if items.len() > SHOWN { format!(" and {} more", items.len() - SHOWN) } else { String::new() };
+    let more = if items.len() > SHOWN {
+        format!(" and {} more", items.len() - SHOWN)
+    } else {
+        String::new()
+    };
     items[..items.len().min(SHOWN)].join(separator) + &more
 }
 

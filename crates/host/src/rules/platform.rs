@@ -9,11 +9,24 @@ use super::{Checked, Report, Rule, SATURATED, need, need_two, percent, warning_i
 use crate::case::{Case, Load, total};
 
 /// The CPUs whose `share` reaches `limit`, and the highest.
-fn above(case: &Case<'_>, limit: f64, share: fn(&Load) -> Option<f64>) -> Result<(CpuSet, f64), String> {
-    let highest = need_two(case)
-        .and_then(|_| need(case.loads.values().filter_map(share).reduce(f64::max), case.now, "CPU times"))?;
+fn above(
+    case: &Case<'_>,
+    limit: f64,
+    share: fn(&Load) -> Option<f64>,
+) -> Result<(CpuSet, f64), String> {
+    let highest = need_two(case).and_then(|_| {
+        need(
+            case.loads.values().filter_map(share).reduce(f64::max),
+            case.now,
+            "CPU times",
+        )
+    })?;
     Ok((
-        case.loads.iter().filter(|(_, load)| share(load) >= Some(limit)).map(|(&id, _)| id).collect(),
+        case.loads
+            .iter()
+            .filter(|(_, load)| share(load) >= Some(limit))
+            .map(|(&id, _)| id)
+            .collect(),
         highest,
     ))
 }
@@ -21,8 +34,10 @@ fn above(case: &Case<'_>, limit: f64, share: fn(&Load) -> Option<f64>) -> Result
 pub static SOFTIRQ: Rule = Rule {
     id: "softirq-saturated",
     when: "A CPU spends 85% of its time in softirqs.",
-    remedy: "Spread the packets over more CPUs, or make each cheaper. The findings before this one say how.",
-    why: "That CPU can't take more packets, so its queue grows until the NIC drops them. A thread there hardly runs.",
+    remedy: "Spread the packets over more CPUs, or make each cheaper. The findings before this \
+             one say how.",
+    why: "That CPU can't take more packets, so its queue grows until the NIC drops them. A thread \
+          there hardly runs.",
     cost: "More CPUs for packets are fewer for the application.",
     applies_outside: false,
     check: softirq,
@@ -33,7 +48,8 @@ fn softirq(case: &Case<'_>, report: &mut Report) -> Checked {
     if !cpus.is_empty() {
         let squeezed = total(cpus.iter().filter_map(|cpu| case.loads[&cpu].squeezed));
         let fix = format!(
-            "Spread the packets over more CPUs, or find what they cost with `shortwire profile --cpus {cpus}`."
+            "Spread the packets over more CPUs, or find what they cost with `shortwire profile \
+             --cpus {cpus}`."
         );
         let summary = format!("CPU {cpus} spent up to {} in softirqs.", percent(highest));
         report
@@ -47,7 +63,8 @@ fn softirq(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static HYPERVISOR: Rule = Rule {
     id: "busy-hypervisor",
-    when: "A CPU loses 10% of its time to the hypervisor. It is a warning from 25%, where there is traffic.",
+    when: "A CPU loses 10% of its time to the hypervisor. It is a warning from 25%, where there \
+           is traffic.",
     remedy: "Dedicated vCPUs, or a less crowded host.",
     why: "The CPU stops for milliseconds at a time, and nothing inside the guest can prevent it.",
     cost: "Money.",
@@ -59,11 +76,15 @@ fn hypervisor(case: &Case<'_>, report: &mut Report) -> Checked {
     let (cpus, highest) = above(case, 0.1, |load| load.steal)?;
     if !cpus.is_empty() {
         let severity = warning_if(highest >= 0.25 && case.is_busy(case.received()));
-        let fix = "Move to an instance with dedicated vCPUs, or pin this guest's vCPUs on the hypervisor.";
+        let fix = "Move to an instance with dedicated vCPUs, or pin this guest's vCPUs on the \
+                   hypervisor.";
         report
             .find(
                 severity,
-                format!("The hypervisor took up to {} of the time of CPU {cpus}.", percent(highest)),
+                format!(
+                    "The hypervisor took up to {} of the time of CPU {cpus}.",
+                    percent(highest)
+                ),
                 fix,
             )
             .count("cpus", cpus.len())
@@ -87,7 +108,11 @@ fn c_states(case: &Case<'_>, report: &mut Report) -> Checked {
     if case.goal != Goal::Latency {
         return Ok(());
     }
-    need(case.now.cpus.iter().find(|cpu| cpu.idle_states.is_some()), case.now, "idle states")?;
+    need(
+        case.now.cpus.iter().find(|cpu| cpu.idle_states.is_some()),
+        case.now,
+        "idle states",
+    )?;
     let mut entered = Vec::new();
     for cpu in &case.now.cpus {
         for (number, state) in cpu
@@ -97,19 +122,29 @@ fn c_states(case: &Case<'_>, report: &mut Report) -> Checked {
             .enumerate()
             .filter(|(_, state)| !state.is_disabled && state.exit_latency_ns >= DEEP_NS)
         {
-            let before =
-                case.before.and_then(|before| before.cpu(cpu.id)?.idle_states.as_ref()?.get(number)?.entries);
+            let before = case.before.and_then(|before| {
+                before
+                    .cpu(cpu.id)?
+                    .idle_states
+                    .as_ref()?
+                    .get(number)?
+                    .entries
+            });
             entered.extend((before.is_none() || before < state.entries).then_some((cpu.id, state)));
         }
     }
-    if let Some((_, deepest)) = entered.iter().max_by_key(|(_, state)| state.exit_latency_ns) {
+    if let Some((_, deepest)) = entered
+        .iter()
+        .max_by_key(|(_, state)| state.exit_latency_ns)
+    {
         let cpus: CpuSet = entered.iter().map(|(id, _)| *id).collect();
         let summary = format!(
             "CPU {cpus} may sleep as deep as {}, which takes {} to leave.",
             deepest.name,
             show_duration(deepest.exit_latency_ns as f64)
         );
-        let fix = "`echo 10 | tee /sys/devices/system/cpu/cpu*/power/pm_qos_resume_latency_us`, or only for the server's CPUs and its IRQs'.";
+        let fix = "`echo 10 | tee /sys/devices/system/cpu/cpu*/power/pm_qos_resume_latency_us`, \
+                   or only for the server's CPUs and its IRQs'.";
         report
             .find(warning_if(false), summary, fix)
             .count("cpus", cpus.len())
@@ -130,7 +165,10 @@ mod tests {
     fn softirq_saturated() {
         Host::healthy().load(1..2, 0.8, 0.0).assert_calm();
         assert_eq!(
-            Host::healthy().load(1..2, 0.97, 0.0).finding("softirq-saturated", Warning).summary,
+            Host::healthy()
+                .load(1..2, 0.97, 0.0)
+                .finding("softirq-saturated", Warning)
+                .summary,
             "CPU 1 spent up to 97% in softirqs."
         );
     }
@@ -139,16 +177,25 @@ mod tests {
     fn busy_hypervisor() {
         let mut host = Host::healthy();
         host.now.cpus[5].time.as_mut().unwrap().steal_ns += 1_000_000_000;
-        assert!(host.only("busy-hypervisor", Warning).summary.contains("50% of the time of CPU 5"));
+        assert!(
+            host.only("busy-hypervisor", Warning)
+                .summary
+                .contains("50% of the time of CPU 5")
+        );
     }
 
     #[test]
     fn deep_c_states_count_only_if_they_are_entered() {
         let mut host = Host::healthy();
         host.goal = Goal::Latency;
-        let state =
-            IdleState { name: "C6".into(), exit_latency_ns: 133_000, is_disabled: false, entries: Some(9) };
-        host.both(|snapshot| snapshot.cpus[1].idle_states = Some(vec![state.clone()])).assert_calm();
+        let state = IdleState {
+            name: "C6".into(),
+            exit_latency_ns: 133_000,
+            is_disabled: false,
+            entries: Some(9),
+        };
+        host.both(|snapshot| snapshot.cpus[1].idle_states = Some(vec![state.clone()]))
+            .assert_calm();
         host.now.cpus[1].idle_states.as_mut().unwrap()[0].entries = Some(10);
         assert_eq!(
             host.only("deep-c-states", Info).summary,

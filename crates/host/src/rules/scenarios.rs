@@ -12,7 +12,10 @@ use crate::doctor::{Extras, diagnose};
 #[test]
 fn a_healthy_host_passes_every_check() {
     let doctor = Host::healthy().doctor();
-    assert_eq!((doctor.findings, doctor.checks_skipped, doctor.lost.total), (vec![], vec![], Some(0)));
+    assert_eq!(
+        (doctor.findings, doctor.checks_skipped, doctor.lost.total),
+        (vec![], vec![], Some(0))
+    );
     assert_eq!(doctor.checks_passed.len(), super::all().count());
 }
 
@@ -27,21 +30,32 @@ fn with_nothing_to_look_at_no_check_that_applies_passes() {
     };
     for before in [None, Some(&nothing)] {
         let doctor = diagnose(before, &nothing, Goal::Latency, Extras::default()).unwrap();
-        assert_eq!((doctor.findings, doctor.checks_passed, doctor.lost.total), (vec![], vec![], None));
+        assert_eq!(
+            (doctor.findings, doctor.checks_passed, doctor.lost.total),
+            (vec![], vec![], None)
+        );
     }
 }
 
-/// The host of Makita's "Boost UDP Transaction Performance": 20 cores, and an 82599 whose table reaches 16 queues.
+/// The host of Makita's "Boost UDP Transaction Performance": 20 cores, and an 82599 whose table
+/// reaches 16 queues.
 fn makita() -> Host {
     let mut host = Host::new(20, 20, |cpu| cpu / 5 % 2);
-    host.use_queues(0..16).sockets(1).unpin().load(0..20, 0.0, 0.3);
+    host.use_queues(0..16)
+        .sockets(1)
+        .unpin()
+        .load(0..20, 0.0, 0.3);
     host
 }
 
 #[track_caller]
 fn next_step(host: &Host, id: &str) -> String {
     let doctor = host.doctor();
-    assert!(doctor.findings[0].id == id && doctor.counts.problems > 0, "{:#?}", doctor.findings);
+    assert!(
+        doctor.findings[0].id == id && doctor.counts.problems > 0,
+        "{:#?}",
+        doctor.findings
+    );
     doctor.findings[0].fix.clone()
 }
 
@@ -49,13 +63,16 @@ fn next_step(host: &Host, id: &str) -> String {
 fn each_of_makitas_observations_leads_to_his_next_step() {
     let node_0: Vec<usize> = (0..5).chain(10..15).collect();
     let mut host = makita();
-    host.place_irqs(|queue| node_0[queue % 10]).load(node_0.clone(), 1.0, 0.0);
+    host.place_irqs(|queue| node_0[queue % 10])
+        .load(node_0.clone(), 1.0, 0.0);
     assert!(next_step(&host, "irqs-stacked").contains("104:4 105:5 106:6"));
 
     let mut host = makita();
     host.load(0..16, 1.0, 0.0);
     // CPUs 16-19 are on node 1, and so are those of the queues that get them.
-    assert!(next_step(&host, "more-cores-than-queues").contains("in 5:10020 6:20040 7:40080 8:80100;"));
+    assert!(
+        next_step(&host, "more-cores-than-queues").contains("in 5:10020 6:20040 7:40080 8:80100;")
+    );
 
     (6..10).for_each(|queue| {
         host.now.nics[0].queues[queue].rps_cpus = Some(CpuSet::from_iter([queue, queue + 10]))
@@ -63,8 +80,11 @@ fn each_of_makitas_observations_leads_to_his_next_step() {
     assert!(next_step(host.load(0..20, 0.98, 0.02), "shared-socket").contains("SO_REUSEPORT"));
 
     assert!(
-        next_step(host.sockets(20).load(0..20, 0.6, 0.37), "reuseport-unsteered")
-            .contains("SO_ATTACH_REUSEPORT_CBPF")
+        next_step(
+            host.sockets(20).load(0..20, 0.6, 0.37),
+            "reuseport-unsteered"
+        )
+        .contains("SO_ATTACH_REUSEPORT_CBPF")
     );
     host.finding("unpinned-workers", shortwire_model::doctor::Severity::Info);
 }
@@ -73,11 +93,18 @@ fn each_of_makitas_observations_leads_to_his_next_step() {
 fn a_cpu_or_nic_that_comes_or_goes_is_a_gap() {
     for is_gone in [true, false] {
         let mut host = Host::healthy();
-        let short = if is_gone { &mut host.now } else { &mut host.before };
+        let short = if is_gone {
+            &mut host.now
+        } else {
+            &mut host.before
+        };
         short.cpus.remove(1);
         short.nics.clear();
         host.assert_no_problem();
-        assert_eq!(host.doctor().notes.concat().contains("eth0, CPU 1"), is_gone);
+        assert_eq!(
+            host.doctor().notes.concat().contains("eth0, CPU 1"),
+            is_gone
+        );
     }
 }
 
@@ -85,8 +112,14 @@ fn a_cpu_or_nic_that_comes_or_goes_is_a_gap() {
 fn counters_that_were_reset_are_a_gap() {
     let mut host = Host::healthy();
     (host.before, host.now) = (
-        Snapshot { uptime_ns: Some(1), ..host.now.clone() },
-        Snapshot { uptime_ns: Some(1_000_000_001), ..host.before },
+        Snapshot {
+            uptime_ns: Some(1),
+            ..host.now.clone()
+        },
+        Snapshot {
+            uptime_ns: Some(1_000_000_001),
+            ..host.before
+        },
     );
     host.assert_no_problem();
 }
@@ -95,11 +128,21 @@ fn counters_that_were_reset_are_a_gap() {
 fn snapshots_that_dont_belong_together_are_refused() {
     let mut host = Host::healthy();
     let refusal = |before, now| {
-        diagnose(Some(before), now, Goal::Throughput, Extras::default()).unwrap_err().to_string()
+        diagnose(Some(before), now, Goal::Throughput, Extras::default())
+            .unwrap_err()
+            .to_string()
     };
     assert!(refusal(&host.now, &host.before).contains("wrong order"));
     (host.before.boot_id, host.now.boot_id) = (Some("a".into()), Some("b".into()));
-    assert!(diagnose(Some(&host.before), &host.now, Goal::Throughput, Extras::default()).is_err());
+    assert!(
+        diagnose(
+            Some(&host.before),
+            &host.now,
+            Goal::Throughput,
+            Extras::default()
+        )
+        .is_err()
+    );
 }
 
 fn scramble(value: &mut Value, random: &mut fastrand::Rng) {
@@ -114,7 +157,10 @@ fn scramble(value: &mut Value, random: &mut fastrand::Rng) {
         Value::Object(fields) => {
             fields.retain(|_, _| random.u8(..40) > 0);
             let is_narrow = |name: &str| {
-                ["index", "number", "pid", "id", "rx_irq", "tx_irq", "owners", "version"].contains(&name)
+                [
+                    "index", "number", "pid", "id", "rx_irq", "tx_irq", "owners", "version",
+                ]
+                .contains(&name)
             };
             fields
                 .iter_mut()

@@ -19,44 +19,78 @@ struct Funnel<'a> {
     drops: u64,
 }
 
-/// The busiest UDP service, if many CPUs receive. The kernel counts no packets by socket, so it is taken to get them.
+/// The busiest UDP service, if many CPUs receive. The kernel counts no packets by socket, so it is
+/// taken to get them.
 fn funnel<'a>(case: &Case<'a>) -> Result<Option<Funnel<'a>>, String> {
     need_two(case)?;
     need(case.now.sockets.as_ref(), case.now, "sockets")?;
-    need(case.loads.values().find_map(|load| load.packets), case.now, "softnet")?;
-    let udp = need(case.counter("UdpInDatagrams"), case.now, "protocol counters")?
-        .saturating_add(case.counter("UdpInErrors").unwrap_or(0));
+    need(
+        case.loads.values().find_map(|load| load.packets),
+        case.now,
+        "softnet",
+    )?;
+    let udp = need(
+        case.counter("UdpInDatagrams"),
+        case.now,
+        "protocol counters",
+    )?
+    .saturating_add(case.counter("UdpInErrors").unwrap_or(0));
     let cpus = case.receiving_cpus();
     if cpus.len() < MANY_CPUS || !case.is_busy(Some(udp)) || Some(udp) < case.counter("TcpInSegs") {
         return Ok(None);
     }
-    let Some(service) =
-        case.services().into_iter().find(|service| service.sockets[0].transport == Transport::Udp)
+    let Some(service) = case
+        .services()
+        .into_iter()
+        .find(|service| service.sockets[0].transport == Transport::Udp)
     else {
         return case
             .now
             .why_absent("socket owners")
             .map_or(Ok(None), |_| need(None, case.now, "socket owners"));
     };
-    let mean = |share: &dyn Fn(usize) -> f64| cpus.iter().map(share).sum::<f64>() / cpus.len() as f64;
-    let (softirq, busy) = (mean(&|cpu| case.softirq(cpu)), mean(&|cpu| case.loads[&cpu].busy.unwrap_or(0.0)));
-    let drops = crate::case::total(service.sockets.iter().filter_map(|socket| case.socket_drops(socket)));
-    Ok(Some(Funnel { service, cpus, softirq, busy, drops }))
+    let mean =
+        |share: &dyn Fn(usize) -> f64| cpus.iter().map(share).sum::<f64>() / cpus.len() as f64;
+    let (softirq, busy) = (
+        mean(&|cpu| case.softirq(cpu)),
+        mean(&|cpu| case.loads[&cpu].busy.unwrap_or(0.0)),
+    );
+    let drops = crate::case::total(
+        service
+            .sockets
+            .iter()
+            .filter_map(|socket| case.socket_drops(socket)),
+    );
+    Ok(Some(Funnel {
+        service,
+        cpus,
+        softirq,
+        busy,
+        drops,
+    }))
 }
 
 pub static SHARED: Rule = Rule {
     id: "shared-socket",
-    when: "Four or more CPUs receive UDP, and the busiest UDP server has one socket. It is a warning with drops, half the time in softirqs or 5% of the profile in the socket lock, and critical once those CPUs are saturated.",
+    when: "Four or more CPUs receive UDP, and the busiest UDP server has one socket. It is a \
+           warning with drops, half the time in softirqs or 5% of the profile in the socket lock, \
+           and critical once those CPUs are saturated.",
     remedy: "Give each worker a socket of its own, with SO_REUSEPORT.",
-    why: "Every CPU takes that socket's lock for each packet. On 20 cores this has cut throughput 150-fold.",
+    why: "Every CPU takes that socket's lock for each packet. On 20 cores this has cut throughput \
+          150-fold.",
     cost: "A flow sticks to one worker, so a slow worker holds up its own clients.",
     applies_outside: false,
     check: shared,
 };
 
 fn shared(case: &Case<'_>, report: &mut Report) -> Checked {
-    if let Some(Funnel { service, cpus, softirq, drops, .. }) =
-        funnel(case)?.filter(|funnel| funnel.service.sockets.len() == 1)
+    if let Some(Funnel {
+        service,
+        cpus,
+        softirq,
+        drops,
+        ..
+    }) = funnel(case)?.filter(|funnel| funnel.service.sockets.len() == 1)
     {
         let lock = case.profiled("socket_lock");
         let severity = if softirq >= SATURATED {
@@ -65,13 +99,16 @@ fn shared(case: &Case<'_>, report: &mut Report) -> Checked {
             warning_if(softirq >= 0.5 || drops > 0 || lock >= Some(0.05))
         };
         let summary = format!(
-            "{} receive packets, at {} in softirqs, and the busiest UDP server has only one socket: {}.",
+            "{} receive packets, at {} in softirqs, and the busiest UDP server has only one \
+             socket: {}.",
             some(cpus.len(), "CPU"),
             percent(softirq),
             service.title()
         );
         let fix = format!(
-            "Run {} workers with SO_REUSEPORT: `server-count` and `reuseport: yes` in NSD, `num-threads` and `so-reuseport: yes` in Unbound, `--steer hash` in `shortwire serve`.",
+            "Run {} workers with SO_REUSEPORT: `server-count` and `reuseport: yes` in NSD, \
+             `num-threads` and `so-reuseport: yes` in Unbound, `--steer hash` in `shortwire \
+             serve`.",
             cpus.len()
         );
         report
@@ -87,17 +124,27 @@ fn shared(case: &Case<'_>, report: &mut Report) -> Checked {
 
 pub static UNSTEERED: Rule = Rule {
     id: "reuseport-unsteered",
-    when: "Four or more CPUs receive for a SO_REUSEPORT group that shows no sign of steering by CPU. The kernel can't be asked, so the sign is workers pinned one to each of those CPUs, and less than 5% of any profile in the socket lock. It is a warning once the CPUs are 80% busy.",
-    remedy: "Choose the socket by CPU with SO_ATTACH_REUSEPORT_CBPF, then pin each worker to its socket's CPU.",
-    why: "By the hash, any CPU picks any socket, so locks and packets still move between cores. Steering by CPU has been worth 1.7 times the throughput.",
+    when: "Four or more CPUs receive for a SO_REUSEPORT group that shows no sign of steering by \
+           CPU. The kernel can't be asked, so the sign is workers pinned one to each of those \
+           CPUs, and less than 5% of any profile in the socket lock. It is a warning once the \
+           CPUs are 80% busy.",
+    remedy: "Choose the socket by CPU with SO_ATTACH_REUSEPORT_CBPF, then pin each worker to its \
+             socket's CPU.",
+    why: "By the hash, any CPU picks any socket, so locks and packets still move between cores. \
+          Steering by CPU has been worth 1.7 times the throughput.",
     cost: "The workers are only as evenly loaded as the CPUs that receive.",
     applies_outside: false,
     check: unsteered,
 };
 
 fn unsteered(case: &Case<'_>, report: &mut Report) -> Checked {
-    if let Some(Funnel { service, cpus, softirq, busy, .. }) =
-        funnel(case)?.filter(|funnel| funnel.service.sockets.len() > 1)
+    if let Some(Funnel {
+        service,
+        cpus,
+        softirq,
+        busy,
+        ..
+    }) = funnel(case)?.filter(|funnel| funnel.service.sockets.len() > 1)
     {
         let pinned: CpuSet = service
             .workers
@@ -115,8 +162,11 @@ fn unsteered(case: &Case<'_>, report: &mut Report) -> Checked {
                 percent(busy)
             );
             let fix = format!(
-                "`shortwire steer --port {} --pin`, or have the server pick its socket by CPU itself, with SO_ATTACH_REUSEPORT_CBPF.",
-                service.sockets[0].address.map_or(0, |address| address.port())
+                "`shortwire steer --port {} --pin`, or have the server pick its socket by CPU \
+                 itself, with SO_ATTACH_REUSEPORT_CBPF.",
+                service.sockets[0]
+                    .address
+                    .map_or(0, |address| address.port())
             );
             let draft = report
                 .find(warning_if(busy >= 0.8 || lock >= Some(0.05)), summary, fix)
@@ -141,13 +191,19 @@ mod tests {
     #[test]
     fn shared_socket() {
         let mut host = Host::healthy();
-        assert_eq!(host.sockets(1).only("shared-socket", Info).evidence["cpus"], 4.into());
-        host.profile("socket_lock", 0.3).only("shared-socket", Warning);
+        assert_eq!(
+            host.sockets(1).only("shared-socket", Info).evidence["cpus"],
+            4.into()
+        );
+        host.profile("socket_lock", 0.3)
+            .only("shared-socket", Warning);
     }
 
     #[test]
     fn reuseport_unsteered() {
         Host::healthy().unpin().finding("reuseport-unsteered", Info);
-        Host::healthy().profile("socket_lock", 0.2).only("reuseport-unsteered", Warning);
+        Host::healthy()
+            .profile("socket_lock", 0.2)
+            .only("reuseport-unsteered", Warning);
     }
 }

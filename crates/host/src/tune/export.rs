@@ -61,16 +61,30 @@ tool() {
 
 /// Whether `irqs` in the script would find this name for `queue`.
 fn script_finds(name: &str, nic: &str, queue: usize) -> bool {
-    let stem =
-        name.split('@').next().and_then(|name| name.strip_suffix(&queue.to_string())).unwrap_or_default();
-    ["put.", "rx-", "tx-", "_comp", "_q", &format!("{}-", nic.to_lowercase())]
-        .iter()
-        .any(|end| stem.to_lowercase().ends_with(end))
+    let stem = name
+        .split('@')
+        .next()
+        .and_then(|name| name.strip_suffix(&queue.to_string()))
+        .unwrap_or_default();
+    [
+        "put.",
+        "rx-",
+        "tx-",
+        "_comp",
+        "_q",
+        &format!("{}-", nic.to_lowercase()),
+    ]
+    .iter()
+    .any(|end| stem.to_lowercase().ends_with(end))
 }
 
 /// A script that missed an IRQ would stop halfway, or aim the wrong one.
 fn check_irq_names(host: &Snapshot, nic: &Nic) -> Result<()> {
-    for (queue, irq) in nic.queues.iter().filter_map(|queue| Some((queue.index, host.irq(queue.rx_irq?)?))) {
+    for (queue, irq) in nic
+        .queues
+        .iter()
+        .filter_map(|queue| Some((queue.index, host.irq(queue.rx_irq?)?)))
+    {
         if !script_finds(&irq.name, &nic.name, queue) {
             return Err(Error::failed(format!(
                 "a script can't tell that the IRQ {:?} is queue {queue}'s. Use --format systemd.",
@@ -88,18 +102,34 @@ fn mask(value: &str) -> String {
 /// Keys and values have been checked, and hold nothing that a shell would expand.
 fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<String> {
     use Knob::*;
-    let (knob, index, name) = (key.knob, key.index.map_or("*".into(), |index| index.to_string()), &key.name);
+    let (knob, index, name) = (
+        key.knob,
+        key.index.map_or("*".into(), |index| index.to_string()),
+        &key.name,
+    );
     let tool = |flag: &str, what: &str| format!("tool -{flag} \"$nic\" {what} {value}");
     let put = |value: &str, file: &str| format!("put {value} \"$net\"/{file}");
     let of_cpu = |value: &str, file: &str| {
-        format!("put {value} /sys/devices/system/cpu/cpu{}/{file}", index.replace('*', "[0-9]*"))
+        format!(
+            "put {value} /sys/devices/system/cpu/cpu{}/{file}",
+            index.replace('*', "[0-9]*")
+        )
     };
-    let is_combined = host
-        .nics
-        .iter()
-        .any(|nic| nic.channels.as_ref().and_then(|channels| channels.get("combined")) > Some(&0));
+    let is_combined = host.nics.iter().any(|nic| {
+        nic.channels
+            .as_ref()
+            .and_then(|channels| channels.get("combined"))
+            > Some(&0)
+    });
     vec![match (knob, value) {
-        (Channels, _) => tool("L", &if is_combined { "combined".into() } else { format!("rx {value} tx") }),
+        (Channels, _) => tool(
+            "L",
+            &if is_combined {
+                "combined".into()
+            } else {
+                format!("rx {value} tx")
+            },
+        ),
         (RxRing | TxRing, _) => tool("G", &knob.to_string()[..2]),
         (PauseAutoneg | PauseRx | PauseTx, _) => tool("A", &knob.to_string()["pause-".len()..]),
         (Lro | Ntuple | Gro | Rxhash, _) => tool("K", &knob.to_string()),
@@ -122,9 +152,15 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
         }
         (Rule, "off") => format!("tool -N \"$nic\" delete {index} || true"),
         (Rule, _) => {
-            let rule = value.replace("queue", "action").replace("drop", "action -1");
+            let rule = value
+                .replace("queue", "action")
+                .replace("drop", "action -1");
             let driver_picks = host.nics.iter().any(|nic| nic.picks_rule_locations);
-            let location = if driver_picks { String::new() } else { format!(" loc {index}") };
+            let location = if driver_picks {
+                String::new()
+            } else {
+                format!(" loc {index}")
+            };
             format!("tool -N \"$nic\" flow-type {rule}{location}")
         }
         (Irq, _) if key.index.is_none() => {
@@ -133,7 +169,9 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
             } else {
                 vec![value.to_owned()]
             };
-            return (0..queues).map(|queue| format!("aim {queue} {}", cpus[queue % cpus.len()])).collect();
+            return (0..queues)
+                .map(|queue| format!("aim {queue} {}", cpus[queue % cpus.len()]))
+                .collect();
         }
         (Irq, _) => format!("aim {index} {value}"),
         (Xps, "auto") => {
@@ -164,8 +202,11 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
         (Governor, _) => of_cpu(value, "cpufreq/scaling_governor"),
         (Notrack, _) => {
             let table = notrack_table(&index);
-            let rules =
-                if value == "on" { format!("; {}", notrack_text(&table, &index)) } else { String::new() };
+            let rules = if value == "on" {
+                format!("; {}", notrack_text(&table, &index))
+            } else {
+                String::new()
+            };
             format!("nft 'table inet {table}; delete table inet {table}{rules}'")
         }
         (Module, "on") => format!("modprobe {name}"),
@@ -179,30 +220,50 @@ fn commands(key: &Key, value: &str, host: &Snapshot, queues: usize) -> Vec<Strin
 /// `host` has only the plan's interface, and gives its CPUs and its number of queues.
 pub fn shell_script(plan: &Plan, host: &Snapshot) -> Result<String> {
     let changes = checked_changes(plan)?;
-    let machine = Machine { kernel: Rc::new(Live), host: host.clone(), interface: plan.interface.clone() };
-    let queues =
-        check_ranges(&machine, &changes)?.unwrap_or_else(|| machine.nic().map_or(0, |nic| nic.queues.len()));
-    if let Some(nic) = machine.nic().filter(|_| changes.iter().any(|(key, _)| key.knob == Knob::Irq)) {
+    let machine = Machine {
+        kernel: Rc::new(Live),
+        host: host.clone(),
+        interface: plan.interface.clone(),
+    };
+    let queues = check_ranges(&machine, &changes)?
+        .unwrap_or_else(|| machine.nic().map_or(0, |nic| nic.queues.len()));
+    if let Some(nic) = machine
+        .nic()
+        .filter(|_| changes.iter().any(|(key, _)| key.knob == Knob::Irq))
+    {
         check_irq_names(host, nic)?;
     }
-    if plan.interface.as_ref().is_some_and(|name| name.contains(is_unsafe)) {
+    if plan
+        .interface
+        .as_ref()
+        .is_some_and(|name| name.contains(is_unsafe))
+    {
         return Err(Error::invalid(
-            "the interface's name has a control character, which would go into the script. Use --format systemd.",
+            "the interface's name has a control character, which would go into the script. Use \
+             --format systemd.",
         ));
     }
     let nic = shlex::try_quote(plan.interface.as_deref().unwrap_or("none"))
         .map_err(|error| Error::invalid(format!("the interface's name is unusable: {error}.")))?;
     let mut script = format!(
-        "#!/bin/sh\n# Made by `shortwire tune export`. It keeps no journal, so `shortwire tune revert` can't undo it.\nset -eu\nnic={nic}\nnet=/sys/class/net/$nic\nrelink_seconds={}\n{PREAMBLE}",
+        "#!/bin/sh\n# Made by `shortwire tune export`. It keeps no journal, so `shortwire tune \
+         revert` can't undo it.\nset \
+         -eu\nnic={nic}\nnet=/sys/class/net/$nic\nrelink_seconds={}\n{PREAMBLE}",
         RELINK_PATIENCE.as_secs()
     );
     for (key, value) in &changes {
         let planned = plan.changes.iter().rfind(|change| change.key == *key);
         let reason = planned.and_then(|change| change.reason.as_deref());
-        let reason = reason.map(|reason| format!(": {}", reason.replace(is_unsafe, " "))).unwrap_or_default();
+        let reason = reason
+            .map(|reason| format!(": {}", reason.replace(is_unsafe, " ")))
+            .unwrap_or_default();
         let commands = commands(key, value, host, queues).join("\n");
         let is_optional = key.knob.is_drivers() && planned.is_some_and(|change| change.optional);
-        let otherwise = if is_optional { format!(" || echo 'left out: {key}' >&2") } else { String::new() };
+        let otherwise = if is_optional {
+            format!(" || echo 'left out: {key}' >&2")
+        } else {
+            String::new()
+        };
         script += &format!("\n# {key}={value}{reason}\n{commands}{otherwise}\n");
     }
     Ok(script)
@@ -228,7 +289,14 @@ fn argument(path: &Path) -> String {
         b'"' | b'\\' | ..b' ' | 0x7f.. => format!("\\x{byte:02x}"),
         _ => char::from(byte).to_string(),
     };
-    format!("\"{}\"", path.as_os_str().as_encoded_bytes().iter().map(escape).collect::<String>())
+    format!(
+        "\"{}\"",
+        path.as_os_str()
+            .as_encoded_bytes()
+            .iter()
+            .map(escape)
+            .collect::<String>()
+    )
 }
 
 /// The lines that make systemd feed the plan to the command.
@@ -246,7 +314,8 @@ fn as_input(plan: &Plan) -> String {
         proof: None,
         ..plan.clone()
     };
-    let json = serde_json::to_vec(&Document::Plan(Box::new(bare))).expect("a plan has only text for keys");
+    let json =
+        serde_json::to_vec(&Document::Plan(Box::new(bare))).expect("a plan has only text for keys");
     let mut lines = String::from("# The plan, in base64.\n");
     for part in json.chunks(BYTES_PER_LINE) {
         lines += &format!("StandardInputData={}\n", BASE64_STANDARD.encode(part));
@@ -254,24 +323,33 @@ fn as_input(plan: &Plan) -> String {
     lines
 }
 
-/// It applies the plan with `program` whenever the interface appears. Without a `file`, the unit holds the plan.
-pub fn systemd_unit(plan: &Plan, file: Option<&Path>, program: &Path, state_dir: &Path) -> Result<String> {
+/// It applies the plan with `program` whenever the interface appears. Without a `file`, the unit
+/// holds the plan.
+pub fn systemd_unit(
+    plan: &Plan,
+    file: Option<&Path>,
+    program: &Path,
+    state_dir: &Path,
+) -> Result<String> {
     checked_changes(plan)?;
-    let device =
-        plan.interface.as_ref().map(|name| format!("sys-subsystem-net-devices-{}.device", unit_name(name)));
-    let binding =
-        device.as_ref().map(|device| format!("BindsTo={device}\nAfter={device}\n")).unwrap_or_default();
+    let device = plan
+        .interface
+        .as_ref()
+        .map(|name| format!("sys-subsystem-net-devices-{}.device", unit_name(name)));
+    let binding = device
+        .as_ref()
+        .map(|device| format!("BindsTo={device}\nAfter={device}\n"))
+        .unwrap_or_default();
     let (source, input) = match file {
         Some(file) => (argument(file), String::new()),
         None => ("-".into(), as_input(plan)),
     };
     Ok(format!(
-        "[Unit]\nDescription=Network settings from a shortwire plan\n{binding}\
-         # Many drivers have their IRQs only once the link is up.\n\
-         Wants=network-online.target\nAfter=network-online.target irqbalance.service\n\n\
-         [Service]\nType=oneshot\nRemainAfterExit=yes\n\
-         ExecStart={} tune apply --yes --state-dir {} {source}\n{input}\n\
-         [Install]\nWantedBy={}\n",
+        "[Unit]\nDescription=Network settings from a shortwire plan\n{binding}# Many drivers have \
+         their IRQs only once the link is \
+         up.\nWants=network-online.target\nAfter=network-online.target \
+         irqbalance.service\n\n[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart={} tune \
+         apply --yes --state-dir {} {source}\n{input}\n[Install]\nWantedBy={}\n",
         argument(program),
         argument(state_dir),
         device.as_deref().unwrap_or("multi-user.target")
@@ -282,12 +360,22 @@ pub fn systemd_unit(plan: &Plan, file: Option<&Path>, program: &Path, state_dir:
 mod tests {
     #[test]
     fn a_script_is_trusted_only_with_the_irq_names_that_it_knows() {
-        for name in ["eth0-TxRx-3", "virtio1-input.3", "mlx5_comp3@pci:0000:3b:00.0", "eth0-3"] {
+        for name in [
+            "eth0-TxRx-3",
+            "virtio1-input.3",
+            "mlx5_comp3@pci:0000:3b:00.0",
+            "eth0-3",
+        ] {
             assert!(super::script_finds(name, "eth0", 3), "{name}");
         }
-        for name in
-            ["mlx4-4@0000:05:00.0", "gve-ntfy-blk3@pci", "eth0-fp-3", "eth0", "eth0-rx-4", "eth0-rx-13"]
-        {
+        for name in [
+            "mlx4-4@0000:05:00.0",
+            "gve-ntfy-blk3@pci",
+            "eth0-fp-3",
+            "eth0",
+            "eth0-rx-4",
+            "eth0-rx-13",
+        ] {
             assert!(!super::script_finds(name, "eth0", 3), "{name}");
         }
     }

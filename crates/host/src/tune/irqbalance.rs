@@ -9,14 +9,18 @@ use std::time::Duration;
 
 use shortwire_sys::sockopt;
 
-/// Up to 1.6, the only request that reads the bans crashes the daemon once there is one (`get_irq_data` in its
-/// irqbalance.c), and a new list would erase those that we can't read.
+/// Up to 1.6, the only request that reads the bans crashes the daemon once there is one
+/// (`get_irq_data` in its irqbalance.c), and a new list would erase those that we can't read.
 const OLDEST_SAFE: (u32, u32) = (1, 7);
 
-/// The daemon doesn't tell its version over the socket, but its program has the text for `--version`.
+/// The daemon doesn't tell its version over the socket, but its program has the text for
+/// `--version`.
 fn version(program: &[u8]) -> Option<(u32, u32)> {
     let text = String::from_utf8_lossy(program);
-    let mut numbers = text.split_once("irqbalance version ")?.1.split(|c: char| !c.is_ascii_digit());
+    let mut numbers = text
+        .split_once("irqbalance version ")?
+        .1
+        .split(|c: char| !c.is_ascii_digit());
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
@@ -32,7 +36,8 @@ fn daemon() -> io::Result<u32> {
 fn connect() -> io::Result<UnixStream> {
     let pid = daemon()?;
     let unsupported = |why: &str| {
-        let message = format!("irqbalance {why}, so stop it, or start it with --banirq for each IRQ");
+        let message =
+            format!("irqbalance {why}, so stop it, or start it with --banirq for each IRQ");
         io::Error::new(io::ErrorKind::Unsupported, message)
     };
     if version(&fs::read(format!("/proc/{pid}/exe"))?) < Some(OLDEST_SAFE) {
@@ -47,7 +52,8 @@ fn connect() -> io::Result<UnixStream> {
 fn tell(command: &str) -> io::Result<String> {
     let (mut socket, mut answer) = (connect()?, String::new());
     socket.set_read_timeout(Some(Duration::from_secs(10)))?;
-    // It wants our credentials, which the kernel adds by itself to what is sent before the accept, or after it asks.
+    // It wants our credentials, which the kernel adds by itself to what is sent before the accept,
+    // or after it asks.
     sockopt::PASS_CREDENTIALS.set(socket.as_fd(), 1)?;
     socket.write_all(command.as_bytes())?;
     socket.read_to_string(&mut answer).map(|_| answer)
@@ -60,7 +66,11 @@ pub fn banned_irqs() -> io::Result<BTreeSet<u32>> {
         .first()
         .filter(|word| **word == "SLEEP")
         .ok_or_else(|| io::Error::other("irqbalance gave no answer"))?;
-    Ok(words.windows(2).filter(|pair| pair[0] == "IRQ").filter_map(|pair| pair[1].parse().ok()).collect())
+    Ok(words
+        .windows(2)
+        .filter(|pair| pair[0] == "IRQ")
+        .filter_map(|pair| pair[1].parse().ok())
+        .collect())
 }
 
 pub fn set_banned(irqs: &[u32], is_banned: bool) -> io::Result<()> {
@@ -87,9 +97,13 @@ mod tests {
     #[test]
     fn only_a_daemon_that_survives_the_question_is_asked() {
         let is_safe = |text: &[u8]| version(text) >= Some(OLDEST_SAFE);
-        assert!(is_safe(b"\xff\0irqbalance version 1.7.0\n\0") && is_safe(b"irqbalance version 1.10\n"));
         assert!(
-            !is_safe(b"irqbalance version 1.6.0\n") && !is_safe(b"irqbalance version %s") && !is_safe(b"")
+            is_safe(b"\xff\0irqbalance version 1.7.0\n\0") && is_safe(b"irqbalance version 1.10\n")
+        );
+        assert!(
+            !is_safe(b"irqbalance version 1.6.0\n")
+                && !is_safe(b"irqbalance version %s")
+                && !is_safe(b"")
         );
     }
 }

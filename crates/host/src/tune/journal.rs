@@ -1,4 +1,5 @@
-//! The old values, on disk before anything is changed. One file for each boot and network namespace.
+//! The old values, on disk before anything is changed. One file for each boot and network
+//! namespace.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -35,7 +36,14 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(key: Key, old: String) -> Self {
-        Self { key, old, applied: None, is_ours: false, is_new: false, target: None }
+        Self {
+            key,
+            old,
+            applied: None,
+            is_ours: false,
+            is_new: false,
+            target: None,
+        }
     }
 }
 
@@ -48,7 +56,8 @@ pub struct Transaction {
     pub entries: Vec<Entry>,
     /// When, since boot, it is undone unless it is confirmed.
     pub deadline_ns: Option<u64>,
-    /// Whether the command that applied it confirms it, once it knows that the host can still be reached.
+    /// Whether the command that applied it confirms it, once it knows that the host can still be
+    /// reached.
     #[serde(default)]
     pub confirms_itself: bool,
     /// Set on the pinning that `steer` did.
@@ -59,7 +68,9 @@ impl Transaction {
     pub fn on(machine: &Machine) -> Self {
         Self {
             id: clock::uptime_ns(),
-            interface: machine.nic().and_then(|nic| Some((nic.name.clone(), nic.index?))),
+            interface: machine
+                .nic()
+                .and_then(|nic| Some((nic.name.clone(), nic.index?))),
             entries: Vec::new(),
             deadline_ns: None,
             confirms_itself: false,
@@ -69,7 +80,9 @@ impl Transaction {
 
     /// False if its apply or its revert was cut short.
     pub fn is_whole(&self) -> bool {
-        self.entries.iter().all(|entry| entry.applied.is_some() && entry.target.is_none())
+        self.entries
+            .iter()
+            .all(|entry| entry.applied.is_some() && entry.target.is_none())
     }
 }
 
@@ -94,7 +107,8 @@ pub struct Journal {
 
 impl Journal {
     fn path(&self) -> PathBuf {
-        self.folder.join(format!("journal-{}-{}.json", self.boot, self.namespace))
+        self.folder
+            .join(format!("journal-{}-{}.json", self.boot, self.namespace))
     }
 
     fn failed(&self, action: &str, error: &io::Error) -> Error {
@@ -107,7 +121,11 @@ impl Journal {
         };
         Error::caused_by(
             error,
-            format!("cannot {action} the journal in {:?}: {}.{fix}", self.folder, cause(error)),
+            format!(
+                "cannot {action} the journal in {:?}: {}.{fix}",
+                self.folder,
+                cause(error)
+            ),
         )
     }
 
@@ -133,15 +151,25 @@ impl Journal {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(journal),
             other => other.map_err(|error| journal.failed("read", &error))?,
         };
-        let unusable =
-            |why: String| Error::failed(format!("cannot use the journal {:?}: {why}.", journal.path()));
-        let contents: Contents = serde_json::from_slice(&bytes)
-            .map_err(|error| unusable(format!("it is damaged, or from a newer release ({error})")))?;
+        let unusable = |why: String| {
+            Error::failed(format!(
+                "cannot use the journal {:?}: {why}.",
+                journal.path()
+            ))
+        };
+        let contents: Contents = serde_json::from_slice(&bytes).map_err(|error| {
+            unusable(format!("it is damaged, or from a newer release ({error})"))
+        })?;
         if contents.version > VERSION {
-            return Err(unusable(format!("it has version {}, so use a newer shortwire", contents.version)));
+            return Err(unusable(format!(
+                "it has version {}, so use a newer shortwire",
+                contents.version
+            )));
         }
         if (&contents.boot, contents.namespace) != (&journal.boot, namespace) {
-            return Err(unusable("it belongs to another boot or network namespace".into()));
+            return Err(unusable(
+                "it belongs to another boot or network namespace".into(),
+            ));
         }
         journal.transactions = contents.transactions;
         Ok(journal)
@@ -149,22 +177,32 @@ impl Journal {
 
     /// Waits until no other command is using the folder, and keeps them out while it lives.
     pub fn lock(folder: &Path) -> Result<Self> {
-        let lock = DirBuilder::new().recursive(true).mode(0o755).create(folder).and_then(|()| {
-            // Not the folder itself, which any user could hold against us.
-            let file =
-                std::os::unix::fs::OpenOptionsExt::mode(File::options().create(true).append(true), 0o600)
-                    .open(folder.join("lock"))?;
-            file.lock().map(|()| file)
-        });
+        let lock = DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(folder)
+            .and_then(|()| {
+                // Not the folder itself, which any user could hold against us.
+                let file = std::os::unix::fs::OpenOptionsExt::mode(
+                    File::options().create(true).append(true),
+                    0o600,
+                )
+                .open(folder.join("lock"))?;
+                file.lock().map(|()| file)
+            });
         let journal = Self::read(folder)?;
-        Ok(Self { _lock: Some(lock.map_err(|error| journal.failed("open", &error))?), ..journal })
+        Ok(Self {
+            _lock: Some(lock.map_err(|error| journal.failed("open", &error))?),
+            ..journal
+        })
     }
 
     /// As [`Self::lock`], once every apply that confirms itself has done so or has been undone.
     pub fn lock_when_settled(folder: &Path) -> Result<Self> {
         const TIME_TO_UNDO_NS: u64 = 60_000_000_000;
         let is_unsettled = |transaction: &Transaction| {
-            let is_in_time = |deadline: u64| clock::uptime_ns() < deadline.saturating_add(TIME_TO_UNDO_NS);
+            let is_in_time =
+                |deadline: u64| clock::uptime_ns() < deadline.saturating_add(TIME_TO_UNDO_NS);
             transaction.confirms_itself && transaction.deadline_ns.is_some_and(is_in_time)
         };
         loop {
@@ -181,22 +219,37 @@ impl Journal {
         if self.transactions.iter().all(Transaction::is_whole) {
             return Ok(());
         }
-        Err(Error::failed("an earlier apply or revert was cut short. Run `shortwire tune revert` first."))
+        Err(Error::failed(
+            "an earlier apply or revert was cut short. Run `shortwire tune revert` first.",
+        ))
     }
 
     /// Refuses unless another transaction may begin.
     pub(super) fn check_is_settled(&self) -> Result<()> {
         self.check_is_whole()?;
-        if self.transactions.iter().all(|earlier| earlier.deadline_ns.is_none()) {
+        if self
+            .transactions
+            .iter()
+            .all(|earlier| earlier.deadline_ns.is_none())
+        {
             return Ok(());
         }
-        Err(Error::failed("an earlier apply waits for `shortwire tune confirm` or `shortwire tune revert`."))
+        Err(Error::failed(
+            "an earlier apply waits for `shortwire tune confirm` or `shortwire tune revert`.",
+        ))
     }
 
-    /// Begins a transaction that changes nothing itself, and whose undoing brings back these values.
+    /// Begins a transaction that changes nothing itself, and whose undoing brings back these
+    /// values.
     pub(super) fn guard(&mut self, machine: &Machine, values: &[(Key, String)]) -> Result<()> {
-        let entries = values.iter().map(|(key, old)| Entry::new(key.clone(), old.clone())).collect();
-        self.transactions.push(Transaction { entries, ..Transaction::on(machine) });
+        let entries = values
+            .iter()
+            .map(|(key, old)| Entry::new(key.clone(), old.clone()))
+            .collect();
+        self.transactions.push(Transaction {
+            entries,
+            ..Transaction::on(machine)
+        });
         self.save()
     }
 
@@ -205,7 +258,11 @@ impl Journal {
         let (path, draft) = (self.path(), self.folder.join("draft"));
         let write = || {
             if self.transactions.is_empty() {
-                return if path.exists() { fs::remove_file(&path) } else { Ok(()) };
+                return if path.exists() {
+                    fs::remove_file(&path)
+                } else {
+                    Ok(())
+                };
             }
             let contents = Contents {
                 version: VERSION,
@@ -228,10 +285,15 @@ impl Journal {
         let names = fs::read_dir(&self.folder).ok()?.flatten();
         let others = names
             .filter(|entry| {
-                entry.file_name().as_encoded_bytes().starts_with(b"journal-") && entry.path() != self.path()
+                entry
+                    .file_name()
+                    .as_encoded_bytes()
+                    .starts_with(b"journal-")
+                    && entry.path() != self.path()
             })
             .count();
-        (others > 0)
-            .then(|| format!("Journals of other boots or network namespaces were left alone: {others}."))
+        (others > 0).then(|| {
+            format!("Journals of other boots or network namespaces were left alone: {others}.")
+        })
     }
 }

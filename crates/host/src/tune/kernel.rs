@@ -19,7 +19,8 @@ pub trait Kernel {
     fn driver(&self, interface: &str) -> io::Result<Box<dyn Driver + '_>>;
     fn read(&self, path: &str) -> io::Result<String>;
     fn write(&self, path: &str, text: &str) -> io::Result<()>;
-    /// Fails with the reason, if it is known beforehand that a setting can't be changed. `path` is its file, if any.
+    /// Fails with the reason, if it is known beforehand that a setting can't be changed. `path` is
+    /// its file, if any.
     fn check_writable(&self, path: Option<&str>) -> Result<()>;
     fn sleep(&self, duration: Duration);
 }
@@ -51,9 +52,13 @@ impl Kernel for Live {
 
     fn interface_name(&self, index: u32) -> Result<Option<String>> {
         let links = Netlink::open().and_then(|netlink| netlink.links());
-        let links = links
-            .map_err(|error| Error::failed(format!("cannot list the interfaces: {}.", cause(&error))))?;
-        Ok(links.into_iter().find(|link| link.index == index).map(|link| link.name))
+        let links = links.map_err(|error| {
+            Error::failed(format!("cannot list the interfaces: {}.", cause(&error)))
+        })?;
+        Ok(links
+            .into_iter()
+            .find(|link| link.index == index)
+            .map(|link| link.name))
     }
 
     fn driver(&self, interface: &str) -> io::Result<Box<dyn Driver + '_>> {
@@ -65,17 +70,26 @@ impl Kernel for Live {
     }
 
     fn write(&self, path: &str, text: &str) -> io::Result<()> {
-        OpenOptions::new().write(true).open(path)?.write_all(format!("{text}\n").as_bytes())
+        OpenOptions::new()
+            .write(true)
+            .open(path)?
+            .write_all(format!("{text}\n").as_bytes())
     }
 
     fn check_writable(&self, path: Option<&str>) -> Result<()> {
-        let refused = path.and_then(|path| Some((path, OpenOptions::new().write(true).open(path).err()?)));
+        let refused =
+            path.and_then(|path| Some((path, OpenOptions::new().write(true).open(path).err()?)));
         match refused {
             Some((path, error)) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
-                Err(Error::failed(format!("{path} is read-only, as in most containers. Tune from the host")))
+                Err(Error::failed(format!(
+                    "{path} is read-only, as in most containers. Tune from the host"
+                )))
             }
             _ if !Capability::NetAdmin.is_held() => Err(Error::forbidden("that needs root")),
-            Some((path, error)) => Err(Error::failed(format!("{path} can't be written: {}", cause(&error)))),
+            Some((path, error)) => Err(Error::failed(format!(
+                "{path} can't be written: {}",
+                cause(&error)
+            ))),
             None => Ok(()),
         }
     }

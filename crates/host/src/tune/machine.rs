@@ -43,21 +43,32 @@ pub struct Refusal {
 
 impl From<String> for Refusal {
     fn from(message: String) -> Self {
-        Self { message, is_not_offered: false }
+        Self {
+            message,
+            is_not_offered: false,
+        }
     }
 }
 
 pub fn is_not_offered(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::Unsupported || error.raw_os_error() == Some(NOT_SUPPORTED_IN_KERNEL)
+    error.kind() == io::ErrorKind::Unsupported
+        || error.raw_os_error() == Some(NOT_SUPPORTED_IN_KERNEL)
 }
 
-/// Makes each step, and tries those that fail again for as long as others succeed, since drivers differ in what
-/// must come first. Returns the failures that are left.
-pub fn in_any_order<T, E>(steps: &[T], mut make: impl FnMut(&T) -> std::result::Result<(), E>) -> Vec<E> {
+/// Makes each step, and tries those that fail again for as long as others succeed, since drivers
+/// differ in what must come first. Returns the failures that are left.
+pub fn in_any_order<T, E>(
+    steps: &[T],
+    mut make: impl FnMut(&T) -> std::result::Result<(), E>,
+) -> Vec<E> {
     let mut left: Vec<&T> = steps.iter().collect();
     loop {
         let (tried, mut failures) = (left.len(), Vec::new());
-        left.retain(|step| make(step).map_err(|failure| failures.push(failure)).is_err());
+        left.retain(|step| {
+            make(step)
+                .map_err(|failure| failures.push(failure))
+                .is_err()
+        });
         if left.is_empty() || left.len() == tried {
             return failures;
         }
@@ -66,11 +77,18 @@ pub fn in_any_order<T, E>(steps: &[T], mut make: impl FnMut(&T) -> std::result::
 
 impl Machine {
     pub fn open(kernel: Rc<dyn Kernel>, interface: Option<&str>) -> Result<Self> {
-        Ok(Self { host: kernel.snapshot(interface)?, kernel, interface: interface.map(Into::into) })
+        Ok(Self {
+            host: kernel.snapshot(interface)?,
+            kernel,
+            interface: interface.map(Into::into),
+        })
     }
 
     pub fn nic(&self) -> Option<&Nic> {
-        self.host.nics.iter().find(|nic| Some(&nic.name) == self.interface.as_ref())
+        self.host
+            .nics
+            .iter()
+            .find(|nic| Some(&nic.name) == self.interface.as_ref())
     }
 
     /// The queues or CPUs that a knob has a value for.
@@ -83,7 +101,9 @@ impl Machine {
         let has_it = |queue: &&Queue| match knob {
             // Queues that share an IRQ have one value between them.
             Knob::Irq | Knob::Irqbalance => queue.rx_irq.is_some_and(|irq| seen.insert(irq)),
-            Knob::TxIrq => queue.tx_irq.is_some_and(|irq| queue.rx_irq != Some(irq) && seen.insert(irq)),
+            Knob::TxIrq => queue
+                .tx_irq
+                .is_some_and(|irq| queue.rx_irq != Some(irq) && seen.insert(irq)),
             Knob::Xps => queue.has_tx,
             _ => queue.has_rx,
         };
@@ -91,17 +111,30 @@ impl Machine {
     }
 
     pub fn irq(&self, key: &Key) -> Option<u32> {
-        let queue = self.nic()?.queues.iter().find(|queue| Some(queue.index) == key.index)?;
-        if key.knob == Knob::Irq { queue.rx_irq } else { queue.tx_irq }
+        let queue = self
+            .nic()?
+            .queues
+            .iter()
+            .find(|queue| Some(queue.index) == key.index)?;
+        if key.knob == Knob::Irq {
+            queue.rx_irq
+        } else {
+            queue.tx_irq
+        }
     }
 
     fn driver(&self) -> io::Result<Box<dyn Driver + '_>> {
-        self.kernel.driver(self.interface.as_deref().unwrap_or_default())
+        self.kernel
+            .driver(self.interface.as_deref().unwrap_or_default())
     }
 
     /// The file behind a key, if it has one.
     pub fn file(&self, key: &Key) -> Option<String> {
-        if let Ok(Place::File(path, _)) = self.place(key) { Some(path) } else { None }
+        if let Ok(Place::File(path, _)) = self.place(key) {
+            Some(path)
+        } else {
+            None
+        }
     }
 
     pub fn picks_rule_locations(&self) -> bool {
@@ -111,7 +144,9 @@ impl Machine {
     pub fn rule_at(&self, location: u32) -> io::Result<Option<String>> {
         let driver = self.driver()?;
         let is_there = driver.rule_locations()?.contains(&location);
-        is_there.then(|| driver.rule(location).map(show_rule)).transpose()
+        is_there
+            .then(|| driver.rule(location).map(show_rule))
+            .transpose()
     }
 
     pub fn location_of(&self, rule: &str) -> io::Result<Option<u32>> {
@@ -126,7 +161,9 @@ impl Machine {
 
     /// A key for each rule that someone has set.
     pub fn rules(&self) -> Vec<Key> {
-        let Some(nic) = self.nic() else { return Vec::new() };
+        let Some(nic) = self.nic() else {
+            return Vec::new();
+        };
         let has_rfs = nic.queues.iter().any(|queue| queue.rfs_flows > Some(0));
         let may_be_for_rfs = has_rfs && drivers::of(nic).lists_rfs_rules;
         let mut keys = Vec::new();
@@ -137,28 +174,44 @@ impl Machine {
             if !nic.picks_rule_locations {
                 keys.push(Knob::Rule.at(rule.location as usize));
             } else if let Ok(Some(name)) = self.rule_at(rule.location) {
-                keys.push(Key { name, ..Knob::Rule.key() });
+                keys.push(Key {
+                    name,
+                    ..Knob::Rule.key()
+                });
             }
         }
         keys
     }
 
-    /// Whether someone has given the queues different coalescing. Only the first queue's could be put back.
+    /// Whether someone has given the queues different coalescing. Only the first queue's could be
+    /// put back.
     pub fn has_per_queue_coalescing(&self) -> bool {
-        let Ok(driver) = self.driver() else { return false };
+        let Ok(driver) = self.driver() else {
+            return false;
+        };
         let chosen_values = |queue: usize| {
             let values = driver.queue_coalescing(queue as u32).ok()?;
             let field = |name: String| values[ethtool::COALESCING.position(&name)];
             // While a queue adapts, its times are the driver's own.
             let fixed = |way: &str| {
                 let adapts = field(format!("adaptive_{way}")) != 0;
-                (!adapts).then(|| [field(format!("{way}_usecs")), field(format!("{way}_frames"))])
+                (!adapts).then(|| {
+                    [
+                        field(format!("{way}_usecs")),
+                        field(format!("{way}_frames")),
+                    ]
+                })
             };
             Some(["rx", "tx"].map(fixed))
         };
-        let paired =
-            self.nic().into_iter().flat_map(|nic| &nic.queues).filter(|queue| queue.has_rx && queue.has_tx);
-        let all: Vec<_> = paired.filter_map(|queue| chosen_values(queue.index)).collect();
+        let paired = self
+            .nic()
+            .into_iter()
+            .flat_map(|nic| &nic.queues)
+            .filter(|queue| queue.has_rx && queue.has_tx);
+        let all: Vec<_> = paired
+            .filter_map(|queue| chosen_values(queue.index))
+            .collect();
         all.iter().any(|values| *values != all[0])
     }
 
@@ -166,7 +219,8 @@ impl Machine {
         self.nic().map_or(0, Nic::default_table_queues)
     }
 
-    /// `value` as [`Self::read`] would give it now. A table over all the queues that it may name is the default.
+    /// `value` as [`Self::read`] would give it now. A table over all the queues that it may name is
+    /// the default.
     pub fn spelling<'a>(&self, key: &Key, value: &'a str) -> &'a str {
         let is_all = |queues: CpuSet| queues.iter().eq(0..self.default_table_queues());
         let is_default_in_full = || {
@@ -184,7 +238,8 @@ impl Machine {
     }
 
     pub fn has(&self, key: &Key, value: &str) -> bool {
-        self.read(key).is_ok_and(|now| now == self.spelling(key, value))
+        self.read(key)
+            .is_ok_and(|now| now == self.spelling(key, value))
     }
 
     pub fn read(&self, key: &Key) -> io::Result<String> {
@@ -198,26 +253,42 @@ impl Machine {
             Place::RuleAnywhere => Ok(switch(self.location_of(&key.name)?.is_some())),
             Place::Ban(irqs) => {
                 let banned = irqbalance::banned_irqs()?;
-                Ok(if irqs.iter().all(|irq| banned.contains(irq)) { "ban" } else { "allow" }.into())
+                Ok(if irqs.iter().all(|irq| banned.contains(irq)) {
+                    "ban"
+                } else {
+                    "allow"
+                }
+                .into())
             }
             Place::Notrack(port) => {
                 let (chains, _) = netlink::nftables()?;
-                Ok(switch(chains.iter().any(|chain| chain.path[1] == netlink::notrack_table(port))))
+                Ok(switch(chains.iter().any(|chain| {
+                    chain.path[1] == netlink::notrack_table(port)
+                })))
             }
             Place::Module => Ok(switch(services::is_loaded(&key.name))),
             Place::Thread => services::affinity(&key.name),
             Place::Channels => {
                 let all = self.driver()?.get(ethtool::CHANNELS)?;
-                Ok(show_channels(channel_fields().map(|field| all[field].into())))
+                Ok(show_channels(
+                    channel_fields().map(|field| all[field].into()),
+                ))
             }
             Place::Hash(flow) => show_hash(self.driver()?.hash_fields(flow)?),
             Place::Table => {
-                let table: Vec<usize> =
-                    self.driver()?.rss_table()?.into_iter().map(|queue| queue as usize).collect();
+                let table: Vec<usize> = self
+                    .driver()?
+                    .rss_table()?
+                    .into_iter()
+                    .map(|queue| queue as usize)
+                    .collect();
                 if table.is_empty() {
                     return Err(io::ErrorKind::Unsupported.into());
                 }
-                Ok(show_table(&table, self.nic().ok_or(io::ErrorKind::NotFound)?))
+                Ok(show_table(
+                    &table,
+                    self.nic().ok_or(io::ErrorKind::NotFound)?,
+                ))
             }
         }
     }
@@ -240,16 +311,28 @@ impl Machine {
             Some(entries) => numbers(entries, ',')?,
             // A table that is reset, rather than written, is the driver's to manage again.
             None if value == "default" => Vec::new(),
-            None => value.parse::<CpuSet>().map_err(bad_value)?.iter().map(|queue| queue as u32).collect(),
+            None => value
+                .parse::<CpuSet>()
+                .map_err(bad_value)?
+                .iter()
+                .map(|queue| queue as u32)
+                .collect(),
         };
-        driver.set_rss_table(&queues.into_iter().cycle().take(driver.rss_table()?.len()).collect::<Vec<_>>())
+        driver.set_rss_table(
+            &queues
+                .into_iter()
+                .cycle()
+                .take(driver.rss_table()?.len())
+                .collect::<Vec<_>>(),
+        )
     }
 
     fn write(&self, key: &Key, value: &str) -> io::Result<()> {
         match self.place(key)? {
             Place::File(path, form) => {
                 self.kernel.write(&path, &form.encode(value)?)?;
-                // Open connections keep their validated route, so an SSH login would not show that it is cut off.
+                // Open connections keep their validated route, so an SSH login would not show that
+                // it is cut off.
                 if path.ends_with("/rp_filter") {
                     self.kernel.write("/proc/sys/net/ipv4/route/flush", "1")?;
                 }
@@ -263,7 +346,9 @@ impl Machine {
             Place::Feature(name) => self.driver()?.set_feature(name, value == "on"),
             Place::Channels => self.write_channels(value),
             Place::Rule(location) if value == "off" => self.driver()?.delete_rule(location),
-            Place::Rule(location) => self.driver()?.insert_rule(Some(location), &parse_rule(value)?),
+            Place::Rule(location) => self
+                .driver()?
+                .insert_rule(Some(location), &parse_rule(value)?),
             Place::RuleAnywhere if value == "off" => match self.location_of(&key.name)? {
                 Some(location) => self.driver()?.delete_rule(location),
                 None => Ok(()),
@@ -275,15 +360,21 @@ impl Machine {
             Place::Thread => services::set_affinity(&key.name, &value.parse().map_err(bad_value)?),
             Place::Table => self.write_table(value),
             Place::Hash(flow) => {
-                let fields = HASH_FIELDS.iter().filter(|(letter, _)| value.contains(*letter));
-                self.driver()?.set_hash_fields(flow, fields.map(|(_, bit)| bit).sum())
+                let fields = HASH_FIELDS
+                    .iter()
+                    .filter(|(letter, _)| value.contains(*letter));
+                self.driver()?
+                    .set_hash_fields(flow, fields.map(|(_, bit)| bit).sum())
             }
         }
     }
 
     fn link_number(&self, file: &str) -> Option<u64> {
         self.kernel
-            .read(&format!("/sys/class/net/{}/{file}", self.interface.as_ref()?))
+            .read(&format!(
+                "/sys/class/net/{}/{file}",
+                self.interface.as_ref()?
+            ))
             .ok()?
             .trim()
             .parse()
@@ -299,7 +390,8 @@ impl Machine {
         self.link_number("carrier_changes")
     }
 
-    /// A link that comes back is negotiated anew, which overwrites pause settings that were made meanwhile.
+    /// A link that comes back is negotiated anew, which overwrites pause settings that were made
+    /// meanwhile.
     fn wait_for_carrier(&self) {
         let mut waited = Duration::ZERO;
         while !self.has_carrier() && waited < RELINK_PATIENCE {
@@ -312,20 +404,32 @@ impl Machine {
         let adapts = |knob: Knob| self.has(&knob.key(), "on");
         let hint = match key.knob {
             _ if error.kind() == io::ErrorKind::PermissionDenied => "",
-            Knob::RxUsecs if adapts(Knob::AdaptiveRx) => ". Some drivers need adaptive-rx=off for that",
-            Knob::TxUsecs if adapts(Knob::AdaptiveTx) => ". Some drivers need adaptive-tx=off for that",
-            Knob::Rule if self.has(&Knob::Ntuple.key(), "off") => ". Most drivers need ntuple=on for that",
-            Knob::Channels => ". An RSS table, a rule, an AF_XDP socket or RDMA may hold the queues",
+            Knob::RxUsecs if adapts(Knob::AdaptiveRx) => {
+                ". Some drivers need adaptive-rx=off for that"
+            }
+            Knob::TxUsecs if adapts(Knob::AdaptiveTx) => {
+                ". Some drivers need adaptive-tx=off for that"
+            }
+            Knob::Rule if self.has(&Knob::Ntuple.key(), "off") => {
+                ". Most drivers need ntuple=on for that"
+            }
+            Knob::Channels => {
+                ". An RSS table, a rule, an AF_XDP socket or RDMA may hold the queues"
+            }
             _ => "",
         };
         Refusal {
-            message: format!("cannot set {} to {value}: {}{hint}", self.name(key), cause(error)),
+            message: format!(
+                "cannot set {} to {value}: {}{hint}",
+                self.name(key),
+                cause(error)
+            ),
             is_not_offered: is_not_offered(error),
         }
     }
 
-    /// iavf only queues a change of a rule for the physical function, and is busy until that answers
-    /// (`iavf_fdir_del_fltr`).
+    /// iavf only queues a change of a rule for the physical function, and is busy until that
+    /// answers (`iavf_fdir_del_fltr`).
     fn write_rule(&self, key: &Key, value: &str) -> io::Result<()> {
         let mut waited = Duration::ZERO;
         let mut may_wait = || {
@@ -355,38 +459,55 @@ impl Machine {
             self.wait_for_carrier();
         }
         if key.knob.is_drivers() {
-            self.host = self.kernel.snapshot(self.interface.as_deref()).map_err(|error| error.to_string())?;
+            self.host = self
+                .kernel
+                .snapshot(self.interface.as_deref())
+                .map_err(|error| error.to_string())?;
         }
         written.map_err(|error| self.refusal(key, value, &error))?;
         match self.read(key) {
             Ok(now) if now == self.spelling(key, value) => Ok(()),
             Ok(now) => {
-                // i40e reports what was negotiated, and would go on asking its partner for what we wrote
-                // (`i40e_get_pauseparam`).
+                // i40e reports what was negotiated, and would go on asking its partner for what we
+                // wrote (`i40e_get_pauseparam`).
                 if key.knob.is_pause() && self.write(key, &now).is_ok() && had_carrier {
                     self.wait_for_carrier();
                 }
-                Err(format!("cannot set {} to {value}: the kernel made it {now}", self.name(key)).into())
+                Err(format!(
+                    "cannot set {} to {value}: the kernel made it {now}",
+                    self.name(key)
+                )
+                .into())
             }
-            Err(error) => Err(format!("cannot read {} back: {}", self.name(key), cause(&error)).into()),
+            Err(error) => {
+                Err(format!("cannot read {} back: {}", self.name(key), cause(&error)).into())
+            }
         }
     }
 
-    /// `table_follows` says that the RSS table is set afterwards, so that the present one need not be kept.
-    pub fn set(&mut self, key: &Key, value: &str, table_follows: bool) -> std::result::Result<(), Refusal> {
+    /// `table_follows` says that the RSS table is set afterwards, so that the present one need not
+    /// be kept.
+    pub fn set(
+        &mut self,
+        key: &Key,
+        value: &str,
+        table_follows: bool,
+    ) -> std::result::Result<(), Refusal> {
         if key.knob != Knob::Channels {
             return self.write_and_check(key, value);
         }
         let table = Knob::RssTable.key();
         let was_default = self.has(&table, "default");
         if let Err(refusal) = self.write_and_check(key, value) {
-            // A table that someone has written holds on to its queues, even one that looks like the default.
+            // A table that someone has written holds on to its queues, even one that looks like the
+            // default.
             if !(table_follows || was_default) || self.write_and_check(&table, "default").is_err() {
                 return Err(refusal);
             }
             self.write_and_check(key, value)?;
         }
-        // Nor does such a table take in new queues, and i40e keeps any that it was ever given (`i40e_pf_config_rss`).
+        // Nor does such a table take in new queues, and i40e keeps any that it was ever given
+        // (`i40e_pf_config_rss`).
         if was_default && !self.has(&table, "default") {
             self.write_and_check(&table, "default")?;
         }

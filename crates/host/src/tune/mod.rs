@@ -1,4 +1,5 @@
-//! Changing a host reversibly: a plan, the settings that it names, and the journal that undoes them.
+//! Changing a host reversibly: a plan, the settings that it names, and the journal that undoes
+//! them.
 
 mod apply;
 mod expand;

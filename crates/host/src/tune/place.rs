@@ -41,7 +41,9 @@ impl Form {
         Ok(match (self, text.trim()) {
             (Self::Switch, "0") | (Self::Latency, "0") => "off".into(),
             (Self::Switch, "1") => "on".into(),
-            (Self::Mask, mask) => show_cpus(&CpuSet::from_mask(mask).ok_or(io::ErrorKind::InvalidData)?),
+            (Self::Mask, mask) => {
+                show_cpus(&CpuSet::from_mask(mask).ok_or(io::ErrorKind::InvalidData)?)
+            }
             (Self::Nanoseconds, number) => format!("{number}ns"),
             (Self::Latency, number) => format!("{}us", number.replace("n/a", "0")),
             (_, text) => text.split_whitespace().collect::<Vec<_>>().join(" "),
@@ -54,7 +56,9 @@ impl Form {
             (Self::Switch, "on") => "1".into(),
             (Self::Mask, cpus) => cpus.parse::<CpuSet>().map_err(bad_value)?.mask(),
             (Self::Latency, "0us") => "n/a".into(),
-            (Self::Latency | Self::Nanoseconds, time) => time.trim_end_matches(char::is_alphabetic).into(),
+            (Self::Latency | Self::Nanoseconds, time) => {
+                time.trim_end_matches(char::is_alphabetic).into()
+            }
             _ => value.into(),
         })
     }
@@ -63,12 +67,21 @@ impl Form {
 impl Machine {
     pub(super) fn place(&self, key: &Key) -> io::Result<Place> {
         use Knob::*;
-        let (name, index) = (self.interface.as_deref().unwrap_or_default(), key.index.unwrap_or(0));
+        let (name, index) = (
+            self.interface.as_deref().unwrap_or_default(),
+            key.index.unwrap_or(0),
+        );
         let of_nic = |file: &str, form| Place::File(format!("/sys/class/net/{name}/{file}"), form);
-        let of_cpu =
-            |file: &str, form| Place::File(format!("/sys/devices/system/cpu/cpu{index}/{file}"), form);
+        let of_cpu = |file: &str, form| {
+            Place::File(format!("/sys/devices/system/cpu/cpu{index}/{file}"), form)
+        };
         let hash = |flow: &str| {
-            Place::Hash(FLOW_TYPES.iter().find(|(name, _)| *name == flow).map_or(0, |(_, code)| *code))
+            Place::Hash(
+                FLOW_TYPES
+                    .iter()
+                    .find(|(name, _)| *name == flow)
+                    .map_or(0, |(_, code)| *code),
+            )
         };
         Ok(match key.knob {
             Channels => Place::Channels,
@@ -82,11 +95,19 @@ impl Machine {
             Gro => Place::Feature("rx-gro"),
             Rxhash => Place::Feature("rx-hashing"),
             RssTable => Place::Table,
-            Rule => key.index.map_or(Place::RuleAnywhere, |location| Place::Rule(location as u32)),
+            Rule => key
+                .index
+                .map_or(Place::RuleAnywhere, |location| Place::Rule(location as u32)),
             Irqbalance => {
-                let irqs: Vec<u32> =
-                    [Irq, TxIrq].iter().filter_map(|knob| self.irq(&knob.at(index))).collect();
-                Place::Ban(Some(irqs).filter(|irqs| !irqs.is_empty()).ok_or(io::ErrorKind::NotFound)?)
+                let irqs: Vec<u32> = [Irq, TxIrq]
+                    .iter()
+                    .filter_map(|knob| self.irq(&knob.at(index)))
+                    .collect();
+                Place::Ban(
+                    Some(irqs)
+                        .filter(|irqs| !irqs.is_empty())
+                        .ok_or(io::ErrorKind::NotFound)?,
+                )
             }
             Notrack => Place::Notrack(index as u16),
             Module => Place::Module,
@@ -102,7 +123,10 @@ impl Machine {
             RxFrames => Place::Field(ethtool::COALESCING, "rx_frames", Form::Plain),
             TxFrames => Place::Field(ethtool::COALESCING, "tx_frames", Form::Plain),
             Irq | TxIrq => Place::File(
-                format!("/proc/irq/{}/smp_affinity", self.irq(key).ok_or(io::ErrorKind::NotFound)?),
+                format!(
+                    "/proc/irq/{}/smp_affinity",
+                    self.irq(key).ok_or(io::ErrorKind::NotFound)?
+                ),
                 Form::Mask,
             ),
             Xps => of_nic(&format!("queues/tx-{index}/xps_cpus"), Form::Mask),
@@ -111,8 +135,14 @@ impl Machine {
             ThreadedNapi => of_nic("threaded", Form::Switch),
             DeferIrqs => of_nic("napi_defer_hard_irqs", Form::Plain),
             GroFlushTimeout => of_nic("gro_flush_timeout", Form::Nanoseconds),
-            RpFilter => Place::File(format!("/proc/sys/net/ipv4/conf/{name}/rp_filter"), Form::Plain),
-            Sysctl => Place::File(format!("/proc/sys/{}", key.name.replace('.', "/")), Form::Plain),
+            RpFilter => Place::File(
+                format!("/proc/sys/net/ipv4/conf/{name}/rp_filter"),
+                Form::Plain,
+            ),
+            Sysctl => Place::File(
+                format!("/proc/sys/{}", key.name.replace('.', "/")),
+                Form::Plain,
+            ),
             CStateLimit => of_cpu("power/pm_qos_resume_latency_us", Form::Latency),
             Governor => of_cpu("cpufreq/scaling_governor", Form::Plain),
         })

@@ -1,4 +1,5 @@
-//! Turns a snapshot and a goal into a plan. It is a pure function, so it works for a saved host too.
+//! Turns a snapshot and a goal into a plan. It is a pure function, so it works for a saved host
+//! too.
 
 use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
@@ -41,18 +42,31 @@ fn field(values: &Option<Values>, name: &str) -> Option<u64> {
 
 impl<'a> Planner<'a> {
     /// `old` is `None` where the host doesn't have the setting.
-    fn want(&mut self, key: Key, old: Option<String>, value: impl ToString, [reason, risk]: [&str; 2]) {
-        let (value, resets_link) = (value.to_string(), drivers::of(self.nic).resets_link_for(key.knob));
-        // Only trying shows what a driver lets be changed. The rest of the plan rests on the number of queues.
-        let optional = (key.knob.is_drivers() && key.knob != Knob::Channels) || key.knob == Knob::Irqbalance;
+    fn want(
+        &mut self,
+        key: Key,
+        old: Option<String>,
+        value: impl ToString,
+        [reason, risk]: [&str; 2],
+    ) {
+        let (value, resets_link) = (
+            value.to_string(),
+            drivers::of(self.nic).resets_link_for(key.knob),
+        );
+        // Only trying shows what a driver lets be changed. The rest of the plan rests on the number
+        // of queues.
+        let optional =
+            (key.knob.is_drivers() && key.knob != Knob::Channels) || key.knob == Knob::Irqbalance;
         // A reset can erase RPS, but never turns it on.
         let stays_off = key.knob == Knob::Rps && value == "off";
-        let is_undone =
-            self.changes_queues() && !stays_off && (key.knob.is_per_queue() || key.knob == Knob::RssTable);
+        let is_undone = self.changes_queues()
+            && !stays_off
+            && (key.knob.is_per_queue() || key.knob == Knob::RssTable);
         match old {
-            None => {
-                self.skip(key, "the driver or the kernel doesn't offer it, or the snapshot doesn't show it")
-            }
+            None => self.skip(
+                key,
+                "the driver or the kernel doesn't offer it, or the snapshot doesn't show it",
+            ),
             Some(old) if old == value && !is_undone => {}
             old => self.plan.changes.push(Change {
                 evidence: None,
@@ -68,7 +82,11 @@ impl<'a> Planner<'a> {
     }
 
     fn skip(&mut self, key: Key, reason: &str) {
-        self.plan.skipped.push(Skipped { evidence: None, key, reason: reason.into() });
+        self.plan.skipped.push(Skipped {
+            evidence: None,
+            key,
+            reason: reason.into(),
+        });
     }
 
     fn changes_queues(&self) -> bool {
@@ -79,14 +97,31 @@ impl<'a> Planner<'a> {
         self.host.cpu(cpu)?.node
     }
 
-    /// The CPUs that may get packet work, and one thread of each of their cores. The NIC's node comes first.
+    /// The CPUs that may get packet work, and one thread of each of their cores. The NIC's node
+    /// comes first.
     fn candidates(&self) -> (Vec<usize>, Vec<usize>) {
-        let (app, is_latency) = (self.request.cpus.as_ref(), self.request.goal == Goal::Latency);
+        let (app, is_latency) = (
+            self.request.cpus.as_ref(),
+            self.request.goal == Goal::Latency,
+        );
         let mut cpus: Vec<&Cpu> = self.host.cpus.iter().collect();
         // Each preference holds only if it leaves enough cores.
         let mut prefer = |keep: &dyn Fn(&Cpu) -> bool, least: usize| {
-            let core = |cpu: &&Cpu| cpu.siblings.iter().flat_map(CpuSet::iter).next().unwrap_or(cpu.id);
-            if cpus.iter().filter(|cpu| keep(cpu)).map(core).collect::<CpuSet>().len() >= least {
+            let core = |cpu: &&Cpu| {
+                cpu.siblings
+                    .iter()
+                    .flat_map(CpuSet::iter)
+                    .next()
+                    .unwrap_or(cpu.id)
+            };
+            if cpus
+                .iter()
+                .filter(|cpu| keep(cpu))
+                .map(core)
+                .collect::<CpuSet>()
+                .len()
+                >= least
+            {
                 cpus.retain(|cpu| keep(cpu));
             }
         };
@@ -96,7 +131,10 @@ impl<'a> Planner<'a> {
         };
         if is_latency {
             prefer(&|cpu| self.home.has(cpu), 1);
-            prefer(&|cpu| !shares_core(cpu, &|id| app.is_some_and(|app| app.contains(id))), 1);
+            prefer(
+                &|cpu| !shares_core(cpu, &|id| app.is_some_and(|app| app.contains(id))),
+                1,
+            );
             // CPU 0 has the timers and most other interrupts.
             prefer(&|cpu| !shares_core(cpu, &|id| id == 0), 3);
         } else {
@@ -111,29 +149,45 @@ impl<'a> Planner<'a> {
                 .find(|&id| all.contains(id))
                 .is_none_or(|first| first == cpu.id)
         };
-        (cpus.iter().map(|cpu| cpu.id).collect(), cpus.iter().filter(is_first).map(|cpu| cpu.id).collect())
+        (
+            cpus.iter().map(|cpu| cpu.id).collect(),
+            cpus.iter().filter(is_first).map(|cpu| cpu.id).collect(),
+        )
     }
 
     /// Returns the number of receive queues that there will be.
     fn channels(&mut self, cores: usize) -> usize {
         let now = self.nic.receive_queues().max(1);
-        let has_rules = self.nic.flow_rules.as_ref().is_some_and(|rules| !rules.is_empty());
+        let has_rules = self
+            .nic
+            .flow_rules
+            .as_ref()
+            .is_some_and(|rules| !rules.is_empty());
         if cores > now && has_rules && drivers::of(self.nic).rules_hold_channels {
-            self.skip(Knob::Channels.key(), "the driver refuses while it has ntuple rules");
+            self.skip(
+                Knob::Channels.key(),
+                "the driver refuses while it has ntuple rules",
+            );
             return now;
         }
         let most = ["max_combined", "max_rx"]
             .iter()
             .filter_map(|name| field(&self.nic.channels, name))
             .find(|&most| most > 0);
-        // Fewer are never needed: the table leaves the spare ones out, and they still serve to transmit.
+        // Fewer are never needed: the table leaves the spare ones out, and they still serve to
+        // transmit.
         let wanted = most.map_or(now, |most| cores.min(most as usize).max(now));
         if cores > now {
             let why = [
                 "Each core gets a queue of its own.",
                 "Resets the link, and each queue takes memory for its rings.",
             ];
-            self.want(Knob::Channels.key(), most.map(|_| now.to_string()), wanted, why);
+            self.want(
+                Knob::Channels.key(),
+                most.map(|_| now.to_string()),
+                wanted,
+                why,
+            );
         }
         wanted
     }
@@ -145,31 +199,56 @@ impl<'a> Planner<'a> {
 
     /// Returns the CPU of each queue that receives.
     fn interrupts(&mut self, mut cores: Vec<usize>, queues: usize) -> Vec<usize> {
-        let used = if self.nic.rss_table.is_some() { queues.min(cores.len()) } else { queues }
-            .min(rss_limit(self.nic));
+        let used = if self.nic.rss_table.is_some() {
+            queues.min(cores.len())
+        } else {
+            queues
+        }
+        .min(rss_limit(self.nic));
         if self.request.goal == Goal::Throughput && used < cores.len() {
             // RPS will help within each node, so every node gets its share of the queues.
             let place = |at: usize| {
-                cores[..at].iter().filter(|&&other| self.node(other) == self.node(cores[at])).count()
+                cores[..at]
+                    .iter()
+                    .filter(|&&other| self.node(other) == self.node(cores[at]))
+                    .count()
             };
-            let mut dealt: Vec<(usize, usize)> = (0..cores.len()).map(|at| (place(at), at)).collect();
+            let mut dealt: Vec<(usize, usize)> =
+                (0..cores.len()).map(|at| (place(at), at)).collect();
             dealt.sort_unstable();
             cores = dealt.into_iter().map(|(_, at)| cores[at]).collect();
         }
         cores.truncate(queues);
         if queues > 1 {
-            let old = self.nic.rss_table.as_ref().map(|table| show_table(table, self.nic));
+            let old = self
+                .nic
+                .rss_table
+                .as_ref()
+                .map(|table| show_table(table, self.nic));
             let is_all = used == queues.min(rss_limit(self.nic));
-            let value = if is_all { "default".into() } else { (0..used).collect::<CpuSet>().to_string() };
+            let value = if is_all {
+                "default".into()
+            } else {
+                (0..used).collect::<CpuSet>().to_string()
+            };
             self.want(
                 Knob::RssTable.key(),
                 old,
                 value,
-                ["Packets go to one queue for each chosen core.", "Flows move to other queues once."],
+                [
+                    "Packets go to one queue for each chosen core.",
+                    "Flows move to other queues once.",
+                ],
             );
         }
         let affinity = |queue: &Queue| {
-            Some(self.host.irq(queue.rx_irq?)?.affinity.as_ref().map_or("?".into(), CpuSet::to_string))
+            Some(
+                self.host
+                    .irq(queue.rx_irq?)?
+                    .affinity
+                    .as_ref()
+                    .map_or("?".into(), CpuSet::to_string),
+            )
         };
         let is_there = self
             .nic
@@ -181,12 +260,19 @@ impl<'a> Planner<'a> {
         let reason = match self.request.goal {
             Goal::Throughput => "Each queue's interrupt gets a core of its own.",
             Goal::Latency if self.home.is_the_nics() => {
-                "Interrupts stay on the NIC's node and, as far as its cores allow, off the application's and CPU 0."
+                "Interrupts stay on the NIC's node and, as far as its cores allow, off the \
+                 application's and CPU 0."
             }
-            Goal::Latency => "As far as the cores allow, interrupts stay off the application's and CPU 0.",
+            Goal::Latency => {
+                "As far as the cores allow, interrupts stay off the application's and CPU 0."
+            }
         };
         if old.is_some() && self.host.runs_irqbalance == Some(true) && queues > MOST_BANNED_QUEUES {
-            self.plan.notes.push("irqbalance runs, and takes too few bans for this NIC, so the IRQs won't stay. Stop it, or start it with --banirq for each.".into());
+            self.plan.notes.push(
+                "irqbalance runs, and takes too few bans for this NIC, so the IRQs won't stay. \
+                 Stop it, or start it with --banirq for each."
+                    .into(),
+            );
         } else if old.is_some() && self.host.runs_irqbalance == Some(true) {
             let why = [
                 "irqbalance would move the IRQs again.",
@@ -210,10 +296,24 @@ impl<'a> Planner<'a> {
                 && self.request.port.is_some()
                 && socket.address.map(|address| address.port()) == self.request.port
         };
-        let note = match (self.host.sockets.iter().flatten().filter(is_service).map(|socket| socket.group_size).min(), self.request.port) {
+        let note = match (
+            self.host
+                .sockets
+                .iter()
+                .flatten()
+                .filter(is_service)
+                .map(|socket| socket.group_size)
+                .min(),
+            self.request.port,
+        ) {
             (Some(2..), _) => return,
-            (Some(_), Some(port)) => format!("Port {port} has one socket, and this plan feeds it from more CPUs. That has cut throughput 16-fold: give the server SO_REUSEPORT first."),
-            _ => "If the server has one socket, feeding it from more CPUs can make throughput collapse. Give --port to have that checked.".into(),
+            (Some(_), Some(port)) => format!(
+                "Port {port} has one socket, and this plan feeds it from more CPUs. That has cut \
+                 throughput 16-fold: give the server SO_REUSEPORT first."
+            ),
+            _ => "If the server has one socket, feeding it from more CPUs can make throughput \
+                  collapse. Give --port to have that checked."
+                .into(),
         };
         self.plan.notes.push(note);
     }
@@ -226,19 +326,30 @@ impl<'a> Planner<'a> {
                 Knob::Rps.key(),
                 self.per_queue(old),
                 "off",
-                ["The queues are enough, so a hand-over between CPUs only costs.", "None."],
+                [
+                    "The queues are enough, so a hand-over between CPUs only costs.",
+                    "None.",
+                ],
             );
         }
         let spare = cpus.iter().copied().filter(|cpu| !receiving.contains(cpu));
-        for (index, group) in receive_groups(self.host, receiving, spare).into_iter().enumerate() {
+        for (index, group) in receive_groups(self.host, receiving, spare)
+            .into_iter()
+            .enumerate()
+        {
             let now = self.nic.queues.get(index).map_or(Some("off".into()), old);
-            let value = if group.len() > 1 { CpuSet::from_iter(group).to_string() } else { "off".into() };
+            let value = if group.len() > 1 {
+                CpuSet::from_iter(group).to_string()
+            } else {
+                "off".into()
+            };
             self.want(
                 Knob::Rps.at(index),
                 now,
                 value,
                 [
-                    "There are more cores than queues, so CPUs of the same node share this one's work.",
+                    "There are more cores than queues, so CPUs of the same node share this one's \
+                     work.",
                     "Each packet pays for a hand-over.",
                 ],
             );
@@ -246,8 +357,13 @@ impl<'a> Planner<'a> {
     }
 
     fn xps(&mut self) {
-        let old: Option<Vec<CpuSet>> =
-            self.nic.queues.iter().filter(|queue| queue.has_tx).map(|queue| queue.xps_cpus.clone()).collect();
+        let old: Option<Vec<CpuSet>> = self
+            .nic
+            .queues
+            .iter()
+            .filter(|queue| queue.has_tx)
+            .map(|queue| queue.xps_cpus.clone())
+            .collect();
         if self.nic.queues.iter().filter(|queue| queue.has_tx).count() > 1 {
             let show = |old: Vec<CpuSet>| {
                 if old == transmit_cpus(&self.host.cpus, old.len()) {
@@ -260,7 +376,10 @@ impl<'a> Planner<'a> {
                 Knob::Xps.key(),
                 old.map(show),
                 "auto",
-                ["Each CPU sends on its own queue, and waits for no other's lock.", "None."],
+                [
+                    "Each CPU sends on its own queue, and waits for no other's lock.",
+                    "None.",
+                ],
             );
         }
     }
@@ -272,7 +391,12 @@ impl<'a> Planner<'a> {
             .as_ref()
             .and_then(|offloads| offloads.get(name))
             .filter(|offload| !offload.is_fixed || offload.is_on == on);
-        self.want(knob.key(), offload.map(|offload| switch(offload.is_on)), switch(on), why);
+        self.want(
+            knob.key(),
+            offload.map(|offload| switch(offload.is_on)),
+            switch(on),
+            why,
+        );
     }
 
     /// What may reset the link, and so comes before the queues.
@@ -281,12 +405,17 @@ impl<'a> Planner<'a> {
             Knob::Lro,
             "rx-lro",
             false,
-            ["LRO holds packets back to join them.", "Bulk TCP costs more CPU."],
+            [
+                "LRO holds packets back to join them.",
+                "Bulk TCP costs more CPU.",
+            ],
         );
         if self.request.goal == Goal::Latency {
-            for (knob, name) in
-                [(Knob::PauseAutoneg, "autoneg"), (Knob::PauseRx, "rx"), (Knob::PauseTx, "tx")]
-            {
+            for (knob, name) in [
+                (Knob::PauseAutoneg, "autoneg"),
+                (Knob::PauseRx, "rx"),
+                (Knob::PauseTx, "tx"),
+            ] {
                 let why = [
                     "A pause frame stops every flow on the link.",
                     "Resets the link. A burst is dropped, and RDMA needs pause frames.",
@@ -354,7 +483,10 @@ impl<'a> Planner<'a> {
     fn raise(&mut self, name: &str, least: u64, why: [&str; 2]) {
         let old = self.host.sysctls.get(name).copied();
         self.want(
-            Key { name: name.into(), ..Knob::Sysctl.key() },
+            Key {
+                name: name.into(),
+                ..Knob::Sysctl.key()
+            },
             old.map(|old| old.to_string()),
             old.unwrap_or(0).max(least),
             why,
@@ -374,7 +506,10 @@ impl<'a> Planner<'a> {
             return self.raise(
                 "net.core.netdev_max_backlog",
                 4096,
-                ["RPS has room for a burst.", "Under overload, packets wait longer."],
+                [
+                    "RPS has room for a burst.",
+                    "Under overload, packets wait longer.",
+                ],
             );
         }
         for name in ["net.core.busy_read", "net.core.busy_poll"] {
@@ -402,7 +537,12 @@ impl<'a> Planner<'a> {
                 ["An idle CPU wakes quickly.", "More power, and less turbo."],
             );
         }
-        let governors: Vec<String> = self.host.cpus.iter().filter_map(|cpu| cpu.governor.clone()).collect();
+        let governors: Vec<String> = self
+            .host
+            .cpus
+            .iter()
+            .filter_map(|cpu| cpu.governor.clone())
+            .collect();
         self.want(
             Knob::Governor.key(),
             (!governors.is_empty()).then(|| summarise(&governors)),
@@ -413,17 +553,28 @@ impl<'a> Planner<'a> {
 
     fn firewall(&mut self) {
         let firewall = self.host.firewall.as_ref();
-        if let Some(port) =
-            self.request.port.filter(|_| self.request.allow.contains(&Weakening::ConntrackBypass))
+        if let Some(port) = self
+            .request
+            .port
+            .filter(|_| self.request.allow.contains(&Weakening::ConntrackBypass))
         {
             let has_table = firewall.map(|firewall| {
-                firewall.chains.iter().any(|chain| chain.table == shortwire_sys::netlink::notrack_table(port))
+                firewall
+                    .chains
+                    .iter()
+                    .any(|chain| chain.table == shortwire_sys::netlink::notrack_table(port))
             });
             let why = [
                 "A request no longer creates a conntrack entry.",
-                "That port can't use NAT or `ct state` rules, so the firewall must accept it by port.",
+                "That port can't use NAT or `ct state` rules, so the firewall must accept it by \
+                 port.",
             ];
-            self.want(Knob::Notrack.at(port.into()), Some(switch(has_table == Some(true))), "on", why);
+            self.want(
+                Knob::Notrack.at(port.into()),
+                Some(switch(has_table == Some(true))),
+                "on",
+                why,
+            );
         }
         for name in firewall
             .iter()
@@ -434,30 +585,52 @@ impl<'a> Planner<'a> {
                 "Every packet passes this table.",
                 "The apply stops if it has rules. Whatever uses it later loads it again.",
             ];
-            self.want(Key { name: name.clone(), ..Knob::Module.key() }, Some("on".into()), "off", why);
+            self.want(
+                Key {
+                    name: name.clone(),
+                    ..Knob::Module.key()
+                },
+                Some("on".into()),
+                "off",
+                why,
+            );
         }
     }
 
     fn source_validation(&mut self) {
         let (old, why) = (
             self.nic.rp_filter.map(|mode| mode.to_string()),
-            ["It spares each packet a route look-up.", "Forged source addresses get in."],
+            [
+                "It spares each packet a route look-up.",
+                "Forged source addresses get in.",
+            ],
         );
         if !self.request.allow.contains(&Weakening::NoSourceValidation) {
-            return self.nic.rp_filter.filter(|&mode| mode > 0).into_iter().for_each(|_| {
-                self.skip(
-                    Knob::RpFilter.key(),
-                    "it weakens security, so it needs --allow no-source-validation",
-                )
-            });
+            return self
+                .nic
+                .rp_filter
+                .filter(|&mode| mode > 0)
+                .into_iter()
+                .for_each(|_| {
+                    self.skip(
+                        Knob::RpFilter.key(),
+                        "it weakens security, so it needs --allow no-source-validation",
+                    )
+                });
         }
         self.want(Knob::RpFilter.key(), old.clone(), 0, why);
-        let all = Key { name: "net.ipv4.conf.all.rp_filter".into(), ..Knob::Sysctl.key() };
+        let all = Key {
+            name: "net.ipv4.conf.all.rp_filter".into(),
+            ..Knob::Sysctl.key()
+        };
         match self.host.sysctls.get(&all.name).filter(|&&mode| mode > 0) {
-            Some(mode) if self.request.is_host_wide => self.want(all, Some(mode.to_string()), 0, why),
-            Some(_) => {
-                self.skip(all, "it keeps source validation on for every interface, and needs --host-wide")
+            Some(mode) if self.request.is_host_wide => {
+                self.want(all, Some(mode.to_string()), 0, why)
             }
+            Some(_) => self.skip(
+                all,
+                "it keeps source validation on for every interface, and needs --host-wide",
+            ),
             None => {}
         }
     }
@@ -481,19 +654,39 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
             nic.name
         )));
     }
-    if let Some(cpu) = request.cpus.iter().flat_map(CpuSet::iter).find(|&cpu| host.cpu(cpu).is_none()) {
-        return Err(Error::invalid(format!("--cpus names CPU {cpu}, which is not online.")));
+    if let Some(cpu) = request
+        .cpus
+        .iter()
+        .flat_map(CpuSet::iter)
+        .find(|&cpu| host.cpu(cpu).is_none())
+    {
+        return Err(Error::invalid(format!(
+            "--cpus names CPU {cpu}, which is not online."
+        )));
     }
     if request.allow.contains(&Weakening::ConntrackBypass) && request.port.is_none() {
-        return Err(Error::invalid("--allow conntrack-bypass needs the service's --port."));
+        return Err(Error::invalid(
+            "--allow conntrack-bypass needs the service's --port.",
+        ));
     }
     if request.allow.contains(&Weakening::ModuleUnload) && !request.is_host_wide {
         return Err(Error::invalid("--allow module-unload needs --host-wide."));
     }
     let (interface, allow) = (Some(nic.name.clone()), request.allow.clone());
-    let plan =
-        Plan { version: DOCUMENT_VERSION, interface, goal: Some(request.goal), allow, ..Plan::default() };
-    let mut planner = Planner { host, nic, home: Home::of(host, nic), request, plan };
+    let plan = Plan {
+        version: DOCUMENT_VERSION,
+        interface,
+        goal: Some(request.goal),
+        allow,
+        ..Plan::default()
+    };
+    let mut planner = Planner {
+        host,
+        nic,
+        home: Home::of(host, nic),
+        request,
+        plan,
+    };
     let (cpus, cores) = planner.candidates();
     if cores.is_empty() {
         return Err(Error::invalid(
@@ -503,7 +696,8 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
     let is_app = |&cpu: &usize| request.cpus.as_ref().is_some_and(|app| app.contains(cpu));
     let compromise = match (request.goal, cpus.iter().any(is_app)) {
         (Goal::Latency, true) => Some(
-            "--cpus takes every core of the NIC's node, so the interrupts share the application's CPUs. Leave one free.",
+            "--cpus takes every core of the NIC's node, so the interrupts share the application's \
+             CPUs. Leave one free.",
         ),
         (Goal::Throughput, false) if request.cpus.is_some() => {
             Some("The CPUs of --cpus are isolated, so the packets' work stays on the others.")
@@ -529,13 +723,30 @@ pub fn plan(host: &Snapshot, request: &Request) -> Result<Plan> {
     if request.is_host_wide {
         planner.host_wide();
     }
-    let spreads =
-        |change: &Change| matches!(change.key.knob, Knob::Channels | Knob::RssTable | Knob::Irq | Knob::Rps);
-    if request.goal == Goal::Throughput && cpus.len() > 1 && planner.plan.changes.iter().any(spreads) {
+    let spreads = |change: &Change| {
+        matches!(
+            change.key.knob,
+            Knob::Channels | Knob::RssTable | Knob::Irq | Knob::Rps
+        )
+    };
+    if request.goal == Goal::Throughput
+        && cpus.len() > 1
+        && planner.plan.changes.iter().any(spreads)
+    {
         planner.warn_of_a_shared_socket();
     }
     let mut plan = planner.plan;
-    plan.changes.sort_by_key(|change| change.key.rank(&change.value));
-    plan.notes.extend(host.audit.as_ref().filter(|audit| audit.is_enabled && !audit.skips_tasks).map(|_| "Audit slows every system call. That is security policy, so it is left alone: `auditctl -a task,never` ends it.".into()));
+    plan.changes
+        .sort_by_key(|change| change.key.rank(&change.value));
+    plan.notes.extend(
+        host.audit
+            .as_ref()
+            .filter(|audit| audit.is_enabled && !audit.skips_tasks)
+            .map(|_| {
+                "Audit slows every system call. That is security policy, so it is left alone: \
+                 `auditctl -a task,never` ends it."
+                    .into()
+            }),
+    );
     Ok(plan)
 }

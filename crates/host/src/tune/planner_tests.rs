@@ -17,69 +17,146 @@ fn host(cores: usize, threads: usize, queues: usize, node: impl Fn(usize) -> usi
         cpu.is_isolated = Some(false);
         (cpu.node, cpu.siblings) = (
             Some(node(cpu.id % cores)),
-            Some((0..threads).map(|thread| cpu.id % cores + thread * cores).collect()),
+            Some(
+                (0..threads)
+                    .map(|thread| cpu.id % cores + thread * cores)
+                    .collect(),
+            ),
         );
     }
-    host.irqs.iter_mut().for_each(|irq| irq.affinity = Some((0..cores * threads + 1).collect()));
+    host.irqs
+        .iter_mut()
+        .for_each(|irq| irq.affinity = Some((0..cores * threads + 1).collect()));
     host.nics[0].channels = Some([("max_combined".into(), queues as u64)].into());
-    host.nics[0].queues.iter_mut().for_each(|queue| queue.xps_cpus = Some(CpuSet::default()));
+    host.nics[0]
+        .queues
+        .iter_mut()
+        .for_each(|queue| queue.xps_cpus = Some(CpuSet::default()));
     host
 }
 
 fn request(goal: Goal) -> Request {
-    Request { interface: "eth0".into(), goal, ..Request::default() }
+    Request {
+        interface: "eth0".into(),
+        goal,
+        ..Request::default()
+    }
 }
 
 fn value(plan: &Plan, knob: Knob) -> Option<&str> {
-    plan.changes.iter().find(|change| change.key.knob == knob).map(|change| change.value.as_str())
+    plan.changes
+        .iter()
+        .find(|change| change.key.knob == knob)
+        .map(|change| change.value.as_str())
 }
 
 fn irq_cpus(plan: &Plan) -> Vec<usize> {
-    let Ok(Cpus::List(cpus)) = value(plan, Knob::Irq).unwrap().parse() else { panic!() };
+    let Ok(Cpus::List(cpus)) = value(plan, Knob::Irq).unwrap().parse() else {
+        panic!()
+    };
     cpus
 }
 
 fn rps_groups(plan: &Plan) -> Vec<(usize, CpuSet)> {
-    let changes = plan.changes.iter().filter(|change| change.key.knob == Knob::Rps);
-    changes.filter_map(|change| Some((change.key.index?, change.value.parse().ok()?))).collect()
+    let changes = plan
+        .changes
+        .iter()
+        .filter(|change| change.key.knob == Knob::Rps);
+    changes
+        .filter_map(|change| Some((change.key.index?, change.value.parse().ok()?)))
+        .collect()
 }
 
 #[test]
 fn majkowskis_host_gets_his_layout_and_spares_cpu_0() {
     let mut host = host(12, 2, 11, |core| core / 6);
-    host.nics[0].coalescing.as_mut().unwrap().insert("rx_usecs".into(), 1);
+    host.nics[0]
+        .coalescing
+        .as_mut()
+        .unwrap()
+        .insert("rx_usecs".into(), 1);
     let plan = plan(&host, &request(Goal::Latency)).unwrap();
-    let values = [Knob::Irq, Knob::RssTable, Knob::Xps, Knob::RxUsecs, Knob::Rps, Knob::Channels]
-        .map(|knob| value(&plan, knob));
-    assert_eq!(values, [Some("1-5"), Some("0-4"), Some("auto"), Some("0"), None, None]);
+    let values = [
+        Knob::Irq,
+        Knob::RssTable,
+        Knob::Xps,
+        Knob::RxUsecs,
+        Knob::Rps,
+        Knob::Channels,
+    ]
+    .map(|knob| value(&plan, knob));
+    assert_eq!(
+        values,
+        [
+            Some("1-5"),
+            Some("0-4"),
+            Some("auto"),
+            Some("0"),
+            None,
+            None
+        ]
+    );
     assert_eq!(transmit_cpus(&host.cpus, 11)[3].to_string(), "3,15");
-    let beside = super::plan(&host, &Request { cpus: "14".parse().ok(), ..request(Goal::Latency) }).unwrap();
+    let beside = super::plan(
+        &host,
+        &Request {
+            cpus: "14".parse().ok(),
+            ..request(Goal::Latency)
+        },
+    )
+    .unwrap();
     assert_eq!(value(&beside, Knob::Irq), Some("1,3-5"));
-    let crowded =
-        super::plan(&host, &Request { cpus: "0-5".parse().ok(), ..request(Goal::Latency) }).unwrap();
+    let crowded = super::plan(
+        &host,
+        &Request {
+            cpus: "0-5".parse().ok(),
+            ..request(Goal::Latency)
+        },
+    )
+    .unwrap();
     assert!(beside.notes.is_empty() && crowded.notes[0].contains("share the application's"));
 }
 
 #[test]
 fn makitas_host_gets_every_thread_working_within_its_node_and_a_warning() {
     let mut host = host(20, 2, 20, |core| core / 5 % 2);
-    host.sockets.as_mut().unwrap().iter_mut().for_each(|socket| socket.group_size = 1);
-    let plan = plan(&host, &Request { port: Some(53), ..request(Goal::Throughput) }).unwrap();
+    host.sockets
+        .as_mut()
+        .unwrap()
+        .iter_mut()
+        .for_each(|socket| socket.group_size = 1);
+    let plan = plan(
+        &host,
+        &Request {
+            port: Some(53),
+            ..request(Goal::Throughput)
+        },
+    )
+    .unwrap();
     let (irqs, groups) = (irq_cpus(&plan), rps_groups(&plan));
     assert_eq!(
-        (irqs.iter().copied().collect::<CpuSet>().to_string(), value(&plan, Knob::Xps)),
+        (
+            irqs.iter().copied().collect::<CpuSet>().to_string(),
+            value(&plan, Knob::Xps)
+        ),
         ("0-19".into(), Some("auto"))
     );
     assert_eq!(
-        (groups.len(), groups.iter().flat_map(|(_, cpus)| cpus.iter()).collect::<CpuSet>().len()),
+        (
+            groups.len(),
+            groups
+                .iter()
+                .flat_map(|(_, cpus)| cpus.iter())
+                .collect::<CpuSet>()
+                .len()
+        ),
         (16, 40)
     );
-    assert!(
-        groups
-            .iter()
-            .all(|(queue, cpus)| cpus.iter().all(|cpu| host.cpus[cpu].node == host.cpus[irqs[*queue]].node)
-                && cpus.len() <= 4)
-    );
+    assert!(groups.iter().all(|(queue, cpus)| {
+        cpus.iter()
+            .all(|cpu| host.cpus[cpu].node == host.cpus[irqs[*queue]].node)
+            && cpus.len() <= 4
+    }));
     assert!(plan.notes[0].contains("Port 53 has one socket"));
 }
 

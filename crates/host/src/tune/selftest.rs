@@ -62,25 +62,44 @@ pub struct Tester {
 
 fn all_values(machine: &Machine) -> Vec<(Key, String)> {
     let mut keys = machine.rules();
-    for knob in KNOBS.into_iter().chain([Knob::TxIrq]).filter(|&knob| knob != Knob::Rule) {
+    for knob in KNOBS
+        .into_iter()
+        .chain([Knob::TxIrq])
+        .filter(|&knob| knob != Knob::Rule)
+    {
         match knob.is_per_queue() {
-            true => keys.extend(machine.indexes(knob).into_iter().map(|index| knob.at(index))),
+            true => keys.extend(
+                machine
+                    .indexes(knob)
+                    .into_iter()
+                    .map(|index| knob.at(index)),
+            ),
             false => keys.push(knob.key()),
         }
     }
-    keys.into_iter().filter_map(|key| machine.read(&key).ok().map(|value| (key, value))).collect()
+    keys.into_iter()
+        .filter_map(|key| machine.read(&key).ok().map(|value| (key, value)))
+        .collect()
 }
 
 /// Half of a size, or else twice it.
 fn other_size(now: u64, least: u64, limits: &Option<Values>, names: &[&str]) -> Option<u64> {
-    let most = names.iter().filter_map(|name| limits.as_ref()?.get(*name).copied()).max()?;
-    [now / 2, now.saturating_mul(2)].into_iter().find(|size| (least..=most).contains(size))
+    let most = names
+        .iter()
+        .filter_map(|name| limits.as_ref()?.get(*name).copied())
+        .max()?;
+    [now / 2, now.saturating_mul(2)]
+        .into_iter()
+        .find(|size| (least..=most).contains(size))
 }
 
 /// A value that the setting doesn't have now, and that any driver with that setting should take.
 fn other_value(machine: &Machine, nic: &Nic, knob: Knob, now: &str) -> Option<String> {
-    let either = |first: &str, second: &str| Some(if now == first { second } else { first }.to_owned());
-    let size = |least, limits, names| Some(other_size(now.parse().ok()?, least, limits, names)?.to_string());
+    let either =
+        |first: &str, second: &str| Some(if now == first { second } else { first }.to_owned());
+    let size = |least, limits, names| {
+        Some(other_size(now.parse().ok()?, least, limits, names)?.to_string())
+    };
     match knob {
         Knob::Channels => size(1, &nic.channels, &["max_combined", "max_rx"]),
         Knob::RxRing => size(256, &nic.rings, &["max_rx"]),
@@ -91,7 +110,11 @@ fn other_value(machine: &Machine, nic: &Nic, knob: Knob, now: &str) -> Option<St
         Knob::Rule => Some(HARMLESS_RULE.into()),
         Knob::HashUdp4 | Knob::HashUdp6 | Knob::HashTcp4 | Knob::HashTcp6 => either("sdfn", "sd"),
         Knob::Irq | Knob::Xps | Knob::Rps => {
-            let cpus = machine.host.cpus.iter().filter(|cpu| cpu.is_isolated != Some(true));
+            let cpus = machine
+                .host
+                .cpus
+                .iter()
+                .filter(|cpu| cpu.is_isolated != Some(true));
             cpus.map(|cpu| cpu.id.to_string()).find(|cpu| cpu != now)
         }
         Knob::GroFlushTimeout => either("20000ns", "40000ns"),
@@ -118,13 +141,22 @@ impl Tester {
     pub(super) fn with(journal: Journal, interface: &str) -> Result<Self> {
         let at_start = Machine::open(Rc::clone(&journal.kernel), Some(interface))?;
         let allowed = at_start.kernel.check_writable(None);
-        allowed.map_err(|error| error.reworded(|why| format!("cannot test {interface}: {why}.")))?;
+        allowed
+            .map_err(|error| error.reworded(|why| format!("cannot test {interface}: {why}.")))?;
         journal.check_is_settled()?;
-        Ok(Self { journal, interface: interface.into(), values_at_start: all_values(&at_start), at_start })
+        Ok(Self {
+            journal,
+            interface: interface.into(),
+            values_at_start: all_values(&at_start),
+            at_start,
+        })
     }
 
     pub fn nic(&self) -> (Nic, Vec<Irq>) {
-        (self.at_start.nic().cloned().unwrap_or_default(), self.at_start.host.irqs.clone())
+        (
+            self.at_start.nic().cloned().unwrap_or_default(),
+            self.at_start.host.irqs.clone(),
+        )
     }
 
     fn machine(&self) -> Result<Machine> {
@@ -153,26 +185,41 @@ impl Tester {
             .collect())
     }
 
-    /// Runs `trial` with every setting in the journal, and then puts back those that it has disturbed.
+    /// Runs `trial` with every setting in the journal, and then puts back those that it has
+    /// disturbed.
     pub fn guarding<T>(&mut self, trial: impl FnOnce() -> T) -> Result<T> {
         self.journal.guard(&self.at_start, &self.values_at_start)?;
         let outcome = trial();
-        revert::undo_last(&mut self.journal, true, &mut revert::document("revert")).map(|()| outcome)
+        revert::undo_last(&mut self.journal, true, &mut revert::document("revert"))
+            .map(|()| outcome)
     }
 
     fn apply_and_undo(&mut self, plan: &Plan, trial: &mut SettingTrial) -> Result<()> {
         let earlier = self.journal.transactions.len();
         let applied = Prepared::on(Rc::clone(&self.journal.kernel), plan)
             .and_then(|prepared| prepared.apply(&mut self.journal, None, |_| Ok(())));
-        let is_ours = |moved: &Moved| plan.changes.iter().any(|change| change.key.knob == moved.key.knob);
+        let is_ours = |moved: &Moved| {
+            plan.changes
+                .iter()
+                .any(|change| change.key.knob == moved.key.knob)
+        };
         match applied {
-            Ok(tuning) if tuning.settings.iter().any(|setting| setting.key.knob == trial.key.knob) => {
+            Ok(tuning)
+                if tuning
+                    .settings
+                    .iter()
+                    .any(|setting| setting.key.knob == trial.key.knob) =>
+            {
                 trial.outcome = Outcome::Works;
                 trial.side_effects = self.differences()?;
-                trial.side_effects.retain(|moved| moved.now.is_some() && !is_ours(moved));
+                trial
+                    .side_effects
+                    .retain(|moved| moved.now.is_some() && !is_ours(moved));
             }
             Ok(_) => {}
-            Err(error) => (trial.outcome, trial.error) = (Outcome::Refused, Some(error.to_string())),
+            Err(error) => {
+                (trial.outcome, trial.error) = (Outcome::Refused, Some(error.to_string()))
+            }
         }
         if self.journal.transactions.len() > earlier {
             revert::undo_last(&mut self.journal, true, &mut revert::document("revert"))?;
@@ -184,7 +231,10 @@ impl Tester {
         let machine = &self.at_start;
         let nic = machine.nic().cloned().unwrap_or_default();
         let is_free = |location: &usize| {
-            nic.flow_rules.iter().flatten().all(|rule| rule.location as usize != *location)
+            nic.flow_rules
+                .iter()
+                .flatten()
+                .all(|rule| rule.location as usize != *location)
         };
         let key = match knob {
             Knob::Rule => knob.at((0..).find(is_free).unwrap_or(0)),
@@ -192,7 +242,9 @@ impl Tester {
             _ => knob.key(),
         };
         let old = machine.read(&key).ok();
-        let value = old.as_ref().and_then(|old| other_value(machine, &nic, knob, old));
+        let value = old
+            .as_ref()
+            .and_then(|old| other_value(machine, &nic, knob, old));
         let mut trial = SettingTrial {
             key: key.clone(),
             old,
@@ -204,16 +256,26 @@ impl Tester {
         };
         let Some(value) = value else { return trial };
 
-        let first = preconditions(knob).iter().map(|(knob, value)| (knob.key(), value.to_string()));
-        let changes = first
-            .chain([(key, value)])
-            .map(|(key, value)| Change { optional: true, ..Change::new(key, value) });
-        let plan =
-            Plan { interface: Some(self.interface.clone()), changes: changes.collect(), ..Plan::default() };
-        let (undone, reset_link) = self.watching_link(|tester| tester.apply_and_undo(&plan, &mut trial));
+        let first = preconditions(knob)
+            .iter()
+            .map(|(knob, value)| (knob.key(), value.to_string()));
+        let changes = first.chain([(key, value)]).map(|(key, value)| Change {
+            optional: true,
+            ..Change::new(key, value)
+        });
+        let plan = Plan {
+            interface: Some(self.interface.clone()),
+            changes: changes.collect(),
+            ..Plan::default()
+        };
+        let (undone, reset_link) =
+            self.watching_link(|tester| tester.apply_and_undo(&plan, &mut trial));
         if let Err(error) = undone {
             (trial.outcome, trial.error) = (Outcome::NotRestored, Some(error.to_string()));
         }
-        SettingTrial { reset_link, ..trial }
+        SettingTrial {
+            reset_link,
+            ..trial
+        }
     }
 }

@@ -13,14 +13,23 @@ pub fn bad_value<T>(_: T) -> io::Error {
 }
 
 pub fn numbers(text: &str, separator: char) -> io::Result<Vec<u32>> {
-    text.split(separator).map(|number| number.parse().map_err(bad_value)).collect()
+    text.split(separator)
+        .map(|number| number.parse().map_err(bad_value))
+        .collect()
 }
 
 pub fn show_rule(rule: StoredRule) -> String {
     match rule {
         StoredRule::Plain(rule) => read::flow_rule((0, rule)).to_string(),
         StoredRule::Raw(words) => {
-            format!("raw:{}", words.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+            format!(
+                "raw:{}",
+                words
+                    .iter()
+                    .map(u32::to_string)
+                    .collect::<Vec<_>>()
+                    .join(",")
+            )
         }
     }
 }
@@ -44,8 +53,12 @@ pub fn parse_rule(text: &str) -> io::Result<StoredRule> {
 /// `default`, the queues that it deals out in turn, or else every entry.
 pub fn show_table(table: &[usize], nic: &Nic) -> String {
     let queues = nic.default_table_queues();
-    let is_in_blocks = table.iter().enumerate().all(|(at, &queue)| queue == at * queues / table.len());
-    // Written back entry by entry, it would become the user's, and keep the number of queues from changing.
+    let is_in_blocks = table
+        .iter()
+        .enumerate()
+        .all(|(at, &queue)| queue == at * queues / table.len());
+    // Written back entry by entry, it would become the user's, and keep the number of queues from
+    // changing.
     if is_in_blocks && drivers::of(nic).has_table_in_blocks {
         return "default".into();
     }
@@ -71,16 +84,23 @@ pub fn show_channels([rx, tx, combined]: [u64; 3]) -> String {
     }
 }
 
-/// It fails on a field that has no letter, such as IPv6's flow label, since a revert would lose that.
+/// It fails on a field that has no letter, such as IPv6's flow label, since a revert would lose
+/// that.
 pub fn show_hash(bits: u32) -> io::Result<String> {
     match HASH_FIELDS.iter().fold(bits, |left, (_, bit)| left & !bit) {
         0 => Ok(hash_letters(bits)),
-        _ => Err(io::Error::other("it hashes a field that could not be put back")),
+        _ => Err(io::Error::other(
+            "it hashes a field that could not be put back",
+        )),
     }
 }
 
 pub fn show_cpus(cpus: &CpuSet) -> String {
-    if cpus.is_empty() { "off".into() } else { cpus.to_string() }
+    if cpus.is_empty() {
+        "off".into()
+    } else {
+        cpus.to_string()
+    }
 }
 
 pub fn switch(is_on: bool) -> String {

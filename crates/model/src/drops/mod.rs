@@ -10,7 +10,8 @@ pub use reasons::explain;
 
 use crate::names::Transport;
 
-/// Why packets are lost. Each reason and each counter of the kernel belongs to one, so nothing counts twice.
+/// Why packets are lost. Each reason and each counter of the kernel belongs to one, so nothing
+/// counts twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
     /// Nobody misses the packet.
@@ -96,8 +97,14 @@ impl TracedDrop {
         use Cause::*;
         let cause = explain(&self.reason, self.place.as_deref()).0;
         // The counters of these include every kind of packet.
-        let is_on_every_path = matches!(cause, Backlog | TcIngress | TcEgress | Qdisc | Firewall | Queue);
-        let harms_multicast = matches!(cause, Device | Checksum | ReceiveBuffer | Memory | SourceValidation);
+        let is_on_every_path = matches!(
+            cause,
+            Backlog | TcIngress | TcEgress | Qdisc | Firewall | Queue
+        );
+        let harms_multicast = matches!(
+            cause,
+            Device | Checksum | ReceiveBuffer | Memory | SourceValidation
+        );
         match (self.traffic, cause) {
             _ if is_on_every_path => cause,
             (Traffic::Control, _) => Routine,
@@ -160,7 +167,8 @@ pub struct Translation {
     pub is_outer: bool,
 }
 
-/// The UDP flows at the start of a sample, and how NAT treats the busiest of those that got no reply.
+/// The UDP flows at the start of a sample, and how NAT treats the busiest of those that got no
+/// reply.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flows {
     pub seen: Vec<Flow>,

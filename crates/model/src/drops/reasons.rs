@@ -1,4 +1,5 @@
-//! Every reason that Linux gives for a drop (include/net/dropreason-core.h): its cause, and its meaning in plain words.
+//! Every reason that Linux gives for a drop (include/net/dropreason-core.h): its cause, and its
+//! meaning in plain words.
 
 use super::Cause::{self, *};
 
@@ -160,7 +161,8 @@ const PLACES: &[(&[&str], Cause, &str)] = &[
 /// Captures and raw sockets get copies, so whatever they drop still reaches its owner.
 const COPIES: [&str; 4] = ["packet_", "tpacket_", "raw_", "rawv6_"];
 
-/// The cause of a drop for `reason` in the kernel function `place`, and its meaning where that is known.
+/// The cause of a drop for `reason` in the kernel function `place`, and its meaning where that is
+/// known.
 pub fn explain(reason: &str, place: Option<&str>) -> (Cause, Option<&'static str>) {
     let is_in = |prefixes: &[&str]| {
         place.is_some_and(|place| prefixes.iter().any(|prefix| place.starts_with(prefix)))
@@ -171,7 +173,9 @@ pub fn explain(reason: &str, place: Option<&str>) -> (Cause, Option<&'static str
     if reason.starts_with("QDISC_") {
         return (Qdisc, Some("the qdisc was full, or over its rate"));
     }
-    let by_place = PLACES.iter().find(|(prefixes, ..)| reason == "NOT_SPECIFIED" && is_in(prefixes));
+    let by_place = PLACES
+        .iter()
+        .find(|(prefixes, ..)| reason == "NOT_SPECIFIED" && is_in(prefixes));
     let by_reason = REASONS.iter().find(|(name, ..)| *name == reason);
     match (by_place, by_reason) {
         (Some(&(_, cause, meaning)), _) | (_, Some(&(_, cause, meaning))) => (cause, Some(meaning)),

@@ -1,4 +1,5 @@
-//! Axes and plots. Positions are percentages and text keeps its size, so one drawing fits any width without a script.
+//! Axes and plots. Positions are percentages and text keeps its size, so one drawing fits any width
+//! without a script.
 
 use maud::{Markup, html};
 use shortwire_model::units::show_duration;
@@ -9,7 +10,14 @@ const MOST_TICKS: usize = 7;
 const MOST_DOTS: usize = 40;
 
 pub fn percent(share: f64) -> String {
-    format!("{:.2}%", if share.is_finite() { 100.0 * share } else { 0.0 })
+    format!(
+        "{:.2}%",
+        if share.is_finite() {
+            100.0 * share
+        } else {
+            0.0
+        }
+    )
 }
 
 /// `20`, `1.5k` or `2M`.
@@ -18,13 +26,20 @@ pub fn short(value: f64) -> String {
         .into_iter()
         .find(|(scale, _)| value.abs() >= *scale)
         .unwrap_or((1.0, ""));
-    format!("{}{suffix}", format!("{:.3e}", value / scale).parse::<f64>().unwrap_or(0.0))
+    format!(
+        "{}{suffix}",
+        format!("{:.3e}", value / scale)
+            .parse::<f64>()
+            .unwrap_or(0.0)
+    )
 }
 
 /// A tick's time, without idle zeros.
 pub fn time(ns: f64) -> String {
     match show_duration(ns).split_once(' ') {
-        Some((number, unit)) if ns > 0.0 => format!("{} {unit}", number.parse::<f64>().unwrap_or(0.0)),
+        Some((number, unit)) if ns > 0.0 => {
+            format!("{} {unit}", number.parse::<f64>().unwrap_or(0.0))
+        }
         _ => "0".into(),
     }
 }
@@ -45,7 +60,12 @@ fn extremes(values: impl IntoIterator<Item = f64>) -> [f64; 2] {
 }
 
 impl Axis {
-    fn new(label: &str, scale: fn(f64) -> f64, ticks: Vec<f64>, show: impl Fn(f64) -> String) -> Self {
+    fn new(
+        label: &str,
+        scale: fn(f64) -> f64,
+        ticks: Vec<f64>,
+        show: impl Fn(f64) -> String,
+    ) -> Self {
         Self {
             label: label.into(),
             range: extremes(ticks.iter().copied().map(scale)),
@@ -55,7 +75,11 @@ impl Axis {
     }
 
     /// It takes in zero.
-    pub fn linear(label: &str, values: impl IntoIterator<Item = f64>, show: impl Fn(f64) -> String) -> Self {
+    pub fn linear(
+        label: &str,
+        values: impl IntoIterator<Item = f64>,
+        show: impl Fn(f64) -> String,
+    ) -> Self {
         let [low, high] = extremes(values.into_iter().chain([0.0]));
         let high = if high > low { high } else { 1.0 };
         let decade = 10f64.powf(((high - low) / 5.0).log10().floor());
@@ -68,25 +92,44 @@ impl Axis {
         Self::new(
             label,
             |value| value,
-            steps.take(2 * MOST_TICKS).map(|count| count as f64 * step).collect(),
+            steps
+                .take(2 * MOST_TICKS)
+                .map(|count| count as f64 * step)
+                .collect(),
             show,
         )
     }
 
-    pub fn log(label: &str, values: impl IntoIterator<Item = f64>, show: impl Fn(f64) -> String) -> Self {
+    pub fn log(
+        label: &str,
+        values: impl IntoIterator<Item = f64>,
+        show: impl Fn(f64) -> String,
+    ) -> Self {
         let [low, high] = extremes(values.into_iter().filter(|&value| value > 0.0));
         let ticks_of = |factors: &[f64], every: usize| {
-            let decades =
-                (low.log10().floor() as i32 - 1..=high.log10().ceil() as i32 + every as i32).step_by(every);
+            let decades = (low.log10().floor() as i32 - 1
+                ..=high.log10().ceil() as i32 + every as i32)
+                .step_by(every);
             let all: Vec<f64> = decades
-                .flat_map(|decade| factors.iter().map(move |factor| factor * 10f64.powi(decade)))
+                .flat_map(|decade| {
+                    factors
+                        .iter()
+                        .map(move |factor| factor * 10f64.powi(decade))
+                })
                 .collect();
             let first = all.iter().rposition(|&tick| tick <= low).unwrap_or(0);
-            all[first..=all.iter().position(|&tick| tick >= high).unwrap_or(all.len() - 1).max(first + 1)]
+            all[first
+                ..=all
+                    .iter()
+                    .position(|&tick| tick >= high)
+                    .unwrap_or(all.len() - 1)
+                    .max(first + 1)]
                 .to_vec()
         };
         let fine: [&[f64]; 5] = [
-            &[1.0, 1.1, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0],
+            &[
+                1.0, 1.1, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0,
+            ],
             &[1.0, 1.5, 2.0, 3.0, 5.0, 7.0],
             &[1.0, 2.0, 5.0],
             &[1.0, 3.0],
@@ -99,7 +142,9 @@ impl Axis {
         Self::new(
             label,
             f64::log10,
-            choices.find(|ticks| ticks.len() <= MOST_TICKS).unwrap_or(vec![low, high]),
+            choices
+                .find(|ticks| ticks.len() <= MOST_TICKS)
+                .unwrap_or(vec![low, high]),
             show,
         )
     }
@@ -123,7 +168,11 @@ impl Axis {
             .filter(|&tick| tick == 0.0 || nines < 4)
             .chain((1..=nines).map(|count| 100.0 - 10f64.powi(2 - count)));
         Self::new("Percentile", scale, ticks.collect(), |tick| {
-            if tick == 0.0 { "min".into() } else { format!("p{}", (tick * 1e7).round() / 1e7) }
+            if tick == 0.0 {
+                "min".into()
+            } else {
+                format!("p{}", (tick * 1e7).round() / 1e7)
+            }
         })
     }
 
@@ -143,9 +192,19 @@ pub fn figure(title: &str, caption: &str, body: Markup) -> Markup {
 }
 
 pub fn plot(x: &Axis, y: &Axis, marks: Markup) -> Markup {
-    let letters: usize = x.ticks.iter().map(|(_, text)| text.chars().count() + 1).sum();
-    let (is_crowded, longest) =
-        (letters > 34, x.ticks.iter().map(|(_, text)| text.chars().count()).max().unwrap_or(0));
+    let letters: usize = x
+        .ticks
+        .iter()
+        .map(|(_, text)| text.chars().count() + 1)
+        .sum();
+    let (is_crowded, longest) = (
+        letters > 34,
+        x.ticks
+            .iter()
+            .map(|(_, text)| text.chars().count())
+            .max()
+            .unwrap_or(0),
+    );
     html! { div.plot { svg role="img" aria-label={ (y.label) " against " (x.label) } {
         @for (tick, text) in &y.ticks {
             @let at = percent(1.0 - y.place(*tick));
@@ -194,16 +253,24 @@ pub fn lines(x: &Axis, y: &Axis, series: &[Series], extra: Markup) -> Markup {
 }
 
 pub fn xs(series: &[Series]) -> impl Iterator<Item = f64> {
-    series.iter().flat_map(|one| one.points.iter().map(|point| point.0))
+    series
+        .iter()
+        .flat_map(|one| one.points.iter().map(|point| point.0))
 }
 
 pub fn ys(series: &[Series]) -> impl Iterator<Item = f64> {
-    series.iter().flat_map(|one| one.points.iter().map(|point| point.1))
+    series
+        .iter()
+        .flat_map(|one| one.points.iter().map(|point| point.1))
 }
 
 /// A bar in a row, from one share of its width to another.
 pub fn span(from: f64, to: f64, colour: usize) -> Markup {
-    let width = if to > from { (to - from).max(0.004) } else { 0.0 };
+    let width = if to > from {
+        (to - from).max(0.004)
+    } else {
+        0.0
+    };
     html! { svg { rect class={ "s" (colour) } x=(percent(from.min(1.0 - width))) width=(percent(width)) y="15%" height="70%" {} } }
 }
 
@@ -212,14 +279,27 @@ mod tests {
     use super::*;
 
     fn labels(axis: &Axis) -> String {
-        axis.ticks.iter().map(|(_, text)| text.as_str()).collect::<Vec<_>>().join(", ")
+        axis.ticks
+            .iter()
+            .map(|(_, text)| text.as_str())
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     #[test]
     fn ticks_are_round_and_take_in_every_value() {
-        assert_eq!(labels(&Axis::of_times("", [7e3, 17e3])), "0, 5 µs, 10 µs, 15 µs, 20 µs");
-        assert_eq!(labels(&Axis::of_times("", [7e3, 17e6])), "1 µs, 10 µs, 100 µs, 1 ms, 10 ms, 100 ms");
-        assert_eq!(labels(&Axis::percentiles(99.9)), "min, p50, p90, p99, p99.9");
+        assert_eq!(
+            labels(&Axis::of_times("", [7e3, 17e3])),
+            "0, 5 µs, 10 µs, 15 µs, 20 µs"
+        );
+        assert_eq!(
+            labels(&Axis::of_times("", [7e3, 17e6])),
+            "1 µs, 10 µs, 100 µs, 1 ms, 10 ms, 100 ms"
+        );
+        assert_eq!(
+            labels(&Axis::percentiles(99.9)),
+            "min, p50, p90, p99, p99.9"
+        );
         for values in [
             vec![],
             vec![0.0],
@@ -228,8 +308,14 @@ mod tests {
             vec![1e-300, 1e300],
             vec![f64::NAN, f64::INFINITY],
         ] {
-            for axis in [Axis::linear("", values.clone(), short), Axis::log("", values.clone(), short)] {
-                assert!((2..=2 * MOST_TICKS).contains(&axis.ticks.len()), "{values:?}");
+            for axis in [
+                Axis::linear("", values.clone(), short),
+                Axis::log("", values.clone(), short),
+            ] {
+                assert!(
+                    (2..=2 * MOST_TICKS).contains(&axis.ticks.len()),
+                    "{values:?}"
+                );
             }
         }
     }

@@ -46,16 +46,26 @@ fn intervals(rows: &[Estimate], axis: &Axis, neutral: f64, band: Option<[f64; 2]
 }
 
 fn spread(rows: &[Estimate]) -> impl Iterator<Item = f64> {
-    rows.iter().flat_map(|row| row.value.into_iter().chain(row.interval.into_iter().flatten()))
+    rows.iter().flat_map(|row| {
+        row.value
+            .into_iter()
+            .chain(row.interval.into_iter().flatten())
+    })
 }
 
-fn contrasts<'a>(all: impl Iterator<Item = (Markup, &'a Contrast)>, comparison: &Comparison) -> Markup {
+fn contrasts<'a>(
+    all: impl Iterator<Item = (Markup, &'a Contrast)>,
+    comparison: &Comparison,
+) -> Markup {
     let (metric, all): (_, Vec<_>) = (Metric::named(&comparison.metric), all.collect());
-    let has_ratios =
-        all.iter().all(|(_, contrast)| contrast.difference.is_none() || contrast.ratio > Some(0.0));
+    let has_ratios = all
+        .iter()
+        .all(|(_, contrast)| contrast.difference.is_none() || contrast.ratio > Some(0.0));
     let row = |(label, contrast): (Markup, &Contrast)| {
-        let ([change, interval], class) =
-            (change(contrast, &metric), contrast.verdict.unwrap_or_default().to_string());
+        let ([change, interval], class) = (
+            change(contrast, &metric),
+            contrast.verdict.unwrap_or_default().to_string(),
+        );
         let (value, range) = if has_ratios {
             (contrast.ratio, contrast.ratio_interval)
         } else {
@@ -66,26 +76,37 @@ fn contrasts<'a>(all: impl Iterator<Item = (Markup, &'a Contrast)>, comparison: 
         Estimate {
             label,
             value,
-            interval: range.map(|[low, high]| [if has_ratios { low.max(high / 1e3) } else { low }, high]),
+            interval: range
+                .map(|[low, high]| [if has_ratios { low.max(high / 1e3) } else { low }, high]),
             class,
             words,
         }
     };
     let rows: Vec<Estimate> = all.into_iter().map(row).collect();
-    let way = if comparison.better == Better::Lower { "left" } else { "right" };
+    let way = if comparison.better == Better::Lower {
+        "left"
+    } else {
+        "right"
+    };
     let band = [1.0 - comparison.margin, 1.0 + comparison.margin];
     match has_ratios {
         true => intervals(
             &rows,
-            &Axis::log(&format!("Ratio (log scale); {way} is better"), spread(&rows).chain(band), |tick| {
-                format!("{}x", (tick * 1e9).round() / 1e9)
-            }),
+            &Axis::log(
+                &format!("Ratio (log scale); {way} is better"),
+                spread(&rows).chain(band),
+                |tick| format!("{}x", (tick * 1e9).round() / 1e9),
+            ),
             1.0,
             Some(band),
         ),
         false => intervals(
             &rows,
-            &Axis::linear(&format!("Difference; {way} is better"), spread(&rows), |tick| metric.show(tick)),
+            &Axis::linear(
+                &format!("Difference; {way} is better"),
+                spread(&rows),
+                |tick| metric.show(tick),
+            ),
             0.0,
             None,
         ),
@@ -94,8 +115,11 @@ fn contrasts<'a>(all: impl Iterator<Item = (Markup, &'a Contrast)>, comparison: 
 
 fn values(comparison: &Comparison) -> Markup {
     let metric = Metric::named(&comparison.metric);
-    let longest =
-        comparison.variants.iter().filter_map(|variant| variant.value).fold(f64::MIN_POSITIVE, f64::max);
+    let longest = comparison
+        .variants
+        .iter()
+        .filter_map(|variant| variant.value)
+        .fold(f64::MIN_POSITIVE, f64::max);
     html! { @for variant in &comparison.variants {
         div.row { span { (variant.name) } div.track { (span(0.0, variant.value.unwrap_or(0.0) / longest, 0)) } b { (value(variant, &metric)) } }
     } }
@@ -121,9 +145,14 @@ fn stage_changes(variant: &Variant, baseline: &str) -> Markup {
     };
     let rows: Vec<Estimate> = variant.stages.iter().map(row).collect();
     let axis = Axis::linear("Change in the typical time", spread(&rows), |tick| {
-        format!("{}{}", if tick < 0.0 { "-" } else { "" }, chart::time(tick.abs()))
+        format!(
+            "{}{}",
+            if tick < 0.0 { "-" } else { "" },
+            chart::time(tick.abs())
+        )
     });
-    let caption = "A stage that surely changed is in colour. Time that merely moved shows as a gain in one and a loss in another.";
+    let caption = "A stage that surely changed is in colour. Time that merely moved shows as a \
+                   gain in one and a loss in another.";
     figure(
         &format!("Stages of \"{}\" against \"{baseline}\"", variant.name),
         caption,
@@ -148,7 +177,10 @@ fn chosen(variants: &[Variant]) -> Vec<&Variant> {
 }
 
 fn distributions(comparison: &Comparison, what: &str) -> Markup {
-    let (shown, metric) = (chosen(&comparison.variants), Metric::named(&comparison.metric));
+    let (shown, metric) = (
+        chosen(&comparison.variants),
+        Metric::named(&comparison.metric),
+    );
     let only = if shown.len() < comparison.variants.len() {
         " Only the baseline and the largest changes are drawn."
     } else {
@@ -168,11 +200,19 @@ fn distributions(comparison: &Comparison, what: &str) -> Markup {
         Axis::of_times(what, ys(&series))
     } else {
         Axis::linear(what, ys(&series), |tick| {
-            if metric.is_share() { format!("{}%", chart::short(100.0 * tick)) } else { chart::short(tick) }
+            if metric.is_share() {
+                format!("{}%", chart::short(100.0 * tick))
+            } else {
+                chart::short(tick)
+            }
         })
     };
     let x = Axis::linear(
-        if comparison.interleaved { "Round" } else { "Saved run" },
+        if comparison.interleaved {
+            "Round"
+        } else {
+            "Saved run"
+        },
         xs(&series).chain([4.0]),
         chart::short,
     );
@@ -184,26 +224,50 @@ fn distributions(comparison: &Comparison, what: &str) -> Markup {
 
 fn recipe(variant: &Variant) -> String {
     let recipe = &variant.recipe;
-    let settings = [("on the server's side:", &recipe.settings), ("on this host:", &recipe.client_settings)];
-    let settings = settings
+    let settings = [
+        ("on the server's side:", &recipe.settings),
+        ("on this host:", &recipe.client_settings),
+    ];
+    let settings = settings.into_iter().flat_map(|(label, all)| {
+        all.iter()
+            .map(move |(key, value)| format!("# {label} {key}={value}"))
+    });
+    let scripts = [
+        ("setup", &recipe.setup),
+        ("ready", &recipe.ready),
+        ("teardown", &recipe.teardown),
+    ];
+    let scripts = scripts
         .into_iter()
-        .flat_map(|(label, all)| all.iter().map(move |(key, value)| format!("# {label} {key}={value}")));
-    let scripts = [("setup", &recipe.setup), ("ready", &recipe.ready), ("teardown", &recipe.teardown)];
-    let scripts =
-        scripts.into_iter().flat_map(|(label, all)| all.iter().map(move |text| format!("# {label}: {text}")));
-    let ours = [&recipe.server, &recipe.client].into_iter().flatten().map(|line| format!("shortwire {line}"));
-    settings.chain(scripts).chain(ours).chain(recipe.command.clone()).collect::<Vec<_>>().join("\n")
+        .flat_map(|(label, all)| all.iter().map(move |text| format!("# {label}: {text}")));
+    let ours = [&recipe.server, &recipe.client]
+        .into_iter()
+        .flatten()
+        .map(|line| format!("shortwire {line}"));
+    settings
+        .chain(scripts)
+        .chain(ours)
+        .chain(recipe.command.clone())
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 pub fn comparison(comparison: &Comparison) -> Markup {
-    let Some((base, others)) = comparison.variants.split_first().filter(|_| comparison.rounds > 0) else {
+    let Some((base, others)) = comparison
+        .variants
+        .split_first()
+        .filter(|_| comparison.rounds > 0)
+    else {
         return skipped(comparison);
     };
     let what = metric_name(&comparison.metric);
     let has_steps = others.iter().any(|variant| variant.step.is_some());
     let label = |variant: &Variant| html! { (variant.name) @if has_steps { small { "against " (variant.step.as_ref().map_or(&base.name, |step| &step.versus)) } } };
-    let title =
-        if has_steps { "Each step".into() } else { format!("Each variant against \"{}\"", base.name) };
+    let title = if has_steps {
+        "Each step".into()
+    } else {
+        format!("Each variant against \"{}\"", base.name)
+    };
     html! {
         @if let Some(description) = &comparison.description { p { (description) "." } }
         (figure("Values", &format!("The {what}, averaged over the rounds. {} is better.", if comparison.better == Better::Lower { "Lower" } else { "Higher" }), values(comparison)))
@@ -225,14 +289,23 @@ fn skipped(comparison: &Comparison) -> Markup {
 }
 
 pub fn plan(plan: &Plan) -> Markup {
-    let kept = plan.changes.iter().map(|change| (&change.key, &change.evidence));
+    let kept = plan
+        .changes
+        .iter()
+        .map(|change| (&change.key, &change.evidence));
     let evidence = kept
-        .chain(plan.skipped.iter().map(|skipped| (&skipped.key, &skipped.evidence)))
+        .chain(
+            plan.skipped
+                .iter()
+                .map(|skipped| (&skipped.key, &skipped.evidence)),
+        )
         .filter_map(|(key, evidence)| Some((key, evidence.as_ref()?)));
     let rows = evidence.flat_map(|(key, Evidence { alone, together })| {
         [("alone", alone), ("beside the others", together)]
             .into_iter()
-            .filter_map(move |(how, contrast)| Some((html! { (key) small { (how) } }, contrast.as_ref()?)))
+            .filter_map(move |(how, contrast)| {
+                Some((html! { (key) small { (how) } }, contrast.as_ref()?))
+            })
     });
     html! {
         @for change in &plan.changes {

@@ -24,7 +24,10 @@ pub fn findings(findings: &[Finding]) -> Markup {
 
 pub fn doctor(doctor: &Doctor) -> Markup {
     let places = doctor.lost.places().map(|(name, count)| {
-        vec![name.replace('_', " ").replace("nic", "NIC"), count.map_or("not counted".into(), show_count)]
+        vec![
+            name.replace('_', " ").replace("nic", "NIC"),
+            count.map_or("not counted".into(), show_count),
+        ]
     });
     html! {
         (tiles(&[
@@ -52,7 +55,8 @@ pub fn doctor(doctor: &Doctor) -> Markup {
 /// The CPUs of a queue's interrupt, of its RPS and of its XPS.
 fn roles<'a>(snapshot: &'a Snapshot, queue: &'a Queue) -> [Option<&'a CpuSet>; 3] {
     let irq = queue.rx_irq.and_then(|irq| snapshot.irq(irq)?.cpus());
-    [irq, queue.rps_cpus.as_ref(), queue.xps_cpus.as_ref()].map(|cpus| cpus.filter(|cpus| !cpus.is_empty()))
+    [irq, queue.rps_cpus.as_ref(), queue.xps_cpus.as_ref()]
+        .map(|cpus| cpus.filter(|cpus| !cpus.is_empty()))
 }
 
 fn queue_map(snapshot: &Snapshot, nic: &Nic) -> Markup {
@@ -60,19 +64,26 @@ fn queue_map(snapshot: &Snapshot, nic: &Nic) -> Markup {
     let title = format!(
         "Queues and CPUs of {}{}",
         nic.name,
-        nic.node.map(|node| format!(", on node {node}")).unwrap_or_default()
+        nic.node
+            .map(|node| format!(", on node {node}"))
+            .unwrap_or_default()
     );
     if snapshot.cpus.len() > WIDEST_GRID {
         let row = |queue: &Queue| {
             [queue.index.to_string(), packets(queue)]
                 .into_iter()
-                .chain(roles(snapshot, queue).map(|cpus| cpus.map_or("-".into(), ToString::to_string)))
+                .chain(
+                    roles(snapshot, queue).map(|cpus| cpus.map_or("-".into(), ToString::to_string)),
+                )
                 .collect()
         };
         return figure(
             &title,
             "The CPUs that take each queue's interrupt, receive for it and send on it.",
-            table(&["Queue", "Received", "Interrupt", "RPS", "XPS"], nic.queues.iter().map(row)),
+            table(
+                &["Queue", "Received", "Interrupt", "RPS", "XPS"],
+                nic.queues.iter().map(row),
+            ),
         );
     }
     let grid = html! { div.scroll { table.map {
@@ -90,13 +101,17 @@ fn queue_map(snapshot: &Snapshot, nic: &Nic) -> Markup {
     } } };
     figure(
         &title,
-        "I: the CPU takes the queue's interrupt. R: it receives for it (RPS). X: it sends on it (XPS).",
+        "I: the CPU takes the queue's interrupt. R: it receives for it (RPS). X: it sends on it \
+         (XPS).",
         grid,
     )
 }
 
 pub fn queue_maps(snapshot: &Snapshot) -> Markup {
-    let is_mapped =
-        |nic: &&Nic| nic.queues.iter().any(|queue| roles(snapshot, queue).iter().any(Option::is_some));
+    let is_mapped = |nic: &&Nic| {
+        nic.queues
+            .iter()
+            .any(|queue| roles(snapshot, queue).iter().any(Option::is_some))
+    };
     html! { @for nic in snapshot.nics.iter().filter(is_mapped) { (queue_map(snapshot, nic)) } }
 }

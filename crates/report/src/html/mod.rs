@@ -25,8 +25,9 @@ struct Section<'a> {
 }
 
 fn title(document: &Document) -> String {
-    let of_host =
-        |what: &str, name: &Option<String>| format!("{what} of {}", name.as_deref().unwrap_or("a host"));
+    let of_host = |what: &str, name: &Option<String>| {
+        format!("{what} of {}", name.as_deref().unwrap_or("a host"))
+    };
     match document {
         Document::Run(run) if run.search.is_some() => format!("Capacity of {}", run.target),
         Document::Run(run) if run.command == "ping" => format!("Round trips to {}", run.target),
@@ -36,7 +37,9 @@ fn title(document: &Document) -> String {
         Document::Explain(explain) => explain
             .port
             .as_ref()
-            .map_or("Stages of a round trip".into(), |port| format!("Stages inside port {}", port.number)),
+            .map_or("Stages of a round trip".into(), |port| {
+                format!("Stages inside port {}", port.number)
+            }),
         Document::Compare(comparison) => format!("Experiment: {}", comparison.name),
         Document::Doctor(doctor) => of_host("Diagnosis", &doctor.hostname),
         Document::Snapshot(snapshot) => of_host("Snapshot", &snapshot.hostname),
@@ -48,7 +51,11 @@ fn title(document: &Document) -> String {
 
 fn sections(document: &Document) -> Vec<Section<'_>> {
     let Document::Demo(demo) = document else {
-        return vec![Section { title: title(document), command: None, document }];
+        return vec![Section {
+            title: title(document),
+            command: None,
+            document,
+        }];
     };
     let chapters = demo.chapters.iter().zip(1..);
     chapters
@@ -87,41 +94,69 @@ fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Mark
 fn body(document: &Document) -> (Markup, &[String], Option<(&str, &Host)>) {
     let as_text = || html! { pre.wide { (text::document(document)) } };
     match document {
-        Document::Run(found) => (run::run(found), &found.notes, Some((&found.started_at, &found.host))),
+        Document::Run(found) => (
+            run::run(found),
+            &found.notes,
+            Some((&found.started_at, &found.host)),
+        ),
         Document::Intervals(found) => (run::unfinished(found), &[], None),
-        Document::Sweep(found) => {
-            (run::sweep(found), &found.notes, found.runs.first().map(|run| (&*run.started_at, &run.host)))
-        }
-        Document::Explain(found) => {
-            (stages::explain(found), &found.notes, Some((&found.started_at, &found.host)))
-        }
-        Document::Compare(found) => {
-            (compare::comparison(found), &found.notes, Some((&found.started_at, &found.host)))
-        }
+        Document::Sweep(found) => (
+            run::sweep(found),
+            &found.notes,
+            found.runs.first().map(|run| (&*run.started_at, &run.host)),
+        ),
+        Document::Explain(found) => (
+            stages::explain(found),
+            &found.notes,
+            Some((&found.started_at, &found.host)),
+        ),
+        Document::Compare(found) => (
+            compare::comparison(found),
+            &found.notes,
+            Some((&found.started_at, &found.host)),
+        ),
         Document::Plan(found) => (
             compare::plan(found),
             &found.notes,
-            found.proof.as_ref().map(|proof| (&*proof.started_at, &proof.host)),
+            found
+                .proof
+                .as_ref()
+                .map(|proof| (&*proof.started_at, &proof.host)),
         ),
         Document::Doctor(found) => (host::doctor(found), &found.notes, None),
-        Document::Snapshot(found) => {
-            (html! { (host::queue_maps(found)) h3 { "Outline" } (as_text()) }, &[], None)
-        }
-        Document::Profile(found) => {
-            (profile::profile(found), &found.notes, Some((&found.started_at, &found.host)))
-        }
-        Document::Serve(found) => (as_text(), &found.notes, Some((&found.started_at, &found.host))),
+        Document::Snapshot(found) => (
+            html! { (host::queue_maps(found)) h3 { "Outline" } (as_text()) },
+            &[],
+            None,
+        ),
+        Document::Profile(found) => (
+            profile::profile(found),
+            &found.notes,
+            Some((&found.started_at, &found.host)),
+        ),
+        Document::Serve(found) => (
+            as_text(),
+            &found.notes,
+            Some((&found.started_at, &found.host)),
+        ),
         Document::Budget(found) => (as_text(), &found.notes, None),
         Document::Tuning(found) => (as_text(), &found.notes, None),
-        Document::Selftest(found) => (as_text(), &found.notes, Some((&found.started_at, &found.host))),
+        Document::Selftest(found) => (
+            as_text(),
+            &found.notes,
+            Some((&found.started_at, &found.host)),
+        ),
         Document::Steer(found) => (as_text(), &found.notes, None),
         _ => (as_text(), &[], None),
     }
 }
 
 fn describe(host: &Host) -> String {
-    let clock =
-        host.clock_source.as_ref().map(|source| format!(", clock source {source}")).unwrap_or_default();
+    let clock = host
+        .clock_source
+        .as_ref()
+        .map(|source| format!(", clock source {source}"))
+        .unwrap_or_default();
     format!(
         "{}, Linux {}, shortwire {}{clock}",
         host.hostname.as_deref().unwrap_or("unnamed"),
@@ -132,13 +167,20 @@ fn describe(host: &Host) -> String {
 
 fn origin(section: &Section<'_>, made: Option<(&str, &Host)>) -> Markup {
     let typed = made.and_then(|(_, host)| {
-        shlex::try_join(["shortwire"].into_iter().chain(host.command_line.iter().skip(1).map(String::as_str)))
-            .ok()
+        shlex::try_join(
+            ["shortwire"]
+                .into_iter()
+                .chain(host.command_line.iter().skip(1).map(String::as_str)),
+        )
+        .ok()
     });
     let server = match section.document {
         Document::Run(run) => run.server.as_ref().map(|server| &server.host),
         Document::Compare(comparison) => comparison.server_host.as_ref(),
-        Document::Plan(plan) => plan.proof.as_ref().and_then(|proof| proof.server_host.as_ref()),
+        Document::Plan(plan) => plan
+            .proof
+            .as_ref()
+            .and_then(|proof| proof.server_host.as_ref()),
         _ => None,
     };
     html! {

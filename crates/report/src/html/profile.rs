@@ -41,14 +41,21 @@ pub fn profile(profile: &Profile) -> Markup {
             .position(|cost| cost.name == group)
             .unwrap_or(MOST_SERIES - 1)
     };
-    let mut root = Frame { samples: profile.samples as f64, ..Frame::default() };
+    let mut root = Frame {
+        samples: profile.samples as f64,
+        ..Frame::default()
+    };
     for stack in &profile.stacks {
-        stack.frames.split(';').take(DEEPEST).fold(&mut root, |caller, name| {
-            let frame = caller.callees.entry(name).or_default();
-            frame.samples += stack.samples as f64;
-            frame.by_colour[colour(&stack.group)] += stack.samples as f64;
-            frame
-        });
+        stack
+            .frames
+            .split(';')
+            .take(DEEPEST)
+            .fold(&mut root, |caller, name| {
+                let frame = caller.callees.entry(name).or_default();
+                frame.samples += stack.samples as f64;
+                frame.by_colour[colour(&stack.group)] += stack.samples as f64;
+                frame
+            });
     }
     let largest = profile.groups.first().map_or(1.0, |cost| cost.share);
     let costs = html! { @for cost in &profile.groups {
@@ -58,7 +65,8 @@ pub fn profile(profile: &Profile) -> Markup {
             small { @if let Some(hot) = cost.hottest.first() { (hot.name) } }
         }
     } };
-    let caption = "Callers are above what they call, and width is the share of the samples. A frame has the colour of its largest cost above.";
+    let caption = "Callers are above what they call, and width is the share of the samples. A \
+                   frame has the colour of its largest cost above.";
     html! {
         (tiles(&[
             ("Busy CPUs", Some(format!("{:.2}", profile.busy_cpus))),

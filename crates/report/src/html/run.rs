@@ -12,17 +12,30 @@ use super::{facts, host, table, tiles};
 use crate::{text, words};
 
 fn time(latency: &Option<Latency>, pick: fn(&Latency) -> u64) -> Option<String> {
-    latency.as_ref().map(|latency| show_duration(pick(latency) as f64))
+    latency
+        .as_ref()
+        .map(|latency| show_duration(pick(latency) as f64))
 }
 
-pub fn percentiles<'a>(curves: impl Iterator<Item = (&'a str, &'a [Quantile])>, caption: &str) -> Markup {
+pub fn percentiles<'a>(
+    curves: impl Iterator<Item = (&'a str, &'a [Quantile])>,
+    caption: &str,
+) -> Markup {
     let series = |(name, curve): (&str, &[Quantile])| Series {
         name: name.into(),
-        points: curve.iter().map(|point| (point.percentile, point.ns as f64)).collect(),
+        points: curve
+            .iter()
+            .map(|point| (point.percentile, point.ns as f64))
+            .collect(),
     };
-    let series: Vec<Series> = curves.filter(|(_, curve)| curve.len() > 1).map(series).collect();
-    let (x, y) =
-        (Axis::percentiles(xs(&series).fold(0.0, f64::max)), Axis::of_times("Round trip", ys(&series)));
+    let series: Vec<Series> = curves
+        .filter(|(_, curve)| curve.len() > 1)
+        .map(series)
+        .collect();
+    let (x, y) = (
+        Axis::percentiles(xs(&series).fold(0.0, f64::max)),
+        Axis::of_times("Round trip", ys(&series)),
+    );
     html! { @if !series.is_empty() { (figure("Percentiles", caption, chart::lines(&x, &y, &series, html! {}))) } }
 }
 
@@ -31,7 +44,8 @@ fn histogram(bins: &[Bin]) -> Markup {
     let share = |bin: &Bin| 100.0 * bin.count as f64 / total;
     let x = Axis::log(
         "Round trip (log scale)",
-        bins.iter().flat_map(|bin| [bin.from_ns as f64, bin.to_ns as f64]),
+        bins.iter()
+            .flat_map(|bin| [bin.from_ns as f64, bin.to_ns as f64]),
         chart::time,
     );
     let y = Axis::linear("Share of the answered", bins.iter().map(share), |tick| {
@@ -52,7 +66,10 @@ fn timeline(moments: &[Moment], shows_rate: bool) -> Markup {
         points: moments
             .iter()
             .filter_map(|moment| {
-                Some(((moment.start_ns as f64 + moment.duration_ns as f64 / 2.0) / 1e9, pick(moment)?))
+                Some((
+                    (moment.start_ns as f64 + moment.duration_ns as f64 / 2.0) / 1e9,
+                    pick(moment)?,
+                ))
             })
             .collect(),
     };
@@ -89,15 +106,24 @@ fn search(search: &Search) -> Markup {
         let worst = |alike: &[&Trial]| {
             Some((
                 alike[0].rate_per_s,
-                alike.iter().filter_map(|trial| trial.response_ns.as_ref().map(pick)).max()? as f64,
+                alike
+                    .iter()
+                    .filter_map(|trial| trial.response_ns.as_ref().map(pick))
+                    .max()? as f64,
             ))
         };
         Series {
             name: name.into(),
-            points: trials.chunk_by(|a, b| a.rate_per_s == b.rate_per_s).filter_map(worst).collect(),
+            points: trials
+                .chunk_by(|a, b| a.rate_per_s == b.rate_per_s)
+                .filter_map(worst)
+                .collect(),
         }
     };
-    let series = [series("p50", |times| times.p50), series("p99", |times| times.p99)];
+    let series = [
+        series("p50", |times| times.p50),
+        series("p99", |times| times.p99),
+    ];
     let (x, y) = (
         Axis::linear("Offered requests a second", xs(&series), chart::short),
         Axis::of_times("Response time", ys(&series)),
@@ -117,7 +143,10 @@ fn search(search: &Search) -> Markup {
         [show_rate(trial.rate_per_s)]
             .into_iter()
             .chain(figures.map(|figure| figure.unwrap_or("-".into())))
-            .chain([trial.fault.as_ref().map_or("passed".into(), |fault| format!("failed: {fault}"))])
+            .chain([trial
+                .fault
+                .as_ref()
+                .map_or("passed".into(), |fault| format!("failed: {fault}"))])
             .collect()
     };
     html! {
@@ -135,7 +164,10 @@ fn stalls(stalls: &[Stall]) -> Markup {
             show_count(stall.lost),
         ]
     };
-    table(&["Longest stalls", "From", "Lasted", "Lost"], stalls.iter().map(row))
+    table(
+        &["Longest stalls", "From", "Lasted", "Lost"],
+        stalls.iter().map(row),
+    )
 }
 
 fn far_host(remote: &Option<Remote>) -> Markup {
@@ -145,14 +177,17 @@ fn far_host(remote: &Option<Remote>) -> Markup {
 pub fn run(run: &Run) -> Markup {
     let (figures, rtt) = (&run.figures, &run.figures.rtt_ns);
     let generator = |part: &shortwire_model::run::Contribution| {
-        let counts = part
-            .counts
-            .map_or(["died".into(), "-".into()], |counts| [counts.sent, counts.lost].map(show_count));
+        let counts = part.counts.map_or(["died".into(), "-".into()], |counts| {
+            [counts.sent, counts.lost].map(show_count)
+        });
         [
             &[part.destination.clone()][..],
             &counts,
-            &[time(&part.rtt_ns, |rtt| rtt.p50), time(&part.rtt_ns, |rtt| rtt.p99)]
-                .map(|time| time.unwrap_or("-".into())),
+            &[
+                time(&part.rtt_ns, |rtt| rtt.p50),
+                time(&part.rtt_ns, |rtt| rtt.p99),
+            ]
+            .map(|time| time.unwrap_or("-".into())),
         ]
         .concat()
     };
@@ -196,12 +231,25 @@ pub fn sweep(sweep: &Sweep) -> Markup {
         name: name.into(),
         points: runs
             .iter()
-            .filter_map(|run| Some((run.setup.size_bytes? as f64, pick(run.figures.rtt_ns.as_ref()?) as f64)))
+            .filter_map(|run| {
+                Some((
+                    run.setup.size_bytes? as f64,
+                    pick(run.figures.rtt_ns.as_ref()?) as f64,
+                ))
+            })
             .collect(),
     };
-    let series = [series("p50", |rtt| rtt.p50), series("p99", |rtt| rtt.p99), series("min", |rtt| rtt.min)];
+    let series = [
+        series("p50", |rtt| rtt.p50),
+        series("p99", |rtt| rtt.p99),
+        series("min", |rtt| rtt.min),
+    ];
     let is_doubling = xs(&series).fold(0.0, f64::max)
-        > 4.0 * series[0].points.get(series[0].points.len() / 2).map_or(f64::MAX, |middle| middle.0);
+        > 4.0
+            * series[0]
+                .points
+                .get(series[0].points.len() / 2)
+                .map_or(f64::MAX, |middle| middle.0);
     let x = if is_doubling {
         Axis::log("Payload (bytes, log scale)", xs(&series), chart::short)
     } else {

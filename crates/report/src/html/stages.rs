@@ -31,7 +31,12 @@ fn waterfall(stages: &[Stage], total_name: &str) -> Markup {
         })
         .collect();
     let totals = ends.last().copied().unwrap_or_default();
-    let colour = |stage: &Stage| GROUPS.iter().position(|(group, _)| *group == stage.group).unwrap_or(0);
+    let colour = |stage: &Stage| {
+        GROUPS
+            .iter()
+            .position(|(group, _)| *group == stage.group)
+            .unwrap_or(0)
+    };
     html! {
         div.row.pair.head { span { "Stage" } span { "Typical message" } span { "Message at p99" } }
         @for (stage, ends) in stages.iter().zip(&ends) {

@@ -15,13 +15,20 @@ fn time(ns: f64) -> String {
 }
 
 /// A table, each of whose rows may end with the reason why it has no figures.
-fn with_reasons(headings: &[&str], rows: impl Iterator<Item = (Vec<String>, Option<String>)>) -> Vec<String> {
+fn with_reasons(
+    headings: &[&str],
+    rows: impl Iterator<Item = (Vec<String>, Option<String>)>,
+) -> Vec<String> {
     let (rows, reasons): (Vec<_>, Vec<_>) =
-        [(headings.iter().map(|&text| text.into()).collect(), None)].into_iter().chain(rows).unzip();
-    let lines = table(&rows)
-        .into_iter()
-        .zip(reasons)
-        .map(|(line, why)| line + &why.map(|why| format!("  skipped: {why}")).unwrap_or_default());
+        [(headings.iter().map(|&text| text.into()).collect(), None)]
+            .into_iter()
+            .chain(rows)
+            .unzip();
+    let lines = table(&rows).into_iter().zip(reasons).map(|(line, why)| {
+        line + &why
+            .map(|why| format!("  skipped: {why}"))
+            .unwrap_or_default()
+    });
     [String::new()].into_iter().chain(lines).collect()
 }
 
@@ -30,37 +37,70 @@ pub fn lines(budget: &Budget) -> Vec<String> {
         bits @ 1e9.. => format!("{} Gbit/s", bits / 1e9),
         bits => format!("{} Mbit/s", bits / 1e6),
     };
-    let payload = budget.payload_bytes.map(|bytes| format!(" for a payload of {bytes}")).unwrap_or_default();
+    let payload = budget
+        .payload_bytes
+        .map(|bytes| format!(" for a payload of {bytes}"))
+        .unwrap_or_default();
     let mut lines = vec![
         fact("Link", speed),
-        fact("Frame", format!("{} bytes{payload}, {} on the wire", budget.frame_bytes, budget.wire_bytes)),
-        fact("Line rate", format!("{} packets/s", show_rate(budget.packets_per_s))),
-        fact("Budget", format!("{} for each packet", time(budget.ns_per_packet))),
+        fact(
+            "Frame",
+            format!(
+                "{} bytes{payload}, {} on the wire",
+                budget.frame_bytes, budget.wire_bytes
+            ),
+        ),
+        fact(
+            "Line rate",
+            format!("{} packets/s", show_rate(budget.packets_per_s)),
+        ),
+        fact(
+            "Budget",
+            format!("{} for each packet", time(budget.ns_per_packet)),
+        ),
     ];
     let cost = |cost: &Cost| {
-        let figures = cost
-            .time_ns
-            .map(time)
-            .into_iter()
-            .chain(cost.share.map(|share| format!("{}%", show_rate(100.0 * share))));
+        let figures = cost.time_ns.map(time).into_iter().chain(
+            cost.share
+                .map(|share| format!("{}%", show_rate(100.0 * share))),
+        );
         let name = cost.name.replace('_', " ");
-        let name = if name.ends_with(" hit") { name.replacen('l', "L", 1) } else { name };
-        ([name].into_iter().chain(figures).collect(), cost.skipped.clone())
+        let name = if name.ends_with(" hit") {
+            name.replacen('l', "L", 1)
+        } else {
+            name
+        };
+        (
+            [name].into_iter().chain(figures).collect(),
+            cost.skipped.clone(),
+        )
     };
-    lines.extend(
-        budget.costs.iter().flat_map(|costs| {
-            with_reasons(&["On this host", "Time", "Of the budget"], costs.iter().map(cost))
-        }),
-    );
+    lines.extend(budget.costs.iter().flat_map(|costs| {
+        with_reasons(
+            &["On this host", "Time", "Of the budget"],
+            costs.iter().map(cost),
+        )
+    }));
     let datapath = |datapath: &Datapath| {
-        let figures =
-            datapath.transactions_per_s.map(|per_s| show_rate((per_s / 1e3).round() * 1e3)).into_iter();
+        let figures = datapath
+            .transactions_per_s
+            .map(|per_s| show_rate((per_s / 1e3).round() * 1e3))
+            .into_iter();
         let figures = figures.chain(datapath.cores.map(|cores| format!("{cores:.1}")));
-        ([datapath.io.to_string()].into_iter().chain(figures).collect(), datapath.skipped.clone())
+        (
+            [datapath.io.to_string()]
+                .into_iter()
+                .chain(figures)
+                .collect(),
+            datapath.skipped.clone(),
+        )
     };
     let headings = ["Datapath", "Answers/s on one core", "Cores for line rate"];
     lines.extend(
-        budget.datapaths.iter().flat_map(|datapaths| with_reasons(&headings, datapaths.iter().map(datapath))),
+        budget
+            .datapaths
+            .iter()
+            .flat_map(|datapaths| with_reasons(&headings, datapaths.iter().map(datapath))),
     );
     lines
 }

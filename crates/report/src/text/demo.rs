@@ -7,9 +7,18 @@ use shortwire_model::{Chapter, Demo, Document};
 use super::wrap;
 use crate::verdict;
 
-fn chapter(number: usize, Chapter { title, command, document }: &Chapter) -> Vec<String> {
+fn chapter(
+    number: usize,
+    Chapter {
+        title,
+        command,
+        document,
+    }: &Chapter,
+) -> Vec<String> {
     let details = match document {
-        Document::Explain(explain) => super::explain::waterfall(&explain.stages, "Round trip", true),
+        Document::Explain(explain) => {
+            super::explain::waterfall(&explain.stages, "Round trip", true)
+        }
         Document::Compare(comparison) => super::compare::variants(comparison),
         Document::Doctor(doctor) => doctor
             .findings
@@ -38,9 +47,18 @@ pub fn lines(demo: &Demo) -> Vec<String> {
         LabKind::Loopback => "loopback",
     };
     let mut lines = vec![format!("All of this ran on this machine, over {network}.")];
-    lines.extend(demo.chapters.iter().zip(1..).flat_map(|(one, number)| chapter(number, one)));
+    lines.extend(
+        demo.chapters
+            .iter()
+            .zip(1..)
+            .flat_map(|(one, number)| chapter(number, one)),
+    );
     lines.push(String::new());
-    lines.extend(demo.report.as_ref().map(|path| format!("The charts are in {path}.")));
+    lines.extend(
+        demo.report
+            .as_ref()
+            .map(|path| format!("The charts are in {path}.")),
+    );
     lines.push("On your own network: `shortwire ping --ssh HOST --ssh-copy`.".into());
     lines
 }

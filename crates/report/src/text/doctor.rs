@@ -19,8 +19,15 @@ fn losses(lost: Lost) -> String {
 }
 
 fn finding(finding: &Finding) -> Vec<String> {
-    let place = if finding.is_outer { " (on the host)" } else { "" };
-    let heading = fact(&finding.severity.to_string().to_uppercase(), format!("{}{place}", finding.id));
+    let place = if finding.is_outer {
+        " (on the host)"
+    } else {
+        ""
+    };
+    let heading = fact(
+        &finding.severity.to_string().to_uppercase(),
+        format!("{}{place}", finding.id),
+    );
     let fix = labelled("  Fix", &finding.fix);
     [
         vec![String::new(), heading],
@@ -36,13 +43,19 @@ fn finding(finding: &Finding) -> Vec<String> {
 fn skipped(doctor: &Doctor) -> Vec<String> {
     let mut reasons: Vec<(&str, Vec<&str>)> = Vec::new();
     for skipped in &doctor.checks_skipped {
-        match reasons.iter_mut().find(|(reason, _)| *reason == skipped.reason) {
+        match reasons
+            .iter_mut()
+            .find(|(reason, _)| *reason == skipped.reason)
+        {
             Some((_, ids)) => ids.push(&skipped.id),
             None => reasons.push((&skipped.reason, vec![&skipped.id])),
         }
     }
     let line = |(index, (reason, ids)): (usize, &(&str, Vec<&str>))| {
-        labelled(if index == 0 { "Not checked" } else { "" }, format!("{} ({reason})", ids.join(", ")))
+        labelled(
+            if index == 0 { "Not checked" } else { "" },
+            format!("{} ({reason})", ids.join(", ")),
+        )
     };
     reasons.iter().enumerate().flat_map(line).collect()
 }
@@ -59,9 +72,19 @@ pub fn lines(doctor: &Doctor) -> Vec<String> {
         .unwrap_or_default();
     let mut lines = vec![fact(
         "Host",
-        format!("{}, {sample}{rate}; goal: {}", doctor.hostname.as_deref().unwrap_or("unnamed"), doctor.goal),
+        format!(
+            "{}, {sample}{rate}; goal: {}",
+            doctor.hostname.as_deref().unwrap_or("unnamed"),
+            doctor.goal
+        ),
     )];
-    lines.extend(doctor.lost.total.iter().flat_map(|_| labelled("Lost", losses(doctor.lost))));
+    lines.extend(
+        doctor
+            .lost
+            .total
+            .iter()
+            .flat_map(|_| labelled("Lost", losses(doctor.lost))),
+    );
     if let Some(profile) = &doctor.profile {
         let shares: Vec<String> = profile
             .groups
@@ -78,7 +101,11 @@ pub fn lines(doctor: &Doctor) -> Vec<String> {
     let counts = doctor.counts;
     let verdict = match counts.problems {
         0 => words::without_problems(doctor).1,
-        _ => format!("{} critical, {}.", counts.critical, quantity(counts.warning, "warning")),
+        _ => format!(
+            "{} critical, {}.",
+            counts.critical,
+            quantity(counts.warning, "warning")
+        ),
     };
     let info = if counts.info > 0 {
         format!(", {} for information", quantity(counts.info, "finding"))
@@ -88,7 +115,10 @@ pub fn lines(doctor: &Doctor) -> Vec<String> {
     lines.push(String::new());
     lines.extend(labelled(
         "Result",
-        format!("{verdict} {} passed{info}.", quantity(doctor.checks_passed.len(), "check")),
+        format!(
+            "{verdict} {} passed{info}.",
+            quantity(doctor.checks_passed.len(), "check")
+        ),
     ));
     lines.extend(skipped(doctor));
     lines

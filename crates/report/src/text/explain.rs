@@ -40,7 +40,13 @@ pub fn waterfall(stages: &[Stage], total: &str, shows_side: bool) -> Vec<String>
     ];
     let has_cpus = stages.iter().any(|stage| stage.cpu.is_some());
     let headings = ["Stage", "Typical", "", "p99", "", "CPU", "CPU hop"];
-    let mut rows = vec![headings.into_iter().take(if has_cpus { 7 } else { 5 }).map(String::from).collect()];
+    let mut rows = vec![
+        headings
+            .into_iter()
+            .take(if has_cpus { 7 } else { 5 })
+            .map(String::from)
+            .collect(),
+    ];
     let mut starts = [0, 0];
     for stage in stages {
         let mut row = vec![label(stage, shows_side)];
@@ -50,11 +56,19 @@ pub fn waterfall(stages: &[Stage], total: &str, shows_side: bool) -> Vec<String>
         }
         row.extend(stage.cpu.map(|cpu| cpu.to_string()));
         row.extend(
-            stage.cpu_change.filter(|&share| share >= 0.005).map(|share| format!("{:.0}%", 100.0 * share)),
+            stage
+                .cpu_change
+                .filter(|&share| share >= 0.005)
+                .map(|share| format!("{:.0}%", 100.0 * share)),
         );
         rows.push(row);
     }
-    rows.push(vec![total.into(), duration(totals[0]), String::new(), duration(totals[1])]);
+    rows.push(vec![
+        total.into(),
+        duration(totals[0]),
+        String::new(),
+        duration(totals[1]),
+    ]);
     table(&rows)
 }
 
@@ -68,18 +82,33 @@ fn drop_line(drop: &KernelDrop) -> String {
         (false, 1) => "1 reply".into(),
         (false, count) => format!("{} replies", show_count(count)),
     };
-    let place = drop.place.as_ref().map(|place| format!(" in {place}")).unwrap_or_default();
-    let meaning = drop.meaning.as_ref().map(|meaning| format!(": {meaning}")).unwrap_or_default();
-    fact("Dropped", format!("{what}, {}{place}{meaning}", drop.reason))
+    let place = drop
+        .place
+        .as_ref()
+        .map(|place| format!(" in {place}"))
+        .unwrap_or_default();
+    let meaning = drop
+        .meaning
+        .as_ref()
+        .map(|meaning| format!(": {meaning}"))
+        .unwrap_or_default();
+    fact(
+        "Dropped",
+        format!("{what}, {}{place}{meaning}", drop.reason),
+    )
 }
 
 fn port_facts(explain: &Explain, port: &Port) -> Vec<String> {
     let transport = explain.transport.to_string().to_uppercase();
-    let share =
-        port.unanswered.filter(|&count| count > 0).map(|count| count as f64 / (count + port.sent) as f64);
+    let share = port
+        .unanswered
+        .filter(|&count| count > 0)
+        .map(|count| count as f64 / (count + port.sent) as f64);
     let unanswered = format!(
         "read but never answered{}",
-        share.map(|share| format!(" ({})", show_share(share))).unwrap_or_default()
+        share
+            .map(|share| format!(" ({})", show_share(share)))
+            .unwrap_or_default()
     );
     let counts = [
         (Some(port.arrived), "arrived"),
@@ -87,39 +116,77 @@ fn port_facts(explain: &Explain, port: &Port) -> Vec<String> {
         (Some(port.sent), "sent"),
         (port.unanswered, &unanswered),
     ];
-    let counts: Vec<String> =
-        counts.iter().filter_map(|(count, what)| Some(format!("{} {what}", show_count((*count)?)))).collect();
+    let counts: Vec<String> = counts
+        .iter()
+        .filter_map(|(count, what)| Some(format!("{} {what}", show_count((*count)?))))
+        .collect();
     let mut lines = vec![
         fact(
             "Server",
-            format!("{transport} port {}, watched for {}", port.number, duration(port.duration_ns)),
+            format!(
+                "{transport} port {}, watched for {}",
+                port.number,
+                duration(port.duration_ns)
+            ),
         ),
         fact("Packets", counts.join(", ")),
     ];
     let with_max = |times: &Latency| {
-        format!("{}, max {} from arrival to reply", percentiles(times), duration(times.max))
+        format!(
+            "{}, max {} from arrival to reply",
+            percentiles(times),
+            duration(times.max)
+        )
     };
-    lines.extend(port.time_ns.iter().map(|times| fact("Time", with_max(times))));
+    lines.extend(
+        port.time_ns
+            .iter()
+            .map(|times| fact("Time", with_max(times))),
+    );
     lines
 }
 
 fn stall_lines(stalls: &[Stall]) -> Vec<String> {
     let mut lines = Vec::new();
     for stall in stalls.iter().take(SHOWN_STALLS) {
-        lines.extend(labelled("Stall", format!("At {}. {}", duration(stall.start_ns), stall.summary)));
+        lines.extend(labelled(
+            "Stall",
+            format!("At {}. {}", duration(stall.start_ns), stall.summary),
+        ));
     }
     if let Some(next) = stalls.get(SHOWN_STALLS) {
-        lines
-            .push(fact("", format!("There were more, of up to {}: see --json.", duration(next.duration_ns))));
+        lines.push(fact(
+            "",
+            format!(
+                "There were more, of up to {}: see --json.",
+                duration(next.duration_ns)
+            ),
+        ));
     }
     lines
 }
 
-/// A row for each socket or CPU: its counts, then the typical and p99 time of the stages that differ between them.
-fn breakdown(explain: &Explain, headings: &[&str], parts: Vec<(Vec<String>, &[StageTime])>) -> Vec<String> {
+/// A row for each socket or CPU: its counts, then the typical and p99 time of the stages that
+/// differ between them.
+fn breakdown(
+    explain: &Explain,
+    headings: &[&str],
+    parts: Vec<(Vec<String>, &[StageTime])>,
+) -> Vec<String> {
     let is_shown = |stage: &&Stage| stage.name != "qdisc";
-    let names: Vec<&str> = explain.stages.iter().filter(is_shown).map(|stage| stage.name.as_str()).collect();
-    let mut rows = vec![headings.iter().chain(&names).map(|name| name.replace('_', " ")).collect::<Vec<_>>()];
+    let names: Vec<&str> = explain
+        .stages
+        .iter()
+        .filter(is_shown)
+        .map(|stage| stage.name.as_str())
+        .collect();
+    let mut rows = vec![
+        headings
+            .iter()
+            .chain(&names)
+            .map(|name| name.replace('_', " "))
+            .collect::<Vec<_>>(),
+    ];
     for (counts, stages) in parts {
         let times = |pick: fn(&StageTime) -> u64| {
             let time = move |name: &&str| {
@@ -130,10 +197,19 @@ fn breakdown(explain: &Explain, headings: &[&str], parts: Vec<(Vec<String>, &[St
             };
             names.iter().map(time)
         };
-        rows.push(counts.into_iter().chain(times(|stage| stage.typical_ns)).collect());
+        rows.push(
+            counts
+                .into_iter()
+                .chain(times(|stage| stage.typical_ns))
+                .collect(),
+        );
         let blanks = headings[1..].iter().map(|_| String::new());
         rows.extend((!stages.is_empty()).then(|| {
-            ["  at p99".into()].into_iter().chain(blanks).chain(times(|stage| stage.tail_ns)).collect()
+            ["  at p99".into()]
+                .into_iter()
+                .chain(blanks)
+                .chain(times(|stage| stage.tail_ns))
+                .collect()
         }));
     }
     [vec![String::new()], table(&rows)].concat()
@@ -143,19 +219,33 @@ fn port_tables(explain: &Explain, port: &Port) -> Vec<String> {
     let count = |count: Option<u64>| count.map_or("-".into(), show_count);
     let sockets = port.sockets.iter().map(|socket| {
         let mut name = socket.inode.map_or("all".into(), |inode| inode.to_string());
-        name.extend(socket.readers.last().map(|reader| format!(" {}", super::printable(&reader.name))));
+        name.extend(
+            socket
+                .readers
+                .last()
+                .map(|reader| format!(" {}", super::printable(&reader.name))),
+        );
         name.extend((socket.readers.len() > 1).then(|| format!(" +{}", socket.readers.len() - 1)));
-        (vec![name, count(socket.read), show_count(socket.sent)], &socket.stages[..])
+        (
+            vec![name, count(socket.read), show_count(socket.sent)],
+            &socket.stages[..],
+        )
     });
-    let cpus = port
-        .cpus
-        .iter()
-        .map(|cpu| (vec![cpu.id.to_string(), show_count(cpu.arrived), count(cpu.read)], &cpu.stages[..]));
+    let cpus = port.cpus.iter().map(|cpu| {
+        (
+            vec![cpu.id.to_string(), show_count(cpu.arrived), count(cpu.read)],
+            &cpu.stages[..],
+        )
+    });
     let tables = [
         breakdown(explain, &["Socket", "Read", "Sent"], sockets.collect()),
         breakdown(explain, &["CPU", "Arrived", "Read"], cpus.collect()),
     ];
-    tables.into_iter().filter(|lines| lines.len() > 2).flatten().collect()
+    tables
+        .into_iter()
+        .filter(|lines| lines.len() > 2)
+        .flatten()
+        .collect()
 }
 
 pub fn facts(explain: &Explain) -> Vec<String> {
@@ -164,18 +254,33 @@ pub fn facts(explain: &Explain) -> Vec<String> {
         .iter()
         .flat_map(|run| [super::run::setup(run), super::run::outcomes(run)].concat())
         .collect();
-    lines.extend(explain.port.iter().flat_map(|port| port_facts(explain, port)));
+    lines.extend(
+        explain
+            .port
+            .iter()
+            .flat_map(|port| port_facts(explain, port)),
+    );
     lines.extend(explain.kernel_drops.iter().map(drop_line));
     lines.extend(stall_lines(explain.stalls.as_deref().unwrap_or_default()));
     if let Some(rtt) = &explain.rtt_ns {
         lines.push(fact("Probed", percentiles(rtt)));
     }
     if let Some(rtt) = &explain.unprobed_rtt_ns {
-        let means = if explain.method == Method::Bpf { "probes" } else { "timestamps" };
-        let overhead = explain
-            .overhead
-            .map(|share| format!("; the {means} change the median by {:+}%", (100.0 * share).round() as i64));
-        lines.push(fact("Unprobed", percentiles(rtt) + &overhead.unwrap_or_default()));
+        let means = if explain.method == Method::Bpf {
+            "probes"
+        } else {
+            "timestamps"
+        };
+        let overhead = explain.overhead.map(|share| {
+            format!(
+                "; the {means} change the median by {:+}%",
+                (100.0 * share).round() as i64
+            )
+        });
+        lines.push(fact(
+            "Unprobed",
+            percentiles(rtt) + &overhead.unwrap_or_default(),
+        ));
     }
     if let Some(matched) = explain.matched {
         // Without pairing, it is the share that was followed up to its read.
@@ -203,7 +308,12 @@ pub fn lines(explain: &Explain) -> Vec<String> {
         lines.push(String::new());
         lines.extend(waterfall(stages, total, explain.port.is_none()));
     }
-    lines.extend(explain.port.iter().flat_map(|port| port_tables(explain, port)));
+    lines.extend(
+        explain
+            .port
+            .iter()
+            .flat_map(|port| port_tables(explain, port)),
+    );
     if let Some(tail) = &explain.tail {
         lines.push(String::new());
         lines.extend(wrap(&format!("{} {}", tail.summary, tail.fix), ""));

@@ -38,14 +38,17 @@ const MAX_COLUMN_WIDTH: usize = 1000;
 
 pub fn document(document: &Document) -> String {
     let lines = match document {
-        Document::Run(run) => {
-            run.search.as_ref().map_or_else(|| run::lines(run), |search| series::search(run, search))
-        }
+        Document::Run(run) => run
+            .search
+            .as_ref()
+            .map_or_else(|| run::lines(run), |search| series::search(run, search)),
         Document::Sweep(sweep) => series::sweep(sweep),
         Document::Interval(interval) => vec![interval_line(interval, false)],
         Document::Intervals(intervals) => run::unfinished(intervals),
         Document::Serve(serve) => serve::lines(serve),
-        Document::Compare(comparison) => compare::lines(comparison, &crate::verdict::of(document).text),
+        Document::Compare(comparison) => {
+            compare::lines(comparison, &crate::verdict::of(document).text)
+        }
         Document::Experiments(listed) => compare::experiments(listed),
         Document::Report(report) => compare::report(report),
         Document::Demo(demo) => demo::lines(demo),
@@ -54,18 +57,25 @@ pub fn document(document: &Document) -> String {
         Document::Budget(budget) => budget::lines(budget),
         Document::Snapshot(snapshot) => snapshot::lines(snapshot),
         Document::Doctor(doctor) => doctor::lines(doctor),
-        Document::Plan(plan) if plan.proof.is_some() => {
-            [tune::plan(plan), tune::proof(plan), wrap(&crate::verdict::of(document).text, "")].concat()
-        }
+        Document::Plan(plan) if plan.proof.is_some() => [
+            tune::plan(plan),
+            tune::proof(plan),
+            wrap(&crate::verdict::of(document).text, ""),
+        ]
+        .concat(),
         Document::Plan(plan) => tune::plan(plan),
         Document::Tuning(tuning) => tune::tuning(tuning),
         Document::Selftest(test) => selftest::lines(test),
         Document::Steer(steered) => tune::steered(steered),
-        Document::Top(top) => {
-            screen(top, usize::MAX, PLAIN_HEIGHT).into_iter().map(|(line, _)| line).collect()
-        }
+        Document::Top(top) => screen(top, usize::MAX, PLAIN_HEIGHT)
+            .into_iter()
+            .map(|(line, _)| line)
+            .collect(),
     };
-    lines.iter().map(|line| printable(line.trim_end()) + "\n").collect()
+    lines
+        .iter()
+        .map(|line| printable(line.trim_end()) + "\n")
+        .collect()
 }
 
 /// `1 worker on CPU 0`, `4 workers, unpinned`.
@@ -85,13 +95,31 @@ pub fn workers(count: usize, cpus: Option<&[usize]>) -> String {
 fn datapath(io: Io, setup: &DatapathSetup) -> String {
     let mut parts = vec![io.to_string()];
     parts.extend(setup.xdp_mode.map(|mode| format!("{mode} mode")));
-    parts.extend(setup.zero_copy.map(|zero_copy| if zero_copy { "zero-copy" } else { "copying" }.into()));
-    parts.extend(setup.queues.filter(|&queues| queues > 1).map(|queues| quantity(queues, "queue")));
     parts.extend(
-        setup.qdisc_bypass.map(|bypass| if bypass { "past the qdisc" } else { "through the qdisc" }.into()),
+        setup
+            .zero_copy
+            .map(|zero_copy| if zero_copy { "zero-copy" } else { "copying" }.into()),
     );
+    parts.extend(
+        setup
+            .queues
+            .filter(|&queues| queues > 1)
+            .map(|queues| quantity(queues, "queue")),
+    );
+    parts.extend(setup.qdisc_bypass.map(|bypass| {
+        if bypass {
+            "past the qdisc"
+        } else {
+            "through the qdisc"
+        }
+        .into()
+    }));
     parts.extend((io != Io::Xdp).then(|| if setup.spin { "spinning" } else { "blocking" }.into()));
-    parts.extend(setup.busy_poll_ns.map(|ns| format!("busy-poll {}", show_duration(ns as f64))));
+    parts.extend(
+        setup
+            .busy_poll_ns
+            .map(|ns| format!("busy-poll {}", show_duration(ns as f64))),
+    );
     parts.extend(
         [(setup.gso, "GSO"), (setup.gro, "GRO")]
             .iter()
@@ -99,7 +127,11 @@ fn datapath(io: Io, setup: &DatapathSetup) -> String {
             .map(|(_, name)| name.to_string()),
     );
     parts.extend(setup.congestion.clone());
-    parts.extend(setup.priority.map(|priority| format!("priority {priority}")));
+    parts.extend(
+        setup
+            .priority
+            .map(|priority| format!("priority {priority}")),
+    );
     parts.join(", ")
 }
 
@@ -128,7 +160,8 @@ fn wrap(text: &str, indent: &str) -> Vec<String> {
     for word in text.split(breaks) {
         match lines.last_mut() {
             Some(line)
-                if line.chars().count() + word.chars().count() < WIDTH || line.len() < indent.len() =>
+                if line.chars().count() + word.chars().count() < WIDTH
+                    || line.len() < indent.len() =>
             {
                 *line += &format!(" {word}")
             }
@@ -152,7 +185,11 @@ fn labelled(label: &str, text: impl AsRef<str>) -> Vec<String> {
 /// Lays out rows in columns. The first is flush left and the others flush right.
 fn table(rows: &[Vec<String>]) -> Vec<String> {
     let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell| cell.chars().count())
+            .max()
+            .unwrap_or(0)
     };
     let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0))
         .map(|column| width(column).min(MAX_COLUMN_WIDTH))
@@ -160,11 +197,13 @@ fn table(rows: &[Vec<String>]) -> Vec<String> {
     let lay_out = |row: &Vec<String>| {
         let cells = row.iter().zip(&widths).enumerate();
         cells
-            .map(
-                |(column, (cell, &width))| {
-                    if column == 0 { format!("{cell:<width$}") } else { format!("  {cell:>width$}") }
-                },
-            )
+            .map(|(column, (cell, &width))| {
+                if column == 0 {
+                    format!("{cell:<width$}")
+                } else {
+                    format!("  {cell:>width$}")
+                }
+            })
             .collect()
     };
     rows.iter().map(lay_out).collect()

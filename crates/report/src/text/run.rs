@@ -27,15 +27,23 @@ pub fn interval_header(has_response: bool) -> String {
 
 pub fn interval_line(interval: &Interval, has_response: bool) -> String {
     let figures = &interval.figures;
-    let times = match (&figures.rtt_ns, figures.response_ns.as_ref().filter(|_| has_response)) {
+    let times = match (
+        &figures.rtt_ns,
+        figures.response_ns.as_ref().filter(|_| has_response),
+    ) {
         (Some(rtt), Some(response)) => {
             [rtt.min, rtt.mean, rtt.p50, rtt.p99, rtt.max, response.p99].map(duration)
         }
-        (Some(rtt), None) => [rtt.min, rtt.mean, rtt.stddev, rtt.p50, rtt.p99, rtt.max].map(duration),
+        (Some(rtt), None) => {
+            [rtt.min, rtt.mean, rtt.stddev, rtt.p50, rtt.p99, rtt.max].map(duration)
+        }
         (None, _) => [ABSENT; 6].map(String::from),
     };
     let mut line = interval_columns(
-        &format!("{:.1}s", (interval.start_ns + figures.duration_ns) as f64 / 1e9),
+        &format!(
+            "{:.1}s",
+            (interval.start_ns + figures.duration_ns) as f64 / 1e9
+        ),
         &figures.transactions_per_s.map_or(ABSENT.into(), show_rate),
         &show_count(figures.counts.lost),
         times.each_ref().map(String::as_str),
@@ -55,7 +63,9 @@ pub fn interval_line(interval: &Interval, has_response: bool) -> String {
 pub fn setup(run: &Run) -> Vec<String> {
     let setup = &run.setup;
     let size = match (setup.size_bytes, setup.reply_size_bytes) {
-        (Some(size), Some(reply)) if size != reply => format!(", {size} bytes out and {reply} back"),
+        (Some(size), Some(reply)) if size != reply => {
+            format!(", {size} bytes out and {reply} back")
+        }
         (Some(size), _) => format!(", {}", quantity(size, "byte")),
         _ => String::new(),
     };
@@ -69,7 +79,10 @@ pub fn setup(run: &Run) -> Vec<String> {
         (None, Some(interval @ 1..)) => format!("one every {}", duration(interval)),
         _ if setup.one_way => "as fast as possible".into(),
         _ if setup.window > Some(1) => {
-            format!("up to {} in flight", show_count(setup.window.unwrap_or(1) as u64))
+            format!(
+                "up to {} in flight",
+                show_count(setup.window.unwrap_or(1) as u64)
+            )
         }
         _ => "1 in flight".into(),
     };
@@ -78,7 +91,11 @@ pub fn setup(run: &Run) -> Vec<String> {
         (setup.source_ports > setup.flows)
             .then(|| format!("up to {}", quantity(setup.source_ports, "source port"))),
     );
-    traffic.extend(setup.connection_per_request.then(|| "a connection for each request".into()));
+    traffic.extend(
+        setup
+            .connection_per_request
+            .then(|| "a connection for each request".into()),
+    );
     traffic.extend(setup.one_way.then(|| "one way".into()));
     traffic.extend(setup.dscp.map(|dscp| format!("DSCP {dscp}")));
     let client = datapath(run.io, &setup.datapath);
@@ -99,16 +116,31 @@ pub fn setup(run: &Run) -> Vec<String> {
                 Some(hosts) => format!(
                     "{client}; {} on {}",
                     quantity(setup.workers, "worker"),
-                    quantity(hosts.iter().filter(|host| host.counts.is_some()).count(), "host")
+                    quantity(
+                        hosts.iter().filter(|host| host.counts.is_some()).count(),
+                        "host"
+                    )
                 ),
-                None => format!("{client}; {}", workers(setup.workers, setup.cpus.as_deref())),
+                None => format!(
+                    "{client}; {}",
+                    workers(setup.workers, setup.cpus.as_deref())
+                ),
             },
         ),
     ];
-    lines.extend(run.server.as_ref().map(|server| fact("Server", super::serve::engine(server))));
+    lines.extend(
+        run.server
+            .as_ref()
+            .map(|server| fact("Server", super::serve::engine(server))),
+    );
     if let Some(lab) = run.lab.as_ref().filter(|lab| lab.threaded_napi) {
-        let place = lab.napi_cpu.map_or("unpinned".into(), |cpu| format!("on CPU {cpu}"));
-        lines.push(fact("Lab", format!("threaded NAPI at the server's end, {place}")));
+        let place = lab
+            .napi_cpu
+            .map_or("unpinned".into(), |cpu| format!("on CPU {cpu}"));
+        lines.push(fact(
+            "Lab",
+            format!("threaded NAPI at the server's end, {place}"),
+        ));
     }
     lines.extend(
         run.lab
@@ -116,11 +148,12 @@ pub fn setup(run: &Run) -> Vec<String> {
             .and_then(|lab| lab.link_bits_per_s)
             .map(|rate| fact("Link", format!("{} from the client", show_bits(rate)))),
     );
-    lines.extend(
-        run.background
-            .as_ref()
-            .map(|bulk| fact("Background", format!("{} to {}", show_bits(bulk.bits_per_s), bulk.target))),
-    );
+    lines.extend(run.background.as_ref().map(|bulk| {
+        fact(
+            "Background",
+            format!("{} to {}", show_bits(bulk.bits_per_s), bulk.target),
+        )
+    }));
     lines
 }
 
@@ -140,22 +173,36 @@ pub fn far_host(remote: &Remote) -> Vec<String> {
         ),
         None => "drops unknown".into(),
     };
-    let findings =
-        remote.findings.iter().map(|finding| fact("", format!("{}: {}", finding.severity, finding.summary)));
-    std::iter::once(fact("Far host", format!("{}: {drops}", remote.destination))).chain(findings).collect()
+    let findings = remote
+        .findings
+        .iter()
+        .map(|finding| fact("", format!("{}: {}", finding.severity, finding.summary)));
+    std::iter::once(fact("Far host", format!("{}: {drops}", remote.destination)))
+        .chain(findings)
+        .collect()
 }
 
 fn generators(run: &Run) -> Vec<String> {
-    let Some(hosts) = &run.generators else { return Vec::new() };
-    let mut rows = vec![["Generator", "sent", "lost", "trans/s", "p50", "p99"].map(String::from).to_vec()];
+    let Some(hosts) = &run.generators else {
+        return Vec::new();
+    };
+    let mut rows = vec![
+        ["Generator", "sent", "lost", "trans/s", "p50", "p99"]
+            .map(String::from)
+            .to_vec(),
+    ];
     for host in hosts {
         let counts = host
             .counts
-            .map_or(["died".into(), ABSENT.into()], |counts| [counts.sent, counts.lost].map(show_count));
+            .map_or(["died".into(), ABSENT.into()], |counts| {
+                [counts.sent, counts.lost].map(show_count)
+            });
         let times = host
             .rtt_ns
             .as_ref()
-            .map_or([ABSENT; 2].map(String::from), |rtt| [rtt.p50, rtt.p99].map(duration));
+            .map_or([ABSENT; 2].map(String::from), |rtt| {
+                [rtt.p50, rtt.p99].map(duration)
+            });
         rows.push(
             [
                 &[host.destination.clone()][..],
@@ -171,7 +218,10 @@ fn generators(run: &Run) -> Vec<String> {
 
 pub fn outcomes(run: &Run) -> Vec<String> {
     let (figures, counts) = (&run.figures, run.figures.counts);
-    let loss = figures.loss.map(|loss| format!(" ({})", show_share(loss))).unwrap_or_default();
+    let loss = figures
+        .loss
+        .map(|loss| format!(" ({})", show_share(loss)))
+        .unwrap_or_default();
     let [sent, received, lost] = [counts.sent, counts.received, counts.lost].map(show_count);
     let fates = if !counts.is_settled() {
         "and the server never said how many arrived".into()
@@ -189,18 +239,37 @@ pub fn outcomes(run: &Run) -> Vec<String> {
             .collect();
         lines.extend((!parts.is_empty()).then(|| fact(label, parts.join(", "))));
     };
-    let (outbound, inbound) = (run.lost_outbound.unwrap_or(0), run.lost_inbound.unwrap_or(0));
+    let (outbound, inbound) = (
+        run.lost_outbound.unwrap_or(0),
+        run.lost_inbound.unwrap_or(0),
+    );
     list(
         "Lost",
-        &[(outbound, "on the way out"), (inbound, "on the way back"), (counts.late, "answered late")],
+        &[
+            (outbound, "on the way out"),
+            (inbound, "on the way back"),
+            (counts.late, "answered late"),
+        ],
     );
     list(
         "Replies",
-        &[(counts.duplicated, "duplicated"), (counts.reordered, "reordered"), (counts.refused, "refused")],
+        &[
+            (counts.duplicated, "duplicated"),
+            (counts.reordered, "reordered"),
+            (counts.refused, "refused"),
+        ],
     );
-    list("Missed", &[(run.generator.missed.unwrap_or(0), "were due but never attempted")]);
+    list(
+        "Missed",
+        &[(
+            run.generator.missed.unwrap_or(0),
+            "were due but never attempted",
+        )],
+    );
     let mut server_drops = run.server.as_ref().map(|server| server.total.drops.clone());
-    server_drops.iter_mut().for_each(|drops| _ = drops.remove("no_reply_wanted"));
+    server_drops
+        .iter_mut()
+        .for_each(|drops| _ = drops.remove("no_reply_wanted"));
     let breakdowns = [
         ("Not sent", Some(&run.send_errors_by_reason)),
         ("Invalid", Some(&run.invalid_by_reason)),
@@ -210,16 +279,26 @@ pub fn outcomes(run: &Run) -> Vec<String> {
         ("Answers", figures.answers.as_ref()),
     ];
     for (label, counts) in breakdowns {
-        lines.extend(counts.filter(|counts| !counts.is_empty()).map(|counts| fact(label, breakdown(counts))));
+        lines.extend(
+            counts
+                .filter(|counts| !counts.is_empty())
+                .map(|counts| fact(label, breakdown(counts))),
+        );
     }
     if run.reconnects > 0 {
         let resent = match run.resent {
             0 => String::new(),
             resent => format!("; {} times, a query was asked again", show_count(resent)),
         };
-        lines.push(fact("Reconnects", format!("{}, warm-up included{resent}", show_count(run.reconnects))));
+        lines.push(fact(
+            "Reconnects",
+            format!("{}, warm-up included{resent}", show_count(run.reconnects)),
+        ));
     }
-    if let Some(outage) = run.outage.filter(|&share| share > 0.0 && counts.received > 0) {
+    if let Some(outage) = run
+        .outage
+        .filter(|&share| share > 0.0 && counts.received > 0)
+    {
         let share = show_share(outage);
         lines.push(fact(
             "Outage",
@@ -247,24 +326,37 @@ fn rates(run: &Run) -> Vec<String> {
             format!(
                 "{} {}/s over {}{offered}",
                 show_rate(rate),
-                if run.setup.one_way { "arrivals" } else { "transactions" },
+                if run.setup.one_way {
+                    "arrivals"
+                } else {
+                    "transactions"
+                },
                 duration(figures.duration_ns)
             ),
         ));
     }
     if let (None, Some(offered)) = (figures.transactions_per_s, figures.offered_per_s) {
         let time = duration(figures.duration_ns);
-        lines.push(fact("Rate", format!("{}/s offered over {time}", show_rate(offered))));
+        lines.push(fact(
+            "Rate",
+            format!("{}/s offered over {time}", show_rate(offered)),
+        ));
     }
     if let Some(cpu_ns) = run.cpu_ns_per_transaction {
-        let arrival =
-            run.incoming_cpu.map(|cpu| format!("; replies arrived on CPU {cpu}")).unwrap_or_default();
+        let arrival = run
+            .incoming_cpu
+            .map(|cpu| format!("; replies arrived on CPU {cpu}"))
+            .unwrap_or_default();
         lines.push(fact(
             "Client CPU",
             format!(
                 "{} per {}{arrival}",
                 show_duration(cpu_ns),
-                if run.setup.one_way { "request sent" } else { "transaction" }
+                if run.setup.one_way {
+                    "request sent"
+                } else {
+                    "transaction"
+                }
             ),
         ));
     }
@@ -272,10 +364,18 @@ fn rates(run: &Run) -> Vec<String> {
 }
 
 fn times(run: &Run, rtt: &Latency) -> Vec<String> {
-    let header = rtt.fields().into_iter().map(|(field, _)| field.replace('_', "."));
-    let mut rows = vec![std::iter::once(String::new()).chain(header).collect::<Vec<_>>()];
-    for (label, (_, latency)) in
-        ["Round trip", "From due", "In server", "Rx to app"].into_iter().zip(run.figures.latencies())
+    let header = rtt
+        .fields()
+        .into_iter()
+        .map(|(field, _)| field.replace('_', "."));
+    let mut rows = vec![
+        std::iter::once(String::new())
+            .chain(header)
+            .collect::<Vec<_>>(),
+    ];
+    for (label, (_, latency)) in ["Round trip", "From due", "In server", "Rx to app"]
+        .into_iter()
+        .zip(run.figures.latencies())
     {
         let cells = latency.map(|latency| latency.fields().into_iter().map(|(_, ns)| duration(ns)));
         rows.extend(cells.map(|cells| std::iter::once(label.to_owned()).chain(cells).collect()));
@@ -298,10 +398,17 @@ fn fewer_bins(bins: &[Bin]) -> Vec<Bin> {
     let mut bins = bins.to_vec();
     while bins.len() > MAX_BARS {
         let last = bins.len() - 2;
-        let at =
-            if bins[0].count + bins[1].count < bins[last].count + bins[last + 1].count { 0 } else { last };
+        let at = if bins[0].count + bins[1].count < bins[last].count + bins[last + 1].count {
+            0
+        } else {
+            last
+        };
         let next = bins.remove(at + 1);
-        bins[at] = Bin { from_ns: bins[at].from_ns, to_ns: next.to_ns, count: bins[at].count + next.count };
+        bins[at] = Bin {
+            from_ns: bins[at].from_ns,
+            to_ns: next.to_ns,
+            count: bins[at].count + next.count,
+        };
     }
     bins
 }
@@ -331,7 +438,10 @@ pub fn unfinished(intervals: &Intervals) -> Vec<String> {
     let [sent, received, lost] = [counts.sent, counts.received, counts.lost].map(show_count);
     let mut lines = vec![
         fact("Recorded", duration(intervals.duration_ns)),
-        fact("Requests", format!("{sent} sent, {received} received, {lost} lost")),
+        fact(
+            "Requests",
+            format!("{sent} sent, {received} received, {lost} lost"),
+        ),
     ];
     lines.extend(intervals.max_rtt_ns.map(|ns| fact("Slowest", duration(ns))));
     lines

@@ -19,19 +19,36 @@ fn link(was_reset: bool) -> String {
 }
 
 fn setting(trial: &SettingTrial) -> Vec<String> {
-    let mut others: Vec<String> = trial.side_effects.iter().map(|moved| moved.key.knob.to_string()).collect();
+    let mut others: Vec<String> = trial
+        .side_effects
+        .iter()
+        .map(|moved| moved.key.knob.to_string())
+        .collect();
     others.dedup();
     let value = trial.value.clone().unwrap_or_default();
-    vec![trial.key.to_string(), value, outcome(trial.outcome), link(trial.reset_link), others.join(", ")]
+    vec![
+        trial.key.to_string(),
+        value,
+        outcome(trial.outcome),
+        link(trial.reset_link),
+        others.join(", "),
+    ]
 }
 
 fn name(trial: &DatapathTrial) -> String {
-    trial.xdp_mode.map_or(trial.io.to_string(), |mode| format!("{}, {mode}", trial.io))
+    trial
+        .xdp_mode
+        .map_or(trial.io.to_string(), |mode| format!("{}, {mode}", trial.io))
 }
 
 fn datapath(trial: &DatapathTrial) -> Vec<String> {
-    let answered = trial.received.zip(trial.sent).map(|(received, sent)| format!("{received} of {sent}"));
-    let zero_copy = trial.zero_copy.map_or("-", |is_on| if is_on { "yes" } else { "no" });
+    let answered = trial
+        .received
+        .zip(trial.sent)
+        .map(|(received, sent)| format!("{received} of {sent}"));
+    let zero_copy = trial
+        .zero_copy
+        .map_or("-", |is_on| if is_on { "yes" } else { "no" });
     vec![
         name(trial),
         outcome(trial.outcome),
@@ -42,9 +59,21 @@ fn datapath(trial: &DatapathTrial) -> Vec<String> {
 }
 
 pub fn verdict(test: &Selftest) -> String {
-    let settings = test.settings.iter().filter(|trial| trial.outcome == Outcome::Works).count();
-    let datapaths = test.datapaths.iter().filter(|trial| trial.outcome == Outcome::Works).count();
-    let end = if test.error.is_none() { "is as it was" } else { "is NOT as it was" };
+    let settings = test
+        .settings
+        .iter()
+        .filter(|trial| trial.outcome == Outcome::Works)
+        .count();
+    let datapaths = test
+        .datapaths
+        .iter()
+        .filter(|trial| trial.outcome == Outcome::Works)
+        .count();
+    let end = if test.error.is_none() {
+        "is as it was"
+    } else {
+        "is NOT as it was"
+    };
     format!(
         "{} and {} worked. {} {end}.",
         quantity(settings, "setting"),
@@ -55,29 +84,54 @@ pub fn verdict(test: &Selftest) -> String {
 
 pub fn lines(test: &Selftest) -> Vec<String> {
     let headings = |names: [&str; 5]| names.map(String::from).to_vec();
-    let (missing, tried): (Vec<&SettingTrial>, Vec<&SettingTrial>) =
-        test.settings.iter().partition(|trial| trial.outcome == Outcome::NotOffered);
-    let mut settings = vec![headings(["Setting", "Tried", "Outcome", "Link", "Also changed"])];
+    let (missing, tried): (Vec<&SettingTrial>, Vec<&SettingTrial>) = test
+        .settings
+        .iter()
+        .partition(|trial| trial.outcome == Outcome::NotOffered);
+    let mut settings = vec![headings([
+        "Setting",
+        "Tried",
+        "Outcome",
+        "Link",
+        "Also changed",
+    ])];
     settings.extend(tried.into_iter().map(setting));
-    let mut datapaths = vec![headings(["Datapath", "Outcome", "Link", "Zero-copy", "Answered"])];
+    let mut datapaths = vec![headings([
+        "Datapath",
+        "Outcome",
+        "Link",
+        "Zero-copy",
+        "Answered",
+    ])];
     datapaths.extend(test.datapaths.iter().map(datapath));
 
     let driver = test.nic.driver.as_deref().unwrap_or("an unknown driver");
-    let mut lines =
-        vec![fact("Interface", format!("{}, {driver} on Linux {}", test.nic.name, test.host.kernel))];
+    let mut lines = vec![fact(
+        "Interface",
+        format!("{}, {driver} on Linux {}", test.nic.name, test.host.kernel),
+    )];
     for rows in [settings, datapaths] {
         lines.push(String::new());
         lines.extend(table(&rows));
     }
     lines.push(String::new());
     if !missing.is_empty() {
-        let keys: Vec<String> = missing.iter().map(|trial| trial.key.knob.to_string()).collect();
+        let keys: Vec<String> = missing
+            .iter()
+            .map(|trial| trial.key.knob.to_string())
+            .collect();
         lines.extend(labelled("Not offered", keys.join(", ")));
     }
     let of_settings = test.settings.iter().filter_map(|trial| trial.error.clone());
-    let of_datapaths =
-        test.datapaths.iter().filter_map(|trial| Some(format!("{}: {}", name(trial), trial.error.as_ref()?)));
-    lines.extend(of_settings.chain(of_datapaths).flat_map(|error| labelled("Refused", error)));
+    let of_datapaths = test
+        .datapaths
+        .iter()
+        .filter_map(|trial| Some(format!("{}: {}", name(trial), trial.error.as_ref()?)));
+    lines.extend(
+        of_settings
+            .chain(of_datapaths)
+            .flat_map(|error| labelled("Refused", error)),
+    );
     lines.extend(labelled("Result", verdict(test)));
     lines
 }

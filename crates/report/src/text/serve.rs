@@ -10,9 +10,16 @@ use super::{breakdown, datapath, fact, table, workers};
 pub fn engine(serve: &Serve) -> String {
     let setup = &serve.setup;
     let cpus: Option<Vec<usize>> = serve.workers.iter().map(|worker| worker.cpu).collect();
-    let steer = if serve.workers.len() > 1 { format!(", steer {}", setup.steer) } else { String::new() };
+    let steer = if serve.workers.len() > 1 {
+        format!(", steer {}", setup.steer)
+    } else {
+        String::new()
+    };
     let work = if setup.work_ns > 0 {
-        format!("; {} of work per request", show_duration(setup.work_ns as f64))
+        format!(
+            "; {} of work per request",
+            show_duration(setup.work_ns as f64)
+        )
     } else {
         String::new()
     };
@@ -20,7 +27,10 @@ pub fn engine(serve: &Serve) -> String {
     if serve.io == Io::Xdp {
         return format!("{path}; inside the kernel");
     }
-    format!("{path}; {}{steer}{work}", workers(serve.workers.len(), cpus.as_deref()))
+    format!(
+        "{path}; {}{steer}{work}",
+        workers(serve.workers.len(), cpus.as_deref())
+    )
 }
 
 fn row(name: String, cpu: Option<usize>, served: &Served) -> Vec<String> {
@@ -32,7 +42,9 @@ fn row(name: String, cpu: Option<usize>, served: &Served) -> Vec<String> {
         served.replies.map_or_else(absent, show_count),
         show_count(served.dropped),
         show_count(served.request_bytes),
-        served.cpu_ns.map_or_else(absent, |ns| show_duration(ns as f64)),
+        served
+            .cpu_ns
+            .map_or_else(absent, |ns| show_duration(ns as f64)),
     ]
 }
 
@@ -50,18 +62,25 @@ pub fn lines(serve: &Serve) -> Vec<String> {
         ),
         fact("Server", engine(serve)),
     ];
-    if let Some((connections, closed)) =
-        total.connections.zip(total.connections_closed.as_ref()).filter(|(count, _)| *count > 0)
+    if let Some((connections, closed)) = total
+        .connections
+        .zip(total.connections_closed.as_ref())
+        .filter(|(count, _)| *count > 0)
     {
-        lines.push(fact("Connections", format!("{}; ended: {}", show_count(connections), breakdown(closed))));
+        lines.push(fact(
+            "Connections",
+            format!("{}; ended: {}", show_count(connections), breakdown(closed)),
+        ));
     }
     if !total.icmp_errors.is_empty() {
         lines.push(fact("ICMP", breakdown(&total.icmp_errors)));
     }
     let mut rows = vec![
-        ["Worker", "CPU", "requests", "replies", "dropped", "bytes in", "CPU time"]
-            .map(String::from)
-            .to_vec(),
+        [
+            "Worker", "CPU", "requests", "replies", "dropped", "bytes in", "CPU time",
+        ]
+        .map(String::from)
+        .to_vec(),
     ];
     let mut reasons = vec![String::new()];
     for (index, worker) in serve.workers.iter().enumerate() {
@@ -73,6 +92,11 @@ pub fn lines(serve: &Serve) -> Vec<String> {
         reasons.push(breakdown(&total.drops));
     }
     lines.push(String::new());
-    lines.extend(table(&rows).into_iter().zip(reasons).map(|(row, reasons)| format!("{row}  {reasons}")));
+    lines.extend(
+        table(&rows)
+            .into_iter()
+            .zip(reasons)
+            .map(|(row, reasons)| format!("{row}  {reasons}")),
+    );
     lines
 }

@@ -10,7 +10,9 @@ fn rate(per_s: Option<f64>) -> String {
 }
 
 fn share(share: Option<f64>) -> String {
-    share.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share.max(0.0)))
+    share.map_or("-".into(), |share| {
+        format!("{:.0}%", 100.0 * share.max(0.0))
+    })
 }
 
 fn number(value: Option<impl ToString>) -> String {
@@ -18,7 +20,10 @@ fn number(value: Option<impl ToString>) -> String {
 }
 
 /// A heading and its rows, the busiest first.
-fn section<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Vec<String> {
+fn section<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Vec<String> {
     table(
         &[headings.map(String::from)]
             .into_iter()
@@ -28,7 +33,8 @@ fn section<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [Stri
     )
 }
 
-/// Every CPU's softirq share in at most four lines. Where they don't fit, a cell shows the busiest of several.
+/// Every CPU's softirq share in at most four lines. Where they don't fit, a cell shows the busiest
+/// of several.
 fn strip(cpus: &[Cpu], width: usize) -> Vec<String> {
     let cells = 1 << width.saturating_sub(14).clamp(1, 128).ilog2();
     let in_cell = cpus.len().div_ceil(4 * cells).max(1);
@@ -40,15 +46,23 @@ fn strip(cpus: &[Cpu], width: usize) -> Vec<String> {
     };
     cpus.chunks(cells * in_cell)
         .map(|line| {
-            format!("softirq {:>4}  {}", line[0].id, line.chunks(in_cell).map(cell).collect::<String>())
+            format!(
+                "softirq {:>4}  {}",
+                line[0].id,
+                line.chunks(in_cell).map(cell).collect::<String>()
+            )
         })
         .collect()
 }
 
 fn sections(top: &Top) -> [Vec<String>; 4] {
     let queues = top.queues.iter().map(|queue| {
-        let [received, sent, interrupts] =
-            [queue.received_per_s, queue.sent_per_s, queue.interrupts_per_s].map(rate);
+        let [received, sent, interrupts] = [
+            queue.received_per_s,
+            queue.sent_per_s,
+            queue.interrupts_per_s,
+        ]
+        .map(rate);
         [
             queue.interface.clone(),
             queue.index.map_or("all".into(), |index| index.to_string()),
@@ -62,8 +76,12 @@ fn sections(top: &Top) -> [Vec<String>; 4] {
     let mut cpus: Vec<&Cpu> = top.cpus.iter().collect();
     cpus.sort_by_key(|cpu| {
         std::cmp::Reverse(
-            [cpu.drops_per_s, cpu.softirq.map(|share| share * 20.0), cpu.packets_per_s]
-                .map(|value| value.unwrap_or(0.0) as u64),
+            [
+                cpu.drops_per_s,
+                cpu.softirq.map(|share| share * 20.0),
+                cpu.packets_per_s,
+            ]
+            .map(|value| value.unwrap_or(0.0) as u64),
         )
     });
     let cpus = cpus.into_iter().map(|cpu| {
@@ -94,8 +112,14 @@ fn sections(top: &Top) -> [Vec<String>; 4] {
         ))
     });
     [
-        section(["INTERFACE", "QUEUE", "RX/s", "TX/s", "IRQ", "IRQS/s", "CPU"], queues),
-        section(["CPU", "PACKETS/s", "DROPS/s", "SOFTIRQ", "BUSY", "STEAL"], cpus),
+        section(
+            ["INTERFACE", "QUEUE", "RX/s", "TX/s", "IRQ", "IRQS/s", "CPU"],
+            queues,
+        ),
+        section(
+            ["CPU", "PACKETS/s", "DROPS/s", "SOFTIRQ", "BUSY", "STEAL"],
+            cpus,
+        ),
         section(["SOCKET", "QUEUED", "DROPS/s", "CPU", "PROCESS"], sockets),
         [if top.findings.is_empty() {
             "FINDINGS: none"
@@ -109,7 +133,8 @@ fn sections(top: &Top) -> [Vec<String>; 4] {
     ]
 }
 
-/// Each line, and whether it is a heading. The sections share the height, and the quietest rows are left out.
+/// Each line, and whether it is a heading. The sections share the height, and the quietest rows are
+/// left out.
 pub fn screen(top: &Top, width: usize, height: usize) -> Vec<(String, bool)> {
     let time = top
         .taken_at
@@ -123,7 +148,11 @@ pub fn screen(top: &Top, width: usize, height: usize) -> Vec<(String, bool)> {
         .places()
         .into_iter()
         .filter_map(|(name, count)| {
-            Some(format!("{} {}", name.replace('_', " "), per_s(count.filter(|&count| count > 0)?)))
+            Some(format!(
+                "{} {}",
+                name.replace('_', " "),
+                per_s(count.filter(|&count| count > 0)?)
+            ))
         })
         .collect();
     let mut head = vec![
@@ -133,17 +162,45 @@ pub fn screen(top: &Top, width: usize, height: usize) -> Vec<(String, bool)> {
             rate(top.received_per_s),
             rate(top.sent_per_s)
         )),
-        format!("lost/s: {}", if places.is_empty() { "none seen".into() } else { places.join(", ") }),
+        format!(
+            "lost/s: {}",
+            if places.is_empty() {
+                "none seen".into()
+            } else {
+                places.join(", ")
+            }
+        ),
     ];
-    let drop = |drop: &DriverDrop| format!("{} {} {}", drop.interface, drop.counter, rate(drop.drops_per_s));
+    let drop = |drop: &DriverDrop| {
+        format!(
+            "{} {} {}",
+            drop.interface,
+            drop.counter,
+            rate(drop.drops_per_s)
+        )
+    };
     let drops: Vec<String> = top.driver_drops.iter().map(drop).collect();
-    head.extend((!drops.is_empty()).then(|| printable(&format!("in the NICs: {}", drops.join(", ")))));
-    head.extend(strip(&top.cpus, width).into_iter().filter(|_| top.cpus.len() > 4));
+    head.extend(
+        (!drops.is_empty()).then(|| printable(&format!("in the NICs: {}", drops.join(", ")))),
+    );
+    head.extend(
+        strip(&top.cpus, width)
+            .into_iter()
+            .filter(|_| top.cpus.len() > 4),
+    );
     let sections = sections(top);
     let (mut shown, mut room) = ([0; 4], height.saturating_sub(head.len()));
-    while room > 0 && shown.iter().zip(&sections).any(|(shown, lines)| *shown < lines.len()) {
-        for (shown, _) in
-            shown.iter_mut().zip(&sections).filter(|(shown, lines)| **shown < lines.len()).take(room)
+    while room > 0
+        && shown
+            .iter()
+            .zip(&sections)
+            .any(|(shown, lines)| *shown < lines.len())
+    {
+        for (shown, _) in shown
+            .iter_mut()
+            .zip(&sections)
+            .filter(|(shown, lines)| **shown < lines.len())
+            .take(room)
         {
             (*shown, room) = (*shown + 1, room - 1);
         }
@@ -179,12 +236,25 @@ mod tests {
 
     #[test]
     fn a_large_host_fits_any_screen_with_its_busiest_cpu_in_view() {
-        let cpu = |id| Cpu { id, softirq: Some(if id == 200 { 1.0 } else { 0.1 }), ..Cpu::default() };
+        let cpu = |id| Cpu {
+            id,
+            softirq: Some(if id == 200 { 1.0 } else { 0.1 }),
+            ..Cpu::default()
+        };
         let top = Top {
             cpus: (0..256).map(cpu).collect(),
             queues: vec![Queue::default(); 256],
-            sockets: vec![Socket { process: Some("\u{1b}[2J".into()), ..Socket::default() }; 256],
-            findings: vec![Finding { id: "irqs-stacked".into(), ..Finding::default() }],
+            sockets: vec![
+                Socket {
+                    process: Some("\u{1b}[2J".into()),
+                    ..Socket::default()
+                };
+                256
+            ],
+            findings: vec![Finding {
+                id: "irqs-stacked".into(),
+                ..Finding::default()
+            }],
             ..Top::default()
         };
         for (width, height) in [(80, 24), (0, 0), (1, 1), (20, 9), (300, 90)] {
@@ -196,8 +266,14 @@ mod tests {
                         .all(|(line, _)| line.chars().count() <= width && !line.contains('\u{1b}'))
             );
         }
-        let text: Vec<String> = screen(&top, 80, 24).into_iter().map(|(line, _)| line).collect();
-        assert_eq!(text[5], format!("softirq  192  {}█{}", "▁".repeat(8), "▁".repeat(55)));
+        let text: Vec<String> = screen(&top, 80, 24)
+            .into_iter()
+            .map(|(line, _)| line)
+            .collect();
+        assert_eq!(
+            text[5],
+            format!("softirq  192  {}█{}", "▁".repeat(8), "▁".repeat(55))
+        );
         assert!(
             ["200 ", "INFO irqs-stacked", "SOCKET"]
                 .iter()

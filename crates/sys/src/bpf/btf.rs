@@ -1,4 +1,5 @@
-//! The running kernel's type information: field offsets, tracepoints and enumerations (Documentation/bpf/btf.rst).
+//! The running kernel's type information: field offsets, tracepoints and enumerations
+//! (Documentation/bpf/btf.rst).
 //!
 //! aya keeps its parsed types private, and the other readers are LGPL.
 
@@ -70,23 +71,32 @@ impl Btf {
                     _ => break,
                 };
         }
-        Some(Self { bytes, strings, types })
+        Some(Self {
+            bytes,
+            strings,
+            types,
+        })
     }
 
     fn text(&self, offset: u32) -> &[u8] {
-        let rest = self.bytes.get(self.strings + offset as usize..).unwrap_or_default();
+        let rest = self
+            .bytes
+            .get(self.strings + offset as usize..)
+            .unwrap_or_default();
         rest.split(|&byte| byte == 0).next().unwrap_or_default()
     }
 
     fn named<'a>(&'a self, kind: u32, name: &'a str) -> impl Iterator<Item = (u32, &'a Type)> {
-        (1..)
-            .zip(&self.types)
-            .filter(move |(_, found)| found.kind == kind && self.text(found.name) == name.as_bytes())
+        (1..).zip(&self.types).filter(move |(_, found)| {
+            found.kind == kind && self.text(found.name) == name.as_bytes()
+        })
     }
 
     /// The id by which a program attaches to a tracepoint, if the kernel has it.
     pub fn tracepoint(&self, name: &str) -> Option<u32> {
-        self.named(TYPEDEF, &format!("btf_trace_{name}")).next().map(|(id, _)| id)
+        self.named(TYPEDEF, &format!("btf_trace_{name}"))
+            .next()
+            .map(|(id, _)| id)
     }
 
     /// The offset in bytes of a field such as `sock.__sk_common.skc_num`.
@@ -94,24 +104,38 @@ impl Btf {
         let (structure, fields) = path.split_once('.')?;
         self.named(STRUCT, structure).find_map(|(id, _)| {
             let step = |(total, id): (u32, u32), field| {
-                self.member(id, field, MAX_DEPTH).map(|(offset, id)| (total.saturating_add(offset), id))
+                self.member(id, field, MAX_DEPTH)
+                    .map(|(offset, id)| (total.saturating_add(offset), id))
             };
-            fields.split('.').try_fold((0, id), step).map(|(offset, _)| offset)
+            fields
+                .split('.')
+                .try_fold((0, id), step)
+                .map(|(offset, _)| offset)
         })
     }
 
     /// The offset and type of a member, also inside nameless structures and unions.
     fn member(&self, id: u32, name: &str, depth: usize) -> Option<(u32, u32)> {
-        let (found, depth) = (self.types.get((id as usize).checked_sub(1)?)?, depth.checked_sub(1)?);
+        let (found, depth) = (
+            self.types.get((id as usize).checked_sub(1)?)?,
+            depth.checked_sub(1)?,
+        );
         if WRAPPERS.contains(&found.kind) {
             return self.member(found.inner, name, depth);
         }
-        let count = if matches!(found.kind, STRUCT | UNION) { found.count } else { 0 };
+        let count = if matches!(found.kind, STRUCT | UNION) {
+            found.count
+        } else {
+            0
+        };
         (0..count).find_map(|index| {
             let part = |number: usize| word(&self.bytes, found.entries + 12 * index + 4 * number);
-            let (label, inner, offset) = (self.text(part(0)?), part(1)?, (part(2)? & 0xff_ffff) / 8);
+            let (label, inner, offset) =
+                (self.text(part(0)?), part(1)?, (part(2)? & 0xff_ffff) / 8);
             match label {
-                [] => self.member(inner, name, depth).map(|(within, id)| (offset + within, id)),
+                [] => self
+                    .member(inner, name, depth)
+                    .map(|(within, id)| (offset + within, id)),
                 _ => (label == name.as_bytes()).then_some((offset, inner)),
             }
         })
@@ -125,7 +149,10 @@ impl Btf {
                 String::from_utf8_lossy(self.text(word(&self.bytes, at)?)).into_owned(),
             ))
         };
-        let found = self.named(ENUM, name).map(|(_, found)| found).max_by_key(|found| found.count);
+        let found = self
+            .named(ENUM, name)
+            .map(|(_, found)| found)
+            .max_by_key(|found| found.count);
         found
             .into_iter()
             .flat_map(|found| (0..found.count).map_while(|index| entry(found.entries + 8 * index)))
@@ -147,8 +174,13 @@ mod tests {
         ]
         .concat();
         let length = 4 * types.len() as u32;
-        let words = [MAGIC.into(), 24, 0, length, length, 13].into_iter().chain(types);
-        words.flat_map(u32::to_le_bytes).chain(*b"\0outer\0a\0b\0e\0").collect()
+        let words = [MAGIC.into(), 24, 0, length, length, 13]
+            .into_iter()
+            .chain(types);
+        words
+            .flat_map(u32::to_le_bytes)
+            .chain(*b"\0outer\0a\0b\0e\0")
+            .collect()
     }
 
     #[test]
@@ -165,10 +197,16 @@ mod tests {
     fn no_damaged_byte_or_cut_panics() {
         let whole = sample();
         for at in 0..whole.len() {
-            let changed =
-                [0, 2, 3, 0x80, 0xff].map(|byte| [&whole[..at], &[byte], &whole[at + 1..]].concat());
-            for btf in changed.into_iter().chain([whole[..at].to_vec()]).filter_map(Btf::parse) {
-                assert!(btf.offset("outer.c").is_none() && btf.enumeration("e").len() < whole.len());
+            let changed = [0, 2, 3, 0x80, 0xff]
+                .map(|byte| [&whole[..at], &[byte], &whole[at + 1..]].concat());
+            for btf in changed
+                .into_iter()
+                .chain([whole[..at].to_vec()])
+                .filter_map(Btf::parse)
+            {
+                assert!(
+                    btf.offset("outer.c").is_none() && btf.enumeration("e").len() < whole.len()
+                );
             }
         }
     }

@@ -1,7 +1,8 @@
 //! Loading our BPF objects, whose sources are in `bpf/`.
 //!
-//! aya's object parser does the relocation, but not its loader: that reads the kernel's whole BTF, which would
-//! triple a client's memory, and falls back to an attachment that replaces other programs and outlives a crash.
+//! aya's object parser does the relocation, but not its loader: that reads the kernel's whole BTF,
+//! which would triple a client's memory, and falls back to an attachment that replaces other
+//! programs and outlives a crash.
 
 pub mod btf;
 
@@ -26,7 +27,8 @@ pub struct Object {
 }
 
 impl Object {
-    /// `settings` become the object's constants, and `sizes` overrides the number of entries of some maps.
+    /// `settings` become the object's constants, and `sizes` overrides the number of entries of
+    /// some maps.
     pub fn open(elf: &Aligned<[u8]>, settings: &[u8], sizes: &[(&str, u32)]) -> io::Result<Self> {
         let mut parsed = aya_obj::Object::parse(&elf.0).map_err(io::Error::other)?;
         let definitions = std::mem::take(&mut parsed.maps);
@@ -34,29 +36,51 @@ impl Object {
         for (name, definition) in &definitions {
             let size = sizes.iter().find(|(sized, _)| sized == name);
             let entries = size.map_or(definition.max_entries(), |(_, entries)| *entries);
-            // Besides the settings, the compiler may put constants of its own in sections like `.rodata.cst16`.
+            // Besides the settings, the compiler may put constants of its own in sections like
+            // `.rodata.cst16`.
             let is_constant = name.starts_with(".rodata");
             let map = Map::create(
                 definition,
                 entries,
-                if is_constant { BPF_F_RDONLY_PROG } else { definition.map_flags() },
+                if is_constant {
+                    BPF_F_RDONLY_PROG
+                } else {
+                    definition.map_flags()
+                },
             )?;
             if is_constant {
-                map.set(&[0; 4], if name == ".rodata" { settings } else { definition.data() })?;
+                map.set(
+                    &[0; 4],
+                    if name == ".rodata" {
+                        settings
+                    } else {
+                        definition.data()
+                    },
+                )?;
                 map.freeze()?;
             }
             maps.insert(name.clone(), map);
         }
-        let text_sections: HashSet<usize> = parsed.functions.keys().map(|(section, _)| *section).collect();
+        let text_sections: HashSet<usize> = parsed
+            .functions
+            .keys()
+            .map(|(section, _)| *section)
+            .collect();
         let placed = definitions
             .iter()
             .map(|(name, definition)| (name.as_str(), maps[name].fd.as_raw_fd(), definition));
-        parsed.relocate_maps(placed, &text_sections).map_err(io::Error::other)?;
+        parsed
+            .relocate_maps(placed, &text_sections)
+            .map_err(io::Error::other)?;
         Ok(Self { parsed, maps })
     }
 
     pub fn load(&self, name: &str, kind: Kind) -> io::Result<OwnedFd> {
-        let program = self.parsed.programs.get(name).ok_or(io::ErrorKind::NotFound)?;
+        let program = self
+            .parsed
+            .programs
+            .get(name)
+            .ok_or(io::ErrorKind::NotFound)?;
         syscall::load(
             kind,
             &self.parsed.functions[&program.function_key()].instructions,

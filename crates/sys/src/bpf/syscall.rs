@@ -1,4 +1,5 @@
-//! The `bpf` system call. Each structure is the start of `union bpf_attr` for one command (include/uapi/linux/bpf.h).
+//! The `bpf` system call. Each structure is the start of `union bpf_attr` for one command
+//! (include/uapi/linux/bpf.h).
 
 use std::cell::Cell;
 use std::ffi::CStr;
@@ -13,11 +14,18 @@ use crate::check;
 const MAX_CPUS: usize = 8192;
 
 /// # Safety
-/// `attributes` must have the layout of `command`, without padding, and its pointers must be valid for it.
+/// `attributes` must have the layout of `command`, without padding, and its pointers must be valid
+/// for it.
 unsafe fn bpf<T>(command: bpf_cmd, attributes: &T) -> io::Result<libc::c_int> {
-    // SAFETY: the caller's conditions. The kernel writes only to cells, and to fields past those that we pass.
+    // SAFETY: the caller's conditions. The kernel writes only to cells, and to fields past those
+    // that we pass.
     check(unsafe {
-        libc::syscall(libc::SYS_bpf, command as libc::c_int, std::ptr::from_ref(attributes), size_of::<T>())
+        libc::syscall(
+            libc::SYS_bpf,
+            command as libc::c_int,
+            std::ptr::from_ref(attributes),
+            size_of::<T>(),
+        )
     })
     .map(|value| value as _)
 }
@@ -60,31 +68,61 @@ fn is_per_cpu(kind: u32) -> bool {
 
 impl Map {
     pub fn create(definition: &aya_obj::Map, max_entries: u32, flags: u32) -> io::Result<Self> {
-        let (kind, key_size, value_size) =
-            (definition.map_type(), definition.key_size(), definition.value_size());
+        let (kind, key_size, value_size) = (
+            definition.map_type(),
+            definition.key_size(),
+            definition.value_size(),
+        );
         // SAFETY: these are the first five fields for this command, and none is a pointer.
-        let fd =
-            unsafe { create(bpf_cmd::BPF_MAP_CREATE, &[kind, key_size, value_size, max_entries, flags]) }?;
+        let fd = unsafe {
+            create(
+                bpf_cmd::BPF_MAP_CREATE,
+                &[kind, key_size, value_size, max_entries, flags],
+            )
+        }?;
         let is_per_cpu = is_per_cpu(kind);
-        Ok(Self { fd, max_entries, key_size: key_size as usize, value_size: value_size as usize, is_per_cpu })
+        Ok(Self {
+            fd,
+            max_entries,
+            key_size: key_size as usize,
+            value_size: value_size as usize,
+            is_per_cpu,
+        })
     }
 
     fn element(&self, key: &[u8], value: u64) -> Element {
         assert_eq!(key.len(), self.key_size);
-        Element { map: self.fd.as_raw_fd() as u32, pad: 0, key: key.as_ptr() as u64, value, flags: 0 }
+        Element {
+            map: self.fd.as_raw_fd() as u32,
+            pad: 0,
+            key: key.as_ptr() as u64,
+            value,
+            flags: 0,
+        }
     }
 
     pub fn set(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
         assert!(value.len() == self.value_size && !self.is_per_cpu);
         // SAFETY: the key and the value have the map's sizes.
-        unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &self.element(key, value.as_ptr() as u64)) }.map(drop)
+        unsafe {
+            bpf(
+                bpf_cmd::BPF_MAP_UPDATE_ELEM,
+                &self.element(key, value.as_ptr() as u64),
+            )
+        }
+        .map(drop)
     }
 
     pub fn get(&self, key: &[u8]) -> io::Result<Vec<u8>> {
         assert!(!self.is_per_cpu);
         let mut value = vec![0; self.value_size];
         // SAFETY: the key and the value have the map's sizes.
-        unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &self.element(key, value.as_mut_ptr() as u64)) }?;
+        unsafe {
+            bpf(
+                bpf_cmd::BPF_MAP_LOOKUP_ELEM,
+                &self.element(key, value.as_mut_ptr() as u64),
+            )
+        }?;
         Ok(value)
     }
 
@@ -95,7 +133,8 @@ impl Map {
             let mut key = vec![0; self.key_size];
             let after = entries.last().map_or(0, |(key, _)| key.as_ptr() as u64);
             let attributes = [self.fd.as_raw_fd() as u64, after, key.as_mut_ptr() as u64];
-            // SAFETY: these are the map, the last key or null, and room for the next. Both have the map's size.
+            // SAFETY: these are the map, the last key or null, and room for the next. Both have the
+            // map's size.
             match unsafe { bpf(bpf_cmd::BPF_MAP_GET_NEXT_KEY, &attributes) } {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(entries),
                 result => {
@@ -106,12 +145,18 @@ impl Map {
         }
     }
 
-    /// A per-CPU array's first value, for each CPU number that Linux allows. Absent CPUs read as zero.
+    /// A per-CPU array's first value, for each CPU number that Linux allows. Absent CPUs read as
+    /// zero.
     pub fn first_for_each_cpu<const N: usize>(&self) -> io::Result<Vec<[u64; N]>> {
         assert!(self.value_size == N * 8 && self.key_size == 4 && self.is_per_cpu);
         let mut values = vec![[0; N]; MAX_CPUS];
         // SAFETY: the key has the map's size, and there is room for a value for every possible CPU.
-        unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &self.element(&[0; 4], values.as_mut_ptr() as u64)) }?;
+        unsafe {
+            bpf(
+                bpf_cmd::BPF_MAP_LOOKUP_ELEM,
+                &self.element(&[0; 4], values.as_mut_ptr() as u64),
+            )
+        }?;
         Ok(values)
     }
 
@@ -154,16 +199,32 @@ pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result
         attach_id: u32,
     }
     let (kind, attach_type, attach_id) = match kind {
-        Kind::Xdp => (bpf_prog_type::BPF_PROG_TYPE_XDP, bpf_attach_type::BPF_XDP, 0),
-        Kind::Tracepoint(id) => (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_TRACE_RAW_TP, id),
-        Kind::Reuseport => {
-            (bpf_prog_type::BPF_PROG_TYPE_SK_REUSEPORT, bpf_attach_type::BPF_SK_REUSEPORT_SELECT, 0)
-        }
+        Kind::Xdp => (
+            bpf_prog_type::BPF_PROG_TYPE_XDP,
+            bpf_attach_type::BPF_XDP,
+            0,
+        ),
+        Kind::Tracepoint(id) => (
+            bpf_prog_type::BPF_PROG_TYPE_TRACING,
+            bpf_attach_type::BPF_TRACE_RAW_TP,
+            id,
+        ),
+        Kind::Reuseport => (
+            bpf_prog_type::BPF_PROG_TYPE_SK_REUSEPORT,
+            bpf_attach_type::BPF_SK_REUSEPORT_SELECT,
+            0,
+        ),
         // Its attach type must be 0, which has this name.
-        Kind::ByHand => {
-            (bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT, bpf_attach_type::BPF_CGROUP_INET_INGRESS, 0)
-        }
-        Kind::Netfilter => (bpf_prog_type::BPF_PROG_TYPE_NETFILTER, bpf_attach_type::BPF_NETFILTER, 0),
+        Kind::ByHand => (
+            bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT,
+            bpf_attach_type::BPF_CGROUP_INET_INGRESS,
+            0,
+        ),
+        Kind::Netfilter => (
+            bpf_prog_type::BPF_PROG_TYPE_NETFILTER,
+            bpf_attach_type::BPF_NETFILTER,
+            0,
+        ),
     };
     let load = |log: &mut [u8]| {
         let attributes = Load {
@@ -173,7 +234,11 @@ pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result
             license: license.as_ptr() as u64,
             log_level: u32::from(!log.is_empty()),
             log_size: log.len() as u32,
-            log: if log.is_empty() { 0 } else { log.as_mut_ptr() as u64 },
+            log: if log.is_empty() {
+                0
+            } else {
+                log.as_mut_ptr() as u64
+            },
             kernel_version: 0,
             flags: 0,
             name: *b"shortwire\0\0\0\0\0\0\0",
@@ -189,7 +254,9 @@ pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result
         Some(libc::EACCES | libc::EINVAL | libc::E2BIG) => {
             let mut log = vec![0; 1 << 20];
             load(&mut log).map_err(|_| {
-                let log = String::from_utf8_lossy(log.split(|&byte| byte == 0).next().unwrap_or_default());
+                let log = String::from_utf8_lossy(
+                    log.split(|&byte| byte == 0).next().unwrap_or_default(),
+                );
                 let mut last: Vec<&str> = log.lines().rev().skip(1).take(3).collect();
                 last.reverse();
                 io::Error::other(format!("the verifier says: {}", last.join(" / ")))
@@ -223,34 +290,63 @@ pub fn run(program: &OwnedFd, argument: u64) -> io::Result<u32> {
     Ok(attributes.returned.get())
 }
 
-/// Attaches a program for as long as the returned descriptor is open. It never replaces another program.
+/// Attaches a program for as long as the returned descriptor is open. It never replaces another
+/// program.
 pub fn link_xdp(program: &OwnedFd, link_index: u32, flags: u32) -> io::Result<OwnedFd> {
     // SAFETY: these are the first four fields for this command, and none is a pointer.
     unsafe {
         create(
             bpf_cmd::BPF_LINK_CREATE,
-            &[program.as_raw_fd() as u32, link_index, bpf_attach_type::BPF_XDP as u32, flags],
+            &[
+                program.as_raw_fd() as u32,
+                link_index,
+                bpf_attach_type::BPF_XDP as u32,
+                flags,
+            ],
         )
     }
 }
 
 pub fn link_tracepoint(program: &OwnedFd) -> io::Result<OwnedFd> {
-    // SAFETY: these are the name, which is null since the program knows its tracepoint, and the program.
-    unsafe { create(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &[0, 0, program.as_raw_fd()]) }
+    // SAFETY: these are the name, which is null since the program knows its tracepoint, and the
+    // program.
+    unsafe {
+        create(
+            bpf_cmd::BPF_RAW_TRACEPOINT_OPEN,
+            &[0, 0, program.as_raw_fd()],
+        )
+    }
 }
 
-pub fn link_netfilter(program: &OwnedFd, family: i32, hook: i32, priority: i32) -> io::Result<OwnedFd> {
-    let attributes =
-        [program.as_raw_fd(), 0, bpf_attach_type::BPF_NETFILTER as i32, 0, family, hook, priority, 0];
+pub fn link_netfilter(
+    program: &OwnedFd,
+    family: i32,
+    hook: i32,
+    priority: i32,
+) -> io::Result<OwnedFd> {
+    let attributes = [
+        program.as_raw_fd(),
+        0,
+        bpf_attach_type::BPF_NETFILTER as i32,
+        0,
+        family,
+        hook,
+        priority,
+        0,
+    ];
     // SAFETY: these are the first eight fields for this command, and none is a pointer.
     unsafe { create(bpf_cmd::BPF_LINK_CREATE, &attributes) }
 }
 
 #[cfg(test)]
 mod tests {
-    /// The numbers of `enum bpf_map_type`: a hash, an array, each of those for each CPU, and an LRU hash of both kinds.
+    /// The numbers of `enum bpf_map_type`: a hash, an array, each of those for each CPU, and an LRU
+    /// hash of both kinds.
     #[test]
     fn every_kind_of_map_with_a_value_for_each_cpu_is_known() {
-        assert_eq!([1, 2, 5, 6, 9, 10].map(super::is_per_cpu), [false, false, true, true, false, true]);
+        assert_eq!(
+            [1, 2, 5, 6, 9, 10].map(super::is_per_cpu),
+            [false, false, true, true, false, true]
+        );
     }
 }

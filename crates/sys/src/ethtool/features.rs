@@ -24,20 +24,31 @@ impl Device {
         words[..2].copy_from_slice(&[GET_FEATURES, blocks as u32]);
         // SAFETY: ethtool_gfeatures, with as many four-word blocks as its size field says.
         unsafe { self.request(&mut words) }?;
-        // Each block has the bits that can be changed, were asked for, are active, and never change.
+        // Each block has the bits that can be changed, were asked for, are active, and never
+        // change.
         let has = |bit: usize, field: usize| words[2 + bit / 32 * 4 + field] >> (bit % 32) & 1 == 1;
-        let feature = |(bit, name)| Feature { name, is_on: has(bit, 2), is_fixed: !has(bit, 0) };
+        let feature = |(bit, name)| Feature {
+            name,
+            is_on: has(bit, 2),
+            is_fixed: !has(bit, 0),
+        };
         Ok(names.into_iter().enumerate().map(feature).collect())
     }
 
     pub fn feature(&self, name: &str) -> io::Result<bool> {
-        let found = self.features()?.into_iter().find(|feature| feature.name == name);
+        let found = self
+            .features()?
+            .into_iter()
+            .find(|feature| feature.name == name);
         Ok(found.ok_or(io::ErrorKind::Unsupported)?.is_on)
     }
 
     fn ask_for_feature(&self, name: &str, on: bool) -> io::Result<()> {
         let names = self.strings(FEATURE_STRINGS)?;
-        let bit = names.iter().position(|known| known == name).ok_or(io::ErrorKind::Unsupported)?;
+        let bit = names
+            .iter()
+            .position(|known| known == name)
+            .ok_or(io::ErrorKind::Unsupported)?;
         let blocks = names.len().div_ceil(32);
         let mut words = vec![0; 2 + blocks * 2];
         words[..2].copy_from_slice(&[SET_FEATURES, blocks as u32]);

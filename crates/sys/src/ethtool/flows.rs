@@ -16,10 +16,22 @@ const INSERT_RULE: u32 = 0x32;
 const GET_TABLE: u32 = 0x38;
 const SET_TABLE: u32 = 0x39;
 
-pub const FLOW_TYPES: [(&str, u32); 4] = [("tcp4", 0x01), ("udp4", 0x02), ("tcp6", 0x05), ("udp6", 0x06)];
+pub const FLOW_TYPES: [(&str, u32); 4] = [
+    ("tcp4", 0x01),
+    ("udp4", 0x02),
+    ("tcp6", 0x05),
+    ("udp6", 0x06),
+];
 /// The letters of `ethtool -N`, with their bits.
-pub const HASH_FIELDS: [(char, u32); 7] =
-    [('m', 2), ('v', 4), ('t', 8), ('s', 16), ('d', 32), ('f', 64), ('n', 128)];
+pub const HASH_FIELDS: [(char, u32); 7] = [
+    ('m', 2),
+    ('v', 4),
+    ('t', 8),
+    ('s', 16),
+    ('d', 32),
+    ('f', 64),
+    ('n', 128),
+];
 
 // `struct ethtool_rxnfc` in words. A test checks these against the kernel's header.
 const RXNFC_WORDS: usize = 48;
@@ -34,11 +46,13 @@ const RULE_LOCATIONS: usize = 47;
 /// Flags beside the flow type.
 const EXTENSIONS: u32 = 0xe000_0000;
 const FLOW_RSS: u32 = 0x2000_0000;
-/// `RX_CLS_LOC_SPECIAL`, a flag beside the size of the driver's table of rules, and `RX_CLS_LOC_ANY`.
+/// `RX_CLS_LOC_SPECIAL`, a flag beside the size of the driver's table of rules, and
+/// `RX_CLS_LOC_ANY`.
 const DRIVER_PICKS_LOCATION: u32 = 0x8000_0000;
 const ANY_LOCATION: u32 = u32::MAX;
 
-/// An ntuple rule. A field that it doesn't look at is `None`, as are all for a flow type that we don't know.
+/// An ntuple rule. A field that it doesn't look at is `None`, as are all for a flow type that we
+/// don't know.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FlowRule {
     pub flow_type: Option<&'static str>,
@@ -61,10 +75,13 @@ pub enum StoredRule {
 impl FlowRule {
     /// The words of `ethtool_rxnfc` to set.
     fn encode(&self) -> Vec<(usize, u32)> {
-        let (name, code) =
-            FLOW_TYPES.into_iter().find(|(name, _)| Some(*name) == self.flow_type).unwrap_or_default();
+        let (name, code) = FLOW_TYPES
+            .into_iter()
+            .find(|(name, _)| Some(*name) == self.flow_type)
+            .unwrap_or_default();
         let width = if name.ends_with('4') { 4 } else { 16 };
-        let address = |ip: Option<IpAddr>| (width, ip.map(|ip| crate::as_v6(ip)[16 - width..].to_vec()));
+        let address =
+            |ip: Option<IpAddr>| (width, ip.map(|ip| crate::as_v6(ip)[16 - width..].to_vec()));
         let port = |port: Option<u16>| (2, port.map(|port| port.to_be_bytes().to_vec()));
         let (mut header, mut mask) = (Vec::new(), Vec::new());
         for (len, bytes) in [
@@ -77,21 +94,39 @@ impl FlowRule {
             header.extend(bytes.unwrap_or_else(|| vec![0; len]));
         }
         let [low, high] = self.queue.map_or([u32::MAX; 2], |queue| [queue, 0]);
-        let mut words = vec![(FLOW_TYPE, code), (RING_COOKIE, low), (RING_COOKIE + 1, high)];
+        let mut words = vec![
+            (FLOW_TYPE, code),
+            (RING_COOKIE, low),
+            (RING_COOKIE + 1, high),
+        ];
         for (at, bytes) in [(HEADER, header), (MASK, mask)] {
-            words.extend((at..).zip(bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word))));
+            words.extend(
+                (at..).zip(
+                    bytes
+                        .as_chunks()
+                        .0
+                        .iter()
+                        .map(|&word| u32::from_ne_bytes(word)),
+                ),
+            );
         }
         words
     }
 
-    /// Whether it says all that `words` do, so that it could be put back. A partial mask, a VLAN, a VF or an
-    /// RSS context would be lost.
+    /// Whether it says all that `words` do, so that it could be put back. A partial mask, a VLAN, a
+    /// VF or an RSS context would be lost.
     fn is_all_of(&self, words: &[u32]) -> bool {
         let ours = self.encode();
-        let our = |index: usize| ours.iter().find(|(at, _)| *at == index).map_or(0, |(_, word)| *word);
+        let our = |index: usize| {
+            ours.iter()
+                .find(|(at, _)| *at == index)
+                .map_or(0, |(_, word)| *word)
+        };
         self.flow_type.is_some()
             && words[FLOW_TYPE] & FLOW_RSS == 0
-            && (MASK..MASK + 18).chain([RING_COOKIE + 1]).all(|index| words[index] == our(index))
+            && (MASK..MASK + 18)
+                .chain([RING_COOKIE + 1])
+                .all(|index| words[index] == our(index))
     }
 
     fn decode(words: &[u32]) -> Self {
@@ -100,18 +135,31 @@ impl FlowRule {
             .find(|(_, code)| *code == words[FLOW_TYPE] & !EXTENSIONS)
             .map(|(name, _)| *name);
         let cookie = [words[RING_COOKIE], words[RING_COOKIE + 1]];
-        let rule =
-            Self { flow_type, queue: (cookie != [u32::MAX; 2]).then_some(cookie[0]), ..Self::default() };
-        let Some(width) = flow_type.map(|name| if name.ends_with('4') { 4 } else { 16 }) else { return rule };
-        let [header, mask]: [Vec<u8>; 2] =
-            [HEADER, MASK].map(|at| words[at..at + 13].iter().flat_map(|word| word.to_ne_bytes()).collect());
+        let rule = Self {
+            flow_type,
+            queue: (cookie != [u32::MAX; 2]).then_some(cookie[0]),
+            ..Self::default()
+        };
+        let Some(width) = flow_type.map(|name| if name.ends_with('4') { 4 } else { 16 }) else {
+            return rule;
+        };
+        let [header, mask]: [Vec<u8>; 2] = [HEADER, MASK].map(|at| {
+            words[at..at + 13]
+                .iter()
+                .flat_map(|word| word.to_ne_bytes())
+                .collect()
+        });
         let field = |at: usize, len: usize| {
-            mask[at..at + len].iter().any(|&byte| byte != 0).then(|| &header[at..at + len])
+            mask[at..at + len]
+                .iter()
+                .any(|&byte| byte != 0)
+                .then(|| &header[at..at + len])
         };
         let address = |at| {
             let bytes = field(at, width)?;
             let v4 = <[u8; 4]>::try_from(bytes).map(|bytes| Ipv4Addr::from(bytes).into());
-            v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(|bytes| Ipv6Addr::from(bytes).into())).ok()
+            v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(|bytes| Ipv6Addr::from(bytes).into()))
+                .ok()
         };
         let port = |at| field(at, 2).map(|bytes| u16::from_be_bytes([bytes[0], bytes[1]]));
         Self {
@@ -126,12 +174,19 @@ impl FlowRule {
 
 impl Device {
     /// `fields` are words to set first, and `extra` is room for rule locations.
-    fn classify(&self, command: u32, fields: &[(usize, u32)], extra: usize) -> io::Result<Vec<u32>> {
+    fn classify(
+        &self,
+        command: u32,
+        fields: &[(usize, u32)],
+        extra: usize,
+    ) -> io::Result<Vec<u32>> {
         let mut words = vec![0; RXNFC_WORDS + extra];
         words[0] = command;
         // Where no locations follow, this word is a rule's RSS context.
         words[RULE_COUNT] = extra as u32;
-        fields.iter().for_each(|&(index, value)| words[index] = value);
+        fields
+            .iter()
+            .for_each(|&(index, value)| words[index] = value);
         // SAFETY: ethtool_rxnfc, followed by as many locations as its count says.
         unsafe { self.request(&mut words) }?;
         Ok(words)
@@ -154,7 +209,8 @@ impl Device {
     }
 
     pub fn set_hash_fields(&self, flow_type: u32, bits: u32) -> io::Result<()> {
-        self.classify(SET_HASH_FIELDS, &[(1, flow_type), (DATA, bits)], 0).map(drop)
+        self.classify(SET_HASH_FIELDS, &[(1, flow_type), (DATA, bits)], 0)
+            .map(drop)
     }
 
     /// An empty table resets it.
@@ -179,7 +235,11 @@ impl Device {
             return Ok(Vec::new());
         }
         let all = self.classify(GET_ALL_RULES, &[], count)?;
-        Ok(all[RULE_LOCATIONS..].iter().take(count.min(all[RULE_COUNT] as usize)).copied().collect())
+        Ok(all[RULE_LOCATIONS..]
+            .iter()
+            .take(count.min(all[RULE_COUNT] as usize))
+            .copied()
+            .collect())
     }
 
     pub fn rule(&self, location: u32) -> io::Result<StoredRule> {
@@ -197,20 +257,26 @@ impl Device {
     pub fn insert_rule(&self, location: Option<u32>, rule: &StoredRule) -> io::Result<()> {
         let mut fields = match rule {
             StoredRule::Plain(rule) => rule.encode(),
-            StoredRule::Raw(words) => (FLOW_TYPE..=RULE_COUNT).zip(words.iter().copied()).collect(),
+            StoredRule::Raw(words) => (FLOW_TYPE..=RULE_COUNT)
+                .zip(words.iter().copied())
+                .collect(),
         };
         fields.push((LOCATION, location.unwrap_or(ANY_LOCATION)));
         self.classify(INSERT_RULE, &fields, 0).map(drop)
     }
 
     pub fn delete_rule(&self, location: u32) -> io::Result<()> {
-        self.classify(DELETE_RULE, &[(LOCATION, location)], 0).map(drop)
+        self.classify(DELETE_RULE, &[(LOCATION, location)], 0)
+            .map(drop)
     }
 
     /// Each with its location, and as far as [`FlowRule`] can tell it.
     pub fn flow_rules(&self) -> io::Result<Vec<(u32, FlowRule)>> {
         let rule = |location| {
-            Ok((location, FlowRule::decode(&self.classify(GET_RULE, &[(LOCATION, location)], 0)?)))
+            Ok((
+                location,
+                FlowRule::decode(&self.classify(GET_RULE, &[(LOCATION, location)], 0)?),
+            ))
         };
         self.rule_locations()?.into_iter().map(rule).collect()
     }
@@ -222,7 +288,8 @@ mod tests {
 
     use super::*;
 
-    /// No virtual NIC takes ntuple rules, so the C compiler lays one out from the kernel's own header.
+    /// No virtual NIC takes ntuple rules, so the C compiler lays one out from the kernel's own
+    /// header.
     #[test]
     fn a_rule_laid_out_by_the_kernels_header_decodes() {
         let source = r#"
@@ -244,10 +311,26 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (file, program) = (folder.path().join("rule.c"), folder.path().join("rule"));
         std::fs::write(&file, source).unwrap();
-        assert!(Command::new("cc").arg(file).arg("-o").arg(&program).status().unwrap().success());
+        assert!(
+            Command::new("cc")
+                .arg(file)
+                .arg("-o")
+                .arg(&program)
+                .status()
+                .unwrap()
+                .success()
+        );
         let bytes = Command::new(program).output().unwrap().stdout;
-        let words: Vec<u32> = bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word)).collect();
-        assert_eq!([DATA, LOCATION, RULE_COUNT, RULE_LOCATIONS].map(|index| words[index]), [6, 9, 5, 8]);
+        let words: Vec<u32> = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| u32::from_ne_bytes(word))
+            .collect();
+        assert_eq!(
+            [DATA, LOCATION, RULE_COUNT, RULE_LOCATIONS].map(|index| words[index]),
+            [6, 9, 5, 8]
+        );
         let (destination, destination_port) = ("192.0.2.7".parse().ok(), Some(53));
         let expected = FlowRule {
             flow_type: Some("udp4"),

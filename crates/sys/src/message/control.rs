@@ -8,7 +8,8 @@ use libc::c_int;
 const WORD: usize = size_of::<usize>();
 const HEADER: usize = WORD + 8;
 
-/// Room for everything that we ask for at once: packet info, TOS, TTL, a timestamp, a segment size and an error.
+/// Room for everything that we ask for at once: packet info, TOS, TTL, a timestamp, a segment size
+/// and an error.
 #[repr(C, align(8))]
 #[derive(Clone, Copy)]
 pub(super) struct Control(pub [u8; Self::LEN]);
@@ -57,8 +58,10 @@ impl Control {
 pub(super) fn entries(mut rest: &[u8]) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
     std::iter::from_fn(move || {
         let len = usize::from_ne_bytes(field(rest, 0)?);
-        let (level, kind) =
-            (c_int::from_ne_bytes(field(rest, WORD)?), c_int::from_ne_bytes(field(rest, WORD + 4)?));
+        let (level, kind) = (
+            c_int::from_ne_bytes(field(rest, WORD)?),
+            c_int::from_ne_bytes(field(rest, WORD + 4)?),
+        );
         let data = rest.get(HEADER..len)?;
         rest = rest.get(len.next_multiple_of(WORD)..).unwrap_or_default();
         Some((level, kind, data))
@@ -124,8 +127,12 @@ impl Stamp {
     pub(super) fn parse(control: &[u8]) -> Self {
         let stamps = entries(control)
             .find(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_TIMESTAMPING));
-        let time = |index: usize| nanoseconds(stamps?.2.get(2 * WORD * index..)?).filter(|&ns| ns != 0);
-        Self { software_ns: time(0).or(Ancillary::parse(control).stamp_ns), hardware_ns: time(2) }
+        let time =
+            |index: usize| nanoseconds(stamps?.2.get(2 * WORD * index..)?).filter(|&ns| ns != 0);
+        Self {
+            software_ns: time(0).or(Ancillary::parse(control).stamp_ns),
+            hardware_ns: time(2),
+        }
     }
 }
 
@@ -141,10 +148,16 @@ mod tests {
 
     #[test]
     fn the_hardware_stamp_is_the_third_time() {
-        let times: Vec<u8> = [1, 2, 0, 0, 3, 4].into_iter().flat_map(usize::to_ne_bytes).collect();
+        let times: Vec<u8> = [1, 2, 0, 0, 3, 4]
+            .into_iter()
+            .flat_map(usize::to_ne_bytes)
+            .collect();
         let mut control = Control::BLANK;
         let len = control.put(0, libc::SOL_SOCKET, libc::SCM_TIMESTAMPING, &times);
         let stamp = Stamp::parse(control.filled(len));
-        assert_eq!((stamp.software_ns, stamp.hardware_ns), (Some(1_000_000_002), Some(3_000_000_004)));
+        assert_eq!(
+            (stamp.software_ns, stamp.hardware_ns),
+            (Some(1_000_000_002), Some(3_000_000_004))
+        );
     }
 }

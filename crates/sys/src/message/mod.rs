@@ -1,4 +1,5 @@
-//! Sending and receiving on sockets, one message or a batch at a time, with no allocation after set-up.
+//! Sending and receiving on sockets, one message or a batch at a time, with no allocation after
+//! set-up.
 
 mod address;
 mod control;
@@ -17,4 +18,7 @@ fn blank_header() -> libc::mmsghdr {
     unsafe { std::mem::zeroed() }
 }
 
-const BLANK_IOVEC: libc::iovec = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
+const BLANK_IOVEC: libc::iovec = libc::iovec {
+    iov_base: std::ptr::null_mut(),
+    iov_len: 0,
+};

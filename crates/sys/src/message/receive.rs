@@ -25,7 +25,8 @@ pub struct Incoming<'a> {
 
 /// Buffers for a batch of datagrams. Pages that no datagram reaches stay unmapped.
 pub struct Receiver {
-    // Vectors rather than boxes: `headers` points into them, and moving a box would invalidate that.
+    // Vectors rather than boxes: `headers` points into them, and moving a box would invalidate
+    // that.
     bytes: Vec<u8>,
     peers: Vec<RawAddress>,
     controls: Vec<Control>,
@@ -55,9 +56,17 @@ impl Receiver {
         };
         for slot in 0..batch {
             let iov_base = new.bytes.as_mut_ptr().wrapping_add(slot * STRIDE).cast();
-            new.iovecs[slot] = libc::iovec { iov_base, iov_len: BUFFER };
+            new.iovecs[slot] = libc::iovec {
+                iov_base,
+                iov_len: BUFFER,
+            };
         }
-        for (slot, header) in new.headers.iter_mut().map(|entry| &mut entry.msg_hdr).enumerate() {
+        for (slot, header) in new
+            .headers
+            .iter_mut()
+            .map(|entry| &mut entry.msg_hdr)
+            .enumerate()
+        {
             header.msg_iov = new.iovecs.as_mut_ptr().wrapping_add(slot);
             header.msg_iovlen = 1;
             if with_peers {
@@ -91,12 +100,17 @@ impl Receiver {
         self.clear();
         let flags = if block { 0 } else { libc::MSG_DONTWAIT };
         let header = &mut self.headers[0].msg_hdr;
-        // SAFETY: the header's pointers and lengths describe buffers that `self` owns, and nothing borrows them.
+        // SAFETY: the header's pointers and lengths describe buffers that `self` owns, and nothing
+        // borrows them.
         let len = check(unsafe {
             if self.control_len > 0 {
                 libc::recvmsg(fd.as_raw_fd(), header, flags)
             } else {
-                let peer_len = if self.peer_len > 0 { &raw mut header.msg_namelen } else { ptr::null_mut() };
+                let peer_len = if self.peer_len > 0 {
+                    &raw mut header.msg_namelen
+                } else {
+                    ptr::null_mut()
+                };
                 libc::recvfrom(
                     fd.as_raw_fd(),
                     self.iovecs[0].iov_base,
@@ -112,22 +126,37 @@ impl Receiver {
         Ok(1)
     }
 
-    /// Receives what is waiting, up to the batch size. With `block`, waits for the first message only.
+    /// Receives what is waiting, up to the batch size. With `block`, waits for the first message
+    /// only.
     #[inline]
     pub fn receive_many(&mut self, fd: BorrowedFd<'_>, block: bool) -> io::Result<usize> {
         self.clear();
-        let flags = if block { libc::MSG_WAITFORONE } else { libc::MSG_DONTWAIT };
+        let flags = if block {
+            libc::MSG_WAITFORONE
+        } else {
+            libc::MSG_DONTWAIT
+        };
         let (headers, count) = (self.headers.as_mut_ptr(), self.headers.len());
-        // SAFETY: each of the `count` headers describes buffers that `self` owns, and nothing borrows them.
+        // SAFETY: each of the `count` headers describes buffers that `self` owns, and nothing
+        // borrows them.
         self.filled = check(unsafe {
-            libc::recvmmsg(fd.as_raw_fd(), headers, count as _, flags as _, ptr::null_mut())
+            libc::recvmmsg(
+                fd.as_raw_fd(),
+                headers,
+                count as _,
+                flags as _,
+                ptr::null_mut(),
+            )
         })? as usize;
         Ok(self.filled)
     }
 
     /// The stamp of the last message received.
     pub fn stamp(&self) -> Stamp {
-        let last = self.headers[..self.filled].iter().zip(&self.controls).next_back();
+        let last = self.headers[..self.filled]
+            .iter()
+            .zip(&self.controls)
+            .next_back();
         last.map_or_else(Stamp::default, |(entry, control)| {
             Stamp::parse(control.filled(entry.msg_hdr.msg_controllen as _))
         })
@@ -136,11 +165,16 @@ impl Receiver {
     /// The messages of the last receive.
     #[inline]
     pub fn messages(&self) -> impl Iterator<Item = Incoming<'_>> {
-        self.headers[..self.filled].iter().enumerate().map(|(slot, entry)| Incoming {
-            bytes: &self.bytes[slot * STRIDE..][..entry.msg_len as usize],
-            peer: self.peers[slot].get(),
-            ancillary: Ancillary::parse(self.controls[slot].filled(entry.msg_hdr.msg_controllen as _)),
-        })
+        self.headers[..self.filled]
+            .iter()
+            .enumerate()
+            .map(|(slot, entry)| Incoming {
+                bytes: &self.bytes[slot * STRIDE..][..entry.msg_len as usize],
+                peer: self.peers[slot].get(),
+                ancillary: Ancillary::parse(
+                    self.controls[slot].filled(entry.msg_hdr.msg_controllen as _),
+                ),
+            })
     }
 }
 
@@ -151,7 +185,10 @@ fn receive_with_control(
     control: &mut Control,
     flags: libc::c_int,
 ) -> io::Result<(usize, usize)> {
-    let mut iovec = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let mut iovec = libc::iovec {
+        iov_base: buffer.as_mut_ptr().cast(),
+        iov_len: buffer.len(),
+    };
     let mut header = blank_header().msg_hdr;
     header.msg_iov = &raw mut iovec;
     header.msg_iovlen = 1;
@@ -183,7 +220,8 @@ pub fn discard(fd: BorrowedFd<'_>, mut scratch: &mut [u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Reads from a stream. Returns the length, and the kernel's receive stamp if `stamped` asks for it.
+/// Reads from a stream. Returns the length, and the kernel's receive stamp if `stamped` asks for
+/// it.
 #[inline]
 pub fn receive_into(
     fd: BorrowedFd<'_>,
@@ -202,7 +240,14 @@ pub fn receive_into(
         return Ok((len, Stamp::parse(control.filled(control_len))));
     }
     // SAFETY: the kernel writes at most `buffer.len()` bytes.
-    let len = check(unsafe { libc::recv(fd.as_raw_fd(), buffer.as_mut_ptr().cast(), buffer.len(), flags) })?;
+    let len = check(unsafe {
+        libc::recv(
+            fd.as_raw_fd(),
+            buffer.as_mut_ptr().cast(),
+            buffer.len(),
+            flags,
+        )
+    })?;
     Ok((len as usize, Stamp::default()))
 }
 
@@ -219,19 +264,27 @@ pub enum Queued {
     Other,
 }
 
-/// Takes the oldest entry of the error queue that `IP_RECVERR` and `SO_TIMESTAMPING` fill, if there is one.
+/// Takes the oldest entry of the error queue that `IP_RECVERR` and `SO_TIMESTAMPING` fill, if there
+/// is one.
 pub fn take_queued_error(fd: BorrowedFd<'_>) -> Option<Queued> {
     const SCM_TSTAMP_SCHED: u32 = 1;
     const DESTINATION_UNREACHABLE: u8 = 3;
     let mut control = Control::BLANK;
-    let (_, len) =
-        receive_with_control(fd, &mut [], &mut control, libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT).ok()?;
+    let (_, len) = receive_with_control(
+        fd,
+        &mut [],
+        &mut control,
+        libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT,
+    )
+    .ok()?;
     let control = control.filled(len);
     let queued = entries(control).find_map(|(level, kind, data)| match (level, kind) {
-        // struct sock_extended_err: the errno, the origin, ICMP's type and code, a pad, and the kind of stamp.
+        // struct sock_extended_err: the errno, the origin, ICMP's type and code, a pad, and the
+        // kind of stamp.
         (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR) => {
             Some(match (*data.get(4)?, u32::from_ne_bytes(field(data, 8)?)) {
-                // The codes for "administratively prohibited", which only ICMPv6 gives an errno of their own.
+                // The codes for "administratively prohibited", which only ICMPv6 gives an errno of
+                // their own.
                 (libc::SO_EE_ORIGIN_ICMP, _)
                     if matches!(field(data, 5)?, [DESTINATION_UNREACHABLE, 9 | 10 | 13]) =>
                 {

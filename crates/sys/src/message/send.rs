@@ -33,7 +33,8 @@ pub struct Sender {
     headers: Vec<libc::mmsghdr>,
 }
 
-// SAFETY: the raw pointers inside are written and used within one call of `send`, and never read again.
+// SAFETY: the raw pointers inside are written and used within one call of `send`, and never read
+// again.
 unsafe impl Send for Sender {}
 
 impl Sender {
@@ -46,12 +47,20 @@ impl Sender {
         }
     }
 
-    /// Points a header at each of up to a batch of `messages`. They are valid while those are borrowed.
+    /// Points a header at each of up to a batch of `messages`. They are valid while those are
+    /// borrowed.
     #[inline]
-    pub(super) fn prepare<'a>(&mut self, messages: impl Iterator<Item = Outgoing<'a>>) -> &[libc::mmsghdr] {
+    pub(super) fn prepare<'a>(
+        &mut self,
+        messages: impl Iterator<Item = Outgoing<'a>>,
+    ) -> &[libc::mmsghdr] {
         let mut count = 0;
-        let slots =
-            self.headers.iter_mut().zip(&mut self.iovecs).zip(&mut self.peers).zip(&mut self.controls);
+        let slots = self
+            .headers
+            .iter_mut()
+            .zip(&mut self.iovecs)
+            .zip(&mut self.peers)
+            .zip(&mut self.controls);
         for ((((entry, iovec), peer), control), message) in slots.zip(messages) {
             let header = &mut entry.msg_hdr;
             *iovec = libc::iovec {
@@ -72,7 +81,8 @@ impl Sender {
     }
 
     /// Sends up to a batch of `messages` in one call, and returns how many left.
-    /// It fails only if the first one does: the kernel discards the error of a later one (net/socket.c).
+    /// It fails only if the first one does: the kernel discards the error of a later one
+    /// (net/socket.c).
     #[inline]
     pub fn send<'a>(
         &mut self,
@@ -82,8 +92,8 @@ impl Sender {
         let count = self.prepare(messages).len() as libc::c_uint;
         let fd = fd.as_raw_fd();
         let first = self.headers[0].msg_hdr;
-        // SAFETY: the first `count` headers were just pointed at buffers of `self` and at bytes that are borrowed
-        // for 'a, and the kernel only reads those.
+        // SAFETY: the first `count` headers were just pointed at buffers of `self` and at bytes
+        // that are borrowed for 'a, and the kernel only reads those.
         unsafe {
             match count {
                 1 if first.msg_controllen == 0 => {
@@ -99,8 +109,13 @@ impl Sender {
                     .map(|_| 1)
                 }
                 1 => check(libc::sendmsg(fd, &first, FLAGS)).map(|_| 1),
-                _ => check(libc::sendmmsg(fd, self.headers.as_mut_ptr(), count, FLAGS as _))
-                    .map(|sent| sent as usize),
+                _ => check(libc::sendmmsg(
+                    fd,
+                    self.headers.as_mut_ptr(),
+                    count,
+                    FLAGS as _,
+                ))
+                .map(|sent| sent as usize),
             }
         }
     }
@@ -114,7 +129,12 @@ fn describe(message: &Outgoing<'_>, control: &mut Control) -> usize {
         len = control.put_source(len, source);
     }
     if let Some(segment) = message.segment {
-        len = control.put(len, libc::SOL_UDP, libc::UDP_SEGMENT, &segment.to_ne_bytes());
+        len = control.put(
+            len,
+            libc::SOL_UDP,
+            libc::UDP_SEGMENT,
+            &segment.to_ne_bytes(),
+        );
     }
     if message.tos != 0 {
         // The kernel skips the entry for the IP version that the datagram doesn't use.

@@ -23,15 +23,25 @@ const STRIDE: usize = BUFFER + 448;
 const GROUP: u16 = 0;
 const STOP_KEY: u64 = u64::MAX;
 
-/// The kernel then does the ring's work only inside our own calls, and raises a flag when there is some.
+/// The kernel then does the ring's work only inside our own calls, and raises a flag when there is
+/// some.
 fn ring(submissions: usize, completions: usize) -> io::Result<IoUring> {
     let mut builder = IoUring::builder();
-    builder.setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag().setup_submit_all();
-    builder.setup_cqsize(completions as u32).build(submissions as u32)
+    builder
+        .setup_single_issuer()
+        .setup_defer_taskrun()
+        .setup_taskrun_flag()
+        .setup_submit_all();
+    builder
+        .setup_cqsize(completions as u32)
+        .build(submissions as u32)
 }
 
 fn is_passing(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EINTR | libc::ETIME | libc::EBUSY | libc::EAGAIN))
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EINTR | libc::ETIME | libc::EBUSY | libc::EAGAIN)
+    )
 }
 
 /// A multishot receive on each of some sockets, which all draw on one ring of buffers.
@@ -65,7 +75,11 @@ impl RingReceiver {
         let buffer_count = (2 * batch).next_power_of_two().max(256);
         let mut layout = Box::new(blank_header().msg_hdr);
         // Rounded up, so that the control messages after it are aligned.
-        layout.msg_namelen = if with_peers { RawAddress::LEN.next_multiple_of(8) } else { 0 };
+        layout.msg_namelen = if with_peers {
+            RawAddress::LEN.next_multiple_of(8)
+        } else {
+            0
+        };
         layout.msg_controllen = if with_ancillary { Control::LEN } else { 0 } as _;
         let mut new = Self {
             ring: ring(256, 4 * buffer_count)?,
@@ -81,7 +95,8 @@ impl RingReceiver {
             busy_polls: false,
             _stop: stop.clone(),
         };
-        // SAFETY: the table is page-aligned, has this many entries, and is unmapped only after the ring has closed.
+        // SAFETY: the table is page-aligned, has this many entries, and is unmapped only after the
+        // ring has closed.
         unsafe {
             new.ring.submitter().register_buf_ring_with_flags(
                 new.table.at::<u8>(0, 0) as u64,
@@ -101,11 +116,14 @@ impl RingReceiver {
     /// Makes each wait poll the sockets' device queues for up to `micros` first. Needs Linux 6.9.
     pub fn set_busy_poll(&mut self, micros: u32) -> io::Result<()> {
         self.busy_polls = true;
-        self.ring.submitter().register_napi(&mut Napi::new().set_busy_poll_timeout(micros))
+        self.ring
+            .submitter()
+            .register_napi(&mut Napi::new().set_busy_poll_timeout(micros))
     }
 
     fn push(&mut self, entry: &squeue::Entry) -> io::Result<()> {
-        // SAFETY: our entries point only at `layout` and at descriptors that `self` keeps, and `drop` cancels them.
+        // SAFETY: our entries point only at `layout` and at descriptors that `self` keeps, and
+        // `drop` cancels them.
         while unsafe { self.ring.submission().push(entry) }.is_err() {
             self.ring.submit()?;
         }
@@ -120,7 +138,8 @@ impl RingReceiver {
         }
         for (_, id, _) in self.held.drain(..) {
             let slot = usize::from(self.tail) & (self.buffer_count - 1);
-            // SAFETY: the slot is in the table, and the kernel is done with it: it has handed out its buffer.
+            // SAFETY: the slot is in the table, and the kernel is done with it: it has handed out
+            // its buffer.
             let entry = unsafe {
                 &mut *self
                     .table
@@ -133,7 +152,9 @@ impl RingReceiver {
         }
         // SAFETY: the tail is an aligned field of the table's first entry.
         unsafe {
-            AtomicU16::from_ptr(BufRingEntry::tail(self.table.at(0, size_of::<BufRingEntry>())).cast_mut())
+            AtomicU16::from_ptr(
+                BufRingEntry::tail(self.table.at(0, size_of::<BufRingEntry>())).cast_mut(),
+            )
         }
         .store(self.tail, Ordering::Release);
     }
@@ -143,24 +164,39 @@ impl RingReceiver {
     fn enter(&mut self, timeout_ns: Option<u64>) -> io::Result<()> {
         let (queued, has_work) = {
             let submission = self.ring.submission();
-            (submission.len(), submission.taskrun() || submission.cq_overflow())
+            (
+                submission.len(),
+                submission.taskrun() || submission.cq_overflow(),
+            )
         };
         let result = match timeout_ns {
             Some(0) if !self.busy_polls && queued == 0 && !has_work => return Ok(()),
             // SAFETY: no argument is passed.
             Some(0) if !self.busy_polls => unsafe {
-                self.ring.submitter().enter::<()>(queued as u32, 0, EnterFlags::GETEVENTS.bits(), None)
+                self.ring.submitter().enter::<()>(
+                    queued as u32,
+                    0,
+                    EnterFlags::GETEVENTS.bits(),
+                    None,
+                )
             },
-            Some(ns) => self
-                .ring
-                .submitter()
-                .submit_with_args(1, &SubmitArgs::new().timespec(&Timespec::from(Duration::from_nanos(ns)))),
+            Some(ns) => self.ring.submitter().submit_with_args(
+                1,
+                &SubmitArgs::new().timespec(&Timespec::from(Duration::from_nanos(ns))),
+            ),
             None => self.ring.submit_and_wait(1),
         };
-        result.map(drop).or_else(|error| if is_passing(&error) { Ok(()) } else { Err(error) })
+        result.map(drop).or_else(|error| {
+            if is_passing(&error) {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
     }
 
-    /// Fetches a batch, and returns its size. A socket's error goes to `on_error`, and its receive starts again.
+    /// Fetches a batch, and returns its size. A socket's error goes to `on_error`, and its receive
+    /// starts again.
     #[inline]
     pub fn receive(
         &mut self,
@@ -179,8 +215,11 @@ impl RingReceiver {
             }
             self.enter(timeout_ns)?;
         }
-        for completed in
-            self.ring.completion().take(self.batch).filter(|completed| completed.user_data() != STOP_KEY)
+        for completed in self
+            .ring
+            .completion()
+            .take(self.batch)
+            .filter(|completed| completed.user_data() != STOP_KEY)
         {
             let index = completed.user_data() as usize;
             if !cqueue::more(completed.flags()) {
@@ -200,13 +239,24 @@ impl RingReceiver {
     #[inline]
     pub fn messages(&self) -> impl Iterator<Item = (usize, Incoming<'_>)> {
         self.held.iter().filter_map(|&(index, id, len)| {
-            // SAFETY: the buffer is in the mapping, and is ours until `recycle`, which needs `&mut self`.
-            let buffer =
-                unsafe { slice::from_raw_parts(self.buffers.at::<u8>(usize::from(id) * STRIDE, len), len) };
+            // SAFETY: the buffer is in the mapping, and is ours until `recycle`, which needs `&mut
+            // self`.
+            let buffer = unsafe {
+                slice::from_raw_parts(self.buffers.at::<u8>(usize::from(id) * STRIDE, len), len)
+            };
             let message = RecvMsgOut::parse(buffer, &self.layout).ok()?;
-            let (peer, ancillary) =
-                (RawAddress::from_bytes(message.name_data()).get(), Ancillary::parse(message.control_data()));
-            Some((index, Incoming { bytes: &buffer[len - message.payload_data().len()..], peer, ancillary }))
+            let (peer, ancillary) = (
+                RawAddress::from_bytes(message.name_data()).get(),
+                Ancillary::parse(message.control_data()),
+            );
+            Some((
+                index,
+                Incoming {
+                    bytes: &buffer[len - message.payload_data().len()..],
+                    peer,
+                    ancillary,
+                },
+            ))
         })
     }
 }
@@ -214,15 +264,18 @@ impl RingReceiver {
 impl Drop for RingReceiver {
     fn drop(&mut self) {
         // A ring closes in the background, and its receives would keep the port bound until then.
-        let _ =
-            self.ring.submitter().register_sync_cancel(Some(Timespec::new().sec(1)), CancelBuilder::any());
+        let _ = self
+            .ring
+            .submitter()
+            .register_sync_cancel(Some(Timespec::new().sec(1)), CancelBuilder::any());
         let _ = self.enter(Some(1));
     }
 }
 
 /// Sends on any number of sockets with one system call.
 pub struct RingSender {
-    /// Closed after a failure, so that entries which point at a caller's bytes can never run later.
+    /// Closed after a failure, so that entries which point at a caller's bytes can never run
+    /// later.
     ring: Option<IoUring>,
     headers: Sender,
     fds: Vec<Fd>,
@@ -238,7 +291,8 @@ impl RingSender {
         })
     }
 
-    /// Sends up to a batch of messages, and passes the position and error of each that fails to `on_error`.
+    /// Sends up to a batch of messages, and passes the position and error of each that fails to
+    /// `on_error`.
     #[inline]
     pub fn send<'a>(
         &mut self,
@@ -252,11 +306,16 @@ impl RingSender {
             message
         }));
         let mut submission = ring.submission();
-        for (position, (header, &fd)) in headers.iter().map(|entry| &entry.msg_hdr).zip(&self.fds).enumerate()
+        for (position, (header, &fd)) in headers
+            .iter()
+            .map(|entry| &entry.msg_hdr)
+            .zip(&self.fds)
+            .enumerate()
         {
-            // SAFETY: `prepare` has just pointed the header at live memory, and this function doesn't return until
-            // the kernel has finished with it or the ring is closed. With MSG_DONTWAIT a send finishes within the
-            // call that submits it.
+            // SAFETY: `prepare` has just pointed the header at live memory, and this function
+            // doesn't return until the kernel has finished with it or the ring is
+            // closed. With MSG_DONTWAIT a send finishes within the call that submits
+            // it.
             unsafe {
                 let libc::iovec { iov_base, iov_len } = *header.msg_iov;
                 let entry = match header.msg_controllen {
@@ -275,8 +334,10 @@ impl RingSender {
         drop(submission);
         let mut open = headers.len();
         while open > 0 {
-            if let Some(error) =
-                ring.submit_and_wait(open).err().filter(|error| error.kind() != io::ErrorKind::Interrupted)
+            if let Some(error) = ring
+                .submit_and_wait(open)
+                .err()
+                .filter(|error| error.kind() != io::ErrorKind::Interrupted)
             {
                 self.ring = None;
                 return Err(error);

@@ -24,7 +24,8 @@ pub struct Audit {
     pub skips_tasks: bool,
 }
 
-/// Audit's answers come from a kernel thread, one in each datagram, and a single one has no end marker.
+/// Audit's answers come from a kernel thread, one in each datagram, and a single one has no end
+/// marker.
 fn ask(netlink: &Netlink, kind: u16, is_list: bool) -> io::Result<Vec<Vec<u8>>> {
     netlink.0.send(&raw_request(kind, 0, &[], &[]), 0)?;
     let mut bodies = Vec::new();
@@ -37,7 +38,11 @@ fn ask(netlink: &Netlink, kind: u16, is_list: bool) -> io::Result<Vec<Vec<u8>>> 
         let body = datagram.get(NLMSGHDR..).ok_or(io::ErrorKind::InvalidData)?;
         match u16::from_ne_bytes([datagram[4], datagram[5]]) {
             NLMSG_DONE => break,
-            NLMSG_ERROR => return Err(io::Error::from_raw_os_error(-(u32_at(body, 0).unwrap_or(0) as i32))),
+            NLMSG_ERROR => {
+                return Err(io::Error::from_raw_os_error(
+                    -(u32_at(body, 0).unwrap_or(0) as i32),
+                ));
+            }
             _ => bodies.push(body.to_vec()),
         }
     }
@@ -47,14 +52,24 @@ fn ask(netlink: &Netlink, kind: u16, is_list: bool) -> io::Result<Vec<Vec<u8>>> 
 pub fn audit() -> io::Result<Audit> {
     let netlink = match Netlink::open_for(NETLINK_AUDIT) {
         Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => {
-            return Ok(Audit { is_enabled: false, rules: 0, skips_tasks: false });
+            return Ok(Audit {
+                is_enabled: false,
+                rules: 0,
+                skips_tasks: false,
+            });
         }
         opened => opened?,
     };
-    let is_enabled = u32_at(&ask(&netlink, GET_STATUS, false)?[0], 4).is_some_and(|enabled| enabled != 0);
+    let is_enabled =
+        u32_at(&ask(&netlink, GET_STATUS, false)?[0], 4).is_some_and(|enabled| enabled != 0);
     let rules = ask(&netlink, LIST_RULES, true)?;
     // A rule starts with its filter, its action and its number of conditions.
-    let skips_tasks =
-        rules.iter().any(|rule| [0, 4, 8].map(|at| u32_at(rule, at)) == [TASK_FILTER, NEVER, 0].map(Some));
-    Ok(Audit { is_enabled, rules: rules.len(), skips_tasks })
+    let skips_tasks = rules
+        .iter()
+        .any(|rule| [0, 4, 8].map(|at| u32_at(rule, at)) == [TASK_FILTER, NEVER, 0].map(Some));
+    Ok(Audit {
+        is_enabled,
+        rules: rules.len(),
+        skips_tasks,
+    })
 }

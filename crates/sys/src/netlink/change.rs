@@ -17,7 +17,8 @@ use super::{Netlink, encode_attributes, raw_request};
 const ROOT: u32 = u32::MAX;
 
 impl Netlink {
-    /// Creates a veth pair from the name and MAC address of each end, with `queues` queues in each direction.
+    /// Creates a veth pair from the name and MAC address of each end, with `queues` queues in each
+    /// direction.
     pub fn add_veth(&self, ends: [(&str, [u8; 6]); 2], queues: u32) -> io::Result<()> {
         let [mut first, second] = ends.map(|(name, mac)| {
             let mut end = LinkMessage::default();
@@ -30,8 +31,12 @@ impl Netlink {
             end
         });
         let peer = LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(second)));
-        first.attributes.push(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Veth), peer]));
-        self.request(NewLink(first), NLM_F_CREATE | NLM_F_EXCL).map(drop)
+        first.attributes.push(LinkAttribute::LinkInfo(vec![
+            LinkInfo::Kind(InfoKind::Veth),
+            peer,
+        ]));
+        self.request(NewLink(first), NLM_F_CREATE | NLM_F_EXCL)
+            .map(drop)
     }
 
     /// Moves a link into the network namespace of the process `pid`.
@@ -58,29 +63,41 @@ impl Netlink {
         address.header.prefix_len = prefix_len;
         address.header.flags = AddressHeaderFlags::Nodad;
         address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
-        self.request(NewAddress(address), NLM_F_CREATE | NLM_F_EXCL).map(drop)
+        self.request(NewAddress(address), NLM_F_CREATE | NLM_F_EXCL)
+            .map(drop)
     }
 
     /// Has the kernel ask for a neighbour's MAC address, as it would before sending to it.
     pub fn resolve_neighbour(&self, index: u32, ip: IpAddr) -> io::Result<()> {
         let mut neighbour = neighbour_message(index, ip);
         neighbour.header.flags = NeighbourFlags::Use;
-        self.request(NewNeighbour(neighbour), NLM_F_CREATE).map(drop)
+        self.request(NewNeighbour(neighbour), NLM_F_CREATE)
+            .map(drop)
     }
 
     pub fn add_permanent_neighbour(&self, index: u32, ip: IpAddr, mac: [u8; 6]) -> io::Result<()> {
         let mut neighbour = neighbour_message(index, ip);
         neighbour.header.state = NeighbourState::Permanent;
-        neighbour.attributes.push(NeighbourAttribute::LinkLocalAddress(mac.to_vec()));
-        self.request(NewNeighbour(neighbour), NLM_F_CREATE | NLM_F_REPLACE).map(drop)
+        neighbour
+            .attributes
+            .push(NeighbourAttribute::LinkLocalAddress(mac.to_vec()));
+        self.request(NewNeighbour(neighbour), NLM_F_CREATE | NLM_F_REPLACE)
+            .map(drop)
     }
 
     pub fn unshape(&self, index: u32) -> io::Result<()> {
         let header = [0, index, 0, ROOT, 0].map(u32::to_ne_bytes);
-        self.exchange(&raw_request(libc::RTM_DELQDISC, NLM_F_ACK, header.as_flattened(), &[])).map(drop)
+        self.exchange(&raw_request(
+            libc::RTM_DELQDISC,
+            NLM_F_ACK,
+            header.as_flattened(),
+            &[],
+        ))
+        .map(drop)
     }
 
-    /// Slows a link's sending to a rate, behind a queue that honours priorities, as a NIC's own queue does.
+    /// Slows a link's sending to a rate, behind a queue that honours priorities, as a NIC's own
+    /// queue does.
     pub fn shape(&self, index: u32, bytes_per_s: u32) -> io::Result<()> {
         const TCA_KIND: u16 = 1;
         const TCA_OPTIONS: u16 = 2;
@@ -91,8 +108,13 @@ impl Netlink {
         let add = |handle: u32, parent: u32, attributes: &[(u16, &[u8])]| {
             let header = [0, index, handle, parent, 0].map(u32::to_ne_bytes);
             let flags = NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE;
-            self.exchange(&raw_request(libc::RTM_NEWQDISC, flags, header.as_flattened(), attributes))
-                .map(drop)
+            self.exchange(&raw_request(
+                libc::RTM_NEWQDISC,
+                flags,
+                header.as_flattened(),
+                attributes,
+            ))
+            .map(drop)
         };
         // Two full frames, or what the timer needs to keep up a high rate.
         let burst = (bytes_per_s / 10_000).max(3200).to_ne_bytes();
@@ -102,7 +124,11 @@ impl Netlink {
         parameters[8..12].copy_from_slice(&bytes_per_s.to_ne_bytes());
         parameters[24..28].copy_from_slice(&burst);
         let options = encode_attributes(&[(TCA_TBF_PARMS, &parameters), (TCA_TBF_BURST, &burst)]);
-        add(1 << 16, ROOT, &[(TCA_KIND, b"tbf\0"), (TCA_OPTIONS, &options)])?;
+        add(
+            1 << 16,
+            ROOT,
+            &[(TCA_KIND, b"tbf\0"), (TCA_OPTIONS, &options)],
+        )?;
         add(2 << 16, 1 << 16 | 1, &[(TCA_KIND, b"pfifo_fast\0")])
     }
 }

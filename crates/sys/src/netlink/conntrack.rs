@@ -1,4 +1,5 @@
-//! Looks up single UDP flows in the conntrack table (include/uapi/linux/netfilter/nfnetlink_conntrack.h).
+//! Looks up single UDP flows in the conntrack table
+//! (include/uapi/linux/netfilter/nfnetlink_conntrack.h).
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -43,8 +44,14 @@ fn octets(ip: IpAddr) -> Vec<u8> {
 fn tuple(attributes: &[u8], direction: u16) -> Option<[SocketAddr; 2]> {
     let end = |side: u16| {
         let address = |source: u16| inside(attributes, &[direction, ADDRESSES, source + side]);
-        let port = big_endian(inside(attributes, &[direction, TRANSPORT, SOURCE_PORT + side])?);
-        Some(SocketAddr::new(ip(address(IPV4_SOURCE).or_else(|| address(IPV6_SOURCE))?)?, port as u16))
+        let port = big_endian(inside(
+            attributes,
+            &[direction, TRANSPORT, SOURCE_PORT + side],
+        )?);
+        Some(SocketAddr::new(
+            ip(address(IPV4_SOURCE).or_else(|| address(IPV6_SOURCE))?)?,
+            port as u16,
+        ))
     };
     Some([end(0)?, end(1)?])
 }
@@ -54,12 +61,18 @@ impl Conntrack {
         Netlink::open_for(NETLINK_NETFILTER).map(Self)
     }
 
-    /// The entry that has this flow as either of its directions. Asking makes the kernel load nf_conntrack_netlink.
+    /// The entry that has this flow as either of its directions. Asking makes the kernel load
+    /// nf_conntrack_netlink.
     pub fn find_udp(&self, source: SocketAddr, destination: SocketAddr) -> Option<Tracked> {
-        let (family, first) =
-            if source.is_ipv4() { (libc::AF_INET, IPV4_SOURCE) } else { (libc::AF_INET6, IPV6_SOURCE) };
-        let addresses =
-            encode_attributes(&[(first, &octets(source.ip())), (first + 1, &octets(destination.ip()))]);
+        let (family, first) = if source.is_ipv4() {
+            (libc::AF_INET, IPV4_SOURCE)
+        } else {
+            (libc::AF_INET6, IPV6_SOURCE)
+        };
+        let addresses = encode_attributes(&[
+            (first, &octets(source.ip())),
+            (first + 1, &octets(destination.ip())),
+        ]);
         let transport = encode_attributes(&[
             (PROTOCOL, &[libc::IPPROTO_UDP as u8]),
             (SOURCE_PORT, &source.port().to_be_bytes()),

@@ -1,4 +1,5 @@
-//! Links, addresses, routes, qdiscs, queues, sockets, the firewall and audit, over blocking netlink.
+//! Links, addresses, routes, qdiscs, queues, sockets, the firewall and audit, over blocking
+//! netlink.
 
 mod audit;
 mod change;
@@ -11,7 +12,9 @@ mod sockets;
 
 use std::io;
 
-use netlink_packet_core::{NLM_F_ACK, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage};
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage,
+};
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
@@ -26,7 +29,14 @@ pub use sockets::{Buffers, udp_buffers};
 fn encode_attributes(attributes: &[(u16, &[u8])]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for (kind, value) in attributes {
-        bytes.extend([&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), *value].concat());
+        bytes.extend(
+            [
+                &(4 + value.len() as u16).to_ne_bytes(),
+                &kind.to_ne_bytes(),
+                *value,
+            ]
+            .concat(),
+        );
         bytes.resize(bytes.len().next_multiple_of(4), 0);
     }
     bytes
@@ -34,8 +44,14 @@ fn encode_attributes(attributes: &[(u16, &[u8])]) -> Vec<u8> {
 
 /// A request of a family that has no crate here: a header of its own, then attributes.
 fn raw_request(kind: u16, flags: u16, header: &[u8], attributes: &[(u16, &[u8])]) -> Vec<u8> {
-    let mut bytes =
-        [&[0; 4][..], &kind.to_ne_bytes(), &(NLM_F_REQUEST | flags).to_ne_bytes(), &[0; 8], header].concat();
+    let mut bytes = [
+        &[0; 4][..],
+        &kind.to_ne_bytes(),
+        &(NLM_F_REQUEST | flags).to_ne_bytes(),
+        &[0; 8],
+        header,
+    ]
+    .concat();
     bytes.extend(encode_attributes(attributes));
     let len = bytes.len() as u32;
     bytes[..4].copy_from_slice(&len.to_ne_bytes());
@@ -80,13 +96,19 @@ impl Netlink {
             while !rest.is_empty() {
                 let answer = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
                 if matches!(answer.message_type(), NLMSG_DONE | NLMSG_ERROR) {
-                    return match answer.payload().first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
+                    return match answer
+                        .payload()
+                        .first_chunk()
+                        .map_or(0, |code| i32::from_ne_bytes(*code))
+                    {
                         0 => Ok(bodies),
                         code => Err(io::Error::from_raw_os_error(-code)),
                     };
                 }
                 bodies.push(answer.payload().to_vec());
-                rest = rest.get((answer.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+                rest = rest
+                    .get((answer.length() as usize).next_multiple_of(4)..)
+                    .unwrap_or_default();
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Queues and NAPI instances, from the `netdev` family (Documentation/netlink/specs/netdev.yaml). It needs Linux 6.8.
+//! Queues and NAPI instances, from the `netdev` family (Documentation/netlink/specs/netdev.yaml).
+//! It needs Linux 6.8.
 
 use std::io;
 
@@ -48,21 +49,35 @@ impl Family {
             &name,
         );
         let found = netlink.exchange(&request)?;
-        let id = found
-            .first()
-            .and_then(|body| attribute(body, GENLMSGHDR, libc::CTRL_ATTR_FAMILY_ID as u16)?.try_into().ok());
-        Ok(Self(netlink, u16::from_ne_bytes(id.ok_or(io::ErrorKind::Unsupported)?)))
+        let id = found.first().and_then(|body| {
+            attribute(body, GENLMSGHDR, libc::CTRL_ATTR_FAMILY_ID as u16)?
+                .try_into()
+                .ok()
+        });
+        Ok(Self(
+            netlink,
+            u16::from_ne_bytes(id.ok_or(io::ErrorKind::Unsupported)?),
+        ))
     }
 
     fn dump(&self, command: u8, attributes: &[(u16, &[u8])]) -> io::Result<Vec<Vec<u8>>> {
-        self.0.exchange(&raw_request(self.1, NLM_F_ACK | NLM_F_DUMP, &[command, 1, 0, 0], attributes))
+        self.0.exchange(&raw_request(
+            self.1,
+            NLM_F_ACK | NLM_F_DUMP,
+            &[command, 1, 0, 0],
+            attributes,
+        ))
     }
 }
 
 /// The ids of a link's NAPI threads.
 pub fn napi_threads(link_index: u32) -> io::Result<Vec<u32>> {
     let instances = Family::open()?.dump(NAPI_GET, &[(NAPI_IFINDEX, &link_index.to_ne_bytes())])?;
-    Ok(instances.iter().filter_map(|body| number(body, NAPI_PID)).map(|id| id as u32).collect())
+    Ok(instances
+        .iter()
+        .filter_map(|body| number(body, NAPI_PID))
+        .map(|id| id as u32)
+        .collect())
 }
 
 /// What its driver has told the kernel about one queue.
@@ -78,29 +93,58 @@ pub fn device_queues(link_index: u32) -> io::Result<Vec<DeviceQueue>> {
     let (family, link) = (Family::open()?, link_index.to_ne_bytes());
     let instances = family.dump(NAPI_GET, &[(NAPI_IFINDEX, &link)])?;
     let counters = family
-        .dump(STATS_GET, &[(STATS_IFINDEX, &link), (STATS_SCOPE, &1u32.to_ne_bytes())])
+        .dump(
+            STATS_GET,
+            &[(STATS_IFINDEX, &link), (STATS_SCOPE, &1u32.to_ne_bytes())],
+        )
         .unwrap_or_default();
     let queue = |body: &Vec<u8>| {
-        let (index, kind, napi) =
-            (number(body, QUEUE_ID)?, number(body, QUEUE_TYPE)?, number(body, QUEUE_NAPI_ID));
-        let instance = instances.iter().find(|instance| number(instance, NAPI_ID) == napi);
+        let (index, kind, napi) = (
+            number(body, QUEUE_ID)?,
+            number(body, QUEUE_TYPE)?,
+            number(body, QUEUE_NAPI_ID),
+        );
+        let instance = instances
+            .iter()
+            .find(|instance| number(instance, NAPI_ID) == napi);
         let counted = counters.iter().find(|body| {
-            [STATS_QUEUE_ID, STATS_QUEUE_TYPE].map(|name| number(body, name)) == [Some(index), Some(kind)]
+            [STATS_QUEUE_ID, STATS_QUEUE_TYPE].map(|name| number(body, name))
+                == [Some(index), Some(kind)]
         });
         Some(DeviceQueue {
             index: index as usize,
             is_rx: kind == 0,
-            irq: instance.and_then(|instance| number(instance, NAPI_IRQ)).map(|irq| irq as u32),
-            packets: counted
-                .and_then(|body| number(body, if kind == 0 { STATS_RX_PACKETS } else { STATS_TX_PACKETS })),
+            irq: instance
+                .and_then(|instance| number(instance, NAPI_IRQ))
+                .map(|irq| irq as u32),
+            packets: counted.and_then(|body| {
+                number(
+                    body,
+                    if kind == 0 {
+                        STATS_RX_PACKETS
+                    } else {
+                        STATS_TX_PACKETS
+                    },
+                )
+            }),
         })
     };
-    Ok(family.dump(QUEUE_GET, &[(QUEUE_IFINDEX, &link)])?.iter().filter_map(queue).collect())
+    Ok(family
+        .dump(QUEUE_GET, &[(QUEUE_IFINDEX, &link)])?
+        .iter()
+        .filter_map(queue)
+        .collect())
 }
 
 /// The device's own drops, by the kernel's standard names. Few drivers report them.
 pub fn device_drops(link_index: u32) -> io::Result<Vec<(&'static str, u64)>> {
     let totals = Family::open()?.dump(STATS_GET, &[(STATS_IFINDEX, &link_index.to_ne_bytes())])?;
-    let counters = [("rx-hw-drops", STATS_RX_HW_DROPS), ("rx-hw-drop-overruns", STATS_RX_HW_DROP_OVERRUNS)];
-    Ok(counters.into_iter().filter_map(|(name, kind)| Some((name, number(totals.first()?, kind)?))).collect())
+    let counters = [
+        ("rx-hw-drops", STATS_RX_HW_DROPS),
+        ("rx-hw-drop-overruns", STATS_RX_HW_DROP_OVERRUNS),
+    ];
+    Ok(counters
+        .into_iter()
+        .filter_map(|(name, kind)| Some((name, number(totals.first()?, kind)?)))
+        .collect())
 }

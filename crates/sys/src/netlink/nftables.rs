@@ -1,4 +1,5 @@
-//! The chains and rules of nftables (include/uapi/linux/netfilter/nf_tables.h). Its numbers are big-endian.
+//! The chains and rules of nftables (include/uapi/linux/netfilter/nf_tables.h). Its numbers are
+//! big-endian.
 
 use std::io;
 
@@ -40,17 +41,34 @@ pub struct Rule {
 
 /// Follows nested attributes.
 pub(super) fn inside(bytes: &[u8], path: &[u16]) -> Option<Vec<u8>> {
-    path.iter().try_fold(bytes.to_vec(), |bytes, &kind| attribute(&bytes, 0, kind))
+    path.iter()
+        .try_fold(bytes.to_vec(), |bytes, &kind| attribute(&bytes, 0, kind))
 }
 
 pub(super) fn big_endian(bytes: Vec<u8>) -> u64 {
-    bytes.iter().fold(0, |value, &byte| value << 8 | u64::from(byte))
+    bytes
+        .iter()
+        .fold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
 fn path(body: &[u8], chain: u16) -> Option<[String; 3]> {
-    let families = [(1, "inet"), (2, "ip"), (3, "arp"), (5, "netdev"), (7, "bridge"), (10, "ip6")];
-    let family = families.iter().find(|(code, _)| body.first() == Some(code))?.1;
-    Some([family.into(), text(attribute(body, NFGENMSG, TABLE)?), text(attribute(body, NFGENMSG, chain)?)])
+    let families = [
+        (1, "inet"),
+        (2, "ip"),
+        (3, "arp"),
+        (5, "netdev"),
+        (7, "bridge"),
+        (10, "ip6"),
+    ];
+    let family = families
+        .iter()
+        .find(|(code, _)| body.first() == Some(code))?
+        .1;
+    Some([
+        family.into(),
+        text(attribute(body, NFGENMSG, TABLE)?),
+        text(attribute(body, NFGENMSG, chain)?),
+    ])
 }
 
 fn chain(body: &[u8]) -> Option<Chain> {
@@ -58,7 +76,14 @@ fn chain(body: &[u8]) -> Option<Chain> {
     let hooks: &[&str] = match path[0].as_str() {
         "netdev" => &["ingress", "egress"],
         "arp" => &["input", "output"],
-        _ => &["prerouting", "input", "forward", "output", "postrouting", "ingress"],
+        _ => &[
+            "prerouting",
+            "input",
+            "forward",
+            "output",
+            "postrouting",
+            "ingress",
+        ],
     };
     let hook = inside(body.get(NFGENMSG..)?, &[CHAIN_HOOK, 1])
         .and_then(|number| hooks.get(big_endian(number) as usize).copied());
@@ -71,7 +96,13 @@ fn chain(body: &[u8]) -> Option<Chain> {
 
 fn rule(body: &[u8]) -> Option<Rule> {
     let handle = big_endian(attribute(body, NFGENMSG, RULE_HANDLE)?);
-    let mut rule = Rule { chain: path(body, RULE_CHAIN)?, handle, drops: false, queue: None, packets: None };
+    let mut rule = Rule {
+        chain: path(body, RULE_CHAIN)?,
+        handle,
+        drops: false,
+        queue: None,
+        packets: None,
+    };
     let expressions = attribute(body, NFGENMSG, RULE_EXPRESSIONS).unwrap_or_default();
     for expression in NlasIterator::new(&expressions[..]).map_while(Result::ok) {
         // Each has a name, and then data of its own kind.
@@ -79,17 +110,20 @@ fn rule(body: &[u8]) -> Option<Rule> {
         match part(&[1]).map(text).as_deref() {
             Some("counter") => rule.packets = part(&[2, 2]).map(big_endian),
             Some("immediate") => rule.drops |= part(&[2, 2, 2, 1]).map(big_endian) == Some(0),
-            // An iptables target has a name, a revision, and the structure that the older backend uses.
+            // An iptables target has a name, a revision, and the structure that the older backend
+            // uses.
             Some("target") => match part(&[2, 1]).map(text).as_deref() {
                 Some("REJECT") => rule.drops = true,
-                Some("NFQUEUE") => rule.queue = part(&[2, 3]).and_then(|data| QueueTarget::parse(&data)),
+                Some("NFQUEUE") => {
+                    rule.queue = part(&[2, 3]).and_then(|data| QueueTarget::parse(&data))
+                }
                 _ => {}
             },
             Some("queue") => {
                 let [first, count, flags] =
                     [1, 2, 3].map(|kind| part(&[2, kind]).map(|bytes| big_endian(bytes) as u16));
-                rule.queue =
-                    first.map(|first| QueueTarget::new(first, count.unwrap_or(1), flags.unwrap_or(0)));
+                rule.queue = first
+                    .map(|first| QueueTarget::new(first, count.unwrap_or(1), flags.unwrap_or(0)));
             }
             Some("reject") => rule.drops = true,
             Some("log") => {}
@@ -103,6 +137,15 @@ fn rule(body: &[u8]) -> Option<Rule> {
 pub fn nftables() -> io::Result<(Vec<Chain>, Vec<Rule>)> {
     let netlink = Netlink::open_for(NETLINK_NETFILTER)?;
     let dump = |kind| netlink.exchange(&raw_request(kind, NLM_F_DUMP, &[0; NFGENMSG], &[]));
-    let chains = dump(GET_CHAIN)?.iter().filter_map(|body| chain(body)).collect();
-    Ok((chains, dump(GET_RULE)?.iter().filter_map(|body| rule(body)).collect()))
+    let chains = dump(GET_CHAIN)?
+        .iter()
+        .filter_map(|body| chain(body))
+        .collect();
+    Ok((
+        chains,
+        dump(GET_RULE)?
+            .iter()
+            .filter_map(|body| rule(body))
+            .collect(),
+    ))
 }

@@ -1,7 +1,7 @@
 //! Requests that only read.
 //!
-//! Answers are searched for the few attributes that we need. Decoding them whole fails whenever a newer kernel
-//! grows an attribute that we don't care about.
+//! Answers are searched for the few attributes that we need. Decoding them whole fails whenever a
+//! newer kernel grows an attribute that we don't care about.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -21,7 +21,8 @@ use netlink_packet_route::tc::TcMessage;
 use super::{Netlink, raw_request};
 use crate::namespace::Network;
 
-// The sizes of the structures in include/uapi/linux/rtnetlink.h that precede an answer's attributes.
+// The sizes of the structures in include/uapi/linux/rtnetlink.h that precede an answer's
+// attributes.
 const IFINFOMSG: usize = 16;
 const RTMSG: usize = 12;
 const TCMSG: usize = 20;
@@ -49,7 +50,8 @@ pub struct Link {
     pub is_backup: bool,
     /// A member that its bond counts as up and, under LACP, as distributing.
     pub is_up_in_bond: bool,
-    /// A bond in mode `balance-tlb` or `balance-alb`, whose members each use a MAC address of their own.
+    /// A bond in mode `balance-tlb` or `balance-alb`, whose members each use a MAC address of
+    /// their own.
     pub has_mac_per_member: bool,
     pub is_promiscuous: bool,
     pub packets_received: u64,
@@ -112,23 +114,31 @@ pub struct Qdisc {
 }
 
 pub(super) fn family(ip: IpAddr) -> AddressFamily {
-    if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+    if ip.is_ipv4() {
+        AddressFamily::Inet
+    } else {
+        AddressFamily::Inet6
+    }
 }
 
 pub(super) fn neighbour_message(index: u32, ip: IpAddr) -> NeighbourMessage {
     let mut neighbour = NeighbourMessage::default();
     neighbour.header.family = family(ip);
     neighbour.header.ifindex = index;
-    neighbour.attributes.push(NeighbourAttribute::Destination(match ip {
-        IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
-        IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
-    }));
+    neighbour
+        .attributes
+        .push(NeighbourAttribute::Destination(match ip {
+            IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
+            IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
+        }));
     neighbour
 }
 
 pub(super) fn attribute(body: &[u8], skip: usize, kind: u16) -> Option<Vec<u8>> {
     let mut attributes = NlasIterator::new(body.get(skip..)?).map_while(Result::ok);
-    attributes.find(|found| found.kind() == kind).map(|found| found.value().to_vec())
+    attributes
+        .find(|found| found.kind() == kind)
+        .map(|found| found.value().to_vec())
 }
 
 pub(super) fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
@@ -145,7 +155,8 @@ pub(super) fn text(bytes: Vec<u8>) -> String {
 
 pub(super) fn ip(bytes: Vec<u8>) -> Option<IpAddr> {
     let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
-    v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()
+    v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from))
+        .ok()
 }
 
 fn parse_link(body: &[u8]) -> Option<Link> {
@@ -153,13 +164,16 @@ fn parse_link(body: &[u8]) -> Option<Link> {
     let number = |kind| u32_at(&attribute(body, IFINFOMSG, kind)?, 0);
     let statistics = attribute(body, IFINFOMSG, libc::IFLA_STATS64)?;
     let info = |kind| attribute(&attribute(body, IFINFOMSG, libc::IFLA_LINKINFO)?, 0, kind);
-    let is_in_bond = info(libc::IFLA_INFO_SLAVE_KIND).map(text).is_some_and(|kind| kind == "bond");
+    let is_in_bond = info(libc::IFLA_INFO_SLAVE_KIND)
+        .map(text)
+        .is_some_and(|kind| kind == "bond");
     let kind = info(libc::IFLA_INFO_KIND).map(text);
     let byte_in = |group, kind| attribute(&info(group)?, 0, kind)?.first().copied();
     let of_member = |kind| byte_in(libc::IFLA_INFO_SLAVE_DATA, kind).filter(|_| is_in_bond);
     let is_distributing =
         of_member(BOND_MEMBER_LACP_STATE).is_none_or(|state| state & LACP_DISTRIBUTING != 0);
-    let bond_mode = byte_in(libc::IFLA_INFO_DATA, BOND_MODE).filter(|_| kind.as_deref() == Some("bond"));
+    let bond_mode =
+        byte_in(libc::IFLA_INFO_DATA, BOND_MODE).filter(|_| kind.as_deref() == Some("bond"));
     Some(Link {
         index: u32_at(body, 4)?,
         name: text(attribute(body, IFINFOMSG, libc::IFLA_IFNAME)?),
@@ -223,8 +237,11 @@ impl Netlink {
             &[0; 4],
             &[(NETNSA_FD, &other.as_fd().as_raw_fd().to_ne_bytes())],
         );
-        u32_at(&attribute(self.exchange(&request).ok()?.first()?, 4, NETNSA_NSID)?, 0)
-            .filter(|&id| id != u32::MAX)
+        u32_at(
+            &attribute(self.exchange(&request).ok()?.first()?, 4, NETNSA_NSID)?,
+            0,
+        )
+        .filter(|&id| id != u32::MAX)
     }
 
     pub fn link_named(&self, name: &str) -> io::Result<Link> {
@@ -241,14 +258,19 @@ impl Netlink {
         let mut route = RouteMessage::default();
         route.header.address_family = family(destination);
         route.header.destination_prefix_length = if destination.is_ipv4() { 32 } else { 128 };
-        route.attributes.push(RouteAttribute::Destination(destination.into()));
+        route
+            .attributes
+            .push(RouteAttribute::Destination(destination.into()));
         route.attributes.extend(link_index.map(RouteAttribute::Oif));
         only(&self.request(GetRoute(route), 0)?, |body| {
-            // An IPv4 route may go by an IPv6 gateway, which follows two bytes that give its family.
+            // An IPv4 route may go by an IPv6 gateway, which follows two bytes that give its
+            // family.
             let via = attribute(body, RTMSG, RTA_VIA).and_then(|via| ip(via.get(2..)?.to_vec()));
             Some(Route {
                 link_index: u32_at(&attribute(body, RTMSG, libc::RTA_OIF)?, 0)?,
-                gateway: attribute(body, RTMSG, libc::RTA_GATEWAY).and_then(ip).or(via),
+                gateway: attribute(body, RTMSG, libc::RTA_GATEWAY)
+                    .and_then(ip)
+                    .or(via),
                 source: attribute(body, RTMSG, libc::RTA_PREFSRC).and_then(ip),
             })
         })
@@ -280,8 +302,12 @@ impl Netlink {
 
     /// A neighbour's MAC address, if the kernel knows it.
     pub fn neighbour(&self, link_index: u32, ip: IpAddr) -> Option<[u8; 6]> {
-        let bodies = self.request(GetNeighbour(neighbour_message(link_index, ip)), 0).ok()?;
-        attribute(bodies.first()?, NDMSG, libc::NDA_LLADDR)?.try_into().ok()
+        let bodies = self
+            .request(GetNeighbour(neighbour_message(link_index, ip)), 0)
+            .ok()?;
+        attribute(bodies.first()?, NDMSG, libc::NDA_LLADDR)?
+            .try_into()
+            .ok()
     }
 
     /// The neighbours that have not answered, and for each whether it is still being asked.
@@ -300,7 +326,11 @@ impl Netlink {
     }
 
     pub fn qdiscs(&self, link_index: u32) -> io::Result<Vec<Qdisc>> {
-        Ok(self.all_qdiscs()?.into_iter().filter(|qdisc| qdisc.link_index == link_index).collect())
+        Ok(self
+            .all_qdiscs()?
+            .into_iter()
+            .filter(|qdisc| qdisc.link_index == link_index)
+            .collect())
     }
 
     pub fn all_qdiscs(&self) -> io::Result<Vec<Qdisc>> {

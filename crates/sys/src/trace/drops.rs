@@ -34,7 +34,12 @@ const FIELDS: [&str; 14] = [
 ];
 
 /// The reasons that the probes treat specially, in the order of `settings`.
-const SPECIAL_REASONS: [&str; 4] = ["NETFILTER_DROP", "NO_SOCKET", "NEIGH_FAILED", "NEIGH_QUEUEFULL"];
+const SPECIAL_REASONS: [&str; 4] = [
+    "NETFILTER_DROP",
+    "NO_SOCKET",
+    "NEIGH_FAILED",
+    "NEIGH_QUEUEFULL",
+];
 const PORT_COUNTERS: usize = 4 << 16;
 
 /// `struct drop`.
@@ -81,18 +86,33 @@ fn first_u64(bytes: &[u8]) -> u64 {
 }
 
 impl DropTracer {
-    /// In `outer`, only packets to or from the namespace's `addresses` count. Namespaces are given by inode.
+    /// In `outer`, only packets to or from the namespace's `addresses` count. Namespaces are given
+    /// by inode.
     pub fn start(namespace: u32, outer: Option<u32>, addresses: &[IpAddr]) -> io::Result<Self> {
         let btf = kernel_types()?;
         let reasons = drop_reasons(&btf);
-        let code =
-            |name: &str| reasons.iter().find(|(_, known)| *known == name).map_or(u32::MAX, |(&code, _)| code);
+        let code = |name: &str| {
+            reasons
+                .iter()
+                .find(|(_, known)| *known == name)
+                .map_or(u32::MAX, |(&code, _)| code)
+        };
         let has_receiver = btf.offset("trace_event_raw_kfree_skb.rx_sk").is_some();
 
         let mut constants = settings::offsets(&FIELDS, &btf)?;
-        let words = [namespace, outer.unwrap_or(0)].into_iter().chain(SPECIAL_REASONS.map(code));
-        constants.extend(words.chain([has_receiver.into()]).flat_map(u32::to_ne_bytes));
-        let object = Object::open(DROPS, &constants, &[("addresses", addresses.len().max(1) as u32)])?;
+        let words = [namespace, outer.unwrap_or(0)]
+            .into_iter()
+            .chain(SPECIAL_REASONS.map(code));
+        constants.extend(
+            words
+                .chain([has_receiver.into()])
+                .flat_map(u32::to_ne_bytes),
+        );
+        let object = Object::open(
+            DROPS,
+            &constants,
+            &[("addresses", addresses.len().max(1) as u32)],
+        )?;
 
         for &address in addresses {
             // Every namespace has loopback addresses, so outside they say nothing.
@@ -100,13 +120,21 @@ impl DropTracer {
             object.maps["addresses"].set(&crate::as_v6(address), &flags.to_ne_bytes())?;
         }
         let ports = Mapping::of(object.maps["ports"].fd.as_fd(), 0, 8 * PORT_COUNTERS)?;
-        let mut tracer = Self { object, btf, ports, links: Vec::new() };
+        let mut tracer = Self {
+            object,
+            btf,
+            ports,
+            links: Vec::new(),
+        };
         tracer.attach("kfree_skb")?;
         Ok(tracer)
     }
 
     fn attach(&mut self, tracepoint: &str) -> io::Result<()> {
-        let id = self.btf.tracepoint(tracepoint).ok_or(io::ErrorKind::NotFound)?;
+        let id = self
+            .btf
+            .tracepoint(tracepoint)
+            .ok_or(io::ErrorKind::NotFound)?;
         let program = self.object.load(tracepoint, Kind::Tracepoint(id))?;
         self.links.push(syscall::link_tracepoint(&program)?);
         Ok(())
@@ -138,7 +166,11 @@ impl DropTracer {
             };
             (drop, first_u64(&count))
         };
-        Ok(self.object.maps["drops"].entries()?.into_iter().map(parse).collect())
+        Ok(self.object.maps["drops"]
+            .entries()?
+            .into_iter()
+            .map(parse)
+            .collect())
     }
 
     /// Requests for this namespace that were turned away, by the port that they asked for.
@@ -151,7 +183,10 @@ impl DropTracer {
             };
             (key, word(&self.ports, 8 * index).load(Ordering::Relaxed))
         };
-        (0..PORT_COUNTERS).map(entry).filter(|(_, count)| *count > 0).collect()
+        (0..PORT_COUNTERS)
+            .map(entry)
+            .filter(|(_, count)| *count > 0)
+            .collect()
     }
 
     pub fn flows(&self) -> io::Result<Vec<FlowCount>> {
@@ -160,8 +195,17 @@ impl DropTracer {
                 let ip = Ipv6Addr::from(key.as_chunks::<16>().0[side]).to_canonical();
                 SocketAddr::new(ip, u16::from_ne_bytes(key.as_chunks().0[16 + side]))
             };
-            FlowCount { source: end(0), destination: end(1), sighting: key[36], packets: first_u64(&count) }
+            FlowCount {
+                source: end(0),
+                destination: end(1),
+                sighting: key[36],
+                packets: first_u64(&count),
+            }
         };
-        Ok(self.object.maps["flows"].entries()?.into_iter().map(parse).collect())
+        Ok(self.object.maps["flows"]
+            .entries()?
+            .into_iter()
+            .map(parse)
+            .collect())
     }
 }

@@ -27,7 +27,8 @@ pub enum Point {
     /// The call that read it returns.
     Return,
     Drop,
-    /// A task gives up the CPU that it has held since `since_ns`. From here on, events flow also while paused.
+    /// A task gives up the CPU that it has held since `since_ns`. From here on, events flow also
+    /// while paused.
     Held,
     /// A watched thread ends an activity that began at `since_ns`.
     Span,
@@ -49,8 +50,13 @@ pub enum Activity {
 }
 
 impl Activity {
-    pub const ALL: [Self; 5] =
-        [Self::Running, Self::Sleeping, Self::Stopped, Self::Preempted, Self::Throttled];
+    pub const ALL: [Self; 5] = [
+        Self::Running,
+        Self::Sleeping,
+        Self::Stopped,
+        Self::Preempted,
+        Self::Throttled,
+    ];
 
     pub(super) fn from_code(code: u32) -> Self {
         Self::ALL.get(code as usize).copied().unwrap_or_default()
@@ -67,14 +73,15 @@ pub struct Event {
     /// For a drop: whether it was a request.
     pub at_server: bool,
     pub thread: u32,
-    /// The packet's address in the kernel. At `Enqueue` it is the last one in a UDP socket, and at `Read` the
-    /// first one left there.
+    /// The packet's address in the kernel. At `Enqueue` it is the last one in a UDP socket, and at
+    /// `Read` the first one left there.
     pub buffer: u64,
     pub device: u32,
     /// A UDP socket's inode.
     pub socket: u64,
-    /// Hashes of the client's address, of the bytes where an id may be, and of the payload's bytes 3 to 64. The last
-    /// two are 0 where the payload can't be read. Over TCP, `id` is the sequence number of the first byte.
+    /// Hashes of the client's address, of the bytes where an id may be, and of the payload's bytes
+    /// 3 to 64. The last two are 0 where the payload can't be read. Over TCP, `id` is the
+    /// sequence number of the first byte.
     pub flow: u32,
     pub id: u32,
     pub digest: u32,
@@ -88,7 +95,8 @@ pub struct Event {
     pub length: u32,
     /// At a TCP `Read`: whether the connection has had exactly one segment more than it has sent.
     pub is_balanced: bool,
-    /// At `Queue`: when the thread last entered a call that sends. At `Run`: since when it has waited for a CPU.
+    /// At `Queue`: when the thread last entered a call that sends. At `Run`: since when it has
+    /// waited for a CPU.
     pub since_ns: u64,
     /// How often the thread has gone to sleep so far.
     pub sleeps: u32,
@@ -101,7 +109,8 @@ pub struct Event {
     /// At `Span`, with the CPU that the thread last left.
     pub activity: Activity,
     pub left_cpu: u16,
-    /// At `Stall`: whether the request had been read already, and since when the thread has been running.
+    /// At `Stall`: whether the request had been read already, and since when the thread has been
+    /// running.
     pub was_in_hand: bool,
     pub running_since_ns: u64,
 }
@@ -170,18 +179,44 @@ impl Event {
             since_ns,
             sleeps,
             peeked: flags & 2 != 0,
-            task: Task { process, name: *record.last_chunk()? },
+            task: Task {
+                process,
+                name: *record.last_chunk()?,
+            },
             ..Self::default()
         };
         Some(match point {
             Run => Self {
-                wake: Wake { slept: flags & 4 != 0, woken_ns: buffer, holder: number, held_since_ns: socket },
+                wake: Wake {
+                    slept: flags & 4 != 0,
+                    woken_ns: buffer,
+                    holder: number,
+                    held_since_ns: socket,
+                },
                 ..event
             },
-            Drop => Self { buffer, cause: (number, socket), ..event },
-            Span => Self { activity: Activity::from_code(number), left_cpu: id as u16, ..event },
-            Stall => Self { was_in_hand: flags & 32 != 0, running_since_ns: buffer, ..event },
-            Read => Self { buffer, socket, length: digest, is_balanced: flags & 16 != 0, ..event },
+            Drop => Self {
+                buffer,
+                cause: (number, socket),
+                ..event
+            },
+            Span => Self {
+                activity: Activity::from_code(number),
+                left_cpu: id as u16,
+                ..event
+            },
+            Stall => Self {
+                was_in_hand: flags & 32 != 0,
+                running_since_ns: buffer,
+                ..event
+            },
+            Read => Self {
+                buffer,
+                socket,
+                length: digest,
+                is_balanced: flags & 16 != 0,
+                ..event
+            },
             // A packet belongs to no process, so that field has its size and its first bytes.
             Arrive | Queue => Self {
                 buffer,
@@ -194,7 +229,12 @@ impl Event {
                 task: Task::default(),
                 ..event
             },
-            _ => Self { buffer, socket, device: number, ..event },
+            _ => Self {
+                buffer,
+                socket,
+                device: number,
+                ..event
+            },
         })
     }
 }

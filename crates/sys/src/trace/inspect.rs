@@ -53,7 +53,9 @@ pub struct ProgramInspector {
 
 impl ProgramInspector {
     pub fn load() -> io::Result<Self> {
-        Ok(Self { program: open(&kernel_types()?, 0)?.load("program_owner", Kind::ByHand)? })
+        Ok(Self {
+            program: open(&kernel_types()?, 0)?.load("program_owner", Kind::ByHand)?,
+        })
     }
 
     /// `None` if the socket's group has no program.
@@ -83,13 +85,19 @@ pub struct ReaderTracer {
 impl ReaderTracer {
     pub fn start(inodes: &[u64]) -> io::Result<Self> {
         let btf = kernel_types()?;
-        let id = btf.tracepoint("sock_recv_length").ok_or(io::ErrorKind::Unsupported)?;
+        let id = btf
+            .tracepoint("sock_recv_length")
+            .ok_or(io::ErrorKind::Unsupported)?;
         let object = open(&btf, inodes.len())?;
         for &inode in inodes {
             object.maps["watched"].set(&(inode as u32).to_ne_bytes(), &[1])?;
         }
-        let link = syscall::link_tracepoint(&object.load("sock_recv_length", Kind::Tracepoint(id))?)?;
-        Ok(Self { object, _link: link })
+        let link =
+            syscall::link_tracepoint(&object.load("sock_recv_length", Kind::Tracepoint(id))?)?;
+        Ok(Self {
+            object,
+            _link: link,
+        })
     }
 
     /// Pairs of a socket's inode and a thread that has read it.
@@ -98,6 +106,10 @@ impl ReaderTracer {
             let [inode, thread] = [0, 1].map(|at| u32::from_ne_bytes(key.as_chunks().0[at]));
             (inode.into(), thread)
         };
-        Ok(self.object.maps["readers"].entries()?.into_iter().map(parse).collect())
+        Ok(self.object.maps["readers"]
+            .entries()?
+            .into_iter()
+            .map(parse)
+            .collect())
     }
 }

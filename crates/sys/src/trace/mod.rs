@@ -30,14 +30,20 @@ pub const LOCAL_OUT: &str = "local_out";
 pub const LOCAL_IN: &str = "local_in";
 
 fn kernel_types() -> io::Result<Btf> {
-    Btf::of_kernel().map_err(|cause| io::Error::other(format!("this kernel has no BTF ({})", cause.kind())))
+    Btf::of_kernel()
+        .map_err(|cause| io::Error::other(format!("this kernel has no BTF ({})", cause.kind())))
 }
 
 /// The kernel's names for its reasons to drop a packet, such as `NO_SOCKET`.
 fn drop_reasons(btf: &Btf) -> HashMap<u32, String> {
     // Newer kernels give the qdiscs a range of codes of their own.
-    let names = btf.enumeration("qdisc_drop_reason").into_iter().chain(btf.enumeration("skb_drop_reason"));
-    names.map(|(code, name)| (code, name.trim_start_matches("SKB_DROP_REASON_").to_owned())).collect()
+    let names = btf
+        .enumeration("qdisc_drop_reason")
+        .into_iter()
+        .chain(btf.enumeration("skb_drop_reason"));
+    names
+        .map(|(code, name)| (code, name.trim_start_matches("SKB_DROP_REASON_").to_owned()))
+        .collect()
 }
 
 pub struct Tracer {
@@ -56,15 +62,24 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// The probe fires for as long as the result is open. A netfilter hook is in the calling thread's namespace.
+    /// The probe fires for as long as the result is open. A netfilter hook is in the calling
+    /// thread's namespace.
     pub fn attach(&self) -> io::Result<OwnedFd> {
-        let family = if self.is_ipv6 { libc::NFPROTO_IPV6 } else { libc::NFPROTO_IPV4 };
-        // Before the firewall on the way out and after it on the way in, so that its time counts as IP's.
-        // No two programs may share a priority, and another `explain` may be running.
+        let family = if self.is_ipv6 {
+            libc::NFPROTO_IPV6
+        } else {
+            libc::NFPROTO_IPV4
+        };
+        // Before the firewall on the way out and after it on the way in, so that its time counts as
+        // IP's. No two programs may share a priority, and another `explain` may be running.
         let hook = |hook, priority: fn(i32) -> i32| {
-            let mut tries =
-                (0..64).map(|rank| syscall::link_netfilter(&self.program, family, hook, priority(rank)));
-            tries.find(|tried| !tried.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY)))
+            let mut tries = (0..64)
+                .map(|rank| syscall::link_netfilter(&self.program, family, hook, priority(rank)));
+            tries.find(|tried| {
+                !tried
+                    .as_ref()
+                    .is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+            })
         };
         match self.name {
             LOCAL_OUT => hook(libc::NF_INET_LOCAL_OUT, |rank| -100_000 - rank),
@@ -75,7 +90,8 @@ impl Probe {
     }
 }
 
-/// What one CPU did for one socket. Arrivals belong to no socket yet, and nor does anything over TCP.
+/// What one CPU did for one socket. Arrivals belong to no socket yet, and nor does anything over
+/// TCP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Count {
     pub socket: u64,
@@ -96,12 +112,20 @@ pub struct DropCount {
 impl Tracer {
     pub fn new(filter: &Filter) -> io::Result<Self> {
         let btf = kernel_types()?;
-        // It came with the atomic instructions that the rings need, and the kernel's own refusal names no cause.
-        if btf.enumeration("bpf_func_id").values().all(|name| name != "BPF_FUNC_check_mtu") {
+        // It came with the atomic instructions that the rings need, and the kernel's own refusal
+        // names no cause.
+        if btf
+            .enumeration("bpf_func_id")
+            .values()
+            .all(|name| name != "BPF_FUNC_check_mtu")
+        {
             return Err(io::Error::other("its probes need Linux 5.12"));
         }
-        let sizes: &[_] =
-            if filter.target.is_some() { &[("counts", 1), ("drops", 1), ("queues", 1)] } else { &[] };
+        let sizes: &[_] = if filter.target.is_some() {
+            &[("counts", 1), ("drops", 1), ("queues", 1)]
+        } else {
+            &[]
+        };
         let object = Object::open(TRACE, &settings::encode(filter, &btf)?, sizes)?;
         let is_ipv6 = filter.target.is_some_and(|ip| ip.to_canonical().is_ipv6());
         Ok(Self {
@@ -123,7 +147,11 @@ impl Tracer {
             LOCAL_OUT | LOCAL_IN => Kind::Netfilter,
             _ => Kind::Tracepoint(self.btf.tracepoint(name).ok_or(io::ErrorKind::NotFound)?),
         };
-        Ok(Probe { name, program: self.object.load(name, kind)?, is_ipv6: self.is_ipv6 })
+        Ok(Probe {
+            name,
+            program: self.object.load(name, kind)?,
+            is_ipv6: self.is_ipv6,
+        })
     }
 
     /// Narrows the filter to the client that has this source port.
@@ -134,7 +162,10 @@ impl Tracer {
 
     /// Lets events flow again after a ring was full.
     pub fn resume(&self) -> io::Result<()> {
-        self.object.maps[".bss"].set(&[0; 4], &[u32::from(self.client_port).to_ne_bytes(), [0; 4]].concat())
+        self.object.maps[".bss"].set(
+            &[0; 4],
+            &[u32::from(self.client_port).to_ne_bytes(), [0; 4]].concat(),
+        )
     }
 
     /// Whether a ring has filled up, so that events are missing from then on.
@@ -149,14 +180,23 @@ impl Tracer {
     }
 
     fn entries(&self, map: &str) -> io::Result<impl Iterator<Item = (u64, [u32; 2], [u64; 3])>> {
-        Ok(self.object.maps[map].entries()?.into_iter().map(|(key, value)| {
-            let half = |index: usize| u32::from_ne_bytes(key.as_chunks().0[index]);
-            let counters = std::array::from_fn(|index| u64::from_ne_bytes(value.as_chunks().0[index]));
-            (u64::from_ne_bytes(key.as_chunks().0[0]), [half(2), half(3)], counters)
-        }))
+        Ok(self.object.maps[map]
+            .entries()?
+            .into_iter()
+            .map(|(key, value)| {
+                let half = |index: usize| u32::from_ne_bytes(key.as_chunks().0[index]);
+                let counters =
+                    std::array::from_fn(|index| u64::from_ne_bytes(value.as_chunks().0[index]));
+                (
+                    u64::from_ne_bytes(key.as_chunks().0[0]),
+                    [half(2), half(3)],
+                    counters,
+                )
+            }))
     }
 
-    /// Totals since the probes were attached. They cover every packet, also while events are paused.
+    /// Totals since the probes were attached. They cover every packet, also while events are
+    /// paused.
     pub fn counts(&self) -> io::Result<Vec<Count>> {
         let count = |(socket, [cpu, _], [arrived, read, sent]): (u64, [u32; 2], [u64; 3])| Count {
             socket,
@@ -174,11 +214,12 @@ impl Tracer {
     }
 
     pub fn drops(&self) -> io::Result<Vec<DropCount>> {
-        let count = |(place, [reason, is_request], [count, ..]): (u64, [u32; 2], [u64; 3])| DropCount {
-            cause: (reason, place),
-            is_request: is_request != 0,
-            count,
-        };
+        let count =
+            |(place, [reason, is_request], [count, ..]): (u64, [u32; 2], [u64; 3])| DropCount {
+                cause: (reason, place),
+                is_request: is_request != 0,
+                count,
+            };
         Ok(self.entries("drops")?.map(count).collect())
     }
 

@@ -1,7 +1,7 @@
 //! The reading side of the probes' rings: `struct ring` and `emit` of bpf/emit.h.
 //!
-//! They are plain arrays, since the calls and the lock of the kernel's own ring buffer cost more than all the rest
-//! of a probe.
+//! They are plain arrays, since the calls and the lock of the kernel's own ring buffer cost more
+//! than all the rest of a probe.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -23,7 +23,8 @@ pub struct Rings {
 
 pub(super) fn word(mapping: &Mapping, offset: usize) -> &AtomicU64 {
     assert!(offset.is_multiple_of(8));
-    // SAFETY: it is aligned and inside the mapping, which outlives it. The probes write whole aligned fields.
+    // SAFETY: it is aligned and inside the mapping, which outlives it. The probes write whole
+    // aligned fields.
     unsafe { AtomicU64::from_ptr(mapping.at(offset, 8)) }
 }
 
@@ -41,8 +42,12 @@ impl Rings {
     /// Visits and frees the events that are complete now.
     pub fn drain(&mut self, mut visit: impl FnMut([u64; WORDS])) {
         for ring in 0..self.count {
-            let [written, read] = [0, 8].map(|offset| word(&self.positions, ring * RING_BYTES + offset));
-            let (mut position, end) = (read.load(Ordering::Relaxed), written.load(Ordering::Acquire));
+            let [written, read] =
+                [0, 8].map(|offset| word(&self.positions, ring * RING_BYTES + offset));
+            let (mut position, end) = (
+                read.load(Ordering::Relaxed),
+                written.load(Ordering::Acquire),
+            );
             while position < end {
                 let slot = ring * self.slots + position as usize % self.slots;
                 let field = |index: usize| word(&self.events, (slot * WORDS + index) * 8);
@@ -50,7 +55,9 @@ impl Rings {
                 if field(0).load(Ordering::Acquire) == 0 {
                     break;
                 }
-                visit(std::array::from_fn(|index| field(index).load(Ordering::Relaxed)));
+                visit(std::array::from_fn(|index| {
+                    field(index).load(Ordering::Relaxed)
+                }));
                 field(0).store(0, Ordering::Relaxed);
                 position += 1;
             }

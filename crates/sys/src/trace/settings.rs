@@ -83,8 +83,11 @@ pub(super) fn offsets(fields: &[&str], btf: &Btf) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for field in fields {
         // Before Linux 5.14, a task's `__state` had no underscores.
-        let offset = btf.offset(field).or_else(|| btf.offset(&field.replace("__state", "state")));
-        let offset = offset.ok_or_else(|| io::Error::other(format!("this kernel has no field {field}")))?;
+        let offset = btf
+            .offset(field)
+            .or_else(|| btf.offset(&field.replace("__state", "state")));
+        let offset =
+            offset.ok_or_else(|| io::Error::other(format!("this kernel has no field {field}")))?;
         bytes.extend(offset.to_ne_bytes());
     }
     Ok(bytes)
@@ -92,17 +95,38 @@ pub(super) fn offsets(fields: &[&str], btf: &Btf) -> io::Result<Vec<u8>> {
 
 pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
     let mut bytes = offsets(&FIELDS, btf)?;
-    bytes.extend(OPTIONAL_FIELDS.iter().flat_map(|field| btf.offset(field).unwrap_or(0).to_ne_bytes()));
-    bytes.extend(crate::as_v6(filter.target.unwrap_or(Ipv6Addr::UNSPECIFIED.into())));
-    bytes.extend(filter.namespaces.into_iter().chain([filter.salt]).flat_map(u32::to_ne_bytes));
+    bytes.extend(
+        OPTIONAL_FIELDS
+            .iter()
+            .flat_map(|field| btf.offset(field).unwrap_or(0).to_ne_bytes()),
+    );
+    bytes.extend(crate::as_v6(
+        filter.target.unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
+    ));
+    bytes.extend(
+        filter
+            .namespaces
+            .into_iter()
+            .chain([filter.salt])
+            .flat_map(u32::to_ne_bytes),
+    );
     bytes.extend(filter.port.to_ne_bytes());
     let id_place = match filter.port {
         1645 | 1646 | 1812 | 1813 | 3799 => 1,
         123 => 2,
         _ => 0,
     };
-    let protocol = if filter.is_tcp { libc::IPPROTO_TCP } else { libc::IPPROTO_UDP } as u8;
-    bytes.extend([protocol, id_place, filter.target.is_some().into(), filter.watches_server.into()]);
+    let protocol = if filter.is_tcp {
+        libc::IPPROTO_TCP
+    } else {
+        libc::IPPROTO_UDP
+    } as u8;
+    bytes.extend([
+        protocol,
+        id_place,
+        filter.target.is_some().into(),
+        filter.watches_server.into(),
+    ]);
     // On x86 other CPUs see stores in the order in which they were made.
     bytes.extend([cfg!(target_arch = "x86_64").into(), 0]);
     bytes.extend((0..512).map(|call| u8::from(SENDING_CALLS.contains(&call))));

@@ -4,7 +4,8 @@ use std::io;
 
 use super::{Activity, Tracer};
 
-/// The size of `struct thread`, and where its `activity` is. `left_cpu`, `since_ns` and `progress_ns` follow.
+/// The size of `struct thread`, and where its `activity` is. `left_cpu`, `since_ns` and
+/// `progress_ns` follow.
 const THREAD_BYTES: usize = 160;
 const ACTIVITY: usize = 72;
 /// The size of `struct cpu` in bpf/trace.c, which starts with what runs there.
@@ -35,7 +36,8 @@ fn u64_at(bytes: &[u8], at: usize) -> u64 {
 }
 
 impl Tracer {
-    /// Watches a thread before it has used the port, since its first read may be the end of a stall.
+    /// Watches a thread before it has used the port, since its first read may be the end of a
+    /// stall.
     pub fn watch_thread(&self, id: u32, activity: Activity, since_ns: u64) -> io::Result<()> {
         let mut thread = [0; THREAD_BYTES];
         thread[ACTIVITY..][..4].copy_from_slice(&(activity as u32).to_ne_bytes());
@@ -53,22 +55,42 @@ impl Tracer {
         })
     }
 
-    /// Each by its inode, or over TCP by a hash of its connection. Call it once the probes are detached.
+    /// Each by its inode, or over TCP by a hash of its connection. Call it once the probes are
+    /// detached.
     pub fn unread(&self) -> io::Result<Vec<(u64, Unread)>> {
         let parse = |(key, queue): (Vec<u8>, Vec<u8>)| {
-            let (ready_ns, read_ns, has_more) =
-                (u64_at(&queue, 0), u64_at(&queue, 8), u32_at(&queue, 32) != 0);
-            let since_ns = if has_more { read_ns } else { Some(ready_ns).filter(|&ns| ns > read_ns)? };
+            let (ready_ns, read_ns, has_more) = (
+                u64_at(&queue, 0),
+                u64_at(&queue, 8),
+                u32_at(&queue, 32) != 0,
+            );
+            let since_ns = if has_more {
+                read_ns
+            } else {
+                Some(ready_ns).filter(|&ns| ns > read_ns)?
+            };
             let last_reader = Some(u32_at(&queue, 24)).filter(|&id| id != 0);
-            Some((u64_at(&key, 0), Unread { since_ns, last_reader }))
+            Some((
+                u64_at(&key, 0),
+                Unread {
+                    since_ns,
+                    last_reader,
+                },
+            ))
         };
-        Ok(self.object.maps["queues"].entries()?.into_iter().filter_map(parse).collect())
+        Ok(self.object.maps["queues"]
+            .entries()?
+            .into_iter()
+            .filter_map(parse)
+            .collect())
     }
 
     /// Each CPU that is not idle, with the thread that has it and since when.
     pub fn running(&self) -> io::Result<Vec<(u16, u32, u64)>> {
         let cpus = self.object.maps["cpus"].first_for_each_cpu::<CPU_WORDS>()?;
         let busy = (0..).zip(cpus).filter(|(_, [_, thread, ..])| *thread != 0);
-        Ok(busy.map(|(cpu, [since_ns, thread, ..])| (cpu, thread as u32, since_ns)).collect())
+        Ok(busy
+            .map(|(cpu, [since_ns, thread, ..])| (cpu, thread as u32, since_ns))
+            .collect())
     }
 }

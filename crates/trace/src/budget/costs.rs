@@ -1,4 +1,5 @@
-//! Times the small things that a packet's budget is spent on. Each figure is the median of several short rounds.
+//! Times the small things that a packet's budget is spent on. Each figure is the median of several
+//! short rounds.
 
 use std::hint::{black_box, spin_loop};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -34,10 +35,19 @@ fn time(repeats: usize, mut work: impl FnMut()) -> f64 {
 fn cache_bytes(cpu: usize, level: u32) -> Option<usize> {
     (0..8).find_map(|index| {
         let read = |name: &str| {
-            fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/cache/index{index}/{name}")).ok()
+            fs::read_to_string(format!(
+                "/sys/devices/system/cpu/cpu{cpu}/cache/index{index}/{name}"
+            ))
+            .ok()
         };
-        let is_wanted = read("level")?.trim().parse() == Ok(level) && read("type")?.trim() != "Instruction";
-        let kib: usize = read("size").filter(|_| is_wanted)?.trim().strip_suffix('K')?.parse().ok()?;
+        let is_wanted =
+            read("level")?.trim().parse() == Ok(level) && read("type")?.trim() != "Instruction";
+        let kib: usize = read("size")
+            .filter(|_| is_wanted)?
+            .trim()
+            .strip_suffix('K')?
+            .parse()
+            .ok()?;
         (kib > 0).then_some(kib << 10)
     })
 }
@@ -47,10 +57,13 @@ fn load_latency(bytes: usize) -> Timed {
     let lines = bytes / LINE_BYTES;
     let stride = LINE_BYTES / size_of::<usize>();
     let mut next: Vec<usize> = Vec::new();
-    next.try_reserve_exact(lines * stride).map_err(|_| "there is not enough memory")?;
+    next.try_reserve_exact(lines * stride)
+        .map_err(|_| "there is not enough memory")?;
     next.extend(0..lines * stride);
     // Sattolo's shuffle makes one cycle through every line.
-    (1..lines).rev().for_each(|line| next.swap(line * stride, fastrand::usize(..line) * stride));
+    (1..lines)
+        .rev()
+        .for_each(|line| next.swap(line * stride, fastrand::usize(..line) * stride));
     let mut at = 0;
     (0..lines.min(MIB)).for_each(|_| at = next[at]);
     let ns = time(50_000, || at = next[at]);
@@ -64,7 +77,9 @@ fn wakeup(other_cpu: usize) -> Timed {
     thread::scope(|scope| {
         scope.spawn(move || {
             if cpu::pin(other_cpu).is_ok() {
-                woken.into_iter().for_each(|sent_ns| _ = report.send((clock::now_ns() - sent_ns) as f64));
+                woken
+                    .into_iter()
+                    .for_each(|sent_ns| _ = report.send((clock::now_ns() - sent_ns) as f64));
             }
         });
         let once = |_| {
@@ -93,23 +108,49 @@ fn time_all(cpus: &[usize]) -> Vec<(&'static str, Timed)> {
         [1, 2, 3].map(|level| cache_bytes(cpus[0], level).ok_or("the kernel names no such cache"));
     vec![
         ("syscall", Ok(time(20_000, cpu::null_call))),
-        ("clock_read", Ok(time(50_000, || _ = black_box(clock::now_ns())))),
-        ("locked_operation", Ok(time(200_000, || _ = black_box(&counter).fetch_add(1, Ordering::SeqCst)))),
+        (
+            "clock_read",
+            Ok(time(50_000, || _ = black_box(clock::now_ns()))),
+        ),
+        (
+            "locked_operation",
+            Ok(time(200_000, || {
+                _ = black_box(&counter).fetch_add(1, Ordering::SeqCst)
+            })),
+        ),
         ("spinlock_pair", Ok(time(200_000, lock_and_unlock))),
         ("l1_hit", l1.and_then(|bytes| load_latency(bytes / 2))),
         ("l2_hit", l2.and_then(|bytes| load_latency(bytes / 2))),
-        // A virtual machine is told of a cache that it shares with others, so only a part of it is used.
-        ("l3_hit", l3.and_then(|bytes| load_latency((bytes / 2).min(6 * l2?)))),
-        ("memory", load_latency((4 * l3.unwrap_or(0)).clamp(128 * MIB, 512 * MIB))),
-        ("cross_core_wakeup", cpus.get(1).ok_or("it needs two CPUs").and_then(|&other| wakeup(other))),
+        // A virtual machine is told of a cache that it shares with others, so only a part of it is
+        // used.
+        (
+            "l3_hit",
+            l3.and_then(|bytes| load_latency((bytes / 2).min(6 * l2?))),
+        ),
+        (
+            "memory",
+            load_latency((4 * l3.unwrap_or(0)).clamp(128 * MIB, 512 * MIB)),
+        ),
+        (
+            "cross_core_wakeup",
+            cpus.get(1)
+                .ok_or("it needs two CPUs")
+                .and_then(|&other| wakeup(other)),
+        ),
     ]
 }
 
 pub fn measure(ns_per_packet: f64) -> Result<Vec<Cost>> {
     let cpus = cpu::allowed().doing("read the CPU affinity")?;
     // On a thread of its own, so that the caller stays unpinned.
-    let pinned = thread::scope(|scope| scope.spawn(|| cpu::pin(cpus[0]).map(|()| time_all(&cpus))).join());
-    let times = pinned.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).doing("pin a thread")?;
+    let pinned = thread::scope(|scope| {
+        scope
+            .spawn(|| cpu::pin(cpus[0]).map(|()| time_all(&cpus)))
+            .join()
+    });
+    let times = pinned
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        .doing("pin a thread")?;
     let cost = |(name, timed): (&str, Timed)| Cost {
         name: name.into(),
         time_ns: timed.ok(),

@@ -21,20 +21,36 @@ pub const UDP_FRAME_OVERHEAD: usize = ETHERNET_BYTES + 20 + 8;
 #[derive(Clone, Copy, Debug)]
 pub enum Size {
     Frame(usize),
-    Payload { bytes: usize, is_ipv6: bool, is_tcp: bool, has_vlan: bool },
+    Payload {
+        bytes: usize,
+        is_ipv6: bool,
+        is_tcp: bool,
+        has_vlan: bool,
+    },
 }
 
 pub fn calculate(link_bits_per_s: f64, size: Size) -> Result<Budget> {
     let mut notes = Vec::new();
     let (unpadded, payload_bytes) = match size {
         Size::Frame(bytes) => (bytes, None),
-        Size::Payload { bytes, is_ipv6, is_tcp, has_vlan } => {
+        Size::Payload {
+            bytes,
+            is_ipv6,
+            is_tcp,
+            has_vlan,
+        } => {
             // Linux puts the 12-byte timestamp option in every TCP segment.
-            let packet = bytes.saturating_add(if is_ipv6 { 40 } else { 20 } + if is_tcp { 32 } else { 8 });
+            let packet =
+                bytes.saturating_add(if is_ipv6 { 40 } else { 20 } + if is_tcp { 32 } else { 8 });
             if packet > USUAL_MTU {
-                notes.push(format!("This is one frame only with an MTU of {packet} or more."));
+                notes.push(format!(
+                    "This is one frame only with an MTU of {packet} or more."
+                ));
             }
-            (packet.saturating_add(ETHERNET_BYTES + 4 * usize::from(has_vlan)), Some(bytes))
+            (
+                packet.saturating_add(ETHERNET_BYTES + 4 * usize::from(has_vlan)),
+                Some(bytes),
+            )
         }
     };
     if !(1..=LARGEST_FRAME).contains(&unpadded) {
@@ -43,7 +59,9 @@ pub fn calculate(link_bits_per_s: f64, size: Size) -> Result<Budget> {
         )));
     }
     if unpadded < SMALLEST_FRAME {
-        notes.push(format!("Ethernet pads a frame of {unpadded} bytes to {SMALLEST_FRAME}."));
+        notes.push(format!(
+            "Ethernet pads a frame of {unpadded} bytes to {SMALLEST_FRAME}."
+        ));
     }
     let frame_bytes = unpadded.max(SMALLEST_FRAME);
     let wire_bytes = frame_bytes + FRAMING_BYTES;

@@ -1,5 +1,5 @@
-//! Follows TCP data by its sequence numbers. A request is the data of one read, from when its segment came, and its
-//! reply is the next data sent.
+//! Follows TCP data by its sequence numbers. A request is the data of one read, from when its
+//! segment came, and its reply is the next data sent.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -10,7 +10,8 @@ use super::request::{Request, Threads};
 
 /// For each connection, unread and in hand.
 const MOST_SEGMENTS: usize = 4096;
-/// A segment of this size may have been cut off by the MTU, so that the next one is more of the same message.
+/// A segment of this size may have been cut off by the MTU, so that the next one is more of the
+/// same message.
 const FULL_SEGMENT: u32 = 1200;
 /// A header and a body that are written apart follow each other within this time.
 const SECOND_WRITE_NS: u64 = 1_000_000;
@@ -51,9 +52,11 @@ struct Connection {
 
 impl Connection {
     fn continues_last_reply(&self, ns: u64) -> bool {
-        let is_second_write =
-            |sent: Sent| sent.is_first && self.in_hand.is_empty() && ns - sent.ns.min(ns) < SECOND_WRITE_NS;
-        self.sent.is_some_and(|sent| (sent.is_full && self.in_hand.is_empty()) || is_second_write(sent))
+        let is_second_write = |sent: Sent| {
+            sent.is_first && self.in_hand.is_empty() && ns - sent.ns.min(ns) < SECOND_WRITE_NS
+        };
+        self.sent
+            .is_some_and(|sent| (sent.is_full && self.in_hand.is_empty()) || is_second_write(sent))
     }
 }
 
@@ -75,8 +78,17 @@ impl Connections {
         let (start, end) = (arrival.id, arrival.id.wrapping_add(arrival.length));
         // A repeat changes nothing, and a segment that came late goes where it belongs.
         let at = unread.partition_point(|segment| precedes(segment.start, start));
-        if unread.len() < MOST_SEGMENTS && unread.get(at).is_none_or(|segment| segment.start != start) {
-            unread.insert(at, Segment { start, end, request });
+        if unread.len() < MOST_SEGMENTS
+            && unread.get(at).is_none_or(|segment| segment.start != start)
+        {
+            unread.insert(
+                at,
+                Segment {
+                    start,
+                    end,
+                    request,
+                },
+            );
         }
     }
 
@@ -87,12 +99,15 @@ impl Connections {
         }
     }
 
-    /// The requests that a read took, as far as we saw them come. `None` if it only took what a peek had shown.
+    /// The requests that a read took, as far as we saw them come. `None` if it only took what a
+    /// peek had shown.
     pub fn read(&mut self, read: &Event) -> Option<Vec<Request>> {
         let connection = self.of(read.flow, read.ns);
         let end = read.id.wrapping_add(read.length);
         // A mark beyond what a peek can show is that of an earlier connection from the same port.
-        let peeked_until = connection.read_until.filter(|until| until.wrapping_sub(read.id) < 1 << 24);
+        let peeked_until = connection
+            .read_until
+            .filter(|until| until.wrapping_sub(read.id) < 1 << 24);
         let start = peeked_until.unwrap_or(read.id);
         if !precedes(start, end) {
             return None;
@@ -104,12 +119,23 @@ impl Connections {
         }
 
         let unread = &mut connection.unread;
-        while unread.pop_front_if(|segment| !precedes(start, segment.end)).is_some() {}
-        let left_more = unread.back().is_some_and(|segment| precedes(end, segment.end));
+        while unread
+            .pop_front_if(|segment| !precedes(start, segment.end))
+            .is_some()
+        {}
+        let left_more = unread
+            .back()
+            .is_some_and(|segment| precedes(end, segment.end));
         let mut requests = Vec::new();
         let mut goes_on = false;
-        for segment in unread.iter().take_while(|segment| precedes(segment.start, end)) {
-            requests.extend((!goes_on).then_some(Request { left_more, ..segment.request }));
+        for segment in unread
+            .iter()
+            .take_while(|segment| precedes(segment.start, end))
+        {
+            requests.extend((!goes_on).then_some(Request {
+                left_more,
+                ..segment.request
+            }));
             goes_on = segment.end.wrapping_sub(segment.start) >= FULL_SEGMENT;
         }
         Some(requests)
@@ -118,7 +144,9 @@ impl Connections {
     pub fn hand_over(&mut self, request: Request) {
         let in_hand = &mut self.of(request.flow, request.last_ns()).in_hand;
         // A header and a body that are read apart are one request.
-        let is_same = in_hand.back().is_some_and(|last| last.arrived == request.arrived);
+        let is_same = in_hand
+            .back()
+            .is_some_and(|last| last.arrived == request.arrived);
         if !is_same && in_hand.len() < MOST_SEGMENTS {
             in_hand.push_back(request);
         }
@@ -136,12 +164,20 @@ impl Connections {
     pub fn answer(&mut self, reply: &Event, threads: &Threads) -> Option<Request> {
         let connection = self.of(reply.flow, reply.ns);
         let end = reply.id.wrapping_add(reply.length);
-        if connection.sent.is_some_and(|sent| sent.end.wrapping_sub(end) < 1 << 24) {
+        if connection
+            .sent
+            .is_some_and(|sent| sent.end.wrapping_sub(end) < 1 << 24)
+        {
             // It is sent again.
             return None;
         }
         let is_first = !connection.continues_last_reply(reply.ns);
-        connection.sent = Some(Sent { ns: reply.ns, end, is_full: reply.length >= FULL_SEGMENT, is_first });
+        connection.sent = Some(Sent {
+            ns: reply.ns,
+            end,
+            is_full: reply.length >= FULL_SEGMENT,
+            is_first,
+        });
         if !is_first {
             return None;
         }
@@ -154,10 +190,18 @@ impl Connections {
             return None;
         };
 
-        // Data that came in parts is complete with the last, so that is what the reply must follow from.
+        // Data that came in parts is complete with the last, so that is what the reply must follow
+        // from.
         let is_alone = newest.arrived == request.arrived;
-        let exchange = Exchange { request: &newest, reply, pickup: newest.pickup(threads), rhythm, is_alone };
-        self.tally.count((is_alone && is_balanced) || exchange.is_caused() || exchange.is_only_match());
+        let exchange = Exchange {
+            request: &newest,
+            reply,
+            pickup: newest.pickup(threads),
+            rhythm,
+            is_alone,
+        };
+        self.tally
+            .count((is_alone && is_balanced) || exchange.is_caused() || exchange.is_only_match());
         Some(request)
     }
 

@@ -1,7 +1,7 @@
 //! Whether a packet that follows a request is its reply, or only happened to come next.
 //!
-//! A server that sends on a tick, or that has several of a client's requests in hand, can alternate with its client
-//! as neatly as one that answers each at once. So order alone proves nothing.
+//! A server that sends on a tick, or that has several of a client's requests in hand, can alternate
+//! with its client as neatly as one that answers each at once. So order alone proves nothing.
 
 use shortwire_sys::trace::Event;
 
@@ -21,7 +21,11 @@ pub struct Tally {
 
 impl Tally {
     pub fn count(&mut self, is_proven: bool) {
-        *if is_proven { &mut self.proven } else { &mut self.doubtful } += 1;
+        *if is_proven {
+            &mut self.proven
+        } else {
+            &mut self.doubtful
+        } += 1;
     }
 }
 
@@ -34,7 +38,10 @@ pub struct Rhythm {
 
 impl Rhythm {
     pub fn note(&mut self, ns: u64) {
-        self.interval_ns = self.last_ns.replace(ns).map(|last_ns| ns.saturating_sub(last_ns));
+        self.interval_ns = self
+            .last_ns
+            .replace(ns)
+            .map(|last_ns| ns.saturating_sub(last_ns));
     }
 
     /// Whether a packet at `ns` keeps the beat of the last two.
@@ -67,21 +74,32 @@ impl Exchange<'_> {
             _ if !request.is_answered_at_once(reply) => false,
             Pickup::Woken => true,
             Pickup::WhileAwake => {
-                is_quick || request.left_more || self.takes_turns() || !self.rhythm.keeps_the_beat(reply.ns)
+                is_quick
+                    || request.left_more
+                    || self.takes_turns()
+                    || !self.rhythm.keeps_the_beat(reply.ns)
             }
             Pickup::AfterASleep => false,
         }
     }
 
-    /// The client sent the request as soon as it had the last reply, or the server took it from a backlog then.
+    /// The client sent the request as soon as it had the last reply, or the server took it from a
+    /// backlog then.
     fn takes_turns(&self) -> bool {
-        let Some(last_ns) = self.rhythm.last_ns else { return false };
+        let Some(last_ns) = self.rhythm.last_ns else {
+            return false;
+        };
         let soon_ns = AT_ONCE_NS.max(self.reply.ns.saturating_sub(last_ns) / 50);
-        let follows = |ns: u64| ns.checked_sub(last_ns).is_some_and(|gap_ns| gap_ns < soon_ns);
-        follows(self.request.arrived.ns) || (self.request.left_more && follows(self.request.last_ns()))
+        let follows = |ns: u64| {
+            ns.checked_sub(last_ns)
+                .is_some_and(|gap_ns| gap_ns < soon_ns)
+        };
+        follows(self.request.arrived.ns)
+            || (self.request.left_more && follows(self.request.last_ns()))
     }
 
-    /// Nothing else could have been answered, and the time of the reply follows from that of the request.
+    /// Nothing else could have been answered, and the time of the reply follows from that of the
+    /// request.
     pub fn is_only_match(&self) -> bool {
         self.is_alone && (self.takes_turns() || !self.rhythm.keeps_the_beat(self.reply.ns))
     }

@@ -1,7 +1,8 @@
 //! `explain --port`: the stages inside a server that is already running.
 //!
-//! Counters see every packet. Events flow until their ring is full, and again after it is next read, about once a
-//! second. That bounds their cost whatever the traffic. Stalls, and the little that explains them, are never paused.
+//! Counters see every packet. Events flow until their ring is full, and again after it is next
+//! read, about once a second. That bounds their cost whatever the traffic. Stalls, and the little
+//! that explains them, are never paused.
 
 mod connections;
 mod evidence;
@@ -38,7 +39,8 @@ use summary::Totals;
 const MS: u64 = 1_000_000;
 /// It varies, so that the windows don't keep step with the server's own timers.
 const PERIOD_NS: std::ops::Range<u64> = 750 * MS..1250 * MS;
-/// Events from different CPUs reach the ring slightly out of order, so the newest wait for the next reading.
+/// Events from different CPUs reach the ring slightly out of order, so the newest wait for the next
+/// reading.
 const HELD_BACK_NS: u64 = 2 * MS;
 
 /// What threads and CPUs did is kept for this long, to explain a stall when it ends.
@@ -85,21 +87,32 @@ impl Watch {
             salt: fastrand::u32(..),
         };
         let mut probes = Probes::load(&filter, Vec::new(), &probes::DEFAULT).map_err(|error| {
-            Error::caused_by(&error, format!(
-                "cannot watch port {}, because {}. Without that, `shortwire explain TARGET` still shows the client's side.",
-                config.port,
-                probes::refusal(&error)
-            ))
+            Error::caused_by(
+                &error,
+                format!(
+                    "cannot watch port {}, because {}. Without that, `shortwire explain TARGET` \
+                     still shows the client's side.",
+                    config.port,
+                    probes::refusal(&error)
+                ),
+            )
         })?;
         probes.attach()?;
-        for thread in server::threads(&server::sockets(&config.network, config.transport, config.port)) {
+        for thread in server::threads(&server::sockets(
+            &config.network,
+            config.transport,
+            config.port,
+        )) {
             probes
                 .tracer
                 .watch_thread(thread, server::activity(thread), clock::now_ns())
                 .doing("name the server's threads")?;
         }
         Ok(Self {
-            follower: Follower::new(is_tcp, probes.has("sk_data_ready") && probes.has("sock_recv_length")),
+            follower: Follower::new(
+                is_tcp,
+                probes.has("sk_data_ready") && probes.has("sock_recv_length"),
+            ),
             probes,
             stalls: Stalls::default(),
             processes: Processes::default(),
@@ -116,7 +129,10 @@ impl Watch {
 
     fn counters(&self) -> Result<(Vec<Count>, Vec<DropCount>)> {
         let tracer = &self.probes.tracer;
-        tracer.counts().and_then(|counts| Ok((counts, tracer.drops()?))).doing("read the probes' counters")
+        tracer
+            .counts()
+            .and_then(|counts| Ok((counts, tracer.drops()?)))
+            .doing("read the probes' counters")
     }
 
     /// Keeps the events of messages for later, and deals with those that never pause.
@@ -131,8 +147,11 @@ impl Watch {
             }
         }
         self.events.sort_by_key(|event| event.ns);
-        self.stalls.explain_before(now.saturating_sub(PERIOD_NS.start), &self.follower.history);
-        self.follower.history.forget_before(now.saturating_sub(HISTORY_NS));
+        self.stalls
+            .explain_before(now.saturating_sub(PERIOD_NS.start), &self.follower.history);
+        self.follower
+            .history
+            .forget_before(now.saturating_sub(HISTORY_NS));
     }
 
     /// The stall of a socket that still has data, unless its reader has been serving others.
@@ -154,8 +173,9 @@ impl Watch {
             ..Event::default()
         };
         // A thread that was stopped in its sleep has not been seen since.
-        let activity =
-            Some(server::activity(thread)).filter(|&now| now == Activity::Stopped).unwrap_or(state.activity);
+        let activity = Some(server::activity(thread))
+            .filter(|&now| now == Activity::Stopped)
+            .unwrap_or(state.activity);
         let (cpu, left_cpu) = (state.left_cpu, state.left_cpu);
         self.follower.history.note(&Event {
             point: Point::Span,
@@ -169,13 +189,26 @@ impl Watch {
         Some(stall)
     }
 
-    /// Explains the last stalls, also those that have not ended. Call it once the probes are detached at `now`.
+    /// Explains the last stalls, also those that have not ended. Call it once the probes are
+    /// detached at `now`.
     fn finish_stalls(&mut self, now: u64) -> Result<()> {
         let mut fresh = Vec::new();
         self.probes.tracer.drain(&mut fresh);
-        for (cpu, thread, since_ns) in self.probes.tracer.running().doing("read the probes' state")? {
-            let held =
-                |task| Event { point: Point::Held, ns: now, since_ns, cpu, thread, task, ..Event::default() };
+        for (cpu, thread, since_ns) in self
+            .probes
+            .tracer
+            .running()
+            .doing("read the probes' state")?
+        {
+            let held = |task| Event {
+                point: Point::Held,
+                ns: now,
+                since_ns,
+                cpu,
+                thread,
+                task,
+                ..Event::default()
+            };
             fresh.extend(processes::task(thread).map(held));
         }
         self.take_in(fresh, now);
@@ -184,13 +217,22 @@ impl Watch {
         // The probes don't see a socket close, so /proc must confirm that data still waits.
         let mut sockets = server::sockets(&self.network, self.transport, self.port);
         sockets.retain(|socket| socket.has_unread_data);
-        let mut unread = self.probes.tracer.unread().doing("read the probes' state")?;
+        let mut unread = self
+            .probes
+            .tracer
+            .unread()
+            .doing("read the probes' state")?;
         unread.retain(|(key, _)| {
-            sockets.iter().any(|socket| socket.inode == *key || self.transport == Transport::Tcp)
+            sockets
+                .iter()
+                .any(|socket| socket.inode == *key || self.transport == Transport::Tcp)
         });
         let (owners, mut seen) = (server::threads(&sockets), std::collections::HashSet::new());
         unread.sort_by_key(|(_, unread)| unread.since_ns);
-        for (_, unread) in unread.into_iter().filter(|(_, unread)| seen.insert(unread.last_reader)) {
+        for (_, unread) in unread
+            .into_iter()
+            .filter(|(_, unread)| seen.insert(unread.last_reader))
+        {
             if let Some(stall) = self.ongoing_stall(unread, &owners, now) {
                 self.stalls.explain(&stall, true, &self.follower.history);
             }
@@ -210,11 +252,22 @@ impl Watch {
         }
         self.take_in(fresh, now);
         let last_ns = self.events.last().map_or(now, |event| event.ns);
-        // A slow request in the second half of a window would outlast it, and only the quick ones would be seen.
+        // A slow request in the second half of a window would outlast it, and only the quick ones
+        // would be seen.
         let first_ns = self.events.first().map_or(now, |event| event.ns);
-        let cut_ns = if is_cut_short { first_ns.midpoint(last_ns).min(end_ns) } else { end_ns };
-        let ready = self.events.partition_point(|event| is_cut_short || event.ns + HELD_BACK_NS < now);
-        for event in self.events.drain(..ready).filter(|event| event.ns >= self.resumed_ns) {
+        let cut_ns = if is_cut_short {
+            first_ns.midpoint(last_ns).min(end_ns)
+        } else {
+            end_ns
+        };
+        let ready = self
+            .events
+            .partition_point(|event| is_cut_short || event.ns + HELD_BACK_NS < now);
+        for event in self
+            .events
+            .drain(..ready)
+            .filter(|event| event.ns >= self.resumed_ns)
+        {
             self.follower.take(&event, cut_ns);
         }
         if is_cut_short {
@@ -223,7 +276,8 @@ impl Watch {
             self.missed_ns += self.resumed_ns.min(end_ns).saturating_sub(cut_ns);
             self.probes.tracer.resume().doing("restart the probes")?;
         } else {
-            self.follower.tidy(now, HORIZON_TIMEOUTS.saturating_mul(self.timeout_ns));
+            self.follower
+                .tidy(now, HORIZON_TIMEOUTS.saturating_mul(self.timeout_ns));
         }
         Ok(())
     }
@@ -234,7 +288,10 @@ impl Watch {
         // The probes went on one by one, so only what follows this moment was seen by all.
         let (started, before) = (SystemTime::now(), self.counters()?);
         self.resumed_ns = clock::now_ns();
-        let (began_ns, deadline_ns) = (self.resumed_ns, self.resumed_ns.saturating_add(self.duration_ns));
+        let (began_ns, deadline_ns) = (
+            self.resumed_ns,
+            self.resumed_ns.saturating_add(self.duration_ns),
+        );
         begun();
         loop {
             sleep(fastrand::u64(PERIOD_NS).min(deadline_ns.saturating_sub(clock::now_ns())))?;
@@ -244,11 +301,16 @@ impl Watch {
             self.read_events(u64::MAX)?;
         }
         let (end_ns, after) = (clock::now_ns(), self.counters()?);
-        // The last requests get their time to be answered, unless the count is taken from the counters anyway.
+        // The last requests get their time to be answered, unless the count is taken from the
+        // counters anyway.
         loop {
             std::thread::sleep(Duration::from_nanos(5 * HELD_BACK_NS));
             self.read_events(end_ns)?;
-            let patience_ns = if stop.is_raised() { self.timeout_ns.min(1000 * MS) } else { self.timeout_ns };
+            let patience_ns = if stop.is_raised() {
+                self.timeout_ns.min(1000 * MS)
+            } else {
+                self.timeout_ns
+            };
             if self.missed_ns > 0
                 || clock::now_ns() - end_ns > patience_ns
                 || !self.follower.pairing.awaits_measured()
@@ -274,23 +336,39 @@ impl Watch {
         };
         let duration_ns = end_ns - began_ns;
         let sampled = 1.0 - (self.missed_ns as f64 / duration_ns.max(1) as f64).min(1.0);
-        let port = Port { number: self.port, duration_ns, sampled, ..Default::default() };
-        let mut document = summary::complete(document, port, &self.follower, &totals, &self.processes);
+        let port = Port {
+            number: self.port,
+            duration_ns,
+            sampled,
+            ..Default::default()
+        };
+        let mut document =
+            summary::complete(document, port, &self.follower, &totals, &self.processes);
         if self.follower.sees_reads {
             let is_paired = summary::is_paired(&self.follower);
             summary::add_stalls(
                 &mut document,
-                self.stalls.summarise(began_ns..end_ns, is_paired, &self.processes),
+                self.stalls
+                    .summarise(began_ns..end_ns, is_paired, &self.processes),
             );
         } else {
-            document.notes.push("Stalls were not looked for: that needs Linux 6.3.".into());
+            document
+                .notes
+                .push("Stalls were not looked for: that needs Linux 6.3.".into());
         }
         let is_slow = |port: &Port| {
             port.unanswered > Some(0)
-                && port.time_ns.as_ref().is_some_and(|times| times.max > self.timeout_ns)
+                && port
+                    .time_ns
+                    .as_ref()
+                    .is_some_and(|times| times.max > self.timeout_ns)
         };
         if document.port.as_ref().is_some_and(is_slow) {
-            document.notes.push("Some replies took longer than --timeout, so some unanswered requests may only be slow. Raise it.".into());
+            document.notes.push(
+                "Some replies took longer than --timeout, so some unanswered requests may only be \
+                 slow. Raise it."
+                    .into(),
+            );
         }
         Ok(document)
     }

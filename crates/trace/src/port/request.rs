@@ -25,7 +25,11 @@ pub struct Moment {
 
 impl From<&Event> for Moment {
     fn from(event: &Event) -> Self {
-        Self { ns: event.ns, cpu: event.cpu, thread: event.thread }
+        Self {
+            ns: event.ns,
+            cpu: event.cpu,
+            thread: event.thread,
+        }
     }
 }
 
@@ -39,12 +43,14 @@ pub struct Request {
     pub has_known_id: bool,
     /// More than 1 for a train that has not been split.
     pub datagrams: u16,
-    /// False if it came so late in a sampling window that only a quick one could be seen to its end.
+    /// False if it came so late in a sampling window that only a quick one could be seen to its
+    /// end.
     pub is_measured: bool,
     pub socket: u64,
     pub queued: Option<Moment>,
     pub read: Option<Moment>,
-    /// Of its reader: the process, the number of sleeps so far, and that of the run of reads that it was in.
+    /// Of its reader: the process, the number of sleeps so far, and that of the run of reads that
+    /// it was in.
     pub process: u32,
     pub sleeps: u32,
     pub burst: u64,
@@ -54,7 +60,14 @@ pub struct Request {
 
 impl Request {
     pub fn new(arrival: &Event, is_measured: bool) -> Self {
-        let Event { buffer, flow, id, digest, has_known_id, .. } = *arrival;
+        let Event {
+            buffer,
+            flow,
+            id,
+            digest,
+            has_known_id,
+            ..
+        } = *arrival;
         Self {
             arrived: arrival.into(),
             buffer,
@@ -76,8 +89,16 @@ impl Request {
 
     /// The datagrams of a train. Only the first one's payload is known.
     pub fn split(self) -> impl Iterator<Item = Self> {
-        let first = Self { datagrams: 1, ..self };
-        let later = Self { id: 0, digest: 0, has_known_id: false, ..first };
+        let first = Self {
+            datagrams: 1,
+            ..self
+        };
+        let later = Self {
+            id: 0,
+            digest: 0,
+            has_known_id: false,
+            ..first
+        };
         std::iter::once(first).chain(std::iter::repeat_n(later, usize::from(self.datagrams) - 1))
     }
 
@@ -88,28 +109,45 @@ impl Request {
 
     /// How its reader came to read it.
     pub fn pickup(&self, threads: &Threads) -> Pickup {
-        let Some((queued, read)) = self.queued.zip(self.read) else { return Pickup::WhileAwake };
+        let Some((queued, read)) = self.queued.zip(self.read) else {
+            return Pickup::WhileAwake;
+        };
         let runs = threads.runs_after(read.thread, queued.ns);
-        match runs.filter(|run| run.wake.slept && run.ns <= read.ns).map(|run| run.since_ns).max() {
+        match runs
+            .filter(|run| run.wake.slept && run.ns <= read.ns)
+            .map(|run| run.since_ns)
+            .max()
+        {
             None => Pickup::WhileAwake,
             Some(waking_ns) if waking_ns <= queued.ns + WAKE_NS => Pickup::Woken,
             Some(_) => Pickup::AfterASleep,
         }
     }
 
-    fn handler(&self, read: Moment, reply: Option<&Event>, threads: &Threads, history: &History) -> Handler {
+    fn handler(
+        &self,
+        read: Moment,
+        reply: Option<&Event>,
+        threads: &Threads,
+        history: &History,
+    ) -> Handler {
         let spent = |from_ns: u64, to_ns: u64| {
             let mut spent = history.spent(read.thread, self.process, from_ns, to_ns);
             // It was running at the end, and that is reported only once it is over.
-            spent.ns[Activity::Running as usize] +=
-                to_ns.saturating_sub(from_ns).saturating_sub(spent.total_ns());
+            spent.ns[Activity::Running as usize] += to_ns
+                .saturating_sub(from_ns)
+                .saturating_sub(spent.total_ns());
             spent
         };
-        let has_read_since = threads.all.get(&read.thread).is_some_and(|thread| thread.read_ns > read.ns);
+        let has_read_since = threads
+            .all
+            .get(&read.thread)
+            .is_some_and(|thread| thread.read_ns > read.ns);
         Handler {
             until_read: spent(self.arrived.ns, read.ns),
             until_reply: spent(read.ns, reply.map_or(read.ns, |reply| reply.ns)),
-            set_it_aside: reply.is_some_and(|reply| has_read_since || !self.is_answered_at_once(reply)),
+            set_it_aside: reply
+                .is_some_and(|reply| has_read_since || !self.is_answered_at_once(reply)),
         }
     }
 
@@ -119,31 +157,55 @@ impl Request {
     }
 
     /// Its way so far, and through `reply` if it has one.
-    pub fn timeline(&self, reply: Option<&Event>, threads: &Threads, history: &History) -> Timeline {
+    pub fn timeline(
+        &self,
+        reply: Option<&Event>,
+        threads: &Threads,
+        history: &History,
+    ) -> Timeline {
         let mut timeline = Timeline::new(self.arrived.ns);
-        timeline.sample.socket =
-            if self.queued.is_some() { self.socket } else { reply.map_or(0, |reply| reply.socket) };
+        timeline.sample.socket = if self.queued.is_some() {
+            self.socket
+        } else {
+            reply.map_or(0, |reply| reply.socket)
+        };
         for (step, moment) in [
             (Step::Softirq, Some(self.arrived)),
             (Step::TransportInput, self.queued),
             (Step::Copy, self.read),
         ] {
-            moment
-                .into_iter()
-                .for_each(|moment| timeline.mark(Leg::Server.at(step), moment.ns, Some(moment.cpu)));
+            moment.into_iter().for_each(|moment| {
+                timeline.mark(Leg::Server.at(step), moment.ns, Some(moment.cpu))
+            });
         }
-        reply.into_iter().for_each(|reply| mark_sending(&mut timeline, reply));
+        reply
+            .into_iter()
+            .for_each(|reply| mark_sending(&mut timeline, reply));
         // Another thread's waits may have nothing to do with this request.
-        let thread = self.read.map(|read| read.thread).or(reply.map(|reply| reply.thread));
-        let until_ns =
-            reply.filter(|reply| Some(reply.thread) == thread).map_or(self.last_ns(), |reply| reply.ns);
-        let from_ns = self.queued.filter(|queued| Some(queued.thread) != thread).unwrap_or(self.arrived).ns;
-        for run in thread.into_iter().flat_map(|thread| threads.runs_after(thread, from_ns)) {
+        let thread = self
+            .read
+            .map(|read| read.thread)
+            .or(reply.map(|reply| reply.thread));
+        let until_ns = reply
+            .filter(|reply| Some(reply.thread) == thread)
+            .map_or(self.last_ns(), |reply| reply.ns);
+        let from_ns = self
+            .queued
+            .filter(|queued| Some(queued.thread) != thread)
+            .unwrap_or(self.arrived)
+            .ns;
+        for run in thread
+            .into_iter()
+            .flat_map(|thread| threads.runs_after(thread, from_ns))
+        {
             let holds = history.holds(run.cpu, run.since_ns, run.ns);
             timeline.carve_wait(run, holds, from_ns, until_ns, Leg::Server);
         }
         timeline.sample.process = self.process;
-        if let Some(read) = self.read.filter(|_| timeline.sample.total_ns >= SHORTEST_SPAN_NS) {
+        if let Some(read) = self
+            .read
+            .filter(|_| timeline.sample.total_ns >= SHORTEST_SPAN_NS)
+        {
             timeline.sample.handler = Some(Box::new(self.handler(read, reply, threads, history)));
         }
         timeline
@@ -160,7 +222,11 @@ pub enum Pickup {
 }
 
 pub fn mark_sending(timeline: &mut Timeline, reply: &Event) {
-    timeline.mark(Leg::Server.at(Step::Application), reply.since_ns, Some(reply.cpu));
+    timeline.mark(
+        Leg::Server.at(Step::Application),
+        reply.since_ns,
+        Some(reply.cpu),
+    );
     timeline.mark(Leg::Server.at(Step::IpOutput), reply.ns, Some(reply.cpu));
 }
 
@@ -169,7 +235,8 @@ struct Thread {
     runs: VecDeque<Event>,
     last_ns: u64,
     read_ns: u64,
-    /// The number of its run of reads, while that lasts, and its sleeps and time at the last of them.
+    /// The number of its run of reads, while that lasts, and its sleeps and time at the last of
+    /// them.
     burst: Option<(u64, u32, u64)>,
 }
 
@@ -188,7 +255,11 @@ impl Threads {
 
     /// Latest first.
     fn runs_after(&self, thread: u32, ns: u64) -> impl Iterator<Item = &Event> {
-        let runs = self.all.get(&thread).into_iter().flat_map(|thread| thread.runs.iter().rev());
+        let runs = self
+            .all
+            .get(&thread)
+            .into_iter()
+            .flat_map(|thread| thread.runs.iter().rev());
         runs.take_while(move |run| run.ns > ns)
     }
 
@@ -200,15 +271,23 @@ impl Threads {
         runs.push_back(*run);
     }
 
-    /// Returns the number of the run of reads that this one is in. A send, a sleep or a pause ends a run.
+    /// Returns the number of the run of reads that this one is in. A send, a sleep or a pause ends
+    /// a run.
     pub fn note_read(&mut self, read: &Event) -> u64 {
         self.bursts += 1;
         let fresh = self.bursts;
         self.of(read).read_ns = read.ns;
         let burst = &mut self.of(read).burst;
-        let ongoing = burst
-            .filter(|&(_, sleeps, ns)| sleeps == read.sleeps && read.ns.saturating_sub(ns) < BURST_GAP_NS);
-        burst.insert((ongoing.map_or(fresh, |(number, ..)| number), read.sleeps, read.ns)).0
+        let ongoing = burst.filter(|&(_, sleeps, ns)| {
+            sleeps == read.sleeps && read.ns.saturating_sub(ns) < BURST_GAP_NS
+        });
+        burst
+            .insert((
+                ongoing.map_or(fresh, |(number, ..)| number),
+                read.sleeps,
+                read.ns,
+            ))
+            .0
     }
 
     pub fn note_send(&mut self, reply: &Event) {

@@ -21,12 +21,16 @@ fn parse(row: &str, port: u16) -> Option<Socket> {
     let inode = words.get(9)?.parse().ok()?;
     let unread = u64::from_str_radix(words[4].split_once(':')?.1, 16).ok()?;
     let has_port = u16::from_str_radix(words[1].rsplit_once(':')?.1, 16) == Ok(port);
-    has_port.then_some(Socket { inode, has_unread_data: unread > 0 && words[3] != TCP_LISTEN })
+    has_port.then_some(Socket {
+        inode,
+        has_unread_data: unread > 0 && words[3] != TCP_LISTEN,
+    })
 }
 
 pub fn sockets(network: &Network, transport: Transport, port: u16) -> Vec<Socket> {
     let read = |version: &str| {
-        fs::read_to_string(format!("/proc/thread-self/net/{transport}{version}")).unwrap_or_default()
+        fs::read_to_string(format!("/proc/thread-self/net/{transport}{version}"))
+            .unwrap_or_default()
     };
     let tables = network.visit(|| read("") + &read("6")).unwrap_or_default();
     tables.lines().filter_map(|row| parse(row, port)).collect()
@@ -38,14 +42,23 @@ pub fn threads(sockets: &[Socket]) -> Vec<u32> {
     if sockets.is_empty() || !shortwire_sys::namespace::has_host_pids() {
         return Vec::new();
     }
-    let names: HashSet<String> = sockets.iter().map(|socket| format!("socket:[{}]", socket.inode)).collect();
+    let names: HashSet<String> = sockets
+        .iter()
+        .map(|socket| format!("socket:[{}]", socket.inode))
+        .collect();
     let holds_one = |pid: &u32| {
-        let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-        let mut targets = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+        let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut targets =
+            descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
         targets.any(|target| target.to_str().is_some_and(|target| names.contains(target)))
     };
     let owners = numbers_in("/proc").into_iter().filter(holds_one);
-    owners.flat_map(|pid| numbers_in(&format!("/proc/{pid}/task"))).collect()
+    owners
+        .flat_map(|pid| numbers_in(&format!("/proc/{pid}/task")))
+        .collect()
 }
 
 pub fn activity(thread: u32) -> Activity {

@@ -1,7 +1,7 @@
 //! Follows datagrams from their arrival, through a UDP socket, to the read that takes each.
 //!
-//! No probe names the datagram that a read took. But a socket is first in, first out, and each event says what is
-//! at the end of its queue, which keeps our copy of the queue in step.
+//! No probe names the datagram that a read took. But a socket is first in, first out, and each
+//! event says what is at the end of its queue, which keeps our copy of the queue in step.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
@@ -9,7 +9,8 @@ use shortwire_sys::trace::Event;
 
 use super::request::{Moment, Request};
 
-/// The kernel takes up to this many packets through each layer together (net.core.gro_normal_batch is 8).
+/// The kernel takes up to this many packets through each layer together (net.core.gro_normal_batch
+/// is 8).
 const MOST_ARRIVING: usize = 256;
 /// A packet that is this much older than the next one was forwarded, or went where we don't look.
 const STALE_NS: u64 = 100_000;
@@ -24,7 +25,8 @@ struct Socket {
     /// Whether all that the socket held before we began has been read.
     is_in_step: bool,
     early_read: Option<Event>,
-    /// Whether it has asked for trains whole (UDP_GRO). For any other socket, the kernel splits them.
+    /// Whether it has asked for trains whole (UDP_GRO). For any other socket, the kernel splits
+    /// them.
     takes_trains: bool,
 }
 
@@ -41,7 +43,8 @@ pub struct Sockets {
     /// By CPU.
     arriving: HashMap<u16, VecDeque<Request>>,
     sockets: HashMap<u64, Socket>,
-    /// Whether any socket was seen to take a train whole, and so reads less often than datagrams come.
+    /// Whether any socket was seen to take a train whole, and so reads less often than datagrams
+    /// come.
     pub took_trains: bool,
 }
 
@@ -49,7 +52,9 @@ impl Sockets {
     pub fn arrive(&mut self, request: Request) {
         let arriving = self.arriving.entry(request.arrived.cpu).or_default();
         while arriving.len() >= MOST_ARRIVING
-            || arriving.front().is_some_and(|old| old.arrived.ns + STALE_NS < request.arrived.ns)
+            || arriving
+                .front()
+                .is_some_and(|old| old.arrived.ns + STALE_NS < request.arrived.ns)
         {
             arriving.pop_front();
         }
@@ -58,7 +63,11 @@ impl Sockets {
 
     pub fn take_dropped(&mut self, drop: &Event) -> Option<Request> {
         let arriving = self.arriving.get_mut(&drop.cpu)?;
-        arriving.remove(arriving.iter().rposition(|request| request.buffer == drop.buffer)?)
+        arriving.remove(
+            arriving
+                .iter()
+                .rposition(|request| request.buffer == drop.buffer)?,
+        )
     }
 
     /// Returns the request and its read, if that has come already.
@@ -71,7 +80,10 @@ impl Sockets {
             socket: event.socket,
             ..request
         };
-        let (mut request, socket) = (arriving.pop_front(), self.sockets.entry(event.socket).or_default());
+        let (mut request, socket) = (
+            arriving.pop_front(),
+            self.sockets.entry(event.socket).or_default(),
+        );
         if let Some(train) = request.filter(|request| request.datagrams > 1) {
             socket.takes_trains |= train.buffer == event.buffer;
             self.took_trains |= socket.takes_trains;
@@ -89,10 +101,14 @@ impl Sockets {
         {
             return request.map(|request| (queued(request, read.ns), read));
         }
-        let buffer =
-            request.map(|request| request.buffer).filter(|&buffer| buffer != 0).unwrap_or(event.buffer);
+        let buffer = request
+            .map(|request| request.buffer)
+            .filter(|&buffer| buffer != 0)
+            .unwrap_or(event.buffer);
         socket.buffers.insert(buffer);
-        socket.queue.push_back((buffer, request.map(|request| queued(request, event.ns))));
+        socket
+            .queue
+            .push_back((buffer, request.map(|request| queued(request, event.ns))));
         None
     }
 
@@ -108,7 +124,10 @@ impl Sockets {
         };
         socket.is_in_step |= gone.is_some();
         socket.early_read = (next == 0 && socket.queue.is_empty()).then_some(*event);
-        (0..gone.unwrap_or(socket.is_in_step.into())).map(|_| socket.pop()).last().flatten()
+        (0..gone.unwrap_or(socket.is_in_step.into()))
+            .map(|_| socket.pop())
+            .last()
+            .flatten()
     }
 
     /// Forgets sockets that nobody reads any more.

@@ -61,7 +61,9 @@ impl Stalls {
     /// Explains those that ended before `ns`.
     pub fn explain_before(&mut self, ns: u64, history: &History) {
         let ended: Vec<Event> = self.pending.extract_if(.., |stall| stall.ns < ns).collect();
-        ended.iter().for_each(|stall| self.explain(stall, false, history));
+        ended
+            .iter()
+            .for_each(|stall| self.explain(stall, false, history));
     }
 
     pub fn explain(&mut self, stall: &Event, is_ongoing: bool, history: &History) {
@@ -69,8 +71,13 @@ impl Stalls {
         let running_ns = stall.running_since_ns.clamp(start_ns, end_ns);
         let mut spent = history.spent(stall.thread, stall.task.process, start_ns, running_ns);
         spent.ns[Activity::Running as usize] += end_ns - running_ns;
-        // A thread of which nothing was heard has ended or not yet begun, and so nobody was reading.
-        let activity = if spent.total_ns() == 0 { Activity::Sleeping } else { spent.most() };
+        // A thread of which nothing was heard has ended or not yet begun, and so nobody was
+        // reading.
+        let activity = if spent.total_ns() == 0 {
+            Activity::Sleeping
+        } else {
+            spent.most()
+        };
         let (reader, holder, was_in_hand) = (stall.task, spent.culprit(), stall.was_in_hand);
         self.explained.push(Explained {
             start_ns,
@@ -83,7 +90,8 @@ impl Stalls {
             was_seen: spent.total_ns() > 0,
         });
         if self.explained.len() == MOST_KEPT {
-            self.explained.sort_by_key(|stall| Reverse(stall.duration_ns()));
+            self.explained
+                .sort_by_key(|stall| Reverse(stall.duration_ns()));
             self.explained.truncate(MOST_KEPT / 2);
         }
     }
@@ -96,26 +104,36 @@ impl Stalls {
         processes: &Processes,
     ) -> Summary {
         self.explained.retain(|stall| {
-            (is_paired || !stall.was_in_hand) && stall.start_ns < watched.end && stall.end_ns > watched.start
+            (is_paired || !stall.was_in_hand)
+                && stall.start_ns < watched.end
+                && stall.end_ns > watched.start
         });
-        self.explained.sort_by_key(|stall| Reverse(stall.duration_ns()));
+        self.explained
+            .sort_by_key(|stall| Reverse(stall.duration_ns()));
         // What stops one thread often stops them all, and that is one stall.
         let mut distinct: Vec<Explained> = Vec::new();
         for stall in self.explained {
             let overlap = |other: &Explained| {
-                other.end_ns.min(stall.end_ns).saturating_sub(other.start_ns.max(stall.start_ns))
+                other
+                    .end_ns
+                    .min(stall.end_ns)
+                    .saturating_sub(other.start_ns.max(stall.start_ns))
             };
-            if !distinct
-                .iter()
-                .any(|other| other.activity == stall.activity && 2 * overlap(other) > stall.duration_ns())
-            {
+            if !distinct.iter().any(|other| {
+                other.activity == stall.activity && 2 * overlap(other) > stall.duration_ns()
+            }) {
                 distinct.push(stall);
             }
         }
         let stalled_ns = time_covered(&distinct);
         let stage = match distinct.first() {
-            Some(Explained { activity: Activity::Preempted | Activity::Throttled, .. }) => "wakeup",
-            Some(Explained { was_in_hand: true, .. }) => "application",
+            Some(Explained {
+                activity: Activity::Preempted | Activity::Throttled,
+                ..
+            }) => "wakeup",
+            Some(Explained {
+                was_in_hand: true, ..
+            }) => "application",
             _ => "socket_queue",
         };
         Summary {
@@ -133,7 +151,10 @@ impl Stalls {
 
 /// The time in which at least one of them lasted.
 fn time_covered(stalls: &[Explained]) -> u64 {
-    let mut spans: Vec<(u64, u64)> = stalls.iter().map(|stall| (stall.start_ns, stall.end_ns)).collect();
+    let mut spans: Vec<(u64, u64)> = stalls
+        .iter()
+        .map(|stall| (stall.start_ns, stall.end_ns))
+        .collect();
     spans.sort_unstable();
     let (mut covered_ns, mut until_ns) = (0, 0);
     for (start_ns, end_ns) in spans {
@@ -156,8 +177,11 @@ fn describe(stall: &Explained, began_ns: u64, processes: &Processes) -> Stall {
     };
     let who = reader.as_ref().map_or("the server".into(), activity::name);
     let duration = show_duration(stall.duration_ns() as f64);
-    let length =
-        if stall.is_ongoing { format!("For the last {duration}") } else { format!("For {duration}") };
+    let length = if stall.is_ongoing {
+        format!("For the last {duration}")
+    } else {
+        format!("For {duration}")
+    };
     Stall {
         start_ns: stall.start_ns.saturating_sub(began_ns),
         duration_ns: stall.duration_ns(),
@@ -171,8 +195,8 @@ fn describe(stall: &Explained, began_ns: u64, processes: &Processes) -> Stall {
 }
 
 impl Summary {
-    /// Few messages are in flight during a stall of a closed loop, so their p99 misses it. Requests that came at a
-    /// steady rate would meet it, once stalls take more than 1% of the time.
+    /// Few messages are in flight during a stall of a closed loop, so their p99 misses it. Requests
+    /// that came at a steady rate would meet it, once stalls take more than 1% of the time.
     pub fn as_tail(&self, measured: Option<&Tail>) -> Option<Tail> {
         let worst = self.stalls.first().filter(|_| self.share > 0.01)?;
         if measured.is_some_and(|tail| 4 * tail.excess_ns > worst.duration_ns) {
@@ -180,15 +204,22 @@ impl Summary {
         }
         let (stalls, which) = match self.count {
             1 => ("a stall".into(), ""),
-            count => (format!("{} stalls", show_count(count as u64)), " This was the longest."),
+            count => (
+                format!("{} stalls", show_count(count as u64)),
+                " This was the longest.",
+            ),
         };
         Some(Tail {
             stage: self.stage.into(),
             side: Side::Server,
             excess_ns: worst.duration_ns,
-            holder: worst.holder.clone().filter(|_| worst.cause == StallCause::Preempted),
+            holder: worst
+                .holder
+                .clone()
+                .filter(|_| worst.cause == StallCause::Preempted),
             summary: format!(
-                "Requests were held up by {stalls}: at least one thread was stalled for {} of the time. {}{which}",
+                "Requests were held up by {stalls}: at least one thread was stalled for {} of the \
+                 time. {}{which}",
                 show_share(self.share),
                 worst.summary
             ),

@@ -29,10 +29,16 @@ type Counters = (Vec<Count>, Vec<DropCount>);
 
 impl Totals {
     pub fn between(before: &Counters, after: &Counters, is_partial: bool) -> Self {
-        let earlier: HashMap<_, _> =
-            before.0.iter().map(|count| ((count.socket, count.cpu), *count)).collect();
+        let earlier: HashMap<_, _> = before
+            .0
+            .iter()
+            .map(|count| ((count.socket, count.cpu), *count))
+            .collect();
         let count = |now: &Count| {
-            let then = earlier.get(&(now.socket, now.cpu)).copied().unwrap_or_default();
+            let then = earlier
+                .get(&(now.socket, now.cpu))
+                .copied()
+                .unwrap_or_default();
             Count {
                 arrived: now.arrived - then.arrived,
                 read: now.read - then.read,
@@ -55,7 +61,11 @@ impl Totals {
         let mut sums: BTreeMap<K, [u64; 3]> = BTreeMap::new();
         for count in &self.counts {
             let [arrived, read, sent] = sums.entry(key(count)).or_default();
-            (*arrived, *read, *sent) = (*arrived + count.arrived, *read + count.read, *sent + count.sent);
+            (*arrived, *read, *sent) = (
+                *arrived + count.arrived,
+                *read + count.read,
+                *sent + count.sent,
+            );
         }
         sums
     }
@@ -74,35 +84,56 @@ pub fn unanswered(follower: &Follower, totals: &Totals, sampled: f64) -> Option<
     if follower.is_tcp || totals.is_partial || !(is_paired(follower) || sent == 0) {
         return None;
     }
-    let dropped = totals.drops.iter().filter(|drop| drop.is_request).map(|drop| drop.count).sum();
+    let dropped = totals
+        .drops
+        .iter()
+        .filter(|drop| drop.is_request)
+        .map(|drop| drop.count)
+        .sum();
     // A train that a socket takes whole is one read.
     let taken = match follower.sees_reads && !follower.sockets.took_trains {
         true => totals.sum(|count| count.read),
         false => totals.sum(|count| count.arrived).saturating_sub(dropped),
     };
     if sampled == 1.0 {
-        // A request whose reply could not be told from another's is left over, and so is that reply.
-        let left_over = (found.unanswered + found.strangers).saturating_sub(follower.tally().orphans);
+        // A request whose reply could not be told from another's is left over, and so is that
+        // reply.
+        let left_over =
+            (found.unanswered + found.strangers).saturating_sub(follower.tally().orphans);
         return Some(left_over.min(taken));
     }
     // The counters also differ by the requests that the server had in hand at the end.
     let difference = taken.saturating_sub(sent);
-    Some(if found.unanswered == 0 && difference <= 2 * found.most_in_hand as u64 { 0 } else { difference })
+    Some(
+        if found.unanswered == 0 && difference <= 2 * found.most_in_hand as u64 {
+            0
+        } else {
+            difference
+        },
+    )
 }
 
 pub fn add_stalls(document: &mut Explain, stalls: stalls::Summary) {
     // The windows may have missed it, but a request did wait that long.
-    let times = document.port.as_mut().and_then(|port| port.time_ns.as_mut());
+    let times = document
+        .port
+        .as_mut()
+        .and_then(|port| port.time_ns.as_mut());
     if let Some((times, worst)) = times.zip(stalls.stalls.first()) {
         times.max = times.max.max(worst.duration_ns);
     }
-    document.tail = stalls.as_tail(document.tail.as_ref()).or(document.tail.take());
+    document.tail = stalls
+        .as_tail(document.tail.as_ref())
+        .or(document.tail.take());
     document.stalls = Some(stalls.stalls);
 }
 
 fn layout(steps: RangeInclusive<Step>, samples: &[Sample]) -> Layout {
     let at = |step| Leg::Server.at(step);
-    let carved = [vec![at(Step::Wakeup), at(Step::ContextSwitch)], vec![at(Step::Retransmission)]];
+    let carved = [
+        vec![at(Step::Wakeup), at(Step::ContextSwitch)],
+        vec![at(Step::Retransmission)],
+    ];
     Layout::new(at(*steps.start())..=at(*steps.end()), &carved, samples)
 }
 
@@ -119,7 +150,10 @@ fn stages_by<K: Ord>(
             .filter_map(|sample| Some((key(sample)?, sample)))
             .for_each(|(key, sample)| groups.entry(key).or_default().push(sample));
         for (key, group) in groups {
-            stages.entry(key).or_default().extend(Waterfall::new(layout, group.into_iter(), None).times());
+            stages
+                .entry(key)
+                .or_default()
+                .extend(Waterfall::new(layout, group.into_iter(), None).times());
         }
     }
     stages
@@ -128,26 +162,36 @@ fn stages_by<K: Ord>(
 fn notes(port: &Port, follower: &Follower, totals: &Totals) -> Vec<String> {
     let mut notes = Vec::new();
     if !port.is_paired && port.arrived > 0 && port.sent > 0 {
-        let as_with = if follower.is_tcp { "pipelined requests or pushed data" } else { "a game's updates" };
+        let as_with = if follower.is_tcp {
+            "pipelined requests or pushed data"
+        } else {
+            "a game's updates"
+        };
         notes.push(format!(
-            "What this server sends can't be paired with what it reads, as with {as_with}. So the receiving and sending sides stand alone, and the time from a request to its reply is unknown."
+            "What this server sends can't be paired with what it reads, as with {as_with}. So the \
+             receiving and sending sides stand alone, and the time from a request to its reply is \
+             unknown."
         ));
     }
     if port.sampled < 1.0 {
         notes.push(format!(
-            "To bound the overhead, messages were followed for {} of the time. The counts and the stalls cover all of it.",
+            "To bound the overhead, messages were followed for {} of the time. The counts and the \
+             stalls cover all of it.",
             show_share(port.sampled)
         ));
     }
     if follower.sockets.took_trains {
         notes.push(
-            "The server reads trains of datagrams whole (UDP_GRO), so it reads less often than they come."
+            "The server reads trains of datagrams whole (UDP_GRO), so it reads less often than \
+             they come."
                 .into(),
         );
     }
     if totals.is_partial {
         notes.push(
-            "There were more than 65,536 pairs of socket and CPU, and the counts leave the rest out.".into(),
+            "There were more than 65,536 pairs of socket and CPU, and the counts leave the rest \
+             out."
+                .into(),
         );
     }
     notes
@@ -173,11 +217,17 @@ pub fn complete(
     .map(|(steps, reservoir)| (layout(steps, &reservoir.samples), &reservoir.samples[..]))
     .collect();
 
-    let waterfalls: Vec<Waterfall<'_>> =
-        parts.iter().map(|(layout, samples)| Waterfall::new(layout, samples.iter(), None)).collect();
+    let waterfalls: Vec<Waterfall<'_>> = parts
+        .iter()
+        .map(|(layout, samples)| Waterfall::new(layout, samples.iter(), None))
+        .collect();
     let (first, kept) = (&waterfalls[0], parts[0].1.len());
     document.stages = waterfalls.iter().flat_map(Waterfall::stages).collect();
-    document.samples = waterfalls.iter().map(|waterfall| waterfall.matched.len() as u64).max().unwrap_or(0);
+    document.samples = waterfalls
+        .iter()
+        .map(|waterfall| waterfall.matched.len() as u64)
+        .max()
+        .unwrap_or(0);
     document.tail = tail::find(&document.stages, &first.tail, processes, false);
     // An unanswered request was followed as far as it went.
     let followed = if port.is_paired && !follower.is_tcp {
@@ -186,24 +236,37 @@ pub fn complete(
         found.handled
     };
     let fitting = first.matched.len() as f64 / kept.max(1) as f64;
-    document.matched =
-        (found.arrived > 0 && kept > 0).then(|| (followed as f64 / found.arrived as f64).min(1.0) * fitting);
+    document.matched = (found.arrived > 0 && kept > 0)
+        .then(|| (followed as f64 / found.arrived as f64).min(1.0) * fitting);
     waterfall::add_up(&mut document, port.is_paired);
     if let Some(slowest) = first.matched.last().filter(|_| port.is_paired) {
         let mut times = Distribution::new(slowest.total_ns);
-        first.matched.iter().for_each(|sample| times.record(sample.total_ns, 1));
+        first
+            .matched
+            .iter()
+            .for_each(|sample| times.record(sample.total_ns, 1));
         port.time_ns = times.summary(&[]);
     }
 
     let reads = |count| follower.sees_reads.then_some(count);
-    (port.arrived, port.sent) = (totals.sum(|count| count.arrived), totals.sum(|count| count.sent));
+    (port.arrived, port.sent) = (
+        totals.sum(|count| count.arrived),
+        totals.sum(|count| count.sent),
+    );
     port.read = reads(totals.sum(|count| count.read));
     port.unanswered = unanswered(follower, totals, port.sampled);
     let mut stages = stages_by(&parts, |sample| Some(sample.socket));
-    for (socket, [_, read, sent]) in
-        totals.by(|count| count.socket).into_iter().filter(|(_, [_, read, sent])| read + sent > 0)
+    for (socket, [_, read, sent]) in totals
+        .by(|count| count.socket)
+        .into_iter()
+        .filter(|(_, [_, read, sent])| read + sent > 0)
     {
-        let readers = found.readers.get(&socket).into_iter().flatten().map(|&task| processes.describe(task));
+        let readers = found
+            .readers
+            .get(&socket)
+            .into_iter()
+            .flatten()
+            .map(|&task| processes.describe(task));
         port.sockets.push(Socket {
             inode: (socket != 0).then_some(socket),
             readers: readers.collect::<BTreeSet<_>>().into_iter().collect(),
@@ -212,10 +275,17 @@ pub fn complete(
             stages: stages.remove(&socket).unwrap_or_default(),
         });
     }
-    let (arrival, sending): (Slot, Slot) = (Leg::Server.at(Step::Softirq), Leg::Server.at(Step::IpOutput));
-    let mut stages = stages_by(&parts, |sample| sample.cpu(arrival).or(sample.cpu(sending)).map(u32::from));
-    for (cpu, [arrived, read, sent]) in
-        totals.by(|count| count.cpu).into_iter().filter(|(_, counts)| *counts != [0; 3])
+    let (arrival, sending): (Slot, Slot) = (
+        Leg::Server.at(Step::Softirq),
+        Leg::Server.at(Step::IpOutput),
+    );
+    let mut stages = stages_by(&parts, |sample| {
+        sample.cpu(arrival).or(sample.cpu(sending)).map(u32::from)
+    });
+    for (cpu, [arrived, read, sent]) in totals
+        .by(|count| count.cpu)
+        .into_iter()
+        .filter(|(_, counts)| *counts != [0; 3])
     {
         port.cpus.push(Cpu {
             id: cpu as usize,
@@ -228,11 +298,19 @@ pub fn complete(
 
     if port.arrived + port.sent == 0 && document.kernel_drops.is_empty() {
         document.error = Some(format!(
-            "no {} packet came to port {} or left it. Run this while the server has traffic, check the port and --tcp, and use --pid or --netns for a server in a container.",
+            "no {} packet came to port {} or left it. Run this while the server has traffic, \
+             check the port and --tcp, and use --pid or --netns for a server in a container.",
             document.transport.to_string().to_uppercase(),
             port.number
         ));
     }
-    document.notes.extend(notes(&port, follower, totals).into_iter().chain(waterfall::caveat(&document)));
-    Explain { port: Some(port), ..document }
+    document.notes.extend(
+        notes(&port, follower, totals)
+            .into_iter()
+            .chain(waterfall::caveat(&document)),
+    );
+    Explain {
+        port: Some(port),
+        ..document
+    }
 }

@@ -28,39 +28,91 @@ impl Script {
     fn arrive(&mut self, id: u32) {
         let buffer = self.now + 1;
         self.queue.push_back(buffer);
-        self.push(Point::Arrive, Event { buffer, id, digest: buffer as u32, ..Event::default() });
-        self.push(Point::Enqueue, Event { buffer, ..Event::default() });
+        self.push(
+            Point::Arrive,
+            Event {
+                buffer,
+                id,
+                digest: buffer as u32,
+                ..Event::default()
+            },
+        );
+        self.push(
+            Point::Enqueue,
+            Event {
+                buffer,
+                ..Event::default()
+            },
+        );
     }
 
     fn read(&mut self) {
         self.queue.pop_front();
         self.push(
             Point::Read,
-            Event { buffer: self.queue.front().copied().unwrap_or(0), thread: 9, ..Event::default() },
+            Event {
+                buffer: self.queue.front().copied().unwrap_or(0),
+                thread: 9,
+                ..Event::default()
+            },
         );
     }
 
     fn sleep(&mut self, ns: u64) {
         (self.now, self.sleeps) = (self.now + ns, self.sleeps + 1);
-        let wake = shortwire_sys::trace::Wake { slept: true, ..Default::default() };
-        self.push(Point::Run, Event { thread: 9, since_ns: self.now + 100, wake, ..Event::default() });
+        let wake = shortwire_sys::trace::Wake {
+            slept: true,
+            ..Default::default()
+        };
+        self.push(
+            Point::Run,
+            Event {
+                thread: 9,
+                since_ns: self.now + 100,
+                wake,
+                ..Event::default()
+            },
+        );
     }
 
     fn reply(&mut self, id: u32) {
-        self.push(Point::Queue, Event { buffer: 3, id, thread: 9, since_ns: self.now, ..Event::default() });
-        self.push(Point::Transmit, Event { buffer: 3, ..Event::default() });
+        self.push(
+            Point::Queue,
+            Event {
+                buffer: 3,
+                id,
+                thread: 9,
+                since_ns: self.now,
+                ..Event::default()
+            },
+        );
+        self.push(
+            Point::Transmit,
+            Event {
+                buffer: 3,
+                ..Event::default()
+            },
+        );
     }
 
     fn follow(&self) -> Follower {
         let mut follower = Follower::new(false, true);
-        self.events.iter().for_each(|event| follower.take(event, u64::MAX));
+        self.events
+            .iter()
+            .for_each(|event| follower.take(event, u64::MAX));
         follower.start_over();
         follower
     }
 }
 
 fn times(follower: &Follower, step: Step) -> Vec<u64> {
-    follower.found.whole.samples.iter().map(|sample| sample.ns[Leg::Server.at(step).0]).collect()
+    follower
+        .found
+        .whole
+        .samples
+        .iter()
+        .map(|sample| sample.ns[Leg::Server.at(step).0])
+        .collect()
 }
 
 #[test]
@@ -71,10 +123,20 @@ fn a_batch_with_skipped_requests_pairs_by_id() {
     [3, 1].into_iter().for_each(|id| script.reply(id));
     let follower = script.follow();
     assert_eq!(
-        (times(&follower, Step::Copy), times(&follower, Step::Application)),
+        (
+            times(&follower, Step::Copy),
+            times(&follower, Step::Application)
+        ),
         (vec![300, 500], vec![0, 400])
     );
-    let totals = Totals { counts: vec![Count { read: 3, sent: 2, ..Count::default() }], ..Totals::default() };
+    let totals = Totals {
+        counts: vec![Count {
+            read: 3,
+            sent: 2,
+            ..Count::default()
+        }],
+        ..Totals::default()
+    };
     assert_eq!(summary::unanswered(&follower, &totals, 1.0), Some(1));
 }
 
@@ -89,7 +151,10 @@ fn what_the_socket_held_before_we_began_shifts_nothing() {
         script.reply(id);
     }
     let follower = script.follow();
-    assert_eq!((times(&follower, Step::Copy), summary::is_paired(&follower)), (vec![1600], true));
+    assert_eq!(
+        (times(&follower, Step::Copy), summary::is_paired(&follower)),
+        (vec![1600], true)
+    );
 }
 
 #[test]
@@ -104,14 +169,24 @@ fn an_ignored_request_without_an_id_does_not_take_the_next_reply() {
         }
     }
     let follower = script.follow();
-    assert_eq!((times(&follower, Step::Application), follower.found.unanswered), (vec![0; 45], 5));
+    assert_eq!(
+        (
+            times(&follower, Step::Application),
+            follower.found.unanswered
+        ),
+        (vec![0; 45], 5)
+    );
 }
 
 #[test]
 fn a_server_that_sends_on_a_tick_is_not_paired() {
-    for (inputs, updates, update_id, reads_on_tick) in
-        [(3, 1, 8, false), (3, 1, 8, true), (3, 1, 7, true), (3, 1, 7, false), (1, 3, 8, false)]
-    {
+    for (inputs, updates, update_id, reads_on_tick) in [
+        (3, 1, 8, false),
+        (3, 1, 8, true),
+        (3, 1, 7, true),
+        (3, 1, 7, false),
+        (1, 3, 8, false),
+    ] {
         let mut script = Script::default();
         for _ in 0..50 {
             for _ in 0..inputs {
@@ -123,7 +198,10 @@ fn a_server_that_sends_on_a_tick_is_not_paired() {
             (0..updates).for_each(|_| script.reply(update_id));
         }
         let follower = script.follow();
-        assert!(!summary::is_paired(&follower), "{inputs} {updates} {update_id} {reads_on_tick}");
+        assert!(
+            !summary::is_paired(&follower),
+            "{inputs} {updates} {update_id} {reads_on_tick}"
+        );
         assert_eq!(follower.found.receiving.offered, 50 * inputs);
     }
 }

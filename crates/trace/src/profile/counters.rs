@@ -9,29 +9,54 @@ pub struct Total(Option<Vec<Counter>>);
 
 impl Total {
     pub fn open(what: Countable, scopes: &[Scope]) -> Self {
-        Self(scopes.iter().map(|&scope| Counter::open(what, scope).ok()).collect())
+        Self(
+            scopes
+                .iter()
+                .map(|&scope| Counter::open(what, scope).ok())
+                .collect(),
+        )
     }
 
     pub fn read(&self) -> Option<u64> {
-        self.0.as_ref().filter(|counters| !counters.is_empty())?.iter().map(Counter::read).sum()
+        self.0
+            .as_ref()
+            .filter(|counters| !counters.is_empty())?
+            .iter()
+            .map(Counter::read)
+            .sum()
     }
 }
 
 /// A value of /proc/net/snmp, where a line of names comes before each line of values.
 fn snmp_value(text: &str, protocol: &str, name: &str) -> Option<u64> {
-    let mut lines = text.lines().filter_map(|line| line.strip_prefix(protocol)).map(str::split_whitespace);
-    lines.next()?.zip(lines.next()?).find(|(known, _)| *known == name)?.1.parse().ok()
+    let mut lines = text
+        .lines()
+        .filter_map(|line| line.strip_prefix(protocol))
+        .map(str::split_whitespace);
+    lines
+        .next()?
+        .zip(lines.next()?)
+        .find(|(known, _)| *known == name)?
+        .1
+        .parse()
+        .ok()
 }
 
-/// The UDP datagrams read and TCP segments received so far, in the network namespace of a process or in ours.
+/// The UDP datagrams read and TCP segments received so far, in the network namespace of a process
+/// or in ours.
 pub fn transactions(pid: Option<u32>) -> Option<u64> {
     let read = |file: &str| {
-        fs::read_to_string(format!("/proc/{}/net/{file}", pid.map_or("self".into(), |pid| pid.to_string())))
-            .ok()
+        fs::read_to_string(format!(
+            "/proc/{}/net/{file}",
+            pid.map_or("self".into(), |pid| pid.to_string())
+        ))
+        .ok()
     };
     let (snmp, snmp6) = (read("snmp")?, read("snmp6").unwrap_or_default());
-    let udp6 =
-        snmp6.lines().find_map(|line| line.strip_prefix("Udp6InDatagrams")?.trim().parse().ok()).unwrap_or(0);
+    let udp6 = snmp6
+        .lines()
+        .find_map(|line| line.strip_prefix("Udp6InDatagrams")?.trim().parse().ok())
+        .unwrap_or(0);
     Some(snmp_value(&snmp, "Udp:", "InDatagrams")? + snmp_value(&snmp, "Tcp:", "InSegs")? + udp6)
 }
 
@@ -41,9 +66,13 @@ mod tests {
 
     #[test]
     fn values_are_found_by_their_name() {
-        let text = "Udp: NoPorts InDatagrams\nUdp: 3 40\nUdpLite: InDatagrams\nUdpLite: 9\nTcp: InSegs\n";
+        let text =
+            "Udp: NoPorts InDatagrams\nUdp: 3 40\nUdpLite: InDatagrams\nUdpLite: 9\nTcp: InSegs\n";
         assert_eq!(
-            (snmp_value(text, "Udp:", "InDatagrams"), snmp_value(text, "Tcp:", "InSegs")),
+            (
+                snmp_value(text, "Udp:", "InDatagrams"),
+                snmp_value(text, "Tcp:", "InSegs")
+            ),
             (Some(40), None)
         );
     }

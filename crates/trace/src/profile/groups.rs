@@ -15,7 +15,12 @@ const fn group(
     fix: &'static str,
     marks: &'static [&'static str],
 ) -> Group {
-    Group { name, colour, fix: if fix.is_empty() { None } else { Some(fix) }, marks }
+    Group {
+        name,
+        colour,
+        fix: if fix.is_empty() { None } else { Some(fix) },
+        marks,
+    }
 }
 
 /// These two count only where the CPU is in a lock that one of their functions takes.
@@ -52,18 +57,32 @@ static LOCKS: [Group; 2] = [
         ],
     ),
 ];
-const LOCKING: &[&str] =
-    &["_spin_lock", "_spin_trylock", "^pv_wait", "^kvm_wait", "_safe_halt$", "^__lock_sock$"];
+const LOCKING: &[&str] = &[
+    "_spin_lock",
+    "_spin_trylock",
+    "^pv_wait",
+    "^kvm_wait",
+    "_safe_halt$",
+    "^__lock_sock$",
+];
 
 pub static APPLICATION: Group = group("application", [140, 205, 140], "", &[]);
 pub static IDLE: Group = group(
     "idle",
     [225, 225, 225],
     "",
-    &["^do_idle", "^cpuidle_", "default_idle", "^intel_idle", "^acpi_idle", "^poll_idle"],
+    &[
+        "^do_idle",
+        "^cpuidle_",
+        "default_idle",
+        "^intel_idle",
+        "^acpi_idle",
+        "^poll_idle",
+    ],
 );
 static OTHER: Group = group("other_kernel", [205, 200, 190], "", &[]);
-/// It counts only where the CPU is in one of its functions itself, since every system call has them on its stack.
+/// It counts only where the CPU is in one of its functions itself, since every system call has them
+/// on its stack.
 static SYSCALL: Group = group(
     "syscall_entry",
     [190, 170, 230],
@@ -151,7 +170,8 @@ static GROUPS: [&Group; 14] = [
     &group(
         "allocation",
         [230, 170, 130],
-        "Keep a packet on one CPU from arrival to reply, so that its buffer is freed where it was made.",
+        "Keep a packet on one CPU from arrival to reply, so that its buffer is freed where it was \
+         made.",
         &[
             "^kmem_cache_",
             "kmalloc",
@@ -205,12 +225,26 @@ static GROUPS: [&Group; 14] = [
             "^__switch_to",
         ],
     ),
-    &group("bpf", [210, 160, 210], "", &["^bpf_", "^__bpf_", "^do_xdp_generic", "^xdp_do_"]),
+    &group(
+        "bpf",
+        [210, 160, 210],
+        "",
+        &["^bpf_", "^__bpf_", "^do_xdp_generic", "^xdp_do_"],
+    ),
     &group(
         "qdisc",
         [240, 175, 190],
         "",
-        &["qdisc", "_dequeue$", "^fq_", "^htb_", "^tbf_", "^pfifo_", "^tcf_", "^sch_handle"],
+        &[
+            "qdisc",
+            "_dequeue$",
+            "^fq_",
+            "^htb_",
+            "^tbf_",
+            "^pfifo_",
+            "^tcf_",
+            "^sch_handle",
+        ],
     ),
     // Whatever runs right under these two is a driver's own code.
     &group(
@@ -293,15 +327,25 @@ fn has_mark(function: &str, marks: &[&str]) -> bool {
 
 /// `stack` has the innermost function first. The nearest one that says anything decides.
 pub fn classify(stack: &[&str]) -> &'static Group {
-    let Some(innermost) = stack.first() else { return &APPLICATION };
-    let locking = stack.iter().take_while(|function| has_mark(function, LOCKING)).count();
+    let Some(innermost) = stack.first() else {
+        return &APPLICATION;
+    };
+    let locking = stack
+        .iter()
+        .take_while(|function| has_mark(function, LOCKING))
+        .count();
     let lock = stack
         .get(locking)
         .filter(|_| locking > 0)
         .and_then(|caller| LOCKS.iter().find(|lock| has_mark(caller, lock.marks)));
     let entry = has_mark(innermost, SYSCALL.marks).then_some(&SYSCALL);
-    let nearest =
-        || stack.iter().find_map(|function| GROUPS.into_iter().find(|group| has_mark(function, group.marks)));
+    let nearest = || {
+        stack.iter().find_map(|function| {
+            GROUPS
+                .into_iter()
+                .find(|group| has_mark(function, group.marks))
+        })
+    };
     lock.or(entry).or_else(nearest).unwrap_or(&OTHER)
 }
 
@@ -312,24 +356,50 @@ mod tests {
         for (stack, group) in [
             ("", "application"),
             (
-                "native_queued_spin_lock_slowpath _raw_spin_lock __udp_enqueue_schedule_skb udp_rcv",
+                "native_queued_spin_lock_slowpath _raw_spin_lock __udp_enqueue_schedule_skb \
+                 udp_rcv",
                 "socket_lock",
             ),
             ("__udp_enqueue_schedule_skb udp_rcv", "network_stack"),
-            ("queued_spin_lock_slowpath __dev_queue_xmit ip_output", "qdisc_lock"),
-            ("_raw_spin_unlock_irqrestore try_to_wake_up sock_def_readable", "scheduler"),
-            ("memcmp nft_do_chain nf_hook_slow ip_local_deliver __napi_poll do_syscall_64", "netfilter"),
-            ("ixgbe_clean_rx_irq ixgbe_poll __napi_poll net_rx_action do_idle", "driver"),
-            ("ip_rcv napi_complete_done ixgbe_poll __napi_poll", "network_stack"),
+            (
+                "queued_spin_lock_slowpath __dev_queue_xmit ip_output",
+                "qdisc_lock",
+            ),
+            (
+                "_raw_spin_unlock_irqrestore try_to_wake_up sock_def_readable",
+                "scheduler",
+            ),
+            (
+                "memcmp nft_do_chain nf_hook_slow ip_local_deliver __napi_poll do_syscall_64",
+                "netfilter",
+            ),
+            (
+                "ixgbe_clean_rx_irq ixgbe_poll __napi_poll net_rx_action do_idle",
+                "driver",
+            ),
+            (
+                "ip_rcv napi_complete_done ixgbe_poll __napi_poll",
+                "network_stack",
+            ),
             ("dev_gro_receive napi_gro_receive ixgbe_poll", "gro"),
             ("siphash_3u32 __ip_select_ident __ip_make_skb", "ip_id"),
             ("fib_table_lookup fib_validate_source", "route_lookup"),
             ("__audit_syscall_exit do_syscall_64", "audit"),
-            ("do_syscall_64 entry_SYSCALL_64_after_hwframe", "syscall_entry"),
-            ("ext4_read_folio __x64_sys_read do_syscall_64", "other_kernel"),
+            (
+                "do_syscall_64 entry_SYSCALL_64_after_hwframe",
+                "syscall_entry",
+            ),
+            (
+                "ext4_read_folio __x64_sys_read do_syscall_64",
+                "other_kernel",
+            ),
             ("pv_native_safe_halt default_idle do_idle", "idle"),
         ] {
-            assert_eq!(super::classify(&stack.split_whitespace().collect::<Vec<_>>()).name, group, "{stack}");
+            assert_eq!(
+                super::classify(&stack.split_whitespace().collect::<Vec<_>>()).name,
+                group,
+                "{stack}"
+            );
         }
     }
 }

@@ -45,9 +45,11 @@ fn online_cpus() -> Result<Vec<usize>> {
 }
 
 fn is_descendant(pid: u32, ancestor: u32) -> bool {
-    std::iter::successors(Some(pid), |&pid| processes::parent(pid).filter(|&parent| parent != 0))
-        .take(256)
-        .any(|pid| pid == ancestor)
+    std::iter::successors(Some(pid), |&pid| {
+        processes::parent(pid).filter(|&parent| parent != 0)
+    })
+    .take(256)
+    .any(|pid| pid == ancestor)
 }
 
 fn open_samplers(cpus: &[usize], period_ns: u64) -> Result<Vec<Sampler>> {
@@ -55,7 +57,8 @@ fn open_samplers(cpus: &[usize], period_ns: u64) -> Result<Vec<Sampler>> {
         Sampler::open(cpu, period_ns).map_err(|cause| {
             let fix = match cause.kind() {
                 io::ErrorKind::PermissionDenied => {
-                    "Sampling the kernel needs root, CAP_PERFMON, or kernel.perf_event_paranoid at 0."
+                    "Sampling the kernel needs root, CAP_PERFMON, or kernel.perf_event_paranoid at \
+                     0."
                 }
                 _ => "Check that the CPU is online, and that the kernel has perf events.",
             };
@@ -66,12 +69,20 @@ fn open_samplers(cpus: &[usize], period_ns: u64) -> Result<Vec<Sampler>> {
 }
 
 fn counter_scopes(pid: Option<u32>, cpus: &[usize]) -> Vec<Scope> {
-    let Some(ancestor) = pid else { return cpus.iter().map(|&cpu| Scope::Cpu(cpu)).collect() };
-    let family = processes::numbers_in("/proc").into_iter().filter(|&pid| is_descendant(pid, ancestor));
-    family.flat_map(|pid| processes::numbers_in(&format!("/proc/{pid}/task"))).map(Scope::Thread).collect()
+    let Some(ancestor) = pid else {
+        return cpus.iter().map(|&cpu| Scope::Cpu(cpu)).collect();
+    };
+    let family = processes::numbers_in("/proc")
+        .into_iter()
+        .filter(|&pid| is_descendant(pid, ancestor));
+    family
+        .flat_map(|pid| processes::numbers_in(&format!("/proc/{pid}/task")))
+        .map(Scope::Thread)
+        .collect()
 }
 
-/// Raw stacks by process. Processes are looked up as they appear, since they may be gone by the end.
+/// Raw stacks by process. Processes are looked up as they appear, since they may be gone by the
+/// end.
 #[derive(Default)]
 struct Collected {
     /// `None` for a process that is not wanted.
@@ -85,15 +96,28 @@ impl Collected {
             let pid = sample.process;
             let name = self.names.entry(pid).or_insert_with(|| {
                 let name = || {
-                    processes::name(pid)
-                        .unwrap_or_else(|| if pid == 0 { "kernel".into() } else { format!("pid-{pid}") })
+                    processes::name(pid).unwrap_or_else(|| {
+                        if pid == 0 {
+                            "kernel".into()
+                        } else {
+                            format!("pid-{pid}")
+                        }
+                    })
                 };
-                wanted.is_none_or(|ancestor| is_descendant(pid, ancestor)).then(name)
+                wanted
+                    .is_none_or(|ancestor| is_descendant(pid, ancestor))
+                    .then(name)
             });
             if name.is_some() {
-                let depth = if self.counts.len() < MOST_STACKS { usize::MAX } else { 4 };
-                *self.counts.entry((pid, sample.stack.iter().take(depth).copied().collect())).or_default() +=
-                    1;
+                let depth = if self.counts.len() < MOST_STACKS {
+                    usize::MAX
+                } else {
+                    4
+                };
+                *self
+                    .counts
+                    .entry((pid, sample.stack.iter().take(depth).copied().collect()))
+                    .or_default() += 1;
             }
         });
     }
@@ -103,10 +127,16 @@ impl Collected {
         for ((pid, addresses), count) in self.counts {
             // A return address may lie just past the end of its function.
             let name = |(depth, address): (usize, &u64)| {
-                symbols.name(address - u64::from(depth > 0 && *address > 0)).unwrap_or("[unknown]")
+                symbols
+                    .name(address - u64::from(depth > 0 && *address > 0))
+                    .unwrap_or("[unknown]")
             };
             let functions: Vec<&str> = addresses.iter().enumerate().map(name).collect();
-            stacks.add(self.names[&pid].as_deref().unwrap_or_default(), &functions, count);
+            stacks.add(
+                self.names[&pid].as_deref().unwrap_or_default(),
+                &functions,
+                count,
+            );
         }
         stacks
     }
@@ -127,25 +157,43 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
     let symbols = Symbols::of_kernel();
     if symbols.is_empty() {
         return Err(Error::failed(
-            "the kernel hides its symbols. Use root or CAP_SYSLOG, with kernel.kptr_restrict at 1 or less.",
+            "the kernel hides its symbols. Use root or CAP_SYSLOG, with kernel.kptr_restrict at 1 \
+             or less.",
         ));
     }
     // Transactions are counted on all CPUs, so the time of only some can't be divided by them.
     let is_partial = config.cpus.is_some() && online_cpus()?.iter().any(|cpu| !cpus.contains(cpu));
-    let scopes = if is_partial { Vec::new() } else { counter_scopes(config.pid, &cpus) };
-    let counters = [Countable::Cycles, Countable::Instructions, Countable::CacheMisses]
-        .map(|what| Total::open(what, &scopes));
+    let scopes = if is_partial {
+        Vec::new()
+    } else {
+        counter_scopes(config.pid, &cpus)
+    };
+    let counters = [
+        Countable::Cycles,
+        Countable::Instructions,
+        Countable::CacheMisses,
+    ]
+    .map(|what| Total::open(what, &scopes));
     let mut samplers = open_samplers(&cpus, period_ns)?;
-    let (started, began_ns, transactions_before) =
-        (SystemTime::now(), clock::now_ns(), counters::transactions(config.pid));
+    let (started, began_ns, transactions_before) = (
+        SystemTime::now(),
+        clock::now_ns(),
+        counters::transactions(config.pid),
+    );
     begun();
 
-    let (mut collected, deadline_ns) =
-        (Collected::default(), began_ns.saturating_add(nanos(config.duration)));
+    let (mut collected, deadline_ns) = (
+        Collected::default(),
+        began_ns.saturating_add(nanos(config.duration)),
+    );
     while !stop.is_raised() && clock::now_ns() < deadline_ns {
-        let pause_ns = (100 * period_ns).min(100_000_000).min(deadline_ns.saturating_sub(clock::now_ns()));
+        let pause_ns = (100 * period_ns)
+            .min(100_000_000)
+            .min(deadline_ns.saturating_sub(clock::now_ns()));
         poll::wait_readable([Some(stop.as_fd())], Some(pause_ns)).doing("wait")?;
-        samplers.iter_mut().for_each(|sampler| collected.drain(sampler, config.pid));
+        samplers
+            .iter_mut()
+            .for_each(|sampler| collected.drain(sampler, config.pid));
     }
     let duration_ns = (clock::now_ns() - began_ns).max(1);
     let counted = counters.each_ref().map(Total::read);
@@ -156,28 +204,38 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
 
     let stacks = collected.into_stacks(&symbols);
     let busy_ns = stacks.samples() * period_ns;
-    let divisor = transactions
-        .filter(|&count| !is_partial && count as f64 * 1e9 / duration_ns as f64 >= FEWEST_TRANSACTIONS_PER_S);
+    let divisor = transactions.filter(|&count| {
+        !is_partial && count as f64 * 1e9 / duration_ns as f64 >= FEWEST_TRANSACTIONS_PER_S
+    });
     let each = |total: Option<u64>| Some(total? as f64 / divisor? as f64);
     let notes = [
-        (is_partial, "There are no figures per transaction, since --cpus leaves out some of the work."),
+        (
+            is_partial,
+            "There are no figures per transaction, since --cpus leaves out some of the work.",
+        ),
         (
             divisor.is_none() && !is_partial,
-            "This network namespace had next to no traffic, so there are no figures per transaction. For a container, use --pid.",
+            "This network namespace had next to no traffic, so there are no figures per \
+             transaction. For a container, use --pid.",
         ),
         (
             divisor.is_some() && counted[0].is_none(),
-            "There are no cycles, instructions or cache misses: the CPU's counters are not available, as in most virtual machines.",
+            "There are no cycles, instructions or cache misses: the CPU's counters are not \
+             available, as in most virtual machines.",
         ),
         (
             divisor.is_some() && config.pid.is_some(),
-            "The figures per transaction are this process's own only if nothing else receives in its network namespace, not even a client on loopback.",
+            "The figures per transaction are this process's own only if nothing else receives in \
+             its network namespace, not even a client on loopback.",
         ),
         (
             stacks.samples() < 200,
             "There are few samples, so the shares are rough. Profile under load, or for longer.",
         ),
-        (lost_samples > 0, "Some samples were lost: lower --frequency."),
+        (
+            lost_samples > 0,
+            "Some samples were lost: lower --frequency.",
+        ),
     ];
     let profile = Profile {
         version: DOCUMENT_VERSION,
@@ -197,7 +255,11 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
         instructions_per_transaction: each(counted[1]),
         cache_misses_per_transaction: each(counted[2]),
         host: this_host(),
-        notes: notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect(),
+        notes: notes
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .map(|(_, note)| note.into())
+            .collect(),
     };
     Ok((profile, stacks))
 }

@@ -14,16 +14,30 @@ const MOST_STACKS: usize = 1000;
 
 #[derive(Default)]
 pub struct Stacks {
-    /// A process's name, then its kernel functions from the outermost in. Each has its group and its count.
+    /// A process's name, then its kernel functions from the outermost in. Each has its group and
+    /// its count.
     counts: BTreeMap<Vec<String>, (&'static str, u64)>,
     groups: HashMap<&'static str, &'static Group>,
 }
 
-/// Any process can choose its name, and these characters would break the format or steer a terminal.
+/// Any process can choose its name, and these characters would break the format or steer a
+/// terminal.
 fn frame(name: &str) -> String {
-    let name: String =
-        name.chars().map(|c| if c == ';' || c.is_whitespace() || is_unsafe(c) { '_' } else { c }).collect();
-    if name.is_empty() || name.starts_with('#') { format!("_{name}") } else { name }
+    let name: String = name
+        .chars()
+        .map(|c| {
+            if c == ';' || c.is_whitespace() || is_unsafe(c) {
+                '_'
+            } else {
+                c
+            }
+        })
+        .collect();
+    if name.is_empty() || name.starts_with('#') {
+        format!("_{name}")
+    } else {
+        name
+    }
 }
 
 impl Stacks {
@@ -31,7 +45,11 @@ impl Stacks {
     pub fn add(&mut self, process: &str, functions: &[&str], count: u64) {
         let group = groups::classify(functions);
         if group.name != groups::IDLE.name {
-            let frames = [process].into_iter().chain(functions.iter().rev().copied()).map(frame).collect();
+            let frames = [process]
+                .into_iter()
+                .chain(functions.iter().rev().copied())
+                .map(frame)
+                .collect();
             self.counts.entry(frames).or_insert((group.name, 0)).1 += count;
             self.groups.insert(group.name, group);
         }
@@ -45,16 +63,20 @@ impl Stacks {
         let share = |samples: u64| samples as f64 / self.samples() as f64;
         let cost = |group: &&Group| {
             let mut places: BTreeMap<&String, u64> = BTreeMap::new();
-            for (frames, (_, count)) in self.counts.iter().filter(|(_, (name, _))| *name == group.name) {
+            for (frames, (_, count)) in self
+                .counts
+                .iter()
+                .filter(|(_, (name, _))| *name == group.name)
+            {
                 *places.entry(&frames[frames.len() - 1]).or_default() += count;
             }
             let samples = places.values().sum();
             let mut places: Vec<_> = places.into_iter().collect();
             places.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-            let hottest = places
-                .into_iter()
-                .take(HOTTEST)
-                .map(|(name, count)| Hot { name: name.clone(), share: share(count) });
+            let hottest = places.into_iter().take(HOTTEST).map(|(name, count)| Hot {
+                name: name.clone(),
+                share: share(count),
+            });
             Cost {
                 name: group.name.into(),
                 samples,
@@ -82,19 +104,30 @@ impl Stacks {
 
     /// The format of Brendan Gregg's FlameGraph tools.
     pub fn folded(&self) -> String {
-        self.counts.iter().map(|(frames, (_, count))| format!("{} {count}\n", frames.join(";"))).collect()
+        self.counts
+            .iter()
+            .map(|(frames, (_, count))| format!("{} {count}\n", frames.join(";")))
+            .collect()
     }
 
     /// Each function has the colour of its group.
     pub fn flame_graph(&self, title: &str) -> io::Result<Vec<u8>> {
         let mut palette = PaletteMap::default();
         // The frame under all others has no name.
-        palette.insert("", Color { r: 215, g: 215, b: 215 });
+        palette.insert(
+            "",
+            Color {
+                r: 215,
+                g: 215,
+                b: 215,
+            },
+        );
         for frames in self.counts.keys() {
             let inner_first: Vec<&str> = frames[1..].iter().rev().map(String::as_str).collect();
             for depth in 0..frames.len() {
                 if palette.get(&frames[depth]).is_none() {
-                    let [r, g, b] = groups::classify(&inner_first[inner_first.len() - depth..]).colour;
+                    let [r, g, b] =
+                        groups::classify(&inner_first[inner_first.len() - depth..]).colour;
                     palette.insert(&frames[depth], Color { r, g, b });
                 }
             }
@@ -105,7 +138,8 @@ impl Stacks {
             .take(6)
             .map(|cost| format!("{} {:.0}%", cost.name.replace('_', " "), 100.0 * cost.share));
         let mut options = flamegraph::Options::default();
-        (options.title, options.subtitle) = (title.into(), Some(legend.collect::<Vec<_>>().join(", ")));
+        (options.title, options.subtitle) =
+            (title.into(), Some(legend.collect::<Vec<_>>().join(", ")));
         options.palette_map = Some(&mut palette);
         let mut svg = Vec::new();
         flamegraph::from_lines(&mut options, self.folded().lines(), &mut svg)?;

@@ -1,4 +1,5 @@
-//! Alternates probed and unprobed round trips, in blocks short enough that both meet the same conditions.
+//! Alternates probed and unprobed round trips, in blocks short enough that both meet the same
+//! conditions.
 
 use shortwire_measure::client::{Config, Trip};
 use shortwire_measure::{Distribution, nanos};
@@ -6,7 +7,8 @@ use shortwire_model::latency::Latency;
 use shortwire_model::run::Run;
 use shortwire_sys::clock;
 
-/// A probed block ends at whichever comes first, and an unprobed one at half of it. Its events must fit the ring.
+/// A probed block ends at whichever comes first, and an unprobed one at half of it. Its events must
+/// fit the ring.
 const MOST_TRIPS: u64 = 1000;
 const LONGEST_NS: u64 = 100_000_000;
 /// A short run still gets several blocks of each kind.
@@ -36,10 +38,12 @@ impl Blocks {
         let timeout_ns = nanos(config.timeout);
         Self {
             timeout_ns,
-            most_trips: config.count.map_or(MOST_TRIPS, |count| (count / FEWEST_BLOCKS).clamp(2, MOST_TRIPS)),
-            longest_ns: config
-                .duration
-                .map_or(LONGEST_NS, |duration| (nanos(duration) / FEWEST_BLOCKS).min(LONGEST_NS)),
+            most_trips: config.count.map_or(MOST_TRIPS, |count| {
+                (count / FEWEST_BLOCKS).clamp(2, MOST_TRIPS)
+            }),
+            longest_ns: config.duration.map_or(LONGEST_NS, |duration| {
+                (nanos(duration) / FEWEST_BLOCKS).min(LONGEST_NS)
+            }),
             begun: 0,
             deadline_ns: 0,
             trips: 0,
@@ -65,11 +69,16 @@ impl Blocks {
     }
 
     fn share(&self, of_probed: u64) -> u64 {
-        if self.is_probed() { of_probed } else { of_probed / 2 }
+        if self.is_probed() {
+            of_probed
+        } else {
+            of_probed / 2
+        }
     }
 
     pub fn is_over(&self) -> bool {
-        // Slow round trips get a few in each block all the same, so that switching doesn't come before every one.
+        // Slow round trips get a few in each block all the same, so that switching doesn't come
+        // before every one.
         let is_late = self.trips_in_block >= self.share(8) && clock::now_ns() >= self.deadline_ns;
         self.begun == 0 || self.trips_in_block >= self.share(self.most_trips) || is_late
     }
@@ -79,8 +88,10 @@ impl Blocks {
         let median = self.block_ns.get(self.block_ns.len() / 2).copied();
         if self.is_probed() {
             self.last_probed_median = median;
-        } else if let Some((probed, unprobed)) =
-            self.last_probed_median.zip(median).filter(|_| self.ratios.len() < MOST_RATIOS)
+        } else if let Some((probed, unprobed)) = self
+            .last_probed_median
+            .zip(median)
+            .filter(|_| self.ratios.len() < MOST_RATIOS)
         {
             self.ratios.push(probed as f64 / unprobed as f64);
         }
@@ -93,10 +104,17 @@ impl Blocks {
     pub fn record(&mut self, trip: &Trip) -> bool {
         (self.trips, self.trips_in_block) = (self.trips + 1, self.trips_in_block + 1);
         let is_settling = self.trips_in_block <= SETTLING_TRIPS.min(self.most_trips / 8);
-        let Some(received_ns) = trip.received_ns.filter(|_| !is_settling) else { return false };
+        let Some(received_ns) = trip.received_ns.filter(|_| !is_settling) else {
+            return false;
+        };
         let (rtt_ns, is_probed) = (received_ns - trip.sent_ns, self.is_probed());
         self.block_ns.push(rtt_ns);
-        if is_probed { &mut self.probed } else { &mut self.unprobed }.record(rtt_ns, 1);
+        if is_probed {
+            &mut self.probed
+        } else {
+            &mut self.unprobed
+        }
+        .record(rtt_ns, 1);
         is_probed
     }
 

@@ -41,7 +41,8 @@ pub struct Explainer {
     is_tcp: bool,
     is_detailed: bool,
     sees_server: bool,
-    /// The devices that a request passes on its way out: the fewest times that any was stamped at a queue.
+    /// The devices that a request passes on its way out: the fewest times that any was stamped at
+    /// a queue.
     devices: usize,
     blocks: Blocks,
     /// The trips of this block that were probed or lost, and the events that belong to them.
@@ -58,11 +59,14 @@ pub struct Explainer {
 /// Refuses what has no stages, before anything is started.
 pub fn check(config: &Config) -> Result<()> {
     if config.connection_per_request {
-        return Err(Error::invalid("explain follows one connection: drop --connection-per-request."));
+        return Err(Error::invalid(
+            "explain follows one connection: drop --connection-per-request.",
+        ));
     }
     match config.common.io.is_bypass() {
         true => Err(Error::invalid(format!(
-            "--io {} goes past the kernel's stack, so it has no stages to explain. Use socket, mmsg or io-uring.",
+            "--io {} goes past the kernel's stack, so it has no stages to explain. Use socket, \
+             mmsg or io-uring.",
             config.common.io
         ))),
         false => Ok(()),
@@ -71,10 +75,15 @@ pub fn check(config: &Config) -> Result<()> {
 
 /// The stages whose time is taken out of the others.
 fn carved(sees_waits: &[Leg], is_detailed: bool, has_server_time: bool) -> Vec<Vec<Slot>> {
-    let mut stages = Vec::from([Leg::Request, Leg::Server].map(|leg| vec![leg.at(Step::Retransmission)]));
+    let mut stages =
+        Vec::from([Leg::Request, Leg::Server].map(|leg| vec![leg.at(Step::Retransmission)]));
     for leg in sees_waits {
         let waits = [Step::SocketQueue, Step::Wakeup, Step::ContextSwitch].map(|step| leg.at(step));
-        stages.extend(waits.chunks(if is_detailed { 1 } else { waits.len() }).map(<[_]>::to_vec));
+        stages.extend(
+            waits
+                .chunks(if is_detailed { 1 } else { waits.len() })
+                .map(<[_]>::to_vec),
+        );
     }
     stages.extend(has_server_time.then(|| vec![SERVER_APPLICATION]));
     stages
@@ -99,7 +108,11 @@ impl Explainer {
             namespaces: [networks[0].inode, networks[networks.len() - 1].inode],
             salt: fastrand::u32(..),
         };
-        let names = [&probes::DEFAULT[..], if is_detailed { &probes::DETAIL } else { &[] }].concat();
+        let names = [
+            &probes::DEFAULT[..],
+            if is_detailed { &probes::DETAIL } else { &[] },
+        ]
+        .concat();
         let (probes, notes) = match Probes::load(&filter, networks, &names) {
             Ok(mut probes) => {
                 let notes = std::mem::take(&mut probes.notes);
@@ -114,8 +127,9 @@ impl Explainer {
             Err(error) => (
                 None,
                 vec![format!(
-                    "These few stages come from socket timestamps, because {}. With root, explain adds the wake-up and who \
-                 delayed it, each stage's CPU, the stages of the lab's server, reasons for drops, and --detail.",
+                    "These few stages come from socket timestamps, because {}. With root, explain \
+                     adds the wake-up and who delayed it, each stage's CPU, the stages of the \
+                     lab's server, reasons for drops, and --detail.",
                     probes::refusal(&error)
                 )],
             ),
@@ -138,11 +152,15 @@ impl Explainer {
     }
 
     fn keep(&mut self, mut timeline: Timeline, trip: &Trip) {
-        // A server that we can't see may say how long it took. That is a measurement too, on its own clock.
+        // A server that we can't see may say how long it took. That is a measurement too, on its
+        // own clock.
         if let Some(ns) = trip.server_time_ns.filter(|_| !self.sees_server) {
-            let after =
-                (SERVER_APPLICATION.0..=LAST.0).map(Slot).find(|&slot| timeline.sample.seen.has(slot));
-            if after.is_some_and(|remainder| timeline.transfer(ns, remainder, SERVER_APPLICATION) == ns) {
+            let after = (SERVER_APPLICATION.0..=LAST.0)
+                .map(Slot)
+                .find(|&slot| timeline.sample.seen.has(slot));
+            if after
+                .is_some_and(|remainder| timeline.transfer(ns, remainder, SERVER_APPLICATION) == ns)
+            {
                 timeline.sample.seen.add(SERVER_APPLICATION);
             }
         }
@@ -151,12 +169,18 @@ impl Explainer {
 
     /// Joins the block's events to its trips. Nothing is in flight, so this delays no round trip.
     fn digest(&mut self) -> Result<()> {
-        let Some(probes) = &mut self.probes else { return Ok(()) };
-        let (mut events, mut trips) = (std::mem::take(&mut self.events), std::mem::take(&mut self.trips));
+        let Some(probes) = &mut self.probes else {
+            return Ok(());
+        };
+        let (mut events, mut trips) = (
+            std::mem::take(&mut self.events),
+            std::mem::take(&mut self.trips),
+        );
         probes.tracer.drain(&mut events);
         probes.tracer.resume().doing("restart the probes")?;
         if self.blocks.trips() == 0 {
-            self.early_drops.extend(events.iter().filter(|event| event.point == Point::Drop));
+            self.early_drops
+                .extend(events.iter().filter(|event| event.point == Point::Drop));
         }
         events.iter().for_each(|event| self.processes.meet(event));
         let between = |from, to| {
@@ -167,14 +191,19 @@ impl Explainer {
             match trip.received_ns {
                 Some(received_ns) => {
                     let events = between(trip.sent_ns, received_ns + TRAILING_NS);
-                    self.keep(path::follow(trip.sent_ns, received_ns, events, self.is_tcp), trip);
+                    self.keep(
+                        path::follow(trip.sent_ns, received_ns, events, self.is_tcp),
+                        trip,
+                    );
                 }
                 None => {
                     let until = trips.get(index + 1).map_or(u64::MAX, |next| next.sent_ns);
-                    if let Some(drop) =
-                        between(trip.sent_ns, until.min(trip.sent_ns + self.blocks.timeout_ns))
-                            .iter()
-                            .find(|event| event.point == Point::Drop)
+                    if let Some(drop) = between(
+                        trip.sent_ns,
+                        until.min(trip.sent_ns + self.blocks.timeout_ns),
+                    )
+                    .iter()
+                    .find(|event| event.point == Point::Drop)
                     {
                         *self.drops.entry((drop.cause, drop.at_server)).or_default() += 1;
                     }
@@ -189,14 +218,24 @@ impl Explainer {
 
     fn layout(&self) -> Layout {
         let samples: &[Sample] = &self.samples.samples;
-        let sees_waits: &[Leg] = match self.probes.as_ref().is_some_and(|probes| probes.has("sched_switch")) {
+        let sees_waits: &[Leg] = match self
+            .probes
+            .as_ref()
+            .is_some_and(|probes| probes.has("sched_switch"))
+        {
             true if self.sees_server => &[Leg::Server, Leg::Reply],
             true => &[Leg::Reply],
             false => &[],
         };
-        let has_server_time =
-            !self.sees_server && samples.iter().any(|sample| sample.seen.has(SERVER_APPLICATION));
-        Layout::new(FIRST..=LAST, &carved(sees_waits, self.is_detailed, has_server_time), samples)
+        let has_server_time = !self.sees_server
+            && samples
+                .iter()
+                .any(|sample| sample.seen.has(SERVER_APPLICATION));
+        Layout::new(
+            FIRST..=LAST,
+            &carved(sees_waits, self.is_detailed, has_server_time),
+            samples,
+        )
     }
 
     /// Call it as soon as the run has ended.
@@ -215,7 +254,11 @@ impl Explainer {
         let drops: Vec<DropCount> = self
             .drops
             .iter()
-            .map(|(&(cause, is_request), &count)| DropCount { cause, is_request, count })
+            .map(|(&(cause, is_request), &count)| DropCount {
+                cause,
+                is_request,
+                count,
+            })
             .collect();
         let (layout, [rtt_ns, unprobed_rtt_ns]) = (self.layout(), self.blocks.round_trips(&run));
         let waterfall = Waterfall::new(
@@ -226,7 +269,11 @@ impl Explainer {
         let (stages, kept) = (waterfall.stages(), self.samples.samples.len());
         let mut document = Explain {
             version: DOCUMENT_VERSION,
-            method: if self.probes.is_some() { Method::Bpf } else { Method::Timestamps },
+            method: if self.probes.is_some() {
+                Method::Bpf
+            } else {
+                Method::Timestamps
+            },
             probes: self.probes.as_ref().map(Probes::names).unwrap_or_default(),
             transport: run.transport,
             started_at: run.started_at.clone(),
@@ -250,18 +297,31 @@ impl Explainer {
         };
         waterfall::add_up(&mut document, true);
         let counts = run.figures.counts;
-        // The drops may be those of requests that failed to leave, which are known to have stayed here.
+        // The drops may be those of requests that failed to leave, which are known to have stayed
+        // here.
         let lost = counts.lost - counts.late;
         let dropped = document.kernel_drops.iter().map(|drop| drop.count).sum();
-        let unexplained = (lost + counts.send_errors).saturating_sub(dropped).min(lost);
-        if unexplained > 0 && self.probes.as_ref().is_some_and(|probes| probes.sees_drops()) {
+        let unexplained = (lost + counts.send_errors)
+            .saturating_sub(dropped)
+            .min(lost);
+        if unexplained > 0
+            && self
+                .probes
+                .as_ref()
+                .is_some_and(|probes| probes.sees_drops())
+        {
             document.notes.push(format!(
-                "{NO_DROP_SEEN} {} of the unanswered requests. They may have been lost on another host, in a NIC or an XDP program, or after a NAT or a tunnel had changed their port. Or the server ignored them.",
+                "{NO_DROP_SEEN} {} of the unanswered requests. They may have been lost on another \
+                 host, in a NIC or an XDP program, or after a NAT or a tunnel had changed their \
+                 port. Or the server ignored them.",
                 show_count(unexplained)
             ));
         }
         document.notes.extend(waterfall::caveat(&document));
-        Explain { run: Some(run), ..document }
+        Explain {
+            run: Some(run),
+            ..document
+        }
     }
 }
 
@@ -273,8 +333,13 @@ impl Observer for Explainer {
     }
 
     fn moved(&mut self, source_port: Option<u16>) -> Result<()> {
-        let Some((probes, port)) = self.probes.as_mut().zip(source_port) else { return Ok(()) };
-        probes.tracer.set_client_port(port).doing("tell the probes our port")
+        let Some((probes, port)) = self.probes.as_mut().zip(source_port) else {
+            return Ok(());
+        };
+        probes
+            .tracer
+            .set_client_port(port)
+            .doing("tell the probes our port")
     }
 
     fn before(&mut self) -> Result<bool> {
@@ -298,7 +363,13 @@ impl Observer for Explainer {
                 }
                 let offset_ns = clock::wall_offset_ns();
                 self.keep(
-                    stamps::follow(trip.sent_ns, received_ns, &trip.stamps, self.devices, offset_ns),
+                    stamps::follow(
+                        trip.sent_ns,
+                        received_ns,
+                        &trip.stamps,
+                        self.devices,
+                        offset_ns,
+                    ),
                     trip,
                 );
             }

@@ -1,7 +1,8 @@
 //! Lays one round trip out from the probes' events.
 //!
-//! One request is in flight, so all events between its departure and its reply are its own. The walk goes
-//! backwards from the reply, which leaves out what a late reply to an earlier request caused.
+//! One request is in flight, so all events between its departure and its reply are its own. The
+//! walk goes backwards from the reply, which leaves out what a late reply to an earlier request
+//! caused.
 
 use shortwire_sys::trace::{Event, Point};
 
@@ -17,19 +18,23 @@ struct End<'a> {
 
 impl<'a> End<'a> {
     fn at(self, point: Point) -> impl DoubleEndedIterator<Item = &'a Event> {
-        self.events.iter().filter(move |event| event.point == point && event.at_server == self.is_server)
+        self.events
+            .iter()
+            .filter(move |event| event.point == point && event.at_server == self.is_server)
     }
 
     /// The last event at `point` up to a moment.
     fn last(self, point: Point, until_ns: u64) -> Option<&'a Event> {
-        // With a VLAN, a bond or a bridge a packet comes by once for each device. A stage starts at the first.
+        // With a VLAN, a bond or a bridge a packet comes by once for each device. A stage starts at
+        // the first.
         let device = self
             .at(point)
             .next()
             .filter(|_| matches!(point, Point::Queue | Point::Arrive))
             .map(|first| first.device);
-        self.at(point)
-            .rfind(|event| event.ns <= until_ns && device.is_none_or(|device| event.device == device))
+        self.at(point).rfind(|event| {
+            event.ns <= until_ns && device.is_none_or(|device| event.device == device)
+        })
     }
 }
 
@@ -53,10 +58,12 @@ struct Walk {
 
 impl Walk {
     fn step<'a>(&mut self, end: End<'a>, point: Point, slot: Slot) -> Option<&'a Event> {
-        // A spinning reader can have the message before the kernel announces it, and veth passes a packet on before
-        // its driver returns. The stage after these then takes no time.
+        // A spinning reader can have the message before the kernel announces it, and veth passes a
+        // packet on before its driver returns. The stage after these then takes no time.
         let may_trail = matches!(point, Point::Enqueue | Point::Transmitted);
-        let event = end.last(point, self.cursor_ns).or_else(|| end.at(point).next().filter(|_| may_trail))?;
+        let event = end
+            .last(point, self.cursor_ns)
+            .or_else(|| end.at(point).next().filter(|_| may_trail))?;
         self.cursor_ns = self.cursor_ns.min(event.ns);
         self.marks.push((slot, self.cursor_ns, Some(event.cpu)));
         Some(event)
@@ -77,11 +84,20 @@ impl Walk {
         self.step(end, Point::Transmit, leg.at(Step::Qdisc));
         found.queue = self.step(end, Point::Queue, leg.at(Step::IpOutput));
         self.step(end, Point::LocalOut, leg.at(Step::TransportOutput));
-        // TCP's later segments leave on an ACK or a timer, in the name of whichever thread is running.
-        found.sender = if self.is_tcp { found.queue.and(end.at(Point::Queue).next()) } else { found.queue };
-        if let Some(sender) = found.sender.filter(|sender| (1..=self.cursor_ns).contains(&sender.since_ns)) {
+        // TCP's later segments leave on an ACK or a timer, in the name of whichever thread is
+        // running.
+        found.sender = if self.is_tcp {
+            found.queue.and(end.at(Point::Queue).next())
+        } else {
+            found.queue
+        };
+        if let Some(sender) = found
+            .sender
+            .filter(|sender| (1..=self.cursor_ns).contains(&sender.since_ns))
+        {
             self.cursor_ns = sender.since_ns;
-            self.marks.push((leg.at(Step::Application), sender.since_ns, Some(sender.cpu)));
+            self.marks
+                .push((leg.at(Step::Application), sender.since_ns, Some(sender.cpu)));
         }
     }
 }
@@ -90,11 +106,25 @@ fn holds(events: &[Event]) -> impl Iterator<Item = &Event> {
     events.iter().filter(|event| event.point == Point::Held)
 }
 
-/// Takes the waits of an end's thread out of the steps that needed it, from its message's arrival to `until_ns`.
-fn carve_waits(timeline: &mut Timeline, events: &[Event], found: Found<'_>, leg: Leg, until_ns: u64) {
-    let Some((thread, arrive)) = found.sender.map(|sender| sender.thread).zip(found.arrive) else { return };
-    // TCP holds a packet back while the thread has its socket locked, and that thread then queues it itself.
-    let from_ns = found.enqueue.filter(|enqueue| enqueue.thread != thread).unwrap_or(arrive).ns;
+/// Takes the waits of an end's thread out of the steps that needed it, from its message's arrival
+/// to `until_ns`.
+fn carve_waits(
+    timeline: &mut Timeline,
+    events: &[Event],
+    found: Found<'_>,
+    leg: Leg,
+    until_ns: u64,
+) {
+    let Some((thread, arrive)) = found.sender.map(|sender| sender.thread).zip(found.arrive) else {
+        return;
+    };
+    // TCP holds a packet back while the thread has its socket locked, and that thread then queues
+    // it itself.
+    let from_ns = found
+        .enqueue
+        .filter(|enqueue| enqueue.thread != thread)
+        .unwrap_or(arrive)
+        .ns;
     let mut runs = events
         .iter()
         .filter(|event| event.point == Point::Run && event.thread == thread && event.ns > from_ns)
@@ -112,23 +142,37 @@ fn carve_waits(timeline: &mut Timeline, events: &[Event], found: Found<'_>, leg:
 pub fn follow(sent_ns: u64, received_ns: u64, events: &[Event], is_tcp: bool) -> Timeline {
     let [client, server] = [false, true].map(|is_server| End { events, is_server });
     let (mut at_client, mut at_server) = (Found::default(), Found::default());
-    let mut walk = Walk { is_tcp, cursor_ns: received_ns, marks: vec![(LAST, received_ns, None)] };
+    let mut walk = Walk {
+        is_tcp,
+        cursor_ns: received_ns,
+        marks: vec![(LAST, received_ns, None)],
+    };
     walk.receiving(client, Leg::Reply, Leg::Server, &mut at_client);
     walk.sending(server, Leg::Server, &mut at_server);
     walk.receiving(server, Leg::Server, Leg::Request, &mut at_server);
     walk.sending(client, Leg::Request, &mut at_client);
 
     let mut timeline = Timeline::new(sent_ns);
-    walk.marks.into_iter().rev().for_each(|(slot, ns, cpu)| timeline.mark(slot, ns, cpu));
+    walk.marks
+        .into_iter()
+        .rev()
+        .for_each(|(slot, ns, cpu)| timeline.mark(slot, ns, cpu));
     carve_waits(&mut timeline, events, at_client, Leg::Reply, received_ns);
     if let Some(sender) = at_server.sender {
         carve_waits(&mut timeline, events, at_server, Leg::Server, sender.ns);
     }
     if let Some(sender) = at_client.sender.filter(|_| timeline.sample.seen.has(FIRST)) {
-        let runs = events.iter().filter(|event| event.point == Point::Run && event.thread == sender.thread);
-        runs.for_each(|run| timeline.carve_wait(run, holds(events), sent_ns, sender.ns, Leg::Reply));
+        let runs = events
+            .iter()
+            .filter(|event| event.point == Point::Run && event.thread == sender.thread);
+        runs.for_each(|run| {
+            timeline.carve_wait(run, holds(events), sent_ns, sender.ns, Leg::Reply)
+        });
     }
-    for (end, found, leg) in [(client, at_client, Leg::Request), (server, at_server, Leg::Server)] {
+    for (end, found, leg) in [
+        (client, at_client, Leg::Request),
+        (server, at_server, Leg::Server),
+    ] {
         if let Some(last) = found.queue.filter(|_| is_tcp)
             && let Some(first) = end.at(Point::Queue).find(|event| event.id == last.id)
         {

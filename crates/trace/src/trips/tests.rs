@@ -9,16 +9,37 @@ const CLIENT: u32 = 1;
 const SERVER: u32 = 2;
 
 fn event(ns: u64, point: Point, at_server: bool) -> Event {
-    Event { ns, point, at_server, ..Event::default() }
+    Event {
+        ns,
+        point,
+        at_server,
+        ..Event::default()
+    }
 }
 
 fn queue(ns: u64, since_ns: u64, thread: u32) -> Event {
-    Event { since_ns, thread, ..event(ns, Point::Queue, thread == SERVER) }
+    Event {
+        since_ns,
+        thread,
+        ..event(ns, Point::Queue, thread == SERVER)
+    }
 }
 
 fn run(ns: u64, since_ns: u64, thread: u32, slept: bool) -> Event {
-    let task = Task { process: 77, name: *b"hog\0\0\0\0\0\0\0\0\0\0\0\0\0" };
-    Event { since_ns, thread, task, wake: Wake { slept, ..Wake::default() }, ..event(ns, Point::Run, false) }
+    let task = Task {
+        process: 77,
+        name: *b"hog\0\0\0\0\0\0\0\0\0\0\0\0\0",
+    };
+    Event {
+        since_ns,
+        thread,
+        task,
+        wake: Wake {
+            slept,
+            ..Wake::default()
+        },
+        ..event(ns, Point::Run, false)
+    }
 }
 
 /// From 1000 to 9000, with both ends asleep when their message comes.
@@ -46,25 +67,37 @@ fn stages(timeline: Timeline, sees_waits: &[Leg]) -> String {
     let show = |column: &crate::layout::Column| {
         format!(
             "{}{} {}",
-            if column.side == Side::Server { "S." } else { "" },
+            if column.side == Side::Server {
+                "S."
+            } else {
+                ""
+            },
             column.name,
             column.ns(&samples[0])
         )
     };
-    layout.columns.iter().map(show).collect::<Vec<_>>().join(", ")
+    layout
+        .columns
+        .iter()
+        .map(show)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 fn traced(mut events: Vec<Event>, is_tcp: bool) -> String {
     events.sort_by_key(|event| event.ns);
-    stages(path::follow(1000, 9000, &events, is_tcp), &[Leg::Server, Leg::Reply])
+    stages(
+        path::follow(1000, 9000, &events, is_tcp),
+        &[Leg::Server, Leg::Reply],
+    )
 }
 
 #[test]
 fn each_stage_is_the_time_between_two_probes() {
     assert_eq!(
         traced(round_trip(), false),
-        "application 150, send 200, qdisc 50, network 290, S.receive 400, S.wakeup 1100, S.copy 200, \
-         S.application 3000, S.send 300, S.qdisc 60, receive 500, wakeup 1500, copy 250"
+        "application 150, send 200, qdisc 50, network 290, S.receive 400, S.wakeup 1100, S.copy \
+         200, S.application 3000, S.send 300, S.qdisc 60, receive 500, wakeup 1500, copy 250"
     );
 }
 
@@ -80,14 +113,18 @@ fn missing_tracepoints_merge_their_stages_and_keep_the_wakeup() {
     events.retain(|event| !matches!(event.point, Point::Enqueue | Point::Read));
     assert_eq!(
         traced(events, false),
-        "application 100, send 200, qdisc 50, network 290, S.application 3650, S.wakeup 1050, S.send 300, \
-         S.qdisc 60, receive 810, wakeup 1490"
+        "application 100, send 200, qdisc 50, network 290, S.application 3650, S.wakeup 1050, \
+         S.send 300, S.qdisc 60, receive 810, wakeup 1490"
     );
 }
 
 #[test]
 fn a_resent_segment_is_neither_sending_nor_queueing() {
-    let events = [round_trip(), vec![queue(1450, 0, 0), event(1460, Point::Transmit, false)]].concat();
+    let events = [
+        round_trip(),
+        vec![queue(1450, 0, 0), event(1460, Point::Transmit, false)],
+    ]
+    .concat();
     assert!(
         traced(events, true)
             .starts_with("application 150, send 200, retransmission 150, qdisc 10, network 180")
@@ -96,15 +133,25 @@ fn a_resent_segment_is_neither_sending_nor_queueing() {
 
 #[test]
 fn the_qdisc_of_a_lower_device_is_still_the_qdisc() {
-    let lower = vec![Event { device: 2, ..queue(1360, 1100, CLIENT) }, event(1480, Point::Transmit, false)];
+    let lower = vec![
+        Event {
+            device: 2,
+            ..queue(1360, 1100, CLIENT)
+        },
+        event(1480, Point::Transmit, false),
+    ];
     assert!(
-        traced([round_trip(), lower].concat(), false).starts_with("application 150, send 200, qdisc 180")
+        traced([round_trip(), lower].concat(), false)
+            .starts_with("application 150, send 200, qdisc 180")
     );
 }
 
 #[test]
 fn hardware_stamps_split_the_remainder_without_mixing_clocks() {
-    let stamp = |software_ns, hardware_ns| Stamp { software_ns: Some(software_ns), hardware_ns };
+    let stamp = |software_ns, hardware_ns| Stamp {
+        software_ns: Some(software_ns),
+        hardware_ns,
+    };
     let follow = |out, back| {
         let stamps = Stamps {
             scheduled_ns: Some(51_300),
@@ -115,6 +162,12 @@ fn hardware_stamps_split_the_remainder_without_mixing_clocks() {
         };
         stages(stamps::follow(1000, 9000, &stamps, 2, 50_000), &[])
     };
-    assert_eq!(follow(None, None), "send 300, qdisc 100, network 6600, receive 1000");
-    assert_eq!(follow(Some(7), Some(4007)), "send 300, qdisc 100, driver 2600, network 4000, receive 1000");
+    assert_eq!(
+        follow(None, None),
+        "send 300, qdisc 100, network 6600, receive 1000"
+    );
+    assert_eq!(
+        follow(Some(7), Some(4007)),
+        "send 300, qdisc 100, driver 2600, network 4000, receive 1000"
+    );
 }

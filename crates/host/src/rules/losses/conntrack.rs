@@ -10,7 +10,8 @@ use crate::rules::{Checked, Report, Rule, need, need_two, some, warning_if};
 
 pub static FULL: Rule = Rule {
     id: "conntrack-full",
-    when: "The connection-tracking table is 90% full, or has no room for new flows. It is a problem once it drops packets or evicts entries.",
+    when: "The connection-tracking table is 90% full, or has no room for new flows. It is a \
+           problem once it drops packets or evicts entries.",
     remedy: "Raise `net.netfilter.nf_conntrack_max`, or exempt the service's port with `notrack`.",
     why: "Each new client needs an entry, and its packets are dropped when there is none.",
     cost: "An entry takes about 300 bytes. Untracked traffic can't use NAT or stateful rules.",
@@ -32,28 +33,44 @@ fn full(case: &Case<'_>, report: &mut Report) -> Checked {
         return Ok(());
     };
     let before = case.before.and_then(|before| before.conntrack.as_ref());
-    let entries = now.entries.max(before.and_then(|before| before.entries)).unwrap_or(0);
+    let entries = now
+        .entries
+        .max(before.and_then(|before| before.entries))
+        .unwrap_or(0);
     let most = need(now.max_entries, case.now, "nf_conntrack_max")?;
-    let evicted = before.and_then(|before| gain(before.evictions, now.evictions)).unwrap_or(0);
+    let evicted = before
+        .and_then(|before| gain(before.evictions, now.evictions))
+        .unwrap_or(0);
     let dropped = case.conntrack_drops().map(|(all, clashed)| all - clashed);
     let lost = dropped.unwrap_or(0);
     report.lost = dropped.map(|lost| (Place::Conntrack, lost));
 
     let is_full = most > 0 && entries >= most - most / 10;
     if is_full || lost > 0 {
-        let size =
-            format!("The conntrack table holds {} of {} entries", show_count(entries), show_count(most));
+        let size = format!(
+            "The conntrack table holds {} of {} entries",
+            show_count(entries),
+            show_count(most)
+        );
         let packets = some(lost, "packet");
         let (severity, summary) = match (is_full, lost.max(evicted)) {
             (true, 0) => (Severity::Info, format!("{size}.")),
             (true, _) => (
-                if lost > 0 { Severity::Critical } else { warning_if(evicted > 0) },
-                format!("{size}, dropped {packets} and evicted {}.", some(evicted, "flow")),
+                if lost > 0 {
+                    Severity::Critical
+                } else {
+                    warning_if(evicted > 0)
+                },
+                format!(
+                    "{size}, dropped {packets} and evicted {}.",
+                    some(evicted, "flow")
+                ),
             ),
             (false, _) => (
                 Loss::incoming(case, lost).severity_beyond_strays(),
                 format!(
-                    "Conntrack dropped {packets}. {size} now: it was full in between, or a helper refused them."
+                    "Conntrack dropped {packets}. {size} now: it was full in between, or a helper \
+                     refused them."
                 ),
             ),
         };
@@ -68,14 +85,20 @@ fn full(case: &Case<'_>, report: &mut Report) -> Checked {
             .count("entries", entries)
             .count("max_entries", most);
     }
-    need_two(case).and_then(|_| need(dropped, case.now, "conntrack")).map(drop)
+    need_two(case)
+        .and_then(|_| need(dropped, case.now, "conntrack"))
+        .map(drop)
 }
 
 pub static NAT: Rule = Rule {
     id: "nat-exhausted",
-    when: "Conntrack fails to insert the entries of new flows. It is only `info` below 5 packets or 0.1%.",
-    remedy: "Give source NAT more ports or addresses, and let it pick them at random. Or shorten `nf_conntrack_udp_timeout`.",
-    why: "Each flow to one destination needs a port of its own, and keeps it until its entry expires. Two new flows can also pick the same port at once. The first packet of the loser is dropped.",
+    when: "Conntrack fails to insert the entries of new flows. It is only `info` below 5 packets \
+           or 0.1%.",
+    remedy: "Give source NAT more ports or addresses, and let it pick them at random. Or shorten \
+             `nf_conntrack_udp_timeout`.",
+    why: "Each flow to one destination needs a port of its own, and keeps it until its entry \
+          expires. Two new flows can also pick the same port at once. The first packet of the \
+          loser is dropped.",
     cost: "With a shorter timeout, a slow reply finds no entry.",
     applies_outside: true,
     check: nat,
@@ -85,15 +108,25 @@ fn nat(case: &Case<'_>, report: &mut Report) -> Checked {
     if table(case)?.is_none() {
         return Ok(());
     }
-    let (_, lost) = need_two(case).and_then(|_| need(case.conntrack_drops(), case.now, "conntrack"))?;
+    let (_, lost) =
+        need_two(case).and_then(|_| need(case.conntrack_drops(), case.now, "conntrack"))?;
     report.add_lost(Place::Conntrack, lost);
     if lost > 0 {
         let summary = format!(
-            "Conntrack dropped {} because their new entries clashed with others: NAT has run out of ports, or flows race for the same one.",
+            "Conntrack dropped {} because their new entries clashed with others: NAT has run out \
+             of ports, or flows race for the same one.",
             some(lost, "packet")
         );
-        let fix = "Widen the port range of the `snat` or `masquerade` rule, or give it more addresses. `fully-random` (in iptables, `--random-fully`) makes races rare. A shorter net.netfilter.nf_conntrack_udp_timeout frees ports sooner.";
-        report.find(Loss::outgoing(case, lost).severity_beyond_strays(), summary, fix).packets(lost);
+        let fix = "Widen the port range of the `snat` or `masquerade` rule, or give it more \
+                   addresses. `fully-random` (in iptables, `--random-fully`) makes races rare. A \
+                   shorter net.netfilter.nf_conntrack_udp_timeout frees ports sooner.";
+        report
+            .find(
+                Loss::outgoing(case, lost).severity_beyond_strays(),
+                summary,
+                fix,
+            )
+            .packets(lost);
     }
     Ok(())
 }
@@ -115,10 +148,17 @@ mod tests {
             evictions: Some(0),
             failed_inserts: Some(failed_inserts),
         };
-        host.both(|snapshot| snapshot.conntrack = Some(table(5, 0))).finding("conntrack-full", Info);
+        host.both(|snapshot| snapshot.conntrack = Some(table(5, 0)))
+            .finding("conntrack-full", Info);
         host.now.conntrack = Some(table(9012, 9000));
-        assert_eq!(host.finding("conntrack-full", Critical).evidence["packets"], 7.into());
-        assert_eq!(host.finding("nat-exhausted", Critical).evidence["packets"], 9000.into());
+        assert_eq!(
+            host.finding("conntrack-full", Critical).evidence["packets"],
+            7.into()
+        );
+        assert_eq!(
+            host.finding("nat-exhausted", Critical).evidence["packets"],
+            9000.into()
+        );
         assert_eq!(host.doctor().lost.total, Some(9007));
     }
 }

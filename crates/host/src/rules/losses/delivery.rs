@@ -15,9 +15,11 @@ use crate::rules::{Checked, Report, Rule, few, some};
 
 pub static NO_LISTENER: Rule = Rule {
     id: "no-listener",
-    when: "Packets come to a port that no socket has. For TCP that needs root, and only new connections count. It is only `info` below 5 packets or 0.1%.",
+    when: "Packets come to a port that no socket has. For TCP that needs root, and only new \
+           connections count. It is only `info` below 5 packets or 0.1%.",
     remedy: "Start the server, or correct its address or the clients'.",
-    why: "The server is down, restarting or bound to another address, or replies come after their client has gone.",
+    why: "The server is down, restarting or bound to another address, or replies come after their \
+          client has gone.",
     cost: "Nothing.",
     applies_outside: false,
     check: no_listener,
@@ -25,8 +27,14 @@ pub static NO_LISTENER: Rule = Rule {
 
 /// The port that most of `lost` packets asked for, if one stands out.
 fn most_asked(case: &Case<'_>, transport: Transport, lost: u64) -> Option<(u16, u64)> {
-    let ports = case.probes()?.ports.iter().filter(|port| !port.by_firewall && port.transport == transport);
-    let most = ports.max_by_key(|port| port.count).filter(|port| port.count > lost / 2)?;
+    let ports = case
+        .probes()?
+        .ports
+        .iter()
+        .filter(|port| !port.by_firewall && port.transport == transport);
+    let most = ports
+        .max_by_key(|port| port.count)
+        .filter(|port| port.count > lost / 2)?;
     Some((most.port, most.count.min(lost)))
 }
 
@@ -35,9 +43,10 @@ fn no_listener(case: &Case<'_>, report: &mut Report) -> Checked {
     let tcp = case.traced_where(Cause::NoListener, |drop| !drop.traffic.is_udp());
     let counted = case.counted(Cause::NoListener);
     let udp = counted.saturating_add(remainder(case.traced(Cause::NoListener) - tcp, counted));
-    for (transport, name, lost, flag) in
-        [(Transport::Udp, "UDP", udp, ""), (Transport::Tcp, "TCP", tcp, " --tcp")]
-    {
+    for (transport, name, lost, flag) in [
+        (Transport::Udp, "UDP", udp, ""),
+        (Transport::Tcp, "TCP", tcp, " --tcp"),
+    ] {
         report.add_lost(Place::NoListener, lost);
         if lost == 0 {
             continue;
@@ -46,22 +55,29 @@ fn no_listener(case: &Case<'_>, report: &mut Report) -> Checked {
         let (summary, fix) = match most_asked(case, transport, lost) {
             Some((port, count)) => (
                 format!(
-                    "{packets} came to a {name} port where nothing listens, {} of them to port {port}.",
+                    "{packets} came to a {name} port where nothing listens, {} of them to port \
+                     {port}.",
                     show_count(count)
                 ),
                 format!(
-                    "`ss -tulpn sport = {port}` shows whether a server has that port, and on which address."
+                    "`ss -tulpn sport = {port}` shows whether a server has that port, and on \
+                     which address."
                 ),
             ),
             None => (
                 format!("{packets} came to a {name} port where nothing listens."),
                 format!(
-                    "Compare `ss -tulpn` with where the clients send. `shortwire explain --port N{flag}` confirms a port."
+                    "Compare `ss -tulpn` with where the clients send. `shortwire explain --port \
+                     N{flag}` confirms a port."
                 ),
             ),
         };
         report
-            .find(Loss::incoming(case, lost).severity_beyond_strays(), summary, fix)
+            .find(
+                Loss::incoming(case, lost).severity_beyond_strays(),
+                summary,
+                fix,
+            )
             .about(name)
             .packets(lost);
     }
@@ -80,9 +96,21 @@ pub static RECEIVE_BUFFER: Rule = Rule {
 
 /// The UDP sockets that dropped some of `lost` packets, worst first.
 fn overflowing<'a>(case: &Case<'a>, lost: u64) -> Vec<(u64, &'a Socket)> {
-    let dropping = |socket| Some((case.socket_drops(socket).filter(|&drops| drops > 0)?, socket));
-    let mut sockets: Vec<(u64, &Socket)> = case.now.sockets.iter().flatten().filter_map(dropping).collect();
-    // A socket's own count also has what its filter rejects, as on one that only holds a port for AF_PACKET.
+    let dropping = |socket| {
+        Some((
+            case.socket_drops(socket).filter(|&drops| drops > 0)?,
+            socket,
+        ))
+    };
+    let mut sockets: Vec<(u64, &Socket)> = case
+        .now
+        .sockets
+        .iter()
+        .flatten()
+        .filter_map(dropping)
+        .collect();
+    // A socket's own count also has what its filter rejects, as on one that only holds a port for
+    // AF_PACKET.
     if total(sockets.iter().map(|(drops, _)| *drops)) > lost.saturating_add(lost / 10) {
         sockets.retain(|(_, socket)| case.had_a_queue(socket));
     }
@@ -105,12 +133,19 @@ fn full_udp_buffers(case: &Case<'_>, report: &mut Report, lost: u64) {
         false => format!(": {}", few(&shares, "; ")),
     };
     let fix = format!(
-        "Add workers or make them faster. For bursts, raise the server's own buffer setting (SO_RCVBUF). {} lifts the cap on that, and {} is for a server that sets none. Then restart it.",
+        "Add workers or make them faster. For bursts, raise the server's own buffer setting \
+         (SO_RCVBUF). {} lifts the cap on that, and {} is for a server that sets none. Then \
+         restart it.",
         doubled(case, "net.core.rmem_max", 4 << 20),
         doubled(case, "net.core.rmem_default", 1 << 20)
     );
-    let summary = format!("Full receive buffers dropped {}{places}.", some(lost, "packet"));
-    let draft = report.find(Loss::incoming(case, lost).severity(), summary, fix).packets(lost);
+    let summary = format!(
+        "Full receive buffers dropped {}{places}.",
+        some(lost, "packet")
+    );
+    let draft = report
+        .find(Loss::incoming(case, lost).severity(), summary, fix)
+        .packets(lost);
     if let Some((_, worst)) = sockets.first() {
         draft
             .about(owned_name(case, worst))
@@ -123,7 +158,13 @@ fn full_udp_buffers(case: &Case<'_>, report: &mut Report, lost: u64) {
 
 fn full_accept_queues(case: &Case<'_>, report: &mut Report, lost: u64) {
     let is_waiting = |socket: &&Socket| socket.transport == Transport::Tcp && socket.queued > 0;
-    let longest = case.now.sockets.iter().flatten().filter(is_waiting).max_by_key(|socket| socket.queued);
+    let longest = case
+        .now
+        .sockets
+        .iter()
+        .flatten()
+        .filter(is_waiting)
+        .max_by_key(|socket| socket.queued);
     let place = longest.map(|socket| {
         format!(
             " The longest is at {}, with {}.",
@@ -131,23 +172,30 @@ fn full_accept_queues(case: &Case<'_>, report: &mut Report, lost: u64) {
             some(socket.queued, "connection")
         )
     });
-    let summary =
-        format!("Full accept queues dropped {}.{}", some(lost, "packet"), place.unwrap_or_default());
+    let summary = format!(
+        "Full accept queues dropped {}.{}",
+        some(lost, "packet"),
+        place.unwrap_or_default()
+    );
     let fix = format!(
         "Accept faster, or raise the server's backlog. {} lifts the cap on that.",
         doubled(case, "net.core.somaxconn", 8192)
     );
-    report.find(Loss::incoming(case, lost).severity(), summary, fix).packets(lost);
+    report
+        .find(Loss::incoming(case, lost).severity(), summary, fix)
+        .packets(lost);
 }
 
 fn receive_buffer(case: &Case<'_>, report: &mut Report) -> Checked {
     need_counter(case, "UdpRcvbufErrors")?;
     let is_tcp = |drop: &TracedDrop| !drop.traffic.is_udp();
     let by_tcp_reasons = case.traced_where(Cause::ReceiveBuffer, is_tcp);
-    let udp =
-        remainder(case.lost(Cause::ReceiveBuffer), by_tcp_reasons).max(case.counted(Cause::ReceiveBuffer));
-    let (opening, open) =
-        (case.lost(Cause::AcceptQueue), case.lost(Cause::TcpBuffer).saturating_add(by_tcp_reasons));
+    let udp = remainder(case.lost(Cause::ReceiveBuffer), by_tcp_reasons)
+        .max(case.counted(Cause::ReceiveBuffer));
+    let (opening, open) = (
+        case.lost(Cause::AcceptQueue),
+        case.lost(Cause::TcpBuffer).saturating_add(by_tcp_reasons),
+    );
     report.add_lost(Place::SocketBuffer, total([udp, opening, open]));
     if udp > 0 {
         full_udp_buffers(case, report, udp);
@@ -156,11 +204,17 @@ fn receive_buffer(case: &Case<'_>, report: &mut Report) -> Checked {
         full_accept_queues(case, report, opening);
     }
     if open > 0 {
-        let summary =
-            format!("TCP connections had no room for {}, which must be sent again.", some(open, "segment"));
+        let summary = format!(
+            "TCP connections had no room for {}, which must be sent again.",
+            some(open, "segment")
+        );
         let fix = "Read faster. `ss -tmp` shows each connection's queue, and its drops as d.";
         report
-            .find(Loss::incoming(case, open).severity_beyond_strays(), summary, fix)
+            .find(
+                Loss::incoming(case, open).severity_beyond_strays(),
+                summary,
+                fix,
+            )
             .about("TCP")
             .packets(open);
     }
@@ -170,7 +224,8 @@ fn receive_buffer(case: &Case<'_>, report: &mut Report) -> Checked {
 pub static SEND_BUFFER: Rule = Rule {
     id: "send-buffer-full",
     when: "Sends on a UDP socket fail because its send buffer is full.",
-    remedy: "Find what holds its packets back: a shaper, a slow link or a dead neighbour. A larger buffer helps only against bursts.",
+    remedy: "Find what holds its packets back: a shaper, a slow link or a dead neighbour. A \
+             larger buffer helps only against bursts.",
     why: "The program got EAGAIN. Most servers then discard the reply, and only some try again.",
     cost: "A larger buffer makes each packet wait longer.",
     applies_outside: false,
@@ -185,15 +240,25 @@ fn send_buffer(case: &Case<'_>, report: &mut Report) -> Checked {
         return Ok(());
     }
     let socket = blocked_senders(case).first().copied();
-    let place =
-        socket.map(|socket| format!(", at {}", name_with_buffer(case, socket, socket.send_buffer_bytes)));
-    let summary =
-        format!("A full send buffer refused {}{}.", some(lost, "packet"), place.unwrap_or_default());
+    let place = socket.map(|socket| {
+        format!(
+            ", at {}",
+            name_with_buffer(case, socket, socket.send_buffer_bytes)
+        )
+    });
+    let summary = format!(
+        "A full send buffer refused {}{}.",
+        some(lost, "packet"),
+        place.unwrap_or_default()
+    );
     let fix = format!(
-        "`tc -s qdisc` and `ip neighbour` show what holds its packets back. For bursts, raise the program's own buffer setting (SO_SNDBUF). {} lifts the cap on that.",
+        "`tc -s qdisc` and `ip neighbour` show what holds its packets back. For bursts, raise the \
+         program's own buffer setting (SO_SNDBUF). {} lifts the cap on that.",
         doubled(case, "net.core.wmem_max", 4 << 20)
     );
-    let draft = report.find(Loss::outgoing(case, lost).severity(), summary, fix).packets(lost);
+    let draft = report
+        .find(Loss::outgoing(case, lost).severity(), summary, fix)
+        .packets(lost);
     if let Some(socket) = socket {
         draft
             .about(owned_name(case, socket))
@@ -211,18 +276,26 @@ mod tests {
 
     #[test]
     fn no_listener() {
-        Host::healthy().raise("UdpNoPorts", 9).only("no-listener", Info);
-        let finding =
-            Host::healthy().raise("UdpNoPorts", 900).raise("Udp6NoPorts", 100).only("no-listener", Warning);
+        Host::healthy()
+            .raise("UdpNoPorts", 9)
+            .only("no-listener", Info);
+        let finding = Host::healthy()
+            .raise("UdpNoPorts", 900)
+            .raise("Udp6NoPorts", 100)
+            .only("no-listener", Warning);
         assert_eq!(finding.evidence["packets"], 1000.into());
-        Host::healthy().raise("UdpNoPorts", 2000).only("no-listener", Critical);
+        Host::healthy()
+            .raise("UdpNoPorts", 2000)
+            .only("no-listener", Critical);
     }
 
     #[test]
     fn only_a_new_connection_misses_a_tcp_listener() {
         let mut host = Host::healthy();
-        host.trace("NO_SOCKET", "tcp_v4_rcv", Traffic::TcpEmpty, 900).assert_calm();
-        host.trace("NO_SOCKET", "tcp_v4_rcv", Traffic::TcpOpening, 700).only("no-listener", Warning);
+        host.trace("NO_SOCKET", "tcp_v4_rcv", Traffic::TcpEmpty, 900)
+            .assert_calm();
+        host.trace("NO_SOCKET", "tcp_v4_rcv", Traffic::TcpOpening, 700)
+            .only("no-listener", Warning);
         assert_eq!(host.doctor().lost.total, Some(700));
     }
 
@@ -230,12 +303,16 @@ mod tests {
     fn socket_buffer_overflow_names_the_full_socket_and_not_a_filtered_one() {
         let mut host = Host::healthy();
         let sockets = host.now.sockets.as_mut().unwrap();
-        (sockets[0].drops, sockets[1].drops, sockets[1].queued) = (Some(90_000), Some(5000), 212_992);
+        (sockets[0].drops, sockets[1].drops, sockets[1].queued) =
+            (Some(90_000), Some(5000), 212_992);
         sockets[1].receive_buffer_bytes = Some(212_992);
-        let finding = host.raise("UdpRcvbufErrors", 5000).only("socket-buffer-overflow", Critical);
+        let finding = host
+            .raise("UdpRcvbufErrors", 5000)
+            .only("socket-buffer-overflow", Critical);
         assert_eq!(
             finding.summary,
-            "Full receive buffers dropped 5,000 packets: 5,000 at UDP 0.0.0.0:53 of server (pid 7), whose buffer holds 212,992 bytes."
+            "Full receive buffers dropped 5,000 packets: 5,000 at UDP 0.0.0.0:53 of server (pid \
+             7), whose buffer holds 212,992 bytes."
         );
     }
 
@@ -243,7 +320,9 @@ mod tests {
     fn a_send_that_the_qdisc_refused_is_not_the_send_buffers() {
         let mut host = Host::healthy();
         host.now.nics[0].qdiscs.as_mut().unwrap()[0].drops += 5000;
-        host.raise("UdpSndbufErrors", 5020).raise("IpOutDiscards", 5020).only("qdisc-drop", Critical);
+        host.raise("UdpSndbufErrors", 5020)
+            .raise("IpOutDiscards", 5020)
+            .only("qdisc-drop", Critical);
         host.raise("UdpSndbufErrors", 3980)
             .raise("IpOutDiscards", 3980)
             .finding("send-buffer-full", Critical);

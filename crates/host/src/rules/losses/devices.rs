@@ -11,7 +11,8 @@ use crate::rules::{Checked, Report, Rule, interfaces, need, need_two, quoted, so
 
 pub static BACKLOG: Rule = Rule {
     id: "backlog-drop",
-    when: "A CPU's backlog overflows. RPS, veth and loopback use it, and the count is the whole host's.",
+    when: "A CPU's backlog overflows. RPS, veth and loopback use it, and the count is the whole \
+           host's.",
     remedy: "Raise `net.core.netdev_max_backlog`, or spread the work over more CPUs.",
     why: "Packets were handed to a CPU faster than it could take them.",
     cost: "A longer backlog only absorbs bursts, and adds their delay.",
@@ -21,20 +22,36 @@ pub static BACKLOG: Rule = Rule {
 
 fn backlog(case: &Case<'_>, report: &mut Report) -> Checked {
     need_two(case)?;
-    need(case.loads.values().find_map(|load| load.dropped), case.now, "softnet")?;
+    need(
+        case.loads.values().find_map(|load| load.dropped),
+        case.now,
+        "softnet",
+    )?;
     let lost = case.lost(Cause::Backlog);
     report.add_lost(Place::Backlog, lost);
     if lost > 0 {
-        let cpus: CpuSet =
-            case.loads.iter().filter(|(_, load)| load.dropped > Some(0)).map(|(&id, _)| id).collect();
-        let whose = if cpus.is_empty() { "a CPU".into() } else { format!("CPU {cpus}") };
-        let summary =
-            format!("The backlog of {whose} dropped {}, over all network namespaces.", some(lost, "packet"));
+        let cpus: CpuSet = case
+            .loads
+            .iter()
+            .filter(|(_, load)| load.dropped > Some(0))
+            .map(|(&id, _)| id)
+            .collect();
+        let whose = if cpus.is_empty() {
+            "a CPU".into()
+        } else {
+            format!("CPU {cpus}")
+        };
+        let summary = format!(
+            "The backlog of {whose} dropped {}, over all network namespaces.",
+            some(lost, "packet")
+        );
         let fix = format!(
             "Spread the work over more CPUs with RPS. {} helps against bursts.",
             doubled(case, "net.core.netdev_max_backlog", 2000)
         );
-        report.find(Loss::incoming(case, lost).severity(), summary, fix).packets(lost);
+        report
+            .find(Loss::incoming(case, lost).severity(), summary, fix)
+            .packets(lost);
     }
     Ok(())
 }
@@ -44,7 +61,8 @@ pub static QDISC: Rule = Rule {
     when: "An interface's queueing discipline drops packets on their way out.",
     remedy: "Raise the shaper's rate or the queue's limit, or send less.",
     why: "The sender is usually not told, and what is not dropped waits in a full queue.",
-    cost: "A longer queue adds delay, and a higher rate takes bandwidth that the shaper kept for others.",
+    cost: "A longer queue adds delay, and a higher rate takes bandwidth that the shaper kept for \
+           others.",
     applies_outside: true,
     check: qdisc,
 };
@@ -52,7 +70,8 @@ pub static QDISC: Rule = Rule {
 fn qdisc_fix(kind: &str, name: &str) -> String {
     let advice = match kind {
         "fq_codel" | "codel" | "fq_pie" | "pie" | "cake" | "red" => {
-            "It drops on purpose, to slow down senders that fill the link. Send less, or get more bandwidth."
+            "It drops on purpose, to slow down senders that fill the link. Send less, or get more \
+             bandwidth."
                 .into()
         }
         "mq" | "mqprio" => {
@@ -60,9 +79,12 @@ fn qdisc_fix(kind: &str, name: &str) -> String {
         }
         "htb" | "hfsc" => "Raise the class's rate with `tc class change`, or send less.".into(),
         "tbf" => "Raise its rate with `tc qdisc change`, or send less.".into(),
-        "pfifo_fast" => format!("Raise its limit with `ip link set {name} txqueuelen N`, or send less."),
+        "pfifo_fast" => {
+            format!("Raise its limit with `ip link set {name} txqueuelen N`, or send less.")
+        }
         "netem" => format!(
-            "netem imitates a bad network. If it is left from a test: `tc qdisc del dev {name} root`."
+            "netem imitates a bad network. If it is left from a test: `tc qdisc del dev {name} \
+             root`."
         ),
         _ => "Raise its limit with `tc qdisc change`, or send less.".into(),
     };
@@ -72,8 +94,14 @@ fn qdisc_fix(kind: &str, name: &str) -> String {
 fn qdisc(case: &Case<'_>, report: &mut Report) -> Checked {
     need_two(case)?;
     for (nic, earlier) in interfaces(case)?.filter_map(|nic| Some((nic, case.earlier(nic)?))) {
-        need(earlier.qdiscs.as_ref().and(nic.qdiscs.as_ref()), case.now, "qdiscs")?;
-        let Some((qdisc, lost)) = case.root_qdisc_drops(nic) else { continue };
+        need(
+            earlier.qdiscs.as_ref().and(nic.qdiscs.as_ref()),
+            case.now,
+            "qdiscs",
+        )?;
+        let Some((qdisc, lost)) = case.root_qdisc_drops(nic) else {
+            continue;
+        };
         report.add_lost(Place::Qdisc, lost);
         if lost > 0 {
             let fix = qdisc_fix(&qdisc.kind, &quoted(&nic.name));
@@ -128,7 +156,10 @@ mod tests {
     fn qdisc_drop() {
         let mut host = Host::healthy();
         host.now.nics[0].qdiscs.as_mut().unwrap()[0].drops += 8;
-        assert_eq!(host.only("qdisc-drop", Warning).evidence["packets"], 8.into());
+        assert_eq!(
+            host.only("qdisc-drop", Warning).evidence["packets"],
+            8.into()
+        );
         host.now.nics[0].index = Some(99);
         host.assert_no_problem();
     }

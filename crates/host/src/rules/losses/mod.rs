@@ -1,4 +1,5 @@
-//! The rules about lost packets. `accounting` says how many each cause has lost, and these put it into words.
+//! The rules about lost packets. `accounting` says how many each cause has lost, and these put it
+//! into words.
 
 mod conntrack;
 mod delivery;
@@ -48,31 +49,54 @@ struct Loss {
 
 impl Loss {
     fn incoming(case: &Case<'_>, packets: u64) -> Self {
-        Self { packets, traffic: case.traffic(true) }
+        Self {
+            packets,
+            traffic: case.traffic(true),
+        }
     }
 
     /// What is lost on the way out is not in the interfaces' counts.
     fn outgoing(case: &Case<'_>, packets: u64) -> Self {
-        Self { packets, traffic: case.traffic(false).map(|sent| sent.saturating_add(packets)) }
+        Self {
+            packets,
+            traffic: case.traffic(false).map(|sent| sent.saturating_add(packets)),
+        }
     }
 
     /// For a cause that works in both directions.
     fn of(case: &Case<'_>, cause: Cause, packets: u64) -> Self {
         let outgoing = case.traced_where(cause, |drop| !drop.is_incoming);
-        if outgoing > packets / 2 { Self::outgoing(case, packets) } else { Self::incoming(case, packets) }
+        if outgoing > packets / 2 {
+            Self::outgoing(case, packets)
+        } else {
+            Self::incoming(case, packets)
+        }
     }
 
     /// For packets that were surely wanted.
     fn severity(self) -> Severity {
-        let is_large =
-            self.packets >= 100 && self.traffic.is_some_and(|traffic| self.packets >= traffic / 100);
-        if is_large { Severity::Critical } else { Severity::Warning }
+        let is_large = self.packets >= 100
+            && self
+                .traffic
+                .is_some_and(|traffic| self.packets >= traffic / 100);
+        if is_large {
+            Severity::Critical
+        } else {
+            Severity::Warning
+        }
     }
 
     /// For packets that may have been strays: any host on a network gets a few of those.
     fn severity_beyond_strays(self) -> Severity {
-        let is_few = self.packets < 5 || self.traffic.is_some_and(|traffic| self.packets < traffic / 1000);
-        if is_few { Severity::Info } else { self.severity() }
+        let is_few = self.packets < 5
+            || self
+                .traffic
+                .is_some_and(|traffic| self.packets < traffic / 1000);
+        if is_few {
+            Severity::Info
+        } else {
+            self.severity()
+        }
     }
 }
 
@@ -80,7 +104,10 @@ impl Loss {
 fn need_counter(case: &Case<'_>, name: &str) -> super::Checked {
     need_two(case)?;
     if case.is_outer {
-        return case.probes().map(drop).ok_or_else(|| case.why_no_probes().into());
+        return case
+            .probes()
+            .map(drop)
+            .ok_or_else(|| case.why_no_probes().into());
     }
     need(case.counter(name), case.now, "protocol counters").map(drop)
 }
@@ -88,7 +115,10 @@ fn need_counter(case: &Case<'_>, name: &str) -> super::Checked {
 /// A command that raises `sysctl`.
 fn doubled(case: &Case<'_>, sysctl: &str, at_least: u64) -> String {
     match case.now.sysctls.get(sysctl) {
-        Some(value) => format!("`sysctl -w {sysctl}={}`", value.saturating_mul(2).max(at_least)),
+        Some(value) => format!(
+            "`sysctl -w {sysctl}={}`",
+            value.saturating_mul(2).max(at_least)
+        ),
         // Any number might be lower than what it has. A container does not see the host's.
         None => format!("`sysctl -w {sysctl}=N` on the host, with twice its present value,"),
     }
@@ -116,7 +146,13 @@ fn blocked_senders<'a>(case: &Case<'a>) -> Vec<&'a Socket> {
         let bytes = socket.send_buffer_bytes.or(default_bytes);
         case.unsent(socket) > 0 && bytes.is_some_and(|bytes| case.unsent(socket) >= bytes / 2)
     };
-    let mut sockets: Vec<&Socket> = case.now.sockets.iter().flatten().filter(is_blocked).collect();
+    let mut sockets: Vec<&Socket> = case
+        .now
+        .sockets
+        .iter()
+        .flatten()
+        .filter(is_blocked)
+        .collect();
     sockets.sort_by_key(|socket| std::cmp::Reverse(case.unsent(socket)));
     sockets
 }
@@ -124,5 +160,10 @@ fn blocked_senders<'a>(case: &Case<'a>) -> Vec<&'a Socket> {
 /// The UDP socket that has this port, if there is one.
 fn udp_socket_on<'a>(case: &Case<'a>, port: u16) -> Option<&'a Socket> {
     let has_port = |socket: &&Socket| socket.address.is_some_and(|address| address.port() == port);
-    case.now.sockets.iter().flatten().filter(|socket| socket.drops.is_some()).find(has_port)
+    case.now
+        .sockets
+        .iter()
+        .flatten()
+        .filter(|socket| socket.drops.is_some())
+        .find(has_port)
 }

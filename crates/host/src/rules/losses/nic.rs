@@ -11,13 +11,20 @@ use crate::accounting::remainder;
 use crate::case::{Case, total};
 use crate::drivers;
 use crate::drivers::counters::{Counted, Stage, has_ring_counter};
-use crate::rules::{Checked, Report, Rule, SATURATED, hardware, interfaces, need_of, need_two, quoted, some};
+use crate::rules::{
+    Checked, Report, Rule, SATURATED, hardware, interfaces, need_of, need_two, quoted, some,
+};
 
 pub static NIC: Rule = Rule {
     id: "nic-drop",
-    when: "A [driver's own counter](drivers.md#counters) of lost packets rises, or an interface's counter of missed or damaged ones, or the kernel gives a device as its reason for a drop. The general `dropped` counters count only from 100 packets and 1%, since they include unknown protocols.",
-    remedy: "For a full ring: a larger ring against bursts, and more queues or CPUs against a steady load. For damaged frames, check the cable and the optics.",
-    why: "These packets never reached the kernel's stack or the wire, so no socket and no log knows of them.",
+    when: "A [driver's own counter](drivers.md#counters) of lost packets rises, or an interface's \
+           counter of missed or damaged ones, or the kernel gives a device as its reason for a \
+           drop. The general `dropped` counters count only from 100 packets and 1%, since they \
+           include unknown protocols.",
+    remedy: "For a full ring: a larger ring against bursts, and more queues or CPUs against a \
+             steady load. For damaged frames, check the cable and the optics.",
+    why: "These packets never reached the kernel's stack or the wire, so no socket and no log \
+          knows of them.",
     cost: "A larger ring holds a longer queue, and changing it or the queues resets the link.",
     applies_outside: true,
     check: nic,
@@ -59,7 +66,11 @@ impl Part {
 /// What the interface lost, largest first, with each packet in one part.
 fn parts(case: &Case<'_>, nic: &Nic) -> Vec<Part> {
     let gained = |name: &str| case.nic_counter(nic, name).unwrap_or(0);
-    let part = |kind, counter: &str, count| Part { kind, counter: counter.into(), count };
+    let part = |kind, counter: &str, count| Part {
+        kind,
+        counter: counter.into(),
+        count,
+    };
     let own = |loss: Counted| part(Kind::Missed(loss.stage), &loss.name, loss.count);
     let mut parts: Vec<Part> = case.driver_losses(nic).into_iter().map(own).collect();
 
@@ -70,20 +81,42 @@ fn parts(case: &Case<'_>, nic: &Nic) -> Vec<Part> {
         parts.extend(general.into_iter().max_by_key(|part| part.count));
     }
     let missed = total(parts.iter().map(|part| part.count));
-    parts.extend(["rx_crc_errors", "rx_frame_errors"].map(|name| part(Kind::Damaged, name, gained(name))));
-    parts.push(part(Kind::WrongLength, "rx_length_errors", gained("rx_length_errors")));
+    parts.extend(
+        ["rx_crc_errors", "rx_frame_errors"].map(|name| part(Kind::Damaged, name, gained(name))),
+    );
+    parts.push(part(
+        Kind::WrongLength,
+        "rx_length_errors",
+        gained("rx_length_errors"),
+    ));
 
-    // The general counters repeat a full backlog, at both ends of a veth, and frames that no protocol takes.
-    // /proc/net/dev, and some drivers, count the missed ones there too.
+    // The general counters repeat a full backlog, at both ends of a veth, and frames that no
+    // protocol takes. /proc/net/dev, and some drivers, count the missed ones there too.
     let backlog = total(case.loads.values().filter_map(|load| load.dropped));
     let unhandled = [Cause::Routine, Cause::Other]
         .map(|cause| case.traced_where(cause, |drop| drop.reason == "UNHANDLED_PROTO"));
-    let by_xdp = case.driver_counters(nic, |name| name.contains("xdp_drop")).into_iter().flatten();
-    let others = total([backlog, missed, total(unhandled), total(by_xdp.map(|(_, count)| count))]);
-    let if_many = |dropped: u64, of: &str| if dropped >= 100.max(gained(of) / 100) { dropped } else { 0 };
+    let by_xdp = case
+        .driver_counters(nic, |name| name.contains("xdp_drop"))
+        .into_iter()
+        .flatten();
+    let others = total([
+        backlog,
+        missed,
+        total(unhandled),
+        total(by_xdp.map(|(_, count)| count)),
+    ]);
+    let if_many = |dropped: u64, of: &str| {
+        if dropped >= 100.max(gained(of) / 100) {
+            dropped
+        } else {
+            0
+        }
+    };
     let received = if_many(remainder(gained("rx_dropped"), others), "rx_packets");
     match drivers::of(nic).counts_ring_as_dropped {
-        true if !has_ring_counter(nic) => parts.push(part(Kind::Missed(Stage::Ring), "rx_dropped", received)),
+        true if !has_ring_counter(nic) => {
+            parts.push(part(Kind::Missed(Stage::Ring), "rx_dropped", received))
+        }
         true if missed > 0 => {}
         _ => parts.push(part(Kind::Unreceived, "rx_dropped", received)),
     }
@@ -98,23 +131,38 @@ fn parts(case: &Case<'_>, nic: &Nic) -> Vec<Part> {
 fn larger_ring(nic: &Nic) -> Option<String> {
     let rings = nic.rings.as_ref()?;
     let (now, most) = (*rings.get("rx")?, *rings.get("max_rx")?);
-    (now < most).then(|| format!("`ethtool -G {} rx {}`", quoted(&nic.name), now.saturating_mul(4).min(most)))
+    (now < most).then(|| {
+        format!(
+            "`ethtool -G {} rx {}`",
+            quoted(&nic.name),
+            now.saturating_mul(4).min(most)
+        )
+    })
 }
 
 fn more_queues(case: &Case<'_>, nic: &Nic) -> Option<String> {
     let channels = nic.channels.as_ref()?;
-    let kind = if channels.get("combined") > Some(&0) { "combined" } else { "rx" };
+    let kind = if channels.get("combined") > Some(&0) {
+        "combined"
+    } else {
+        "rx"
+    };
     let wanted = (case.now.cpus.len() as u64).min(*channels.get(&format!("max_{kind}"))?);
-    (wanted > *channels.get(kind)?).then(|| format!("`ethtool -L {} {kind} {wanted}`", quoted(&nic.name)))
+    (wanted > *channels.get(kind)?)
+        .then(|| format!("`ethtool -L {} {kind} {wanted}`", quoted(&nic.name)))
 }
 
 fn ring_fix(case: &Case<'_>, nic: &Nic) -> String {
     let cpus = case.receive_irqs(nic).unwrap_or_default().into_values();
     let saturated = cpus.into_iter().find(|&cpu| case.softirq(cpu) >= SATURATED);
-    let faster = "Whatever empties the rings must be faster: spread the IRQs and add RPS with `shortwire tune plan`, or see with `shortwire profile` what each packet costs.";
+    let faster = "Whatever empties the rings must be faster: spread the IRQs and add RPS with \
+                  `shortwire tune plan`, or see with `shortwire profile` what each packet costs.";
     match (saturated, larger_ring(nic), more_queues(case, nic)) {
         (Some(cpu), _, Some(queues)) => {
-            format!("{queues} spreads the work. CPU {cpu} is full, so a larger ring would only fill later.")
+            format!(
+                "{queues} spreads the work. CPU {cpu} is full, so a larger ring would only fill \
+                 later."
+            )
         }
         (Some(cpu), _, None) => {
             format!("CPU {cpu} is full, so a larger ring would only fill later. {faster}")
@@ -124,7 +172,8 @@ fn ring_fix(case: &Case<'_>, nic: &Nic) -> String {
         }
         (None, None, Some(queues)) => format!("{queues} adds rings, and CPUs to empty them."),
         (None, None, None) if nic.rings.is_none() => format!(
-            "Use a larger ring against bursts, and more queues against a steady load. `ethtool -g {0}` and `ethtool -l {0}` show the limits.",
+            "Use a larger ring against bursts, and more queues against a steady load. `ethtool -g \
+             {0}` and `ethtool -l {0}` show the limits.",
             quoted(&nic.name)
         ),
         (None, None, None) => format!("The ring is as large as it can be. {faster}"),
@@ -132,8 +181,13 @@ fn ring_fix(case: &Case<'_>, nic: &Nic) -> String {
 }
 
 fn may_hide_full_ring(nic: &Nic) -> bool {
-    let is_on = |way: &str| nic.pause.as_ref().is_none_or(|pause| pause.get(way) != Some(&0));
-    drivers::of(nic).ring_backs_up_into_port && (is_on("rx") || is_on("tx") || nic.queues.len() == 1)
+    let is_on = |way: &str| {
+        nic.pause
+            .as_ref()
+            .is_none_or(|pause| pause.get(way) != Some(&0))
+    };
+    drivers::of(nic).ring_backs_up_into_port
+        && (is_on("rx") || is_on("tx") || nic.queues.len() == 1)
 }
 
 fn fix(case: &Case<'_>, nic: &Nic, part: &Part) -> String {
@@ -141,13 +195,18 @@ fn fix(case: &Case<'_>, nic: &Nic, part: &Part) -> String {
     match part.kind {
         Kind::Missed(Stage::Ring) => ring_fix(case, nic),
         Kind::Missed(Stage::Port) if may_hide_full_ring(nic) => format!(
-            "With pause frames on, or with one queue, this is how the driver counts a full ring. {}",
+            "With pause frames on, or with one queue, this is how the driver counts a full ring. \
+             {}",
             ring_fix(case, nic)
         ),
-        Kind::Missed(Stage::Port) => "The card could not pass packets on as fast as they came. Use more queues, and check its PCIe link, its NUMA node, the IOMMU and deep C-states.".into(),
+        Kind::Missed(Stage::Port) => "The card could not pass packets on as fast as they came. \
+                                      Use more queues, and check its PCIe link, its NUMA node, \
+                                      the IOMMU and deep C-states."
+            .into(),
         Kind::Missed(Stage::Memory) => "Free some memory, or raise `vm.min_free_kbytes`.".into(),
         Kind::Missed(Stage::Unknown) => format!(
-            "Look up what {} counts in the driver's manual. If it is for want of buffers, use a larger ring or more queues.",
+            "Look up what {} counts in the driver's manual. If it is for want of buffers, use a \
+             larger ring or more queues.",
             part.counter
         ),
         Kind::Damaged => "Check the cable, the optics and the switch's port.".into(),
@@ -156,17 +215,25 @@ fn fix(case: &Case<'_>, nic: &Nic, part: &Part) -> String {
             "Check that both ends of the link are up, and have the same MTU and VLANs.".into()
         }
         Kind::Unreceived => format!(
-            "That counter has frames for protocols and VLANs that this host doesn't use, and with some drivers a full ring. Compare two runs of `ethtool -S {name}`."
+            "That counter has frames for protocols and VLANs that this host doesn't use, and with \
+             some drivers a full ring. Compare two runs of `ethtool -S {name}`."
         ),
         Kind::Unsent => format!(
-            "Check that the link stays up, and `dmesg` for the driver's errors. `ethtool -S {name}` has its own reasons."
+            "Check that the link stays up, and `dmesg` for the driver's errors. `ethtool -S \
+             {name}` has its own reasons."
         ),
     }
 }
 
 fn report_parts(case: &Case<'_>, report: &mut Report, nic: &Nic, parts: &[Part]) {
-    let sum =
-        |is_it: fn(Kind) -> bool| total(parts.iter().filter(|part| is_it(part.kind)).map(|part| part.count));
+    let sum = |is_it: fn(Kind) -> bool| {
+        total(
+            parts
+                .iter()
+                .filter(|part| is_it(part.kind))
+                .map(|part| part.count),
+        )
+    };
     let lost = sum(|_| true);
     report.add_lost(Place::Nic, lost);
     let Some(largest) = parts.first() else { return };
@@ -176,14 +243,24 @@ fn report_parts(case: &Case<'_>, report: &mut Report, nic: &Nic, parts: &[Part])
         _ => Loss::incoming(case, lost).severity(),
     };
     let descriptions: Vec<String> = parts.iter().map(Part::describe).collect();
-    let summary = format!("{} lost {}: {}.", nic.name, some(lost, "packet"), descriptions.join(", and "));
+    let summary = format!(
+        "{} lost {}: {}.",
+        nic.name,
+        some(lost, "packet"),
+        descriptions.join(", and ")
+    );
     let draft = report
         .find(severity, summary, fix(case, nic, largest))
         .about(&nic.name)
         .packets(lost)
         .count("missed", sum(|kind| matches!(kind, Kind::Missed(_))))
-        .count("damaged", sum(|kind| matches!(kind, Kind::Damaged | Kind::WrongLength)));
-    parts.iter().fold(draft, |draft, part| draft.count(&part.counter, part.count));
+        .count(
+            "damaged",
+            sum(|kind| matches!(kind, Kind::Damaged | Kind::WrongLength)),
+        );
+    parts
+        .iter()
+        .fold(draft, |draft, part| draft.count(&part.counter, part.count));
 }
 
 fn nic(case: &Case<'_>, report: &mut Report) -> Checked {
@@ -191,11 +268,16 @@ fn nic(case: &Case<'_>, report: &mut Report) -> Checked {
     let mut in_general_counters = Vec::new();
     // Hyper-V's NIC has a faster one under it, and still loses packets of its own.
     let is_lowest = |nic: &Nic| nic.lower.is_empty();
-    let examined =
-        interfaces(case)?.filter(|nic| (is_lowest(nic) || nic.kind.is_none()) && case.earlier(nic).is_some());
+    let examined = interfaces(case)?
+        .filter(|nic| (is_lowest(nic) || nic.kind.is_none()) && case.earlier(nic).is_some());
     report.each(examined, |nic, report| {
         if case.driver_counters(nic, |_| false).is_none() {
-            need_of(case.nic_counter(nic, "rx_packets"), case, "packet counts", nic)?;
+            need_of(
+                case.nic_counter(nic, "rx_packets"),
+                case,
+                "packet counts",
+                nic,
+            )?;
         }
         let mut parts = parts(case, nic);
         parts.retain(|part| is_lowest(nic) || part.kind == Kind::Missed(Stage::Memory));
@@ -204,16 +286,28 @@ fn nic(case: &Case<'_>, report: &mut Report) -> Checked {
         report_parts(case, report, nic, &parts);
         Ok(())
     })?;
-    let fix = "`ip -s link` shows which interface drops them. Check that it is up, and that both ends have the same MTU.";
-    report_by_reason(case, report, Cause::Device, total(in_general_counters), Place::Nic, fix);
+    let fix = "`ip -s link` shows which interface drops them. Check that it is up, and that both \
+               ends have the same MTU.";
+    report_by_reason(
+        case,
+        report,
+        Cause::Device,
+        total(in_general_counters),
+        Place::Nic,
+        fix,
+    );
     Ok(())
 }
 
 pub static ALLOWANCE: Rule = Rule {
     id: "nic-allowance-exceeded",
-    when: "A cloud NIC's `*_allowance_exceeded` counter rises, as ENA's do. Those for `conntrack` and `linklocal` count lost packets. The others count packets that were either delayed or dropped, so they are not in `lost`.",
-    remedy: "A larger instance, or less traffic. For `conntrack`, security-group rules that need no tracking.",
-    why: "The provider queues or drops those packets outside this host, so no tuning here can help.",
+    when: "A cloud NIC's `*_allowance_exceeded` counter rises, as ENA's do. Those for `conntrack` \
+           and `linklocal` count lost packets. The others count packets that were either delayed \
+           or dropped, so they are not in `lost`.",
+    remedy: "A larger instance, or less traffic. For `conntrack`, security-group rules that need \
+             no tracking.",
+    why: "The provider queues or drops those packets outside this host, so no tuning here can \
+          help.",
     cost: "Money, or an open security group.",
     applies_outside: true,
     check: allowance,
@@ -222,7 +316,9 @@ pub static ALLOWANCE: Rule = Rule {
 fn allowance_fix(counter: &str) -> &'static str {
     match counter {
         "conntrack_allowance_exceeded" => {
-            "Use a larger instance, or shorten the interface's timeouts for tracking. For a port that is meant to be public, rules that allow all addresses in both directions are not tracked."
+            "Use a larger instance, or shorten the interface's timeouts for tracking. For a port \
+             that is meant to be public, rules that allow all addresses in both directions are not \
+             tracked."
         }
         "linklocal_allowance_exceeded" => "Cache DNS, NTP and metadata look-ups on the host.",
         _ => "Use a larger instance, or spread the traffic over several.",
@@ -237,20 +333,48 @@ fn allowance(case: &Case<'_>, report: &mut Report) -> Checked {
     };
     report.each(hardware(case)?.filter(may_have_them), |nic, report| {
         need_two(case)?;
-        let mut counters = need_of(case.driver_counters(nic, is_allowance), case, "counters", nic)?;
+        let mut counters = need_of(
+            case.driver_counters(nic, is_allowance),
+            case,
+            "counters",
+            nic,
+        )?;
         counters.retain(|(_, count)| *count > 0);
         counters.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-        let Some(&(largest, _)) = counters.first() else { return Ok(()) };
+        let Some(&(largest, _)) = counters.first() else {
+            return Ok(());
+        };
 
-        let is_dropped = |name: &str| name.starts_with("conntrack_") || name.starts_with("linklocal_");
-        let lost = total(counters.iter().filter(|(name, _)| is_dropped(name)).map(|(_, count)| *count));
+        let is_dropped =
+            |name: &str| name.starts_with("conntrack_") || name.starts_with("linklocal_");
+        let lost = total(
+            counters
+                .iter()
+                .filter(|(name, _)| is_dropped(name))
+                .map(|(_, count)| *count),
+        );
         report.add_lost(Place::Nic, lost);
-        let severity = if lost > 0 { Loss::incoming(case, lost).severity() } else { Severity::Warning };
-        let rises: Vec<String> =
-            counters.iter().map(|(name, count)| format!("{name} rose by {}", show_count(*count))).collect();
-        let summary = format!("{} is over its provider's limit: {}.", nic.name, rises.join(", "));
-        let draft = report.find(severity, summary, allowance_fix(largest)).about(&nic.name).explains(lost);
-        counters.into_iter().fold(draft, |draft, (name, count)| draft.count(name, count));
+        let severity = if lost > 0 {
+            Loss::incoming(case, lost).severity()
+        } else {
+            Severity::Warning
+        };
+        let rises: Vec<String> = counters
+            .iter()
+            .map(|(name, count)| format!("{name} rose by {}", show_count(*count)))
+            .collect();
+        let summary = format!(
+            "{} is over its provider's limit: {}.",
+            nic.name,
+            rises.join(", ")
+        );
+        let draft = report
+            .find(severity, summary, allowance_fix(largest))
+            .about(&nic.name)
+            .explains(lost);
+        counters
+            .into_iter()
+            .fold(draft, |draft, (name, count)| draft.count(name, count));
         Ok(())
     })
 }
@@ -266,7 +390,8 @@ mod tests {
         host.both(|snapshot| {
             snapshot.nics[0].driver = Some(driver.into());
             snapshot.nics[0].rings = Some([("rx".into(), 512), ("max_rx".into(), 4096)].into());
-            snapshot.nics[0].channels = Some([("combined".into(), 4), ("max_combined".into(), 63)].into());
+            snapshot.nics[0].channels =
+                Some([("combined".into(), 4), ("max_combined".into(), 63)].into());
         });
         host
     }
@@ -275,25 +400,47 @@ mod tests {
     fn nic_drop() {
         let mut host = Host::healthy();
         host.raise_nic("rx_dropped", 30).assert_calm();
-        host.raise_nic("rx_missed_errors", 70).raise_nic("rx_fifo_errors", 70);
-        assert_eq!(host.only("nic-drop", Warning).evidence["packets"], 70.into());
+        host.raise_nic("rx_missed_errors", 70)
+            .raise_nic("rx_fifo_errors", 70);
+        assert_eq!(
+            host.only("nic-drop", Warning).evidence["packets"],
+            70.into()
+        );
     }
 
     #[test]
     fn a_full_ring_counts_once_under_its_own_name_although_the_kernels_counter_lags() {
         for (driver, counter) in [("ice", "rx_dropped"), ("sfc", "port_rx_nodesc_drops")] {
             let mut host = host_with(driver);
-            host.raise_driver(counter, 5000).raise_nic("rx_dropped", 9000);
+            host.raise_driver(counter, 5000)
+                .raise_nic("rx_dropped", 9000);
             let finding = host.only("nic-drop", Critical);
-            assert_eq!((host.doctor().lost.nic, &finding.evidence[counter]), (Some(5000), &5000.into()));
-            assert!(finding.fix.starts_with("`ethtool -G eth0 rx 2048`"), "{}", finding.fix);
+            assert_eq!(
+                (host.doctor().lost.nic, &finding.evidence[counter]),
+                (Some(5000), &5000.into())
+            );
+            assert!(
+                finding.fix.starts_with("`ethtool -G eth0 rx 2048`"),
+                "{}",
+                finding.fix
+            );
         }
     }
 
     #[test]
     fn without_the_drivers_counters_the_table_says_what_dropped_means() {
-        let fix = |driver| host_with(driver).raise_nic("rx_dropped", 5000).only("nic-drop", Critical).fix;
-        assert!(["ena", "ice"].map(fix).iter().all(|fix| fix.contains("ethtool -G")));
+        let fix = |driver| {
+            host_with(driver)
+                .raise_nic("rx_dropped", 5000)
+                .only("nic-drop", Critical)
+                .fix
+        };
+        assert!(
+            ["ena", "ice"]
+                .map(fix)
+                .iter()
+                .all(|fix| fix.contains("ethtool -G"))
+        );
         assert!(!fix("new").contains("MTU") && !fix("new").contains("ethtool -G"));
     }
 
@@ -304,7 +451,9 @@ mod tests {
             host.both(|snapshot| {
                 snapshot.nics[0].pause = Some([("rx".into(), pauses), ("tx".into(), pauses)].into())
             });
-            host.raise_driver("rx_missed_errors", 5000).finding("nic-drop", Critical).fix
+            host.raise_driver("rx_missed_errors", 5000)
+                .finding("nic-drop", Critical)
+                .fix
         };
         assert!(fix(1).contains("ethtool -G eth0 rx 2048") && fix(0).contains("PCIe"));
     }
@@ -312,22 +461,38 @@ mod tests {
     #[test]
     fn a_full_cpu_needs_more_queues_or_less_work_and_no_larger_ring() {
         let mut host = host_with("mlx5_core");
-        host.raise_driver("rx_out_of_buffer", 5000).load(0..4, 0.95, 0.0);
-        assert!(host.finding("nic-drop", Critical).fix.starts_with("`ethtool -L eth0 combined 8`"));
+        host.raise_driver("rx_out_of_buffer", 5000)
+            .load(0..4, 0.95, 0.0);
+        assert!(
+            host.finding("nic-drop", Critical)
+                .fix
+                .starts_with("`ethtool -L eth0 combined 8`")
+        );
         host.now.nics[0].channels = None;
-        assert!(host.finding("nic-drop", Critical).fix.contains("must be faster"));
+        assert!(
+            host.finding("nic-drop", Critical)
+                .fix
+                .contains("must be faster")
+        );
     }
 
     #[test]
     fn nic_allowance_exceeded() {
         let mut host = Host::healthy();
-        host.raise_driver("bw_in_allowance_exceeded", 0).assert_calm();
-        let finding = host.raise_driver("pps_allowance_exceeded", 42).only("nic-allowance-exceeded", Warning);
+        host.raise_driver("bw_in_allowance_exceeded", 0)
+            .assert_calm();
+        let finding = host
+            .raise_driver("pps_allowance_exceeded", 42)
+            .only("nic-allowance-exceeded", Warning);
         assert_eq!(
-            (&finding.evidence["pps_allowance_exceeded"], host.doctor().lost.nic),
+            (
+                &finding.evidence["pps_allowance_exceeded"],
+                host.doctor().lost.nic
+            ),
             (&42.into(), Some(0))
         );
-        host.raise_driver("conntrack_allowance_exceeded", 9000).only("nic-allowance-exceeded", Critical);
+        host.raise_driver("conntrack_allowance_exceeded", 9000)
+            .only("nic-allowance-exceeded", Critical);
         assert_eq!(host.doctor().lost.nic, Some(9000));
     }
 }

@@ -13,9 +13,12 @@ use crate::rules::{Checked, Report, Rule, some};
 
 pub static OTHER: Rule = Rule {
     id: "kernel-drop",
-    when: "The kernel drops packets for any other reason that does harm, such as a bad checksum, source validation, a missing route, or a tc, XDP or socket filter. Without root, only the reasons that have a counter show. It is only `info` below 5 packets or 0.1%.",
+    when: "The kernel drops packets for any other reason that does harm, such as a bad checksum, \
+           source validation, a missing route, or a tc, XDP or socket filter. Without root, only \
+           the reasons that have a counter show. It is only `info` below 5 packets or 0.1%.",
     remedy: "It depends on the reason, which the finding names.",
-    why: "These are in none of the usual drop counters, so the server looks healthy while its clients time out.",
+    why: "These are in none of the usual drop counters, so the server looks healthy while its \
+          clients time out.",
     cost: "If the fix lifts a filter or a check, what that kept out gets in.",
     applies_outside: true,
     check: other,
@@ -40,31 +43,36 @@ const DESCRIBED: [Described; 15] = [
         cause: Cause::TcIngress,
         subject: "TC_INGRESS",
         because: "on the verdict of a tc filter",
-        fix: "`tc -s filter show dev INTERFACE ingress` and `egress` list the filters, and `bpftool net` the BPF programs.",
+        fix: "`tc -s filter show dev INTERFACE ingress` and `egress` list the filters, and \
+              `bpftool net` the BPF programs.",
     },
     Described {
         cause: Cause::TcEgress,
         subject: "TC_EGRESS",
         because: "on their way out, on the verdict of a tc filter",
-        fix: "`tc -s filter show dev INTERFACE egress` lists the filters, and `bpftool net` the BPF programs.",
+        fix: "`tc -s filter show dev INTERFACE egress` lists the filters, and `bpftool net` the \
+              BPF programs.",
     },
     Described {
         cause: Cause::Malformed,
         subject: "IP_INHDR",
         because: "whose TTL had run out, or whose headers were damaged or cut short",
-        fix: "Look for a routing loop with `traceroute`. `tcpdump -v` shows the damage and the sender.",
+        fix: "Look for a routing loop with `traceroute`. `tcpdump -v` shows the damage and the \
+              sender.",
     },
     Described {
         cause: Cause::SourceValidation,
         subject: "IP_RPFILTER",
-        because: "because the route back to their source leads through another interface, or nowhere (rp_filter)",
+        because: "because the route back to their source leads through another interface, or \
+                  nowhere (rp_filter)",
         fix: "Add a route back to those sources by the same interface, or set rp_filter to 2.",
     },
     Described {
         cause: Cause::NoRoute,
         subject: "NOROUTES",
         because: "or attempts to connect, because it has no route for them",
-        fix: "`ip route get ADDRESS` shows whether a route is missing, or is a blackhole on purpose.",
+        fix: "`ip route get ADDRESS` shows whether a route is missing, or is a blackhole on \
+              purpose.",
     },
     Described {
         cause: Cause::Ipsec,
@@ -76,7 +84,8 @@ const DESCRIBED: [Described; 15] = [
         cause: Cause::UnknownProtocol,
         subject: "IP_NOPROTO",
         because: "of an IP protocol that this host doesn't speak",
-        fix: "If they belong to a tunnel, set up its end here. `tcpdump 'not tcp and not udp'` shows them.",
+        fix: "If they belong to a tunnel, set up its end here. `tcpdump 'not tcp and not udp'` \
+              shows them.",
     },
     Described {
         cause: Cause::Checksum,
@@ -87,8 +96,10 @@ const DESCRIBED: [Described; 15] = [
     Described {
         cause: Cause::SocketFilter,
         subject: "SOCKET_FILTER",
-        because: "at their socket: a filter on it or on its cgroup refused them, or an IPsec policy did, or their UDP length was wrong",
-        fix: "`ss -uap --bpf` shows a socket's own filter, and `bpftool cgroup tree` those of cgroups, such as systemd's IPAddressDeny.",
+        because: "at their socket: a filter on it or on its cgroup refused them, or an IPsec \
+                  policy did, or their UDP length was wrong",
+        fix: "`ss -uap --bpf` shows a socket's own filter, and `bpftool cgroup tree` those of \
+              cgroups, such as systemd's IPAddressDeny.",
     },
     Described {
         cause: Cause::TcpAuthentication,
@@ -99,14 +110,18 @@ const DESCRIBED: [Described; 15] = [
     Described {
         cause: Cause::Memory,
         subject: "PROTO_MEM",
-        because: "because the memory for all sockets had run out, or a TCP socket's own buffer was full",
-        fix: "If `mem` in /proc/net/sockstat is near net.ipv4.udp_mem or tcp_mem, raise that, or the cgroup's memory limit. If not, `ss -tmp` shows which socket drops.",
+        because: "because the memory for all sockets had run out, or a TCP socket's own buffer \
+                  was full",
+        fix: "If `mem` in /proc/net/sockstat is near net.ipv4.udp_mem or tcp_mem, raise that, or \
+              the cgroup's memory limit. If not, `ss -tmp` shows which socket drops.",
     },
     Described {
         cause: Cause::TooBig,
         subject: "PKT_TOO_BIG",
         because: "that were larger than the MTU and could not be fragmented",
-        fix: "A few are normal on a router or a tunnel, since that is how senders learn the path's MTU. If it goes on, let the ICMP errors reach them, send smaller messages, or raise the MTU.",
+        fix: "A few are normal on a router or a tunnel, since that is how senders learn the \
+              path's MTU. If it goes on, let the ICMP errors reach them, send smaller messages, \
+              or raise the MTU.",
     },
     Described {
         cause: Cause::NeighbourTable,
@@ -122,7 +137,8 @@ const DESCRIBED: [Described; 15] = [
     },
 ];
 
-/// Counts and reports what the probes saw of a cause beyond the `known` packets, under the kernel's own reasons.
+/// Counts and reports what the probes saw of a cause beyond the `known` packets, under the kernel's
+/// own reasons.
 pub fn report_by_reason(
     case: &Case<'_>,
     report: &mut Report,
@@ -134,8 +150,9 @@ pub fn report_by_reason(
     let mut rest = remainder(case.traced(cause), known);
     let mut reasons: BTreeMap<_, u64> = BTreeMap::new();
     for drop in case.drops(cause) {
-        *reasons.entry((drop.reason.as_str(), drop.place.as_deref(), drop.meaning())).or_default() +=
-            drop.count;
+        *reasons
+            .entry((drop.reason.as_str(), drop.place.as_deref(), drop.meaning()))
+            .or_default() += drop.count;
     }
     let mut reasons: Vec<_> = reasons.into_iter().collect();
     reasons.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
@@ -146,11 +163,22 @@ pub fn report_by_reason(
         }
         rest -= lost;
         report.add_lost(place, lost);
-        let meaning = meaning.map(|meaning| format!(": {meaning}")).unwrap_or_default();
-        let function = function.map(|function| format!(", in {function}")).unwrap_or_default();
-        let summary = format!("The kernel dropped {}{meaning} ({reason}{function}).", some(lost, "packet"));
+        let meaning = meaning
+            .map(|meaning| format!(": {meaning}"))
+            .unwrap_or_default();
+        let function = function
+            .map(|function| format!(", in {function}"))
+            .unwrap_or_default();
+        let summary = format!(
+            "The kernel dropped {}{meaning} ({reason}{function}).",
+            some(lost, "packet")
+        );
         report
-            .find(Loss::of(case, cause, lost).severity_beyond_strays(), summary, fix)
+            .find(
+                Loss::of(case, cause, lost).severity_beyond_strays(),
+                summary,
+                fix,
+            )
             .about(reason)
             .packets(lost);
     }
@@ -159,27 +187,41 @@ pub fn report_by_reason(
 fn other(case: &Case<'_>, report: &mut Report) -> Checked {
     need_counter(case, "UdpInErrors")?;
     // Inside, a missing listener has a rule of its own.
-    for Described { cause, subject, because, fix } in
-        DESCRIBED.iter().filter(|each| case.is_outer || each.cause != Cause::NoListener)
+    for Described {
+        cause,
+        subject,
+        because,
+        fix,
+    } in DESCRIBED
+        .iter()
+        .filter(|each| case.is_outer || each.cause != Cause::NoListener)
     {
         let lost = case.lost(*cause);
         report.add_lost(Place::Other, lost);
         if lost > 0 {
             let summary = format!("The kernel dropped {} {because}.", some(lost, "packet"));
             report
-                .find(Loss::of(case, *cause, lost).severity_beyond_strays(), summary, *fix)
+                .find(
+                    Loss::of(case, *cause, lost).severity_beyond_strays(),
+                    summary,
+                    *fix,
+                )
                 .about(*subject)
                 .packets(lost);
         }
     }
-    let fix = "`tcpdump -nv` shows what arrives, and from where. `perf record -ag -e skb:kfree_skb` shows how the kernel gets to that drop.";
+    let fix = "`tcpdump -nv` shows what arrives, and from where. `perf record -ag -e \
+               skb:kfree_skb` shows how the kernel gets to that drop.";
     report_by_reason(case, report, Cause::Other, 0, Place::Other, fix);
     Ok(())
 }
 
 pub static UNEXPLAINED: Rule = Rule {
     id: "unexplained-loss",
-    when: "IP took in more packets than it delivered, forwarded or dropped for a known cause, or sends failed for no known cause. It is `critical` from 100 packets and 1%, and otherwise `info`. With IPVS, and for IPv6 with conntrack, it is always `info` and not in `lost`, since those take packets without counting them.",
+    when: "IP took in more packets than it delivered, forwarded or dropped for a known cause, or \
+           sends failed for no known cause. It is `critical` from 100 packets and 1%, and \
+           otherwise `info`. With IPVS, and for IPv6 with conntrack, it is always `info` and not \
+           in `lost`, since those take packets without counting them.",
     remedy: "Run `doctor` as root on the live host, where the kernel gives its reasons.",
     why: "The packets are gone, and no counter says where. Most often a firewall dropped them.",
     cost: "Nothing.",
@@ -194,14 +236,18 @@ fn unexplained(case: &Case<'_>, report: &mut Report) -> Checked {
     report.add_lost(Place::Other, books.incoming.saturating_add(books.outgoing));
     let fix = match case.probes() {
         Some(_) => {
-            "Look for something that takes packets away without dropping them: `nft list ruleset` for `fwd` and `synproxy`, and `lsmod` for a product's own module."
+            "Look for something that takes packets away without dropping them: `nft list ruleset` \
+             for `fwd` and `synproxy`, and `lsmod` for a product's own module."
         }
         None => {
-            "The kernel's drop reasons would tell. For those, `shortwire doctor` must run on the live host, as root and with BPF."
+            "The kernel's drop reasons would tell. For those, `shortwire doctor` must run on the \
+             live host, as root and with BPF."
         }
     };
     let severity = |loss: Loss| {
-        Some(loss.severity()).filter(|&severity| severity == Severity::Critical).unwrap_or_default()
+        Some(loss.severity())
+            .filter(|&severity| severity == Severity::Critical)
+            .unwrap_or_default()
     };
     if books.incoming > 0 {
         let summary = format!(
@@ -214,8 +260,10 @@ fn unexplained(case: &Case<'_>, report: &mut Report) -> Checked {
             .packets(books.incoming);
     }
     if books.outgoing > 0 {
-        let summary =
-            format!("{} failed on the way out, and no counter says why.", some(books.outgoing, "send"));
+        let summary = format!(
+            "{} failed on the way out, and no counter says why.",
+            some(books.outgoing, "send")
+        );
         report
             .find(severity(Loss::outgoing(case, books.outgoing)), summary, fix)
             .about("outgoing")
@@ -231,7 +279,10 @@ fn unexplained(case: &Case<'_>, report: &mut Report) -> Checked {
             "{} came in and never reached a socket. Either {taker}, or they were lost.",
             some(books.doubtful, "packet")
         );
-        report.find(Severity::Info, summary, fix).about("uncertain").count("packets", books.doubtful);
+        report
+            .find(Severity::Info, summary, fix)
+            .about("uncertain")
+            .count("packets", books.doubtful);
     }
     Ok(())
 }
@@ -246,12 +297,9 @@ mod tests {
     #[test]
     fn a_drop_with_a_counter_and_a_reason_counts_once() {
         let mut host = Host::healthy();
-        host.raise("UdpInErrors", 700).raise("UdpInCsumErrors", 700).trace(
-            "UDP_CSUM",
-            "udp_rcv",
-            Traffic::Udp,
-            703,
-        );
+        host.raise("UdpInErrors", 700)
+            .raise("UdpInCsumErrors", 700)
+            .trace("UDP_CSUM", "udp_rcv", Traffic::Udp, 703);
         assert_eq!(host.only("kernel-drop", Warning).subject.unwrap(), "CSUM");
         assert_eq!(host.doctor().lost.total, Some(700));
     }
@@ -261,8 +309,18 @@ mod tests {
         let mut host = Host::healthy();
         host.trace("TCP_OLD_DATA", "tcp_data_queue", Traffic::TcpData, 9000)
             .trace("SOCKET_RCVBUFF", "packet_rcv", Traffic::Udp, 9000)
-            .trace("NOT_SPECIFIED", "ip_rcv_finish_core", Traffic::UdpMulticast, 9000)
-            .trace("UNHANDLED_PROTO", "__netif_receive_skb_core", Traffic::Control, 9000)
+            .trace(
+                "NOT_SPECIFIED",
+                "ip_rcv_finish_core",
+                Traffic::UdpMulticast,
+                9000,
+            )
+            .trace(
+                "UNHANDLED_PROTO",
+                "__netif_receive_skb_core",
+                Traffic::Control,
+                9000,
+            )
             .raise_nic("rx_dropped", 9000)
             .assert_calm();
         assert_eq!(host.doctor().lost.total, Some(0));
@@ -270,19 +328,31 @@ mod tests {
 
     #[test]
     fn a_reason_of_a_later_kernel_is_a_loss() {
-        let finding =
-            Host::healthy().trace("NEW_IDEA", "new_rcv", Traffic::Udp, 9000).only("kernel-drop", Critical);
-        assert_eq!(finding.summary, "The kernel dropped 9,000 packets (NEW_IDEA, in new_rcv).");
+        let finding = Host::healthy()
+            .trace("NEW_IDEA", "new_rcv", Traffic::Udp, 9000)
+            .only("kernel-drop", Critical);
+        assert_eq!(
+            finding.summary,
+            "The kernel dropped 9,000 packets (NEW_IDEA, in new_rcv)."
+        );
     }
 
     #[test]
     fn what_came_in_and_went_nowhere_is_unexplained_until_a_cause_has_it() {
         let mut host = Host::healthy();
-        host.raise("IpInReceives", 9000).only("unexplained-loss", Critical);
-        assert_eq!((host.doctor().unexplained, host.doctor().lost.total), (Some(9000), Some(9000)));
+        host.raise("IpInReceives", 9000)
+            .only("unexplained-loss", Critical);
+        assert_eq!(
+            (host.doctor().unexplained, host.doctor().lost.total),
+            (Some(9000), Some(9000))
+        );
         host.now.has_ipvs = true;
         host.only("unexplained-loss", Info);
-        host.trace("NETFILTER_DROP", "nft_do_chain", Traffic::Udp, 9000).only("firewall-drop", Critical);
-        assert_eq!((host.doctor().unexplained, host.doctor().lost.total), (Some(0), Some(9000)));
+        host.trace("NETFILTER_DROP", "nft_do_chain", Traffic::Udp, 9000)
+            .only("firewall-drop", Critical);
+        assert_eq!(
+            (host.doctor().unexplained, host.doctor().lost.total),
+            (Some(0), Some(9000))
+        );
     }
 }

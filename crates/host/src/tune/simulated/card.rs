@@ -45,7 +45,11 @@ pub struct Pause {
 
 impl Pause {
     pub fn from_fields(field: impl Fn(&str) -> u32) -> Self {
-        Self { autoneg: field("autoneg") == 1, rx: field("rx") == 1, tx: field("tx") == 1 }
+        Self {
+            autoneg: field("autoneg") == 1,
+            rx: field("rx") == 1,
+            tx: field("tx") == 1,
+        }
     }
 }
 
@@ -104,7 +108,8 @@ pub struct Profile {
     pub udp_hash: Option<u32>,
     pub picks_rule_locations: bool,
     pub rules_need_ntuple: bool,
-    /// A table that it was given outlasts a change to more queues, even if that was the default one.
+    /// A table that it was given outlasts a change to more queues, even if that was the default
+    /// one.
     pub keeps_given_table: bool,
     /// How long it takes to add or remove a rule. Meanwhile it refuses to remove one.
     pub rule_delay: Duration,
@@ -151,7 +156,10 @@ impl Card {
             rings: [1024; 2],
             pause: profile.pause,
             coalescing: profile.coalescing,
-            features: features.into_iter().zip([false, false, true, true]).collect(),
+            features: features
+                .into_iter()
+                .zip([false, false, true, true])
+                .collect(),
             table: Vec::new(),
             hash_fields: BTreeMap::new(),
             rules: BTreeMap::new(),
@@ -189,31 +197,61 @@ impl Card {
         let (state, profile) = (&self.state, &self.profile);
         let fields: Vec<(&str, u32)> = match block {
             ethtool::CHANNELS if profile.combines_channels => {
-                vec![("max_combined", profile.most_queues?), ("combined", state.queues)]
+                vec![
+                    ("max_combined", profile.most_queues?),
+                    ("combined", state.queues),
+                ]
             }
             ethtool::CHANNELS => {
                 let most = profile.most_queues?;
-                vec![("max_rx", most), ("max_tx", most), ("rx", state.queues), ("tx", state.queues)]
+                vec![
+                    ("max_rx", most),
+                    ("max_tx", most),
+                    ("rx", state.queues),
+                    ("tx", state.queues),
+                ]
             }
             ethtool::RINGS => {
                 let [rx, tx] = state.rings;
-                vec![("max_rx", MOST_RING_ENTRIES), ("max_tx", MOST_RING_ENTRIES), ("rx", rx), ("tx", tx)]
+                vec![
+                    ("max_rx", MOST_RING_ENTRIES),
+                    ("max_tx", MOST_RING_ENTRIES),
+                    ("rx", rx),
+                    ("tx", tx),
+                ]
             }
             ethtool::PAUSE => {
                 let Pause { autoneg, rx, tx } = state.pause?;
-                vec![("autoneg", autoneg.into()), ("rx", rx.into()), ("tx", tx.into())]
+                vec![
+                    ("autoneg", autoneg.into()),
+                    ("rx", rx.into()),
+                    ("tx", tx.into()),
+                ]
             }
             _ => state.coalescing?.fields().into(),
         };
         let mut values = vec![0; block.fields().len()];
-        fields.into_iter().for_each(|(name, value)| values[block.position(name)] = value);
+        fields
+            .into_iter()
+            .for_each(|(name, value)| values[block.position(name)] = value);
         Some(values)
     }
 
     /// `ethtool_set_channels` and `ethtool_check_max_channel`.
     pub fn check_channels(&self, queues: u32) -> io::Result<()> {
-        let in_table = self.state.table.iter().copied().filter(|_| self.is_table_configured);
-        let queue_of = |rule: &StoredRule| if let StoredRule::Plain(rule) = rule { rule.queue } else { None };
+        let in_table = self
+            .state
+            .table
+            .iter()
+            .copied()
+            .filter(|_| self.is_table_configured);
+        let queue_of = |rule: &StoredRule| {
+            if let StoredRule::Plain(rule) = rule {
+                rule.queue
+            } else {
+                None
+            }
+        };
         let mut in_use = in_table.chain(self.state.rules.values().filter_map(queue_of));
         let is_too_many = Some(queues) > self.profile.most_queues;
         if queues == 0 || is_too_many || in_use.any(|queue| queue >= queues) {
@@ -225,9 +263,14 @@ impl Card {
 
     /// `ethtool_set_coalesce_supported`.
     pub fn check_coalescing(&self, wanted: Coalescing) -> io::Result<()> {
-        let is_offered =
-            |&(name, value): &(&str, u32)| value == 0 || self.profile.coalescing_fields.contains(&name);
-        if wanted.fields().iter().all(is_offered) { Ok(()) } else { Err(unsupported()) }
+        let is_offered = |&(name, value): &(&str, u32)| {
+            value == 0 || self.profile.coalescing_fields.contains(&name)
+        };
+        if wanted.fields().iter().all(is_offered) {
+            Ok(())
+        } else {
+            Err(unsupported())
+        }
     }
 
     /// `ethtool_set_rxfh_indir`.
@@ -247,7 +290,8 @@ impl Card {
         if self.profile.rules_need_ntuple && !self.state.features[NTUPLE] {
             return Err(unsupported());
         }
-        let is_beyond = matches!(rule, StoredRule::Plain(rule) if rule.queue >= Some(self.state.queues));
+        let is_beyond =
+            matches!(rule, StoredRule::Plain(rule) if rule.queue >= Some(self.state.queues));
         if is_beyond || location.is_none() != self.profile.picks_rule_locations {
             return Err(invalid());
         }
@@ -256,7 +300,9 @@ impl Card {
         }
         self.rules_inserted += 1;
         self.rules_settle_in = self.profile.rule_delay;
-        self.state.rules.insert(location.unwrap_or(8192 + self.rules_inserted), rule.clone());
+        self.state
+            .rules
+            .insert(location.unwrap_or(8192 + self.rules_inserted), rule.clone());
         Ok(())
     }
 
@@ -276,19 +322,35 @@ impl Card {
     pub fn pass_time(&mut self, duration: Duration) {
         self.link_returns_in = self.link_returns_in.saturating_sub(duration);
         self.rules_settle_in = self.rules_settle_in.saturating_sub(duration);
-        if let Some(location) = self.rule_to_remove.take_if(|_| self.rules_settle_in.is_zero()) {
+        if let Some(location) = self
+            .rule_to_remove
+            .take_if(|_| self.rules_settle_in.is_zero())
+        {
             self.state.rules.remove(&location);
         }
     }
 
     pub fn reset_table(&mut self) {
-        self.state.table = (0..TABLE_ENTRIES).map(|entry| entry % self.rss_queues()).collect();
+        self.state.table = (0..TABLE_ENTRIES)
+            .map(|entry| entry % self.rss_queues())
+            .collect();
     }
 
     pub fn reset_hash_fields(&mut self) {
-        let Some(udp) = self.profile.udp_hash else { return };
-        let bits = |name: &str| if name.starts_with("udp") { udp } else { ADDRESSES_AND_PORTS };
-        self.state.hash_fields = FLOW_TYPES.into_iter().map(|(name, code)| (code, bits(name))).collect();
+        let Some(udp) = self.profile.udp_hash else {
+            return;
+        };
+        let bits = |name: &str| {
+            if name.starts_with("udp") {
+                udp
+            } else {
+                ADDRESSES_AND_PORTS
+            }
+        };
+        self.state.hash_fields = FLOW_TYPES
+            .into_iter()
+            .map(|(name, code)| (code, bits(name)))
+            .collect();
     }
 
     pub fn drop_link(&mut self) {
@@ -301,8 +363,14 @@ impl Card {
         self.drop_link();
         for queue in 0..self.state.queues as usize {
             let own_cpu = CpuSet::from_iter([queue % CPUS]).mask();
-            self.state.files.extend([(irq_file(queue), own_cpu.clone()), (xps_file(queue), own_cpu)]);
-            self.state.files.entry(rps_file(queue)).or_insert(CpuSet::default().mask());
+            self.state.files.extend([
+                (irq_file(queue), own_cpu.clone()),
+                (xps_file(queue), own_cpu),
+            ]);
+            self.state
+                .files
+                .entry(rps_file(queue))
+                .or_insert(CpuSet::default().mask());
         }
     }
 

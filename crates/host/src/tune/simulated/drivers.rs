@@ -1,5 +1,5 @@
-//! What each driver refuses, what else it changes, and when it resets the link. Each rule was read in the function of
-//! Linux 6.12 that it names, and none was seen on hardware.
+//! What each driver refuses, what else it changes, and when it resets the link. Each rule was read
+//! in the function of Linux 6.12 that it names, and none was seen on hardware.
 
 use std::io;
 use std::time::Duration;
@@ -11,10 +11,20 @@ use super::card::{
     unsupported,
 };
 
-pub static ALL: [&dyn Model; 10] = [&Ixgbe, &I40e, &Ice, &Iavf, &Mlx5, &Bnxt, &Sfc, &Ena, &Gve, &Netvsc];
+pub static ALL: [&dyn Model; 10] = [
+    &Ixgbe, &I40e, &Ice, &Iavf, &Mlx5, &Bnxt, &Sfc, &Ena, &Gve, &Netvsc,
+];
 
-const NEGOTIATED: Pause = Pause { autoneg: true, rx: true, tx: true };
-const INTELS_MODERATION: Moderation = Moderation { adapts: true, usecs: 50, frames: 0 };
+const NEGOTIATED: Pause = Pause {
+    autoneg: true,
+    rx: true,
+    tx: true,
+};
+const INTELS_MODERATION: Moderation = Moderation {
+    adapts: true,
+    usecs: 50,
+    frames: 0,
+};
 const INTELS_FIELDS: [&str; 4] = ["adaptive_rx", "adaptive_tx", "rx_usecs", "tx_usecs"];
 const PLAIN: Profile = Profile {
     name: "",
@@ -34,7 +44,11 @@ const PLAIN: Profile = Profile {
 };
 
 fn fixed(usecs: u32, frames: u32) -> Moderation {
-    Moderation { adapts: false, usecs, frames }
+    Moderation {
+        adapts: false,
+        usecs,
+        frames,
+    }
 }
 
 /// A driver. What it doesn't override is what most of them do.
@@ -93,7 +107,10 @@ impl Model for Ixgbe {
             // ixgbe_rss_indir_tbl_max
             most_rss_queues: 16,
             pause: Some(NEGOTIATED),
-            coalescing: Some(Coalescing { rx: fixed(1, 0), tx: fixed(0, 0) }),
+            coalescing: Some(Coalescing {
+                rx: fixed(1, 0),
+                tx: fixed(0, 0),
+            }),
             coalescing_fields: &["rx_usecs", "tx_usecs"],
             fixed_features: &[],
             udp_hash: Some(ADDRESSES),
@@ -128,7 +145,12 @@ impl Model for Ixgbe {
             return Err(invalid());
         }
         let has_lro = card.state.features["rx-lro"];
-        let mode = |usecs: u32| (usecs == 1 || usecs >= 10, has_lro && (usecs == 1 || usecs > 6));
+        let mode = |usecs: u32| {
+            (
+                usecs == 1 || usecs >= 10,
+                has_lro && (usecs == 1 || usecs > 6),
+            )
+        };
         if card
             .state
             .coalescing
@@ -149,8 +171,14 @@ impl Model for Ixgbe {
 
     /// `ixgbe_set_rss_hash_opt`.
     fn check_hash_fields(&self, flow_type: u32, bits: u32) -> io::Result<()> {
-        let is_udp = FLOW_TYPES.iter().any(|&(name, code)| code == flow_type && name.starts_with("udp"));
-        if bits == ADDRESSES_AND_PORTS || (is_udp && bits == ADDRESSES) { Ok(()) } else { Err(invalid()) }
+        let is_udp = FLOW_TYPES
+            .iter()
+            .any(|&(name, code)| code == flow_type && name.starts_with("udp"));
+        if bits == ADDRESSES_AND_PORTS || (is_udp && bits == ADDRESSES) {
+            Ok(())
+        } else {
+            Err(invalid())
+        }
     }
 }
 
@@ -158,7 +186,10 @@ impl Model for Ixgbe {
 fn refuse_times_while_adapting(card: &Card, wanted: Coalescing) -> io::Result<()> {
     let old = card.state.coalescing.unwrap();
     let is_refused = |(old, new): (Moderation, Moderation)| new.adapts && new.usecs != old.usecs;
-    if [(old.rx, wanted.rx), (old.tx, wanted.tx)].into_iter().any(is_refused) {
+    if [(old.rx, wanted.rx), (old.tx, wanted.tx)]
+        .into_iter()
+        .any(is_refused)
+    {
         Err(invalid())
     } else {
         Ok(())
@@ -167,7 +198,11 @@ fn refuse_times_while_adapting(card: &Card, wanted: Coalescing) -> io::Result<()
 
 /// `ice_set_pauseparam` and `i40e_set_pauseparam`.
 fn set_pause_but_not_autoneg(card: &mut Card, wanted: Pause) -> io::Result<()> {
-    if card.state.pause.is_some_and(|old| old.autoneg != wanted.autoneg) {
+    if card
+        .state
+        .pause
+        .is_some_and(|old| old.autoneg != wanted.autoneg)
+    {
         return Err(unsupported());
     }
     card.state.pause = Some(wanted);
@@ -179,7 +214,10 @@ fn intel(name: &'static str) -> Profile {
     Profile {
         name,
         pause: Some(NEGOTIATED),
-        coalescing: Some(Coalescing { rx: INTELS_MODERATION, tx: INTELS_MODERATION }),
+        coalescing: Some(Coalescing {
+            rx: INTELS_MODERATION,
+            tx: INTELS_MODERATION,
+        }),
         coalescing_fields: &INTELS_FIELDS,
         ..PLAIN
     }
@@ -190,7 +228,11 @@ struct I40e;
 impl Model for I40e {
     /// `i40e_get_rxnfc` gives `rss_size`, and `i40e_pf_config_rss` keeps `rss_lut_user`.
     fn profile(&self) -> Profile {
-        Profile { most_rss_queues: 16, keeps_given_table: true, ..intel("i40e") }
+        Profile {
+            most_rss_queues: 16,
+            keeps_given_table: true,
+            ..intel("i40e")
+        }
     }
 
     /// `i40e_get_pauseparam` reports what was negotiated.
@@ -198,16 +240,24 @@ impl Model for I40e {
         set_pause_but_not_autoneg(card, wanted)?;
         card.requested_pause = Some(wanted);
         if wanted.autoneg && !card.partner_pauses {
-            card.state.pause = Some(Pause { rx: false, tx: false, ..wanted });
+            card.state.pause = Some(Pause {
+                rx: false,
+                tx: false,
+                ..wanted
+            });
         }
         Ok(())
     }
 
-    /// `__i40e_set_coalesce` has no adapting from 0, and `i40e_set_itr_per_queue` rounds up to an even time.
+    /// `__i40e_set_coalesce` has no adapting from 0, and `i40e_set_itr_per_queue` rounds up to an
+    /// even time.
     fn set_coalescing(&self, card: &mut Card, mut wanted: Coalescing) -> io::Result<()> {
         refuse_times_while_adapting(card, wanted)?;
         for way in [&mut wanted.rx, &mut wanted.tx] {
-            way.usecs = way.usecs.next_multiple_of(2).max(if way.adapts { 2 } else { 0 });
+            way.usecs = way
+                .usecs
+                .next_multiple_of(2)
+                .max(if way.adapts { 2 } else { 0 });
         }
         card.state.coalescing = Some(wanted);
         Ok(())
@@ -253,7 +303,13 @@ impl Model for Iavf {
     /// `iavf_fdir_del_fltr` waits for the physical function.
     fn profile(&self) -> Profile {
         let rule_delay = Duration::from_millis(100);
-        Profile { queues: 4, most_queues: Some(16), pause: None, rule_delay, ..intel("iavf") }
+        Profile {
+            queues: 4,
+            most_queues: Some(16),
+            pause: None,
+            rule_delay,
+            ..intel("iavf")
+        }
     }
 
     fn set_coalescing(&self, card: &mut Card, wanted: Coalescing) -> io::Result<()> {
@@ -266,7 +322,15 @@ struct Mlx5;
 impl Mlx5 {
     /// `mlx5e_reset_rx_moderation`.
     fn default_moderation(adapts: bool) -> Moderation {
-        if adapts { Moderation { adapts, usecs: 8, frames: 128 } } else { fixed(16, 32) }
+        if adapts {
+            Moderation {
+                adapts,
+                usecs: 8,
+                frames: 128,
+            }
+        } else {
+            fixed(16, 32)
+        }
     }
 }
 
@@ -275,8 +339,14 @@ impl Model for Mlx5 {
         let adapting = Self::default_moderation(true);
         Profile {
             name: "mlx5_core",
-            pause: Some(Pause { autoneg: false, ..NEGOTIATED }),
-            coalescing: Some(Coalescing { rx: adapting, tx: adapting }),
+            pause: Some(Pause {
+                autoneg: false,
+                ..NEGOTIATED
+            }),
+            coalescing: Some(Coalescing {
+                rx: adapting,
+                tx: adapting,
+            }),
             coalescing_fields: &[
                 "adaptive_rx",
                 "adaptive_tx",
@@ -291,9 +361,12 @@ impl Model for Mlx5 {
         }
     }
 
-    /// `mlx5e_ethtool_set_channels` keeps a table that the user has set, and so refuses what needs another size.
+    /// `mlx5e_ethtool_set_channels` keeps a table that the user has set, and so refuses what needs
+    /// another size.
     fn set_channels(&self, card: &mut Card, queues: u32) -> io::Result<()> {
-        if card.is_table_configured && queues.next_power_of_two() != card.state.queues.next_power_of_two() {
+        if card.is_table_configured
+            && queues.next_power_of_two() != card.state.queues.next_power_of_two()
+        {
             return Err(invalid());
         }
         card.resize(queues);
@@ -316,7 +389,8 @@ impl Model for Mlx5 {
         Ok(())
     }
 
-    /// `mlx5e_ethtool_set_coalesce`: a switch of the mode resets its values, and while it adapts new ones are ignored.
+    /// `mlx5e_ethtool_set_coalesce`: a switch of the mode resets its values, and while it adapts
+    /// new ones are ignored.
     fn set_coalescing(&self, card: &mut Card, wanted: Coalescing) -> io::Result<()> {
         let now = card.state.coalescing.as_mut().unwrap();
         for (now, wanted) in [(&mut now.rx, wanted.rx), (&mut now.tx, wanted.tx)] {
@@ -341,8 +415,17 @@ impl Model for Bnxt {
         Profile {
             name: "bnxt_en",
             pause: Some(NEGOTIATED),
-            coalescing: Some(Coalescing { rx: fixed(10, 15), tx: fixed(28, 30) }),
-            coalescing_fields: &["adaptive_rx", "rx_usecs", "tx_usecs", "rx_frames", "tx_frames"],
+            coalescing: Some(Coalescing {
+                rx: fixed(10, 15),
+                tx: fixed(28, 30),
+            }),
+            coalescing_fields: &[
+                "adaptive_rx",
+                "rx_usecs",
+                "tx_usecs",
+                "rx_frames",
+                "tx_frames",
+            ],
             fixed_features: &[],
             picks_rule_locations: true,
             ..PLAIN
@@ -382,14 +465,19 @@ impl Model for Bnxt {
 struct Sfc;
 
 impl Model for Sfc {
-    /// `efx_ethtool_ops` has no `get_channels`, and `efx_ethtool_set_class_rule` takes only `RX_CLS_LOC_ANY`.
+    /// `efx_ethtool_ops` has no `get_channels`, and `efx_ethtool_set_class_rule` takes only
+    /// `RX_CLS_LOC_ANY`.
     fn profile(&self) -> Profile {
         Profile {
             name: "sfc",
             most_queues: None,
             pause: Some(NEGOTIATED),
             coalescing: Some(Coalescing {
-                rx: Moderation { adapts: true, usecs: 60, frames: 0 },
+                rx: Moderation {
+                    adapts: true,
+                    usecs: 60,
+                    frames: 0,
+                },
                 tx: fixed(60, 0),
             }),
             coalescing_fields: &["adaptive_rx", "rx_usecs", "tx_usecs"],
@@ -412,7 +500,10 @@ impl Model for Sfc {
 
     /// `efx_init_irq_moderation`: both directions share a channel, and so a time.
     fn set_coalescing(&self, card: &mut Card, mut wanted: Coalescing) -> io::Result<()> {
-        let keeps_tx = card.state.coalescing.is_some_and(|old| old.tx.usecs == wanted.tx.usecs);
+        let keeps_tx = card
+            .state
+            .coalescing
+            .is_some_and(|old| old.tx.usecs == wanted.tx.usecs);
         if wanted.tx.usecs != wanted.rx.usecs && !keeps_tx {
             return Err(invalid());
         }
@@ -434,7 +525,11 @@ impl Model for Ena {
         Profile {
             name: "ena",
             coalescing: Some(Coalescing {
-                rx: Moderation { adapts: true, usecs: 20, frames: 0 },
+                rx: Moderation {
+                    adapts: true,
+                    usecs: 20,
+                    frames: 0,
+                },
                 tx: fixed(64, 0),
             }),
             coalescing_fields: &["adaptive_rx", "rx_usecs", "tx_usecs"],
@@ -469,7 +564,10 @@ impl Model for Gve {
             queues: 4,
             most_queues: Some(16),
             combines_channels: false,
-            coalescing: Some(Coalescing { rx: fixed(20, 0), tx: fixed(50, 0) }),
+            coalescing: Some(Coalescing {
+                rx: fixed(20, 0),
+                tx: fixed(50, 0),
+            }),
             coalescing_fields: &["rx_usecs", "tx_usecs"],
             fixed_features: &[],
             udp_hash: None,
@@ -486,8 +584,13 @@ impl Model for Gve {
 struct Netvsc;
 
 impl Model for Netvsc {
-    /// It has no pause frames, coalescing or rules. `netvsc_set_channels` and `netvsc_set_ringparam` attach anew.
+    /// It has no pause frames, coalescing or rules. `netvsc_set_channels` and
+    /// `netvsc_set_ringparam` attach anew.
     fn profile(&self) -> Profile {
-        Profile { name: "hv_netvsc", fixed_features: &[NTUPLE], ..PLAIN }
+        Profile {
+            name: "hv_netvsc",
+            fixed_features: &[NTUPLE],
+            ..PLAIN
+        }
     }
 }

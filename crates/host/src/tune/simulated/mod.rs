@@ -1,4 +1,5 @@
-//! A host with one simulated NIC. This file is the kernel's core, and `drivers` has what each driver adds to it.
+//! A host with one simulated NIC. This file is the kernel's core, and `drivers` has what each
+//! driver adds to it.
 
 mod card;
 mod drivers;
@@ -24,7 +25,8 @@ struct Killed;
 pub struct Simulated {
     model: &'static dyn Model,
     card: RefCell<Card>,
-    /// How many more times the process may enter or leave a change of the host before it is killed.
+    /// How many more times the process may enter or leave a change of the host before it is
+    /// killed.
     fuse: Cell<Option<usize>>,
     requests_without_link: Cell<usize>,
 }
@@ -32,7 +34,12 @@ pub struct Simulated {
 impl Simulated {
     fn new(model: &'static dyn Model) -> Self {
         let card = RefCell::new(Card::new(model.profile()));
-        Self { model, card, fuse: Cell::new(None), requests_without_link: Cell::new(0) }
+        Self {
+            model,
+            card,
+            fuse: Cell::new(None),
+            requests_without_link: Cell::new(0),
+        }
     }
 
     fn burn_fuse(&self) {
@@ -45,7 +52,8 @@ impl Simulated {
     fn change(&self, change: impl FnOnce(&mut Card) -> io::Result<()>) -> io::Result<()> {
         self.burn_fuse();
         let is_away = !self.card.borrow().has_carrier();
-        self.requests_without_link.set(self.requests_without_link.get() + usize::from(is_away));
+        self.requests_without_link
+            .set(self.requests_without_link.get() + usize::from(is_away));
         let outcome = change(&mut self.card.borrow_mut());
         self.burn_fuse();
         outcome
@@ -53,7 +61,14 @@ impl Simulated {
 
     fn block(&self, block: Block) -> Option<Values> {
         let values = Driver::get(&self, block).ok()?;
-        Some(block.fields().iter().zip(values).map(|(&name, value)| (name.into(), value.into())).collect())
+        Some(
+            block
+                .fields()
+                .iter()
+                .zip(values)
+                .map(|(&name, value)| (name.into(), value.into()))
+                .collect(),
+        )
     }
 
     fn nic(&self) -> Nic {
@@ -71,10 +86,17 @@ impl Simulated {
             ..Queue::default()
         };
         let offload = |(&name, &is_on): (&&str, &bool)| {
-            (name.into(), Offload { is_on, is_fixed: profile.fixed_features.contains(&name) })
+            (
+                name.into(),
+                Offload {
+                    is_on,
+                    is_fixed: profile.fixed_features.contains(&name),
+                },
+            )
         };
-        let letters =
-            |&(name, code): &(&str, u32)| Some((name.into(), hash_letters(*state.hash_fields.get(&code)?)));
+        let letters = |&(name, code): &(&str, u32)| {
+            Some((name.into(), hash_letters(*state.hash_fields.get(&code)?)))
+        };
         let rule = |(&location, rule): (&u32, &StoredRule)| match rule {
             StoredRule::Plain(rule) => read::flow_rule((location, rule.clone())),
             StoredRule::Raw(_) => read::flow_rule((location, ethtool::FlowRule::default())),
@@ -102,7 +124,12 @@ impl Simulated {
 
 impl Kernel for Simulated {
     fn snapshot(&self, _: Option<&str>) -> Result<Snapshot> {
-        let cpu = |id| Cpu { id, node: Some(id * 2 / CPUS), is_isolated: Some(false), ..Cpu::default() };
+        let cpu = |id| Cpu {
+            id,
+            node: Some(id * 2 / CPUS),
+            is_isolated: Some(false),
+            ..Cpu::default()
+        };
         let (nic, card) = (self.nic(), self.card.borrow());
         let irq = |index: usize| Irq {
             number: FIRST_IRQ + index as u32,
@@ -110,7 +137,12 @@ impl Kernel for Simulated {
             ..Irq::default()
         };
         let irqs = (0..nic.queues.len()).map(irq).collect();
-        Ok(Snapshot { cpus: (0..CPUS).map(cpu).collect(), irqs, nics: vec![nic], ..Snapshot::default() })
+        Ok(Snapshot {
+            cpus: (0..CPUS).map(cpu).collect(),
+            irqs,
+            nics: vec![nic],
+            ..Snapshot::default()
+        })
     }
 
     fn interface_name(&self, _: u32) -> Result<Option<String>> {
@@ -126,15 +158,28 @@ impl Kernel for Simulated {
         match path.rsplit('/').next() {
             Some("carrier") => Ok(u8::from(card.has_carrier()).to_string()),
             Some("carrier_changes") => Ok(card.carrier_changes.to_string()),
-            _ => card.state.files.get(path).cloned().ok_or(io::ErrorKind::NotFound.into()),
+            _ => card
+                .state
+                .files
+                .get(path)
+                .cloned()
+                .ok_or(io::ErrorKind::NotFound.into()),
         }
     }
 
     fn write(&self, path: &str, text: &str) -> io::Result<()> {
         self.change(|card| {
-            let file = card.state.files.get_mut(path).ok_or(io::ErrorKind::NotFound)?;
+            let file = card
+                .state
+                .files
+                .get_mut(path)
+                .ok_or(io::ErrorKind::NotFound)?;
             let is_mask = path.ends_with("_cpus") || path.ends_with("_affinity");
-            *file = if is_mask { CpuSet::from_mask(text).ok_or_else(invalid)?.mask() } else { text.into() };
+            *file = if is_mask {
+                CpuSet::from_mask(text).ok_or_else(invalid)?.mask()
+            } else {
+                text.into()
+            };
             Ok(())
         })
     }
@@ -161,7 +206,11 @@ impl Driver for &Simulated {
             ethtool::CHANNELS => {
                 let queues = field("combined") + field("rx");
                 card.check_channels(queues)?;
-                if queues == card.state.queues { Ok(()) } else { self.model.set_channels(card, queues) }
+                if queues == card.state.queues {
+                    Ok(())
+                } else {
+                    self.model.set_channels(card, queues)
+                }
             }
             ethtool::RINGS => self.model.set_rings(card, [field("rx"), field("tx")]),
             ethtool::PAUSE => self.model.set_pause(card, card::Pause::from_fields(field)),
@@ -175,7 +224,12 @@ impl Driver for &Simulated {
 
     fn queue_coalescing(&self, queue: u32) -> io::Result<Vec<u32>> {
         let mut values = self.get(ethtool::COALESCING)?;
-        if let Some((_, own)) = self.card.borrow().odd_queue.filter(|(odd, _)| *odd == queue) {
+        if let Some((_, own)) = self
+            .card
+            .borrow()
+            .odd_queue
+            .filter(|(odd, _)| *odd == queue)
+        {
             for (name, value) in own.fields() {
                 values[ethtool::COALESCING.position(name)] = value;
             }
@@ -184,7 +238,13 @@ impl Driver for &Simulated {
     }
 
     fn feature(&self, name: &str) -> io::Result<bool> {
-        self.card.borrow().state.features.get(name).copied().ok_or_else(unsupported)
+        self.card
+            .borrow()
+            .state
+            .features
+            .get(name)
+            .copied()
+            .ok_or_else(unsupported)
     }
 
     fn set_feature(&self, name: &str, on: bool) -> io::Result<()> {
@@ -210,7 +270,13 @@ impl Driver for &Simulated {
     }
 
     fn hash_fields(&self, flow_type: u32) -> io::Result<u32> {
-        self.card.borrow().state.hash_fields.get(&flow_type).copied().ok_or_else(unsupported)
+        self.card
+            .borrow()
+            .state
+            .hash_fields
+            .get(&flow_type)
+            .copied()
+            .ok_or_else(unsupported)
     }
 
     fn set_hash_fields(&self, flow_type: u32, bits: u32) -> io::Result<()> {
@@ -227,7 +293,13 @@ impl Driver for &Simulated {
     }
 
     fn rule(&self, location: u32) -> io::Result<StoredRule> {
-        self.card.borrow().state.rules.get(&location).cloned().ok_or_else(invalid)
+        self.card
+            .borrow()
+            .state
+            .rules
+            .get(&location)
+            .cloned()
+            .ok_or_else(invalid)
     }
 
     fn insert_rule(&self, location: Option<u32>, rule: &StoredRule) -> io::Result<()> {

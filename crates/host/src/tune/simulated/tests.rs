@@ -30,10 +30,18 @@ struct Bench {
 
 impl Bench {
     fn new(driver: &str) -> Self {
-        let model = ALL.into_iter().find(|model| model.profile().name == driver).unwrap();
+        let model = ALL
+            .into_iter()
+            .find(|model| model.profile().name == driver)
+            .unwrap();
         // Every step syncs the journal.
-        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        Self { host: Rc::new(Simulated::new(model)), folder }
+        let folder = tempfile::tempdir_in("/dev/shm")
+            .or_else(|_| tempfile::tempdir())
+            .unwrap();
+        Self {
+            host: Rc::new(Simulated::new(model)),
+            folder,
+        }
     }
 
     /// As each command finds it on the disk.
@@ -56,7 +64,11 @@ impl Bench {
     }
 
     fn plan(&self, goal: Goal) -> Plan {
-        let request = Request { interface: INTERFACE.into(), goal, ..Request::default() };
+        let request = Request {
+            interface: INTERFACE.into(),
+            goal,
+            ..Request::default()
+        };
         plan(&self.host.snapshot(None).unwrap(), &request).unwrap()
     }
 
@@ -103,35 +115,58 @@ impl Bench {
         let queues = self.state().queues;
         let combines = self.host.card.borrow().profile.combines_channels;
         match rng.u8(..10) {
-            0 => self.set_field(ethtool::CHANNELS, if combines { "combined" } else { "rx" }, rng.u32(1..=24)),
+            0 => self.set_field(
+                ethtool::CHANNELS,
+                if combines { "combined" } else { "rx" },
+                rng.u32(1..=24),
+            ),
             1 => self.set_field(ethtool::RINGS, pick(rng, ["rx", "tx"]), 256 << rng.u32(..4)),
-            2 => self.set_field(ethtool::PAUSE, pick(rng, ["autoneg", "rx", "tx"]), rng.u32(..2)),
-            3 => self.set_field(ethtool::COALESCING, pick(rng, ["adaptive_rx", "adaptive_tx"]), rng.u32(..2)),
+            2 => self.set_field(
+                ethtool::PAUSE,
+                pick(rng, ["autoneg", "rx", "tx"]),
+                rng.u32(..2),
+            ),
+            3 => self.set_field(
+                ethtool::COALESCING,
+                pick(rng, ["adaptive_rx", "adaptive_tx"]),
+                rng.u32(..2),
+            ),
             4 => {
                 let field = pick(rng, ["rx_usecs", "tx_usecs", "rx_frames", "tx_frames"]);
                 self.set_field(ethtool::COALESCING, field, pick(rng, [0, 1, 4, 8, 84]));
             }
-            5 => drop(driver.set_feature(pick(rng, ["rx-lro", NTUPLE, NTUPLE, "rx-gro"]), rng.bool())),
+            5 => drop(
+                driver.set_feature(pick(rng, ["rx-lro", NTUPLE, NTUPLE, "rx-gro"]), rng.bool()),
+            ),
             6 => {
                 let (used, is_even) = (rng.u32(1..=queues), rng.bool());
-                let table: Vec<u32> =
-                    (0..128).map(|at| if is_even { at % used } else { rng.u32(..used) }).collect();
+                let table: Vec<u32> = (0..128)
+                    .map(|at| if is_even { at % used } else { rng.u32(..used) })
+                    .collect();
                 drop(driver.set_rss_table(&table));
             }
-            7 => drop(
-                driver.set_hash_fields(pick(rng, FLOW_TYPES).1, pick(rng, [ADDRESSES, ADDRESSES_AND_PORTS])),
-            ),
+            7 => drop(driver.set_hash_fields(
+                pick(rng, FLOW_TYPES).1,
+                pick(rng, [ADDRESSES, ADDRESSES_AND_PORTS]),
+            )),
             8 => {
-                let rule =
-                    if rng.bool() { random_rule(rng, queues) } else { format!("raw:7,{}", rng.u8(..)) };
-                let location =
-                    Some(rng.u32(..3)).filter(|_| !self.host.card.borrow().profile.picks_rule_locations);
+                let rule = if rng.bool() {
+                    random_rule(rng, queues)
+                } else {
+                    format!("raw:7,{}", rng.u8(..))
+                };
+                let location = Some(rng.u32(..3))
+                    .filter(|_| !self.host.card.borrow().profile.picks_rule_locations);
                 drop(driver.insert_rule(location, &parse_rule(&rule).unwrap()));
             }
             _ => {
-                let file =
-                    pick(rng, [card::irq_file, card::rps_file, card::xps_file])(rng.usize(..queues as usize));
-                drop(self.host.write(&file, &format!("{:x}", rng.u32(1..1 << CPUS))));
+                let file = pick(rng, [card::irq_file, card::rps_file, card::xps_file])(
+                    rng.usize(..queues as usize),
+                );
+                drop(
+                    self.host
+                        .write(&file, &format!("{:x}", rng.u32(1..1 << CPUS))),
+                );
             }
         }
         self.host.sleep(Duration::MAX);
@@ -163,7 +198,11 @@ fn random_change(rng: &mut Rng) -> String {
     let state = pick(rng, ["on", "off"]);
     match rng.u8(..12) {
         0 | 1 => format!("channels={}", rng.u8(1..=24)),
-        2 => format!("{}-ring={}", pick(rng, ["rx", "tx"]), pick(rng, [512, 1000, 2048])),
+        2 => format!(
+            "{}-ring={}",
+            pick(rng, ["rx", "tx"]),
+            pick(rng, [512, 1000, 2048])
+        ),
         3 => format!("pause-{}={state}", pick(rng, ["autoneg", "rx", "tx"])),
         4 => format!("{}={state}", pick(rng, ["lro", "ntuple", "gro", "rxhash"])),
         5 => format!("adaptive-{}={state}", pick(rng, ["rx", "tx"])),
@@ -172,9 +211,24 @@ fn random_change(rng: &mut Rng) -> String {
             pick(rng, ["rx-usecs", "rx-usecs", "tx-usecs", "rx-frames"]),
             pick(rng, [0, 1, 5, 20])
         ),
-        7 => format!("rss-table={}", pick(rng, ["default", "0", "0-1", "1-3", "0-15"])),
-        8 => format!("rule.{}={}", rng.u8(..3), if rng.bool() { random_rule(rng, 12) } else { "off".into() }),
-        9 => format!("hash-{}={}", pick(rng, FLOW_TYPES).0, pick(rng, ["sd", "sdfn"])),
+        7 => format!(
+            "rss-table={}",
+            pick(rng, ["default", "0", "0-1", "1-3", "0-15"])
+        ),
+        8 => format!(
+            "rule.{}={}",
+            rng.u8(..3),
+            if rng.bool() {
+                random_rule(rng, 12)
+            } else {
+                "off".into()
+            }
+        ),
+        9 => format!(
+            "hash-{}={}",
+            pick(rng, FLOW_TYPES).0,
+            pick(rng, ["sd", "sdfn"])
+        ),
         10 => format!("irq={}", pick(rng, ["3", "4-9"])),
         _ => pick(rng, ["xps=auto", "xps=off", "rps=2-5", "rps.0=1"]).into(),
     }
@@ -187,29 +241,52 @@ fn run_case(driver: &str, seed: u64) {
     }
     let start = bench.state();
     let mut story = format!("{driver}, seed {seed}");
-    let crash =
-        |rng: &mut Rng| rng.bool().then(|| if rng.bool() { rng.usize(..16) } else { rng.usize(..120) });
+    let crash = |rng: &mut Rng| {
+        rng.bool().then(|| {
+            if rng.bool() {
+                rng.usize(..16)
+            } else {
+                rng.usize(..120)
+            }
+        })
+    };
 
     for _ in 0..rng.u8(1..=3) {
-        let goal = rng.bool().then(|| pick(rng, [Goal::Latency, Goal::Throughput]));
+        let goal = rng
+            .bool()
+            .then(|| pick(rng, [Goal::Latency, Goal::Throughput]));
         let wishes: Vec<String> = (0..rng.u8(1..6)).map(|_| random_change(rng)).collect();
-        let plan = goal.map_or_else(|| changes(wishes.iter().map(String::as_str)), |goal| bench.plan(goal));
+        let plan = goal.map_or_else(
+            || changes(wishes.iter().map(String::as_str)),
+            |goal| bench.plan(goal),
+        );
         let (before, step) = (bench.state(), crash(rng));
-        story += &format!("; {} killed at {step:?}", goal.map_or(wishes.join(" "), |goal| goal.to_string()));
+        story += &format!(
+            "; {} killed at {step:?}",
+            goal.map_or(wishes.join(" "), |goal| goal.to_string())
+        );
         match bench.run_until(step, || bench.apply(&plan)) {
             None => break,
             Some(Ok(_)) => {
-                assert!(!bench.apply(&plan).unwrap().changed, "a second apply changed it: {story}")
+                assert!(
+                    !bench.apply(&plan).unwrap().changed,
+                    "a second apply changed it: {story}"
+                )
             }
             Some(Err(error)) => {
-                assert!(goal.is_none(), "the planner's own plan failed: {error} {story}");
+                assert!(
+                    goal.is_none(),
+                    "the planner's own plan failed: {error} {story}"
+                );
                 assert_eq!(bench.state(), before, "{error} {story}");
             }
         }
     }
     let step = crash(rng);
     story += &format!("; revert killed at {step:?}");
-    let reverted = bench.run_until(step, || bench.revert()).unwrap_or_else(|| bench.revert());
+    let reverted = bench
+        .run_until(step, || bench.revert())
+        .unwrap_or_else(|| bench.revert());
     assert!(reverted.is_ok(), "{reverted:?} {story}");
     assert_eq!(bench.state(), start, "{story}");
     assert_eq!(bench.host.requests_without_link.get(), 0, "{story}");
@@ -234,7 +311,12 @@ fn the_latency_plan_takes_effect_and_reverts_after_a_crash_at_each_of_its_steps(
             bench.revert().unwrap();
             assert_eq!(bench.state(), start, "{driver}, killed at {step}");
             if applied.is_some() {
-                assert!(tuned.coalescing.is_none_or(|now| !now.rx.adapts && now.rx.usecs == 0), "{driver}");
+                assert!(
+                    tuned
+                        .coalescing
+                        .is_none_or(|now| !now.rx.adapts && now.rx.usecs == 0),
+                    "{driver}"
+                );
                 assert!(tuned.pause.is_none_or(|now| !now.rx && !now.tx), "{driver}");
                 break;
             }
@@ -248,7 +330,10 @@ fn what_a_driver_turns_out_not_to_offer_is_left_out_of_a_plan_but_fails_a_wish()
     let notes = bench.apply(&bench.plan(Goal::Throughput)).unwrap().notes;
     assert!(notes[0].starts_with("hash-udp4 is left out"), "{notes:?}");
     assert!(bench.apply(&changes(["hash-udp4=sdfn"])).is_err());
-    let refusal = Bench::new("ice").apply(&changes(["rx-usecs=0"])).unwrap_err().to_string();
+    let refusal = Bench::new("ice")
+        .apply(&changes(["rx-usecs=0"]))
+        .unwrap_err()
+        .to_string();
     assert!(
         refusal.contains("need adaptive-rx=off") && refusal.ends_with("Nothing is changed."),
         "{refusal}"
@@ -258,9 +343,17 @@ fn what_a_driver_turns_out_not_to_offer_is_left_out_of_a_plan_but_fails_a_wish()
 #[test]
 fn a_request_for_pause_frames_that_the_partner_ignores_is_taken_back() {
     let bench = Bench::new("i40e");
-    bench.apply(&changes(["pause-rx=off", "pause-tx=off"])).unwrap();
+    bench
+        .apply(&changes(["pause-rx=off", "pause-tx=off"]))
+        .unwrap();
     bench.host.card.borrow_mut().partner_pauses = false;
-    assert!(bench.apply(&changes(["pause-rx=on"])).unwrap_err().to_string().ends_with("Nothing is changed."));
+    assert!(
+        bench
+            .apply(&changes(["pause-rx=on"]))
+            .unwrap_err()
+            .to_string()
+            .ends_with("Nothing is changed.")
+    );
     assert!(!bench.host.card.borrow().requested_pause.unwrap().rx);
 }
 
@@ -270,8 +363,19 @@ fn coalescing_that_differs_between_queues_is_left_alone() {
     let before = bench.state().coalescing;
     bench.host.card.borrow_mut().odd_queue = Some((3, card::Coalescing::default()));
     let notes = bench.apply(&bench.plan(Goal::Latency)).unwrap().notes;
-    assert!(notes.iter().any(|note| note.starts_with("rx-usecs is left out")), "{notes:?}");
-    assert!(bench.apply(&changes(["adaptive-rx=off"])).unwrap_err().to_string().contains("--per-queue"));
+    assert!(
+        notes
+            .iter()
+            .any(|note| note.starts_with("rx-usecs is left out")),
+        "{notes:?}"
+    );
+    assert!(
+        bench
+            .apply(&changes(["adaptive-rx=off"]))
+            .unwrap_err()
+            .to_string()
+            .contains("--per-queue")
+    );
     assert_eq!(bench.state().coalescing, before);
 }
 
@@ -279,10 +383,19 @@ fn coalescing_that_differs_between_queues_is_left_alone() {
 fn a_default_table_over_fewer_queues_is_no_users_table() {
     let bench = Bench::new("ixgbe");
     let plan = bench.plan(Goal::Throughput);
-    assert!(plan.changes.iter().all(|change| change.key.to_string() != "rss-table"), "{plan:#?}");
+    assert!(
+        plan.changes
+            .iter()
+            .all(|change| change.key.to_string() != "rss-table"),
+        "{plan:#?}"
+    );
     assert!(!bench.apply(&changes(["rss-table=0-15"])).unwrap().changed);
     assert!(
-        bench.apply(&changes(["rss-table=0-19"])).unwrap_err().to_string().contains("only queues 0 to 15")
+        bench
+            .apply(&changes(["rss-table=0-19"]))
+            .unwrap_err()
+            .to_string()
+            .contains("only queues 0 to 15")
     );
 }
 
@@ -290,7 +403,11 @@ fn a_default_table_over_fewer_queues_is_no_users_table() {
 fn a_plan_says_which_changes_reset_this_drivers_link() {
     let resets = |driver| {
         let plan = Bench::new(driver).plan(Goal::Latency);
-        plan.changes.iter().find(|change| change.key.to_string() == "rx-usecs").unwrap().resets_link
+        plan.changes
+            .iter()
+            .find(|change| change.key.to_string() == "rx-usecs")
+            .unwrap()
+            .resets_link
     };
     assert_eq!(["ixgbe", "ice"].map(resets), [true, false]);
 }
@@ -299,9 +416,18 @@ fn a_plan_says_which_changes_reset_this_drivers_link() {
 fn a_driver_that_picks_the_location_takes_a_rule_and_says_where() {
     for driver in ["sfc", "bnxt_en"] {
         let bench = Bench::new(driver);
-        let tuning = bench.apply(&changes(["ntuple=on", "rule.0=udp4 dst-port 53 queue 2"])).unwrap();
-        assert!(tuning.notes[0].ends_with("`udp4 dst-port 53 queue 2` at 8193."), "{:?}", tuning.notes);
-        assert!(bench.apply(&changes(["rule.8193=off"])).unwrap().changed && bench.state().rules.is_empty());
+        let tuning = bench
+            .apply(&changes(["ntuple=on", "rule.0=udp4 dst-port 53 queue 2"]))
+            .unwrap();
+        assert!(
+            tuning.notes[0].ends_with("`udp4 dst-port 53 queue 2` at 8193."),
+            "{:?}",
+            tuning.notes
+        );
+        assert!(
+            bench.apply(&changes(["rule.8193=off"])).unwrap().changed
+                && bench.state().rules.is_empty()
+        );
     }
 }
 
@@ -310,17 +436,32 @@ fn a_selftest_finds_each_drivers_ways_and_leaves_it_as_it_was() {
     for model in ALL {
         let driver = model.profile().name;
         let bench = Bench::new(driver);
-        let (start, mut tester) = (bench.state(), Tester::with(bench.journal(), INTERFACE).unwrap());
+        let (start, mut tester) = (
+            bench.state(),
+            Tester::with(bench.journal(), INTERFACE).unwrap(),
+        );
         let trials = KNOBS.map(|knob| tester.try_setting(knob));
-        assert_eq!((bench.state(), tester.differences().unwrap()), (start, Vec::new()), "{driver}");
-        let trial = |key: &str| trials.iter().find(|trial| trial.key.to_string() == key).unwrap();
+        assert_eq!(
+            (bench.state(), tester.differences().unwrap()),
+            (start, Vec::new()),
+            "{driver}"
+        );
+        let trial = |key: &str| {
+            trials
+                .iter()
+                .find(|trial| trial.key.to_string() == key)
+                .unwrap()
+        };
         match driver {
             "ixgbe" => assert!(trial("rx-usecs").reset_link && !trial("gro").reset_link),
             "ice" => assert_eq!(
                 ["pause-autoneg", "rx-usecs"].map(|key| trial(key).outcome),
                 [Outcome::NotOffered, Outcome::Works]
             ),
-            "sfc" => assert_eq!(trial("rx-usecs").side_effects[0].key.to_string(), "tx-usecs"),
+            "sfc" => assert_eq!(
+                trial("rx-usecs").side_effects[0].key.to_string(),
+                "tx-usecs"
+            ),
             _ => assert_eq!(trial("irq.0").outcome, Outcome::Works, "{driver}"),
         }
     }

@@ -24,16 +24,25 @@ pub struct Group<'a> {
 /// The inode of the socket that a descriptor of a process or a thread leads to.
 pub fn socket_inode(pid: u32, descriptor: i32) -> Option<u64> {
     let link = fs::read_link(format!("/proc/{pid}/fd/{descriptor}")).ok()?;
-    link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+    link.to_str()?
+        .strip_prefix("socket:[")?
+        .strip_suffix(']')?
+        .parse()
+        .ok()
 }
 
 /// Tries `act` on each process and descriptor that holds the socket, until it works.
 fn through_an_owner<T>(socket: &Socket, act: impl Fn(u32, i32) -> io::Result<T>) -> io::Result<T> {
     let mut outcome = Err(io::Error::other("its process can't be seen"));
     for &pid in &socket.owners {
-        let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        let entries = fs::read_dir(format!("/proc/{pid}/fd"))
+            .into_iter()
+            .flatten()
+            .flatten();
         let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        for descriptor in descriptors.filter(|&found| socket_inode(pid, found) == Some(socket.inode)) {
+        for descriptor in
+            descriptors.filter(|&found| socket_inode(pid, found) == Some(socket.inode))
+        {
             outcome = act(pid, descriptor);
             if outcome.is_ok() {
                 return outcome;
@@ -44,23 +53,31 @@ fn through_an_owner<T>(socket: &Socket, act: impl Fn(u32, i32) -> io::Result<T>)
 }
 
 pub fn borrow(socket: &Socket) -> Result<OwnedFd> {
-    through_an_owner(socket, |pid, descriptor| reuseport::borrow(pid, descriptor, socket.inode)).map_err(
-        |error| {
-            Error::forbidden(format!(
-                "cannot get at the socket {}: {}. That needs root.",
-                socket_name(socket),
-                cause(&error)
-            ))
-        },
-    )
+    through_an_owner(socket, |pid, descriptor| {
+        reuseport::borrow(pid, descriptor, socket.inode)
+    })
+    .map_err(|error| {
+        Error::forbidden(format!(
+            "cannot get at the socket {}: {}. That needs root.",
+            socket_name(socket),
+            cause(&error)
+        ))
+    })
 }
 
 impl<'a> Group<'a> {
     /// Every address that is listened on. An IPv6 socket and an IPv4 one are in different groups.
     pub fn all(host: &'a Snapshot) -> Vec<Self> {
         let mut groups: BTreeMap<String, Self> = BTreeMap::new();
-        for socket in host.sockets.iter().flatten().filter(|socket| !socket.is_connected) {
-            let Some(address) = socket.address else { continue };
+        for socket in host
+            .sockets
+            .iter()
+            .flatten()
+            .filter(|socket| !socket.is_connected)
+        {
+            let Some(address) = socket.address else {
+                continue;
+            };
             let name = socket_name(socket);
             let new = || Self {
                 name: name.clone(),
@@ -68,13 +85,17 @@ impl<'a> Group<'a> {
                 port: address.port(),
                 sockets: Vec::new(),
             };
-            groups.entry(name.clone()).or_insert_with(new).sockets.push(socket);
+            groups
+                .entry(name.clone())
+                .or_insert_with(new)
+                .sockets
+                .push(socket);
         }
         groups.into_values().collect()
     }
 
-    /// Whose program it has, or why that can't be told. Sockets that are bound to different interfaces share only a
-    /// name, so each is looked at.
+    /// Whose program it has, or why that can't be told. Sockets that are bound to different
+    /// interfaces share only a name, so each is looked at.
     pub fn program(
         &self,
         inspector: &io::Result<ProgramInspector>,
@@ -82,8 +103,9 @@ impl<'a> Group<'a> {
         let inspector = inspector.as_ref().map_err(cause)?;
         let mut found = None;
         for socket in &self.sockets {
-            let owner =
-                through_an_owner(socket, |pid, descriptor| inspector.owner(pid, descriptor, socket.inode));
+            let owner = through_an_owner(socket, |pid, descriptor| {
+                inspector.owner(pid, descriptor, socket.inode)
+            });
             match owner.map_err(|error| cause(&error))? {
                 Some(Owner::Other) => return Ok(Some(Owner::Other)),
                 owner => found = found.or(owner),
@@ -99,9 +121,13 @@ pub fn steered_groups(host: &Snapshot) -> std::result::Result<Vec<SteeredGroup>,
     let mut steered = Vec::new();
     // A socket that only the kernel holds is no server's.
     let is_servers = |group: &Group<'_>| {
-        !shortwire_sys::capability::is_root() || group.sockets.iter().all(|socket| !socket.owners.is_empty())
+        !shortwire_sys::capability::is_root()
+            || group.sockets.iter().all(|socket| !socket.owners.is_empty())
     };
-    for group in Group::all(host).into_iter().filter(|group| group.sockets.len() > 1 && is_servers(group)) {
+    for group in Group::all(host)
+        .into_iter()
+        .filter(|group| group.sockets.len() > 1 && is_servers(group))
+    {
         if let Some(owner) = group.program(&inspector)? {
             steered.push(SteeredGroup {
                 name: group.name,

@@ -32,13 +32,22 @@ pub struct Steering<'a> {
     pub state_dir: &'a Path,
 }
 
-/// The CPUs that packets can arrive on: by the NICs' IRQs and RPS, or any CPU where there are only virtual links.
+/// The CPUs that packets can arrive on: by the NICs' IRQs and RPS, or any CPU where there are only
+/// virtual links.
 fn receiving_cpus(host: &Snapshot) -> CpuSet {
     let (outermost, none) = (host.outer.as_deref().unwrap_or(host), Extras::default());
     let case = Case::new(None, outermost, Goal::Throughput, &none);
     let mut cpus = Vec::new();
-    for nic in outermost.nics.iter().filter(|nic| nic.kind.is_none() && nic.is_up == Some(true)) {
-        let is_used = |index: usize| nic.rss_table.as_ref().is_none_or(|table| table.contains(&index));
+    for nic in outermost
+        .nics
+        .iter()
+        .filter(|nic| nic.kind.is_none() && nic.is_up == Some(true))
+    {
+        let is_used = |index: usize| {
+            nic.rss_table
+                .as_ref()
+                .is_none_or(|table| table.contains(&index))
+        };
         for queue in nic.queues.iter().filter(|queue| is_used(queue.index)) {
             match queue.rps_cpus.as_ref().filter(|cpus| !cpus.is_empty()) {
                 Some(helpers) => cpus.extend(helpers.iter()),
@@ -46,15 +55,21 @@ fn receiving_cpus(host: &Snapshot) -> CpuSet {
             }
         }
     }
-    if cpus.is_empty() { host.cpus.iter().map(|cpu| cpu.id).collect() } else { cpus.into_iter().collect() }
+    if cpus.is_empty() {
+        host.cpus.iter().map(|cpu| cpu.id).collect()
+    } else {
+        cpus.into_iter().collect()
+    }
 }
 
 /// Each CPU's socket: that of a worker pinned there, or else the one with fewest CPUs so far.
 fn deal(cpus: &CpuSet, pinned: &[Option<usize>]) -> Vec<Vec<usize>> {
     let mut dealt = vec![Vec::new(); pinned.len()];
-    let (taken, free): (Vec<usize>, Vec<usize>) = cpus.iter().partition(|&cpu| pinned.contains(&Some(cpu)));
+    let (taken, free): (Vec<usize>, Vec<usize>) =
+        cpus.iter().partition(|&cpu| pinned.contains(&Some(cpu)));
     for cpu in taken.into_iter().chain(free) {
-        let index = (0..dealt.len()).min_by_key(|&index| (pinned[index] != Some(cpu), dealt[index].len()));
+        let index =
+            (0..dealt.len()).min_by_key(|&index| (pinned[index] != Some(cpu), dealt[index].len()));
         index.into_iter().for_each(|index| dealt[index].push(cpu));
     }
     dealt
@@ -69,7 +84,8 @@ impl Steering<'_> {
         groups.retain(|group| (group.transport, group.port) == (self.transport, self.port));
         if groups.is_empty() {
             return Err(Error::failed(format!(
-                "nothing listens on port {}. Check --tcp, and use --pid or --netns for a container.",
+                "nothing listens on port {}. Check --tcp, and use --pid or --netns for a \
+                 container.",
                 self.port
             )));
         }
@@ -98,22 +114,26 @@ impl Steering<'_> {
                     format!("the sockets on {name} have a steering program that is not shortwire's")
                 }
                 Err(why) => format!(
-                    "cannot tell whether the sockets on {name} have a program of the server's own: {why}"
+                    "cannot tell whether the sockets on {name} have a program of the server's \
+                     own: {why}"
                 ),
             };
             if !self.replaces {
                 return Err(Error::failed(format!(
-                    "{problem}. Nothing is changed. --replace takes its place, and only the server can bring it back."
+                    "{problem}. Nothing is changed. --replace takes its place, and only the \
+                     server can bring it back."
                 )));
             }
             notes.push(format!(
-                "Any program that the server had on {name} is gone. Restart the server to get it back."
+                "Any program that the server had on {name} is gone. Restart the server to get it \
+                 back."
             ));
         }
         Ok(notes)
     }
 
-    /// Shares `cpus` out among a group's sockets. A worker that has a place from another group keeps it.
+    /// Shares `cpus` out among a group's sockets. A worker that has a place from another group
+    /// keeps it.
     fn place(
         &self,
         host: &Snapshot,
@@ -124,7 +144,8 @@ impl Steering<'_> {
         let workers = workers::find(host, group);
         if self.pins && !workers::is_complete(&workers) {
             return Err(Error::failed(format!(
-                "not every socket on {} was seen to have a thread that reads it and no other. Drop --pin, and pin the workers in the server.",
+                "not every socket on {} was seen to have a thread that reads it and no other. \
+                 Drop --pin, and pin the workers in the server.",
                 group.name
             )));
         }
@@ -141,13 +162,19 @@ impl Steering<'_> {
         for ((socket, threads), cpus) in group.sockets.iter().zip(workers).zip(dealt) {
             let cpus: CpuSet = cpus.into_iter().collect();
             for thread in &threads {
-                if *placement.entry(thread.id).or_insert_with(|| cpus.clone()) != cpus && self.pins {
+                if *placement.entry(thread.id).or_insert_with(|| cpus.clone()) != cpus && self.pins
+                {
                     return Err(Error::failed(
-                        "the server's addresses have different workers, so no pinning suits them all. Drop --pin.",
+                        "the server's addresses have different workers, so no pinning suits them \
+                         all. Drop --pin.",
                     ));
                 }
             }
-            let pinned_threads = threads.iter().filter(|_| self.pins).map(|thread| thread.id).collect();
+            let pinned_threads = threads
+                .iter()
+                .filter(|_| self.pins)
+                .map(|thread| thread.id)
+                .collect();
             sockets.push(SteeredSocket {
                 name: group.name.clone(),
                 inode: socket.inode,
@@ -161,11 +188,17 @@ impl Steering<'_> {
     fn pin(&self, placement: &Placement) -> Result<()> {
         let change = |(&thread, cpus): (&u32, &CpuSet)| {
             Some(Change::new(
-                Key { name: services::thread_name(thread)?, ..Knob::Pin.key() },
+                Key {
+                    name: services::thread_name(thread)?,
+                    ..Knob::Pin.key()
+                },
                 cpus.to_string(),
             ))
         };
-        let plan = Plan { changes: placement.iter().filter_map(change).collect(), ..Plan::default() };
+        let plan = Plan {
+            changes: placement.iter().filter_map(change).collect(),
+            ..Plan::default()
+        };
         let mut journal = Journal::lock_when_settled(self.state_dir)?;
         Prepared::new(&plan)?
             .for_steering(self.transport, self.port)
@@ -177,18 +210,25 @@ impl Steering<'_> {
         let (groups, cpus) = (self.groups(host)?, receiving_cpus(host));
         let Some(largest) = groups.iter().map(|group| group.sockets.len()).max() else {
             return Err(Error::failed(format!(
-                "port {} has one socket, so there is nothing to steer. Turn on the server's SO_REUSEPORT.",
+                "port {} has one socket, so there is nothing to steer. Turn on the server's \
+                 SO_REUSEPORT.",
                 self.port
             )));
         };
         if cpus.len() < largest {
             return Err(Error::failed(format!(
-                "packets arrive only on CPU {cpus}, so some of the {largest} sockets would get them all and the others none. Spread the IRQs first: `shortwire tune plan`."
+                "packets arrive only on CPU {cpus}, so some of the {largest} sockets would get \
+                 them all and the others none. Spread the IRQs first: `shortwire tune plan`."
             )));
         }
-        let borrow_all = |group: &Group<'_>| group.sockets.iter().map(|socket| borrow(socket)).collect();
+        let borrow_all =
+            |group: &Group<'_>| group.sockets.iter().map(|socket| borrow(socket)).collect();
         let borrowed: Vec<Vec<OwnedFd>> = groups.iter().map(borrow_all).collect::<Result<_>>()?;
-        let mut steered = Steered { changed: true, notes: self.check_programs(&groups)?, ..self.document() };
+        let mut steered = Steered {
+            changed: true,
+            notes: self.check_programs(&groups)?,
+            ..self.document()
+        };
 
         let mut placement = Placement::new();
         let placed: Vec<Vec<SteeredSocket>> = groups
@@ -202,15 +242,19 @@ impl Steering<'_> {
             let places: Vec<(usize, usize)> = (0..sockets.len())
                 .flat_map(|index| sockets[index].cpus.iter().map(move |cpu| (cpu, index)))
                 .collect();
-            steered.replaced_program |= reuseport::attach(descriptors, &places).map_err(|error| {
-                Error::failed(format!(
-                    "cannot attach the program: {}. `shortwire steer --undo` removes what was done.",
-                    cause(&error)
-                ))
-            })?;
+            steered.replaced_program |=
+                reuseport::attach(descriptors, &places).map_err(|error| {
+                    Error::failed(format!(
+                        "cannot attach the program: {}. `shortwire steer --undo` removes what was \
+                         done.",
+                        cause(&error)
+                    ))
+                })?;
             steered.sockets.extend(sockets);
         }
-        steered.notes.push("The steering lasts until the server opens new sockets.".into());
+        steered
+            .notes
+            .push("The steering lasts until the server opens new sockets.".into());
         Ok(steered)
     }
 
@@ -225,7 +269,8 @@ impl Steering<'_> {
         if position(&Journal::read(self.state_dir)?).is_none() {
             return Ok(false);
         }
-        let (mut journal, mut tuning) = (Journal::lock(self.state_dir)?, revert::document("revert"));
+        let (mut journal, mut tuning) =
+            (Journal::lock(self.state_dir)?, revert::document("revert"));
         while let Some(at) = position(&journal) {
             revert::undo_at(&mut journal, at, &mut tuning)?;
         }
@@ -233,20 +278,24 @@ impl Steering<'_> {
     }
 
     pub fn undo(&self, host: &Snapshot) -> Result<Steered> {
-        let mut steered = Steered { changed: self.unpin()?, ..self.document() };
+        let mut steered = Steered {
+            changed: self.unpin()?,
+            ..self.document()
+        };
         let inspector = ProgramInspector::load();
         for group in self.groups(host).unwrap_or_default() {
             let (name, member) = (&group.name, borrow(group.sockets[0])?);
             match group.program(&inspector) {
                 Ok(None) => {}
                 Ok(Some(Owner::Other)) if !self.replaces => {
-                    steered
-                        .notes
-                        .push(format!("The program on {name} is not shortwire's, and was left in place."));
+                    steered.notes.push(format!(
+                        "The program on {name} is not shortwire's, and was left in place."
+                    ));
                 }
                 Err(why) if !self.replaces => {
                     return Err(Error::failed(format!(
-                        "cannot tell whose program the sockets on {name} have: {why}. With --replace it is removed all the same."
+                        "cannot tell whose program the sockets on {name} have: {why}. With \
+                         --replace it is removed all the same."
                     )));
                 }
                 _ => {
