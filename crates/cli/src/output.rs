@@ -5,7 +5,7 @@ use std::path::Path;
 
 use shortwire_base::{Context, Result};
 use shortwire_model::Document;
-use shortwire_model::run::Checked;
+use shortwire_model::checked::Checked;
 use shortwire_model::text::{printable, printable_json};
 use shortwire_report::text;
 

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::doctor::{Counts, Doctor, Finding, Lost, Severity, Skipped};
+use shortwire_model::drops::KernelDrop;
 use shortwire_model::drops::{Cause, Traced};
-use shortwire_model::explain::KernelDrop;
 use shortwire_model::names::Goal;
 use shortwire_model::snapshot::Snapshot;
 

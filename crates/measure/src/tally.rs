@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use shortwire_model::condition::Reading;
 use shortwire_model::latency::Percentile;
-use shortwire_model::run::{Counts, Figures};
+use shortwire_model::run::{Figures};
+use shortwire_model::counts::Counts;
 
 use crate::distribution::Distribution;
 use crate::protocol::MAX_ANSWER_KINDS;

@@ -7,9 +7,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::ParseError;
+use crate::checked::Checked;
 use crate::latency::Percentile;
 use crate::names::Better;
-use crate::run::{Checked, Run};
+use crate::run::Run;
 use crate::units::{parse_duration, parse_number, show_duration, show_rate, show_share};
 
 /// The endings of field names that a metric may leave out.

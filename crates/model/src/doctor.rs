@@ -7,10 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Number;
 
-use crate::explain::KernelDrop;
+use crate::checked::Checked;
+use crate::drops::KernelDrop;
 use crate::names::Goal;
 use crate::profile::Profile;
-use crate::run::Checked;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Doctor {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{
-    budget, compare, doctor, explain, intervals, profile, run, selftest, series, serve, snapshot,
+    budget, compare, doctor, explain, intervals, profile, run, selftest, serve, snapshot, sweep,
     top, tune,
 };
 
@@ -88,7 +88,7 @@ documents! {
     Run(run::Run) = "run",
     Interval(run::Interval) = "interval",
     Intervals(intervals::Intervals) = "intervals",
-    Sweep(series::Sweep) = "sweep",
+    Sweep(sweep::Sweep) = "sweep",
     Serve(serve::Serve) = "serve",
     Explain(explain::Explain) = "explain",
     Profile(profile::Profile) = "profile",

@@ -4,9 +4,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Host;
+use crate::counts::Counts;
+use crate::drops::KernelDrop;
 use crate::latency::{Bin, Latency};
 use crate::names::{Group, Method, Side, StallCause, Transport};
-use crate::run::{Counts, Run};
+use crate::run::Run;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Explain {
@@ -103,21 +105,6 @@ pub struct Process {
     pub name: String,
     pub pid: u32,
     pub cgroup: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct KernelDrop {
-    /// The kernel's name for it, such as `NO_SOCKET`.
-    pub reason: String,
-    pub meaning: Option<String>,
-    /// The kernel function that dropped it.
-    pub place: Option<String>,
-    /// If not, it was a reply.
-    pub is_request: bool,
-    /// Whether nobody misses such a packet, as with a TCP segment that came twice.
-    #[serde(default)]
-    pub is_routine: bool,
-    pub count: u64,
 }
 
 /// A server that was running already.

@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::DOCUMENT_VERSION;
-use crate::run::{Counts, Interval, Moment};
+use crate::counts::Counts;
+use crate::run::{Interval, Moment};
 
 /// At this many points, the timeline's neighbours are joined.
 const MOST_MOMENTS: usize = 1024;

@@ -3,8 +3,10 @@
 #![forbid(unsafe_code)]
 
 pub mod budget;
+pub mod checked;
 pub mod compare;
 pub mod condition;
+pub mod counts;
 pub mod cpu_set;
 pub mod doctor;
 mod document;
@@ -17,11 +19,12 @@ pub mod latency;
 pub mod names;
 pub mod profile;
 pub mod run;
+pub mod search;
 pub mod selftest;
-pub mod series;
 pub mod serve;
 pub mod setting;
 pub mod snapshot;
+pub mod sweep;
 pub mod text;
 pub mod top;
 pub mod tune;

@@ -1,7 +1,7 @@
 //! A sweep as NetPIPE writes one, for the scripts that plot those.
 
 use shortwire_model::run::Run;
-use shortwire_model::series::Sweep;
+use shortwire_model::sweep::Sweep;
 
 /// NetPIPE's megabit.
 const MEGABIT: f64 = 1024.0 * 1024.0;

@@ -8,7 +8,7 @@ use shortwire_model::explain::Explain;
 use shortwire_model::intervals::Intervals;
 use shortwire_model::names::{Better, Limiter, Verdict as Judged};
 use shortwire_model::run::Run;
-use shortwire_model::series::Sweep;
+use shortwire_model::sweep::Sweep;
 use shortwire_model::tune::Plan;
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 

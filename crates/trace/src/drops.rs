@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use shortwire_model::drops::KernelDrop;
 use shortwire_model::drops::{self, Cause};
-use shortwire_model::explain::KernelDrop;
 use shortwire_sys::trace::{DropCount, Tracer};
 
 use crate::symbols::Symbols;

@@ -6,7 +6,7 @@ use shortwire_base::Result;
 use shortwire_experiment::topology::{Search, TRIAL_DURATION};
 use shortwire_measure::client::Outcome;
 use shortwire_model::run::Ending;
-use shortwire_model::series::Sweep;
+use shortwire_model::sweep::Sweep;
 use shortwire_model::{DOCUMENT_VERSION, Document};
 use shortwire_report::{netpipe, text};
 

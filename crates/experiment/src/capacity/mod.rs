@@ -9,7 +9,8 @@ use shortwire_measure::client::Outcome;
 use shortwire_model::condition::{Condition, Reading};
 use shortwire_model::names::Limiter;
 use shortwire_model::run::Ending;
-use shortwire_model::series::{Search, Trial};
+use shortwire_model::search::Trial;
+use shortwire_model::search::Search;
 use shortwire_model::units::{show_count, show_rate, show_share};
 
 use search::Verdict;

@@ -7,7 +7,7 @@ use shortwire_measure::client::{Config, Mode, Outcome};
 use shortwire_measure::{HORIZON_TIMEOUTS, nanos};
 use shortwire_model::condition::Condition;
 use shortwire_model::names::Pacing;
-use shortwire_model::series::Trial;
+use shortwire_model::search::Trial;
 use shortwire_model::units::show_count;
 use shortwire_sys::{clock, stop::Stop};
 

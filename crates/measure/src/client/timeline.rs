@@ -1,6 +1,7 @@
 //! A run's figures over time, in a number of points that grows only with the logarithm of its length.
 
-use shortwire_model::run::{Counts, Interval, Moment};
+use shortwire_model::run::{Interval, Moment};
+use shortwire_model::counts::Counts;
 
 use crate::distribution::Distribution;
 use crate::tally::{Shape, Tally, per_s};

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use shortwire_base::Result;
 use shortwire_datapath::Report;
 use shortwire_datapath::seam::{Requester, Wait};
-use shortwire_model::run::{Counts, Ending};
+use shortwire_model::run::{Ending};
+use shortwire_model::counts::Counts;
 use shortwire_sys::{clock, stop::Stop};
 
 use super::collector::Courier;

@@ -11,7 +11,7 @@ mod tests;
 
 use std::collections::VecDeque;
 
-use shortwire_model::run::Counts;
+use shortwire_model::counts::Counts;
 
 use outages::Outages;
 use overdue::Overdue;

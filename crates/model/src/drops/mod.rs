@@ -4,11 +4,27 @@ mod reasons;
 
 use std::net::SocketAddr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use reasons::explain;
 
 use crate::names::Transport;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KernelDrop {
+    /// The kernel's name for it, such as `NO_SOCKET`.
+    pub reason: String,
+    pub meaning: Option<String>,
+    /// The kernel function that dropped it.
+    pub place: Option<String>,
+    /// If not, it was a reply.
+    pub is_request: bool,
+    /// Whether nobody misses such a packet, as with a TCP segment that came twice.
+    #[serde(default)]
+    pub is_routine: bool,
+    pub count: u64,
+}
 
 /// Why packets are lost. Each reason and each counter of the kernel belongs to one, so nothing
 /// counts twice.

@@ -4,7 +4,9 @@ use maud::{Markup, html};
 use shortwire_model::intervals::Intervals;
 use shortwire_model::latency::{Bin, Latency, Quantile};
 use shortwire_model::run::{Moment, Remote, Run, Stall};
-use shortwire_model::series::{Search, Sweep, Trial};
+use shortwire_model::search::Search;
+use shortwire_model::search::Trial;
+use shortwire_model::sweep::Sweep;
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 
 use super::chart::{self, Axis, Series, figure, percent, xs, ys};

@@ -1,6 +1,7 @@
 //! The waterfall of `explain`.
 
-use shortwire_model::explain::{Explain, KernelDrop, Port, Stage, StageTime, Stall};
+use shortwire_model::drops::KernelDrop;
+use shortwire_model::explain::{Explain, Port, Stage, StageTime, Stall};
 use shortwire_model::latency::Latency;
 use shortwire_model::names::{Method, Side};
 use shortwire_model::units::{show_count, show_share};

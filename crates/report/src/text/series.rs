@@ -3,7 +3,9 @@
 use shortwire_model::latency::Latency;
 use shortwire_model::names::Limiter;
 use shortwire_model::run::Run;
-use shortwire_model::series::{Search, Sweep, Trial};
+use shortwire_model::search::Search;
+use shortwire_model::search::Trial;
+use shortwire_model::sweep::Sweep;
 use shortwire_model::units::{show_count, show_rate, show_share};
 
 use super::{bar, duration, fact, table};

@@ -1,20 +1,10 @@
-//! Series of runs: the sweep of `ping --sizes`, and the search of `load --find-max`.
+//! The search of `load --find-max`.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::counts::Counts;
 use crate::latency::Latency;
-use crate::run::{Counts, Remote, Run};
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Sweep {
-    pub version: u32,
-    /// One for each size, in the order given.
-    pub runs: Vec<Run>,
-    pub remote: Option<Remote>,
-    pub error: Option<String>,
-    pub notes: Vec<String>,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Search {
