@@ -24,6 +24,15 @@ impl Wait {
             Self::Forever => None,
         }
     }
+
+    /// Shortens the wait to `limit_ns`, if there is a limit.
+    pub(crate) fn at_most(self, limit_ns: Option<u64>) -> Self {
+        match (self, limit_ns) {
+            (Self::No, _) | (_, None) => self,
+            (Self::For(ns), Some(limit_ns)) => Self::For(ns.min(limit_ns)),
+            (Self::Forever, Some(limit_ns)) => Self::For(limit_ns),
+        }
+    }
 }
 
 /// A UDP datagram, or one framed message of a TCP stream.

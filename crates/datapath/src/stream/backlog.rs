@@ -2,14 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::BorrowedFd;
 
-use shortwire_sys::message::send_bytes;
-
+use super::connection::ByteStream;
 use crate::outbox::{Entry, Outbox};
 use crate::waiter::is_transient;
 
-/// What the kernel has not taken yet.
+/// What the stream has not taken yet.
 #[derive(Default)]
 pub struct Backlog {
     bytes: VecDeque<u8>,
@@ -17,15 +15,13 @@ pub struct Backlog {
     messages: VecDeque<(usize, u64)>,
 }
 
+/// A stream that is full has taken 0 bytes.
 #[inline]
-fn write(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
-    send_bytes(fd, bytes).or_else(|error| {
-        if is_transient(&error) {
-            Ok(0)
-        } else {
-            Err(error)
-        }
-    })
+fn write(stream: &mut impl ByteStream, bytes: &[u8]) -> io::Result<usize> {
+    match stream.write_bytes(bytes) {
+        Err(error) if is_transient(&error) => Ok(0),
+        result => result,
+    }
 }
 
 impl Backlog {
@@ -50,18 +46,34 @@ impl Backlog {
         }
     }
 
-    /// Writes `run`, which are neighbouring entries of `outbox`, and keeps whatever the kernel
+    /// Adds a message of `len` bytes, which `fill` writes, for [`Self::resume`] to send.
+    pub fn push(&mut self, len: usize, token: u64, fill: impl FnOnce(&mut [u8])) {
+        let start = self.bytes.len();
+        self.bytes.resize(start + len, 0);
+        fill(&mut self.bytes.make_contiguous()[start..]);
+        if len > 0 {
+            self.messages.push_back((len, token));
+        }
+    }
+
+    /// Forgets the messages that wait, and keeps the memory.
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.messages.clear();
+    }
+
+    /// Writes `run`, which are neighbouring entries of `outbox`, and keeps whatever the stream
     /// doesn't take.
     #[inline]
     pub fn send<To>(
         &mut self,
-        fd: BorrowedFd<'_>,
+        stream: &mut impl ByteStream,
         outbox: &Outbox<To>,
         run: &[Entry<To>],
     ) -> io::Result<()> {
         let bytes = outbox.bytes(run);
         let result = if self.is_empty() {
-            write(fd, bytes)
+            write(stream, bytes)
         } else {
             Ok(0)
         };
@@ -69,21 +81,25 @@ impl Backlog {
         if written < bytes.len() {
             let cut = run[0].start + written;
             self.bytes.extend(&bytes[written..]);
-            let unsent = run.iter().filter(|entry| entry.end > cut);
-            self.messages
-                .extend(unsent.map(|entry| (entry.end - entry.start.max(cut), entry.token)));
+            for entry in run.iter().filter(|entry| entry.end > cut) {
+                let unsent_len = entry.end - entry.start.max(cut);
+                self.messages.push_back((unsent_len, entry.token));
+            }
         }
         result.map(drop)
     }
 
-    /// Writes more of what waits, and says whether the kernel took any.
-    pub fn resume(&mut self, fd: BorrowedFd<'_>) -> io::Result<bool> {
-        let written = write(fd, self.bytes.make_contiguous())?;
+    /// Writes more of what waits, and says whether the stream took any.
+    pub fn resume(&mut self, stream: &mut impl ByteStream) -> io::Result<bool> {
+        let written = write(stream, self.bytes.make_contiguous())?;
         self.bytes.drain(..written);
         let mut left = written;
-        while let Some((len, _)) = self.messages.front_mut().filter(|_| left > 0) {
+        while left > 0
+            && let Some((len, _)) = self.messages.front_mut()
+        {
             let taken = left.min(*len);
-            (*len, left) = (*len - taken, left - taken);
+            *len -= taken;
+            left -= taken;
             if *len == 0 {
                 self.messages.pop_front();
             }

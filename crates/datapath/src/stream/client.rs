@@ -7,41 +7,47 @@ use std::os::fd::AsFd;
 use shortwire_base::{Context, Error, Result};
 use shortwire_sys::poll::{READABLE, WRITABLE};
 use shortwire_sys::{clock, stop::Stop};
-use socket2::Socket;
 
-use super::backlog::Backlog;
-use super::framing::{Framing, Inbox};
+use super::connection::Connection;
+use super::framing::Framing;
 use super::reader::{Outcome, Reader};
-use super::redial::{Redial, State};
+use super::reconnect::{Reconnect, State};
 use super::{CONNECTION_CLOSED, MAX_MESSAGE, close_reason, connect_failure};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::waiter::{Picker, Read, Watch};
 use crate::{Flows, Options, Report, Stamps, sockets, stamps, udp};
 
-struct Connection {
-    socket: Socket,
+/// The outcome of one step of connecting. An error is the reason under which requests are counted.
+type Attempt = std::result::Result<(), &'static str>;
+
+/// A connection, and what is needed to make it again.
+struct Flow {
+    connection: Connection,
     local: SocketAddr,
-    inbox: Inbox,
-    backlog: Backlog,
-    redial: Redial,
+    reconnect: Reconnect,
 }
 
-impl Connection {
+impl Flow {
     /// Whether it needs nothing but reading.
     #[inline]
-    fn is_plain(&self) -> bool {
-        self.redial.state == State::Open && self.backlog.is_empty()
+    fn only_reads(&self) -> bool {
+        self.reconnect.state == State::Open && !self.connection.has_unsent()
+    }
+
+    #[inline]
+    fn is_readable(&self) -> bool {
+        matches!(self.reconnect.state, State::Open | State::Draining(_))
     }
 }
 
 pub struct StreamClient {
-    connections: Vec<Connection>,
-    flows: Flows,
+    flows: Vec<Flow>,
+    wanted: Flows,
     options: Options,
     framing: Framing,
     picker: Picker,
-    /// Takes over from a single flow's picker while that flow is not plain.
+    /// Takes over from a single flow's picker while that flow needs more than reading.
     spare_watch: Watch,
     reader: Reader,
     outbox: Outbox<usize>,
@@ -57,42 +63,38 @@ pub struct StreamClient {
 
 impl StreamClient {
     pub fn connect(
-        flows: &Flows,
+        wanted: &Flows,
         framing: Framing,
         options: &Options,
         stop: &Stop,
     ) -> Result<Self> {
-        let mut connections = Vec::new();
-        for port in flows.source_ports() {
+        let mut flows = Vec::new();
+        for port in wanted.source_ports() {
             if stop.is_raised() {
                 return Err(Error::failed(format!(
                     "interrupted while connecting to {}.",
-                    flows.target
+                    wanted.target
                 )));
             }
-            let socket = sockets::connect(flows, port, options)?;
+            let socket = sockets::connect(wanted, port, options)?;
             let local = sockets::local_address(&socket)?;
-            connections.push(Connection {
-                socket,
+            flows.push(Flow {
+                connection: Connection::new(socket),
                 local,
-                inbox: Inbox::default(),
-                backlog: Backlog::default(),
-                redial: Redial::new(clock::now_ns()),
+                reconnect: Reconnect::new(clock::now_ns()),
             });
         }
-        let fds = connections
-            .iter()
-            .map(|connection| connection.socket.as_fd());
+        let fds = flows.iter().map(|flow| flow.connection.as_fd());
         Ok(Self {
             picker: Picker::new(fds, options, stop).doing("watch the connections")?,
             spare_watch: Watch::new(&Options::default(), stop).doing("watch the connections")?,
             report: Report {
                 io: options.io,
-                connections: connections.len() as u64,
+                connections: flows.len() as u64,
                 ..Report::default()
             },
-            connections,
-            flows: flows.clone(),
+            flows,
+            wanted: wanted.clone(),
             options: options.clone(),
             framing,
             reader: Reader::new(options.timestamps),
@@ -106,34 +108,34 @@ impl StreamClient {
 
     /// Brings a flow's timer and its place in the epoll sets into line with its state.
     #[cold]
-    fn rewatch(&mut self, flow: usize) {
-        let connection = &self.connections[flow];
-        self.next_due_ns = self
-            .next_due_ns
-            .into_iter()
-            .chain(connection.redial.due_ns())
-            .min();
-        let (epoll, when_plain) = match &self.picker {
+    fn update_watch(&mut self, index: usize) {
+        let flow = &self.flows[index];
+        if let Some(due_ns) = flow.reconnect.due_ns() {
+            self.next_due_ns = Some(self.next_due_ns.unwrap_or(due_ns).min(due_ns));
+        }
+        let (epoll, events_for_reading) = match &self.picker {
             Picker::Many(watch) => (&watch.epoll, Some(READABLE)),
             _ => (&self.spare_watch.epoll, None),
         };
-        let events = match connection.redial.state {
-            State::Open if connection.backlog.is_empty() => when_plain,
-            State::Open => Some(READABLE | WRITABLE),
+        let events = match flow.reconnect.state {
+            State::Open if flow.connection.has_unsent() => Some(READABLE | WRITABLE),
+            State::Open => events_for_reading,
             State::Draining(_) => Some(READABLE),
             State::Connecting { .. } => Some(WRITABLE),
             State::Waiting { .. } | State::Closed => None,
         };
-        let fd = connection.socket.as_fd();
+        let fd = flow.connection.as_fd();
         // It is not always in the set.
         let _ = epoll.remove(fd);
-        if let Some(Err(error)) = events.map(|events| epoll.add(fd, flow as u64, events)) {
-            self.close(flow, close_reason(&error), false);
+        if let Some(events) = events
+            && let Err(error) = epoll.add(fd, index as u64, events)
+        {
+            self.close(index, close_reason(&error), false);
         }
     }
 
-    fn abandon_backlog(&mut self, flow: usize) {
-        let unsent = self.connections[flow].backlog.abandon();
+    fn abandon_unsent(&mut self, index: usize) {
+        let unsent = self.flows[index].connection.abandon_unsent();
         self.report
             .send_failures
             .add(CONNECTION_CLOSED, unsent.len() as u64);
@@ -144,212 +146,189 @@ impl StreamClient {
     /// A server that closes a connection has often answered part of what was asked, so it is still
     /// read to its end.
     #[cold]
-    fn stop_writing(&mut self, flow: usize, error: &io::Error) {
-        let connection = &mut self.connections[flow];
-        connection.redial.state = State::Draining(close_reason(error));
+    fn stop_writing(&mut self, index: usize, error: &io::Error) {
+        let flow = &mut self.flows[index];
+        flow.reconnect.state = State::Draining(close_reason(error));
         // Reads now end as soon as nothing is left. It fails if the peer has reset the connection,
         // which does the same.
-        let _ = connection.socket.shutdown(Shutdown::Both);
-        self.abandon_backlog(flow);
-        self.rewatch(flow);
+        let _ = flow.connection.socket().shutdown(Shutdown::Both);
+        self.abandon_unsent(index);
+        self.update_watch(index);
     }
 
     #[cold]
-    fn close(&mut self, flow: usize, reason: &'static str, may_redial: bool) {
-        let connection = &mut self.connections[flow];
-        let reason = if let State::Draining(first) = connection.redial.state {
-            first
-        } else {
-            reason
+    fn close(&mut self, index: usize, reason: &'static str, may_reconnect: bool) {
+        let flow = &mut self.flows[index];
+        let reason = match flow.reconnect.state {
+            State::Draining(first_reason) => first_reason,
+            _ => reason,
         };
-        // It fails if the peer has reset the connection, which is closed enough.
-        let _ = connection.socket.shutdown(Shutdown::Both);
-        connection.inbox = Inbox::default();
-        if may_redial && self.has_delivered {
-            connection.redial.note_ended(clock::now_ns());
+        // It fails if the peer has already reset the connection.
+        let _ = flow.connection.socket().shutdown(Shutdown::Both);
+        flow.connection.drop_undelivered();
+        if may_reconnect && self.has_delivered {
+            flow.reconnect.note_ended(clock::now_ns());
         } else {
-            connection.redial.state = State::Closed;
+            flow.reconnect.state = State::Closed;
         }
-        self.abandon_backlog(flow);
+        self.abandon_unsent(index);
         self.report.closed.add(reason, 1);
-        self.newly_closed.push(flow);
-        self.rewatch(flow);
+        self.newly_closed.push(index);
+        self.update_watch(index);
     }
 
     /// Starts a handshake, and doesn't wait for it: the other flows go on meanwhile.
-    fn dial(&mut self, flow: usize, now: u64) -> io::Result<()> {
-        let target = self.flows.target;
-        let fresh = sockets::open(target, &self.options).map_err(|error| {
-            io::Error::from_raw_os_error(error.os_error.unwrap_or(libc::EINVAL))
-        })?;
-        let connection = &mut self.connections[flow];
-        // The old socket goes first, since it may hold the source port.
-        connection.socket = fresh;
-        let socket = &connection.socket;
-        if let Some(port) = self
-            .flows
-            .source_ports()
-            .nth(flow)
-            .filter(|&port| port != 0)
-        {
-            socket.bind(&SocketAddr::new(connection.local.ip(), port).into())?;
-            socket.set_linger(Some(std::time::Duration::ZERO))?;
+    fn start_connect(&mut self, index: usize, now: u64) -> Attempt {
+        let target = self.wanted.target;
+        let flow = &mut self.flows[index];
+        // This closes the old socket before the bind, since it may hold the source port.
+        flow.connection = Connection::open(target, &self.options)?;
+        let port = self.wanted.source_ports().nth(index).unwrap_or(0);
+        if port != 0 {
+            let source = SocketAddr::new(flow.local.ip(), port);
+            let socket = flow.connection.socket();
+            socket.bind(&source.into()).map_err(connect_failure)?;
+            flow.connection.reset_on_close().map_err(connect_failure)?;
         }
-        socket.set_nonblocking(true)?;
-        match socket.connect(&target.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-            _ => {}
-        }
-        let until_ns = now + self.flows.connect_timeout.as_nanos() as u64;
-        connection.redial.state = State::Connecting { until_ns };
+        flow.connection
+            .start_connect(target)
+            .map_err(connect_failure)?;
+        let until_ns = now + self.wanted.connect_timeout.as_nanos() as u64;
+        flow.reconnect.state = State::Connecting { until_ns };
         Ok(())
     }
 
-    fn finish_dialling(&mut self, flow: usize) -> io::Result<()> {
-        let connection = &mut self.connections[flow];
-        if let Some(error) = connection.socket.take_error()? {
+    fn finish_connect(&mut self, index: usize) -> io::Result<()> {
+        let flow = &mut self.flows[index];
+        let socket = flow.connection.socket();
+        if let Some(error) = socket.take_error()? {
             return Err(error);
         }
         // The event may have been for the socket before this one.
-        if connection.socket.peer_addr().is_err() {
+        if socket.peer_addr().is_err() {
             return Ok(());
         }
-        let local = connection
-            .socket
-            .local_addr()?
-            .as_socket()
-            .unwrap_or(connection.local);
+        let local = socket.local_addr()?.as_socket().unwrap_or(flow.local);
         // With nothing on a local port, the kernel may pick that very port as the source.
-        if local == self.flows.target {
+        if local == self.wanted.target {
             return Err(io::Error::from_raw_os_error(libc::ECONNREFUSED));
         }
-        connection.socket.set_nonblocking(false)?;
-        connection.local = local;
-        connection.redial.note_opened(clock::now_ns());
+        socket.set_nonblocking(false)?;
+        flow.local = local;
+        flow.reconnect.note_opened(clock::now_ns());
         self.report.connections += 1;
         self.report.reconnects += 1;
         Ok(())
     }
 
-    fn settle_dialling(&mut self, flow: usize, result: io::Result<()>) {
-        if let Err(error) = result {
-            self.connections[flow]
-                .redial
-                .note_failure(connect_failure(&error), clock::now_ns());
+    fn record_attempt(&mut self, index: usize, attempt: Attempt) {
+        if let Err(reason) = attempt {
+            self.flows[index]
+                .reconnect
+                .note_failure(reason, clock::now_ns());
         }
-        self.rewatch(flow);
+        self.update_watch(index);
     }
 
-    /// Dials the connections that are due, and returns `wait`, shortened to end when the next one
-    /// is.
+    /// Starts the handshakes that are due, and gives up on those that are overdue. Returns `wait`,
+    /// shortened to end when the next one is due.
     #[cold]
-    fn redial(&mut self, wait: Wait) -> Wait {
+    fn run_timers(&mut self, wait: Wait) -> Wait {
         let now = clock::now_ns();
-        if self.next_due_ns.take_if(|due_ns| *due_ns <= now).is_some() {
-            for flow in 0..self.connections.len() {
-                match self.connections[flow].redial.state {
+        if self.next_due_ns.is_some_and(|due_ns| due_ns <= now) {
+            for index in 0..self.flows.len() {
+                let attempt = match self.flows[index].reconnect.state {
                     State::Waiting { until_ns } if until_ns <= now => {
-                        let result = self.dial(flow, now);
-                        self.settle_dialling(flow, result);
+                        self.start_connect(index, now)
                     }
                     State::Connecting { until_ns } if until_ns <= now => {
-                        self.settle_dialling(
-                            flow,
-                            Err(io::Error::from_raw_os_error(libc::ETIMEDOUT)),
-                        );
+                        let timeout = io::Error::from_raw_os_error(libc::ETIMEDOUT);
+                        Err(connect_failure(timeout))
                     }
-                    _ => {}
-                }
+                    _ => continue,
+                };
+                self.record_attempt(index, attempt);
             }
-            self.next_due_ns = self
-                .connections
-                .iter()
-                .filter_map(|connection| connection.redial.due_ns())
-                .min();
+            let due_times = self.flows.iter().filter_map(|flow| flow.reconnect.due_ns());
+            self.next_due_ns = due_times.min();
         }
-        let left_ns = self.next_due_ns.map(|due_ns| due_ns.saturating_sub(now));
-        match (wait, left_ns) {
-            (Wait::No, _) | (_, None) => wait,
-            (Wait::For(ns), Some(left_ns)) => Wait::For(ns.min(left_ns)),
-            (Wait::Forever, Some(left_ns)) => Wait::For(left_ns),
-        }
+        wait.at_most(self.next_due_ns.map(|due_ns| due_ns.saturating_sub(now)))
     }
 
     #[inline]
-    fn consume(&mut self) {
-        let readable = |flow: usize| {
-            let connection = &self.connections[flow];
-            matches!(connection.redial.state, State::Open | State::Draining(_))
-                .then(|| connection.socket.as_fd())
+    fn discard_peeked(&mut self) {
+        let Some(index) = self.reader.take_peeked_source() else {
+            return;
         };
-        if let Err(error) = self.reader.consume(readable) {
-            self.close(self.reader.source, close_reason(&error), true);
+        let flow = &mut self.flows[index];
+        if flow.is_readable()
+            && let Err(error) = flow.connection.discard_peeked(&mut self.reader)
+        {
+            self.close(index, close_reason(&error), true);
         }
     }
 
-    /// Does what a flow that is not plain was woken for, and says whether it can be read.
+    /// Handles an event of a flow that needs more than reading, and says whether it can be read.
     #[cold]
-    fn attend(&mut self, flow: usize) -> bool {
-        let connection = &mut self.connections[flow];
-        match connection.redial.state {
+    fn handle_event(&mut self, index: usize) -> bool {
+        let flow = &mut self.flows[index];
+        match flow.reconnect.state {
             State::Open => {
-                match connection.backlog.resume(connection.socket.as_fd()) {
-                    Ok(_) if connection.backlog.is_empty() => self.rewatch(flow),
-                    Ok(_) => {}
-                    Err(error) => self.stop_writing(flow, &error),
+                match flow.connection.resume_sending() {
+                    Ok(_) if flow.connection.has_unsent() => {}
+                    Ok(_) => self.update_watch(index),
+                    Err(error) => self.stop_writing(index, &error),
                 }
-                matches!(
-                    self.connections[flow].redial.state,
-                    State::Open | State::Draining(_)
-                )
+                self.flows[index].is_readable()
             }
             State::Draining(_) => true,
             State::Connecting { .. } => {
-                let result = self.finish_dialling(flow);
-                self.settle_dialling(flow, result);
+                let attempt = self.finish_connect(index).map_err(connect_failure);
+                self.record_attempt(index, attempt);
                 false
             }
             State::Waiting { .. } | State::Closed => false,
         }
     }
+
+    /// The flow to serve next, and how to read it.
+    #[inline]
+    fn pick(&mut self, wait: Wait) -> io::Result<Option<(usize, Read)>> {
+        let first = &self.flows[0];
+        if matches!(self.picker, Picker::One(_)) && !first.only_reads() {
+            let ready = self.spare_watch.next(wait)?;
+            return Ok(ready.map(|index| (index, Read::Ready)));
+        }
+        self.picker.next(first.connection.as_fd(), wait)
+    }
 }
 
 impl Datapath for StreamClient {
     #[inline]
-    fn receive(&mut self, wait: Wait) -> Result<bool> {
-        self.consume();
-        let wait = if self.next_due_ns.is_some() {
-            self.redial(wait)
-        } else {
-            wait
-        };
-        let first = &self.connections[0];
-        let picked = match &mut self.picker {
-            Picker::One(_) if !first.is_plain() => self
-                .spare_watch
-                .next(wait)
-                .map(|flow| flow.map(|flow| (flow, Read::Ready))),
-            picker => picker.next(first.socket.as_fd(), wait),
-        };
-        let Some((flow, read)) = picked.doing("wait for replies")? else {
+    fn receive(&mut self, mut wait: Wait) -> Result<bool> {
+        self.discard_peeked();
+        if self.next_due_ns.is_some() {
+            wait = self.run_timers(wait);
+        }
+        let Some((index, read)) = self.pick(wait).doing("wait for replies")? else {
             return Ok(false);
         };
-        if !self.connections[flow].is_plain() && !self.attend(flow) {
+        if !self.flows[index].only_reads() && !self.handle_event(index) {
             return Ok(false);
         }
-        let connection = &self.connections[flow];
-        match self.reader.read(flow, connection.socket.as_fd(), read) {
+        let connection = &mut self.flows[index].connection;
+        match connection.read(&mut self.reader, index, read) {
             Ok(Outcome::Bytes) => {
                 self.picker.note_arrival();
                 return Ok(true);
             }
             // Stamps in its error queue keep a socket ready.
             Ok(Outcome::Nothing) if read == Read::Ready && self.reader.stamped => {
-                udp::drain_queue(connection.socket.as_fd(), &mut self.report);
+                udp::drain_queue(connection.socket().as_fd(), &mut self.report);
             }
             Ok(Outcome::Nothing) => {}
-            Ok(Outcome::End) => self.close(flow, "by_peer", true),
-            Err(error) => self.close(flow, close_reason(&error), true),
+            Ok(Outcome::End) => self.close(index, "by_peer", true),
+            Err(error) => self.close(index, close_reason(&error), true),
         }
         Ok(false)
     }
@@ -357,14 +336,16 @@ impl Datapath for StreamClient {
     #[inline]
     fn flush(&mut self) {
         let mut done = 0;
-        while let Some(run) = self.outbox.entries()[done..]
-            .chunk_by(|a, b| a.to == b.to)
-            .next()
-        {
-            done += run.len();
-            let flow = run[0].to;
-            let connection = &mut self.connections[flow];
-            if connection.redial.state != State::Open {
+        while done < self.outbox.entries().len() {
+            // The next requests that are all for one flow leave in one write.
+            let rest = &self.outbox.entries()[done..];
+            let index = rest[0].to;
+            let run_len = rest.iter().take_while(|entry| entry.to == index).count();
+            let run = &rest[..run_len];
+            done += run_len;
+
+            let flow = &mut self.flows[index];
+            if flow.reconnect.state != State::Open {
                 // An earlier write of this same flush has failed.
                 self.report
                     .send_failures
@@ -373,13 +354,10 @@ impl Datapath for StreamClient {
                     .extend(run.iter().map(|entry| (entry.token, CONNECTION_CLOSED)));
                 continue;
             }
-            match connection
-                .backlog
-                .send(connection.socket.as_fd(), &self.outbox, run)
-            {
-                Ok(()) if connection.backlog.is_empty() => {}
-                Ok(()) => self.rewatch(flow),
-                Err(error) => self.stop_writing(flow, &error),
+            match flow.connection.send(&self.outbox, run) {
+                Ok(()) if flow.connection.has_unsent() => self.update_watch(index),
+                Ok(()) => {}
+                Err(error) => self.stop_writing(index, &error),
             }
         }
         self.outbox.clear();
@@ -387,8 +365,8 @@ impl Datapath for StreamClient {
     }
 
     fn report(&mut self) -> Report {
-        self.consume();
-        sockets::describe(&self.connections[0].socket, &mut self.report);
+        self.discard_peeked();
+        sockets::describe(self.flows[0].connection.socket(), &mut self.report);
         self.report.clone()
     }
 }
@@ -396,34 +374,31 @@ impl Datapath for StreamClient {
 impl Requester for StreamClient {
     #[inline]
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
-        let (flow, stamp_ns) = (self.reader.source, self.reader.stamp.software_ns);
-        let Connection {
-            inbox,
+        let index = self.reader.source;
+        let Flow {
+            connection,
             local,
-            redial,
-            ..
-        } = &mut self.connections[flow];
+            reconnect,
+        } = &mut self.flows[index];
         let about = Message {
             payload: &[],
-            peer: self.flows.target,
+            peer: self.wanted.target,
             local: *local,
-            flow,
+            flow: index,
             tos: None,
-            stamp_ns,
+            stamp_ns: self.reader.stamp.software_ns,
         };
-        let framed = inbox.deliver(self.reader.bytes(), self.framing, |payload| {
+        let framed = connection.deliver(self.reader.bytes(), self.framing, |payload, _| {
             visit(&Message { payload, ..about });
-            redial.has_delivered = true;
+            reconnect.has_delivered = true;
             true
         });
-        self.has_delivered |= redial.has_delivered;
+        self.has_delivered |= reconnect.has_delivered;
         if let Err(reason) = framed {
             // The caller counts it as invalid, and may recognise what kind of server this is.
-            visit(&Message {
-                payload: inbox.bytes(),
-                ..about
-            });
-            self.close(flow, reason, false);
+            let payload = connection.undelivered();
+            visit(&Message { payload, ..about });
+            self.close(index, reason, false);
         }
     }
 
@@ -433,12 +408,13 @@ impl Requester for StreamClient {
 
     #[inline]
     fn room(&self, flow: usize) -> Room {
-        match &self.connections[flow] {
-            Connection { redial, .. } if redial.state != State::Open => redial.room(),
-            Connection { backlog, .. } if !backlog.is_empty() || self.outbox.is_full() => {
-                Room::Full
-            }
-            _ => Room::Yes,
+        let flow = &self.flows[flow];
+        if flow.reconnect.state != State::Open {
+            flow.reconnect.room()
+        } else if flow.connection.has_unsent() || self.outbox.is_full() {
+            Room::Full
+        } else {
+            Room::Yes
         }
     }
 
@@ -456,16 +432,16 @@ impl Requester for StreamClient {
     }
 
     fn source_port(&self, flow: usize) -> Option<u16> {
-        Some(self.connections[flow].local.port())
+        Some(self.flows[flow].local.port())
     }
 
     fn set_stamping(&mut self, flow: usize, on: bool) -> Result<()> {
         self.reader.stamped = true;
-        stamps::switch(self.connections[flow].socket.as_fd(), on).doing("ask for timestamps")
+        stamps::switch(self.flows[flow].connection.as_fd(), on).doing("ask for timestamps")
     }
 
     fn take_stamps(&mut self, flow: usize) -> Stamps {
-        udp::drain_queue(self.connections[flow].socket.as_fd(), &mut self.report);
+        udp::drain_queue(self.flows[flow].connection.as_fd(), &mut self.report);
         Stamps {
             received: self.reader.stamp,
             ..std::mem::take(&mut self.report.stamps)

@@ -5,28 +5,29 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::time::Duration;
 
 use shortwire_base::{Context, Result};
-use shortwire_sys::message::send_bytes;
 use shortwire_sys::poll::{READABLE, WRITABLE};
 use shortwire_sys::{clock, stop::Stop};
-use socket2::Socket;
 
-use super::framing::{Framing, Inbox};
+use super::backlog::Backlog;
+use super::connection::Connection;
+use super::framing::Framing;
 use super::reader::{Outcome, Reader};
 use super::{close_reason, connect_failure};
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
-use crate::waiter::{Read, Watch, is_transient};
+use crate::waiter::{Read, Watch};
 use crate::{Flows, Options, Report, sockets};
 
 #[derive(Default)]
 struct Slot {
-    socket: Option<Socket>,
-    request: Vec<u8>,
-    written: usize,
+    connection: Option<Connection>,
+    /// Holds the request until there is a connection. The buffer comes back when that ends, so the
+    /// next request allocates nothing.
+    request: Backlog,
     token: u64,
-    inbox: Inbox,
+    /// Whether the connection has taken any bytes, which shows that its handshake succeeded.
+    is_established: bool,
     deadline_ns: u64,
     /// It stays set after a failure until the caller has heard of that, so that no later request
     /// takes the blame.
@@ -76,35 +77,39 @@ impl DialClient {
         })
     }
 
-    fn dial(&mut self, flow: usize) -> io::Result<()> {
-        let socket = sockets::open(self.target, &self.options).map_err(|error| {
-            io::Error::from_raw_os_error(error.os_error.unwrap_or(libc::EINVAL))
-        })?;
-        // Closing with a reset leaves no TIME_WAIT, which would use up the source ports within a
-        // second.
-        socket.set_linger(Some(Duration::ZERO))?;
-        socket.set_nonblocking(true)?;
-        match socket.connect(&self.target.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-            _ => {}
-        }
+    /// An error is the reason under which the request is counted.
+    fn dial(&mut self, flow: usize) -> std::result::Result<(), &'static str> {
+        let mut connection = Connection::open(self.target, &self.options)?;
+        // Connections in TIME_WAIT would use up the source ports within a second.
+        connection.reset_on_close().map_err(connect_failure)?;
+        connection
+            .start_connect(self.target)
+            .map_err(connect_failure)?;
         self.watch
             .epoll
-            .add(socket.as_fd(), flow as u64, WRITABLE)?;
+            .add(connection.as_fd(), flow as u64, WRITABLE)
+            .map_err(connect_failure)?;
+
         let slot = &mut self.slots[flow];
-        (slot.socket, slot.deadline_ns) = (Some(socket), clock::now_ns() + self.lifetime_ns);
+        connection.swap_unsent(&mut slot.request);
+        slot.connection = Some(connection);
+        slot.is_established = false;
+        slot.deadline_ns = clock::now_ns() + self.lifetime_ns;
         self.deadlines.push_back((slot.deadline_ns, flow));
         Ok(())
     }
 
     fn hang_up(&mut self, flow: usize) {
         let slot = &mut self.slots[flow];
-        (slot.socket, slot.inbox, slot.is_taken) = (None, Inbox::default(), false);
+        if let Some(mut connection) = slot.connection.take() {
+            connection.swap_unsent(&mut slot.request);
+        }
+        slot.request.clear();
+        slot.is_taken = false;
     }
 
     #[cold]
-    fn fail_to_send(&mut self, flow: usize, error: &io::Error) {
-        let reason = connect_failure(error);
+    fn fail_to_send(&mut self, flow: usize, reason: &'static str) {
         self.report.send_failures.add(reason, 1);
         self.failures.push((self.slots[flow].token, reason));
         self.hang_up(flow);
@@ -118,33 +123,33 @@ impl DialClient {
         self.newly_closed.push(flow);
     }
 
-    fn write(&mut self, flow: usize) -> io::Result<()> {
-        let Slot {
-            socket: Some(socket),
-            request,
-            written,
-            ..
-        } = &mut self.slots[flow]
-        else {
-            return Ok(());
+    /// Writes more of the request, and says whether the connection took any of it.
+    fn write(&mut self, flow: usize) -> io::Result<bool> {
+        let slot = &mut self.slots[flow];
+        let Some(connection) = &mut slot.connection else {
+            return Ok(false);
         };
-        let taken = send_bytes(socket.as_fd(), &request[*written..])?;
-        self.report.connections += u64::from(*written == 0);
-        *written += taken;
-        if *written == request.len() {
+        if !connection.resume_sending()? {
+            return Ok(false);
+        }
+        if !slot.is_established {
+            slot.is_established = true;
+            self.report.connections += 1;
+        }
+        if !connection.has_unsent() {
             self.watch
                 .epoll
-                .change(socket.as_fd(), flow as u64, READABLE)
-        } else {
-            Ok(())
+                .change(connection.as_fd(), flow as u64, READABLE)?;
         }
+        Ok(true)
     }
 
     /// Drops the connections whose time is up, and returns the time that the oldest has left.
     fn expire(&mut self) -> Option<u64> {
         let now = clock::now_ns();
         while let Some(&(deadline_ns, flow)) = self.deadlines.front() {
-            if self.slots[flow].socket.is_some() && self.slots[flow].deadline_ns == deadline_ns {
+            let slot = &self.slots[flow];
+            if slot.connection.is_some() && slot.deadline_ns == deadline_ns {
                 if deadline_ns > now {
                     return Some(deadline_ns - now);
                 }
@@ -159,31 +164,28 @@ impl DialClient {
 impl Datapath for DialClient {
     fn receive(&mut self, wait: Wait) -> Result<bool> {
         let left_ns = self.expire();
-        let mut wait = match self.newly_closed.is_empty() {
-            true => wait
-                .timeout_ns()
-                .into_iter()
-                .chain(left_ns)
-                .min()
-                .map_or(Wait::Forever, Wait::For),
-            false => Wait::No,
+        let mut wait = if self.newly_closed.is_empty() {
+            wait.at_most(left_ns)
+        } else {
+            Wait::No
         };
-        // Each request takes two events. If a finished handshake counted as the caller's batch, an
-        // open loop that is behind would dial faster than it reads, and its own backlog
-        // would go into the round trips.
+        // Each request takes two events: the end of its handshake, and its reply. This loop goes on
+        // past the first kind. Otherwise an open loop that is behind would dial faster than it
+        // reads, and its own backlog would be measured as part of the round trips.
         while let Some(flow) = self.watch.next(wait).doing("wait for replies")? {
             wait = Wait::No;
-            let slot = &self.slots[flow];
-            let Some(socket) = &slot.socket else { break };
-            if slot.written < slot.request.len() {
+            let Some(connection) = &mut self.slots[flow].connection else {
+                break;
+            };
+            if connection.has_unsent() {
                 match self.write(flow) {
-                    Ok(()) => {}
-                    Err(error) if is_transient(&error) => break,
-                    Err(error) => self.fail_to_send(flow, &error),
+                    Ok(true) => {}
+                    Ok(false) => break,
+                    Err(error) => self.fail_to_send(flow, connect_failure(error)),
                 }
                 continue;
             }
-            match self.reader.read(flow, socket.as_fd(), Read::Ready) {
+            match connection.read(&mut self.reader, flow, Read::Ready) {
                 Ok(Outcome::Bytes) => return Ok(true),
                 Ok(Outcome::Nothing) => break,
                 Ok(Outcome::End) => self.lose(flow, "by_peer"),
@@ -195,8 +197,8 @@ impl Datapath for DialClient {
 
     fn flush(&mut self) {
         while let Some(flow) = self.queued.pop() {
-            if let Err(error) = self.dial(flow) {
-                self.fail_to_send(flow, &error);
+            if let Err(reason) = self.dial(flow) {
+                self.fail_to_send(flow, reason);
             }
         }
     }
@@ -208,24 +210,27 @@ impl Datapath for DialClient {
 
 impl Requester for DialClient {
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
-        let (flow, stamp_ns) = (self.reader.source, self.reader.stamp.software_ns);
+        let flow = self.reader.source;
+        let Some(connection) = &mut self.slots[flow].connection else {
+            return;
+        };
         let about = Message {
             payload: &[],
             peer: self.target,
             local: self.target,
             flow,
             tos: None,
-            stamp_ns,
+            stamp_ns: self.reader.stamp.software_ns,
         };
-        let (inbox, mut is_answered) = (&mut self.slots[flow].inbox, false);
-        let framed = inbox.deliver(self.reader.bytes(), self.framing, |payload| {
+        let mut is_answered = false;
+        let framed = connection.deliver(self.reader.bytes(), self.framing, |payload, _| {
             visit(&Message { payload, ..about });
             is_answered = true;
             false
         });
         if let Err(reason) = framed {
             visit(&Message {
-                payload: inbox.bytes(),
+                payload: connection.undelivered(),
                 ..about
             });
             self.lose(flow, reason);
@@ -249,22 +254,22 @@ impl Requester for DialClient {
 
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         let slot = &mut self.slots[flow];
-        slot.request.resize(len, 0);
-        fill(&mut slot.request);
-        (slot.written, slot.token, slot.is_taken) = (0, token, true);
+        slot.request.push(len, token, fill);
+        slot.token = token;
+        slot.is_taken = true;
         self.queued.push(flow);
     }
 
     fn take_failures(&mut self, mut failed: impl FnMut(u64, &'static str)) {
-        self.failures
-            .drain(..)
-            .for_each(|(token, reason)| failed(token, reason));
+        for (token, reason) in self.failures.drain(..) {
+            failed(token, reason);
+        }
     }
 
     fn take_closed(&mut self) -> Option<usize> {
-        self.newly_closed
-            .pop()
-            .inspect(|&flow| self.slots[flow].is_taken = false)
+        let flow = self.newly_closed.pop()?;
+        self.slots[flow].is_taken = false;
+        Some(flow)
     }
 }
 
@@ -272,6 +277,7 @@ impl Requester for DialClient {
 mod tests {
     use std::io::Read;
     use std::net::TcpListener;
+    use std::time::Duration;
 
     use super::*;
 

@@ -42,10 +42,6 @@ impl Framing {
 pub struct Inbox(Vec<u8>);
 
 impl Inbox {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// The bytes that wait. After a bad frame, they begin with it.
     pub fn bytes(&self) -> &[u8] {
         &self.0
@@ -76,7 +72,8 @@ impl Inbox {
             self.0.extend_from_slice(fresh);
         }
         let bytes = if buffered { &self.0[..] } else { fresh };
-        let (mut used, mut result) = (0, Ok(()));
+        let mut used = 0;
+        let mut result = Ok(());
         while used < bytes.len() {
             match framing.frame(&bytes[used..]) {
                 Frame::Length(len) if used + len <= bytes.len() => {
@@ -110,10 +107,17 @@ mod tests {
     const FIRST_BYTE: Framing = Framing::Header(|bytes| Frame::Length(bytes[0].into()));
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
-        fn messages_survive_any_cuts_and_pauses(lens in prop::collection::vec(1u8..40, 0..30), cut in 1usize..50, pause in 1usize..5) {
+        fn messages_survive_any_cuts_and_pauses(
+            lens in prop::collection::vec(1u8..40, 0..30),
+            cut in 1usize..50,
+            pause in 1usize..5,
+        ) {
             let messages: Vec<Vec<u8>> = lens.iter().map(|&len| vec![len; len.into()]).collect();
             let (mut inbox, mut got) = (Inbox::default(), Vec::new());
             let stream = messages.concat();
@@ -124,7 +128,7 @@ mod tests {
                 }).unwrap();
             }
             prop_assert_eq!(got, messages);
-            prop_assert!(inbox.is_empty());
+            prop_assert!(inbox.bytes().is_empty());
         }
     }
 

@@ -2,10 +2,11 @@
 
 mod backlog;
 mod client;
+mod connection;
 mod dial;
 mod framing;
 mod reader;
-mod redial;
+mod reconnect;
 mod server;
 
 pub(crate) use client::StreamClient;
@@ -22,15 +23,21 @@ pub const CONNECTION_CLOSED: &str = "connection_closed";
 const KEPT_BYTES: usize = 4096;
 
 /// The name under which a request is counted whose connection could not be made.
-fn connect_failure(error: &std::io::Error) -> &'static str {
+fn connect_failure(error: std::io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::ECONNREFUSED) => "connection_refused",
         Some(libc::ETIMEDOUT) => "connection_timed_out",
         Some(libc::EADDRNOTAVAIL | libc::EADDRINUSE | libc::EMFILE | libc::ENFILE) => {
             "no_free_socket"
         }
-        _ => crate::udp::send_failure(error),
+        _ => crate::udp::send_failure(&error),
     }
+}
+
+/// The name under which a request is counted whose socket could not be opened.
+fn open_failure(error: &shortwire_base::Error) -> &'static str {
+    let errno = error.os_error.unwrap_or(libc::EINVAL);
+    connect_failure(std::io::Error::from_raw_os_error(errno))
 }
 
 /// The name under which a connection that failed with `error` is counted.

@@ -1,10 +1,10 @@
 //! Reading from connections, through one buffer that all of a worker's connections share.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 
-use shortwire_sys::message::{Stamp, Take, discard, receive_into};
+use shortwire_sys::message::{Stamp, Take};
 
+use super::connection::ByteStream;
 use crate::waiter::{Read, is_transient};
 
 /// The most that one read takes from a connection.
@@ -51,25 +51,34 @@ impl Reader {
 
     /// Acts as a read from `source` that brought nothing new.
     pub fn read_nothing(&mut self, source: usize) {
-        (self.source, self.len, self.stamp) = (source, 0, Stamp::default());
+        self.source = source;
+        self.len = 0;
+        self.stamp = Stamp::default();
     }
 
-    /// Call [`Self::consume`] first.
+    /// What the last read only peeked at must have been discarded.
     #[inline]
-    pub fn read(&mut self, source: usize, fd: BorrowedFd<'_>, read: Read) -> io::Result<Outcome> {
+    pub fn read(
+        &mut self,
+        source: usize,
+        stream: &mut impl ByteStream,
+        read: Read,
+    ) -> io::Result<Outcome> {
         for _ in 0..read.tries() {
             let take = match read {
                 Read::Block => Take::Blocking,
                 Read::Try if self.was_idle => Take::Peek,
                 _ => Take::Now,
             };
-            let result = receive_into(fd, &mut self.buffer, take, self.stamped);
+            let result = stream.read_bytes(&mut self.buffer, take, self.stamped);
             self.was_idle = result.is_err();
             match result {
                 Ok((0, _)) => return Ok(Outcome::End),
                 Ok((len, stamp)) => {
-                    (self.source, self.len, self.stamp, self.only_peeked) =
-                        (source, len, stamp, take == Take::Peek);
+                    self.source = source;
+                    self.len = len;
+                    self.stamp = stamp;
+                    self.only_peeked = take == Take::Peek;
                     return Ok(Outcome::Bytes);
                 }
                 Err(error) if is_transient(&error) => {}
@@ -79,19 +88,24 @@ impl Reader {
         Ok(Outcome::Nothing)
     }
 
-    /// Takes the last read's bytes off their socket, if they are still there. `fd` is that of
-    /// [`Self::source`].
+    /// The connection that still holds the last read's bytes, if that read only peeked. It is
+    /// given once, and the caller must then [`Self::discard`] them or close the connection.
     #[inline]
-    pub fn consume<'a>(
-        &mut self,
-        fd: impl FnOnce(usize) -> Option<BorrowedFd<'a>>,
-    ) -> io::Result<()> {
-        match std::mem::take(&mut self.only_peeked)
-            .then(|| fd(self.source))
-            .flatten()
-        {
-            Some(fd) => discard(fd, &mut self.buffer[..self.len]),
-            None => Ok(()),
+    pub fn take_peeked_source(&mut self) -> Option<usize> {
+        std::mem::take(&mut self.only_peeked).then_some(self.source)
+    }
+
+    /// Takes the bytes that were peeked at off their stream.
+    #[inline]
+    pub fn discard(&mut self, stream: &mut impl ByteStream) -> io::Result<()> {
+        let mut rest = &mut self.buffer[..self.len];
+        while !rest.is_empty() {
+            let (len, _) = stream.read_bytes(rest, Take::Now, false)?;
+            if len == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            rest = &mut rest[len..];
         }
+        Ok(())
     }
 }

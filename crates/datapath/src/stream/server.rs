@@ -11,10 +11,10 @@ use shortwire_sys::poll::{EXCLUSIVE, READABLE, WRITABLE};
 use shortwire_sys::{clock, sockopt, stop::Stop};
 use socket2::Socket;
 
-use super::backlog::Backlog;
-use super::framing::{Framing, Inbox};
+use super::connection::{Connection, Writer};
+use super::framing::Framing;
 use super::reader::{Outcome, Reader};
-use super::{MAX_MESSAGE, close_reason};
+use super::{CONNECTION_CLOSED, MAX_MESSAGE, close_reason};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::sockets::{self, canonical};
@@ -29,12 +29,11 @@ const BUFFER_BUDGET: usize = 32 << 20;
 /// seldom.
 const READS_PER_EPOLL: u32 = 128;
 
-struct Connection {
-    socket: Socket,
+/// An accepted connection, and the server's accounts of it.
+struct Client {
+    connection: Connection,
     peer: SocketAddr,
     local: SocketAddr,
-    inbox: Inbox,
-    backlog: Backlog,
     /// The events that epoll watches for, or 0 if it is not in the set.
     watched: u32,
     /// Its share of `StreamServer::buffered`.
@@ -48,7 +47,7 @@ pub struct StreamServer {
     /// Given up for a moment to accept and close a connection when no descriptor is left.
     spare: Option<Socket>,
     watch: Watch,
-    connections: Vec<Option<Connection>>,
+    clients: Vec<Option<Client>>,
     free_slots: Vec<usize>,
     /// The only connection, while a spinning worker reads it directly.
     direct: Option<usize>,
@@ -63,6 +62,21 @@ pub struct StreamServer {
     /// Set while some connection holds bytes or memory.
     next_sweep: Option<u64>,
     report: Report,
+}
+
+/// Writes the replies in `outbox`, and says whether the connection took them all. An error is the
+/// reason to close it.
+#[inline]
+fn write_replies(
+    writer: &mut Writer<Socket>,
+    outbox: &mut Outbox<()>,
+) -> std::result::Result<bool, &'static str> {
+    let written = writer.send(outbox, outbox.entries());
+    outbox.clear();
+    match written {
+        Ok(()) => Ok(!writer.has_unsent()),
+        Err(error) => Err(close_reason(&error)),
+    }
 }
 
 impl StreamServer {
@@ -84,7 +98,7 @@ impl StreamServer {
             spare: Some(listener.try_clone().doing("reserve a descriptor")?),
             listener,
             watch,
-            connections: Vec::new(),
+            clients: Vec::new(),
             free_slots: Vec::new(),
             direct: None,
             direct_reads: 0,
@@ -126,10 +140,11 @@ impl StreamServer {
         let (Some(peer), Ok(local)) = (peer.as_socket(), sockets::local_address(&socket)) else {
             return self.report.closed.add("error", 1);
         };
-        let asked = self
-            .keeps_dscp
-            .then(|| sockopt::handshake_tos(socket.as_fd(), canonical(peer).is_ipv4()));
-        let tos = asked.and_then(|tos| tos.ok()).unwrap_or(0) & DSCP_BITS;
+        let mut tos = 0;
+        if self.keeps_dscp {
+            let asked = sockopt::handshake_tos(socket.as_fd(), canonical(peer).is_ipv4());
+            tos = asked.unwrap_or(0) & DSCP_BITS;
+        }
         // A connection doesn't inherit its listener's priority.
         if (tos != 0 || self.priority.is_some())
             && sockets::mark(socket.as_fd(), tos, self.priority).is_err()
@@ -137,49 +152,49 @@ impl StreamServer {
             return self.report.closed.add("error", 1);
         }
         let slot = self.free_slots.pop().unwrap_or_else(|| {
-            self.connections.push(None);
-            self.connections.len() - 1
+            self.clients.push(None);
+            self.clients.len() - 1
         });
-        self.connections[slot] = Some(Connection {
-            socket,
+        self.clients[slot] = Some(Client {
+            connection: Connection::new(socket),
             peer: canonical(peer),
             local: canonical(local),
-            inbox: Inbox::default(),
-            backlog: Backlog::default(),
             watched: 0,
             memory: 0,
             stuck_since: None,
         });
         if let Some(other) = self.direct.take() {
-            self.settle(other, false);
+            self.update(other, false);
         }
-        self.settle(slot, false);
+        self.update(slot, false);
     }
 
     #[cold]
     fn close(&mut self, slot: usize, reason: &'static str) {
-        let Some(mut connection) = self.connections[slot].take() else {
+        let Some(client) = self.clients[slot].take() else {
             return;
         };
-        sockets::describe(&connection.socket, &mut self.report);
-        self.report.send_failures.add(
-            "connection_closed",
-            connection.backlog.abandon().len() as u64,
-        );
+        sockets::describe(client.connection.socket(), &mut self.report);
+        let unsent = client.connection.unsent_messages();
+        self.report
+            .send_failures
+            .add(CONNECTION_CLOSED, unsent as u64);
         self.report.closed.add(reason, 1);
-        self.buffered -= connection.memory;
+        self.buffered -= client.memory;
         self.free_slots.push(slot);
-        self.direct = self.direct.filter(|&direct| direct != slot);
+        if self.direct == Some(slot) {
+            self.direct = None;
+        }
     }
 
     /// Brings a connection's epoll events, memory account and stall clock into line with its
     /// buffers.
     #[inline]
-    fn settle(&mut self, slot: usize, progressed: bool) {
-        let Some(connection) = &mut self.connections[slot] else {
+    fn update(&mut self, slot: usize, progressed: bool) {
+        let Some(client) = &mut self.clients[slot] else {
             return;
         };
-        let blocked = !connection.backlog.is_empty();
+        let blocked = client.connection.has_unsent();
         if blocked {
             self.direct = None;
         }
@@ -189,8 +204,10 @@ impl StreamServer {
             (false, Some(_)) => 0,
             (false, None) => READABLE,
         };
-        let (epoll, fd) = (&self.watch.epoll, connection.socket.as_fd());
-        let changed = match (std::mem::replace(&mut connection.watched, events), events) {
+        let epoll = &self.watch.epoll;
+        let fd = client.connection.as_fd();
+        let old_events = std::mem::replace(&mut client.watched, events);
+        let changed = match (old_events, events) {
             (old, new) if old == new => Ok(()),
             (0, _) => epoll.add(fd, slot as u64, events),
             (_, 0) => epoll.remove(fd),
@@ -200,17 +217,19 @@ impl StreamServer {
             return self.close(slot, "error");
         }
 
-        let holds_bytes = blocked || !connection.inbox.is_empty();
-        connection.stuck_since = connection
-            .stuck_since
-            .filter(|_| holds_bytes && !progressed);
-        if holds_bytes && connection.stuck_since.is_none() {
+        let holds_bytes = blocked || !client.connection.undelivered().is_empty();
+        if progressed || !holds_bytes {
+            client.stuck_since = None;
+        }
+        if holds_bytes && client.stuck_since.is_none() {
             let now = clock::now_ns();
-            connection.stuck_since = Some(now);
+            client.stuck_since = Some(now);
             self.next_sweep.get_or_insert(now + self.stall_ns / 4);
         }
-        let memory = connection.inbox.memory() + connection.backlog.memory();
-        self.buffered = self.buffered - std::mem::replace(&mut connection.memory, memory) + memory;
+
+        self.buffered -= client.memory;
+        client.memory = client.connection.memory();
+        self.buffered += client.memory;
         if self.buffered > BUFFER_BUDGET {
             self.free_memory();
         }
@@ -218,18 +237,17 @@ impl StreamServer {
 
     fn trim_buffers(&mut self, kept_bytes: usize) {
         self.buffered = 0;
-        for connection in self.connections.iter_mut().flatten() {
-            connection.inbox.trim(kept_bytes);
-            connection.backlog.trim(kept_bytes);
-            connection.memory = connection.inbox.memory() + connection.backlog.memory();
-            self.buffered += connection.memory;
+        for client in self.clients.iter_mut().flatten() {
+            client.connection.trim(kept_bytes);
+            client.memory = client.connection.memory();
+            self.buffered += client.memory;
         }
     }
 
     /// The slots of the connections that hold bytes, each with the time since which it has.
     fn stuck(&self) -> impl Iterator<Item = (u64, usize)> {
-        let slots = self.connections.iter().enumerate();
-        slots.filter_map(|(slot, connection)| Some((connection.as_ref()?.stuck_since?, slot)))
+        let slots = self.clients.iter().enumerate();
+        slots.filter_map(|(slot, client)| Some((client.as_ref()?.stuck_since?, slot)))
     }
 
     /// Closes the connections that have been stuck longest, until a quarter of the budget is free.
@@ -248,11 +266,11 @@ impl StreamServer {
 
     #[cold]
     fn close_stalled(&mut self, now: u64) {
-        for slot in 0..self.connections.len() {
-            let stuck_since = self.connections[slot]
-                .as_ref()
-                .and_then(|connection| connection.stuck_since);
-            if stuck_since.is_some_and(|since| now - since >= self.stall_ns) {
+        for slot in 0..self.clients.len() {
+            if let Some(client) = &self.clients[slot]
+                && let Some(since) = client.stuck_since
+                && now - since >= self.stall_ns
+            {
                 self.close(slot, "stalled");
             }
         }
@@ -275,7 +293,7 @@ impl StreamServer {
         if let Some(slot) = self.direct {
             if wait.timeout_ns() != Some(0) {
                 self.direct = None;
-                self.settle(slot, false);
+                self.update(slot, false);
             } else {
                 self.direct_reads = self.direct_reads.wrapping_add(1);
                 if !self.direct_reads.is_multiple_of(READS_PER_EPOLL) {
@@ -297,17 +315,16 @@ impl Datapath for StreamServer {
             self.accept();
             return Ok(false);
         }
-        let is_alone = self.connections.len() - self.free_slots.len() == 1;
-        let Some(connection) = &mut self.connections[slot] else {
+        let is_alone = self.clients.len() - self.free_slots.len() == 1;
+        let Some(Client { connection, .. }) = &mut self.clients[slot] else {
             return Ok(false);
         };
-        let fd = connection.socket.as_fd();
-        if !connection.backlog.is_empty() {
-            let resumed = connection.backlog.resume(fd);
-            // Requests may have been left in the inbox when the connection blocked.
-            let unblocked = connection.backlog.is_empty();
+        if connection.has_unsent() {
+            let resumed = connection.resume_sending();
+            // Requests may have been left undelivered when the connection blocked.
+            let unblocked = !connection.has_unsent();
             match resumed {
-                Ok(progressed) => self.settle(slot, progressed),
+                Ok(progressed) => self.update(slot, progressed),
                 Err(error) => self.close(slot, close_reason(&error)),
             }
             self.reader.read_nothing(slot);
@@ -318,13 +335,13 @@ impl Datapath for StreamServer {
         } else {
             Read::Ready
         };
-        match self.reader.read(slot, fd, read) {
+        match connection.read(&mut self.reader, slot, read) {
             Ok(Outcome::Bytes) => {
                 self.direct = (is_alone && wait == Wait::No).then_some(slot);
                 return Ok(true);
             }
             Ok(Outcome::Nothing) => {}
-            Ok(Outcome::End) if connection.inbox.is_empty() => self.close(slot, "by_peer"),
+            Ok(Outcome::End) if connection.undelivered().is_empty() => self.close(slot, "by_peer"),
             Ok(Outcome::End) => self.close(slot, "truncated"),
             Err(error) => self.close(slot, close_reason(&error)),
         }
@@ -335,23 +352,22 @@ impl Datapath for StreamServer {
     /// behind them.
     #[inline]
     fn flush(&mut self) {
-        if let Err(error) = self
-            .reader
-            .consume(|slot| Some(self.connections[slot].as_ref()?.socket.as_fd()))
+        if let Some(slot) = self.reader.take_peeked_source()
+            && let Some(client) = &mut self.clients[slot]
+            && let Err(error) = client.connection.discard_peeked(&mut self.reader)
         {
-            self.close(self.reader.source, close_reason(&error));
+            self.close(slot, close_reason(&error));
         }
     }
 
     fn report(&mut self) -> Report {
         let mut report = self.report.clone();
         sockets::describe(&self.listener, &mut report);
-        for connection in self.connections.iter().flatten() {
-            sockets::describe(&connection.socket, &mut report);
-            report
-                .send_failures
-                .add("connection_closed", connection.backlog.len() as u64);
-            let reason = if connection.stuck_since.is_some() {
+        for client in self.clients.iter().flatten() {
+            sockets::describe(client.connection.socket(), &mut report);
+            let unsent = client.connection.unsent_messages();
+            report.send_failures.add(CONNECTION_CLOSED, unsent as u64);
+            let reason = if client.stuck_since.is_some() {
                 "stalled"
             } else {
                 "server_stopped"
@@ -365,51 +381,44 @@ impl Datapath for StreamServer {
 impl Responder for StreamServer {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
-        let (slot, stamp_ns) = (self.reader.source, self.reader.stamp.software_ns);
-        let Some(Connection {
-            socket,
+        let slot = self.reader.source;
+        let Some(Client {
+            connection,
             peer,
             local,
-            inbox,
-            backlog,
             ..
-        }) = &mut self.connections[slot]
+        }) = &mut self.clients[slot]
         else {
             return;
         };
-        let mut write = |outbox: &mut Outbox<()>| {
-            let written = backlog.send(socket.as_fd(), outbox, outbox.entries());
-            outbox.clear();
-            written
-                .map(|()| backlog.is_empty())
-                .map_err(|error| close_reason(&error))
+        let about = Message {
+            payload: &[],
+            peer: *peer,
+            local: *local,
+            flow: 0,
+            tos: None,
+            stamp_ns: self.reader.stamp.software_ns,
         };
-        let (mut progressed, mut writable) = (false, Ok(true));
-        let framed = inbox.deliver(self.reader.bytes(), self.framing, |payload| {
+        let mut progressed = false;
+        let mut writable = Ok(true);
+        let framed = connection.deliver(self.reader.bytes(), self.framing, |payload, writer| {
             progressed = true;
-            let message = Message {
-                payload,
-                peer: *peer,
-                local: *local,
-                flow: 0,
-                tos: None,
-                stamp_ns,
-            };
-            if let Some(len) =
-                respond(&message, self.outbox.space(MAX_MESSAGE)).filter(|&len| len > 0)
+            let request = Message { payload, ..about };
+            if let Some(len) = respond(&request, self.outbox.space(MAX_MESSAGE))
+                && len > 0
             {
                 self.outbox.commit(len, 0, ());
             }
             if self.outbox.is_full() {
-                writable = write(&mut self.outbox);
+                writable = write_replies(writer, &mut self.outbox);
             }
             writable == Ok(true)
         });
         if !self.outbox.entries().is_empty() {
-            writable = write(&mut self.outbox);
+            writable = write_replies(connection.writer(), &mut self.outbox);
         }
         match framed.and(writable) {
-            Ok(_) => self.settle(slot, progressed),
+            Ok(_) => self.update(slot, progressed),
             Err(reason) => self.close(slot, reason),
         }
     }

@@ -8,7 +8,7 @@ mod send;
 mod uring;
 
 pub use control::{Ancillary, Stamp};
-pub use receive::{Incoming, Queued, Receiver, Take, discard, receive_into, take_queued_error};
+pub use receive::{Incoming, Queued, Receiver, Take, receive_into, take_queued_error};
 pub use send::{Outgoing, Sender, send_bytes};
 pub use uring::{RingReceiver, RingSender};
 

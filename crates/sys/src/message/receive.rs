@@ -204,20 +204,8 @@ fn receive_with_control(
 pub enum Take {
     Now,
     Blocking,
-    /// As `Now`, but the bytes stay in the socket until they are [`discard`]ed.
+    /// As `Now`, but the bytes stay in the socket for a later read.
     Peek,
-}
-
-/// Takes as many bytes as `scratch` holds off a stream. They must have been peeked at.
-#[inline]
-pub fn discard(fd: BorrowedFd<'_>, mut scratch: &mut [u8]) -> io::Result<()> {
-    while !scratch.is_empty() {
-        match receive_into(fd, scratch, Take::Now, false)? {
-            (0, _) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            (len, _) => scratch = &mut scratch[len..],
-        }
-    }
-    Ok(())
 }
 
 /// Reads from a stream. Returns the length, and the kernel's receive stamp if `stamped` asks for

@@ -25,7 +25,7 @@ pub enum State {
 }
 
 #[derive(Debug)]
-pub struct Redial {
+pub struct Reconnect {
     pub state: State,
     /// Whether this connection has brought a reply.
     pub has_delivered: bool,
@@ -34,7 +34,7 @@ pub struct Redial {
     failing: Option<(u64, &'static str)>,
 }
 
-impl Redial {
+impl Reconnect {
     pub fn new(now: u64) -> Self {
         Self {
             state: State::Open,
@@ -97,30 +97,30 @@ mod tests {
 
     #[test]
     fn a_server_that_answered_is_dialled_at_once_and_one_that_refuses_is_given_up() {
-        let mut redial = Redial::new(0);
-        redial.has_delivered = true;
-        redial.note_ended(MS);
+        let mut reconnect = Reconnect::new(0);
+        reconnect.has_delivered = true;
+        reconnect.note_ended(MS);
         assert_eq!(
-            (redial.due_ns(), redial.room()),
+            (reconnect.due_ns(), reconnect.room()),
             (Some(MS), Room::Reconnecting)
         );
-        redial.note_failure("connection_refused", MS);
+        reconnect.note_failure("connection_refused", MS);
         assert_eq!(
-            (redial.due_ns(), redial.room()),
+            (reconnect.due_ns(), reconnect.room()),
             (Some(21 * MS), Room::Unreachable("connection_refused"))
         );
-        redial.note_opened(3000 * MS);
-        redial.note_ended(3600 * MS);
-        assert_eq!(redial.room(), Room::Closed);
+        reconnect.note_opened(3000 * MS);
+        reconnect.note_ended(3600 * MS);
+        assert_eq!(reconnect.room(), Room::Closed);
     }
 
     #[test]
     fn idle_connections_that_time_out_are_made_again_for_ever() {
-        let mut redial = Redial::new(0);
+        let mut reconnect = Reconnect::new(0);
         for second in (10..100).step_by(10) {
-            redial.note_ended(second * 1000 * MS);
-            assert_eq!(redial.room(), Room::Reconnecting);
-            redial.note_opened(second * 1000 * MS);
+            reconnect.note_ended(second * 1000 * MS);
+            assert_eq!(reconnect.room(), Room::Reconnecting);
+            reconnect.note_opened(second * 1000 * MS);
         }
     }
 }
