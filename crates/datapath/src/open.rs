@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use shortwire_base::parameter::{IO, PRIORITY, TCP};
 use shortwire_base::{Context, Error, Result};
 use shortwire_sys::stop::Stop;
 
@@ -23,9 +24,8 @@ pub fn resolve(options: &Options) -> Result<Options> {
             options.batch
         )));
     }
-    if options
-        .busy_poll
-        .is_some_and(|duration| !(1..=1_000_000).contains(&duration.as_micros()))
+    if let Some(duration) = options.busy_poll
+        && !(1..=1_000_000).contains(&duration.as_micros())
     {
         return Err(Error::invalid(
             "the busy-poll time must be between 1us and 1s.",
@@ -50,7 +50,7 @@ pub fn resolve(options: &Options) -> Result<Options> {
     }
     if options.priority.is_some() && io.is_bypass() {
         return Err(Error::invalid(format!(
-            "--priority needs kernel sockets, and {} goes past them.",
+            "{PRIORITY} needs kernel sockets, and {} goes past them.",
             io.name()
         )));
     }
@@ -77,9 +77,10 @@ pub fn resolve_for_workers(options: &Options) -> Result<Options> {
 
 /// The most workers that a server can keep busy, where the datapath sets a limit.
 pub fn max_workers(address: SocketAddr, options: &Options) -> Result<Option<usize>> {
-    (options.io == Io::AfXdp)
-        .then(|| bypass::receive_queues(address, options))
-        .transpose()
+    if options.io != Io::AfXdp {
+        return Ok(None);
+    }
+    bypass::receive_queues(address, options).map(Some)
 }
 
 /// Takes the port, and returns its address with an opener for each worker.
@@ -92,12 +93,12 @@ pub fn listen(
     // A further socket would change which worker of a group gets each flow.
     options.peer_socket &= listen.cpus.len() == 1 && !listen.address.ip().is_multicast();
     if listen.address.ip().is_multicast() && (options.io.is_bypass() || options.framing.is_some()) {
-        return Err(Error::invalid(
-            "a multicast group needs UDP on kernel sockets. Drop --tcp and --io.",
-        ));
+        return Err(Error::invalid(format!(
+            "a multicast group needs UDP on kernel sockets. Drop {TCP} and {IO}."
+        )));
     }
     if listen.steer == Steer::Cpu {
-        let mut cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
+        let mut cpus = listen.pinned_cpus();
         cpus.sort_unstable();
         cpus.dedup();
         if cpus.len() < listen.cpus.len() {

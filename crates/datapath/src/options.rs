@@ -178,6 +178,13 @@ pub struct Listen {
     pub steer: Steer,
 }
 
+impl Listen {
+    /// The CPUs of the workers that are pinned, in worker order.
+    pub(crate) fn pinned_cpus(&self) -> Vec<usize> {
+        self.cpus.iter().flatten().copied().collect()
+    }
+}
+
 /// The flows of one client worker.
 #[derive(Clone, Debug)]
 pub struct Flows {

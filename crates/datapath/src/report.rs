@@ -6,7 +6,7 @@ pub struct Reasons(Vec<(&'static str, u64)>);
 
 impl Default for Reasons {
     fn default() -> Self {
-        // Room made now is not allocated on the packet path.
+        // Reserved now, so that the packet path doesn't allocate.
         Self(Vec::with_capacity(16))
     }
 }
@@ -22,9 +22,9 @@ impl Reasons {
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other
-            .iter()
-            .for_each(|(reason, count)| self.add(reason, count));
+        for (reason, count) in other.iter() {
+            self.add(reason, count);
+        }
     }
 
     pub fn get(&self, reason: &str) -> u64 {
@@ -96,14 +96,13 @@ impl Report {
         self.gso &= other.gso;
         self.ip_id_shortcut &= other.ip_id_shortcut;
         self.can_busy_poll |= other.can_busy_poll;
-        self.queues = self
-            .queues
-            .zip(other.queues)
-            .map(|(ours, theirs)| ours + theirs);
-        self.rings
-            .iter_mut()
-            .zip(&other.rings)
-            .for_each(|(ours, theirs)| ours.1 += theirs.1);
+        self.queues = match (self.queues, other.queues) {
+            (Some(ours), Some(theirs)) => Some(ours + theirs),
+            _ => None,
+        };
+        for ((_, ours), (_, theirs)) in self.rings.iter_mut().zip(&other.rings) {
+            *ours += theirs;
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use shortwire_base::parameter::IO;
 use shortwire_base::{Error, Result};
 
 use crate::{Report, Stamps};
@@ -118,9 +119,9 @@ pub trait Requester: Datapath {
 
     /// Turns the stamping of a flow on or off.
     fn set_stamping(&mut self, _flow: usize, _on: bool) -> Result<()> {
-        Err(Error::failed(
-            "only --io socket and mmsg can ask the kernel for timestamps.",
-        ))
+        Err(Error::failed(format!(
+            "only {IO} socket and mmsg can ask the kernel for timestamps."
+        )))
     }
 
     /// The stamps since the last call. With one request in flight, they are those of its round

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use shortwire_base::parameter::INTERFACE;
 use shortwire_base::{Context, Error, ErrorKind, Result};
 use shortwire_sys::netlink::Netlink;
 use shortwire_sys::{filter, sockopt};
@@ -24,6 +25,14 @@ pub fn transport_name(options: &Options) -> &'static str {
         "TCP"
     } else {
         "UDP"
+    }
+}
+
+pub fn socket_type(options: &Options) -> Type {
+    if options.framing.is_some() {
+        Type::STREAM
+    } else {
+        Type::DGRAM
     }
 }
 
@@ -49,11 +58,7 @@ fn has_ipv6() -> bool {
 }
 
 pub fn open(address: SocketAddr, options: &Options) -> Result<Socket> {
-    let kind = if options.framing.is_some() {
-        Type::STREAM
-    } else {
-        Type::DGRAM
-    };
+    let kind = socket_type(options);
     let socket = Socket::new(Domain::for_address(address), kind, None).doing(format_args!(
         "open a {} socket for {address}",
         transport_name(options)
@@ -102,21 +107,19 @@ pub fn mark(fd: BorrowedFd<'_>, tos: u8, priority: Option<u32>) -> io::Result<()
     let _ = sockopt::V6_TOS.set(fd, tos.into());
     sockopt::V4_TOS.set(fd, tos.into())?;
     // It comes last, because the TOS brings a priority of its own (__ip_sock_set_tos).
-    priority.map_or(Ok(()), |priority| {
-        sockopt::PRIORITY.set(fd, priority as i32)
-    })
+    if let Some(priority) = priority {
+        sockopt::PRIORITY.set(fd, priority as i32)?;
+    }
+    Ok(())
 }
 
 /// Joins the multicast group that a server is bound to.
 fn join(socket: &Socket, group: SocketAddr, options: &Options) -> Result<()> {
-    let named = options
-        .interface
-        .as_deref()
-        .map(|name| Netlink::open()?.link_named(name));
-    let index = named
-        .transpose()
-        .doing("find the interface")?
-        .map(|link| link.index);
+    let mut index = None;
+    if let Some(name) = &options.interface {
+        let link = Netlink::open().and_then(|netlink| netlink.link_named(name));
+        index = Some(link.doing("find the interface")?.index);
+    }
     let joined = match group {
         SocketAddr::V4(group) => socket.join_multicast_v4_n(
             group.ip(),
@@ -130,7 +133,7 @@ fn join(socket: &Socket, group: SocketAddr, options: &Options) -> Result<()> {
         Error::cannot(
             format_args!("join the group {}", group.ip()),
             &cause,
-            "Name an --interface.",
+            &format!("Name an {INTERFACE}."),
         )
     })
 }
@@ -219,27 +222,25 @@ pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Soc
         listen.steer != Steer::Shared && listen.cpus.len() > 1 && !address.ip().is_multicast();
     let mut sockets: Vec<Socket> = Vec::new();
     for _ in &listen.cpus {
-        if let (false, Some(first)) = (grouped, sockets.first()) {
-            sockets.push(
-                first
-                    .try_clone()
-                    .doing("share the socket among the workers")?,
-            );
+        if !grouped && let Some(first) = sockets.first() {
+            let shared = first
+                .try_clone()
+                .doing("share the socket among the workers")?;
+            sockets.push(shared);
             continue;
         }
         let socket = open(address, options)?;
-        // The first socket allows company only once it is bound. So a port that another server
-        // holds is refused even if that server set SO_REUSEPORT, and port 0 can't land on
-        // one.
+        // The first socket gets SO_REUSEPORT only after it is bound. That way a port that another
+        // server holds is refused even if that server set the option, and port 0 never picks such a
+        // port.
         let bind = || {
             socket.set_reuse_port(!sockets.is_empty())?;
             bind_when_free(&socket, address)?;
             socket.set_reuse_port(grouped)?;
             if options.framing.is_some() {
-                socket.listen(i32::MAX)
-            } else {
-                Ok(())
+                socket.listen(i32::MAX)?;
             }
+            io::Result::Ok(())
         };
         bind().map_err(|cause| {
             bind_error(
@@ -254,8 +255,7 @@ pub fn listen(listen: &Listen, options: &Options) -> Result<(SocketAddr, Vec<Soc
         sockets.push(socket);
     }
     if grouped && listen.steer == Steer::Cpu {
-        let cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
-        filter::steer_by_cpu(sockets[0].as_fd(), &cpus)
+        filter::steer_by_cpu(sockets[0].as_fd(), &listen.pinned_cpus())
             .doing("attach the program that steers by CPU")?;
     }
     Ok((address, sockets))
@@ -300,8 +300,9 @@ pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Soc
         } else {
             socket.set_multicast_hops_v6(ttl)
         };
+        set.doing("set the multicast TTL")?;
         // It stays unconnected, since each member answers from its own address.
-        return set.doing("set the multicast TTL").map(|()| socket);
+        return Ok(socket);
     }
     let connected = match options.framing {
         Some(_) => socket.connect_timeout(&target.into(), flows.connect_timeout),

@@ -55,8 +55,9 @@ pub(crate) fn switch(fd: BorrowedFd<'_>, on: bool) -> io::Result<()> {
         | libc::SOF_TIMESTAMPING_OPT_TX_SWHW;
     // The kernel takes a while to start stamping arrivals (net_enable_timestamp), so that part
     // stays on.
-    sockopt::TIMESTAMPING.set(
-        fd,
-        (libc::SOF_TIMESTAMPING_RX_SOFTWARE | if on { reported } else { 0 }) as i32,
-    )
+    let mut flags = libc::SOF_TIMESTAMPING_RX_SOFTWARE;
+    if on {
+        flags |= reported;
+    }
+    sockopt::TIMESTAMPING.set(fd, flags as i32)
 }

@@ -78,7 +78,10 @@ impl Watch {
             self.epoll.wait(wait.timeout_ns())?;
             key = self.epoll.next_key();
         }
-        Ok(key.filter(|&key| key != STOP_KEY).map(|key| key as usize))
+        match key {
+            None | Some(STOP_KEY) => Ok(None),
+            Some(key) => Ok(Some(key as usize)),
+        }
     }
 }
 
@@ -96,8 +99,8 @@ pub enum Read {
 }
 
 impl Read {
-    /// A spinning worker tries several times before it goes back round its loop, so that it looks
-    /// more often.
+    /// A spinning worker tries several times before it goes back round its loop, so that it spends
+    /// more of its time looking at the socket.
     #[inline]
     pub fn tries(self) -> usize {
         if self == Self::Try { 4 } else { 1 }
@@ -105,13 +108,13 @@ impl Read {
 }
 
 /// Waits on a single socket.
-pub struct Solo {
+pub struct SingleSocket {
     sleeper: Sleeper,
     /// After an empty nap we sleep without a timeout, so that an idle worker uses no CPU.
     idle: bool,
 }
 
-impl Solo {
+impl SingleSocket {
     pub fn new(stop: &Stop) -> Self {
         Self {
             sleeper: Sleeper::new(stop),
@@ -144,7 +147,7 @@ impl Solo {
 /// It reads the next socket on a guess for as long as that works, and only then asks the kernel
 /// which are ready. At full rate that spares both ends epoll's work for each packet. With little
 /// traffic epoll notices a reply sooner.
-pub struct Rota {
+pub struct RoundRobin {
     /// The sockets, then the request to stop.
     list: PollList,
     _stop: Stop,
@@ -155,7 +158,7 @@ pub struct Rota {
     last_read_worked: bool,
 }
 
-impl Rota {
+impl RoundRobin {
     pub fn new<'a>(fds: impl ExactSizeIterator<Item = BorrowedFd<'a>>, stop: &'a Stop) -> Self {
         let flows = fds.len();
         let list = PollList::new(fds.chain([stop.as_fd()]));
@@ -178,7 +181,8 @@ impl Rota {
     fn next_ready(&mut self) -> Option<(usize, Read)> {
         let mut flow = self.last;
         while self.unchecked > 0 {
-            (flow, self.unchecked) = (self.after(flow), self.unchecked - 1);
+            flow = self.after(flow);
+            self.unchecked -= 1;
             if self.list.take_ready(flow) {
                 self.last = flow;
                 return Some((flow, Read::Ready));
@@ -202,19 +206,17 @@ impl Rota {
             self.list.remove(self.flows);
         }
         // Start at the socket where the guess failed, since its reply is the oldest.
-        (self.last, self.unchecked) = (
-            self.last.checked_sub(1).unwrap_or(self.flows - 1),
-            self.flows,
-        );
+        self.last = self.last.checked_sub(1).unwrap_or(self.flows - 1);
+        self.unchecked = self.flows;
         Ok(self.next_ready())
     }
 }
 
 /// Waits on a client's flows, in the way that suits their number.
 pub enum Picker {
-    One(Solo),
+    One(SingleSocket),
     Many(Watch),
-    Busy(Rota),
+    Busy(RoundRobin),
 }
 
 impl Picker {
@@ -224,7 +226,7 @@ impl Picker {
         stop: &Stop,
     ) -> io::Result<Self> {
         if fds.len() == 1 {
-            return Ok(Self::One(Solo::new(stop)));
+            return Ok(Self::One(SingleSocket::new(stop)));
         }
         let watch = Watch::new(options, stop)?;
         for (index, fd) in fds.enumerate() {
@@ -237,9 +239,9 @@ impl Picker {
     #[inline]
     pub fn next(&mut self, first: BorrowedFd<'_>, wait: Wait) -> io::Result<Option<(usize, Read)>> {
         Ok(match self {
-            Self::One(solo) => solo.next(first, wait)?.map(|read| (0, read)),
+            Self::One(single) => single.next(first, wait)?.map(|read| (0, read)),
             Self::Many(watch) => watch.next(wait)?.map(|index| (index, Read::Ready)),
-            Self::Busy(rota) => rota.next(wait)?,
+            Self::Busy(round_robin) => round_robin.next(wait)?,
         })
     }
 
@@ -247,15 +249,15 @@ impl Picker {
     #[inline]
     pub fn note_arrival(&mut self) {
         match self {
-            Self::Busy(rota) => rota.last_read_worked = true,
+            Self::Busy(round_robin) => round_robin.last_read_worked = true,
             _ => self.note_traffic(),
         }
     }
 
     #[inline]
     pub fn note_traffic(&mut self) {
-        if let Self::One(solo) = self {
-            solo.note_traffic();
+        if let Self::One(single) = self {
+            single.note_traffic();
         }
     }
 }

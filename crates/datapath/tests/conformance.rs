@@ -34,28 +34,27 @@ type Log = Vec<(SocketAddr, SocketAddr, Option<u8>)>;
 /// Runs `test` beside a dual-stack server that reverses each payload, and declines one that starts
 /// with `!`.
 fn with_server(bed: &Bed, io: Io, test: impl FnOnce() + Send) -> (Log, Report) {
-    let (stop, (ready, readiness)) = (Stop::new().unwrap(), mpsc::channel());
+    let stop = Stop::new().unwrap();
+    let (ready, readiness) = mpsc::channel();
     let serve = || {
         let listen = Listen {
             address: address("::", 4321),
             cpus: vec![None],
             steer: Steer::Hash,
         };
-        let mut server = open::listen(&listen, &options(io), &stop)
-            .unwrap()
-            .1
-            .remove(0)()
-        .unwrap();
-        { ready }.send(()).unwrap();
+        // Moved into this thread, so that a panic here ends the wait for it.
+        let ready = ready;
+        let (_, mut openers) = open::listen(&listen, &options(io), &stop).unwrap();
+        let mut server = openers.remove(0)().unwrap();
+        ready.send(()).unwrap();
         let mut log = Log::new();
         while !stop.is_raised() {
             if server.receive(Wait::Forever).unwrap() {
                 server.answer(|message, reply| {
                     log.push((message.peer, message.local, message.tos));
-                    reply
-                        .iter_mut()
-                        .zip(message.payload.iter().rev())
-                        .for_each(|(to, from)| *to = *from);
+                    for (to, from) in reply.iter_mut().zip(message.payload.iter().rev()) {
+                        *to = *from;
+                    }
                     (!message.payload.starts_with(b"!")).then_some(message.payload.len())
                 });
                 server.flush();
@@ -101,7 +100,8 @@ fn send(client: &mut AnyRequester, requests: &[(usize, Vec<u8>)]) {
 }
 
 fn collect(client: &mut AnyRequester, count: usize, is_stamped: bool) -> Vec<(usize, Vec<u8>)> {
-    let (started, mut replies) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut replies = Vec::new();
     while replies.len() < count {
         assert!(
             started.elapsed() < Duration::from_secs(10),
@@ -135,15 +135,12 @@ fn collect(client: &mut AnyRequester, count: usize, is_stamped: bool) -> Vec<(us
 fn every_client_gets_every_payload_back_from_every_server_in_order_and_on_its_flow() {
     let Some(bed) = Bed::new() else { return };
     let sizes = (0..70).chain([100; 70]).chain([1399, 1400]);
-    let requests: Vec<_> = sizes
-        .enumerate()
-        .map(|(at, len)| {
-            (
-                at / 7 % FLOWS,
-                (0..len).map(|byte| (byte + at) as u8 | 0x80).collect(),
-            )
-        })
-        .collect();
+    let mut requests = Vec::new();
+    for (at, len) in sizes.enumerate() {
+        let flow = at / 7 % FLOWS;
+        let payload: Vec<u8> = (0..len).map(|byte| (byte + at) as u8 | 0x80).collect();
+        requests.push((flow, payload));
+    }
     let mut expected = requests.clone();
     expected.sort_by_key(|(flow, _)| *flow);
     for server_io in ALL {
@@ -201,9 +198,10 @@ fn every_client_gets_every_payload_back_from_every_server_in_order_and_on_its_fl
 fn a_server_learns_the_tos_and_its_reply_keeps_it() {
     let Some(bed) = Bed::new() else { return };
     bed.client.must(
-        "nft 'add table inet t; add chain inet t mark_it { type filter hook output priority 0; }; \
-         add rule inet t mark_it udp dport 4321 ip dscp set ef; add rule inet t mark_it udp dport \
-         4321 ip6 dscp set ef'",
+        "nft 'add table inet t; \
+         add chain inet t mark_it { type filter hook output priority 0; }; \
+         add rule inet t mark_it udp dport 4321 ip dscp set ef; \
+         add rule inet t mark_it udp dport 4321 ip6 dscp set ef'",
     );
     for io in ALL {
         let (log, _) = with_server(&bed, io, || {
@@ -265,7 +263,8 @@ fn a_wait_ends_at_its_limit_or_at_the_request_to_stop() {
             stop.raise();
             assert!(!client.receive(Wait::Forever).unwrap());
             // A client then waits for its last replies, and must be able to sleep again.
-            let (started, mut calls) = (Instant::now(), 0);
+            let started = Instant::now();
+            let mut calls = 0;
             while started.elapsed() < Duration::from_millis(50) {
                 calls += u32::from(!client.receive(Wait::For(20_000_000)).unwrap());
             }

@@ -3,18 +3,20 @@
 /// From the text of `/proc/PID/cgroup`: the folder of the hierarchy under the cgroup mount, and the
 /// path there.
 pub fn of_cpu(text: &str) -> Option<(&'static str, &str)> {
-    let with = |wanted: &str| {
-        text.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers
-                .split(',')
-                .any(|name| name == wanted)
-                .then_some(path)
-        })
-    };
-    with("cpu")
-        .map(|path| ("/cpu", path))
-        .or_else(|| with("").map(|path| ("", path)))
+    if let Some(path) = path_of(text, "cpu") {
+        return Some(("/cpu", path));
+    }
+    // The unified hierarchy lists no controllers.
+    Some(("", path_of(text, "")?))
+}
+
+fn path_of<'a>(text: &'a str, controller: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| {
+        let (_id, rest) = line.split_once(':')?;
+        let (controllers, path) = rest.split_once(':')?;
+        let has_it = controllers.split(',').any(|name| name == controller);
+        has_it.then_some(path)
+    })
 }
 
 #[cfg(test)]

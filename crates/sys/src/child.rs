@@ -27,7 +27,8 @@ pub fn tie_to_us(command: &mut Command) {
 /// Ends a child that leads its own process group, with all of that group, and reaps it.
 pub fn end_group(mut child: std::process::Child) {
     const GRACE: Duration = Duration::from_secs(2);
-    let (group, began) = (Pid::from_child(&child), Instant::now());
+    let group = Pid::from_child(&child);
+    let began = Instant::now();
     let _ = kill_process_group(group, Signal::TERM);
     // A group keeps its id for as long as it has a member, so the id can't pass to a stranger in
     // between.
@@ -42,31 +43,33 @@ pub fn end_group(mut child: std::process::Child) {
     let _ = child.wait();
 }
 
-/// A signal would also find the dead that no init has reaped, as in many containers.
+/// A test signal alone would also find zombies that no init has reaped, as in many containers.
 fn has_living_member(group: Pid) -> bool {
-    let is_living = |stat: String| {
-        let fields: Vec<&str> = stat
-            .rsplit(')')
-            .next()
-            .unwrap_or_default()
-            .split_whitespace()
-            .take(3)
-            .collect();
-        matches!(fields[..], [state, _, member_of] if state != "Z" && member_of.parse() == Ok(group.as_raw_pid()))
+    if test_kill_process_group(group).is_err() {
+        return false;
+    }
+    let Ok(processes) = fs::read_dir("/proc") else {
+        return false;
     };
-    let stats = || {
-        fs::read_dir("/proc")
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| fs::read_to_string(entry.path().join("stat")).ok())
+    processes.flatten().any(|process| {
+        let stat = fs::read_to_string(process.path().join("stat"));
+        stat.is_ok_and(|stat| is_living_member(&stat, group))
+    })
+}
+
+/// `stat` is the text of `/proc/PID/stat`.
+fn is_living_member(stat: &str, group: Pid) -> bool {
+    let after_name = stat.rsplit(')').next().unwrap_or_default();
+    let fields: Vec<&str> = after_name.split_whitespace().take(3).collect();
+    let [state, _parent, member_of] = fields[..] else {
+        return false;
     };
-    test_kill_process_group(group).is_ok() && stats().any(is_living)
+    state != "Z" && member_of.parse() == Ok(group.as_raw_pid())
 }
 
 /// Whether a child succeeded, once it has ended. It is not reaped, so its id still names its group.
 pub fn peek(child: &std::process::Child) -> io::Result<Option<bool>> {
     let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    Ok(waitid(WaitId::Pid(Pid::from_child(child)), options)?
-        .map(|status| status.exit_status() == Some(0)))
+    let ended = waitid(WaitId::Pid(Pid::from_child(child)), options)?;
+    Ok(ended.map(|status| status.exit_status() == Some(0)))
 }

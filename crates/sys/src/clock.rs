@@ -26,7 +26,9 @@ pub fn wall_ns() -> u64 {
 pub fn wall_offset_ns() -> u64 {
     // An interrupt between two readings would spoil it, so the quickest of a few tries is taken.
     let attempt = |_| {
-        let (before, wall, after) = (now_ns(), wall_ns(), now_ns());
+        let before = now_ns();
+        let wall = wall_ns();
+        let after = now_ns();
         (after - before, wall.wrapping_sub(before.midpoint(after)))
     };
     (0..3).map(attempt).min().map_or(0, |(_, offset)| offset)

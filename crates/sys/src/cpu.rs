@@ -45,9 +45,10 @@ pub fn pin_thread(thread: u32, cpu: usize) -> io::Result<()> {
 pub fn confine_thread(thread: u32, cpus: impl IntoIterator<Item = usize>) -> io::Result<()> {
     let mut mask: Mask = [0; _];
     for cpu in cpus {
-        *mask
+        let word = mask
             .get_mut(cpu / WORD_BITS)
-            .ok_or(io::ErrorKind::InvalidInput)? |= 1 << (cpu % WORD_BITS);
+            .ok_or(io::ErrorKind::InvalidInput)?;
+        *word |= 1 << (cpu % WORD_BITS);
     }
     set_affinity(thread as libc::pid_t, &mask)
 }

@@ -45,13 +45,31 @@ fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
     Some(u16::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
+/// Each request starts with the table's name, in this many bytes.
+const NAME_BYTES: usize = 32;
+/// The size of `struct ipt_getinfo`, and that of `struct ipt_get_entries` before its entries.
+const INFO_BYTES: usize = 84;
+const ENTRIES_HEADER: usize = 40;
+// The words of `struct ipt_getinfo` after the name. Those from `POLICIES` on give the offset of
+// each hook's policy.
+const VALID_HOOKS: usize = 0;
+const POLICIES: usize = 6;
+const ENTRY_COUNT: usize = 11;
+const ENTRIES_SIZE: usize = 12;
+
 /// A table of the calling thread's namespace.
 pub struct Table {
-    /// The hooks in use, where each starts, where each has its policy, the number of entries and
-    /// their size.
     info: Vec<u32>,
     entries: Vec<u8>,
     is_ipv6: bool,
+}
+
+/// A rule, or the policy of a chain.
+struct Entry<'a> {
+    target: &'a [u8],
+    packets: u64,
+    /// Where the next entry starts.
+    next: usize,
 }
 
 impl Table {
@@ -64,25 +82,24 @@ impl Table {
         let socket = Socket::new(domain, Type::RAW, Some(libc::IPPROTO_RAW.into()))?;
         let ask = |command, len: usize, size: u32| {
             let mut bytes = vec![0; len];
-            bytes
-                .iter_mut()
-                .zip(name.bytes().take(31))
-                .for_each(|(to, from)| *to = from);
-            bytes[32..36].copy_from_slice(&size.to_ne_bytes());
-            let (fd, mut len) = (socket.as_raw_fd(), len as libc::socklen_t);
+            for (to, from) in bytes[..NAME_BYTES - 1].iter_mut().zip(name.bytes()) {
+                *to = from;
+            }
+            bytes[NAME_BYTES..][..4].copy_from_slice(&size.to_ne_bytes());
+            let fd = socket.as_raw_fd();
+            let mut len = len as libc::socklen_t;
             // SAFETY: the kernel writes at most `len` bytes.
             crate::check(unsafe {
                 libc::getsockopt(fd, level, command, bytes.as_mut_ptr().cast(), &mut len)
             })
             .map(|_| bytes)
         };
-        let info: Vec<u32> = ask(GET_INFO, 84, 0)?[32..]
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&word| u32::from_ne_bytes(word))
-            .collect();
-        let entries = ask(GET_ENTRIES, 40 + info[12] as usize, info[12])?.split_off(40);
+        let answer = ask(GET_INFO, INFO_BYTES, 0)?;
+        let (words, _) = answer[NAME_BYTES..].as_chunks();
+        let info: Vec<u32> = words.iter().copied().map(u32::from_ne_bytes).collect();
+        let size = info[ENTRIES_SIZE];
+        let mut answer = ask(GET_ENTRIES, ENTRIES_HEADER + size as usize, size)?;
+        let entries = answer.split_off(ENTRIES_HEADER);
         Ok(Self {
             info,
             entries,
@@ -96,42 +113,48 @@ impl Table {
         if self.is_ipv6 { (140, 152) } else { (88, 96) }
     }
 
-    /// The target and the packets of the entry that starts `at`, and where the next one starts.
-    fn entry(&self, at: usize) -> Option<(&[u8], u64, usize)> {
-        let (entry, (offsets, counters)) = (self.entries.get(at..)?, self.layout());
-        let (target, next) = (
-            usize::from(u16_at(entry, offsets)?),
-            usize::from(u16_at(entry, offsets + 2)?),
-        );
+    fn entry(&self, at: usize) -> Option<Entry<'_>> {
+        let entry = self.entries.get(at..)?;
+        let (offsets, counters) = self.layout();
+        let target = usize::from(u16_at(entry, offsets)?);
+        let next = usize::from(u16_at(entry, offsets + 2)?);
         let packets = u64::from_ne_bytes(*entry.get(counters..)?.first_chunk()?);
         let target = entry
             .get(target..next)
             .filter(|target| target.len() >= TARGET_HEADER)?;
-        Some((target, packets, at + next))
+        Some(Entry {
+            target,
+            packets,
+            next: at + next,
+        })
     }
 
     /// Whether it has only its built-in chains, and those accept everything.
     pub fn accepts_everything(&self) -> bool {
         let accepts = |hook: usize| {
-            let policy = self.entry(self.info[6 + hook] as usize);
-            policy.is_some_and(|(target, ..)| {
-                target[TARGET_HEADER..].starts_with(&ACCEPT.to_ne_bytes())
+            let policy = self.entry(self.info[POLICIES + hook] as usize);
+            policy.is_some_and(|entry| {
+                entry.target[TARGET_HEADER..].starts_with(&ACCEPT.to_ne_bytes())
             })
         };
-        let hooks = self.info[0];
-        self.info[11] == hooks.count_ones() + 1
+        let hooks = self.info[VALID_HOOKS];
+        self.info[ENTRY_COUNT] == hooks.count_ones() + 1
             && (0..5).filter(|hook| hooks >> hook & 1 == 1).all(accepts)
     }
 
     /// Its NFQUEUE rules, each with the packets that it has sent.
     pub fn queue_rules(&self) -> Vec<(QueueTarget, u64)> {
-        let entries = std::iter::successors(self.entry(0), |&(.., next)| self.entry(next));
-        entries
-            .filter(|(target, ..)| target[2..].starts_with(b"NFQUEUE\0"))
-            .filter_map(|(target, packets, _)| {
-                Some((QueueTarget::parse(&target[TARGET_HEADER..])?, packets))
-            })
-            .collect()
+        let mut rules = Vec::new();
+        let mut at = 0;
+        while let Some(entry) = self.entry(at) {
+            if entry.target[2..].starts_with(b"NFQUEUE\0")
+                && let Some(queues) = QueueTarget::parse(&entry.target[TARGET_HEADER..])
+            {
+                rules.push((queues, entry.packets));
+            }
+            at = entry.next;
+        }
+        rules
     }
 }
 

@@ -59,8 +59,10 @@ pub fn mount_own_sysfs() -> io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     // In a user namespace, a new sysfs may be no more writable than the one that is already
     // visible.
-    Ok(mount("sysfs", "/sys", "sysfs", flags, None)
-        .or_else(|_| mount("sysfs", "/sys", "sysfs", flags | MountFlags::RDONLY, None))?)
+    if mount("sysfs", "/sys", "sysfs", flags, None).is_err() {
+        mount("sysfs", "/sys", "sysfs", flags | MountFlags::RDONLY, None)?;
+    }
+    Ok(())
 }
 
 /// A read-only sysfs of this thread's network namespace that is mounted nowhere, and goes with its

@@ -97,8 +97,30 @@ pub struct PacketReceiver {
 
 pub struct PacketSender {
     ring: Ring,
-    /// The tokens of the frames from the head on that wait for a flush.
-    queued: Vec<(u64, usize)>,
+    /// The frames from the head on that wait for a flush.
+    queued: Vec<QueuedFrame>,
+}
+
+#[derive(Clone, Copy)]
+struct QueuedFrame {
+    token: u64,
+    len: usize,
+}
+
+/// Has the kernel make a ring of `bytes`. `ring` is `PACKET_RX_RING` or `PACKET_TX_RING`.
+fn request_ring(
+    socket: &Socket,
+    ring: libc::c_int,
+    bytes: usize,
+    frame_size: usize,
+) -> io::Result<()> {
+    let request = libc::tpacket_req {
+        tp_block_size: BLOCK as u32,
+        tp_block_nr: (bytes / BLOCK) as u32,
+        tp_frame_size: frame_size as u32,
+        tp_frame_nr: (bytes / frame_size) as u32,
+    };
+    sockopt::set(socket.as_fd(), SOL_PACKET, ring, &request)
 }
 
 /// Opens a socket that takes the unfragmented UDP packets which come to `ports` on a link.
@@ -111,40 +133,17 @@ pub fn open(
     let socket = Socket::new(Domain::PACKET, Type::from(libc::SOCK_RAW), None)?;
     let fd = socket.as_fd();
     filter::accept_udp_ports(fd, ports)?;
-    sockopt::set(
-        fd,
-        SOL_PACKET,
-        libc::PACKET_VERSION,
-        &(libc::tpacket_versions::TPACKET_V2 as libc::c_int),
-    )?;
+    let set = |name, value: libc::c_int| sockopt::set(fd, SOL_PACKET, name, &value);
+    let version = libc::tpacket_versions::TPACKET_V2;
+    set(libc::PACKET_VERSION, version as libc::c_int)?;
     // With this the kernel skips a frame that it finds malformed, which is how we withdraw one.
-    sockopt::set(fd, SOL_PACKET, libc::PACKET_LOSS, &1)?;
-    sockopt::set(fd, SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1)?;
-    sockopt::set(
-        fd,
-        SOL_PACKET,
-        libc::PACKET_QDISC_BYPASS,
-        &libc::c_int::from(bypass_qdisc),
-    )?;
+    set(libc::PACKET_LOSS, 1)?;
+    set(libc::PACKET_IGNORE_OUTGOING, 1)?;
+    set(libc::PACKET_QDISC_BYPASS, bypass_qdisc.into())?;
+
     let frame_size = (mtu + OVERHEAD).next_power_of_two().clamp(2048, BLOCK);
-    for (ring, bytes) in [
-        (libc::PACKET_RX_RING, RX_BYTES),
-        (libc::PACKET_TX_RING, TX_BYTES),
-    ] {
-        let [tp_block_size, tp_block_nr, tp_frame_size, tp_frame_nr] =
-            [BLOCK, bytes / BLOCK, frame_size, bytes / frame_size].map(|n| n as u32);
-        sockopt::set(
-            fd,
-            SOL_PACKET,
-            ring,
-            &libc::tpacket_req {
-                tp_block_size,
-                tp_block_nr,
-                tp_frame_size,
-                tp_frame_nr,
-            },
-        )?;
-    }
+    request_ring(&socket, libc::PACKET_RX_RING, RX_BYTES, frame_size)?;
+    request_ring(&socket, libc::PACKET_TX_RING, TX_BYTES, frame_size)?;
     let rings = Mapping::of(fd, 0, RX_BYTES + TX_BYTES)?;
     let shared = Arc::new(Shared {
         socket,
@@ -161,18 +160,13 @@ pub fn open(
         queued: Vec::with_capacity(tx.frames()),
         ring: tx,
     };
-    Ok((
-        PacketReceiver {
-            ring: Ring {
-                shared,
-                start: 0,
-                bytes: RX_BYTES,
-                head: 0,
-            },
-            held: 0,
-        },
-        sender,
-    ))
+    let rx = Ring {
+        shared,
+        start: 0,
+        bytes: RX_BYTES,
+        head: 0,
+    };
+    Ok((PacketReceiver { ring: rx, held: 0 }, sender))
 }
 
 impl PacketReceiver {
@@ -224,17 +218,12 @@ impl PacketReceiver {
             0
         };
         let joining = u32::from(group.unwrap_or(0)) | (kind | fresh | FANOUT_IGNORE_OUTGOING) << 16;
-        match members {
-            ..=DEFAULT_FANOUT_MEMBERS => {
-                sockopt::set(fd, SOL_PACKET, libc::PACKET_FANOUT, &joining)?
-            }
+        if members <= DEFAULT_FANOUT_MEMBERS {
+            sockopt::set(fd, SOL_PACKET, libc::PACKET_FANOUT, &joining)?;
+        } else {
             // struct fanout_args, from Linux 5.11.
-            _ => sockopt::set(
-                fd,
-                SOL_PACKET,
-                libc::PACKET_FANOUT,
-                &[joining, members as u32],
-            )?,
+            let arguments = [joining, members as u32];
+            sockopt::set(fd, SOL_PACKET, libc::PACKET_FANOUT, &arguments)?;
         }
         if let Some(cpus) = cpus {
             filter::attach(
@@ -252,26 +241,26 @@ impl PacketReceiver {
     /// returns their number.
     #[inline]
     pub fn fetch(&mut self, most: usize) -> usize {
-        (0..self.held).for_each(|ahead| {
+        for ahead in 0..self.held {
             self.ring
                 .status(ahead)
-                .store(libc::TP_STATUS_KERNEL, Ordering::Release)
-        });
+                .store(libc::TP_STATUS_KERNEL, Ordering::Release);
+        }
         self.ring.advance(self.held);
-        let is_ours = |&ahead: &usize| {
-            let start = self.ring.header(ahead).cast::<u8>();
-            let is_ours =
-                self.ring.status(ahead).load(Ordering::Acquire) & libc::TP_STATUS_USER != 0;
-            if is_ours {
-                [64, 128, 192]
-                    .into_iter()
-                    .for_each(|offset| prefetch(start.wrapping_add(offset)));
+
+        let most = most.min(self.ring.frames());
+        let mut held = 0;
+        while held < most {
+            if self.ring.status(held).load(Ordering::Acquire) & libc::TP_STATUS_USER == 0 {
+                break;
             }
-            is_ours
-        };
-        self.held = (0..most.min(self.ring.frames()))
-            .take_while(is_ours)
-            .count();
+            let start = self.ring.header(held).cast::<u8>();
+            for offset in [64, 128, 192] {
+                prefetch(start.wrapping_add(offset));
+            }
+            held += 1;
+        }
+        self.held = held;
         self.held
     }
 
@@ -280,17 +269,12 @@ impl PacketReceiver {
         (0..self.held).map(|ahead| {
             // SAFETY: the frame is in the mapping, and is ours until the next `fetch`, which needs
             // `&mut self`.
-            let (header, bytes) = unsafe {
-                let header = self.ring.header(ahead).read();
-                let (start, len) = (
-                    self.ring.offset(ahead) + usize::from(header.tp_mac),
-                    header.tp_snaplen as usize,
-                );
-                (
-                    header,
-                    slice::from_raw_parts(self.ring.shared.rings.at::<u8>(start, len), len),
-                )
-            };
+            let header = unsafe { self.ring.header(ahead).read() };
+            let start = self.ring.offset(ahead) + usize::from(header.tp_mac);
+            let len = header.tp_snaplen as usize;
+            let data = self.ring.shared.rings.at::<u8>(start, len);
+            // SAFETY: these bytes are part of that same frame.
+            let bytes = unsafe { slice::from_raw_parts(data, len) };
             let tag = (u32::from(header.tp_vlan_tpid) << 16 | u32::from(header.tp_vlan_tci))
                 .to_be_bytes();
             Captured {
@@ -304,16 +288,11 @@ impl PacketReceiver {
 
     /// Packets that found the ring full since the last call.
     pub fn take_drops(&self) -> io::Result<u32> {
-        // SAFETY: any bytes are valid integers: struct tpacket_stats is the packets, then the
-        // drops.
-        Ok(unsafe {
-            sockopt::get(
-                self.socket().as_fd(),
-                SOL_PACKET,
-                libc::PACKET_STATISTICS,
-                [0u32; 2],
-            )
-        }?[1])
+        let fd = self.socket().as_fd();
+        // SAFETY: struct tpacket_stats is two integers, for which any bytes are valid.
+        let [_packets, drops] =
+            unsafe { sockopt::get(fd, SOL_PACKET, libc::PACKET_STATISTICS, [0u32; 2]) }?;
+        Ok(drops)
     }
 }
 
@@ -321,19 +300,18 @@ impl PacketReceiver {
 /// bytes shows that.
 #[inline]
 fn report_skipped(
-    taken: &[(u64, usize)],
+    taken: &[QueuedFrame],
     sent_bytes: usize,
     failed: &mut impl FnMut(u64, &io::Error),
 ) {
-    let mut missing = taken
-        .iter()
-        .map(|(_, len)| len)
-        .sum::<usize>()
-        .saturating_sub(sent_bytes);
+    let taken_bytes: usize = taken.iter().map(|frame| frame.len).sum();
+    let mut missing = taken_bytes.saturating_sub(sent_bytes);
     if missing > 0 {
         let mut longest_last = taken.to_vec();
-        longest_last.sort_by_key(|(_, len)| *len);
-        while let Some((token, len)) = longest_last.pop().filter(|_| missing > 0) {
+        longest_last.sort_by_key(|frame| frame.len);
+        while missing > 0
+            && let Some(QueuedFrame { token, len }) = longest_last.pop()
+        {
             failed(token, &io::Error::from_raw_os_error(libc::EMSGSIZE));
             missing = missing.saturating_sub(len);
         }
@@ -352,16 +330,9 @@ impl PacketSender {
             return None;
         }
         let len = self.ring.shared.frame_size - TX_DATA;
+        let start = self.ring.offset(ahead) + TX_DATA;
         // SAFETY: the frame is in the mapping, and its status says that it is ours.
-        Some(unsafe {
-            slice::from_raw_parts_mut(
-                self.ring
-                    .shared
-                    .rings
-                    .at(self.ring.offset(ahead) + TX_DATA, len),
-                len,
-            )
-        })
+        Some(unsafe { slice::from_raw_parts_mut(self.ring.shared.rings.at(start, len), len) })
     }
 
     #[inline]
@@ -378,24 +349,26 @@ impl PacketSender {
         self.ring
             .status(self.queued.len())
             .store(libc::TP_STATUS_SEND_REQUEST, Ordering::Release);
-        self.queued.push((token, len));
+        self.queued.push(QueuedFrame { token, len });
+    }
+
+    /// Has the kernel send the frames that wait, and returns the bytes that it sent.
+    #[inline]
+    fn kick(&self) -> io::Result<isize> {
+        let fd = self.ring.shared.socket.as_raw_fd();
+        // SAFETY: no buffer is passed.
+        check(unsafe { libc::send(fd, ptr::null(), 0, libc::MSG_DONTWAIT) })
     }
 
     /// Sends what is queued. Each frame either leaves, or has its token and error passed to
     /// `failed`.
     #[inline]
     pub fn flush(&mut self, mut failed: impl FnMut(u64, &io::Error)) {
-        let (count, mut taken, mut withdrawn) = (self.queued.len(), 0, None);
+        let count = self.queued.len();
+        let mut taken = 0;
+        let mut withdrawn = None;
         while taken < count {
-            // SAFETY: no buffer is passed.
-            let result = check(unsafe {
-                libc::send(
-                    self.ring.shared.socket.as_raw_fd(),
-                    ptr::null(),
-                    0,
-                    libc::MSG_DONTWAIT,
-                )
-            });
+            let result = self.kick();
             let waits = |ahead: usize| {
                 self.ring.status(ahead).load(Ordering::Acquire) & libc::TP_STATUS_SEND_REQUEST != 0
             };
@@ -405,7 +378,7 @@ impl PacketSender {
             } else {
                 count
             };
-            if let Ok(&bytes) = result.as_ref() {
+            if let Ok(bytes) = result {
                 report_skipped(&self.queued[before..taken], bytes as usize, &mut failed);
             }
             match result {
@@ -416,15 +389,15 @@ impl PacketSender {
                 Err(error)
                     if error.raw_os_error() == Some(libc::ENOBUFS) && withdrawn != Some(taken) =>
                 {
-                    failed(self.queued[taken].0, &error);
-                    // It skips an empty one in silence (`dev_validate_header`), but would log one
-                    // that is too long.
+                    failed(self.queued[taken].token, &error);
+                    // Withdraw the frame by emptying it. The kernel skips an empty frame in silence
+                    // (`dev_validate_header`), but would log one that is too long.
                     self.set_len(taken, 0);
-                    self.queued[taken].1 = 0;
+                    self.queued[taken].len = 0;
                     withdrawn = Some(taken);
                 }
-                // It won't go on, so we take the rest back. Its place in the ring stays where ours
-                // does.
+                // The kernel makes no progress, so we take the remaining frames back. Its position
+                // in the ring stays equal to ours.
                 result => {
                     let error = result
                         .err()
@@ -434,7 +407,7 @@ impl PacketSender {
                             .status(ahead)
                             .store(libc::TP_STATUS_AVAILABLE, Ordering::Release);
                         if withdrawn != Some(ahead) {
-                            failed(self.queued[ahead].0, &error);
+                            failed(self.queued[ahead].token, &error);
                         }
                     }
                     break;

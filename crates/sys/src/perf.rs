@@ -63,7 +63,8 @@ impl Counter {
             Countable::CacheMisses => (perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_CACHE_MISSES),
             Countable::TaskClock => (perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_TASK_CLOCK),
         };
-        (attributes.type_, attributes.config) = (kind, config.into());
+        attributes.type_ = kind;
+        attributes.config = config.into();
         attributes.read_format =
             (perf::PERF_FORMAT_TOTAL_TIME_ENABLED | perf::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
         open(attributes, scope).map(Self)
@@ -98,18 +99,16 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn open(cpu: usize, period_ns: u64) -> io::Result<Self> {
-        let mut attributes = perf_event_attr::default();
-        (attributes.type_, attributes.config) = (
-            perf::PERF_TYPE_SOFTWARE,
-            perf::PERF_COUNT_SW_CPU_CLOCK.into(),
-        );
+        let mut attributes = perf_event_attr {
+            type_: perf::PERF_TYPE_SOFTWARE,
+            config: perf::PERF_COUNT_SW_CPU_CLOCK.into(),
+            ..perf_event_attr::default()
+        };
         attributes.__bindgen_anon_1.sample_period = period_ns;
         attributes.sample_type = (perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_CALLCHAIN).into();
         attributes.set_exclude_callchain_user(1);
-        let (event, page) = (
-            open(attributes, Scope::Cpu(cpu))?,
-            rustix::param::page_size(),
-        );
+        let event = open(attributes, Scope::Cpu(cpu))?;
+        let page = rustix::param::page_size();
         Ok(Self {
             ring: Mapping::of(event.as_fd(), 0, page + RING_BYTES)?,
             _event: event,
@@ -134,9 +133,12 @@ impl Sampler {
                 .at::<u64>(self.page + at as usize % RING_BYTES, 8)
                 .read()
         };
-        let (mut at, mut stack) = (tail.load(Ordering::Relaxed), Vec::new());
+        let mut at = tail.load(Ordering::Relaxed);
+        let mut stack = Vec::new();
         while at < head {
-            let (kind, size) = (word(at) as u32, (word(at) >> 48).max(8));
+            let header = word(at);
+            let kind = header as u32;
+            let size = (header >> 48).max(8);
             if kind == perf::PERF_RECORD_SAMPLE {
                 let frames = (at + 24..at + size).step_by(8).map(word);
                 stack.clear();

@@ -156,16 +156,19 @@ impl Epoll {
     /// Fetches ready events for [`Self::next_key`], sleeping at most `timeout_ns`. It may return
     /// early.
     pub fn wait(&mut self, timeout_ns: Option<u64>) -> io::Result<()> {
-        (self.next, self.ready) = (0, 0);
+        self.next = 0;
+        self.ready = 0;
         let millis = match timeout_ns {
             None => -1,
             Some(0) => 0,
             // epoll_wait counts in milliseconds, and epoll_pwait2 needs Linux 5.11.
-            Some(short @ ..1_000_000) => match wait_readable([Some(self.fd.as_fd())], Some(short))?
-            {
-                [true] => 0,
-                [false] => return Ok(()),
-            },
+            Some(short @ ..1_000_000) => {
+                let [is_ready] = wait_readable([Some(self.fd.as_fd())], Some(short))?;
+                if !is_ready {
+                    return Ok(());
+                }
+                0
+            }
             Some(long) => (long / 1_000_000).min(i32::MAX as u64) as i32,
         };
         // SAFETY: the kernel writes at most `events.len()` entries.

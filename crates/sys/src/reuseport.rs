@@ -52,17 +52,17 @@ pub fn attach(sockets: &[OwnedFd], places: &[(usize, usize)]) -> io::Result<bool
     )?;
     let program = object.load("steer", Kind::Reuseport)?;
     let key = |number: usize| (number as u32).to_ne_bytes();
-    places
-        .iter()
-        .try_for_each(|&(cpu, index)| object.maps["socket_of_cpu"].set(&key(cpu), &key(index)))?;
+    for &(cpu, index) in places {
+        object.maps["socket_of_cpu"].set(&key(cpu), &key(index))?;
+    }
     let add = |index: usize| {
         object.maps["sockets"].set(
             &key(index),
             &(sockets[index].as_raw_fd() as u64).to_ne_bytes(),
         )
     };
-    // All that can fail is done before the earlier program goes, but for the sockets that its own
-    // map holds.
+    // Everything that can fail is done before the earlier program is detached. The exception is
+    // adding the sockets that are still in that program's map.
     let mut held = Vec::new();
     for index in 0..sockets.len() {
         match add(index) {
@@ -72,8 +72,9 @@ pub fn attach(sockets: &[OwnedFd], places: &[(usize, usize)]) -> io::Result<bool
     }
     let replaced = detach(&sockets[0])?;
     let attach = || {
-        held.iter()
-            .try_for_each(|&index| once_free(|| add(index)))?;
+        for &index in &held {
+            once_free(|| add(index))?;
+        }
         sockopt::set(
             sockets[0].as_fd(),
             libc::SOL_SOCKET,

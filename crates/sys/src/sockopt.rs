@@ -105,9 +105,10 @@ pub fn unsent_bytes(fd: BorrowedFd<'_>) -> io::Result<u32> {
 /// The TOS of the packet that completed an accepted connection's handshake.
 pub fn handshake_tos(fd: BorrowedFd<'_>, is_ipv4: bool) -> io::Result<u8> {
     const VALUE_AT: usize = size_of::<libc::cmsghdr>() / size_of::<c_int>();
-    let (switch, name) = match is_ipv4 {
-        true => (V4_RECEIVE_TOS, libc::IP_PKTOPTIONS),
-        false => (V6_RECEIVE_TOS, libc::IPV6_2292PKTOPTIONS),
+    let (switch, name) = if is_ipv4 {
+        (V4_RECEIVE_TOS, libc::IP_PKTOPTIONS)
+    } else {
+        (V6_RECEIVE_TOS, libc::IPV6_2292PKTOPTIONS)
     };
     switch.set(fd, 1)?;
     // SAFETY: any bytes are a valid array of integers.

@@ -51,8 +51,10 @@ pub fn descriptors(thread: u32) -> Option<Vec<i32>> {
     let mut words = line.split_whitespace();
     let number: c_long = words.next()?.parse().ok()?;
     let mut argument = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
-    let (first, second) = (argument()?, argument()?);
-    match CALLS.iter().find(|(known, _)| *known == number)?.1 {
+    let first = argument()?;
+    let second = argument()?;
+    let (_, call) = CALLS.iter().find(|(known, _)| *known == number)?;
+    match call {
         Call::Read => Some(vec![first as i32]),
         Call::Epoll => {
             let info =
@@ -69,24 +71,15 @@ pub fn descriptors(thread: u32) -> Option<Vec<i32>> {
         Call::Poll => {
             // Each `struct pollfd` is a descriptor and two shorts.
             let entries = memory(thread, first, 8 * second.min(MOST_DESCRIPTORS))?;
-            Some(
-                entries
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .step_by(2)
-                    .map(|&bytes| i32::from_ne_bytes(bytes))
-                    .collect(),
-            )
+            let (words, _) = entries.as_chunks();
+            let fds = words.iter().step_by(2).copied();
+            Some(fds.map(i32::from_ne_bytes).collect())
         }
         Call::Select => {
             let count = first.min(MOST_DESCRIPTORS);
             let bits = memory(thread, second, count.div_ceil(8))?;
-            Some(
-                (0..count as i32)
-                    .filter(|&fd| bits[fd as usize / 8] >> (fd % 8) & 1 == 1)
-                    .collect(),
-            )
+            let is_set = |&fd: &i32| bits[fd as usize / 8] >> (fd % 8) & 1 == 1;
+            Some((0..count as i32).filter(is_set).collect())
         }
     }
 }

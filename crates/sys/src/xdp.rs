@@ -124,10 +124,9 @@ impl Program {
             ("sockets", max_queues),
         ];
         let object = Object::open(elf, &settings(selection, answers), &sizes)?;
-        selection
-            .addresses
-            .iter()
-            .try_for_each(|&ip| object.maps["addresses"].set(&as_v6(ip), &[0]))?;
+        for &ip in &selection.addresses {
+            object.maps["addresses"].set(&as_v6(ip), &[0])?;
+        }
         Ok(Self {
             fd: object.load(name, Kind::Xdp)?,
             maps: object.maps,
@@ -136,16 +135,12 @@ impl Program {
 
     /// Attaches it in the driver if `native`, and otherwise in the kernel's generic code.
     pub fn attach(&self, link_index: u32, native: bool) -> io::Result<Attachment> {
-        syscall::link_xdp(
-            &self.fd,
-            link_index,
-            if native {
-                XDP_FLAGS_DRV_MODE
-            } else {
-                XDP_FLAGS_SKB_MODE
-            },
-        )
-        .map(Attachment)
+        let flags = if native {
+            XDP_FLAGS_DRV_MODE
+        } else {
+            XDP_FLAGS_SKB_MODE
+        };
+        syscall::link_xdp(&self.fd, link_index, flags).map(Attachment)
     }
 
     /// For [`Self::redirect`]: names the socket of a queue.

@@ -38,16 +38,13 @@ struct Ring<T> {
 
 impl<T: Copy> Ring<T> {
     fn map(
-        socket: &Socket,
+        fd: BorrowedFd<'_>,
         page_offset: u64,
         offsets: xdp_ring_offset,
         size: u32,
     ) -> io::Result<Self> {
-        let mapping = Mapping::of(
-            socket.as_fd(),
-            page_offset,
-            offsets.desc as usize + size as usize * size_of::<T>(),
-        )?;
+        let len = offsets.desc as usize + size as usize * size_of::<T>();
+        let mapping = Mapping::of(fd, page_offset, len)?;
         Ok(Self {
             mapping,
             offsets,
@@ -132,14 +129,21 @@ pub struct XskReceiver {
     shared: Arc<Shared>,
 }
 
+/// What we remember of a frame while the kernel has it.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Label {
+    /// Its place in the order of sending.
+    sequence: u64,
+    token: u64,
+}
+
 pub struct XskSender {
     tx: Ring<xdp_desc>,
     completion: Ring<u64>,
     /// Used as a stack, so that the same few frames stay in the cache.
     free: Vec<u32>,
-    /// For each frame in the kernel's hands: its place in the order of sending, and the caller's
-    /// token.
-    labels: Vec<(u64, u64)>,
+    /// By frame number.
+    labels: Vec<Label>,
     queued: u64,
     /// How many frames the kernel may not have taken from the ring yet.
     unsent: u32,
@@ -160,14 +164,8 @@ pub struct Binding {
     pub zero_copy: bool,
 }
 
-pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
-    let Binding {
-        frame_size,
-        rx_frames,
-        ..
-    } = binding;
-    let socket = Socket::new(Domain::from(libc::AF_XDP), Type::from(libc::SOCK_RAW), None)?;
-    let fd = socket.as_fd();
+/// Gives the socket its frames (the UMEM), and sets the sizes of its four rings.
+fn register_frames(fd: BorrowedFd<'_>, frame_size: usize, rx_frames: u32) -> io::Result<Mapping> {
     let len = (TX_FRAMES + rx_frames) as usize * frame_size;
     let frames = Mapping::anonymous(len)?;
     let area = libc::xdp_umem_reg {
@@ -188,90 +186,81 @@ pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
     ] {
         sockopt::set(fd, SOL_XDP, ring, &size)?;
     }
-    // SAFETY: the structure is plain integers.
-    let offsets: libc::xdp_mmap_offsets =
-        unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_MMAP_OFFSETS, std::mem::zeroed()) }?;
-    let rx = Ring::map(
-        &socket,
-        libc::XDP_PGOFF_RX_RING as u64,
-        offsets.rx,
-        rx_frames,
-    )?;
-    let tx = Ring::map(
-        &socket,
-        libc::XDP_PGOFF_TX_RING as u64,
-        offsets.tx,
-        TX_FRAMES,
-    )?;
-    let completion = Ring::map(
-        &socket,
-        libc::XDP_UMEM_PGOFF_COMPLETION_RING,
-        offsets.cr,
-        TX_FRAMES,
-    )?;
-    let mut fill = Ring::map(
-        &socket,
-        libc::XDP_UMEM_PGOFF_FILL_RING,
-        offsets.fr,
-        rx_frames,
-    )?;
-    (TX_FRAMES..TX_FRAMES + rx_frames)
-        .for_each(|frame| fill.push(u64::from(frame) * frame_size as u64));
-    fill.publish();
+    Ok(frames)
+}
 
+/// Binds the socket to its queue, and says whether it got zero-copy.
+fn bind_to_queue(fd: BorrowedFd<'_>, binding: Binding) -> io::Result<bool> {
+    let mode = if binding.zero_copy {
+        libc::XDP_ZEROCOPY
+    } else {
+        libc::XDP_COPY
+    };
     let address = libc::sockaddr_xdp {
         sxdp_family: libc::AF_XDP as u16,
-        sxdp_flags: libc::XDP_USE_NEED_WAKEUP
-            | if binding.zero_copy {
-                libc::XDP_ZEROCOPY
-            } else {
-                libc::XDP_COPY
-            },
+        sxdp_flags: libc::XDP_USE_NEED_WAKEUP | mode,
         sxdp_ifindex: binding.link_index,
         sxdp_queue_id: binding.queue,
         sxdp_shared_umem_fd: 0,
     };
+    let pointer = (&raw const address).cast();
     // SAFETY: the kernel reads the given size from `address`, which outlives the call.
-    check(unsafe {
-        libc::bind(
-            fd.as_raw_fd(),
-            (&raw const address).cast(),
-            size_of_val(&address) as _,
-        )
-    })?;
+    check(unsafe { libc::bind(fd.as_raw_fd(), pointer, size_of_val(&address) as _) })?;
     // SAFETY: any bytes are a valid integer.
-    let is_zero_copy = unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_OPTIONS, 0u32) }?
-        & libc::XDP_OPTIONS_ZEROCOPY
-        != 0;
+    let options = unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_OPTIONS, 0u32) }?;
+    Ok(options & libc::XDP_OPTIONS_ZEROCOPY != 0)
+}
+
+pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
+    use libc::{
+        XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING, XDP_UMEM_PGOFF_COMPLETION_RING,
+        XDP_UMEM_PGOFF_FILL_RING,
+    };
+    let Binding {
+        frame_size,
+        rx_frames,
+        ..
+    } = binding;
+    let socket = Socket::new(Domain::from(libc::AF_XDP), Type::from(libc::SOCK_RAW), None)?;
+    let fd = socket.as_fd();
+    let frames = register_frames(fd, frame_size, rx_frames)?;
+
+    // SAFETY: the structure is plain integers.
+    let offsets: libc::xdp_mmap_offsets =
+        unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_MMAP_OFFSETS, std::mem::zeroed()) }?;
+    let rx = Ring::map(fd, XDP_PGOFF_RX_RING as u64, offsets.rx, rx_frames)?;
+    let tx = Ring::map(fd, XDP_PGOFF_TX_RING as u64, offsets.tx, TX_FRAMES)?;
+    let completion = Ring::map(fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, TX_FRAMES)?;
+    let mut fill = Ring::map(fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, rx_frames)?;
+    // The frames for receiving follow those for sending.
+    for frame in TX_FRAMES..TX_FRAMES + rx_frames {
+        fill.push(u64::from(frame) * frame_size as u64);
+    }
+    fill.publish();
+    let is_zero_copy = bind_to_queue(fd, binding)?;
 
     let shared = Arc::new(Shared {
         socket,
         frames,
         frame_size,
     });
-    let (free, labels) = (
-        (0..TX_FRAMES).rev().collect(),
-        vec![(0, 0); TX_FRAMES as usize],
-    );
     let sender = XskSender {
         tx,
         completion,
-        free,
-        labels,
+        free: (0..TX_FRAMES).rev().collect(),
+        labels: vec![Label::default(); TX_FRAMES as usize],
         queued: 0,
         unsent: 0,
         is_zero_copy,
         shared: Arc::clone(&shared),
     };
-    Ok((
-        XskReceiver {
-            rx,
-            fill,
-            held: 0,
-            shared,
-        },
-        sender,
-    ))
+    let receiver = XskReceiver {
+        rx,
+        fill,
+        held: 0,
+        shared,
+    };
+    Ok((receiver, sender))
 }
 
 impl XskReceiver {
@@ -299,11 +288,9 @@ impl XskReceiver {
         // Another CPU or the device wrote them, so asking for all at once overlaps the cache
         // misses.
         for frame in self.frames() {
-            frame
-                .iter()
-                .step_by(64)
-                .take(3)
-                .for_each(|byte| prefetch(byte));
+            for cache_line in frame.iter().step_by(64).take(3) {
+                prefetch(cache_line);
+            }
         }
         self.held as usize
     }
@@ -312,8 +299,8 @@ impl XskReceiver {
     pub fn frames(&self) -> impl Iterator<Item = &[u8]> {
         (0..self.held).map(|ahead| {
             let xdp_desc { addr, len, .. } = self.rx.peek(ahead);
-            // SAFETY: the frame is in the mapping, and is ours until `release`, which needs `&mut
-            // self`.
+            // SAFETY: the frame is in the mapping, and is ours until `release`, which needs
+            // `&mut self`.
             unsafe {
                 slice::from_raw_parts(
                     self.shared.frames.at::<u8>(addr as usize, len as usize),
@@ -323,14 +310,14 @@ impl XskReceiver {
         })
     }
 
-    /// Whether the driver has stopped for lack of frames, and waits for [`Self::prod`].
+    /// Whether the driver has stopped for lack of frames, and waits for [`Self::wake_driver`].
     #[inline]
-    pub fn needs_prod(&self) -> bool {
+    pub fn needs_wakeup(&self) -> bool {
         self.fill.needs_wakeup()
     }
 
     /// Wakes the driver, or polls it if busy polling is on.
-    pub fn prod(&self) {
+    pub fn wake_driver(&self) {
         // SAFETY: no buffer is passed. The call has no result that matters: frames show up in the
         // ring.
         unsafe {
@@ -376,8 +363,9 @@ impl XskSender {
     /// Takes back the frames that the kernel is done with, and returns the label of the latest
     /// among them.
     #[inline]
-    fn reclaim(&mut self) -> Option<(u64, u64)> {
-        let (count, mut latest) = (self.completion.available(), None);
+    fn reclaim(&mut self) -> Option<Label> {
+        let count = self.completion.available();
+        let mut latest = None;
         for ahead in 0..count {
             let frame =
                 (self.completion.peek(ahead) >> self.shared.frame_size.trailing_zeros()) as u32;
@@ -396,10 +384,9 @@ impl XskSender {
         if self.free.is_empty() {
             self.reclaim();
         }
-        let (start, len) = (
-            *self.free.last()? as usize * self.shared.frame_size + TX_OFFSET,
-            self.shared.frame_size - TX_OFFSET,
-        );
+        let frame = *self.free.last()? as usize;
+        let start = frame * self.shared.frame_size + TX_OFFSET;
+        let len = self.shared.frame_size - TX_OFFSET;
         // SAFETY: the frame is in the mapping, and is ours while it is on the free list.
         Some(unsafe { slice::from_raw_parts_mut(self.shared.frames.at(start, len), len) })
     }
@@ -410,7 +397,10 @@ impl XskSender {
         if let Some(frame) = self.free.pop() {
             self.queued += 1;
             self.unsent += 1;
-            self.labels[frame as usize] = (self.queued, token);
+            self.labels[frame as usize] = Label {
+                sequence: self.queued,
+                token,
+            };
             self.tx.push(xdp_desc {
                 addr: (frame as usize * self.shared.frame_size + TX_OFFSET) as u64,
                 len: len as u32,
@@ -437,22 +427,17 @@ impl XskSender {
                 self.unsent = 0;
                 break;
             }
+            let fd = self.shared.socket.as_raw_fd();
             // SAFETY: no buffer is passed.
-            match check(unsafe {
-                libc::send(
-                    self.shared.socket.as_raw_fd(),
-                    ptr::null(),
-                    0,
-                    libc::MSG_DONTWAIT,
-                )
-            }) {
+            let kicked = check(unsafe { libc::send(fd, ptr::null(), 0, libc::MSG_DONTWAIT) });
+            match kicked {
                 Ok(_) => self.unsent = 0,
                 Err(error) => match error.raw_os_error() {
                     // The kernel stops at a frame that the device dropped, and completes it
-                    // (`__xsk_generic_xmit`). Older kernels complete the oldest
-                    // frame instead, so behind a busy NIC the token may be a neighbour's.
+                    // (`__xsk_generic_xmit`). Older kernels complete the oldest frame instead, so
+                    // behind a busy NIC the token may be a neighbour's.
                     Some(libc::EBUSY) if !self.is_zero_copy => match self.reclaim() {
-                        Some((_, token)) => dropped(token),
+                        Some(label) => dropped(label.token),
                         None => kicks -= 1,
                     },
                     Some(libc::EAGAIN | libc::EBUSY | libc::ENOBUFS | libc::EINTR) => kicks -= 1,

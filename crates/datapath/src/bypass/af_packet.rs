@@ -62,16 +62,14 @@ impl PacketWire {
     pub(super) fn share(wires: &mut [Self], cpus: Option<&[usize]>) -> Result<()> {
         let mut group = None;
         for wire in wires.iter() {
-            group = Some(
-                wire.receiver
-                    .share(group, wires.len(), cpus)
-                    .doing("divide the packets among the workers")?,
-            );
+            let joined = wire.receiver.share(group, wires.len(), cpus);
+            group = Some(joined.doing("divide the packets among the workers")?);
         }
-        // Until it joined, each socket got every packet, and these would be answered once by each.
-        wires
-            .iter_mut()
-            .for_each(|wire| _ = wire.receiver.fetch(usize::MAX));
+        // Until it joined, each socket got every packet. Skip those, or each worker would answer
+        // them.
+        for wire in wires {
+            wire.receiver.fetch(usize::MAX);
+        }
         Ok(())
     }
 
@@ -118,16 +116,13 @@ impl Wire for PacketWire {
     #[inline]
     fn visit(&mut self, mut visit: impl FnMut(Frame<'_>, &mut PacketSender)) {
         for captured in self.receiver.frames() {
-            let stamp_ns = self.stamped.then_some(captured.stamp_ns);
-            visit(
-                Frame {
-                    bytes: captured.bytes,
-                    tag: captured.tag,
-                    may_be_unfinished: captured.checksum_is_pending,
-                    stamp_ns,
-                },
-                &mut self.sender,
-            );
+            let frame = Frame {
+                bytes: captured.bytes,
+                tag: captured.tag,
+                may_be_unfinished: captured.checksum_is_pending,
+                stamp_ns: self.stamped.then_some(captured.stamp_ns),
+            };
+            visit(frame, &mut self.sender);
         }
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
+use shortwire_base::parameter::IO;
 use shortwire_base::{Context, Error, Result};
 use shortwire_sys::poll::PollList;
 use shortwire_sys::xsk::{self, Binding, FRAME_SIZES, HEADROOM, XskReceiver, XskSender};
@@ -63,14 +64,13 @@ pub struct QueueId {
 impl Shared {
     /// The queues that can transmit, with those of the devices that may send first.
     pub fn queues(&self) -> Vec<QueueId> {
-        let of_device = |(device, each): (usize, &Redirected)| {
-            (0..each.transmit_queues).map(move |queue| QueueId { device, queue })
-        };
-        self.devices
-            .iter()
-            .enumerate()
-            .flat_map(of_device)
-            .collect()
+        let mut ids = Vec::new();
+        for (device, redirected) in self.devices.iter().enumerate() {
+            for queue in 0..redirected.transmit_queues {
+                ids.push(QueueId { device, queue });
+            }
+        }
+        ids
     }
 
     /// The queues that only receive, and whose replies leave by `id`.
@@ -108,7 +108,7 @@ fn bind(binding: Binding, nic: &Nic) -> Result<(XskReceiver, XskSender)> {
                 "Its frames are locked in memory: raise `ulimit -l`, or grant CAP_IPC_LOCK."
             }
             Some(libc::EAFNOSUPPORT) => {
-                "This kernel was built without CONFIG_XDP_SOCKETS: use --io af-packet."
+                &format!("This kernel was built without CONFIG_XDP_SOCKETS: use {IO} af-packet.")
             }
             _ => "",
         };
@@ -134,7 +134,12 @@ fn open_queue(
 ) -> Result<(XskReceiver, XskSender)> {
     let Redirected { nic, attached, .. } = device;
     nic.require_transmit_queues()?;
-    let frame_size = FRAME_SIZES[usize::from(nic.link.mtu > payload_room(FRAME_SIZES[0]))];
+    let [small_frame, large_frame] = FRAME_SIZES;
+    let frame_size = if nic.link.mtu > payload_room(small_frame) {
+        large_frame
+    } else {
+        small_frame
+    };
     let copying = Binding {
         link_index: nic.link.index,
         queue,
@@ -148,7 +153,7 @@ fn open_queue(
         // (`ixgbe_configure_srrctl`).
         let rx_frames = (rx_frames + nic.ring_size()).next_power_of_two();
         let direct = Binding {
-            frame_size: FRAME_SIZES[1],
+            frame_size: large_frame,
             rx_frames,
             zero_copy: true,
             ..copying
@@ -161,14 +166,41 @@ fn open_queue(
 }
 
 fn prefer_busy_polling(receiver: &XskReceiver, duration: Duration, batch: usize) -> io::Result<()> {
-    let values = [
-        (sockopt::PREFER_BUSY_POLL, 1),
-        (sockopt::BUSY_POLL, duration.as_micros() as i32),
-        (sockopt::BUSY_POLL_BUDGET, batch as i32),
-    ];
-    values
-        .into_iter()
-        .try_for_each(|(option, value)| option.set(receiver.as_fd(), value))
+    let fd = receiver.as_fd();
+    sockopt::PREFER_BUSY_POLL.set(fd, 1)?;
+    sockopt::BUSY_POLL.set(fd, duration.as_micros() as i32)?;
+    sockopt::BUSY_POLL_BUDGET.set(fd, batch as i32)
+}
+
+/// Opens a queue's socket, and has the program send the queue's packets to it.
+fn serve_queue(
+    shared: &Shared,
+    id: QueueId,
+    rx_frames: u32,
+    options: &Options,
+) -> Result<(XskReceiver, XskSender)> {
+    let device = &shared.devices[id.device];
+    let (receiver, sender) = open_queue(device, id.queue, rx_frames, options)?;
+    sockets::enlarge_send_buffer(receiver.socket()).doing("set a socket's options")?;
+    if let Some(duration) = options.busy_poll {
+        prefer_busy_polling(&receiver, duration, options.batch)
+            .doing("turn on preferred busy polling")?;
+    }
+    let program = &device.attached.program;
+    program
+        .set_socket(id.queue, receiver.as_fd())
+        .doing(format_args!("send queue {} to its socket", id.queue))?;
+    Ok((receiver, sender))
+}
+
+fn rx_frames_per_queue(queues: usize, most_in_flight: Option<usize>) -> u32 {
+    let share = RX_FRAMES / (queues as u32).next_power_of_two();
+    let needed = match most_in_flight {
+        // Twice the window leaves room for replies that come after their request was given up.
+        Some(most) => (2 * most.min(share as usize) as u32).next_power_of_two(),
+        None => share,
+    };
+    needed.min(share).max(MIN_RX_FRAMES)
 }
 
 impl XdpWire {
@@ -179,52 +211,30 @@ impl XdpWire {
         options: &Options,
         stop: &Stop,
     ) -> Result<Self> {
-        let share = RX_FRAMES / (queue_ids.len() as u32).next_power_of_two();
-        // Twice the window leaves room for replies that come after their request was given up.
-        let needed = most_in_flight.map_or(share, |most| {
-            (2 * most.min(share as usize) as u32).next_power_of_two()
-        });
-        let rx_frames = needed.min(share).max(MIN_RX_FRAMES);
-        let open = |id: QueueId| -> Result<(XskReceiver, XskSender)> {
-            let (device, queue) = (&shared.devices[id.device], id.queue);
-            let (receiver, sender) = open_queue(device, queue, rx_frames, options)?;
-            sockets::enlarge_send_buffer(receiver.socket()).doing("set a socket's options")?;
-            if let Some(duration) = options.busy_poll {
-                prefer_busy_polling(&receiver, duration, options.batch)
-                    .doing("turn on preferred busy polling")?;
-            }
-            let redirected = device.attached.program.set_socket(queue, receiver.as_fd());
-            redirected.doing(format_args!("send queue {queue} to its socket"))?;
-            Ok((receiver, sender))
-        };
-        let (mut queues, mut outlets) = (Vec::new(), Vec::new());
+        let rx_frames = rx_frames_per_queue(queue_ids.len(), most_in_flight);
+        let mut queues = Vec::new();
+        let mut outlets = Vec::new();
         for (outlet, &id) in queue_ids.iter().enumerate() {
-            let (receiver, sender) = open(id)?;
+            let (receiver, sender) = serve_queue(shared, id, rx_frames, options)?;
             queues.push((receiver, outlet));
             outlets.push(XskOutlet {
                 sender,
                 refusal: None,
             });
             for dependant in shared.dependants(id) {
-                queues.push((open(dependant)?.0, outlet));
+                let (receiver, _) = serve_queue(shared, dependant, rx_frames, options)?;
+                queues.push((receiver, outlet));
             }
         }
         let nic = &shared.devices[0].nic;
+        let fds = queues.iter().map(|(receiver, _)| receiver.as_fd());
+        let can_send = |id: &&QueueId| shared.devices[id.device].nic.can_send();
         Ok(Self {
-            list: PollList::new(
-                queues
-                    .iter()
-                    .map(|(receiver, _)| receiver.as_fd())
-                    .chain([stop.as_fd()]),
-            ),
+            list: PollList::new(fds.chain([stop.as_fd()])),
             _stop: stop.clone(),
             queues,
             outlets,
-            sending_queues: queue_ids
-                .iter()
-                .filter(|id| shared.devices[id.device].nic.can_send())
-                .count()
-                .max(1),
+            sending_queues: queue_ids.iter().filter(can_send).count().max(1),
             current: 0,
             busy_poll_ns: options.busy_poll.map(|duration| duration.as_nanos() as u64),
             mtu: nic.link.mtu.min(payload_room(FRAME_SIZES[1])),
@@ -244,7 +254,7 @@ impl XdpWire {
 
     /// Looks at each queue once, starting after the last that had frames.
     #[inline]
-    fn look(&mut self, most: usize) -> bool {
+    fn poll_queues(&mut self, most: usize) -> bool {
         for _ in 0..self.queues.len() {
             self.current = if self.current + 1 == self.queues.len() {
                 0
@@ -255,21 +265,19 @@ impl XdpWire {
             if receiver.fetch(most) > 0 {
                 return true;
             }
-            if self.busy_poll_ns.is_some() || receiver.needs_prod() {
-                receiver.prod();
+            if self.busy_poll_ns.is_some() || receiver.needs_wakeup() {
+                receiver.wake_driver();
             }
         }
         false
     }
 
     fn sleep(&mut self, most: usize, mut timeout_ns: Option<u64>) -> io::Result<bool> {
-        if let Some(ns) = self
-            .busy_poll_ns
-            .map(|ns| ns.min(timeout_ns.unwrap_or(u64::MAX)))
-        {
+        if let Some(busy_poll_ns) = self.busy_poll_ns {
+            let ns = busy_poll_ns.min(timeout_ns.unwrap_or(u64::MAX));
             let end = clock::now_ns() + ns;
             while clock::now_ns() < end {
-                if self.look(most) {
+                if self.poll_queues(most) {
                     return Ok(true);
                 }
             }
@@ -279,7 +287,7 @@ impl XdpWire {
         if self.list.take_ready(self.queues.len()) {
             self.list.remove(self.queues.len());
         }
-        Ok(self.look(most))
+        Ok(self.poll_queues(most))
     }
 }
 
@@ -308,11 +316,11 @@ impl Wire for XdpWire {
         if self.has_unsent() {
             self.flush(failures);
         }
-        if self.look(most) {
+        if self.poll_queues(most) {
             return Ok(true);
         }
         if self.has_unsent() {
-            // A poll would send the rest too, and swallow the news of a drop (`xsk_poll`).
+            // A poll would send the rest too, but would not report a drop (`xsk_poll`).
             let is_refused = self.outlets.iter().any(|outlet| outlet.refusal.is_some());
             let pause_ns = if is_refused {
                 REFUSED_RETRY_NS
@@ -332,13 +340,11 @@ impl Wire for XdpWire {
         let (receiver, outlet) = &mut self.queues[self.current];
         let outlet = &mut self.outlets[*outlet];
         for bytes in receiver.frames() {
-            visit(
-                Frame {
-                    may_be_unfinished: self.is_virtual,
-                    ..Frame::new(bytes)
-                },
-                outlet,
-            );
+            let frame = Frame {
+                may_be_unfinished: self.is_virtual,
+                ..Frame::new(bytes)
+            };
+            visit(frame, outlet);
         }
     }
 
@@ -354,11 +360,10 @@ impl Wire for XdpWire {
 
     #[inline]
     fn flush(&mut self, failures: &mut Failures) {
-        for outlet in self
-            .outlets
-            .iter_mut()
-            .filter(|outlet| outlet.sender.has_unsent())
-        {
+        for outlet in &mut self.outlets {
+            if !outlet.sender.has_unsent() {
+                continue;
+            }
             let flushed = outlet
                 .sender
                 .flush(|token| failures.add(token, "queue_drop"));

@@ -89,21 +89,29 @@ impl<F: FnOnce(Message<'_>) -> std::result::Result<(), &'static str>> Visitor fo
 impl<W: Wire> Requester for FrameClient<W> {
     #[inline]
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
-        let (target, first, flows) = (self.target, self.first, self.flows);
+        let Self {
+            target,
+            first,
+            flows,
+            ..
+        } = *self;
         let mut take = |message: Message<'_>| {
             let flow = usize::from(message.local.port().wrapping_sub(first.port()));
             // As a connected socket would, we take replies from the target alone.
             let is_ours =
                 message.peer == target && message.local.ip() == first.ip() && flow < flows;
-            is_ours
-                .then(|| visit(&Message { flow, ..message }))
-                .ok_or("other_sender")
+            if !is_ours {
+                return Err("other_sender");
+            }
+            visit(&Message { flow, ..message });
+            Ok(())
         };
         self.wire.visit(|frame, _| {
-            if let Err(reason) = frame.parse(Read {
+            let read = Read {
                 take: &mut take,
                 with_tos: self.wants_tos,
-            }) {
+            };
+            if let Err(reason) = frame.parse(read) {
                 self.drops.add(reason, 1);
             }
         });
@@ -127,16 +135,16 @@ impl<W: Wire> Requester for FrameClient<W> {
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         let fits = len <= self.template.max_payload(self.wire.mtu());
         let outlet = self.wire.outlet(flow);
-        match if fits {
+        let space = if fits {
             outlet.space()
         } else {
             Err("too_large")
-        } {
+        };
+        match space {
             Ok(out) => {
-                let len = self
-                    .template
-                    .request(out, self.first.port() + flow as u16, len, fill);
-                outlet.commit(len, token);
+                let source_port = self.first.port() + flow as u16;
+                let frame_len = self.template.request(out, source_port, len, fill);
+                outlet.commit(frame_len, token);
             }
             Err(reason) => self.failures.add(token, reason),
         }

@@ -5,8 +5,8 @@
 
 mod af_packet;
 mod af_xdp;
+mod attach_guard;
 mod client;
-mod intact;
 mod nic;
 mod open;
 mod port;

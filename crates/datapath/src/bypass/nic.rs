@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::time::Duration;
 use std::{fmt, thread};
 
+use shortwire_base::parameter::{INTERFACE, IO, LAB, XDP_MODE};
 use shortwire_base::{Context, Error, ErrorKind, Result};
 use shortwire_sys::capability::Capability;
 use shortwire_sys::ethtool::{Device, RINGS};
@@ -44,7 +45,8 @@ fn check_privileges(io: Io) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let (names, list) = (missing.join(" and "), missing.join(",").to_lowercase());
+    let names = missing.join(" and ");
+    let list = missing.join(",").to_lowercase();
     Err(Error::forbidden(format!(
         "the {} datapath needs {names}. Run the end that uses it as root or, on a host of your \
          own, use `setcap {list}+ep PROGRAM`.",
@@ -74,11 +76,12 @@ pub struct Path {
 
 impl Nic {
     fn new(link: Link, io: Io) -> Result<Self> {
-        let (name, io) = (&link.name, io.name());
+        let name = &link.name;
+        let io = io.name();
         match link.mac {
             None => Err(Error::failed(format!(
-                "the {io} datapath needs an Ethernet interface, and {name} is not one. Use --lab \
-                 to try it on one machine, or --io auto."
+                "the {io} datapath needs an Ethernet interface, and {name} is not one. Use {LAB} \
+                 to try it on one machine, or {IO} auto."
             ))),
             Some(_) if !link.is_running => Err(Error::failed(format!(
                 "cannot use {name}: its link is down."
@@ -92,14 +95,15 @@ impl Nic {
     /// every interface.
     pub fn for_server(address: SocketAddr, options: &Options) -> Result<(Self, Vec<IpAddr>)> {
         check_privileges(options.io)?;
-        let (netlink, ip) = (netlink()?, address.ip().to_canonical());
+        let netlink = netlink()?;
+        let ip = address.ip().to_canonical();
         let all = netlink.addresses().doing("list this host's addresses")?;
         let link = match (&options.interface, all.iter().find(|(_, own)| *own == ip)) {
             (Some(name), _) => named(&netlink, name)?,
             (None, Some((index, _))) => netlink.link(*index).doing("find the interface")?,
             (None, None) if ip.is_unspecified() => {
                 return Err(Error::invalid(format!(
-                    "the {} datapath runs on one interface: give --interface, or an address of it \
+                    "the {} datapath runs on one interface: give {INTERFACE}, or an address of it \
                      to listen on.",
                     options.io.name()
                 )));
@@ -127,44 +131,33 @@ impl Nic {
     pub fn for_client(target: SocketAddr, options: &Options) -> Result<(Self, Path)> {
         check_privileges(options.io)?;
         let netlink = netlink()?;
-        let through = options
-            .interface
-            .as_ref()
-            .map(|name| named(&netlink, name))
-            .transpose()?;
-        let ip = target.ip().to_canonical();
-        let no_route = |cause| {
-            unreachable(
-                Error::cannot(
-                    format_args!("find a route to {ip}"),
-                    &cause,
-                    "Check the address, and this host's routes.",
-                )
-                .to_string(),
-            )
+        let through = match &options.interface {
+            Some(name) => Some(named(&netlink, name)?.index),
+            None => None,
         };
-        let route = netlink
-            .route_to(target, through.map(|link| link.index))
-            .map_err(no_route)?;
-        let nic = Self::new(
-            netlink.link(route.link_index).doing("find the interface")?,
-            options.io,
-        )?;
+        let ip = target.ip().to_canonical();
+        let route = netlink.route_to(target, through).map_err(|cause| {
+            let fix = "Check the address, and this host's routes.";
+            let error = Error::cannot(format_args!("find a route to {ip}"), &cause, fix);
+            unreachable(error.to_string())
+        })?;
+        let link = netlink.link(route.link_index).doing("find the interface")?;
+        let nic = Self::new(link, options.io)?;
 
-        let all = netlink.addresses().doing("list this host's addresses")?;
-        let own = all
-            .into_iter()
-            .filter(|(index, own)| *index == nic.link.index && own.is_ipv4() == ip.is_ipv4())
-            .map(|(_, own)| own);
+        let mut own = Vec::new();
+        for (index, address) in netlink.addresses().doing("list this host's addresses")? {
+            if index == nic.link.index && address.is_ipv4() == ip.is_ipv4() {
+                own.push(address);
+            }
+        }
         // The kernel's choice, unless it belongs to another interface.
-        let source = own
-            .min_by_key(|own| Some(*own) != route.source)
-            .ok_or_else(|| {
-                Error::failed(format!(
-                    "{nic} has no IPv{} address of its own to send from.",
-                    if ip.is_ipv4() { 4 } else { 6 }
-                ))
-            })?;
+        let preferred = route.source.filter(|source| own.contains(source));
+        let Some(source) = preferred.or(own.first().copied()) else {
+            let version = if ip.is_ipv4() { 4 } else { 6 };
+            return Err(Error::failed(format!(
+                "{nic} has no IPv{version} address of its own to send from."
+            )));
+        };
         let next_hop = nic.resolve(&netlink, route.gateway.unwrap_or(ip))?;
         Ok((nic, Path { source, next_hop }))
     }
@@ -217,7 +210,7 @@ impl Nic {
         match Device::open(&self.link.name).and_then(|device| device.queues()) {
             Ok([rx, tx]) if tx < rx => Err(Error::failed(format!(
                 "{self} has {rx} queues to receive but {tx} to transmit, and AF_XDP needs them in \
-                 pairs. Use `shortwire tune apply --set channels=N`, or --io af-packet."
+                 pairs. Use `shortwire tune apply --set channels=N`, or {IO} af-packet."
             ))),
             _ => Ok(()),
         }
@@ -269,7 +262,7 @@ impl Nic {
         if self.link.has_mac_per_member {
             return Err(Error::failed(format!(
                 "cannot use XDP on {self}: in modes balance-tlb and balance-alb, the bond picks a \
-                 MAC address for each peer. Use --io auto."
+                 MAC address for each peer. Use {IO} auto."
             )));
         }
         let mut devices: Vec<Self> = self
@@ -301,7 +294,7 @@ impl Nic {
             (None, _) => Ok(wanted),
             (Some(member), XdpMode::Native) => Err(Error::failed(format!(
                 "the packets of {self} arrive on {}, where a native socket of {self} would miss \
-                 them. Drop --xdp-mode.",
+                 them. Drop {XDP_MODE}.",
                 member.name
             ))),
             (Some(_), _) => Ok(XdpMode::Generic),

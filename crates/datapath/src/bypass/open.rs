@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use shortwire_base::parameter::IO;
 use shortwire_base::{Error, Result};
 use shortwire_sys::stop::Stop;
 use shortwire_sys::xdp::{Program, Selection};
@@ -66,7 +67,7 @@ pub fn listen(
     options: &Options,
     stop: &Stop,
 ) -> Result<(SocketAddr, Vec<Opener>)> {
-    let (workers, io) = (listen.cpus.len(), options.io);
+    let io = options.io;
     if listen.steer == Steer::Shared || (listen.steer == Steer::Cpu && io == Io::AfXdp) {
         let choices = if io == Io::AfXdp {
             "the NIC picks the queue, and so the worker: use hash"
@@ -80,29 +81,56 @@ pub fn listen(
     }
     let (nic, addresses) = Nic::for_server(listen.address, options)?;
     let ports = Ports::listen(listen.address)?;
-    let (address, ours): (_, Arc<[IpAddr]>) = (ports.first, addresses.as_slice().into());
-    let mut openers = Vec::<Opener>::new();
+    let address = ports.first;
+    let openers = if io == Io::AfPacket {
+        packet_openers(listen, &nic, addresses, ports, options, stop)?
+    } else {
+        xdp_openers(listen.cpus.len(), nic, addresses, ports, options, stop)?
+    };
+    Ok((address, openers))
+}
 
-    if io == Io::AfPacket {
-        let ports = Arc::new(ports);
-        let mut wires = (0..workers)
-            .map(|_| PacketWire::open(&nic, Arc::clone(&ports), options, stop))
-            .collect::<Result<Vec<_>>>()?;
-        if workers > 1 {
-            let cpus: Vec<usize> = listen.cpus.iter().flatten().copied().collect();
-            PacketWire::share(&mut wires, (listen.steer == Steer::Cpu).then_some(&cpus))?;
-        }
-        for wire in wires {
-            let (ours, options) = (Arc::clone(&ours), options.clone());
-            openers.push(Box::new(move || {
-                Ok(AnyResponder::AfPacket(FrameServer::new(
-                    wire, ours, &options,
-                )))
-            }));
-        }
-        return Ok((address, openers));
+/// Each worker gets a packet socket, and all of them form one fanout group.
+fn packet_openers(
+    listen: &Listen,
+    nic: &Nic,
+    addresses: Vec<IpAddr>,
+    ports: Ports,
+    options: &Options,
+    stop: &Stop,
+) -> Result<Vec<Opener>> {
+    let ours: Arc<[IpAddr]> = addresses.into();
+    let ports = Arc::new(ports);
+    let mut wires = Vec::new();
+    for _ in &listen.cpus {
+        wires.push(PacketWire::open(nic, Arc::clone(&ports), options, stop)?);
     }
+    if wires.len() > 1 {
+        let cpus = listen.pinned_cpus();
+        PacketWire::share(&mut wires, (listen.steer == Steer::Cpu).then_some(&cpus))?;
+    }
+    let mut openers = Vec::<Opener>::new();
+    for wire in wires {
+        let ours = Arc::clone(&ours);
+        let options = options.clone();
+        openers.push(Box::new(move || {
+            let server = FrameServer::new(wire, ours, &options);
+            Ok(AnyResponder::AfPacket(server))
+        }));
+    }
+    Ok(openers)
+}
 
+/// The queues are dealt out to the workers in turn.
+fn xdp_openers(
+    workers: usize,
+    nic: Nic,
+    addresses: Vec<IpAddr>,
+    ports: Ports,
+    options: &Options,
+    stop: &Stop,
+) -> Result<Vec<Opener>> {
+    let ours: Arc<[IpAddr]> = addresses.as_slice().into();
     let name = nic.to_string();
     let shared = redirect(nic, addresses, ports, options, false)?;
     let queues = shared.queues();
@@ -113,6 +141,7 @@ pub fn listen(
             queues.len()
         )));
     }
+    let mut openers = Vec::<Opener>::new();
     for worker in 0..workers {
         let own: Vec<QueueId> = queues
             .iter()
@@ -120,34 +149,30 @@ pub fn listen(
             .step_by(workers)
             .copied()
             .collect();
-        let (shared, ours, options, stop) = (
-            Arc::clone(&shared),
-            Arc::clone(&ours),
-            options.clone(),
-            stop.clone(),
-        );
+        let shared = Arc::clone(&shared);
+        let ours = Arc::clone(&ours);
+        let options = options.clone();
+        let stop = stop.clone();
         openers.push(Box::new(move || {
-            Ok(AnyResponder::AfXdp(FrameServer::new(
-                XdpWire::open(&shared, &own, None, &options, &stop)?,
-                ours,
-                &options,
-            )))
+            let wire = XdpWire::open(&shared, &own, None, &options, &stop)?;
+            Ok(AnyResponder::AfXdp(FrameServer::new(wire, ours, &options)))
         }));
     }
-    Ok((address, openers))
+    Ok(openers)
 }
 
 pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyRequester> {
     let (nic, path) = Nic::for_client(flows.target, options)?;
     let target = SocketAddr::new(flows.target.ip().to_canonical(), flows.target.port());
     let ports = Ports::reserve(path.source, nic.link.index, flows.first_port, flows.count)?;
-    let (first, name) = (ports.first, nic.to_string());
+    let first = ports.first;
+    let name = nic.to_string();
     let template =
         Template::new(nic.mac, path.next_hop, path.source, target).with_tos(options.request_tos);
     let check_size = |mtu: usize| match template.max_payload(mtu) {
         most if most < flows.largest_message => Err(Error::invalid(format!(
             "the {} datapath can't fragment, and a frame on {name} holds {most} bytes of payload. \
-             Use a smaller size, or --io auto.",
+             Use a smaller size, or {IO} auto.",
             options.io.name()
         ))),
         _ => Ok(()),
@@ -155,31 +180,14 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
     if options.io == Io::AfPacket {
         let wire = PacketWire::open(&nic, Arc::new(ports), options, stop)?;
         check_size(wire.mtu())?;
-        return Ok(AnyRequester::AfPacket(FrameClient::new(
-            wire,
-            template,
-            target,
-            first,
-            flows.count,
-            options,
-        )));
+        let client = FrameClient::new(wire, template, target, first, flows.count, options);
+        return Ok(AnyRequester::AfPacket(client));
     }
     // A reply may come in on any queue, so one worker serves them all.
     let shared = redirect(nic, vec![path.source], ports, options, true)?;
-    let wire = XdpWire::open(
-        &shared,
-        &shared.queues(),
-        flows.most_in_flight,
-        options,
-        stop,
-    )?;
+    let queues = shared.queues();
+    let wire = XdpWire::open(&shared, &queues, flows.most_in_flight, options, stop)?;
     check_size(wire.mtu())?;
-    Ok(AnyRequester::AfXdp(FrameClient::new(
-        wire,
-        template,
-        target,
-        first,
-        flows.count,
-        options,
-    )))
+    let client = FrameClient::new(wire, template, target, first, flows.count, options);
+    Ok(AnyRequester::AfXdp(client))
 }

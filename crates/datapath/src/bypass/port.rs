@@ -26,18 +26,30 @@ fn mute(socket: &Socket) -> Result<()> {
     filter::drop_all(socket.as_fd()).doing("set a socket's filter")
 }
 
+/// The ports to try, in order. Without a `first`, the search starts at a random one and wraps.
+fn candidates(first: Option<u16>, count: usize) -> Vec<u16> {
+    if let Some(first) = first {
+        return (first..=u16::MAX).take(count).collect();
+    }
+    let range = if 2 * count <= EPHEMERAL.len() {
+        EPHEMERAL
+    } else {
+        UNPRIVILEGED
+    };
+    let start = fastrand::u16(range.clone());
+    (start..=*range.end()).chain(range).collect()
+}
+
 impl Ports {
     pub fn listen(address: SocketAddr) -> Result<Self> {
         // Bound to no device, it also catches what comes by a VLAN on ours.
         let options = Options::default();
-        let (first, holders) = sockets::listen(
-            &Listen {
-                address,
-                cpus: vec![None],
-                steer: Steer::Shared,
-            },
-            &options,
-        )?;
+        let listen = Listen {
+            address,
+            cpus: vec![None],
+            steer: Steer::Shared,
+        };
+        let (first, holders) = sockets::listen(&listen, &options)?;
         holders.iter().try_for_each(mute)?;
         Ok(Self { first, holders })
     }
@@ -49,27 +61,18 @@ impl Ports {
         first: Option<u16>,
         count: usize,
     ) -> Result<Self> {
-        let candidates: Vec<u16> = match first {
-            Some(first) => (first..=u16::MAX).take(count).collect(),
-            None => {
-                let range = if 2 * count <= EPHEMERAL.len() {
-                    EPHEMERAL
-                } else {
-                    UNPRIVILEGED
-                };
-                (fastrand::u16(range.clone())..=*range.end())
-                    .chain(range)
-                    .collect()
-            }
-        };
-        let (mut run, mut last) = (None::<Self>, 0u16);
-        for port in candidates {
+        // These hold a run of consecutive ports that ends at `last`.
+        let mut holders = Vec::new();
+        let mut last = 0u16;
+        for port in candidates(first, count) {
             let mut address = SocketAddr::new(source, port);
             if let SocketAddr::V6(address) = &mut address {
                 address.set_scope_id(link_index);
             }
             // A gap or a wrap ends the run, and frees its ports.
-            run.take_if(|_| last.checked_add(1) != Some(port));
+            if last.checked_add(1) != Some(port) {
+                holders.clear();
+            }
             let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)
                 .doing("open a socket to hold a source port")?;
             mute(&socket)?;
@@ -89,14 +92,10 @@ impl Ports {
                     ));
                 }
             }
-            run.get_or_insert(Self {
-                first: SocketAddr::new(source, port),
-                holders: Vec::new(),
-            })
-            .holders
-            .push(socket);
-            if let Some(whole) = run.take_if(|run| run.holders.len() == count) {
-                return Ok(whole);
+            holders.push(socket);
+            if holders.len() == count {
+                let first = SocketAddr::new(source, port - (count - 1) as u16);
+                return Ok(Self { first, holders });
             }
         }
         Err(Error::failed(format!(

@@ -2,17 +2,18 @@
 
 use std::io;
 
+use shortwire_base::parameter::{IO, XDP_MODE};
 use shortwire_base::{Error, Result};
 use shortwire_sys::capability::Capability;
 use shortwire_sys::xdp::Program;
 
-use super::intact::Intact;
+use super::attach_guard::AttachGuard;
 use super::nic::Nic;
 use crate::XdpMode;
 
 pub struct Attached {
     /// First, so that it is detached before anything else is closed.
-    _attachment: Intact,
+    _attachment: AttachGuard,
     pub program: Program,
     /// Never `Auto`.
     pub mode: XdpMode,
@@ -41,17 +42,17 @@ fn attach_error(nic: &Nic, mode: XdpMode, cause: &io::Error) -> Error {
     if is_taken(cause) {
         return Error::failed(format!(
             "cannot attach XDP to {nic}: it has a program already, which shortwire never \
-             replaces. `ip link show {nic}` names it. Use --io af-packet instead."
+             replaces. `ip link show {nic}` names it. Use {IO} af-packet instead."
         ));
     }
     let fix = match (mode, cause.raw_os_error()) {
-        (XdpMode::Native, Some(libc::EOPNOTSUPP)) => "Its driver has no native mode, or none with \
-                                                      its present settings: pass --xdp-mode \
-                                                      generic."
-            .into(),
+        (XdpMode::Native, Some(libc::EOPNOTSUPP)) => format!(
+            "Its driver has no native mode, or none with its present settings: pass {XDP_MODE} \
+             generic."
+        ),
         (XdpMode::Native, _) => format!(
             "Its driver refuses native mode at MTU {} with {} queues. Lower the MTU or the queue \
-             count, or pass --xdp-mode generic.",
+             count, or pass {XDP_MODE} generic.",
             nic.link.mtu,
             nic.queues()
         ),
@@ -80,20 +81,22 @@ impl Attached {
             XdpMode::Auto => XdpMode::Native,
             chosen => chosen,
         };
-        let attach =
-            |is_native| Intact::attach(&nic.link, || program.attach(nic.link.index, is_native));
+        let attach = |is_native| {
+            AttachGuard::attach(&nic.link, || program.attach(nic.link.index, is_native))
+        };
         let mut attached = attach(mode == XdpMode::Native);
         if wanted == XdpMode::Auto
             && mode == XdpMode::Native
             && attached.as_ref().is_err_and(|cause| !is_taken(cause))
         {
-            (mode, attached) = (XdpMode::Generic, attach(false));
+            mode = XdpMode::Generic;
+            attached = attach(false);
         }
         let attachment = attached.map_err(|cause| attach_error(nic, mode, &cause))?;
         if !attachment.is_link_back {
             return Err(Error::failed(format!(
                 "the link of {nic} went down when XDP was attached, and did not come back. Pass \
-                 --xdp-mode generic."
+                 {XDP_MODE} generic."
             )));
         }
         Ok(Self {

@@ -29,6 +29,24 @@ pub struct CpuCounts {
     pub drops: Reasons,
 }
 
+impl CpuCounts {
+    fn new(cpu: usize, counts: [u64; COUNTERS.len()]) -> Self {
+        let [requests, request_bytes, replies, drop_counts @ ..] = counts;
+        let [_, _, _, drop_reasons @ ..] = COUNTERS;
+        let mut drops = Reasons::default();
+        for (reason, count) in drop_reasons.into_iter().zip(drop_counts) {
+            drops.add(reason, count);
+        }
+        Self {
+            cpu,
+            requests,
+            request_bytes,
+            replies,
+            drops,
+        }
+    }
+}
+
 impl Reflector {
     /// Answers from now until it is dropped.
     pub fn start(
@@ -50,18 +68,12 @@ impl Reflector {
             mtu: nic.link.mtu.min(MAX_MTU) as u32,
             finishes_checksums: nic.may_get_unfinished_checksums(),
         };
-        let attach = |nic: &Nic| {
-            Attached::new(
-                Program::reflect(&selection, answers),
-                nic,
-                options.xdp_mode,
-                false,
-            )
-        };
-        Ok(Self {
-            attached: nic.devices()?.iter().map(attach).collect::<Result<_>>()?,
-            ports,
-        })
+        let mut attached = Vec::new();
+        for device in nic.devices()? {
+            let program = Program::reflect(&selection, answers);
+            attached.push(Attached::new(program, &device, options.xdp_mode, false)?);
+        }
+        Ok(Self { attached, ports })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -86,29 +98,16 @@ impl Reflector {
                 .doing("read the XDP program's counters")?;
             counters.resize(own.len(), [0; COUNTERS.len()]);
             let sums = counters.as_flattened_mut().iter_mut();
-            sums.zip(own.as_flattened())
-                .for_each(|(sum, count)| *sum += count);
-        }
-        let busy = counters
-            .into_iter()
-            .enumerate()
-            .filter(|(_, counts)| counts.iter().any(|&count| count > 0));
-        let describe = |(cpu, counts): (usize, [u64; COUNTERS.len()])| {
-            let [requests, request_bytes, replies, ..] = counts;
-            let mut drops = Reasons::default();
-            COUNTERS
-                .into_iter()
-                .zip(counts)
-                .skip(3)
-                .for_each(|(reason, count)| drops.add(reason, count));
-            CpuCounts {
-                cpu,
-                requests,
-                request_bytes,
-                replies,
-                drops,
+            for (sum, count) in sums.zip(own.as_flattened()) {
+                *sum += count;
             }
-        };
-        Ok((report, busy.map(describe).collect()))
+        }
+        let mut busy_cpus = Vec::new();
+        for (cpu, counts) in counters.into_iter().enumerate() {
+            if counts.iter().any(|&count| count > 0) {
+                busy_cpus.push(CpuCounts::new(cpu, counts));
+            }
+        }
+        Ok((report, busy_cpus))
     }
 }

@@ -14,15 +14,16 @@ use crate::{DSCP_BITS, Options, Reasons, Report, echo_loop};
 /// this host.
 struct Addresses {
     sorted: Arc<[IpAddr]>,
-    /// The length and bytes of the last that matched, which the next packet nearly always has too.
-    last: (usize, [u8; 16]),
+    /// The last address that matched, which the next packet nearly always has too.
+    last: [u8; 16],
+    last_len: usize,
 }
 
 impl Addresses {
     #[inline(always)]
     fn contain<A: Address>(&mut self, address: &A) -> bool {
         let bytes = address.as_ref();
-        (self.last.0 == bytes.len() && self.last.1.starts_with(bytes))
+        (self.last_len == bytes.len() && self.last.starts_with(bytes))
             || self.look_up((*address).into(), bytes)
     }
 
@@ -30,8 +31,8 @@ impl Addresses {
     fn look_up(&mut self, address: IpAddr, bytes: &[u8]) -> bool {
         let is_ours = self.sorted.binary_search(&address).is_ok();
         if is_ours {
-            self.last.0 = bytes.len();
-            self.last.1[..bytes.len()].copy_from_slice(bytes);
+            self.last_len = bytes.len();
+            self.last[..bytes.len()].copy_from_slice(bytes);
         }
         is_ours
     }
@@ -54,7 +55,8 @@ impl<W: Wire> FrameServer<W> {
             wire,
             addresses: Addresses {
                 sorted: addresses,
-                last: (0, [0; 16]),
+                last: [0; 16],
+                last_len: 0,
             },
             batch: options.batch,
             keeps_tos: options.tos,
@@ -103,28 +105,31 @@ struct Answer<'a, O, F> {
 impl<O: Outlet, F: FnMut(&Message<'_>, &mut [u8]) -> Option<usize>> Visitor for Answer<'_, O, F> {
     #[inline(always)]
     fn visit<A: Address>(self, datagram: Datagram<'_, A>) -> std::result::Result<(), &'static str> {
-        if self.addresses.contain(datagram.destination()) {
-            let mut marks = Marks::default();
-            if self.keeps_tos {
-                marks.tos = datagram.marks().tos & DSCP_BITS;
+        if !self.addresses.contain(datagram.destination()) {
+            return Ok(());
+        }
+        let mut marks = Marks::default();
+        if self.keeps_tos {
+            marks.tos = datagram.marks().tos & DSCP_BITS;
+        }
+        if self.breaks_echo_loops {
+            if echo_loop::is_reply(datagram.marks().ttl) {
+                return Err(echo_loop::FROM_ECHO_SERVER);
             }
-            if self.breaks_echo_loops {
-                if echo_loop::is_reply(datagram.marks().ttl) {
-                    return Err(echo_loop::FROM_ECHO_SERVER);
-                }
-                marks.ttl = echo_loop::REPLY_TTL;
-            }
-            let message = datagram.message(self.keeps_tos);
-            // With nowhere to put a reply, the request never reaches the handler.
-            if let Some(len) = datagram.reply(
-                self.outlet.space()?,
-                self.mtu,
-                marks,
-                #[inline(always)]
-                |reply| (self.respond)(&message, reply),
-            ) {
-                self.outlet.commit(len, 0);
-            }
+            marks.ttl = echo_loop::REPLY_TTL;
+        }
+        let message = datagram.message(self.keeps_tos);
+        // With nowhere to put a reply, the request never reaches the handler.
+        let out = self.outlet.space()?;
+        let replied = datagram.reply(
+            out,
+            self.mtu,
+            marks,
+            #[inline(always)]
+            |reply| (self.respond)(&message, reply),
+        );
+        if let Some(len) = replied {
+            self.outlet.commit(len, 0);
         }
         Ok(())
     }
@@ -133,7 +138,8 @@ impl<O: Outlet, F: FnMut(&Message<'_>, &mut [u8]) -> Option<usize>> Visitor for 
 impl<W: Wire> Responder for FrameServer<W> {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
-        let (mtu, keeps_tos) = (self.wire.mtu(), self.keeps_tos);
+        let mtu = self.wire.mtu();
+        let keeps_tos = self.keeps_tos;
         let breaks_echo_loops = self.breaks_echo_loops;
         self.wire.visit(|frame, outlet| {
             let answer = Answer {

@@ -21,7 +21,9 @@ pub fn sum(bytes: &[u8]) -> u64 {
     // branch for each.
     let mut total = match bytes.last_chunk() {
         Some(last) => {
-            word(&(u64::from_le_bytes(*last) >> 8 >> (56 - bytes.len() % 8 * 8)).to_le_bytes())
+            // It takes two shifts, since one of all 64 bits would overflow.
+            let tail = u64::from_le_bytes(*last) >> 8 >> (56 - bytes.len() % 8 * 8);
+            word(&tail.to_le_bytes())
         }
         None => {
             let mut padded = [0; 8];
@@ -65,10 +67,9 @@ mod tests {
     fn both_sums_agree_with_the_definition_at_every_length_and_alignment() {
         let mut rng = fastrand::Rng::with_seed(1);
         for bytes in [(0..400).map(|_| rng.u8(..)).collect(), vec![0xff; 400]] {
-            for part in (0..4)
-                .flat_map(|start| (start..400).map(move |end| start..end))
-                .map(|range| &bytes[range])
-            {
+            let ranges = (0..4).flat_map(|start| (start..400).map(move |end| start..end));
+            for range in ranges {
+                let part = &bytes[range];
                 let words = part
                     .chunks(2)
                     .map(|pair| u16::from_ne_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));

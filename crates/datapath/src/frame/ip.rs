@@ -1,5 +1,5 @@
-//! What differs between IPv4 and IPv6. Everything else is compiled once for each, so no packet asks
-//! twice.
+//! What differs between IPv4 and IPv6. Everything else is compiled once for each, so a packet's
+//! version is tested only once.
 
 use std::net::IpAddr;
 
@@ -65,8 +65,10 @@ impl Address for [u8; 4] {
     #[inline(always)]
     fn parse(packet: &[u8]) -> Option<Packet<'_, Self>> {
         let (header, rest) = packet.split_first_chunk::<20>()?;
-        (header[0] == 0x45 && header[9] == UDP && be16(header, 6) & FRAGMENT_BITS == 0)
-            .then_some(())?;
+        // 0x45 is version 4, with no options.
+        if header[0] != 0x45 || header[9] != UDP || be16(header, 6) & FRAGMENT_BITS != 0 {
+            return None;
+        }
         Some(Packet {
             source: header[12..].first_chunk()?,
             destination: header.last_chunk()?,
@@ -116,7 +118,9 @@ impl Address for [u8; 16] {
     #[inline(always)]
     fn parse(packet: &[u8]) -> Option<Packet<'_, Self>> {
         let (header, rest) = packet.split_first_chunk::<40>()?;
-        (header[0] >> 4 == 6 && header[6] == UDP).then_some(())?;
+        if header[0] >> 4 != 6 || header[6] != UDP {
+            return None;
+        }
         Some(Packet {
             source: header[8..].first_chunk()?,
             destination: header.last_chunk()?,

@@ -81,7 +81,8 @@ impl<'a> Frame<'a> {
     pub fn parse(&self, visitor: impl Visitor) -> Result<(), &'static str> {
         let mut type_at = MACS;
         loop {
-            match be16(self.bytes.get(type_at..type_at + TYPE).ok_or(BAD_FRAME)?, 0) {
+            let type_field = self.bytes.get(type_at..type_at + TYPE).ok_or(BAD_FRAME)?;
+            match be16(type_field, 0) {
                 <[u8; 4]>::ETHERNET_TYPE => {
                     return visitor.visit(self.datagram::<[u8; 4]>(type_at)?);
                 }
@@ -113,17 +114,19 @@ impl<'a> Frame<'a> {
 
         let addresses_sum = sum(source.as_ref()) + sum(destination.as_ref());
         let pseudo = addresses_sum + field(ip::UDP.into()) + field(udp_len);
-        let is_right = match u16::from_ne_bytes([header[6], header[7]]) {
+        let checksum_is_right = match u16::from_ne_bytes([header[6], header[7]]) {
             0 => A::CHECKSUM_IS_OPTIONAL,
             checksum => {
                 fold(pseudo + sum_payload(&udp[..udp_len.into()])) == 0xffff
                     || (self.may_be_unfinished && checksum == fold(pseudo))
             }
         };
-        if !(header_is_intact && is_right) {
+        if !(header_is_intact && checksum_is_right) {
             return Err("bad_checksum");
         }
-        if self.bytes[6] & 1 != 0 || be16(header, 0) == 0 || source.is_bad_source() {
+        let source_mac_is_multicast = self.bytes[6] & 1 != 0;
+        let source_port = be16(header, 0);
+        if source_mac_is_multicast || source_port == 0 || source.is_bad_source() {
             return Err("bad_source");
         }
         let headers = Headers {
@@ -218,15 +221,13 @@ impl<'a, A: Address> Datagram<'a, A> {
 
     #[inline]
     fn write_tags(&self, out: &mut [u8]) -> usize {
-        let tags = self
-            .frame
-            .tag
-            .iter()
-            .chain(self.frame.bytes[MACS..self.type_at].as_chunks::<4>().0);
-        tags.fold(0, |at, tag| {
+        let (inner_tags, _) = self.frame.bytes[MACS..self.type_at].as_chunks::<4>();
+        let mut at = 0;
+        for tag in self.frame.tag.iter().chain(inner_tags) {
             out[at..at + 4].copy_from_slice(tag);
-            at + 4
-        })
+            at += 4;
+        }
+        at
     }
 
     /// Builds the reply in `out`, with the payload that `fill` writes, and returns the frame's
@@ -254,6 +255,7 @@ impl<'a, A: Address> Datagram<'a, A> {
             ports,
             ..
         } = self.headers;
+        // Rotating by half swaps the two ports.
         let ports = u32::from_ne_bytes(ports).rotate_left(16).to_ne_bytes();
         let headers = Headers {
             source: destination,
@@ -309,14 +311,11 @@ impl Template {
     /// The largest payload in an IP packet of `mtu` bytes.
     #[inline]
     pub fn max_payload(&self, mtu: usize) -> usize {
-        mtu.saturating_sub(
-            UDP_HEADER
-                + if matches!(self.ends, Ends::V4(_)) {
-                    <[u8; 4]>::HEADER
-                } else {
-                    <[u8; 16]>::HEADER
-                },
-        )
+        let ip_header = match self.ends {
+            Ends::V4(_) => <[u8; 4]>::HEADER,
+            Ends::V6(_) => <[u8; 16]>::HEADER,
+        };
+        mtu.saturating_sub(ip_header + UDP_HEADER)
     }
 
     /// Builds a request of `len` bytes, which `fill` writes, and returns the frame's length. It

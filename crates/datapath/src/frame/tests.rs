@@ -55,9 +55,8 @@ fn oracle(
         }
         _ => unreachable!(),
     };
-    let (link, vlan) = (PacketBuilder::ethernet2(macs[0], macs[1]), |id| {
-        VlanId::try_new(id).unwrap()
-    });
+    let link = PacketBuilder::ethernet2(macs[0], macs[1]);
+    let vlan = |id| VlanId::try_new(id).unwrap();
     let builder = match tags {
         0 => link.ip(ip),
         1 => link.single_vlan(vlan(7)).ip(ip),
@@ -72,15 +71,13 @@ fn oracle(
 }
 
 fn ends() -> impl Strategy<Value = (SocketAddr, SocketAddr)> {
-    let end = |v4: bool, bits: u128, port: u16| match v4 {
-        true => SocketAddr::from((
-            std::net::Ipv4Addr::from_bits(0xc612_0000 | u32::from(bits as u16)),
-            port,
-        )),
-        false => SocketAddr::from((
-            std::net::Ipv6Addr::from_bits(0x2001 << 112 | bits >> 16),
-            port,
-        )),
+    let end = |v4: bool, bits: u128, port: u16| {
+        let ip: IpAddr = if v4 {
+            std::net::Ipv4Addr::from_bits(0xc612_0000 | u32::from(bits as u16)).into()
+        } else {
+            std::net::Ipv6Addr::from_bits(0x2001 << 112 | bits >> 16).into()
+        };
+        SocketAddr::new(ip, port)
     };
     (any::<bool>(), any::<[u128; 2]>(), 1u16.., 1u16..)
         .prop_map(move |(v4, bits, a, b)| (end(v4, bits[0], a), end(v4, bits[1], b)))
@@ -94,23 +91,36 @@ fn payloads() -> impl Strategy<Value = Vec<u8>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::with_cases(1000) })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..ProptestConfig::with_cases(1000)
+    })]
 
     #[test]
     fn a_request_is_what_the_oracle_builds((client, server) in ends(), payload in payloads()) {
         let mut out = [0xee; 1600];
         let template = Template::new(CLIENT_MAC, SERVER_MAC, client.ip(), server);
-        let len = template.request(&mut out, client.port(), payload.len(), |room| room.copy_from_slice(&payload));
+        let fill = |room: &mut [u8]| room.copy_from_slice(&payload);
+        let len = template.request(&mut out, client.port(), payload.len(), fill);
         prop_assert_eq!(&out[..len], oracle([CLIENT_MAC, SERVER_MAC], 0, client, server, &payload));
     }
 
     #[test]
     fn a_reply_is_what_the_oracle_builds(
-        (client, server) in ends(), tags in 0usize..3, stripped: bool, asked in payloads(), answer in payloads(), padding in 0usize..20,
+        (client, server) in ends(),
+        tags in 0usize..3,
+        stripped: bool,
+        asked in payloads(),
+        answer in payloads(),
+        padding in 0usize..20,
     ) {
         let mut bytes = oracle([CLIENT_MAC, SERVER_MAC], tags, client, server, &asked);
         bytes.extend(std::iter::repeat_n(0x55, padding));
-        let tag = (stripped && tags > 0).then(|| bytes.drain(MACS..MACS + 4).collect::<Vec<_>>().try_into().unwrap());
+        let mut tag = None;
+        if stripped && tags > 0 {
+            tag = bytes[MACS..].first_chunk().copied();
+            bytes.drain(MACS..MACS + 4);
+        }
         let (message, reply) = see(Frame { tag, ..Frame::new(&bytes) }, &answer).unwrap();
         prop_assert_eq!(message, (asked, client, server));
         prop_assert_eq!(reply, oracle([SERVER_MAC, CLIENT_MAC], tags, server, client, &answer));
@@ -118,7 +128,11 @@ proptest! {
 
     #[test]
     fn a_cut_frame_is_refused_and_a_flipped_bit_never_changes_the_message(
-        (client, server) in ends(), tags in 0usize..3, payload in payloads(), at: prop::sample::Index, bit in 0u8..8,
+        (client, server) in ends(),
+        tags in 0usize..3,
+        payload in payloads(),
+        at: prop::sample::Index,
+        bit in 0u8..8,
     ) {
         let mut bytes = oracle([CLIENT_MAC, SERVER_MAC], tags, client, server, &payload);
         let at = at.index(bytes.len());
@@ -130,11 +144,17 @@ proptest! {
     }
 
     #[test]
-    fn whatever_parses_can_be_answered((client, server) in ends(), damage in prop::collection::vec((0usize..70, any::<u8>()), 0..6)) {
+    fn whatever_parses_can_be_answered(
+        (client, server) in ends(),
+        damage in prop::collection::vec((0usize..70, any::<u8>()), 0..6),
+    ) {
         let mut bytes = oracle([CLIENT_MAC, SERVER_MAC], 1, client, server, &[0; 30]);
-        damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+        for (at, byte) in damage {
+            bytes[at] = byte;
+        }
         if let Ok((_, reply)) = see(Frame::new(&bytes), &[0; 30]) {
-            prop_assert!(reply.len() <= bytes.len() + 30 && etherparse::SlicedPacket::from_ethernet(&reply).is_ok());
+            prop_assert!(reply.len() <= bytes.len() + 30);
+            prop_assert!(etherparse::SlicedPacket::from_ethernet(&reply).is_ok());
         }
     }
 }
@@ -209,9 +229,9 @@ fn a_source_that_is_not_one_host_is_refused() {
             "{from}"
         );
     }
+    let multicast_mac = |frame: &mut [u8]| frame[6] = 0xff;
     assert_eq!(
-        parse("198.18.0.1:9", "198.18.0.2:9", false, |frame| frame[6] =
-            0xff),
+        parse("198.18.0.1:9", "198.18.0.2:9", false, multicast_mac),
         Err("bad_source")
     );
 }

@@ -104,7 +104,6 @@ impl DialClient {
         if let Some(mut connection) = slot.connection.take() {
             connection.swap_unsent(&mut slot.request);
         }
-        slot.request.clear();
         slot.is_taken = false;
     }
 
@@ -254,6 +253,7 @@ impl Requester for DialClient {
 
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         let slot = &mut self.slots[flow];
+        slot.request.clear();
         slot.request.push(len, token, fill);
         slot.token = token;
         slot.is_taken = true;

@@ -12,7 +12,7 @@ use super::transmit::{Destination, Transmitter};
 use super::{DropCounter, errors};
 use crate::outbox::Outbox;
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
-use crate::waiter::{Picker, Rota};
+use crate::waiter::{Picker, RoundRobin};
 use crate::{Flows, MAX_DATAGRAM, Options, Report, Stamps, sockets, stamps};
 
 struct Flow {
@@ -42,31 +42,29 @@ pub struct UdpClient {
 impl UdpClient {
     pub fn connect(wanted: &Flows, options: &Options, stop: &Stop) -> Result<Self> {
         let (sockets, report) = super::connect_all(wanted, options)?;
-        let flow = |socket| {
-            Ok(Flow {
+        let mut flows = Vec::with_capacity(sockets.len());
+        for socket in sockets {
+            flows.push(Flow {
                 local: sockets::local_address(&socket)?,
                 socket,
                 owed: 0,
                 drops: DropCounter::default(),
-            })
-        };
-        let flows: Vec<Flow> = sockets.into_iter().map(flow).collect::<Result<_>>()?;
+            });
+        }
         let batch = super::batch(options);
         let fds = flows.iter().map(|flow| flow.socket.as_fd());
-        let picker = match wanted.are_busy && flows.len() > 1 && options.busy_poll.is_none() {
-            true => Picker::Busy(Rota::new(fds, stop)),
-            false => Picker::new(fds, options, stop).doing("watch the flows")?,
+        let picker = if wanted.are_busy && flows.len() > 1 && options.busy_poll.is_none() {
+            Picker::Busy(RoundRobin::new(fds, stop))
+        } else {
+            Picker::new(fds, options, stop).doing("watch the flows")?
         };
+        let with_ancillary = report.gro || options.tos || options.timestamps;
         Ok(Self {
             picker,
             flows,
             target: wanted.target,
             group: wanted.target.ip().is_multicast().then_some(wanted.target),
-            receiver: Receiver::new(
-                batch,
-                false,
-                report.gro || options.tos || options.timestamps,
-            ),
+            receiver: Receiver::new(batch, false, with_ancillary),
             current: 0,
             outbox: Outbox::new(batch, MAX_DATAGRAM),
             transmitter: Transmitter::new(batch, None, None),
@@ -107,11 +105,8 @@ impl Datapath for UdpClient {
 
     #[inline]
     fn flush(&mut self) {
-        for datagrams in self
-            .outbox
-            .entries()
-            .chunk_by(|a, b| a.to.flow == b.to.flow)
-        {
+        let entries = self.outbox.entries();
+        for datagrams in entries.chunk_by(|a, b| a.to.flow == b.to.flow) {
             let flow = &mut self.flows[datagrams[0].to.flow];
             flow.owed = flow.owed.saturating_add(datagrams.len());
             let failed = &mut |token, reason| self.failures.push((token, reason));
@@ -140,19 +135,17 @@ impl Datapath for UdpClient {
 impl Requester for UdpClient {
     #[inline]
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
-        let (flow, peer, local) = (self.current, self.target, self.flows[self.current].local);
+        let local = self.flows[self.current].local;
         for incoming in self.receiver.messages() {
-            let (tos, stamp_ns) = (incoming.ancillary.tos, incoming.ancillary.stamp_ns);
-            super::for_each_datagram(&incoming, |payload| {
-                visit(&Message {
-                    payload,
-                    peer,
-                    local,
-                    flow,
-                    tos,
-                    stamp_ns,
-                })
-            });
+            let about = Message {
+                payload: &[],
+                peer: self.target,
+                local,
+                flow: self.current,
+                tos: incoming.ancillary.tos,
+                stamp_ns: incoming.ancillary.stamp_ns,
+            };
+            super::for_each_datagram(&incoming, |payload| visit(&Message { payload, ..about }));
         }
     }
 
@@ -172,15 +165,12 @@ impl Requester for UdpClient {
     #[inline]
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         fill(self.outbox.space(len));
-        self.outbox.commit(
-            len,
-            token,
-            Destination {
-                flow,
-                peer: self.group,
-                ..Destination::default()
-            },
-        );
+        let to = Destination {
+            flow,
+            peer: self.group,
+            ..Destination::default()
+        };
+        self.outbox.commit(len, token, to);
     }
 
     #[inline]

@@ -54,9 +54,9 @@ fn connect_all(flows: &Flows, options: &Options) -> Result<(Vec<Socket>, Report)
         .source_ports()
         .map(|port| sockets::connect(flows, port, options))
         .collect::<Result<_>>()?;
-    sockets
-        .iter()
-        .for_each(|socket| enable_offloads(socket, options, false, &mut report));
+    for socket in &sockets {
+        enable_offloads(socket, options, false, &mut report);
+    }
     Ok((sockets, report))
 }
 
@@ -69,7 +69,8 @@ fn receive(
     many: bool,
     report: &mut Report,
 ) -> io::Result<usize> {
-    let (fd, block) = (socket.as_fd(), read == Read::Block);
+    let fd = socket.as_fd();
+    let block = read == Read::Block;
     let mut attempt = || {
         if many {
             receiver.receive_many(fd, block)
@@ -99,11 +100,10 @@ fn receive(
 /// Visits the datagrams of a message: one, or those of a GRO train.
 #[inline]
 fn for_each_datagram<'a>(incoming: &Incoming<'a>, mut visit: impl FnMut(&'a [u8])) {
-    let segment = incoming
-        .ancillary
-        .segment
-        .filter(|&size| size > 0)
-        .unwrap_or(usize::MAX);
+    let segment = match incoming.ancillary.segment {
+        None | Some(0) => usize::MAX,
+        Some(size) => size,
+    };
     let mut rest = incoming.bytes;
     loop {
         let (datagram, later) = rest.split_at(segment.min(rest.len()));

@@ -55,7 +55,7 @@ impl Streak {
             0
         };
         self.sender = sender.unwrap_or_default();
-        sender.filter(|_| self.length == STREAK)
+        if self.length == STREAK { sender } else { None }
     }
 }
 
@@ -96,7 +96,8 @@ impl PeerSocket {
     pub fn connect(&mut self, peer: SocketAddr) -> bool {
         let connected = self.socket.connect(&peer.into()).is_ok();
         if connected {
-            (self.peer, self.handover) = (peer, Some(Handover::default()));
+            self.peer = peer;
+            self.handover = Some(Handover::default());
         }
         connected
     }
@@ -119,10 +120,8 @@ impl PeerSocket {
     /// Takes the result of the read that [`Self::next`] asked for.
     #[inline]
     pub fn note(&mut self, source: Source, had_requests: bool) {
-        if let Some(handover) = self
-            .handover
-            .as_mut()
-            .filter(|handover| handover.peer_is_waiting)
+        if let Some(handover) = &mut self.handover
+            && handover.peer_is_waiting
         {
             handover.batches += 1;
             if !had_requests || handover.batches == LONGEST_HANDOVER {

@@ -16,7 +16,7 @@ use crate::outbox::Outbox;
 use crate::report::DropSampler;
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::sockets::{self, canonical};
-use crate::waiter::{Read, Solo};
+use crate::waiter::{Read, SingleSocket};
 use crate::{DSCP_BITS, Io, MAX_DATAGRAM, Options, Report};
 
 /// A batch of this many shows that requests are queueing up.
@@ -34,13 +34,13 @@ pub struct UdpServer {
     receiver: Receiver,
     sending: Sending,
     address: SocketAddr,
-    solo: Solo,
+    waiter: SingleSocket,
     batched: bool,
     last_try_was_empty: bool,
     /// Whether the batch is one request that the listener was waiting for.
     is_lone_request: bool,
     last_count: usize,
-    /// GRO makes each receive dearer and helps only under load, so it starts with the first
+    /// GRO makes each receive slower and helps only under load, so it starts with the first
     /// backlog.
     gro_is_deferred: bool,
     sampler: DropSampler,
@@ -65,9 +65,10 @@ struct Sending {
 
 #[inline]
 fn choose<'a>(listener: &'a Socket, peer: &'a Option<PeerSocket>, source: Source) -> &'a Socket {
-    peer.as_ref()
-        .filter(|_| source == Source::Peer)
-        .map_or(listener, |peer| &peer.socket)
+    match (source, peer) {
+        (Source::Peer, Some(peer)) => &peer.socket,
+        _ => listener,
+    }
 }
 
 impl Sending {
@@ -123,16 +124,15 @@ impl Listener {
         let defers = options.defers_gro && sharing == Sharing::None && options.io == Io::Mmsg;
         super::enable_offloads(&socket, options, defers, &mut report);
         let gro_is_deferred = defers && std::mem::take(&mut report.gro);
+        let shortcut = match sharing {
+            _ if !report.ip_id_shortcut => None,
+            Sharing::None => Some(Shortcut::Suspend),
+            Sharing::First | Sharing::Other => Some(Shortcut::GiveUp),
+        };
         Ok(Self {
             socket,
             sharing,
-            shortcut: report
-                .ip_id_shortcut
-                .then_some(if sharing == Sharing::None {
-                    Shortcut::Suspend
-                } else {
-                    Shortcut::GiveUp
-                }),
+            shortcut,
             gro_is_deferred,
             report,
         })
@@ -157,18 +157,19 @@ pub(super) fn addresses(
         source: local,
         tos: tos.unwrap_or(0) & DSCP_BITS,
     };
-    let local = local.map_or(bound, |ip| (ip.to_canonical(), bound.port()).into());
-    (
-        Message {
-            payload: &[],
-            peer: canonical(incoming.peer),
-            local,
-            flow: 0,
-            tos,
-            stamp_ns,
-        },
-        to,
-    )
+    let local = match local {
+        Some(ip) => SocketAddr::new(ip.to_canonical(), bound.port()),
+        None => bound,
+    };
+    let about = Message {
+        payload: &[],
+        peer: canonical(incoming.peer),
+        local,
+        flow: 0,
+        tos,
+        stamp_ns,
+    };
+    (about, to)
 }
 
 impl UdpServer {
@@ -197,7 +198,7 @@ impl UdpServer {
                 report,
             },
             address: canonical(address),
-            solo: Solo::new(stop),
+            waiter: SingleSocket::new(stop),
             batched: batch > 1,
             last_try_was_empty: false,
             is_lone_request: false,
@@ -224,7 +225,7 @@ impl UdpServer {
     /// Connects the peer socket to `to`. If the kernel refuses, the listener goes on serving that
     /// peer.
     #[cold]
-    fn favour(&mut self, to: Destination) {
+    fn connect_peer_socket(&mut self, to: Destination) {
         let Sending {
             socket,
             peer_socket,
@@ -241,8 +242,7 @@ impl UdpServer {
             *peer_socket = PeerSocket::open(socket, local, &options);
         }
         if let Some(connected) = peer_socket
-            .as_mut()
-            .filter(|connected| connected.local == local)
+            && connected.local == local
         {
             report.peer_socket |= connected.connect(peer);
         }
@@ -266,12 +266,12 @@ impl Datapath for UdpServer {
         }
         let read = match peer_socket {
             Some(peer) => {
-                let is_likely;
-                (*source, is_likely) = peer.next();
+                let (next_source, is_likely) = peer.next();
+                *source = next_source;
                 Some(if is_likely { Read::Try } else { Read::Guess })
             }
             None => self
-                .solo
+                .waiter
                 .next(socket.as_fd(), wait)
                 .doing("wait for requests")?,
         };
@@ -289,7 +289,7 @@ impl Datapath for UdpServer {
         self.last_try_was_empty = count == 0 && wait == Wait::No;
         self.last_count = count;
         if count > 0 {
-            self.solo.note_traffic();
+            self.waiter.note_traffic();
             if self.sampler.is_due() {
                 self.sample_drops();
             }
@@ -299,16 +299,13 @@ impl Datapath for UdpServer {
 
     #[inline]
     fn flush(&mut self) {
-        let sender = self
-            .sending
-            .outbox
-            .entries()
-            .first()
-            .filter(|_| self.is_lone_request)
-            .map(|reply| reply.to);
+        let sender = match self.sending.outbox.entries().first() {
+            Some(reply) if self.is_lone_request => Some(reply.to),
+            _ => None,
+        };
         self.sending.flush();
         if let Some(to) = self.streak.extend(sender) {
-            self.favour(to);
+            self.connect_peer_socket(to);
         }
     }
 
@@ -332,14 +329,10 @@ impl Datapath for UdpServer {
 impl Responder for UdpServer {
     #[inline]
     fn answer(&mut self, mut respond: impl FnMut(&Message<'_>, &mut [u8]) -> Option<usize>) {
-        let connected = self
-            .sending
-            .peer_socket
-            .as_ref()
-            .filter(|_| self.sending.source == Source::Peer);
-        let (address, connected_to) = connected.map_or((self.address, None), |socket| {
-            (canonical(socket.local), Some(socket.peer))
-        });
+        let (address, connected_to) = match (self.sending.source, &self.sending.peer_socket) {
+            (Source::Peer, Some(socket)) => (canonical(socket.local), Some(socket.peer)),
+            _ => (self.address, None),
+        };
         for incoming in self.receiver.messages() {
             if super::drops_echo(&incoming, &mut self.sending.report) {
                 continue;
@@ -352,10 +345,8 @@ impl Responder for UdpServer {
                 if self.sending.outbox.is_full() {
                     self.sending.flush();
                 }
-                if let Some(len) = respond(
-                    &Message { payload, ..about },
-                    self.sending.outbox.space(MAX_DATAGRAM),
-                ) {
+                let reply = self.sending.outbox.space(MAX_DATAGRAM);
+                if let Some(len) = respond(&Message { payload, ..about }, reply) {
                     self.sending.outbox.commit(len, 0, to);
                 }
             });

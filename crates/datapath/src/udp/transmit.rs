@@ -30,8 +30,8 @@ pub struct Destination {
 
 type Datagram = Entry<Destination>;
 
-/// What becomes of the IP ID shortcut at a datagram past the MTU, which it would keep from being
-/// fragmented.
+/// The IP ID shortcut forbids fragmenting, so it is turned off for a datagram past the MTU. This
+/// says whether it comes back afterwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortcut {
     Suspend,
@@ -45,7 +45,7 @@ pub struct Transmitter {
     /// The trains that a ring failed to send, by their position.
     refused: Vec<(usize, io::Error)>,
     shortcut: Option<Shortcut>,
-    /// That of a server's replies.
+    /// The priority of a server's replies.
     priority: Option<u32>,
     /// The socket that was last given a TOS of its own, and that TOS.
     marked: Option<(RawFd, u8)>,
@@ -59,9 +59,10 @@ fn trains(mut rest: &[Datagram], gso: bool) -> impl Iterator<Item = &[Datagram]>
         let mut len = 1;
         let alike = |other: &Datagram| other.to == first.to && other.len() == first.len();
         if gso && rest.get(1).is_some_and(alike) && (1..=MAX_SEGMENT_BYTES).contains(&first.len()) {
+            let most = MAX_SEGMENTS.min(MAX_TRAIN_BYTES / first.len());
             len = rest
                 .iter()
-                .take(MAX_SEGMENTS.min(MAX_TRAIN_BYTES / first.len()))
+                .take(most)
                 .take_while(|next| alike(next))
                 .count();
         }
@@ -117,11 +118,11 @@ impl Transmitter {
         // A TOS in a message would replace the socket's priority (ip_cmsg_send), so the socket gets
         // the TOS too.
         for alike in datagrams.chunk_by(|a, b| a.to.tos == b.to.tos) {
-            let wanted = (fd.as_raw_fd(), alike[0].to.tos);
-            if self.marked != Some(wanted) {
-                self.marked = sockets::mark(fd, wanted.1, self.priority)
-                    .ok()
-                    .map(|()| wanted);
+            let tos = alike[0].to.tos;
+            let wanted = Some((fd.as_raw_fd(), tos));
+            if self.marked != wanted {
+                let is_marked = sockets::mark(fd, tos, self.priority).is_ok();
+                self.marked = if is_marked { wanted } else { None };
             }
             self.send_all(fd, outbox, alike, report, failed);
         }
@@ -137,7 +138,8 @@ impl Transmitter {
         failed: &mut impl FnMut(u64, &'static str),
     ) {
         while !datagrams.is_empty() {
-            let (gso, is_marked) = (report.gso, self.marked.is_some());
+            let gso = report.gso;
+            let is_marked = self.marked.is_some();
             let mut offered = 0;
             let messages = trains(datagrams, gso)
                 .inspect(|_| offered += 1)
@@ -175,23 +177,19 @@ impl Transmitter {
             self.send(sockets[0].as_fd(), outbox, outbox.entries(), report, failed);
             return Ok(());
         }
-        let all = || trains(outbox.entries(), report.gso);
-        ring.send(
-            all().map(|train| (&sockets[train[0].to.flow], outgoing(outbox, train, false))),
-            |position, error| self.refused.push((position, error)),
-        )?;
+        let gso = report.gso;
+        let socket_of = |train: &[Datagram]| &sockets[train[0].to.flow];
+        let messages = trains(outbox.entries(), gso)
+            .map(|train| (socket_of(train), outgoing(outbox, train, false)));
+        ring.send(messages, |position, error| {
+            self.refused.push((position, error))
+        })?;
         if !self.refused.is_empty() {
-            let (gso, mut refused) = (report.gso, std::mem::take(&mut self.refused));
+            let mut refused = std::mem::take(&mut self.refused);
             for (position, error) in refused.drain(..) {
                 if let Some(train) = trains(outbox.entries(), gso).nth(position) {
-                    self.recover(
-                        sockets[train[0].to.flow].as_fd(),
-                        outbox,
-                        train,
-                        error,
-                        report,
-                        failed,
-                    );
+                    let fd = socket_of(train).as_fd();
+                    self.recover(fd, outbox, train, error, report, failed);
                 }
             }
             self.refused = refused;
@@ -215,25 +213,22 @@ impl Transmitter {
             report.send_failures.add(reason, 1);
             failed(datagram.token, reason);
         };
-        let Err(error) = self.retry(
-            fd,
-            outgoing(outbox, train, self.marked.is_some()),
-            error,
-            report,
-        ) else {
+        let message = outgoing(outbox, train, self.marked.is_some());
+        let Err(error) = self.retry(fd, message, error, report) else {
             return;
         };
         if train.len() == 1 || !errors::may_be_gso(&error) {
-            return train
-                .iter()
-                .for_each(|datagram| fail(datagram, &error, report));
+            for datagram in train {
+                fail(datagram, &error, report);
+            }
+            return;
         }
         for single in train.chunks(1) {
             let message = outgoing(outbox, single, self.marked.is_some());
-            match self
+            let sent = self
                 .send_one(fd, message)
-                .or_else(|error| self.retry(fd, message, error, report))
-            {
+                .or_else(|error| self.retry(fd, message, error, report));
+            match sent {
                 // What fails as a train and works alone shows that GSO doesn't work here.
                 Ok(()) => report.gso = false,
                 Err(error) => fail(&single[0], &error, report),
@@ -254,15 +249,19 @@ impl Transmitter {
         report: &mut Report,
     ) -> io::Result<()> {
         for attempt in 0..MAX_ATTEMPTS {
-            if !errors::may_be_icmp(&error) || (!errors::drain_queue(fd, report) && attempt > 0) {
+            if !errors::may_be_icmp(&error) {
                 break;
             }
-            let too_large = error.raw_os_error() == Some(libc::EMSGSIZE);
-            match if too_large {
+            let had_icmp = errors::drain_queue(fd, report);
+            if !had_icmp && attempt > 0 {
+                break;
+            }
+            let sent = if error.raw_os_error() == Some(libc::EMSGSIZE) {
                 self.send_in_fragments(fd, message, report)
             } else {
                 self.send_one(fd, message)
-            } {
+            };
+            match sent {
                 Ok(()) => return Ok(()),
                 Err(again) => error = again,
             }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
+use shortwire_base::parameter::IO;
 use shortwire_base::{Context, Error, Result};
 use shortwire_sys::message::{RingReceiver, RingSender};
 use shortwire_sys::stop::Stop;
@@ -49,9 +50,9 @@ impl Sending {
     #[inline]
     fn flush(&mut self) {
         let failed = &mut |token, reason| {
-            self.failures
-                .iter_mut()
-                .for_each(|failures| failures.push((token, reason)))
+            if let Some(failures) = &mut self.failures {
+                failures.push((token, reason));
+            }
         };
         if let Err(error) = self.transmitter.send_by_ring(
             &mut self.ring,
@@ -68,14 +69,14 @@ impl Sending {
 
 fn setup_error(cause: &io::Error) -> Error {
     let fix = match cause.raw_os_error() {
-        Some(libc::EPERM | libc::ENOSYS) => {
+        Some(libc::EPERM | libc::ENOSYS) => format!(
             "The sysctl kernel.io_uring_disabled or a container's seccomp filter forbids it: use \
-             --io mmsg."
-        }
-        Some(libc::ENOMEM) => "Its rings are locked in memory: raise `ulimit -l`.",
-        _ => "It needs Linux 6.1, and 6.9 for busy polling: use --io mmsg.",
+             {IO} mmsg."
+        ),
+        Some(libc::ENOMEM) => "Its rings are locked in memory: raise `ulimit -l`.".to_owned(),
+        _ => format!("It needs Linux 6.1, and 6.9 for busy polling: use {IO} mmsg."),
     };
-    Error::cannot("set up io_uring", cause, fix)
+    Error::cannot("set up io_uring", cause, &fix)
 }
 
 impl Uring {
@@ -93,7 +94,8 @@ impl Uring {
             .collect::<Result<Vec<_>>>()?;
         let with_ancillary =
             locals[0].ip().is_unspecified() || report.gro || options.needs_ancillary();
-        let (sockets, batch): (Rc<[Socket]>, _) = (sockets.into(), options.batch);
+        let sockets: Rc<[Socket]> = sockets.into();
+        let batch = options.batch;
         let rings = || -> io::Result<_> {
             let mut receiver = RingReceiver::new(
                 Rc::clone(&sockets),
@@ -102,16 +104,14 @@ impl Uring {
                 with_ancillary,
                 stop,
             )?;
-            options.busy_poll.map_or(Ok(()), |duration| {
-                receiver.set_busy_poll(duration.as_micros() as u32)
-            })?;
+            if let Some(duration) = options.busy_poll {
+                receiver.set_busy_poll(duration.as_micros() as u32)?;
+            }
             Ok((receiver, RingSender::new(batch)?))
         };
         let (receiver, ring) = rings().map_err(|cause| setup_error(&cause))?;
-        let (outbox, failures) = (
-            Outbox::new(batch, MAX_DATAGRAM),
-            target.map(|_| Vec::with_capacity(batch)),
-        );
+        let outbox = Outbox::new(batch, MAX_DATAGRAM);
+        let failures = target.is_some().then(|| Vec::with_capacity(batch));
         let drops = vec![DropCounter::default(); sockets.len()];
         let sending = Sending {
             sockets,
@@ -165,10 +165,9 @@ impl Uring {
         let Sending {
             sockets, report, ..
         } = &mut self.sending;
-        self.drops
-            .iter_mut()
-            .zip(sockets.iter())
-            .for_each(|(drops, socket)| drops.sample(socket, report));
+        for (drops, socket) in self.drops.iter_mut().zip(sockets.iter()) {
+            drops.sample(socket, report);
+        }
     }
 }
 
@@ -181,16 +180,15 @@ impl Datapath for Uring {
             broken,
             ..
         } = &mut self.sending;
-        broken
-            .take()
-            .map_or(Ok(()), Err)
-            .doing("send through io_uring")?;
-        let on_error = |index: usize, error| match errors::may_be_icmp(&error) {
-            true => {
-                errors::drain_queue(sockets[index].as_fd(), report);
-                Ok(())
+        if let Some(error) = broken.take() {
+            return Err(error).doing("send through io_uring");
+        }
+        let on_error = |index: usize, error| {
+            if !errors::may_be_icmp(&error) {
+                return Err(error);
             }
-            false => Err(error),
+            errors::drain_queue(sockets[index].as_fd(), report);
+            Ok(())
         };
         let count = self
             .receiver
@@ -212,9 +210,9 @@ impl Datapath for Uring {
         let Sending {
             sockets, report, ..
         } = &mut self.sending;
-        sockets
-            .iter()
-            .for_each(|socket| _ = errors::drain_queue(socket.as_fd(), report));
+        for socket in sockets.iter() {
+            errors::drain_queue(socket.as_fd(), report);
+        }
         sockets::describe(&sockets[0], report);
         report.clone()
     }
@@ -232,10 +230,8 @@ impl Responder for Uring {
                 if self.sending.outbox.is_full() {
                     self.sending.flush();
                 }
-                if let Some(len) = respond(
-                    &Message { payload, ..about },
-                    self.sending.outbox.space(MAX_DATAGRAM),
-                ) {
+                let reply = self.sending.outbox.space(MAX_DATAGRAM);
+                if let Some(len) = respond(&Message { payload, ..about }, reply) {
                     self.sending.outbox.commit(len, 0, to);
                 }
             });
@@ -247,18 +243,15 @@ impl Requester for Uring {
     #[inline]
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
         for (flow, incoming) in self.receiver.messages() {
-            let (peer, local) = (self.target.unwrap_or(incoming.peer), self.locals[flow]);
-            let (tos, stamp_ns) = (incoming.ancillary.tos, incoming.ancillary.stamp_ns);
-            super::for_each_datagram(&incoming, |payload| {
-                visit(&Message {
-                    payload,
-                    peer,
-                    local,
-                    flow,
-                    tos,
-                    stamp_ns,
-                })
-            });
+            let about = Message {
+                payload: &[],
+                peer: self.target.unwrap_or(incoming.peer),
+                local: self.locals[flow],
+                flow,
+                tos: incoming.ancillary.tos,
+                stamp_ns: incoming.ancillary.stamp_ns,
+            };
+            super::for_each_datagram(&incoming, |payload| visit(&Message { payload, ..about }));
         }
     }
 
@@ -282,14 +275,11 @@ impl Requester for Uring {
     #[inline]
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         fill(self.sending.outbox.space(len));
-        self.sending.outbox.commit(
-            len,
-            token,
-            Destination {
-                flow,
-                ..Destination::default()
-            },
-        );
+        let to = Destination {
+            flow,
+            ..Destination::default()
+        };
+        self.sending.outbox.commit(len, token, to);
     }
 
     #[inline]
@@ -300,9 +290,8 @@ impl Requester for Uring {
     }
 
     fn source_port(&self, flow: usize) -> Option<u16> {
-        crate::sockets::local_address(&self.sending.sockets[flow])
-            .ok()
-            .map(|address| address.port())
+        let address = sockets::local_address(&self.sending.sockets[flow]).ok()?;
+        Some(address.port())
     }
 
     fn saw_icmp(&self) -> bool {

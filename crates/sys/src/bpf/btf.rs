@@ -7,12 +7,28 @@ use std::collections::HashMap;
 use std::{fs, io};
 
 const MAGIC: u16 = 0xeb9f;
+// The kinds of type: `BTF_KIND_*` in include/uapi/linux/btf.h.
+const INT: u32 = 1;
+const POINTER: u32 = 2;
+const ARRAY: u32 = 3;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
+const FORWARD: u32 = 7;
 const TYPEDEF: u32 = 8;
-/// Typedef, volatile, const, restrict and a type tag: each only wraps another type.
-const WRAPPERS: [u32; 5] = [TYPEDEF, 9, 10, 11, 18];
+const VOLATILE: u32 = 9;
+const CONST: u32 = 10;
+const RESTRICT: u32 = 11;
+const FUNC: u32 = 12;
+const FUNC_PROTO: u32 = 13;
+const VAR: u32 = 14;
+const DATASEC: u32 = 15;
+const FLOAT: u32 = 16;
+const DECL_TAG: u32 = 17;
+const TYPE_TAG: u32 = 18;
+const ENUM64: u32 = 19;
+/// Each of these only wraps another type.
+const WRAPPERS: [u32; 5] = [TYPEDEF, VOLATILE, CONST, RESTRICT, TYPE_TAG];
 /// Deeper than any real type, so that a damaged file can't loop.
 const MAX_DEPTH: usize = 16;
 
@@ -47,12 +63,15 @@ impl Btf {
         if !bytes.starts_with(&MAGIC.to_ne_bytes()) {
             return None;
         }
-        let mut at = header(1)? + header(2)?;
-        let (end, strings) = (at + header(3)?, header(1)? + header(4)?);
+        let header_len = header(1)?;
+        let mut at = header_len + header(2)?;
+        let end = at + header(3)?;
+        let strings = header_len + header(4)?;
         let mut types = Vec::new();
         while at < end {
             let info = word(&bytes, at + 4)?;
-            let (kind, count) = (info >> 24 & 0x7f, (info & 0xff_ffff) as usize);
+            let kind = info >> 24 & 0x7f;
+            let count = (info & 0xff_ffff) as usize;
             types.push(Type {
                 name: word(&bytes, at)?,
                 kind,
@@ -60,16 +79,17 @@ impl Btf {
                 entries: at + 12,
                 inner: word(&bytes, at + 8)?,
             });
-            at += 12
-                + match kind {
-                    1 | 14 | 17 => 4,
-                    3 => 12,
-                    STRUCT | UNION | 15 | 19 => 12 * count,
-                    ENUM | 13 => 8 * count,
-                    2 | 7..=12 | 16 | 18 => 0,
-                    // The size of a newer kind is unknown. The types before it are still good.
-                    _ => break,
-                };
+            let trailing_bytes = match kind {
+                INT | VAR | DECL_TAG => 4,
+                ARRAY => 12,
+                STRUCT | UNION | DATASEC | ENUM64 => 12 * count,
+                ENUM | FUNC_PROTO => 8 * count,
+                POINTER | FORWARD | TYPEDEF | VOLATILE | CONST | RESTRICT => 0,
+                FUNC | FLOAT | TYPE_TAG => 0,
+                // The size of a newer kind is unknown. The types before it are still good.
+                _ => break,
+            };
+            at += 12 + trailing_bytes;
         }
         Some(Self {
             bytes,
@@ -102,61 +122,53 @@ impl Btf {
     /// The offset in bytes of a field such as `sock.__sk_common.skc_num`.
     pub fn offset(&self, path: &str) -> Option<u32> {
         let (structure, fields) = path.split_once('.')?;
-        self.named(STRUCT, structure).find_map(|(id, _)| {
-            let step = |(total, id): (u32, u32), field| {
-                self.member(id, field, MAX_DEPTH)
-                    .map(|(offset, id)| (total.saturating_add(offset), id))
-            };
-            fields
-                .split('.')
-                .try_fold((0, id), step)
-                .map(|(offset, _)| offset)
+        self.named(STRUCT, structure).find_map(|(mut id, _)| {
+            let mut total = 0u32;
+            for field in fields.split('.') {
+                let (offset, inner) = self.member(id, field, MAX_DEPTH)?;
+                total = total.saturating_add(offset);
+                id = inner;
+            }
+            Some(total)
         })
     }
 
     /// The offset and type of a member, also inside nameless structures and unions.
     fn member(&self, id: u32, name: &str, depth: usize) -> Option<(u32, u32)> {
-        let (found, depth) = (
-            self.types.get((id as usize).checked_sub(1)?)?,
-            depth.checked_sub(1)?,
-        );
+        let found = self.types.get((id as usize).checked_sub(1)?)?;
+        let depth = depth.checked_sub(1)?;
         if WRAPPERS.contains(&found.kind) {
             return self.member(found.inner, name, depth);
         }
-        let count = if matches!(found.kind, STRUCT | UNION) {
-            found.count
-        } else {
-            0
-        };
-        (0..count).find_map(|index| {
-            let part = |number: usize| word(&self.bytes, found.entries + 12 * index + 4 * number);
-            let (label, inner, offset) =
-                (self.text(part(0)?), part(1)?, (part(2)? & 0xff_ffff) / 8);
-            match label {
-                [] => self
-                    .member(inner, name, depth)
-                    .map(|(within, id)| (offset + within, id)),
-                _ => (label == name.as_bytes()).then_some((offset, inner)),
+        if !matches!(found.kind, STRUCT | UNION) {
+            return None;
+        }
+        (0..found.count).find_map(|index| {
+            let at = found.entries + 12 * index;
+            let label = self.text(word(&self.bytes, at)?);
+            let inner = word(&self.bytes, at + 4)?;
+            let offset = (word(&self.bytes, at + 8)? & 0xff_ffff) / 8;
+            if label.is_empty() {
+                let (within, id) = self.member(inner, name, depth)?;
+                return Some((offset + within, id));
             }
+            (label == name.as_bytes()).then_some((offset, inner))
         })
     }
 
     /// The names of an enumeration, by value.
     pub fn enumeration(&self, name: &str) -> HashMap<u32, String> {
-        let entry = |at: usize| {
-            Some((
-                word(&self.bytes, at + 4)?,
-                String::from_utf8_lossy(self.text(word(&self.bytes, at)?)).into_owned(),
-            ))
+        let candidates = self.named(ENUM, name).map(|(_, found)| found);
+        let Some(largest) = candidates.max_by_key(|found| found.count) else {
+            return HashMap::new();
         };
-        let found = self
-            .named(ENUM, name)
-            .map(|(_, found)| found)
-            .max_by_key(|found| found.count);
-        found
-            .into_iter()
-            .flat_map(|found| (0..found.count).map_while(|index| entry(found.entries + 8 * index)))
-            .collect()
+        let entry = |index: usize| {
+            let at = largest.entries + 8 * index;
+            let label = self.text(word(&self.bytes, at)?);
+            let value = word(&self.bytes, at + 4)?;
+            Some((value, String::from_utf8_lossy(label).into_owned()))
+        };
+        (0..largest.count).map_while(entry).collect()
     }
 }
 

@@ -39,24 +39,19 @@ impl Object {
             // Besides the settings, the compiler may put constants of its own in sections like
             // `.rodata.cst16`.
             let is_constant = name.starts_with(".rodata");
-            let map = Map::create(
-                definition,
-                entries,
-                if is_constant {
-                    BPF_F_RDONLY_PROG
-                } else {
-                    definition.map_flags()
-                },
-            )?;
+            let flags = if is_constant {
+                BPF_F_RDONLY_PROG
+            } else {
+                definition.map_flags()
+            };
+            let map = Map::create(definition, entries, flags)?;
             if is_constant {
-                map.set(
-                    &[0; 4],
-                    if name == ".rodata" {
-                        settings
-                    } else {
-                        definition.data()
-                    },
-                )?;
+                let contents = if name == ".rodata" {
+                    settings
+                } else {
+                    definition.data()
+                };
+                map.set(&[0; 4], contents)?;
                 map.freeze()?;
             }
             maps.insert(name.clone(), map);

@@ -68,18 +68,12 @@ fn is_per_cpu(kind: u32) -> bool {
 
 impl Map {
     pub fn create(definition: &aya_obj::Map, max_entries: u32, flags: u32) -> io::Result<Self> {
-        let (kind, key_size, value_size) = (
-            definition.map_type(),
-            definition.key_size(),
-            definition.value_size(),
-        );
+        let kind = definition.map_type();
+        let key_size = definition.key_size();
+        let value_size = definition.value_size();
+        let attributes = [kind, key_size, value_size, max_entries, flags];
         // SAFETY: these are the first five fields for this command, and none is a pointer.
-        let fd = unsafe {
-            create(
-                bpf_cmd::BPF_MAP_CREATE,
-                &[kind, key_size, value_size, max_entries, flags],
-            )
-        }?;
+        let fd = unsafe { create(bpf_cmd::BPF_MAP_CREATE, &attributes) }?;
         let is_per_cpu = is_per_cpu(kind);
         Ok(Self {
             fd,
@@ -103,26 +97,17 @@ impl Map {
 
     pub fn set(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
         assert!(value.len() == self.value_size && !self.is_per_cpu);
+        let element = self.element(key, value.as_ptr() as u64);
         // SAFETY: the key and the value have the map's sizes.
-        unsafe {
-            bpf(
-                bpf_cmd::BPF_MAP_UPDATE_ELEM,
-                &self.element(key, value.as_ptr() as u64),
-            )
-        }
-        .map(drop)
+        unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &element) }.map(drop)
     }
 
     pub fn get(&self, key: &[u8]) -> io::Result<Vec<u8>> {
         assert!(!self.is_per_cpu);
         let mut value = vec![0; self.value_size];
+        let element = self.element(key, value.as_mut_ptr() as u64);
         // SAFETY: the key and the value have the map's sizes.
-        unsafe {
-            bpf(
-                bpf_cmd::BPF_MAP_LOOKUP_ELEM,
-                &self.element(key, value.as_mut_ptr() as u64),
-            )
-        }?;
+        unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &element) }?;
         Ok(value)
     }
 
@@ -178,57 +163,59 @@ pub enum Kind {
     ByHand,
 }
 
+impl Kind {
+    fn types(self) -> (bpf_prog_type, bpf_attach_type) {
+        use bpf_attach_type::*;
+        use bpf_prog_type::*;
+        match self {
+            Self::Xdp => (BPF_PROG_TYPE_XDP, BPF_XDP),
+            Self::Tracepoint(_) => (BPF_PROG_TYPE_TRACING, BPF_TRACE_RAW_TP),
+            Self::Netfilter => (BPF_PROG_TYPE_NETFILTER, BPF_NETFILTER),
+            Self::Reuseport => (BPF_PROG_TYPE_SK_REUSEPORT, BPF_SK_REUSEPORT_SELECT),
+            // Its attach type must be 0, which has this name.
+            Self::ByHand => (BPF_PROG_TYPE_RAW_TRACEPOINT, BPF_CGROUP_INET_INGRESS),
+        }
+    }
+}
+
+#[repr(C)]
+struct Load {
+    kind: u32,
+    count: u32,
+    instructions: u64,
+    license: u64,
+    log_level: u32,
+    log_size: u32,
+    log: u64,
+    kernel_version: u32,
+    flags: u32,
+    name: [u8; 16],
+    link_index: u32,
+    attach_type: u32,
+    /// Our program's own type information, of which it has none.
+    debug_info: [u32; 9],
+    attach_id: u32,
+}
+
+/// Quotes the three lines before the log's last one.
+fn verifier_error(log: &[u8]) -> io::Error {
+    let text = log.split(|&byte| byte == 0).next().unwrap_or_default();
+    let text = String::from_utf8_lossy(text);
+    let mut last: Vec<&str> = text.lines().rev().skip(1).take(3).collect();
+    last.reverse();
+    io::Error::other(format!("the verifier says: {}", last.join(" / ")))
+}
+
 /// Loads a program. If the verifier rejects it, the error holds the end of its log.
 pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result<OwnedFd> {
-    #[repr(C)]
-    struct Load {
-        kind: u32,
-        count: u32,
-        instructions: u64,
-        license: u64,
-        log_level: u32,
-        log_size: u32,
-        log: u64,
-        kernel_version: u32,
-        flags: u32,
-        name: [u8; 16],
-        link_index: u32,
-        attach_type: u32,
-        /// Our program's own type information, of which it has none.
-        debug_info: [u32; 9],
-        attach_id: u32,
-    }
-    let (kind, attach_type, attach_id) = match kind {
-        Kind::Xdp => (
-            bpf_prog_type::BPF_PROG_TYPE_XDP,
-            bpf_attach_type::BPF_XDP,
-            0,
-        ),
-        Kind::Tracepoint(id) => (
-            bpf_prog_type::BPF_PROG_TYPE_TRACING,
-            bpf_attach_type::BPF_TRACE_RAW_TP,
-            id,
-        ),
-        Kind::Reuseport => (
-            bpf_prog_type::BPF_PROG_TYPE_SK_REUSEPORT,
-            bpf_attach_type::BPF_SK_REUSEPORT_SELECT,
-            0,
-        ),
-        // Its attach type must be 0, which has this name.
-        Kind::ByHand => (
-            bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT,
-            bpf_attach_type::BPF_CGROUP_INET_INGRESS,
-            0,
-        ),
-        Kind::Netfilter => (
-            bpf_prog_type::BPF_PROG_TYPE_NETFILTER,
-            bpf_attach_type::BPF_NETFILTER,
-            0,
-        ),
+    let (program_type, attach_type) = kind.types();
+    let attach_id = match kind {
+        Kind::Tracepoint(id) => id,
+        _ => 0,
     };
     let load = |log: &mut [u8]| {
         let attributes = Load {
-            kind: kind as u32,
+            kind: program_type as u32,
             count: instructions.len() as u32,
             instructions: instructions.as_ptr() as u64,
             license: license.as_ptr() as u64,
@@ -253,14 +240,7 @@ pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result
     load(&mut []).or_else(|error| match error.raw_os_error() {
         Some(libc::EACCES | libc::EINVAL | libc::E2BIG) => {
             let mut log = vec![0; 1 << 20];
-            load(&mut log).map_err(|_| {
-                let log = String::from_utf8_lossy(
-                    log.split(|&byte| byte == 0).next().unwrap_or_default(),
-                );
-                let mut last: Vec<&str> = log.lines().rev().skip(1).take(3).collect();
-                last.reverse();
-                io::Error::other(format!("the verifier says: {}", last.join(" / ")))
-            })
+            load(&mut log).map_err(|_| verifier_error(&log))
         }
         _ => Err(error),
     })
@@ -293,18 +273,10 @@ pub fn run(program: &OwnedFd, argument: u64) -> io::Result<u32> {
 /// Attaches a program for as long as the returned descriptor is open. It never replaces another
 /// program.
 pub fn link_xdp(program: &OwnedFd, link_index: u32, flags: u32) -> io::Result<OwnedFd> {
+    let attach_type = bpf_attach_type::BPF_XDP as u32;
+    let attributes = [program.as_raw_fd() as u32, link_index, attach_type, flags];
     // SAFETY: these are the first four fields for this command, and none is a pointer.
-    unsafe {
-        create(
-            bpf_cmd::BPF_LINK_CREATE,
-            &[
-                program.as_raw_fd() as u32,
-                link_index,
-                bpf_attach_type::BPF_XDP as u32,
-                flags,
-            ],
-        )
-    }
+    unsafe { create(bpf_cmd::BPF_LINK_CREATE, &attributes) }
 }
 
 pub fn link_tracepoint(program: &OwnedFd) -> io::Result<OwnedFd> {

@@ -1,7 +1,7 @@
 //! How a NIC picks a packet's queue: the RSS table, the hashed fields and ntuple rules.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use super::Device;
 
@@ -72,26 +72,29 @@ pub enum StoredRule {
     Raw(Vec<u32>),
 }
 
+/// The bytes of an address in a flow type such as `udp4`.
+fn address_width(flow_type: &str) -> usize {
+    if flow_type.ends_with('4') { 4 } else { 16 }
+}
+
 impl FlowRule {
-    /// The words of `ethtool_rxnfc` to set.
+    /// The words of `ethtool_rxnfc` to set, each with its index.
     fn encode(&self) -> Vec<(usize, u32)> {
         let (name, code) = FLOW_TYPES
             .into_iter()
             .find(|(name, _)| Some(*name) == self.flow_type)
             .unwrap_or_default();
-        let width = if name.ends_with('4') { 4 } else { 16 };
-        let address =
-            |ip: Option<IpAddr>| (width, ip.map(|ip| crate::as_v6(ip)[16 - width..].to_vec()));
-        let port = |port: Option<u16>| (2, port.map(|port| port.to_be_bytes().to_vec()));
-        let (mut header, mut mask) = (Vec::new(), Vec::new());
-        for (len, bytes) in [
-            address(self.source),
-            address(self.destination),
-            port(self.source_port),
-            port(self.destination_port),
-        ] {
-            mask.extend(vec![if bytes.is_some() { 0xff } else { 0 }; len]);
-            header.extend(bytes.unwrap_or_else(|| vec![0; len]));
+        let width = address_width(name);
+        let mut header = Vec::new();
+        let mut mask = Vec::new();
+        for ip in [self.source, self.destination] {
+            let octets = ip.map_or([0; 16], crate::as_v6);
+            header.extend(&octets[16 - width..]);
+            mask.resize(header.len(), if ip.is_some() { 0xff } else { 0 });
+        }
+        for port in [self.source_port, self.destination_port] {
+            header.extend(port.unwrap_or(0).to_be_bytes());
+            mask.resize(header.len(), if port.is_some() { 0xff } else { 0 });
         }
         let [low, high] = self.queue.map_or([u32::MAX; 2], |queue| [queue, 0]);
         let mut words = vec![
@@ -99,16 +102,11 @@ impl FlowRule {
             (RING_COOKIE, low),
             (RING_COOKIE + 1, high),
         ];
-        for (at, bytes) in [(HEADER, header), (MASK, mask)] {
-            words.extend(
-                (at..).zip(
-                    bytes
-                        .as_chunks()
-                        .0
-                        .iter()
-                        .map(|&word| u32::from_ne_bytes(word)),
-                ),
-            );
+        for (start, bytes) in [(HEADER, header), (MASK, mask)] {
+            let (chunks, _) = bytes.as_chunks();
+            for (index, &chunk) in (start..).zip(chunks) {
+                words.push((index, u32::from_ne_bytes(chunk)));
+            }
         }
         words
     }
@@ -140,7 +138,7 @@ impl FlowRule {
             queue: (cookie != [u32::MAX; 2]).then_some(cookie[0]),
             ..Self::default()
         };
-        let Some(width) = flow_type.map(|name| if name.ends_with('4') { 4 } else { 16 }) else {
+        let Some(width) = flow_type.map(address_width) else {
             return rule;
         };
         let [header, mask]: [Vec<u8>; 2] = [HEADER, MASK].map(|at| {
@@ -150,17 +148,10 @@ impl FlowRule {
                 .collect()
         });
         let field = |at: usize, len: usize| {
-            mask[at..at + len]
-                .iter()
-                .any(|&byte| byte != 0)
-                .then(|| &header[at..at + len])
+            let is_matched = mask[at..at + len].iter().any(|&byte| byte != 0);
+            is_matched.then(|| &header[at..at + len])
         };
-        let address = |at| {
-            let bytes = field(at, width)?;
-            let v4 = <[u8; 4]>::try_from(bytes).map(|bytes| Ipv4Addr::from(bytes).into());
-            v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(|bytes| Ipv6Addr::from(bytes).into()))
-                .ok()
-        };
+        let address = |at| crate::ip_from_bytes(field(at, width)?);
         let port = |at| field(at, 2).map(|bytes| u16::from_be_bytes([bytes[0], bytes[1]]));
         Self {
             source: address(0),
@@ -184,9 +175,9 @@ impl Device {
         words[0] = command;
         // Where no locations follow, this word is a rule's RSS context.
         words[RULE_COUNT] = extra as u32;
-        fields
-            .iter()
-            .for_each(|&(index, value)| words[index] = value);
+        for &(index, value) in fields {
+            words[index] = value;
+        }
         // SAFETY: ethtool_rxnfc, followed by as many locations as its count says.
         unsafe { self.request(&mut words) }?;
         Ok(words)
@@ -235,11 +226,8 @@ impl Device {
             return Ok(Vec::new());
         }
         let all = self.classify(GET_ALL_RULES, &[], count)?;
-        Ok(all[RULE_LOCATIONS..]
-            .iter()
-            .take(count.min(all[RULE_COUNT] as usize))
-            .copied()
-            .collect())
+        let listed = count.min(all[RULE_COUNT] as usize);
+        Ok(all[RULE_LOCATIONS..][..listed].to_vec())
     }
 
     pub fn rule(&self, location: u32) -> io::Result<StoredRule> {
@@ -272,13 +260,12 @@ impl Device {
 
     /// Each with its location, and as far as [`FlowRule`] can tell it.
     pub fn flow_rules(&self) -> io::Result<Vec<(u32, FlowRule)>> {
-        let rule = |location| {
-            Ok((
-                location,
-                FlowRule::decode(&self.classify(GET_RULE, &[(LOCATION, location)], 0)?),
-            ))
-        };
-        self.rule_locations()?.into_iter().map(rule).collect()
+        let mut rules = Vec::new();
+        for location in self.rule_locations()? {
+            let words = self.classify(GET_RULE, &[(LOCATION, location)], 0)?;
+            rules.push((location, FlowRule::decode(&words)));
+        }
+        Ok(rules)
     }
 }
 
@@ -300,11 +287,15 @@ mod tests {
                 static union { struct ethtool_rxnfc rule; unsigned words[48]; } u;
                 _Static_assert(sizeof(u.rule) == sizeof(u.words), "size");
                 _Static_assert(FLOW_RSS == 0x20000000 && ETHTOOL_GRXRINGS == 0x2d, "numbers");
-                _Static_assert(RX_CLS_LOC_SPECIAL == 0x80000000 && RX_CLS_LOC_ANY == 0xffffffff, "locations");
+                _Static_assert(RX_CLS_LOC_SPECIAL == 0x80000000, "special location");
+                _Static_assert(RX_CLS_LOC_ANY == 0xffffffff, "any location");
                 u.rule.fs.flow_type = UDP_V4_FLOW | FLOW_EXT;
-                u.rule.fs.h_u.udp_ip4_spec.ip4dst = htonl(0xc0000207), u.rule.fs.m_u.udp_ip4_spec.ip4dst = ~0;
-                u.rule.fs.h_u.udp_ip4_spec.pdst = htons(53), u.rule.fs.m_u.udp_ip4_spec.pdst = ~0;
-                u.rule.fs.ring_cookie = 3, u.rule.fs.location = 9, u.rule.rule_cnt = 5, u.rule.data = 6;
+                u.rule.fs.h_u.udp_ip4_spec.ip4dst = htonl(0xc0000207);
+                u.rule.fs.m_u.udp_ip4_spec.ip4dst = ~0;
+                u.rule.fs.h_u.udp_ip4_spec.pdst = htons(53);
+                u.rule.fs.m_u.udp_ip4_spec.pdst = ~0;
+                u.rule.fs.ring_cookie = 3, u.rule.fs.location = 9;
+                u.rule.rule_cnt = 5, u.rule.data = 6;
                 u.words[(unsigned *)u.rule.rule_locs - u.words] = 8;
                 return !fwrite(u.words, sizeof(u.words), 1, stdout);
             }"#;
@@ -331,11 +322,10 @@ mod tests {
             [DATA, LOCATION, RULE_COUNT, RULE_LOCATIONS].map(|index| words[index]),
             [6, 9, 5, 8]
         );
-        let (destination, destination_port) = ("192.0.2.7".parse().ok(), Some(53));
         let expected = FlowRule {
             flow_type: Some("udp4"),
-            destination,
-            destination_port,
+            destination: "192.0.2.7".parse().ok(),
+            destination_port: Some(53),
             queue: Some(3),
             ..FlowRule::default()
         };

@@ -199,9 +199,10 @@ impl Device {
     /// The fields of [`COALESCING`] for one queue.
     pub fn queue_coalescing(&self, queue: u32) -> io::Result<Vec<u32>> {
         let mut mask = [0; QUEUE_MASK_WORDS];
-        *mask
+        let word = mask
             .get_mut(queue as usize / 32)
-            .ok_or(io::ErrorKind::InvalidInput)? = 1 << (queue % 32);
+            .ok_or(io::ErrorKind::InvalidInput)?;
+        *word = 1 << (queue % 32);
         let answer = vec![0; 1 + COALESCING.fields.len()];
         let mut words = [&[PER_QUEUE, COALESCING.get][..], &mask, &answer].concat();
         // SAFETY: ethtool_per_queue_op, followed by one ethtool_coalesce for the one queue in its
@@ -212,8 +213,10 @@ impl Device {
 
     /// The numbers of receive and transmit queues in use, if the driver says.
     pub fn queues(&self) -> io::Result<[u32; 2]> {
-        self.get(CHANNELS)
-            .map(|channels| [channels[4], channels[5]].map(|own| own + channels[7]))
+        let channels = self.get(CHANNELS)?;
+        let count = |field| channels[CHANNELS.position(field)];
+        let combined = count("combined");
+        Ok([count("rx") + combined, count("tx") + combined])
     }
 
     /// The driver's name and version, the firmware's version, and the device's address on its bus.
@@ -239,24 +242,15 @@ impl Device {
 
     /// The driver's own counters.
     pub fn statistics(&self) -> io::Result<Vec<(String, u64)>> {
-        let (names, values) = (
-            self.strings(STATISTIC_STRINGS)?,
-            self.list(&[GET_STATISTICS, 0], 8)?,
-        );
+        let names = self.strings(STATISTIC_STRINGS)?;
+        let values = self.list(&[GET_STATISTICS, 0], 8)?;
         if names.len() * 8 != values.len() {
             return Err(io::Error::other(
                 "the driver's counters changed while they were read",
             ));
         }
-        Ok(names
-            .into_iter()
-            .zip(
-                values
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|&bytes| u64::from_ne_bytes(bytes)),
-            )
-            .collect())
+        let (values, _) = values.as_chunks();
+        let values = values.iter().copied().map(u64::from_ne_bytes);
+        Ok(names.into_iter().zip(values).collect())
     }
 }

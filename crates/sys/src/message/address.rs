@@ -63,11 +63,8 @@ impl RawAddress {
             let ip = Ipv6Addr::from(v6.sin6_addr.s6_addr);
             SocketAddrV6::new(ip, u16::from_be(v6.sin6_port), 0, v6.sin6_scope_id).into()
         } else {
-            (
-                Ipv4Addr::from_bits(u32::from_be(v4.sin_addr.s_addr)),
-                u16::from_be(v4.sin_port),
-            )
-                .into()
+            let ip = Ipv4Addr::from_bits(u32::from_be(v4.sin_addr.s_addr));
+            SocketAddr::new(ip.into(), u16::from_be(v4.sin_port))
         }
     }
 }

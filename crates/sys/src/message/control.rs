@@ -58,10 +58,8 @@ impl Control {
 pub(super) fn entries(mut rest: &[u8]) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
     std::iter::from_fn(move || {
         let len = usize::from_ne_bytes(field(rest, 0)?);
-        let (level, kind) = (
-            c_int::from_ne_bytes(field(rest, WORD)?),
-            c_int::from_ne_bytes(field(rest, WORD + 4)?),
-        );
+        let level = c_int::from_ne_bytes(field(rest, WORD)?);
+        let kind = c_int::from_ne_bytes(field(rest, WORD + 4)?);
         let data = rest.get(HEADER..len)?;
         rest = rest.get(len.next_multiple_of(WORD)..).unwrap_or_default();
         Some((level, kind, data))
@@ -127,8 +125,12 @@ impl Stamp {
     pub(super) fn parse(control: &[u8]) -> Self {
         let stamps = entries(control)
             .find(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_TIMESTAMPING));
-        let time =
-            |index: usize| nanoseconds(stamps?.2.get(2 * WORD * index..)?).filter(|&ns| ns != 0);
+        // The entry has three timespecs. One that was not taken is zero.
+        let time = |index: usize| {
+            let (_, _, timespecs) = stamps?;
+            let ns = nanoseconds(timespecs.get(2 * WORD * index..)?)?;
+            (ns != 0).then_some(ns)
+        };
         Self {
             software_ns: time(0).or(Ancillary::parse(control).stamp_ns),
             hardware_ns: time(2),

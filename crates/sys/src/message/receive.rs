@@ -61,12 +61,8 @@ impl Receiver {
                 iov_len: BUFFER,
             };
         }
-        for (slot, header) in new
-            .headers
-            .iter_mut()
-            .map(|entry| &mut entry.msg_hdr)
-            .enumerate()
-        {
+        for (slot, entry) in new.headers.iter_mut().enumerate() {
+            let header = &mut entry.msg_hdr;
             header.msg_iov = new.iovecs.as_mut_ptr().wrapping_add(slot);
             header.msg_iovlen = 1;
             if with_peers {
@@ -80,7 +76,9 @@ impl Receiver {
 
     /// Asks for ancillary data from now on, and forgets the last batch.
     pub fn add_ancillary(&mut self) {
-        (self.control_len, self.filled) = (Control::LEN, self.headers.len());
+        self.control_len = Control::LEN;
+        // This has `clear` reset every header.
+        self.filled = self.headers.len();
         self.clear();
     }
 
@@ -136,7 +134,8 @@ impl Receiver {
         } else {
             libc::MSG_DONTWAIT
         };
-        let (headers, count) = (self.headers.as_mut_ptr(), self.headers.len());
+        let headers = self.headers.as_mut_ptr();
+        let count = self.headers.len();
         // SAFETY: each of the `count` headers describes buffers that `self` owns, and nothing
         // borrows them.
         self.filled = check(unsafe {
@@ -153,13 +152,11 @@ impl Receiver {
 
     /// The stamp of the last message received.
     pub fn stamp(&self) -> Stamp {
-        let last = self.headers[..self.filled]
-            .iter()
-            .zip(&self.controls)
-            .next_back();
-        last.map_or_else(Stamp::default, |(entry, control)| {
-            Stamp::parse(control.filled(entry.msg_hdr.msg_controllen as _))
-        })
+        let Some(last) = self.filled.checked_sub(1) else {
+            return Stamp::default();
+        };
+        let control_len = self.headers[last].msg_hdr.msg_controllen;
+        Stamp::parse(self.controls[last].filled(control_len as _))
     }
 
     /// The messages of the last receive.
@@ -255,40 +252,35 @@ pub enum Queued {
 /// Takes the oldest entry of the error queue that `IP_RECVERR` and `SO_TIMESTAMPING` fill, if there
 /// is one.
 pub fn take_queued_error(fd: BorrowedFd<'_>) -> Option<Queued> {
-    const SCM_TSTAMP_SCHED: u32 = 1;
-    const DESTINATION_UNREACHABLE: u8 = 3;
     let mut control = Control::BLANK;
-    let (_, len) = receive_with_control(
-        fd,
-        &mut [],
-        &mut control,
-        libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT,
-    )
-    .ok()?;
+    let flags = libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT;
+    let (_, len) = receive_with_control(fd, &mut [], &mut control, flags).ok()?;
     let control = control.filled(len);
     let queued = entries(control).find_map(|(level, kind, data)| match (level, kind) {
-        // struct sock_extended_err: the errno, the origin, ICMP's type and code, a pad, and the
-        // kind of stamp.
         (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR) => {
-            Some(match (*data.get(4)?, u32::from_ne_bytes(field(data, 8)?)) {
-                // The codes for "administratively prohibited", which only ICMPv6 gives an errno of
-                // their own.
-                (libc::SO_EE_ORIGIN_ICMP, _)
-                    if matches!(field(data, 5)?, [DESTINATION_UNREACHABLE, 9 | 10 | 13]) =>
-                {
-                    Queued::Icmp(libc::EACCES)
-                }
-                (libc::SO_EE_ORIGIN_ICMP | libc::SO_EE_ORIGIN_ICMP6, _) => {
-                    Queued::Icmp(i32::from_ne_bytes(field(data, 0)?))
-                }
-                (libc::SO_EE_ORIGIN_TIMESTAMPING, SCM_TSTAMP_SCHED) => {
-                    Queued::Scheduled(Stamp::parse(control))
-                }
-                (libc::SO_EE_ORIGIN_TIMESTAMPING, _) => Queued::Sent(Stamp::parse(control)),
-                _ => Queued::Other,
-            })
+            parse_extended_error(data, control)
         }
         _ => None,
     });
     Some(queued.unwrap_or(Queued::Other))
+}
+
+/// Reads a `struct sock_extended_err`. Any stamp is elsewhere in `control`.
+fn parse_extended_error(data: &[u8], control: &[u8]) -> Option<Queued> {
+    const SCM_TSTAMP_SCHED: u32 = 1;
+    const DESTINATION_UNREACHABLE: u8 = 3;
+    let errno = i32::from_ne_bytes(field(data, 0)?);
+    let [origin, icmp_type, icmp_code] = field(data, 4)?;
+    let stamp_kind = u32::from_ne_bytes(field(data, 8)?);
+    // The codes for "administratively prohibited". Only ICMPv6 gives that an errno of its own.
+    let is_prohibited = icmp_type == DESTINATION_UNREACHABLE && matches!(icmp_code, 9 | 10 | 13);
+    Some(match origin {
+        libc::SO_EE_ORIGIN_ICMP if is_prohibited => Queued::Icmp(libc::EACCES),
+        libc::SO_EE_ORIGIN_ICMP | libc::SO_EE_ORIGIN_ICMP6 => Queued::Icmp(errno),
+        libc::SO_EE_ORIGIN_TIMESTAMPING if stamp_kind == SCM_TSTAMP_SCHED => {
+            Queued::Scheduled(Stamp::parse(control))
+        }
+        libc::SO_EE_ORIGIN_TIMESTAMPING => Queued::Sent(Stamp::parse(control)),
+        _ => Queued::Other,
+    })
 }

@@ -69,10 +69,13 @@ impl Sender {
             };
             header.msg_iov = iovec;
             header.msg_iovlen = 1;
-            (header.msg_namelen, header.msg_name) = match message.peer {
-                Some(address) => (peer.set(address), ptr::from_mut(peer).cast()),
-                None => (0, ptr::null_mut()),
-            };
+            if let Some(address) = message.peer {
+                header.msg_namelen = peer.set(address);
+                header.msg_name = ptr::from_mut(peer).cast();
+            } else {
+                header.msg_namelen = 0;
+                header.msg_name = ptr::null_mut();
+            }
             header.msg_controllen = describe(&message, control) as _;
             header.msg_control = ptr::from_mut(control).cast();
             count += 1;
@@ -98,24 +101,15 @@ impl Sender {
             match count {
                 1 if first.msg_controllen == 0 => {
                     let libc::iovec { iov_base, iov_len } = *first.msg_iov;
-                    check(libc::sendto(
-                        fd,
-                        iov_base,
-                        iov_len,
-                        FLAGS,
-                        first.msg_name.cast(),
-                        first.msg_namelen,
-                    ))
-                    .map(|_| 1)
+                    let peer = first.msg_name.cast();
+                    let sent = libc::sendto(fd, iov_base, iov_len, FLAGS, peer, first.msg_namelen);
+                    check(sent).map(|_| 1)
                 }
                 1 => check(libc::sendmsg(fd, &first, FLAGS)).map(|_| 1),
-                _ => check(libc::sendmmsg(
-                    fd,
-                    self.headers.as_mut_ptr(),
-                    count,
-                    FLAGS as _,
-                ))
-                .map(|sent| sent as usize),
+                _ => {
+                    let sent = libc::sendmmsg(fd, self.headers.as_mut_ptr(), count, FLAGS as _);
+                    check(sent).map(|sent| sent as usize)
+                }
             }
         }
     }

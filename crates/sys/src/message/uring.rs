@@ -37,11 +37,19 @@ fn ring(submissions: usize, completions: usize) -> io::Result<IoUring> {
         .build(submissions as u32)
 }
 
-fn is_passing(error: &io::Error) -> bool {
+fn is_transient(error: &io::Error) -> bool {
     matches!(
         error.raw_os_error(),
         Some(libc::EINTR | libc::ETIME | libc::EBUSY | libc::EAGAIN)
     )
+}
+
+/// A buffer that the kernel has handed to us.
+#[derive(Clone, Copy)]
+struct HeldBuffer {
+    id: u16,
+    socket: usize,
+    len: usize,
 }
 
 /// A multishot receive on each of some sockets, which all draw on one ring of buffers.
@@ -54,8 +62,8 @@ pub struct RingReceiver {
     tail: u16,
     /// Tells the kernel how much room to leave for the peer and the control messages.
     layout: Box<libc::msghdr>,
-    /// The socket, buffer and length of each message of the last batch.
-    held: Vec<(usize, u16, usize)>,
+    /// One for each message of the last batch.
+    held: Vec<HeldBuffer>,
     batch: usize,
     /// The sockets that have no receive in progress.
     unarmed: Vec<usize>,
@@ -81,6 +89,12 @@ impl RingReceiver {
             0
         };
         layout.msg_controllen = if with_ancillary { Control::LEN } else { 0 } as _;
+        // All buffers start as ours, so the first receive gives them to the kernel.
+        let unused = |id| HeldBuffer {
+            id: id as u16,
+            socket: 0,
+            len: 0,
+        };
         let mut new = Self {
             ring: ring(256, 4 * buffer_count)?,
             buffers: Mapping::anonymous(buffer_count * STRIDE)?,
@@ -88,7 +102,7 @@ impl RingReceiver {
             buffer_count,
             tail: 0,
             layout,
-            held: (0..buffer_count).map(|id| (0, id as u16, 0)).collect(),
+            held: (0..buffer_count).map(unused).collect(),
             batch,
             unarmed: (0..sockets.len()).collect(),
             sockets,
@@ -105,11 +119,8 @@ impl RingReceiver {
                 0,
             )
         }?;
-        new.push(
-            &opcode::PollAdd::new(Fd(stop.as_fd().as_raw_fd()), libc::POLLIN as u32)
-                .build()
-                .user_data(STOP_KEY),
-        )?;
+        let poll_stop = opcode::PollAdd::new(Fd(stop.as_fd().as_raw_fd()), libc::POLLIN as u32);
+        new.push(&poll_stop.build().user_data(STOP_KEY))?;
         Ok(new)
     }
 
@@ -136,39 +147,31 @@ impl RingReceiver {
         if self.held.is_empty() {
             return;
         }
-        for (_, id, _) in self.held.drain(..) {
+        const ENTRY_BYTES: usize = size_of::<BufRingEntry>();
+        for HeldBuffer { id, .. } in self.held.drain(..) {
             let slot = usize::from(self.tail) & (self.buffer_count - 1);
             // SAFETY: the slot is in the table, and the kernel is done with it: it has handed out
             // its buffer.
-            let entry = unsafe {
-                &mut *self
-                    .table
-                    .at::<BufRingEntry>(slot * size_of::<BufRingEntry>(), size_of::<BufRingEntry>())
-            };
+            let entry: &mut BufRingEntry =
+                unsafe { &mut *self.table.at(slot * ENTRY_BYTES, ENTRY_BYTES) };
             entry.set_addr(self.buffers.at::<u8>(usize::from(id) * STRIDE, STRIDE) as u64);
             entry.set_len(STRIDE as u32);
             entry.set_bid(id);
             self.tail = self.tail.wrapping_add(1);
         }
+        let first_entry = self.table.at(0, ENTRY_BYTES);
         // SAFETY: the tail is an aligned field of the table's first entry.
-        unsafe {
-            AtomicU16::from_ptr(
-                BufRingEntry::tail(self.table.at(0, size_of::<BufRingEntry>())).cast_mut(),
-            )
-        }
-        .store(self.tail, Ordering::Release);
+        let tail = unsafe { AtomicU16::from_ptr(BufRingEntry::tail(first_entry).cast_mut()) };
+        tail.store(self.tail, Ordering::Release);
     }
 
     /// Lets the kernel work, and sleeps for up to `timeout_ns` until something completes.
     #[inline]
     fn enter(&mut self, timeout_ns: Option<u64>) -> io::Result<()> {
-        let (queued, has_work) = {
-            let submission = self.ring.submission();
-            (
-                submission.len(),
-                submission.taskrun() || submission.cq_overflow(),
-            )
-        };
+        let submission = self.ring.submission();
+        let queued = submission.len();
+        let has_work = submission.taskrun() || submission.cq_overflow();
+        drop(submission);
         let result = match timeout_ns {
             Some(0) if !self.busy_polls && queued == 0 && !has_work => return Ok(()),
             // SAFETY: no argument is passed.
@@ -186,13 +189,10 @@ impl RingReceiver {
             ),
             None => self.ring.submit_and_wait(1),
         };
-        result.map(drop).or_else(|error| {
-            if is_passing(&error) {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
+        match result {
+            Err(error) if !is_transient(&error) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Fetches a batch, and returns its size. A socket's error goes to `on_error`, and its receive
@@ -215,18 +215,20 @@ impl RingReceiver {
             }
             self.enter(timeout_ns)?;
         }
-        for completed in self
-            .ring
-            .completion()
-            .take(self.batch)
-            .filter(|completed| completed.user_data() != STOP_KEY)
-        {
+        for completed in self.ring.completion().take(self.batch) {
+            if completed.user_data() == STOP_KEY {
+                continue;
+            }
             let index = completed.user_data() as usize;
             if !cqueue::more(completed.flags()) {
                 self.unarmed.push(index);
             }
             match (cqueue::buffer_select(completed.flags()), completed.result()) {
-                (Some(id), len) => self.held.push((index, id, len.max(0) as usize)),
+                (Some(id), len) => self.held.push(HeldBuffer {
+                    id,
+                    socket: index,
+                    len: len.max(0) as usize,
+                }),
                 // The buffers ran out. The datagrams are still in their socket.
                 (None, code) if code >= 0 || code == -libc::ENOBUFS => {}
                 (None, code) => on_error(index, io::Error::from_raw_os_error(-code))?,
@@ -238,25 +240,19 @@ impl RingReceiver {
     /// The messages of the last batch, each with the index of its socket.
     #[inline]
     pub fn messages(&self) -> impl Iterator<Item = (usize, Incoming<'_>)> {
-        self.held.iter().filter_map(|&(index, id, len)| {
-            // SAFETY: the buffer is in the mapping, and is ours until `recycle`, which needs `&mut
-            // self`.
-            let buffer = unsafe {
-                slice::from_raw_parts(self.buffers.at::<u8>(usize::from(id) * STRIDE, len), len)
-            };
+        self.held.iter().filter_map(|held| {
+            let HeldBuffer { id, socket, len } = *held;
+            let start = self.buffers.at::<u8>(usize::from(id) * STRIDE, len);
+            // SAFETY: the buffer is in the mapping, and is ours until `recycle`, which needs
+            // `&mut self`.
+            let buffer = unsafe { slice::from_raw_parts(start, len) };
             let message = RecvMsgOut::parse(buffer, &self.layout).ok()?;
-            let (peer, ancillary) = (
-                RawAddress::from_bytes(message.name_data()).get(),
-                Ancillary::parse(message.control_data()),
-            );
-            Some((
-                index,
-                Incoming {
-                    bytes: &buffer[len - message.payload_data().len()..],
-                    peer,
-                    ancillary,
-                },
-            ))
+            let incoming = Incoming {
+                bytes: &buffer[len - message.payload_data().len()..],
+                peer: RawAddress::from_bytes(message.name_data()).get(),
+                ancillary: Ancillary::parse(message.control_data()),
+            };
+            Some((socket, incoming))
         })
     }
 }
@@ -306,16 +302,11 @@ impl RingSender {
             message
         }));
         let mut submission = ring.submission();
-        for (position, (header, &fd)) in headers
-            .iter()
-            .map(|entry| &entry.msg_hdr)
-            .zip(&self.fds)
-            .enumerate()
-        {
+        for (position, (prepared, &fd)) in headers.iter().zip(&self.fds).enumerate() {
+            let header = &prepared.msg_hdr;
             // SAFETY: `prepare` has just pointed the header at live memory, and this function
-            // doesn't return until the kernel has finished with it or the ring is
-            // closed. With MSG_DONTWAIT a send finishes within the call that submits
-            // it.
+            // doesn't return until the kernel has finished with it or the ring is closed. With
+            // MSG_DONTWAIT a send finishes within the call that submits it.
             unsafe {
                 let libc::iovec { iov_base, iov_len } = *header.msg_iov;
                 let entry = match header.msg_controllen {
@@ -334,10 +325,8 @@ impl RingSender {
         drop(submission);
         let mut open = headers.len();
         while open > 0 {
-            if let Some(error) = ring
-                .submit_and_wait(open)
-                .err()
-                .filter(|error| error.kind() != io::ErrorKind::Interrupted)
+            if let Err(error) = ring.submit_and_wait(open)
+                && error.kind() != io::ErrorKind::Interrupted
             {
                 self.ring = None;
                 return Err(error);

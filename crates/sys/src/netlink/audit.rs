@@ -60,13 +60,15 @@ pub fn audit() -> io::Result<Audit> {
         }
         opened => opened?,
     };
-    let is_enabled =
-        u32_at(&ask(&netlink, GET_STATUS, false)?[0], 4).is_some_and(|enabled| enabled != 0);
+    let status = ask(&netlink, GET_STATUS, false)?;
+    let is_enabled = u32_at(&status[0], 4).is_some_and(|enabled| enabled != 0);
     let rules = ask(&netlink, LIST_RULES, true)?;
     // A rule starts with its filter, its action and its number of conditions.
-    let skips_tasks = rules
-        .iter()
-        .any(|rule| [0, 4, 8].map(|at| u32_at(rule, at)) == [TASK_FILTER, NEVER, 0].map(Some));
+    let skips_tasks = rules.iter().any(|rule| {
+        u32_at(rule, 0) == Some(TASK_FILTER)
+            && u32_at(rule, 4) == Some(NEVER)
+            && u32_at(rule, 8) == Some(0)
+    });
     Ok(Audit {
         is_enabled,
         rules: rules.len(),

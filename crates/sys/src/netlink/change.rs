@@ -87,13 +87,8 @@ impl Netlink {
 
     pub fn unshape(&self, index: u32) -> io::Result<()> {
         let header = [0, index, 0, ROOT, 0].map(u32::to_ne_bytes);
-        self.exchange(&raw_request(
-            libc::RTM_DELQDISC,
-            NLM_F_ACK,
-            header.as_flattened(),
-            &[],
-        ))
-        .map(drop)
+        let request = raw_request(libc::RTM_DELQDISC, NLM_F_ACK, header.as_flattened(), &[]);
+        self.exchange(&request).map(drop)
     }
 
     /// Slows a link's sending to a rate, behind a queue that honours priorities, as a NIC's own
@@ -108,13 +103,8 @@ impl Netlink {
         let add = |handle: u32, parent: u32, attributes: &[(u16, &[u8])]| {
             let header = [0, index, handle, parent, 0].map(u32::to_ne_bytes);
             let flags = NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE;
-            self.exchange(&raw_request(
-                libc::RTM_NEWQDISC,
-                flags,
-                header.as_flattened(),
-                attributes,
-            ))
-            .map(drop)
+            let request = raw_request(libc::RTM_NEWQDISC, flags, header.as_flattened(), attributes);
+            self.exchange(&request).map(drop)
         };
         // Two full frames, or what the timer needs to keep up a high rate.
         let burst = (bytes_per_s / 10_000).max(3200).to_ne_bytes();

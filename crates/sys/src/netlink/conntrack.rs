@@ -44,14 +44,9 @@ fn octets(ip: IpAddr) -> Vec<u8> {
 fn tuple(attributes: &[u8], direction: u16) -> Option<[SocketAddr; 2]> {
     let end = |side: u16| {
         let address = |source: u16| inside(attributes, &[direction, ADDRESSES, source + side]);
-        let port = big_endian(inside(
-            attributes,
-            &[direction, TRANSPORT, SOURCE_PORT + side],
-        )?);
-        Some(SocketAddr::new(
-            ip(address(IPV4_SOURCE).or_else(|| address(IPV6_SOURCE))?)?,
-            port as u16,
-        ))
+        let port = inside(attributes, &[direction, TRANSPORT, SOURCE_PORT + side])?;
+        let octets = address(IPV4_SOURCE).or_else(|| address(IPV6_SOURCE))?;
+        Some(SocketAddr::new(ip(octets)?, big_endian(port) as u16))
     };
     Some([end(0)?, end(1)?])
 }

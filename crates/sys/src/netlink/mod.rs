@@ -29,14 +29,10 @@ pub use sockets::{Buffers, udp_buffers};
 fn encode_attributes(attributes: &[(u16, &[u8])]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for (kind, value) in attributes {
-        bytes.extend(
-            [
-                &(4 + value.len() as u16).to_ne_bytes(),
-                &kind.to_ne_bytes(),
-                *value,
-            ]
-            .concat(),
-        );
+        let len = 4 + value.len() as u16;
+        bytes.extend(len.to_ne_bytes());
+        bytes.extend(kind.to_ne_bytes());
+        bytes.extend(*value);
         bytes.resize(bytes.len().next_multiple_of(4), 0);
     }
     bytes
@@ -96,19 +92,15 @@ impl Netlink {
             while !rest.is_empty() {
                 let answer = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
                 if matches!(answer.message_type(), NLMSG_DONE | NLMSG_ERROR) {
-                    return match answer
-                        .payload()
-                        .first_chunk()
-                        .map_or(0, |code| i32::from_ne_bytes(*code))
-                    {
+                    let code = answer.payload().first_chunk().copied();
+                    return match code.map_or(0, i32::from_ne_bytes) {
                         0 => Ok(bodies),
                         code => Err(io::Error::from_raw_os_error(-code)),
                     };
                 }
                 bodies.push(answer.payload().to_vec());
-                rest = rest
-                    .get((answer.length() as usize).next_multiple_of(4)..)
-                    .unwrap_or_default();
+                let padded_len = (answer.length() as usize).next_multiple_of(4);
+                rest = rest.get(padded_len..).unwrap_or_default();
             }
         }
     }

@@ -30,7 +30,10 @@ const STATS_TX_PACKETS: u16 = 10;
 const STATS_RX_HW_DROPS: u16 = 13;
 const STATS_RX_HW_DROP_OVERRUNS: u16 = 14;
 
-struct Family(Netlink, u16);
+struct Family {
+    netlink: Netlink,
+    id: u16,
+}
 
 /// Its counters have 32 or 64 bits, as their value needs.
 fn number(body: &[u8], kind: u16) -> Option<u64> {
@@ -54,19 +57,14 @@ impl Family {
                 .try_into()
                 .ok()
         });
-        Ok(Self(
-            netlink,
-            u16::from_ne_bytes(id.ok_or(io::ErrorKind::Unsupported)?),
-        ))
+        let id = u16::from_ne_bytes(id.ok_or(io::ErrorKind::Unsupported)?);
+        Ok(Self { netlink, id })
     }
 
     fn dump(&self, command: u8, attributes: &[(u16, &[u8])]) -> io::Result<Vec<Vec<u8>>> {
-        self.0.exchange(&raw_request(
-            self.1,
-            NLM_F_ACK | NLM_F_DUMP,
-            &[command, 1, 0, 0],
-            attributes,
-        ))
+        let header = [command, 1, 0, 0];
+        let request = raw_request(self.id, NLM_F_ACK | NLM_F_DUMP, &header, attributes);
+        self.netlink.exchange(&request)
     }
 }
 
@@ -90,7 +88,8 @@ pub struct DeviceQueue {
 }
 
 pub fn device_queues(link_index: u32) -> io::Result<Vec<DeviceQueue>> {
-    let (family, link) = (Family::open()?, link_index.to_ne_bytes());
+    let family = Family::open()?;
+    let link = link_index.to_ne_bytes();
     let instances = family.dump(NAPI_GET, &[(NAPI_IFINDEX, &link)])?;
     let counters = family
         .dump(
@@ -99,34 +98,29 @@ pub fn device_queues(link_index: u32) -> io::Result<Vec<DeviceQueue>> {
         )
         .unwrap_or_default();
     let queue = |body: &Vec<u8>| {
-        let (index, kind, napi) = (
-            number(body, QUEUE_ID)?,
-            number(body, QUEUE_TYPE)?,
-            number(body, QUEUE_NAPI_ID),
-        );
+        let index = number(body, QUEUE_ID)?;
+        let kind = number(body, QUEUE_TYPE)?;
+        let is_rx = kind == 0;
+        let packets_field = if is_rx {
+            STATS_RX_PACKETS
+        } else {
+            STATS_TX_PACKETS
+        };
+        let napi = number(body, QUEUE_NAPI_ID);
         let instance = instances
             .iter()
             .find(|instance| number(instance, NAPI_ID) == napi);
         let counted = counters.iter().find(|body| {
-            [STATS_QUEUE_ID, STATS_QUEUE_TYPE].map(|name| number(body, name))
-                == [Some(index), Some(kind)]
+            number(body, STATS_QUEUE_ID) == Some(index)
+                && number(body, STATS_QUEUE_TYPE) == Some(kind)
         });
         Some(DeviceQueue {
             index: index as usize,
-            is_rx: kind == 0,
+            is_rx,
             irq: instance
                 .and_then(|instance| number(instance, NAPI_IRQ))
                 .map(|irq| irq as u32),
-            packets: counted.and_then(|body| {
-                number(
-                    body,
-                    if kind == 0 {
-                        STATS_RX_PACKETS
-                    } else {
-                        STATS_TX_PACKETS
-                    },
-                )
-            }),
+            packets: counted.and_then(|body| number(body, packets_field)),
         })
     };
     Ok(family

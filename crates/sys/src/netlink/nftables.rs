@@ -52,18 +52,15 @@ pub(super) fn big_endian(bytes: Vec<u8>) -> u64 {
 }
 
 fn path(body: &[u8], chain: u16) -> Option<[String; 3]> {
-    let families = [
-        (1, "inet"),
-        (2, "ip"),
-        (3, "arp"),
-        (5, "netdev"),
-        (7, "bridge"),
-        (10, "ip6"),
-    ];
-    let family = families
-        .iter()
-        .find(|(code, _)| body.first() == Some(code))?
-        .1;
+    let family = match body.first()? {
+        1 => "inet",
+        2 => "ip",
+        3 => "arp",
+        5 => "netdev",
+        7 => "bridge",
+        10 => "ip6",
+        _ => return None,
+    };
     Some([
         family.into(),
         text(attribute(body, NFGENMSG, TABLE)?),
@@ -141,11 +138,9 @@ pub fn nftables() -> io::Result<(Vec<Chain>, Vec<Rule>)> {
         .iter()
         .filter_map(|body| chain(body))
         .collect();
-    Ok((
-        chains,
-        dump(GET_RULE)?
-            .iter()
-            .filter_map(|body| rule(body))
-            .collect(),
-    ))
+    let rules = dump(GET_RULE)?
+        .iter()
+        .filter_map(|body| rule(body))
+        .collect();
+    Ok((chains, rules))
 }

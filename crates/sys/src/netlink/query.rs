@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NlasIterator};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage::{
-    GetAddress, GetLink, GetNeighbour, GetQueueDiscipline, GetRoute,
+    self, GetAddress, GetLink, GetNeighbour, GetQueueDiscipline, GetRoute,
 };
 use netlink_packet_route::address::AddressMessage;
 use netlink_packet_route::link::{LinkAttribute, LinkMessage};
@@ -154,9 +154,18 @@ pub(super) fn text(bytes: Vec<u8>) -> String {
 }
 
 pub(super) fn ip(bytes: Vec<u8>) -> Option<IpAddr> {
-    let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
-    v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from))
-        .ok()
+    crate::ip_from_bytes(&bytes)
+}
+
+/// The fields of a `struct rtnl_link_stats64`, as far as this kernel has them.
+fn name_statistics(statistics: &[u8]) -> Vec<(&'static str, u64)> {
+    let mut named = Vec::new();
+    for (name, index) in STATISTICS.into_iter().zip(0..).chain([OTHER_HOST]) {
+        if let Some(value) = u64_at(statistics, 8 * index) {
+            named.push((name, value));
+        }
+    }
+    named
 }
 
 fn parse_link(body: &[u8]) -> Option<Link> {
@@ -182,24 +191,17 @@ fn parse_link(body: &[u8]) -> Option<Link> {
         mac: attribute(body, IFINFOMSG, libc::IFLA_ADDRESS)
             .filter(|_| body[2..4] == libc::ARPHRD_ETHER.to_ne_bytes())
             .and_then(|mac| mac.try_into().ok()),
-        mtu: u32_at(&attribute(body, IFINFOMSG, libc::IFLA_MTU)?, 0)? as usize,
-        max_queues: attribute(body, IFINFOMSG, libc::IFLA_NUM_RX_QUEUES)
-            .and_then(|count| u32_at(&count, 0))
-            .unwrap_or(1),
+        mtu: number(libc::IFLA_MTU)? as usize,
+        max_queues: number(libc::IFLA_NUM_RX_QUEUES).unwrap_or(1),
         is_running: flags & libc::IFF_RUNNING as u32 != 0,
         has_carrier: flags & libc::IFF_LOWER_UP as u32 != 0,
-        is_backup: of_member(BOND_MEMBER_STATE) > Some(0),
+        is_backup: of_member(BOND_MEMBER_STATE).is_some_and(|state| state != 0),
         is_up_in_bond: of_member(BOND_MEMBER_LINK) == Some(0) && is_distributing,
         has_mac_per_member: bond_mode.is_some_and(|mode| BALANCING_MODES.contains(&mode)),
-        is_promiscuous: number(libc::IFLA_PROMISCUITY) > Some(0),
+        is_promiscuous: number(libc::IFLA_PROMISCUITY).is_some_and(|count| count > 0),
         packets_received: u64_at(&statistics, 0)?,
         packets_sent: u64_at(&statistics, 8)?,
-        statistics: STATISTICS
-            .into_iter()
-            .zip(0..)
-            .chain([OTHER_HOST])
-            .filter_map(|(name, index)| Some((name, u64_at(&statistics, 8 * index)?)))
-            .collect(),
+        statistics: name_statistics(&statistics),
         master: number(libc::IFLA_MASTER),
         parent: number(libc::IFLA_LINK).map(|index| (index, number(libc::IFLA_LINK_NETNSID))),
     })
@@ -213,6 +215,16 @@ fn only<T>(bodies: &[Vec<u8>], parse: impl Fn(&[u8]) -> Option<T>) -> io::Result
 }
 
 impl Netlink {
+    /// Asks for all objects of a kind, and returns those that `parse` accepts.
+    fn dump<T>(
+        &self,
+        message: RouteNetlinkMessage,
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let bodies = self.request(message, NLM_F_DUMP)?;
+        Ok(bodies.iter().filter_map(|body| parse(body)).collect())
+    }
+
     pub fn link(&self, index: u32) -> io::Result<Link> {
         let mut link = LinkMessage::default();
         link.header.index = index;
@@ -220,11 +232,7 @@ impl Netlink {
     }
 
     pub fn links(&self) -> io::Result<Vec<Link>> {
-        Ok(self
-            .request(GetLink(LinkMessage::default()), NLM_F_DUMP)?
-            .iter()
-            .filter_map(|body| parse_link(body))
-            .collect())
+        self.dump(GetLink(LinkMessage::default()), parse_link)
     }
 
     /// The id by which this namespace's links refer to another, if they do.
@@ -237,11 +245,9 @@ impl Netlink {
             &[0; 4],
             &[(NETNSA_FD, &other.as_fd().as_raw_fd().to_ne_bytes())],
         );
-        u32_at(
-            &attribute(self.exchange(&request).ok()?.first()?, 4, NETNSA_NSID)?,
-            0,
-        )
-        .filter(|&id| id != u32::MAX)
+        let bodies = self.exchange(&request).ok()?;
+        let id = u32_at(&attribute(bodies.first()?, 4, NETNSA_NSID)?, 0)?;
+        (id != u32::MAX).then_some(id)
     }
 
     pub fn link_named(&self, name: &str) -> io::Result<Link> {
@@ -261,7 +267,9 @@ impl Netlink {
         route
             .attributes
             .push(RouteAttribute::Destination(destination.into()));
-        route.attributes.extend(link_index.map(RouteAttribute::Oif));
+        if let Some(index) = link_index {
+            route.attributes.push(RouteAttribute::Oif(index));
+        }
         only(&self.request(GetRoute(route), 0)?, |body| {
             // An IPv4 route may go by an IPv6 gateway, which follows two bytes that give its
             // family.
@@ -279,25 +287,21 @@ impl Netlink {
     /// The route to a socket address, by `link_index` or else by the address's own scope.
     pub fn route_to(&self, target: SocketAddr, link_index: Option<u32>) -> io::Result<Route> {
         let scope = match target {
-            SocketAddr::V6(target) => Some(target.scope_id()).filter(|&scope| scope != 0),
-            SocketAddr::V4(_) => None,
+            SocketAddr::V6(target) if target.scope_id() != 0 => Some(target.scope_id()),
+            _ => None,
         };
         self.route(target.ip().to_canonical(), link_index.or(scope))
     }
 
     /// Every address of this host, each with the index of its link.
     pub fn addresses(&self) -> io::Result<Vec<(u32, IpAddr)>> {
-        let parse = |body: &Vec<u8>| {
+        let parse = |body: &[u8]| {
             // On a point-to-point link, IFA_ADDRESS is the peer's.
             let own = attribute(body, IFADDRMSG, libc::IFA_LOCAL)
                 .or_else(|| attribute(body, IFADDRMSG, libc::IFA_ADDRESS));
             Some((u32_at(body, 4)?, ip(own?)?))
         };
-        Ok(self
-            .request(GetAddress(AddressMessage::default()), NLM_F_DUMP)?
-            .iter()
-            .filter_map(parse)
-            .collect())
+        self.dump(GetAddress(AddressMessage::default()), parse)
     }
 
     /// A neighbour's MAC address, if the kernel knows it.
@@ -312,29 +316,23 @@ impl Netlink {
 
     /// The neighbours that have not answered, and for each whether it is still being asked.
     pub fn unresolved_neighbours(&self) -> io::Result<Vec<(IpAddr, bool)>> {
-        let parse = |body: &Vec<u8>| {
+        let parse = |body: &[u8]| {
             let state = u16::from_ne_bytes(*body.get(8..)?.first_chunk()?);
             let address = ip(attribute(body, NDMSG, libc::NDA_DST)?)?;
             (state & (libc::NUD_INCOMPLETE | libc::NUD_FAILED) != 0)
                 .then_some((address, state == libc::NUD_INCOMPLETE))
         };
-        Ok(self
-            .request(GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?
-            .iter()
-            .filter_map(parse)
-            .collect())
+        self.dump(GetNeighbour(NeighbourMessage::default()), parse)
     }
 
     pub fn qdiscs(&self, link_index: u32) -> io::Result<Vec<Qdisc>> {
-        Ok(self
-            .all_qdiscs()?
-            .into_iter()
-            .filter(|qdisc| qdisc.link_index == link_index)
-            .collect())
+        let mut qdiscs = self.all_qdiscs()?;
+        qdiscs.retain(|qdisc| qdisc.link_index == link_index);
+        Ok(qdiscs)
     }
 
     pub fn all_qdiscs(&self) -> io::Result<Vec<Qdisc>> {
-        let parse = |body: &Vec<u8>| {
+        let parse = |body: &[u8]| {
             let statistics = attribute(body, TCMSG, libc::TCA_STATS)?;
             Some(Qdisc {
                 link_index: u32_at(body, 4)?,
@@ -345,10 +343,6 @@ impl Netlink {
                 backlog_bytes: u32_at(&statistics, 32)?,
             })
         };
-        Ok(self
-            .request(GetQueueDiscipline(TcMessage::default()), NLM_F_DUMP)?
-            .iter()
-            .filter_map(parse)
-            .collect())
+        self.dump(GetQueueDiscipline(TcMessage::default()), parse)
     }
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
 use super::rings::word;
-use super::{drop_reasons, kernel_types, settings};
+use super::{drop_reasons, kernel_types, settings, u32_at, u64_at};
 use crate::bpf::btf::Btf;
 use crate::bpf::syscall::{self, Kind};
 use crate::bpf::{Aligned, Object};
@@ -81,10 +81,6 @@ pub struct DropTracer {
     links: Vec<OwnedFd>,
 }
 
-fn first_u64(bytes: &[u8]) -> u64 {
-    u64::from_ne_bytes(bytes.as_chunks().0[0])
-}
-
 impl DropTracer {
     /// In `outer`, only packets to or from the namespace's `addresses` count. Namespaces are given
     /// by inode.
@@ -100,19 +96,12 @@ impl DropTracer {
         let has_receiver = btf.offset("trace_event_raw_kfree_skb.rx_sk").is_some();
 
         let mut constants = settings::offsets(&FIELDS, &btf)?;
-        let words = [namespace, outer.unwrap_or(0)]
-            .into_iter()
-            .chain(SPECIAL_REASONS.map(code));
-        constants.extend(
-            words
-                .chain([has_receiver.into()])
-                .flat_map(u32::to_ne_bytes),
-        );
-        let object = Object::open(
-            DROPS,
-            &constants,
-            &[("addresses", addresses.len().max(1) as u32)],
-        )?;
+        let mut words = vec![namespace, outer.unwrap_or(0)];
+        words.extend(SPECIAL_REASONS.map(code));
+        words.push(has_receiver.into());
+        constants.extend(words.into_iter().flat_map(u32::to_ne_bytes));
+        let sizes = [("addresses", addresses.len().max(1) as u32)];
+        let object = Object::open(DROPS, &constants, &sizes)?;
 
         for &address in addresses {
             // Every namespace has loopback addresses, so outside they say nothing.
@@ -155,22 +144,19 @@ impl DropTracer {
     }
 
     pub fn drops(&self) -> io::Result<HashMap<DropKey, u64>> {
-        let parse = |(key, count): (Vec<u8>, Vec<u8>)| {
+        let mut drops = HashMap::new();
+        for (key, count) in self.object.maps["drops"].entries()? {
             let drop = DropKey {
-                place: first_u64(&key),
-                reason: u32::from_ne_bytes(key.as_chunks().0[2]),
+                place: u64_at(&key, 0),
+                reason: u32_at(&key, 8),
                 traffic: key[12],
                 is_incoming: key[13] != 0,
                 is_ours: key[14] != 0,
                 is_outer: key[15] != 0,
             };
-            (drop, first_u64(&count))
-        };
-        Ok(self.object.maps["drops"]
-            .entries()?
-            .into_iter()
-            .map(parse)
-            .collect())
+            drops.insert(drop, u64_at(&count, 0));
+        }
+        Ok(drops)
     }
 
     /// Requests for this namespace that were turned away, by the port that they asked for.
@@ -190,22 +176,22 @@ impl DropTracer {
     }
 
     pub fn flows(&self) -> io::Result<Vec<FlowCount>> {
-        let parse = |(key, count): (Vec<u8>, Vec<u8>)| {
+        let mut flows = Vec::new();
+        for (key, count) in self.object.maps["flows"].entries()? {
+            // The key starts with both addresses, and then both ports.
+            let (addresses, _) = key.as_chunks::<16>();
+            let (ports, _) = key[32..].as_chunks::<2>();
             let end = |side: usize| {
-                let ip = Ipv6Addr::from(key.as_chunks::<16>().0[side]).to_canonical();
-                SocketAddr::new(ip, u16::from_ne_bytes(key.as_chunks().0[16 + side]))
+                let ip = Ipv6Addr::from(addresses[side]).to_canonical();
+                SocketAddr::new(ip, u16::from_ne_bytes(ports[side]))
             };
-            FlowCount {
+            flows.push(FlowCount {
                 source: end(0),
                 destination: end(1),
                 sighting: key[36],
-                packets: first_u64(&count),
-            }
-        };
-        Ok(self.object.maps["flows"]
-            .entries()?
-            .into_iter()
-            .map(parse)
-            .collect())
+                packets: u64_at(&count, 0),
+            });
+        }
+        Ok(flows)
     }
 }

@@ -142,43 +142,58 @@ pub struct Wake {
 
 pub(super) const WORDS: usize = 10;
 
+/// By their numbers in an event.
+const POINTS: [Point; 15] = {
+    use Point::*;
+    [
+        LocalOut,
+        Queue,
+        Transmit,
+        Transmitted,
+        Interrupt,
+        Arrive,
+        LocalIn,
+        Enqueue,
+        Run,
+        Read,
+        Return,
+        Drop,
+        Held,
+        Span,
+        Stall,
+    ]
+};
+
+// The bits of an event's flags.
+const AT_SERVER: u8 = 1;
+const PEEKED: u8 = 2;
+const SLEPT: u8 = 4;
+const KNOWN_ID: u8 = 8;
+const BALANCED: u8 = 16;
+const IN_HAND: u8 = 32;
+
 impl Event {
     pub(super) fn parse(words: [u64; WORDS]) -> Option<Self> {
         use Point::*;
-        const POINTS: [Point; 15] = [
-            LocalOut,
-            Queue,
-            Transmit,
-            Transmitted,
-            Interrupt,
-            Arrive,
-            LocalIn,
-            Enqueue,
-            Run,
-            Read,
-            Return,
-            Drop,
-            Held,
-            Span,
-            Stall,
-        ];
-        let ([ns, buffer, socket, since_ns, ..], bytes) = (words, words.map(u64::to_ne_bytes));
+        let [ns, buffer, socket, since_ns, ..] = words;
+        let bytes = words.map(u64::to_ne_bytes);
         let record = bytes.as_flattened();
         let [thread, process, flow, id, digest, number, sleeps] =
-            std::array::from_fn(|index| u32::from_ne_bytes(record.as_chunks().0[8 + index]));
-        let (point, flags) = (*POINTS.get(usize::from(record[62]))?, record[63]);
+            std::array::from_fn(|index| super::u32_at(record, 32 + 4 * index));
+        let point = *POINTS.get(usize::from(record[62]))?;
+        let flags = record[63];
         let event = Self {
             point,
             ns,
             cpu: u16::from_ne_bytes([record[60], record[61]]),
-            at_server: flags & 1 != 0,
+            at_server: flags & AT_SERVER != 0,
             thread,
             flow,
             id,
             digest,
             since_ns,
             sleeps,
-            peeked: flags & 2 != 0,
+            peeked: flags & PEEKED != 0,
             task: Task {
                 process,
                 name: *record.last_chunk()?,
@@ -188,7 +203,7 @@ impl Event {
         Some(match point {
             Run => Self {
                 wake: Wake {
-                    slept: flags & 4 != 0,
+                    slept: flags & SLEPT != 0,
                     woken_ns: buffer,
                     holder: number,
                     held_since_ns: socket,
@@ -206,7 +221,7 @@ impl Event {
                 ..event
             },
             Stall => Self {
-                was_in_hand: flags & 32 != 0,
+                was_in_hand: flags & IN_HAND != 0,
                 running_since_ns: buffer,
                 ..event
             },
@@ -214,7 +229,7 @@ impl Event {
                 buffer,
                 socket,
                 length: digest,
-                is_balanced: flags & 16 != 0,
+                is_balanced: flags & BALANCED != 0,
                 ..event
             },
             // A packet belongs to no process, so that field has its size and its first bytes.
@@ -225,7 +240,7 @@ impl Event {
                 serial: process as u16,
                 datagrams: (process >> 16) as u16,
                 length: process,
-                has_known_id: flags & 8 != 0,
+                has_known_id: flags & KNOWN_ID != 0,
                 task: Task::default(),
                 ..event
             },

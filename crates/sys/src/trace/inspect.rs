@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::{kernel_types, settings};
+use super::{kernel_types, settings, u32_at};
 use crate::bpf::btf::Btf;
 use crate::bpf::syscall::{self, Kind};
 use crate::bpf::{Aligned, Object};
@@ -102,14 +102,12 @@ impl ReaderTracer {
 
     /// Pairs of a socket's inode and a thread that has read it.
     pub fn readers(&self) -> io::Result<Vec<(u64, u32)>> {
-        let parse = |(key, _): (Vec<u8>, Vec<u8>)| {
-            let [inode, thread] = [0, 1].map(|at| u32::from_ne_bytes(key.as_chunks().0[at]));
-            (inode.into(), thread)
-        };
-        Ok(self.object.maps["readers"]
-            .entries()?
-            .into_iter()
-            .map(parse)
-            .collect())
+        let mut readers = Vec::new();
+        for (key, _) in self.object.maps["readers"].entries()? {
+            let inode = u32_at(&key, 0);
+            let thread = u32_at(&key, 4);
+            readers.push((inode.into(), thread));
+        }
+        Ok(readers)
     }
 }

@@ -18,7 +18,6 @@ pub use settings::Filter;
 pub use stalls::{ThreadState, Unread};
 
 use crate::bpf::btf::Btf;
-
 use crate::bpf::syscall::{self, Kind};
 use crate::bpf::{Aligned, Object};
 use rings::Rings;
@@ -28,6 +27,14 @@ static TRACE: &Aligned<[u8]> = &Aligned(*include_bytes!("../../bpf/trace.o"));
 /// The two probes that are netfilter hooks. All others have the name of their tracepoint.
 pub const LOCAL_OUT: &str = "local_out";
 pub const LOCAL_IN: &str = "local_in";
+
+fn u32_at(bytes: &[u8], at: usize) -> u32 {
+    u32::from_ne_bytes(bytes[at..].as_chunks().0[0])
+}
+
+fn u64_at(bytes: &[u8], at: usize) -> u64 {
+    u64::from_ne_bytes(bytes[at..].as_chunks().0[0])
+}
 
 fn kernel_types() -> io::Result<Btf> {
     Btf::of_kernel()
@@ -65,28 +72,30 @@ impl Probe {
     /// The probe fires for as long as the result is open. A netfilter hook is in the calling
     /// thread's namespace.
     pub fn attach(&self) -> io::Result<OwnedFd> {
+        // Before the firewall on the way out and after it on the way in, so that its time counts as
+        // IP's.
+        match self.name {
+            LOCAL_OUT => self.attach_hook(libc::NF_INET_LOCAL_OUT, |rank| -100_000 - rank),
+            LOCAL_IN => self.attach_hook(libc::NF_INET_LOCAL_IN, |rank| 100_000 + rank),
+            _ => syscall::link_tracepoint(&self.program),
+        }
+    }
+
+    /// No two programs may share a priority, and another `explain` may be running. So this takes
+    /// the first priority that is free.
+    fn attach_hook(&self, hook: i32, priority: fn(i32) -> i32) -> io::Result<OwnedFd> {
         let family = if self.is_ipv6 {
             libc::NFPROTO_IPV6
         } else {
             libc::NFPROTO_IPV4
         };
-        // Before the firewall on the way out and after it on the way in, so that its time counts as
-        // IP's. No two programs may share a priority, and another `explain` may be running.
-        let hook = |hook, priority: fn(i32) -> i32| {
-            let mut tries = (0..64)
-                .map(|rank| syscall::link_netfilter(&self.program, family, hook, priority(rank)));
-            tries.find(|tried| {
-                !tried
-                    .as_ref()
-                    .is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
-            })
-        };
-        match self.name {
-            LOCAL_OUT => hook(libc::NF_INET_LOCAL_OUT, |rank| -100_000 - rank),
-            LOCAL_IN => hook(libc::NF_INET_LOCAL_IN, |rank| 100_000 + rank),
-            _ => Some(syscall::link_tracepoint(&self.program)),
+        for rank in 0..64 {
+            match syscall::link_netfilter(&self.program, family, hook, priority(rank)) {
+                Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
+                result => return result,
+            }
         }
-        .unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EBUSY)))
+        Err(io::Error::from_raw_os_error(libc::EBUSY))
     }
 }
 
@@ -112,13 +121,10 @@ pub struct DropCount {
 impl Tracer {
     pub fn new(filter: &Filter) -> io::Result<Self> {
         let btf = kernel_types()?;
-        // It came with the atomic instructions that the rings need, and the kernel's own refusal
-        // names no cause.
-        if btf
-            .enumeration("bpf_func_id")
-            .values()
-            .all(|name| name != "BPF_FUNC_check_mtu")
-        {
+        // This helper came with the atomic instructions that the rings need. We test for it because
+        // the kernel's own refusal names no cause.
+        let helpers = btf.enumeration("bpf_func_id");
+        if !helpers.values().any(|name| name == "BPF_FUNC_check_mtu") {
             return Err(io::Error::other("its probes need Linux 5.12"));
         }
         let sizes: &[_] = if filter.target.is_some() {
@@ -179,33 +185,20 @@ impl Tracer {
         events.sort_by_key(|event| event.ns);
     }
 
-    fn entries(&self, map: &str) -> io::Result<impl Iterator<Item = (u64, [u32; 2], [u64; 3])>> {
-        Ok(self.object.maps[map]
-            .entries()?
-            .into_iter()
-            .map(|(key, value)| {
-                let half = |index: usize| u32::from_ne_bytes(key.as_chunks().0[index]);
-                let counters =
-                    std::array::from_fn(|index| u64::from_ne_bytes(value.as_chunks().0[index]));
-                (
-                    u64::from_ne_bytes(key.as_chunks().0[0]),
-                    [half(2), half(3)],
-                    counters,
-                )
-            }))
-    }
-
     /// Totals since the probes were attached. They cover every packet, also while events are
     /// paused.
     pub fn counts(&self) -> io::Result<Vec<Count>> {
-        let count = |(socket, [cpu, _], [arrived, read, sent]): (u64, [u32; 2], [u64; 3])| Count {
-            socket,
-            cpu,
-            arrived,
-            read,
-            sent,
-        };
-        Ok(self.entries("counts")?.map(count).collect())
+        let mut counts = Vec::new();
+        for (key, value) in self.object.maps["counts"].entries()? {
+            counts.push(Count {
+                socket: u64_at(&key, 0),
+                cpu: u32_at(&key, 8),
+                arrived: u64_at(&value, 0),
+                read: u64_at(&value, 8),
+                sent: u64_at(&value, 16),
+            });
+        }
+        Ok(counts)
     }
 
     /// Whether `counts` ran out of room, and so leaves sockets out.
@@ -214,13 +207,17 @@ impl Tracer {
     }
 
     pub fn drops(&self) -> io::Result<Vec<DropCount>> {
-        let count =
-            |(place, [reason, is_request], [count, ..]): (u64, [u32; 2], [u64; 3])| DropCount {
+        let mut drops = Vec::new();
+        for (key, value) in self.object.maps["drops"].entries()? {
+            let place = u64_at(&key, 0);
+            let reason = u32_at(&key, 8);
+            drops.push(DropCount {
                 cause: (reason, place),
-                is_request: is_request != 0,
-                count,
-            };
-        Ok(self.entries("drops")?.map(count).collect())
+                is_request: u32_at(&key, 12) != 0,
+                count: u64_at(&value, 0),
+            });
+        }
+        Ok(drops)
     }
 
     pub fn drop_reasons(&self) -> HashMap<u32, String> {

@@ -30,7 +30,8 @@ pub(super) fn word(mapping: &Mapping, offset: usize) -> &AtomicU64 {
 
 impl Rings {
     pub fn new(positions: &Map, events: &Map) -> io::Result<Self> {
-        let (count, all_slots) = (positions.max_entries as usize, events.max_entries as usize);
+        let count = positions.max_entries as usize;
+        let all_slots = events.max_entries as usize;
         Ok(Self {
             positions: Mapping::of(positions.fd.as_fd(), 0, count * RING_BYTES)?,
             events: Mapping::of(events.fd.as_fd(), 0, all_slots * WORDS * 8)?,
@@ -42,12 +43,10 @@ impl Rings {
     /// Visits and frees the events that are complete now.
     pub fn drain(&mut self, mut visit: impl FnMut([u64; WORDS])) {
         for ring in 0..self.count {
-            let [written, read] =
-                [0, 8].map(|offset| word(&self.positions, ring * RING_BYTES + offset));
-            let (mut position, end) = (
-                read.load(Ordering::Relaxed),
-                written.load(Ordering::Acquire),
-            );
+            let written = word(&self.positions, ring * RING_BYTES);
+            let read = word(&self.positions, ring * RING_BYTES + 8);
+            let mut position = read.load(Ordering::Relaxed);
+            let end = written.load(Ordering::Acquire);
             while position < end {
                 let slot = ring * self.slots + position as usize % self.slots;
                 let field = |index: usize| word(&self.events, (slot * WORDS + index) * 8);

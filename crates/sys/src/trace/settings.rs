@@ -95,24 +95,20 @@ pub(super) fn offsets(fields: &[&str], btf: &Btf) -> io::Result<Vec<u8>> {
 
 pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
     let mut bytes = offsets(&FIELDS, btf)?;
-    bytes.extend(
-        OPTIONAL_FIELDS
-            .iter()
-            .flat_map(|field| btf.offset(field).unwrap_or(0).to_ne_bytes()),
-    );
-    bytes.extend(crate::as_v6(
-        filter.target.unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
-    ));
-    bytes.extend(
-        filter
-            .namespaces
-            .into_iter()
-            .chain([filter.salt])
-            .flat_map(u32::to_ne_bytes),
-    );
+    for field in OPTIONAL_FIELDS {
+        bytes.extend(btf.offset(field).unwrap_or(0).to_ne_bytes());
+    }
+    let target = filter.target.unwrap_or(Ipv6Addr::UNSPECIFIED.into());
+    bytes.extend(crate::as_v6(target));
+    for namespace in filter.namespaces {
+        bytes.extend(namespace.to_ne_bytes());
+    }
+    bytes.extend(filter.salt.to_ne_bytes());
     bytes.extend(filter.port.to_ne_bytes());
     let id_place = match filter.port {
+        // RADIUS.
         1645 | 1646 | 1812 | 1813 | 3799 => 1,
+        // NTP.
         123 => 2,
         _ => 0,
     };

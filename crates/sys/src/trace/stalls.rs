@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Activity, Tracer};
+use super::{Activity, Tracer, u32_at, u64_at};
 
 /// The size of `struct thread`, and where its `activity` is. `left_cpu`, `since_ns` and
 /// `progress_ns` follow.
@@ -25,14 +25,6 @@ pub struct ThreadState {
 pub struct Unread {
     pub since_ns: u64,
     pub last_reader: Option<u32>,
-}
-
-fn u32_at(bytes: &[u8], at: usize) -> u32 {
-    u32::from_ne_bytes(bytes[at..].as_chunks().0[0])
-}
-
-fn u64_at(bytes: &[u8], at: usize) -> u64 {
-    u64::from_ne_bytes(bytes[at..].as_chunks().0[0])
 }
 
 impl Tracer {
@@ -58,39 +50,37 @@ impl Tracer {
     /// Each by its inode, or over TCP by a hash of its connection. Call it once the probes are
     /// detached.
     pub fn unread(&self) -> io::Result<Vec<(u64, Unread)>> {
-        let parse = |(key, queue): (Vec<u8>, Vec<u8>)| {
-            let (ready_ns, read_ns, has_more) = (
-                u64_at(&queue, 0),
-                u64_at(&queue, 8),
-                u32_at(&queue, 32) != 0,
-            );
+        let mut sockets = Vec::new();
+        for (key, queue) in self.object.maps["queues"].entries()? {
+            let ready_ns = u64_at(&queue, 0);
+            let read_ns = u64_at(&queue, 8);
+            let reader = u32_at(&queue, 24);
+            let has_more = u32_at(&queue, 32) != 0;
             let since_ns = if has_more {
                 read_ns
+            } else if ready_ns > read_ns {
+                ready_ns
             } else {
-                Some(ready_ns).filter(|&ns| ns > read_ns)?
+                continue;
             };
-            let last_reader = Some(u32_at(&queue, 24)).filter(|&id| id != 0);
-            Some((
-                u64_at(&key, 0),
-                Unread {
-                    since_ns,
-                    last_reader,
-                },
-            ))
-        };
-        Ok(self.object.maps["queues"]
-            .entries()?
-            .into_iter()
-            .filter_map(parse)
-            .collect())
+            let unread = Unread {
+                since_ns,
+                last_reader: (reader != 0).then_some(reader),
+            };
+            sockets.push((u64_at(&key, 0), unread));
+        }
+        Ok(sockets)
     }
 
     /// Each CPU that is not idle, with the thread that has it and since when.
     pub fn running(&self) -> io::Result<Vec<(u16, u32, u64)>> {
         let cpus = self.object.maps["cpus"].first_for_each_cpu::<CPU_WORDS>()?;
-        let busy = (0..).zip(cpus).filter(|(_, [_, thread, ..])| *thread != 0);
-        Ok(busy
-            .map(|(cpu, [since_ns, thread, ..])| (cpu, thread as u32, since_ns))
-            .collect())
+        let mut busy = Vec::new();
+        for (cpu, [since_ns, thread, ..]) in (0..).zip(cpus) {
+            if thread != 0 {
+                busy.push((cpu, thread as u32, since_ns));
+            }
+        }
+        Ok(busy)
     }
 }

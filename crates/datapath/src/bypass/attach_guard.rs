@@ -1,5 +1,5 @@
-//! Attaching and detaching an XDP program changes more of an interface than that. This puts it
-//! back.
+//! Attaching or detaching an XDP program can restart an interface, erase its steering and turn off
+//! its offloads. This module restores them.
 
 use std::io;
 use std::thread;
@@ -13,7 +13,7 @@ use shortwire_sys::xdp::Attachment;
 const RELINK_PATIENCE: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// Generic mode turns these off, and never on again (`generic_xdp_install`).
-const MERGING: [&str; 2] = ["rx-lro", "rx-gro-hw"];
+const MERGING_OFFLOADS: [&str; 2] = ["rx-lro", "rx-gro-hw"];
 
 fn link_now(index: u32) -> Option<Link> {
     Netlink::open().and_then(|netlink| netlink.link(index)).ok()
@@ -118,7 +118,7 @@ fn is_on(interface: &str, feature: &str) -> bool {
 }
 
 /// An attached program. Dropping it detaches it, and undoes only what attaching and detaching did.
-pub struct Intact {
+pub struct AttachGuard {
     attachment: Option<Attachment>,
     link_index: u32,
     /// Each interface and feature that attaching turned off.
@@ -126,17 +126,18 @@ pub struct Intact {
     pub is_link_back: bool,
 }
 
-impl Intact {
+impl AttachGuard {
     pub fn attach(
         link: &Link,
         attach: impl FnOnce() -> io::Result<Attachment>,
     ) -> io::Result<Self> {
         let mut features = Vec::new();
         for interface in with_lower_links(link) {
-            let active = MERGING
-                .into_iter()
-                .filter(|feature| is_on(&interface, feature));
-            features.extend(active.map(|feature| (interface.clone(), feature)));
+            for feature in MERGING_OFFLOADS {
+                if is_on(&interface, feature) {
+                    features.push((interface.clone(), feature));
+                }
+            }
         }
         let (attachment, is_link_back) = across_restart(link.index, attach);
         features.retain(|(interface, feature)| !is_on(interface, feature));
@@ -149,7 +150,7 @@ impl Intact {
     }
 }
 
-impl Drop for Intact {
+impl Drop for AttachGuard {
     fn drop(&mut self) {
         across_restart(self.link_index, || {
             self.attachment = None;
