@@ -3,14 +3,20 @@
 #![forbid(unsafe_code)]
 
 mod accounting;
-mod case;
+mod delta;
 pub mod doctor;
 mod drivers;
 mod placement;
 pub mod read;
 mod rules;
+mod services;
 pub mod top;
 pub mod tune;
+
+/// The old names, which `tune::steer` still imports.
+mod case {
+    pub use crate::delta::{Extras, HostDelta as Case, socket_name};
+}
 
 /// An error of the system, as part of a sentence.
 fn cause(error: &std::io::Error) -> String {

@@ -5,10 +5,10 @@ use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::names::Goal;
 use shortwire_model::snapshot::{Cpu, Nic, Snapshot};
 
-use crate::case::{Case, Extras};
+use crate::delta::{Extras, HostDelta};
 use crate::drivers;
 
-/// The most queues that its table can name, however many it is given.
+/// The most queues that its RSS table can name, however many queues the NIC has.
 pub fn rss_limit(nic: &Nic) -> usize {
     let stated = nic.rss_queues.filter(|&limit| limit < nic.receive_queues());
     let entries = nic.rss_table.as_ref().map_or(0, Vec::len);
@@ -22,7 +22,7 @@ pub fn rss_limit(nic: &Nic) -> usize {
 pub enum Home {
     /// The NIC's own, or the only one.
     Known(usize),
-    /// The NIC's is unknown, and its IRQs are all on this one now.
+    /// The NIC's node is unknown, and its IRQs are all on this one now.
     AsNow(usize),
     Unknown,
 }
@@ -30,15 +30,12 @@ pub enum Home {
 impl Home {
     pub fn of(host: &Snapshot, nic: &Nic) -> Self {
         let nodes: CpuSet = host.cpus.iter().filter_map(|cpu| cpu.node).collect();
-        if let Some(node) = nic
-            .node
-            .filter(|&node| nodes.contains(node))
-            .or(nodes.only())
-        {
+        let own_node = nic.node.filter(|&node| nodes.contains(node));
+        if let Some(node) = own_node.or(nodes.only()) {
             return Self::Known(node);
         }
         let extras = Extras::default();
-        let irqs = Case::new(None, host, Goal::Latency, &extras)
+        let irqs = HostDelta::new(None, host, Goal::Latency, &extras)
             .receive_irqs(nic)
             .unwrap_or_default();
         let used: CpuSet = irqs
@@ -76,17 +73,18 @@ impl Home {
 /// `xps=auto`: each CPU sends on one queue. Where queues are too few, the threads of a core share
 /// one.
 pub fn transmit_cpus(cpus: &[Cpu], queues: usize) -> Vec<CpuSet> {
-    let core = |cpu: &Cpu| {
-        cpu.siblings
-            .as_ref()
-            .filter(|_| queues < cpus.len())
-            .and_then(|siblings| siblings.iter().next())
-            .unwrap_or(cpu.id)
+    if queues == 0 {
+        return Vec::new();
+    }
+    let core = |cpu: &Cpu| match &cpu.siblings {
+        Some(siblings) if queues < cpus.len() => siblings.iter().next().unwrap_or(cpu.id),
+        _ => cpu.id,
     };
     let cores: Vec<usize> = cpus.iter().map(core).collect::<CpuSet>().iter().collect();
     let mut sets = vec![Vec::new(); queues];
-    for cpu in cpus.iter().filter(|_| queues > 0) {
-        sets[cores.binary_search(&core(cpu)).unwrap_or(0) % queues].push(cpu.id);
+    for cpu in cpus {
+        let position = cores.binary_search(&core(cpu)).unwrap_or(0);
+        sets[position % queues].push(cpu.id);
     }
     sets.into_iter().map(CpuSet::from_iter).collect()
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use shortwire_model::snapshot::{Nic, Values};
 
-use crate::case::total;
+use crate::delta::total;
 
 /// The kernel's own name for packets that found no buffer, which a few drivers report.
 const STANDARD_OVERRUNS: &str = "rx-hw-drop-overruns";
@@ -79,7 +79,8 @@ pub struct Counted {
 /// vmxnet3 repeats its names for each queue, under headings such as `Rx Queue#` whose value is the
 /// queue's number.
 pub fn with_unique_names(counters: Vec<(String, u64)>) -> Values {
-    let (mut unique, mut heading) = (Values::new(), String::new());
+    let mut unique = Values::new();
+    let mut heading = String::new();
     let mut repeats: BTreeMap<String, usize> = BTreeMap::new();
     for (name, count) in counters {
         if let Some(title) = name.trim().strip_suffix('#') {
@@ -89,14 +90,12 @@ pub fn with_unique_names(counters: Vec<(String, u64)>) -> Values {
         let name = format!("{heading}{}", name.trim());
         let seen = repeats.entry(name.clone()).or_default();
         *seen += 1;
-        unique.insert(
-            if *seen == 1 {
-                name
-            } else {
-                format!("{name} ({seen})")
-            },
-            count,
-        );
+        let name = if *seen == 1 {
+            name
+        } else {
+            format!("{name} ({seen})")
+        };
+        unique.insert(name, count);
     }
     unique
 }
@@ -105,25 +104,27 @@ pub fn with_unique_names(counters: Vec<(String, u64)>) -> Values {
 fn shape(name: &str) -> String {
     let mut shape = String::new();
     for c in name.trim().chars() {
-        match c.is_ascii_digit() {
-            true if shape.ends_with('#') => {}
-            true => shape.push('#'),
-            false => shape.push(c),
+        if !c.is_ascii_digit() {
+            shape.push(c);
+        } else if !shape.ends_with('#') {
+            shape.push('#');
         }
     }
     shape
 }
 
-/// The counters that are above 0, with those of the queues summed. Each is under its shape, and has
-/// its name.
+/// The counters that are above 0, by shape, so that those of a NIC's queues are summed. Each value
+/// is the name to show and the count.
 fn by_shape<'a>(counters: impl Iterator<Item = (&'a str, u64)>) -> BTreeMap<String, (String, u64)> {
     let mut sums: BTreeMap<String, (String, u64)> = BTreeMap::new();
     for (name, count) in counters.filter(|(_, count)| *count > 0) {
-        let add =
-            |sum: &mut (String, u64)| *sum = (shape(name).replace('#', "*"), total([sum.1, count]));
-        sums.entry(shape(name))
-            .and_modify(add)
-            .or_insert_with(|| (name.trim().into(), count));
+        let shape = shape(name);
+        if let Some((shown, sum)) = sums.get_mut(&shape) {
+            *shown = shape.replace('#', "*");
+            *sum = sum.saturating_add(count);
+        } else {
+            sums.insert(shape, (name.trim().into(), count));
+        }
     }
     sums
 }
@@ -140,8 +141,8 @@ fn stage_by_name(name: &str) -> Option<Stage> {
     }
 }
 
-/// What an XDP program drops is dropped on purpose. The device's own counters, with `hw` in their
-/// names, lack it.
+/// What an XDP program drops is dropped on purpose. The device's own counters, which have `hw` in
+/// their names, don't include those drops.
 fn leave_out_xdp_drops(losses: &mut Vec<Counted>, sums: &BTreeMap<String, (String, u64)>) {
     let of_xdp = sums
         .iter()
@@ -164,7 +165,8 @@ pub fn losses<'a>(nic: &Nic, counters: impl Iterator<Item = (&'a str, u64)>) -> 
             count: *count,
         })
     };
-    // Of names that may be for one event, the first of the largest.
+    // Several names may count one event, so only the largest is kept. `rev` makes the first of them
+    // win a tie.
     let largest = |all: Vec<Counted>| all.into_iter().rev().max_by_key(|each| each.count);
     let known = super::of(nic).losses;
     if known.is_empty() {
@@ -186,12 +188,11 @@ pub fn losses<'a>(nic: &Nic, counters: impl Iterator<Item = (&'a str, u64)>) -> 
     };
     let mut losses: Vec<Counted> = Vec::new();
     for loss in known.iter().filter(|loss| !has(loss.unless)) {
-        losses.extend(largest(
-            loss.names
-                .iter()
-                .filter_map(|name| counted(loss.stage, name))
-                .collect(),
-        ));
+        let candidates = loss
+            .names
+            .iter()
+            .filter_map(|name| counted(loss.stage, name));
+        losses.extend(largest(candidates.collect()));
     }
     if !losses.iter().any(|each| each.stage == Stage::Ring) {
         losses.extend(counted(Stage::Ring, STANDARD_OVERRUNS));
@@ -221,25 +222,26 @@ pub struct Pauses {
     pub by_priority: u64,
 }
 
+/// Whether a counter is of pause frames of this kind. `direction` is `rx` or `tx`.
+fn counts_pauses(name: &str, direction: &str, is_by_priority: bool) -> bool {
+    const NO_FRAMES: [&str; 6] = ["duration", "transition", "storm", "time", "event", "xon"];
+    let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
+    has(&["pause", "xoff", "pfc_frames"])
+        && name.contains(direction)
+        && !has(&NO_FRAMES)
+        && has(&["prio", "pfc"]) == is_by_priority
+}
+
 /// A driver may count one frame under several names, so each direction has the largest of its
 /// counters.
 pub fn pauses<'a>(counters: impl Iterator<Item = (&'a str, u64)>) -> Pauses {
-    const NO_FRAMES: [&str; 6] = ["duration", "transition", "storm", "time", "event", "xon"];
     let sums = by_shape(counters);
     let frames = |is_by_priority: bool| {
         let in_direction = |direction: &str| {
-            let is_it = |name: &str| {
-                let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
-                has(&["pause", "xoff", "pfc_frames"])
-                    && has(&[direction])
-                    && !has(&NO_FRAMES)
-                    && has(&["prio", "pfc"]) == is_by_priority
-            };
-            sums.iter()
-                .filter(|(shape, _)| is_it(shape))
-                .map(|(_, (_, count))| *count)
-                .max()
-                .unwrap_or(0)
+            let matching = sums
+                .iter()
+                .filter(|(shape, _)| counts_pauses(shape, direction, is_by_priority));
+            matching.map(|(_, (_, count))| *count).max().unwrap_or(0)
         };
         total(["rx", "tx"].map(in_direction))
     };
@@ -379,9 +381,12 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn no_counter_is_lost_to_another_of_its_name(names in prop::collection::vec("(Rx Queue#| a|a|b)", 0..30)) {
+        fn no_counter_is_lost_to_another_of_its_name(
+            names in prop::collection::vec("(Rx Queue#| a|a|b)", 0..30)
+        ) {
             let unique = with_unique_names(names.iter().map(|name| (name.clone(), 1)).collect());
-            prop_assert_eq!(unique.len(), names.iter().filter(|name| !name.ends_with('#')).count());
+            let counters = names.iter().filter(|name| !name.ends_with('#'));
+            prop_assert_eq!(unique.len(), counters.count());
         }
     }
 }

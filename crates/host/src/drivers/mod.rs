@@ -15,8 +15,8 @@ pub struct Driver {
     pub names: &'static [&'static str],
     /// A counter that only it has, for a saved host that doesn't name its driver.
     pub signature: &'static str,
-    /// Its counters of packets that were lost on the way in. Without any, their names have to
-    /// tell.
+    /// Its counters of packets that were lost on the way in. If there are none here, losses are
+    /// guessed from the names of its counters.
     pub losses: &'static [Loss],
     /// Whether the kernel's `rx_dropped` has the packets that found the ring full.
     pub counts_ring_as_dropped: bool,
@@ -29,7 +29,7 @@ pub struct Driver {
     pub has_table_in_blocks: bool,
     /// Settings for which it resets the link, besides those for which most drivers do.
     pub also_resets_link: &'static [Knob],
-    /// It follows the link's own negotiation, and a request to change it is refused.
+    /// Whether pause autonegotiation follows the link's own, so that it refuses to change it.
     pub has_fixed_pause_autoneg: bool,
     /// Values of `rx-usecs` that are no times, but turn on adaptive moderation.
     pub adaptive_usecs: &'static [u64],
@@ -60,7 +60,7 @@ const UNKNOWN: Driver = Driver {
     numbers_vectors_from_one: false,
 };
 
-static DRIVERS: [Driver; 16] = [
+static DRIVERS: &[Driver] = &[
     // ixgbe_update_stats, ixgbe_set_rx_drop_en, ixgbe_set_coalesce, ixgbe_rss_indir_tbl_max
     Driver {
         names: &["ixgbe"],
@@ -81,7 +81,7 @@ static DRIVERS: [Driver; 16] = [
         signature: "port.tx_dropped_link_down",
         losses: &[
             loss(Ring, &["rx_missed_errors"]),
-            // Versions that have the first count only filtered frames here.
+            // Versions that have `rx_missed_errors` count only filtered frames here.
             Loss {
                 unless: "rx_missed_errors",
                 ..loss(Ring, &["rx_dropped"])
@@ -246,14 +246,14 @@ static DRIVERS: [Driver; 16] = [
 ];
 
 pub fn of(nic: &Nic) -> &'static Driver {
-    let is_its = |driver: &&Driver| match &nic.driver {
+    let is_match = |driver: &&Driver| match &nic.driver {
         Some(name) => driver.names.contains(&name.as_str()),
         None => nic
             .driver_counters
             .as_ref()
             .is_some_and(|counters| counters.contains_key(driver.signature)),
     };
-    DRIVERS.iter().find(is_its).unwrap_or(&UNKNOWN)
+    DRIVERS.iter().find(is_match).unwrap_or(&UNKNOWN)
 }
 
 impl Driver {

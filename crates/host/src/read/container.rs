@@ -67,41 +67,34 @@ impl Place {
         sums.get("drop").map(|&drops| drops as u32)
     }
 
+    /// The calling thread must be in the namespace.
+    fn read_inside(&self) -> Result<(Snapshot, Vec<Link>)> {
+        let (tree, mut snapshot, links) = from_kernel(|nics| match &self.interface {
+            Some(name) => narrow(nics, name),
+            None => Ok(()),
+        })?;
+        processes::read(&tree, &mut snapshot, self.pid);
+        live::add_buffer_sizes(&tree, snapshot.sockets.as_deref_mut().unwrap_or_default());
+        snapshot.audit = live::audit(&tree);
+        snapshot.absent = tree.into_absent();
+        Ok((snapshot, links))
+    }
+
     pub fn snapshot(&self) -> Result<Snapshot> {
-        let read = || {
-            let (tree, mut snapshot, links) = from_kernel(|nics| {
-                self.interface
-                    .as_ref()
-                    .map_or(Ok(()), |name| narrow(nics, name))
-            })?;
-            processes::read(&tree, &mut snapshot, self.pid);
-            live::add_buffer_sizes(&tree, snapshot.sockets.as_deref_mut().unwrap_or_default());
-            snapshot.audit = live::audit(&tree);
-            Ok((
-                Snapshot {
-                    absent: tree.into_absent(),
-                    ..snapshot
-                },
-                links,
-            ))
-        };
-        let entered = self.network.visit(read);
-        let (mut snapshot, mut links) = entered.map_err(|error| {
-            Error::caused_by(
-                &error,
-                format!(
-                    "cannot enter the network namespace: {}. That needs root.",
-                    crate::cause(&error)
-                ),
-            )
-        })??;
+        let entered = self.network.visit(|| self.read_inside()).map_err(|error| {
+            let message = format!(
+                "cannot enter the network namespace: {}. That needs root.",
+                crate::cause(&error)
+            );
+            Error::caused_by(&error, message)
+        })?;
+        let (mut snapshot, mut links) = entered?;
         if Network::own().is_ok_and(|own| own.inode != self.network.inode) {
             // The sysctls that are the whole host's don't show inside a namespace.
-            for (name, value) in sysctls(&Tree::live())
-                .into_iter()
-                .filter(|(name, _)| name.starts_with("net.core."))
-            {
-                snapshot.sysctls.entry(name).or_insert(value);
+            for (name, value) in sysctls(&Tree::live()) {
+                if name.starts_with("net.core.") {
+                    snapshot.sysctls.entry(name).or_insert(value);
+                }
             }
             links.retain(|link| snapshot.nics.iter().any(|nic| nic.name == link.name));
             snapshot.outer = way_out(&self.network, &links)?;

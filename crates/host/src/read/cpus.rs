@@ -12,11 +12,12 @@ pub const FOLDER: &str = "sys/devices/system/cpu";
 
 fn nodes(tree: &Tree) -> BTreeMap<usize, usize> {
     let folder = "sys/devices/system/node";
-    let from_sysfs = tree
-        .numbered::<usize>(folder, "node")
-        .into_iter()
-        .filter_map(|node| Some((node, tree.value(&format!("{folder}/node{node}/cpulist"))?)));
-    let mut lists: Vec<(usize, CpuSet)> = from_sysfs.collect();
+    let mut lists: Vec<(usize, CpuSet)> = Vec::new();
+    for node in tree.numbered::<usize>(folder, "node") {
+        if let Some(cpus) = tree.value(&format!("{folder}/node{node}/cpulist")) {
+            lists.push((node, cpus));
+        }
+    }
     if lists.is_empty() && !tree.is_live {
         let line = |line: &str| {
             let (node, cpus) = line
@@ -91,10 +92,9 @@ pub fn read(tree: &Tree, columns: &[usize]) -> Vec<Cpu> {
             softnet.keys().copied().collect()
         };
     }
-    let (nodes, isolated) = (
-        nodes(tree),
-        isolation::read(tree, ids.iter().copied().max().unwrap_or(0)),
-    );
+    let nodes = nodes(tree);
+    let last_cpu = ids.iter().copied().max().unwrap_or(0);
+    let isolated = isolation::read(tree, last_cpu);
     let cpu = |id: usize| {
         let folder = format!("{FOLDER}/cpu{id}");
         Cpu {
@@ -110,27 +110,24 @@ pub fn read(tree: &Tree, columns: &[usize]) -> Vec<Cpu> {
         }
     };
     let cpus: Vec<Cpu> = ids.into_iter().map(cpu).collect();
-    let details = [
-        ("NUMA nodes", cpus.iter().any(|cpu| cpu.node.is_some())),
-        (
-            "SMT siblings",
-            cpus.iter().any(|cpu| cpu.siblings.is_some()),
-        ),
-        (
-            "idle states",
-            cpus.iter().any(|cpu| cpu.idle_states.is_some()),
-        ),
-        ("governors", cpus.iter().any(|cpu| cpu.governor.is_some())),
-    ];
-    for (what, _) in details.into_iter().filter(|(_, is_known)| !is_known) {
-        tree.mark_absent(
-            what,
-            if tree.is_live {
-                "the kernel shows none"
-            } else {
-                "the folder has none"
-            },
-        );
-    }
+    mark_absent_details(tree, &cpus);
     cpus
+}
+
+/// Records each detail that none of the CPUs has.
+fn mark_absent_details(tree: &Tree, cpus: &[Cpu]) {
+    let reason = if tree.is_live {
+        "the kernel shows none"
+    } else {
+        "the folder has none"
+    };
+    let check = |what: &str, is_known: fn(&Cpu) -> bool| {
+        if !cpus.iter().any(is_known) {
+            tree.mark_absent(what, reason);
+        }
+    };
+    check("NUMA nodes", |cpu| cpu.node.is_some());
+    check("SMT siblings", |cpu| cpu.siblings.is_some());
+    check("idle states", |cpu| cpu.idle_states.is_some());
+    check("governors", |cpu| cpu.governor.is_some());
 }

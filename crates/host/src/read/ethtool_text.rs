@@ -35,27 +35,20 @@ fn block(text: &str) -> Option<Values> {
         .split_once("Current hardware settings")
         .unwrap_or(("", &text));
     let entry = |prefix: &str, (name, value): (&str, &str)| {
-        let value = ["off", "on"]
-            .iter()
-            .position(|word| *word == value)
-            .map(|state| state as u64)
-            .or_else(|| value.parse().ok())?;
-        Some((
-            format!(
-                "{prefix}{}",
-                name.to_lowercase()
-                    .replace([' ', '-'], "_")
-                    .replace("autonegotiate", "autoneg")
-            ),
-            value,
-        ))
+        let value = match value {
+            "off" => 0,
+            "on" => 1,
+            number => number.parse().ok()?,
+        };
+        let name = name
+            .to_lowercase()
+            .replace([' ', '-'], "_")
+            .replace("autonegotiate", "autoneg");
+        Some((format!("{prefix}{name}"), value))
     };
-    unless_empty(
-        fields(limits)
-            .filter_map(|field| entry("max_", field))
-            .chain(fields(current).filter_map(|field| entry("", field)))
-            .collect(),
-    )
+    let limits = fields(limits).filter_map(|field| entry("max_", field));
+    let current = fields(current).filter_map(|field| entry("", field));
+    unless_empty(limits.chain(current).collect())
 }
 
 fn offloads(text: &str) -> Option<BTreeMap<String, Offload>> {
@@ -84,28 +77,23 @@ fn offloads(text: &str) -> Option<BTreeMap<String, Offload>> {
 fn rss_table(text: &str) -> Option<Vec<usize>> {
     let row = |line: &str| {
         let (label, queues) = line.split_once(": ")?;
-        label.trim().parse::<usize>().ok().and(
-            queues
-                .split_whitespace()
-                .map(|queue| queue.parse().ok())
-                .collect::<Option<Vec<usize>>>(),
-        )
+        label.trim().parse::<usize>().ok()?;
+        queues
+            .split_whitespace()
+            .map(|queue| queue.parse().ok())
+            .collect::<Option<Vec<usize>>>()
     };
     // Without the key that follows it, the table may have been cut short.
     let (table, _) = text.split_once("RSS hash")?;
-    Some(table.lines().filter_map(row).flatten().collect::<Vec<_>>())
-        .filter(|table| !table.is_empty())
+    let entries: Vec<usize> = table.lines().filter_map(row).flatten().collect();
+    (!entries.is_empty()).then_some(entries)
 }
 
 /// From `RX flow hash indirection table for eth0 with 16 RX ring(s):`.
 fn rss_queues(text: &str) -> Option<usize> {
-    text.split_once(" RX ring(s)")?
-        .0
-        .rsplit(' ')
-        .next()?
-        .parse()
-        .ok()
-        .filter(|&queues| queues > 0)
+    let (before, _) = text.split_once(" RX ring(s)")?;
+    let queues = before.rsplit(' ').next()?.parse().ok()?;
+    (queues > 0).then_some(queues)
 }
 
 fn hash_letters(text: &str) -> Option<String> {
@@ -127,52 +115,45 @@ fn hash_letters(text: &str) -> Option<String> {
     })
 }
 
+/// The complete lines of a saved command's output. Empty if the file is missing.
+fn saved_output(tree: &Tree, file: &str) -> String {
+    match tree.lines(&format!("{FOLDER}/{file}")) {
+        Ok(lines) => lines.take(1 << 20).map(|line| line + "\n").collect(),
+        Err(_) => String::new(),
+    }
+}
+
 pub fn read(tree: &Tree, nic: &mut Nic) {
     let name = nic.name.clone();
-    let whole_lines = |path: String| {
-        tree.lines(&path)
-            .map(|lines| {
-                lines
-                    .take(1 << 20)
-                    .map(|line| line + "\n")
-                    .collect::<String>()
-            })
-            .unwrap_or_default()
-    };
-    let text = |flag: char| whole_lines(format!("{FOLDER}/ethtool_-{flag}_{name}"));
+    let text = |flag: char| saved_output(tree, &format!("ethtool_-{flag}_{name}"));
     let about = text('i');
     let field = |wanted: &str| {
         fields(&about)
             .find(|(name, _)| *name == wanted)
             .map(|(_, value)| value.to_owned())
     };
-    (nic.driver, nic.bus_address) = (
-        field("driver"),
-        field("bus-info").filter(|address| address.contains(':')),
-    );
-    [nic.channels, nic.rings, nic.coalescing, nic.pause] =
-        ['l', 'g', 'c', 'a'].map(|flag| block(&text(flag)));
-    (nic.offloads, nic.rss_table) = (offloads(&text('k')), rss_table(&text('x')));
+    nic.driver = field("driver");
+    nic.bus_address = field("bus-info").filter(|address| address.contains(':'));
+    nic.channels = block(&text('l'));
+    nic.rings = block(&text('g'));
+    nic.coalescing = block(&text('c'));
+    nic.pause = block(&text('a'));
+    nic.offloads = offloads(&text('k'));
+    nic.rss_table = rss_table(&text('x'));
     nic.rss_queues = rss_queues(&text('x'));
     nic.firmware = field("firmware-version").filter(|version| !version.is_empty());
     let counter = |(name, value): (&str, &str)| Some((name.to_owned(), value.parse().ok()?));
     nic.driver_counters = unless_empty(with_unique_names(
         fields(&text('S')).filter_map(counter).collect(),
     ));
-    let letters = |flow: &str| {
-        Some((
-            flow.to_owned(),
-            hash_letters(&whole_lines(format!(
-                "{FOLDER}/ethtool_-n_{name}_rx-flow-hash_{flow}"
-            )))?,
-        ))
-    };
-    nic.hash_fields = unless_empty(
-        ["tcp4", "udp4", "tcp6", "udp6"]
-            .into_iter()
-            .filter_map(letters)
-            .collect(),
-    );
+    let mut hash_fields = BTreeMap::new();
+    for flow in ["tcp4", "udp4", "tcp6", "udp6"] {
+        let output = saved_output(tree, &format!("ethtool_-n_{name}_rx-flow-hash_{flow}"));
+        if let Some(letters) = hash_letters(&output) {
+            hash_fields.insert(flow.to_owned(), letters);
+        }
+    }
+    nic.hash_fields = unless_empty(hash_fields);
 }
 
 #[cfg(test)]
@@ -210,8 +191,11 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn no_text_gives_an_empty_reading(text in "((RX|é|RSS hash|Current hardware settings|[0-9]{1,21}|on)(: |:\t| |\n)){0,20}") {
-            prop_assert!(block(&text).is_none_or(|values| !values.is_empty()) && rss_table(&text).is_none_or(|table| !table.is_empty()));
+        fn no_text_gives_an_empty_reading(
+            text in "((RX|é|RSS hash|Current hardware settings|[0-9]{1,21}|on)(: |:\t| |\n)){0,20}"
+        ) {
+            prop_assert!(block(&text).is_none_or(|values| !values.is_empty()));
+            prop_assert!(rss_table(&text).is_none_or(|table| !table.is_empty()));
         }
     }
 }

@@ -32,19 +32,24 @@ fn owners(description: &str) -> String {
 fn row(line: &str, cpus: &[usize], is_aimed_at: &impl Fn(u32) -> Vec<usize>) -> Option<Irq> {
     let (label, rest) = line.split_once(':')?;
     let number = label.trim().parse().ok()?;
-    let (bytes, mut at, mut counts) = (rest.as_bytes(), 0, Vec::new());
+    let bytes = rest.as_bytes();
+    let mut at = 0;
+    let mut counts = Vec::new();
     for &cpu in cpus {
         at += bytes[at..].iter().position(|&byte| byte != b' ')?;
         let digits = bytes[at..]
             .iter()
             .take_while(|byte| byte.is_ascii_digit())
             .count();
+        // Most counts are 0, and need no parsing.
         let count: u64 = if bytes[at..at + digits] == *b"0" {
             0
         } else {
             rest[at..at + digits].parse().ok()?
         };
-        counts.extend((count > 0).then_some((cpu, count)));
+        if count > 0 {
+            counts.push((cpu, count));
+        }
         at += digits;
     }
     let total = counts
@@ -103,7 +108,9 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn counts_never_exceed_the_total(rows in "( ?[0-9]{0,3}:( {0,2}[0-9é]{0,21}){0,4}[a-z, ]{0,6}\n){0,9}") {
+        fn counts_never_exceed_the_total(
+            rows in "( ?[0-9]{0,3}:( {0,2}[0-9é]{0,21}){0,4}[a-z, ]{0,6}\n){0,9}"
+        ) {
             for irq in parsed(&format!("CPU0 CPU1\n{rows}")).unwrap().irqs {
                 prop_assert!(irq.counts.values().all(|&count| count <= irq.total));
             }

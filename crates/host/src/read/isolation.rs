@@ -22,12 +22,11 @@ fn item(text: &str, last_cpu: usize) -> Option<impl Iterator<Item = usize>> {
         None => (range, range),
     };
     let (used, group) = pattern.split_once('/')?;
-    let (first, used, group) = (
-        number(first)?,
-        number(used)?,
-        number(group).filter(|&size| size > 0)?,
-    );
-    Some((first..=number(last)?.min(last_cpu)).filter(move |cpu| (cpu - first) % group < used))
+    let first = number(first)?;
+    let last = number(last)?.min(last_cpu);
+    let used = number(used)?;
+    let group = number(group).filter(|&size| size > 0)?;
+    Some((first..=last).filter(move |cpu| (cpu - first) % group < used))
 }
 
 /// Flags such as `managed_irq` are no items, and so are passed over. What follows `--` is for init.

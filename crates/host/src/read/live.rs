@@ -5,7 +5,7 @@ use std::io;
 use std::sync::OnceLock;
 
 use shortwire_model::snapshot::{
-    Audit, Chain, Firewall, FirewallQueue, FlowRule, Neighbour, Nic, Offload, Qdisc, Socket,
+    Audit, Chain, Firewall, FirewallQueue, FlowRule, Neighbour, Nic, Offload, Qdisc, Socket, Values,
 };
 use shortwire_sys::ethtool::{self, Block, Device, FLOW_TYPES};
 use shortwire_sys::iptables::{self, QueueTarget};
@@ -30,40 +30,38 @@ const OFFLOADS: [&str; 11] = [
     "tx-udp-segmentation",
 ];
 
-pub fn nics(tree: &Tree, netlink: &Netlink, links: &[Link]) -> Vec<Nic> {
+/// The names of the interfaces under each interface, by its index: the ports of a bond or a bridge,
+/// or the parent of a VLAN.
+fn lower_interfaces(links: &[Link]) -> HashMap<u32, Vec<String>> {
     let names: HashMap<u32, &String> = links.iter().map(|link| (link.index, &link.name)).collect();
     let mut lower: HashMap<u32, Vec<String>> = HashMap::new();
     for link in links {
-        link.master
-            .into_iter()
-            .for_each(|master| lower.entry(master).or_default().push(link.name.clone()));
-        if let Some((parent, None)) = link
-            .parent
-            .filter(|_| !matches!(link.kind.as_deref(), Some("veth" | "netkit")))
+        if let Some(master) = link.master {
+            lower.entry(master).or_default().push(link.name.clone());
+        }
+        // What these give as their parent is their peer.
+        let is_paired = matches!(link.kind.as_deref(), Some("veth" | "netkit"));
+        if !is_paired
+            && let Some((parent, None)) = link.parent
+            && parent != link.index
+            && let Some(&name) = names.get(&parent)
         {
-            lower.entry(link.index).or_default().extend(
-                names
-                    .get(&parent)
-                    .filter(|_| parent != link.index)
-                    .map(|&name| name.clone()),
-            );
+            lower.entry(link.index).or_default().push(name.clone());
         }
     }
+    lower
+}
+
+pub fn nics(tree: &Tree, netlink: &Netlink, links: &[Link]) -> Vec<Nic> {
+    let mut lower = lower_interfaces(links);
     let all_qdiscs = tree.need("qdiscs", "the qdiscs", netlink.all_qdiscs());
     let mut qdiscs: HashMap<u32, Vec<Qdisc>> = HashMap::new();
-    for netlink::Qdisc {
-        link_index,
-        kind,
-        is_root,
-        drops,
-        backlog_bytes,
-    } in all_qdiscs.iter().flatten().cloned()
-    {
-        qdiscs.entry(link_index).or_default().push(Qdisc {
-            kind,
-            is_root,
-            drops: drops.into(),
-            backlog_bytes: backlog_bytes.into(),
+    for qdisc in all_qdiscs.iter().flatten() {
+        qdiscs.entry(qdisc.link_index).or_default().push(Qdisc {
+            kind: qdisc.kind.clone(),
+            is_root: qdisc.is_root,
+            drops: qdisc.drops.into(),
+            backlog_bytes: qdisc.backlog_bytes.into(),
         });
     }
     let nic = |link: &Link| Nic {
@@ -91,15 +89,38 @@ pub fn nics(tree: &Tree, netlink: &Netlink, links: &[Link]) -> Vec<Nic> {
 }
 
 fn hash_fields(device: &Device) -> io::Result<BTreeMap<String, String>> {
-    let known = FLOW_TYPES.iter().filter_map(|&(name, code)| {
-        Some((
-            name.to_owned(),
-            shortwire_sys::ethtool::hash_letters(device.hash_fields(code).ok()?),
-        ))
-    });
-    Some(known.collect::<BTreeMap<_, _>>())
-        .filter(|fields| !fields.is_empty())
-        .ok_or(io::ErrorKind::Unsupported.into())
+    let mut fields = BTreeMap::new();
+    for &(name, code) in FLOW_TYPES.iter() {
+        if let Ok(bits) = device.hash_fields(code) {
+            fields.insert(name.to_owned(), ethtool::hash_letters(bits));
+        }
+    }
+    if fields.is_empty() {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    Ok(fields)
+}
+
+fn settings(device: &Device, block: Block) -> io::Result<Values> {
+    let values = device.get(block)?;
+    let named = block.fields().iter().zip(values);
+    Ok(named
+        .map(|(&name, value)| (name.into(), value.into()))
+        .collect())
+}
+
+fn offloads(device: &Device) -> io::Result<BTreeMap<String, Offload>> {
+    let mut offloads = BTreeMap::new();
+    for feature in device.features()? {
+        if OFFLOADS.contains(&feature.name.as_str()) {
+            let offload = Offload {
+                is_on: feature.is_on,
+                is_fixed: feature.is_fixed,
+            };
+            offloads.insert(feature.name, offload);
+        }
+    }
+    Ok(offloads)
 }
 
 pub fn flow_rule((location, rule): (u32, ethtool::FlowRule)) -> FlowRule {
@@ -122,13 +143,12 @@ pub fn flow_rule((location, rule): (u32, ethtool::FlowRule)) -> FlowRule {
     }
 }
 
-/// Adds what the driver says. A virtual interface lacks most of it, which is not worth a mention.
-pub fn ask_driver(tree: &Tree, nic: &mut Nic) {
-    let Ok(device) = Device::open(&nic.name) else {
-        return;
-    };
-    let (name, is_hardware) = (nic.name.clone(), nic.kind.is_none());
-    let note = |what: &str, error: &io::Error| {
+/// The driver's answer. If it gave none, this records why `what` is missing. A virtual interface
+/// lacks most of what is asked, which is not worth a mention.
+fn answer<T>(tree: &Tree, nic: &Nic, what: &str, result: io::Result<T>) -> Option<T> {
+    if let Err(error) = &result
+        && nic.kind.is_none()
+    {
         let reason = match error.kind() {
             io::ErrorKind::Unsupported | io::ErrorKind::InvalidInput => {
                 "its driver doesn't say".into()
@@ -136,66 +156,31 @@ pub fn ask_driver(tree: &Tree, nic: &mut Nic) {
             io::ErrorKind::PermissionDenied => "it needs root".into(),
             _ => crate::cause(error),
         };
-        is_hardware.then(|| tree.mark_absent(format!("{what} of {name}"), reason));
-    };
-    let block = |what: &str, block: Block| {
-        let values = device
-            .get(block)
-            .inspect_err(|error| note(what, error))
-            .ok()?;
-        Some(
-            block
-                .fields()
-                .iter()
-                .zip(values)
-                .map(|(&name, value)| (name.into(), value.into()))
-                .collect(),
-        )
-    };
-    (nic.channels, nic.rings) = (
-        block("channels", ethtool::CHANNELS),
-        block("rings", ethtool::RINGS),
-    );
-    (nic.coalescing, nic.pause) = (
-        block("coalescing", ethtool::COALESCING),
-        block("pause settings", ethtool::PAUSE),
-    );
-    if let Ok((driver, bus)) = device.driver() {
-        (nic.driver, nic.bus_address) = (Some(driver), Some(bus).filter(|bus| bus.contains(':')));
+        tree.mark_absent(format!("{what} of {}", nic.name), reason);
     }
-    nic.offloads = device
-        .features()
-        .inspect_err(|error| note("offloads", error))
-        .ok()
-        .map(|features| {
-            let wanted = features
-                .into_iter()
-                .filter(|feature| OFFLOADS.contains(&feature.name.as_str()));
-            wanted
-                .map(|feature| {
-                    (
-                        feature.name,
-                        Offload {
-                            is_on: feature.is_on,
-                            is_fixed: feature.is_fixed,
-                        },
-                    )
-                })
-                .collect()
-        });
-    let table = device
-        .rss_table()
-        .inspect_err(|error| note("RSS table", error))
-        .ok()
-        .filter(|table| !table.is_empty());
-    nic.rss_table = table.map(|table| table.into_iter().map(|queue| queue as usize).collect());
-    nic.hash_fields = hash_fields(&device)
-        .inspect_err(|error| note("hash fields", error))
-        .ok();
-    nic.flow_rules = device
-        .flow_rules()
-        .inspect_err(|error| note("ntuple rules", error))
-        .ok()
+    result.ok()
+}
+
+/// Adds what the driver says.
+pub fn ask_driver(tree: &Tree, nic: &mut Nic) {
+    let Ok(device) = Device::open(&nic.name) else {
+        return;
+    };
+    let block = |block| settings(&device, block);
+    nic.channels = answer(tree, nic, "channels", block(ethtool::CHANNELS));
+    nic.rings = answer(tree, nic, "rings", block(ethtool::RINGS));
+    nic.coalescing = answer(tree, nic, "coalescing", block(ethtool::COALESCING));
+    nic.pause = answer(tree, nic, "pause settings", block(ethtool::PAUSE));
+    if let Ok((driver, bus)) = device.driver() {
+        nic.driver = Some(driver);
+        nic.bus_address = bus.contains(':').then_some(bus);
+    }
+    nic.offloads = answer(tree, nic, "offloads", offloads(&device));
+    nic.rss_table = answer(tree, nic, "RSS table", device.rss_table())
+        .filter(|table| !table.is_empty())
+        .map(|table| table.into_iter().map(|queue| queue as usize).collect());
+    nic.hash_fields = answer(tree, nic, "hash fields", hash_fields(&device));
+    nic.flow_rules = answer(tree, nic, "ntuple rules", device.flow_rules())
         .map(|rules| rules.into_iter().map(flow_rule).collect());
     nic.picks_rule_locations = device.picks_rule_locations().unwrap_or(false);
     nic.rss_queues = device
@@ -203,12 +188,10 @@ pub fn ask_driver(tree: &Tree, nic: &mut Nic) {
         .ok()
         .filter(|&queues| queues > 0)
         .map(|queues| queues as usize);
-    if is_hardware {
+    if nic.kind.is_none() {
         nic.firmware = device.firmware().ok().filter(|version| !version.is_empty());
-        let counters = device
-            .statistics()
-            .inspect_err(|error| note("counters", error));
-        nic.driver_counters = counters.ok().map(counters::with_unique_names);
+        let statistics = answer(tree, nic, "counters", device.statistics());
+        nic.driver_counters = statistics.map(counters::with_unique_names);
         let standard = nic
             .index
             .and_then(|index| netlink::device_drops(index).ok());
@@ -222,24 +205,25 @@ pub fn ask_driver(tree: &Tree, nic: &mut Nic) {
 
 /// Adds the IRQs and packet counts that the driver has registered for its queues.
 pub fn ask_queues(nic: &mut Nic) {
-    for found in nic
-        .index
-        .and_then(|index| netlink::device_queues(index).ok())
-        .unwrap_or_default()
-    {
+    let Some(index) = nic.index else {
+        return;
+    };
+    for found in netlink::device_queues(index).unwrap_or_default() {
         let queue = vectors::queue(nic, found.index);
-        match found.is_rx {
-            true => {
-                (queue.has_rx, queue.rx_irq, queue.rx_packets) = (true, found.irq, found.packets)
-            }
-            false => {
-                (queue.has_tx, queue.tx_irq, queue.tx_packets) = (true, found.irq, found.packets)
-            }
+        if found.is_rx {
+            queue.has_rx = true;
+            queue.rx_irq = found.irq;
+            queue.rx_packets = found.packets;
+        } else {
+            queue.has_tx = true;
+            queue.tx_irq = found.irq;
+            queue.tx_packets = found.packets;
         }
     }
 }
 
-/// Asking for the rules would load the module, and a snapshot changes nothing.
+/// Whether nftables is loaded or built in. Asking it for its rules would load the module, and a
+/// snapshot must not change the host.
 fn has_nftables(tree: &Tree) -> bool {
     static IS_BUILT_IN: OnceLock<bool> = OnceLock::new();
     let is_built_in = || {
@@ -251,7 +235,7 @@ fn has_nftables(tree: &Tree) -> bool {
         || *IS_BUILT_IN.get_or_init(is_built_in)
 }
 
-/// The queues that have a reader, and those that `rules` send to in vain.
+/// The NFQUEUEs that have a reader, and those without one that `rules` send packets to.
 fn queues(tree: &Tree, rules: &[(QueueTarget, u64)]) -> Vec<FirewallQueue> {
     let lines = tree.lines(&format!("{}/netfilter/nfnetlink_queue", tree.net));
     let read = lines
@@ -279,50 +263,46 @@ fn queues(tree: &Tree, rules: &[(QueueTarget, u64)]) -> Vec<FirewallQueue> {
 }
 
 pub fn firewall(tree: &Tree) -> Option<Firewall> {
-    let (chains, rules) = if has_nftables(tree) {
+    let (found_chains, rules) = if has_nftables(tree) {
         tree.need("firewall", "the nftables rules", netlink::nftables())?
     } else {
         Default::default()
     };
-    let chain = |netlink::Chain {
-                     path,
-                     hook,
-                     drops_by_default,
-                 }| {
-        let [family, table, name] = path.clone();
-        (
-            path,
-            Chain {
-                family,
-                table,
-                name,
-                hook: hook.map(Into::into),
-                drops_by_default,
-                ..Chain::default()
-            },
-        )
-    };
-    let mut chains: BTreeMap<[String; 3], Chain> = chains.into_iter().map(chain).collect();
+    let mut chains: BTreeMap<[String; 3], Chain> = BTreeMap::new();
+    for found in found_chains {
+        let [family, table, name] = found.path.clone();
+        let chain = Chain {
+            family,
+            table,
+            name,
+            hook: found.hook.map(Into::into),
+            drops_by_default: found.drops_by_default,
+            ..Chain::default()
+        };
+        chains.insert(found.path, chain);
+    }
     let mut queue_rules = Vec::new();
     for rule in rules {
-        queue_rules.extend(rule.queue.map(|target| (target, rule.packets.unwrap_or(0))));
-        if let Some(chain) = chains.get_mut(&rule.chain) {
-            chain.rules += 1;
-            chain.dropped.extend(
-                rule.packets
-                    .filter(|_| rule.drops)
-                    .map(|packets| (rule.handle, packets)),
-            );
-            chain.uncounted_drop_rules += usize::from(rule.drops && rule.packets.is_none());
+        if let Some(target) = rule.queue {
+            queue_rules.push((target, rule.packets.unwrap_or(0)));
+        }
+        let Some(chain) = chains.get_mut(&rule.chain) else {
+            continue;
+        };
+        chain.rules += 1;
+        if !rule.drops {
+            continue;
+        }
+        if let Some(packets) = rule.packets {
+            chain.dropped.insert(rule.handle, packets);
+        } else {
+            chain.uncounted_drop_rules += 1;
         }
     }
     let mut legacy_tables = Vec::new();
     for family in ["ip", "ip6"] {
-        for name in tree
-            .text(&format!("{}/{family}_tables_names", tree.net))
-            .unwrap_or_default()
-            .lines()
-        {
+        let names = tree.text(&format!("{}/{family}_tables_names", tree.net));
+        for name in names.unwrap_or_default().lines() {
             legacy_tables.push(format!("{family}table_{name}"));
             let table = iptables::Table::read(name, family == "ip6");
             queue_rules.extend(table.iter().flat_map(iptables::Table::queue_rules));
@@ -341,15 +321,11 @@ pub fn unresolved_neighbours(tree: &Tree, netlink: &Netlink) -> Option<Vec<Neigh
         "the neighbour table",
         netlink.unresolved_neighbours(),
     )?;
-    Some(
-        found
-            .into_iter()
-            .map(|(address, is_awaited)| Neighbour {
-                address: Some(address),
-                is_awaited,
-            })
-            .collect(),
-    )
+    let neighbour = |(address, is_awaited)| Neighbour {
+        address: Some(address),
+        is_awaited,
+    };
+    Some(found.into_iter().map(neighbour).collect())
 }
 
 /// Asking may load a module, so it is done only where a finding could need the sizes.

@@ -86,15 +86,14 @@ const COUNTER_FAMILIES: [&str; 26] = [
 ];
 
 fn sysctls(tree: &Tree) -> Values {
-    SYSCTLS
-        .iter()
-        .filter_map(|&name| {
-            Some((
-                name.to_owned(),
-                tree.value(&format!("proc/sys/{}", name.replace('.', "/")))?,
-            ))
-        })
-        .collect()
+    let mut values = Values::new();
+    for name in SYSCTLS {
+        let path = format!("proc/sys/{}", name.replace('.', "/"));
+        if let Some(value) = tree.value(&path) {
+            values.insert(name.to_owned(), value);
+        }
+    }
+    values
 }
 
 fn counters(tree: &Tree) -> Values {
@@ -130,18 +129,16 @@ fn conntrack_sums(tree: &Tree) -> Option<Values> {
 }
 
 fn conntrack(tree: &Tree, sysctls: &Values) -> Option<Conntrack> {
-    let [entries, max_entries] = ["count", "max"].map(|name| {
-        sysctls
-            .get(&format!("net.netfilter.nf_conntrack_{name}"))
-            .copied()
-    });
-    let sums = (entries.is_some() || !tree.is_live)
-        .then(|| conntrack_sums(tree))
-        .flatten();
+    let entries = sysctls.get("net.netfilter.nf_conntrack_count").copied();
+    let max_entries = sysctls.get("net.netfilter.nf_conntrack_max").copied();
+    if entries.is_none() && tree.is_live {
+        return None;
+    }
+    let sums = conntrack_sums(tree);
     let sum = |name: &str| sums.as_ref()?.get(name).copied();
-    let entries = entries.or(sum("entries"));
-    entries.map(|_| Conntrack {
-        entries,
+    let entries = entries.or(sum("entries"))?;
+    Some(Conntrack {
+        entries: Some(entries),
         max_entries,
         drops: sum("drop"),
         evictions: sum("early_drop"),
@@ -166,32 +163,31 @@ fn sockets(tree: &Tree) -> Option<Vec<Socket>> {
         ("tcp", Transport::Tcp),
         ("tcp6", Transport::Tcp),
     ] {
-        sockets.extend(
-            tree.lines(&path(name))
-                .ok()
-                .and_then(|mut lines| tables::sockets(&mut lines, transport))
-                .unwrap_or_default(),
-        );
+        if let Ok(mut lines) = tree.lines(&path(name)) {
+            sockets.extend(tables::sockets(&mut lines, transport).unwrap_or_default());
+        }
     }
     // The kernel's list can repeat an entry while sockets come and go.
     sockets.sort_by_key(|socket| socket.inode);
     sockets.dedup_by_key(|socket| socket.inode);
-    let (key, mut groups) = (
-        |socket: &Socket| (socket.transport == Transport::Tcp, socket.address),
-        HashMap::<_, usize>::new(),
-    );
-    sockets
-        .iter()
-        .filter(|socket| !socket.is_connected)
-        .for_each(|socket| *groups.entry(key(socket)).or_default() += 1);
-    sockets.iter_mut().for_each(|socket| {
+    set_group_sizes(&mut sockets);
+    Some(sockets)
+}
+
+/// Tells each listener how many sockets share its address, as with SO_REUSEPORT.
+fn set_group_sizes(sockets: &mut [Socket]) {
+    let key = |socket: &Socket| (socket.transport == Transport::Tcp, socket.address);
+    let mut sizes: HashMap<_, usize> = HashMap::new();
+    for socket in sockets.iter().filter(|socket| !socket.is_connected) {
+        *sizes.entry(key(socket)).or_default() += 1;
+    }
+    for socket in sockets {
         socket.group_size = if socket.is_connected {
             1
         } else {
-            groups[&key(socket)]
-        }
-    });
-    Some(sockets)
+            sizes[&key(socket)]
+        };
+    }
 }
 
 fn affinity(tree: &Tree, irq: u32, name: &str) -> Option<CpuSet> {
@@ -199,6 +195,22 @@ fn affinity(tree: &Tree, irq: u32, name: &str) -> Option<CpuSet> {
     tree.value(&format!("proc/irq/{irq}/{name}_list"))
         .or_else(mask)
         .filter(|cpus| !cpus.is_empty())
+}
+
+/// Without sysfs, virtio NICs can still be matched with their devices by their order on the bus,
+/// if there are as many of one as of the other.
+fn match_virtio_by_bus_order(nics: &[Nic], identities: &mut [Identity], vectors: &Vectors) {
+    let is_unmatched = |&at: &usize| {
+        nics[at].driver.as_deref() == Some("virtio_net") && identities[at].virtio.is_none()
+    };
+    let mut unmatched: Vec<usize> = (0..nics.len()).filter(is_unmatched).collect();
+    unmatched.sort_by_key(|&at| &nics[at].bus_address);
+    let devices = vectors.virtio_nics();
+    if devices.len() == unmatched.len() {
+        for (at, device) in unmatched.into_iter().zip(devices) {
+            identities[at].virtio = Some(device);
+        }
+    }
 }
 
 /// Completes the interfaces with their queues and IRQs. Where a tree lists none, the IRQs' names
@@ -209,42 +221,26 @@ fn join_irqs(tree: &Tree, nics: &mut Vec<Nic>, irqs: Vec<Irq>) -> Vec<Irq> {
         .iter_mut()
         .map(|nic| nics::add_details(tree, nic))
         .collect();
-    // Without sysfs, virtio NICs can still be told apart if their order on the bus accounts for all
-    // of them.
-    let mut unnamed: Vec<usize> = (0..nics.len())
-        .filter(|&at| {
-            nics[at].driver.as_deref() == Some("virtio_net") && identities[at].virtio.is_none()
-        })
-        .collect();
-    unnamed.sort_by_key(|&at| nics[at].bus_address.clone());
-    if vectors.virtio_nics().len() == unnamed.len() {
-        unnamed
-            .into_iter()
-            .zip(vectors.virtio_nics())
-            .for_each(|(at, name)| identities[at].virtio = Some(name));
-    }
-    for (nic, identity) in nics
-        .iter_mut()
-        .zip(&identities)
-        .filter(|(nic, _)| nic.kind.is_none())
-    {
+    match_virtio_by_bus_order(nics, &mut identities, &vectors);
+    for (nic, identity) in nics.iter_mut().zip(&identities) {
+        if nic.kind.is_some() {
+            continue;
+        }
         if tree.is_live {
             live::ask_queues(nic);
         }
         vectors.assign(nic, identity);
     }
-    for name in vectors
-        .unclaimed()
-        .into_iter()
-        .filter(|_| !tree.is_live && tree.list("sys/class/net").is_empty())
-    {
-        let mut nic = Nic {
-            bus_address: name.strip_prefix("pci:").map(Into::into),
-            name,
-            ..Nic::default()
-        };
-        vectors.assign(&mut nic, &Identity::default());
-        nics.push(nic);
+    if !tree.is_live && tree.list("sys/class/net").is_empty() {
+        for name in vectors.unclaimed() {
+            let mut nic = Nic {
+                bus_address: name.strip_prefix("pci:").map(Into::into),
+                name,
+                ..Nic::default()
+            };
+            vectors.assign(&mut nic, &Identity::default());
+            nics.push(nic);
+        }
     }
     for nic in nics.iter_mut() {
         nics::add_queue_counts(nic);
@@ -259,16 +255,11 @@ fn join_irqs(tree: &Tree, nics: &mut Vec<Nic>, irqs: Vec<Irq>) -> Vec<Irq> {
         .flat_map(|queue| [queue.rx_irq, queue.tx_irq])
         .flatten()
         .collect();
-    let complete = |irq: Irq| {
-        let [affinity, effective_affinity, affinity_hint] =
-            ["smp_affinity", "effective_affinity", "affinity_hint"]
-                .map(|name| affinity(tree, irq.number, name));
-        Irq {
-            affinity,
-            effective_affinity,
-            affinity_hint,
-            ..irq
-        }
+    let complete = |irq: Irq| Irq {
+        affinity: affinity(tree, irq.number, "smp_affinity"),
+        effective_affinity: affinity(tree, irq.number, "effective_affinity"),
+        affinity_hint: affinity(tree, irq.number, "affinity_hint"),
+        ..irq
     };
     irqs.into_iter()
         .filter(|irq| used.contains(&irq.number))
@@ -283,15 +274,14 @@ fn from_tree(tree: &Tree, mut nics: Vec<Nic>) -> Snapshot {
         .ok()
         .and_then(|text| text.split_whitespace().next()?.parse::<f64>().ok());
     // The counters of a live host come first and together, so that they describe one moment.
-    let (counters, incomplete_datagrams) = (counters(tree), incomplete_datagrams(tree));
+    let counters = counters(tree);
+    let incomplete_datagrams = incomplete_datagrams(tree);
     let sysctls = sysctls(tree);
-    let (conntrack, sockets) = (conntrack(tree, &sysctls), sockets(tree));
-    let aimed = |irq| {
-        affinity(tree, irq, "effective_affinity")
-            .filter(|cpus| cpus.len() <= 8)
-            .unwrap_or_default()
-            .iter()
-            .collect()
+    let conntrack = conntrack(tree, &sysctls);
+    let sockets = sockets(tree);
+    let aimed = |irq| match affinity(tree, irq, "effective_affinity") {
+        Some(cpus) if cpus.len() <= 8 => cpus.iter().collect(),
+        _ => Vec::new(),
     };
     let interrupts = tree
         .parse("interrupts", "proc/interrupts", |lines| {
@@ -299,13 +289,8 @@ fn from_tree(tree: &Tree, mut nics: Vec<Nic>) -> Snapshot {
         })
         .unwrap_or_default();
     let release = || {
-        Some(
-            tree.text("proc/version")
-                .ok()?
-                .split_whitespace()
-                .nth(2)?
-                .to_owned(),
-        )
+        let version = tree.text("proc/version").ok()?;
+        version.split_whitespace().nth(2).map(str::to_owned)
     };
     Snapshot {
         version: DOCUMENT_VERSION,
@@ -340,14 +325,15 @@ fn narrow(nics: &mut Vec<Nic>, interface: &str) -> Result<()> {
             names.join(", ")
         )));
     }
-    let (mut kept, mut next) = (BTreeSet::new(), vec![interface.to_owned()]);
-    while let Some(name) = next.pop() {
-        next.extend(
-            nics.iter()
-                .filter(|nic| nic.name == name && !kept.contains(&name))
-                .flat_map(|nic| nic.lower.clone()),
-        );
-        kept.insert(name);
+    let mut kept = BTreeSet::new();
+    let mut pending = vec![interface.to_owned()];
+    while let Some(name) = pending.pop() {
+        if !kept.insert(name.clone()) {
+            continue;
+        }
+        for nic in nics.iter().filter(|nic| nic.name == name) {
+            pending.extend(nic.lower.iter().cloned());
+        }
     }
     nics.retain(|nic| kept.contains(&nic.name));
     Ok(())
@@ -380,10 +366,11 @@ fn sysfs_is_ours(tree: &Tree, links: &[Link]) -> bool {
 fn from_kernel(
     choose: impl FnOnce(&mut Vec<Nic>) -> Result<()>,
 ) -> Result<(Tree, Snapshot, Vec<Link>)> {
-    let (mut tree, taken_at) = (Tree::live(), SystemTime::now());
+    let mut tree = Tree::live();
+    let taken_at = SystemTime::now();
     let netlink = Netlink::open().map_err(|error| failed("open a netlink socket", &error))?;
-    // The first look at it is slow, and must not come between the interfaces' counters and the
-    // protocols'.
+    // The first read of the firewall is slow, so it must not come between the reads of the
+    // interfaces' counters and the protocols'.
     let firewall = live::firewall(&tree);
     let links = netlink
         .links()
@@ -401,7 +388,9 @@ fn from_kernel(
             .as_ref()
             .map(|sysfs| format!("proc/self/fd/{}/class/net", sysfs.as_raw_fd()));
     }
-    nics.iter_mut().for_each(|nic| live::ask_driver(&tree, nic));
+    for nic in &mut nics {
+        live::ask_driver(&tree, nic);
+    }
     let snapshot = Snapshot {
         taken_at: Some(
             humantime::format_rfc3339_millis(taken_at.max(SystemTime::UNIX_EPOCH)).to_string(),
@@ -420,7 +409,9 @@ fn from_kernel(
 /// its own.
 pub(crate) fn for_tuning(interface: Option<&str>) -> Result<Snapshot> {
     let (tree, snapshot, links) = from_kernel(|nics| {
-        interface.map_or(Ok(()), |name| narrow(nics, name))?;
+        if let Some(name) = interface {
+            narrow(nics, name)?;
+        }
         nics.retain(|nic| Some(nic.name.as_str()) == interface);
         Ok(())
     })?;

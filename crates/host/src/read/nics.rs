@@ -1,12 +1,12 @@
 //! What sysfs and /proc say about the interfaces.
 
 use shortwire_model::cpu_set::CpuSet;
-use shortwire_model::snapshot::{Nic, Pcie};
+use shortwire_model::snapshot::{Nic, Pcie, Values};
 
 use super::tree::Tree;
 use super::vectors::{self, Identity, MOST_QUEUES};
 use super::{ethtool_text, tables};
-use crate::case::total;
+use crate::delta::total;
 use crate::drivers::counters;
 
 /// The interfaces that a saved tree has any trace of.
@@ -28,59 +28,55 @@ pub fn saved(tree: &Tree) -> Vec<Nic> {
         .collect();
     names.sort();
     names.dedup();
-    let nic = |name: String| {
-        let folder = format!("sys/class/net/{name}");
-        let statistic = |name: String| {
-            Some((
-                name.clone(),
-                tree.value(&format!("{folder}/statistics/{name}"))?,
-            ))
-        };
-        let mut nic = Nic {
-            index: tree.value(&format!("{folder}/ifindex")),
-            is_up: tree
-                .value::<String>(&format!("{folder}/operstate"))
-                .map(|state| matches!(state.as_str(), "up" | "unknown")),
-            mtu: tree.value(&format!("{folder}/mtu")),
-            counters: counters.remove(&name).unwrap_or_default(),
-            lower: tree
-                .list(&folder)
-                .iter()
-                .filter_map(|entry| Some(entry.strip_prefix("lower_")?.to_owned()))
-                .collect(),
-            name,
-            ..Nic::default()
-        };
-        nic.counters.extend(
-            tree.list(&format!("{folder}/statistics"))
-                .into_iter()
-                .filter_map(statistic),
-        );
-        ethtool_text::read(tree, &mut nic);
-        let kinds = [
-            ("bonding", "bond"),
-            ("802.1Q VLAN Support", "vlan"),
-            ("veth", "veth"),
-            ("bridge", "bridge"),
-            ("tun", "tun"),
-            ("team", "team"),
-            ("dummy", "dummy"),
-            ("vxlan", "vxlan"),
-        ];
-        let by_driver = kinds
+    let mut nics = Vec::new();
+    for name in names {
+        let from_proc = counters.remove(&name).unwrap_or_default();
+        nics.push(saved_nic(tree, name, from_proc));
+    }
+    nics
+}
+
+/// `counters` are those of /proc/net/dev. Where sysfs has the same ones, its values win.
+fn saved_nic(tree: &Tree, name: String, counters: Values) -> Nic {
+    let folder = format!("sys/class/net/{name}");
+    let mut nic = Nic {
+        index: tree.value(&format!("{folder}/ifindex")),
+        is_up: tree
+            .value::<String>(&format!("{folder}/operstate"))
+            .map(|state| matches!(state.as_str(), "up" | "unknown")),
+        mtu: tree.value(&format!("{folder}/mtu")),
+        counters,
+        lower: tree
+            .list(&folder)
             .iter()
-            .find(|(driver, _)| nic.driver.as_deref() == Some(driver))
-            .map(|(_, kind)| *kind);
-        let is_virtual = tree.exists(&format!("sys/devices/virtual/net/{}", nic.name))
-            || (!nic.lower.is_empty() && nic.driver.is_none());
-        nic.kind = (nic.name == "lo")
-            .then_some("loopback")
-            .or(by_driver)
-            .or(is_virtual.then_some("virtual"))
-            .map(Into::into);
-        nic
+            .filter_map(|entry| Some(entry.strip_prefix("lower_")?.to_owned()))
+            .collect(),
+        name,
+        ..Nic::default()
     };
-    names.into_iter().map(nic).collect()
+    for counter in tree.list(&format!("{folder}/statistics")) {
+        if let Some(count) = tree.value(&format!("{folder}/statistics/{counter}")) {
+            nic.counters.insert(counter, count);
+        }
+    }
+    ethtool_text::read(tree, &mut nic);
+    nic.kind = saved_kind(tree, &nic).map(Into::into);
+    nic
+}
+
+/// What netlink would give as the interface's kind. `None` for hardware.
+fn saved_kind<'a>(tree: &Tree, nic: &'a Nic) -> Option<&'a str> {
+    if nic.name == "lo" {
+        return Some("loopback");
+    }
+    match nic.driver.as_deref() {
+        Some("bonding") => Some("bond"),
+        Some("802.1Q VLAN Support") => Some("vlan"),
+        Some(driver @ ("veth" | "bridge" | "tun" | "team" | "dummy" | "vxlan")) => Some(driver),
+        None if !nic.lower.is_empty() => Some("virtual"),
+        _ if tree.exists(&format!("sys/devices/virtual/net/{}", nic.name)) => Some("virtual"),
+        _ => None,
+    }
 }
 
 fn pcie(tree: &Tree, device: &str) -> Option<Pcie> {
@@ -125,14 +121,14 @@ fn add_queues(tree: &Tree, folder: &str, nic: &mut Nic) {
     }
     for index in receiving {
         let queue = vectors::queue(nic, index);
-        (queue.has_rx, queue.rps_cpus) =
-            (true, mask(format!("{folder}/queues/rx-{index}/rps_cpus")));
+        queue.has_rx = true;
+        queue.rps_cpus = mask(format!("{folder}/queues/rx-{index}/rps_cpus"));
         queue.rfs_flows = tree.value(&format!("{folder}/queues/rx-{index}/rps_flow_cnt"));
     }
     for index in indexes("tx-") {
         let queue = vectors::queue(nic, index);
-        (queue.has_tx, queue.xps_cpus) =
-            (true, mask(format!("{folder}/queues/tx-{index}/xps_cpus")));
+        queue.has_tx = true;
+        queue.xps_cpus = mask(format!("{folder}/queues/tx-{index}/xps_cpus"));
     }
 }
 
@@ -145,14 +141,12 @@ pub fn add_details(tree: &Tree, nic: &mut Nic) -> Identity {
         // The kernel takes the larger of the two.
         of(&nic.name).map(|own| own.max(of("all").unwrap_or(0)))
     };
-    (nic.rp_filter, nic.accept_local) = (setting("rp_filter"), setting("accept_local"));
-    let Some(folder) = tree
-        .class_net
-        .as_ref()
-        .map(|class| format!("{class}/{}", nic.name))
-    else {
+    nic.rp_filter = setting("rp_filter");
+    nic.accept_local = setting("accept_local");
+    let Some(class_net) = &tree.class_net else {
         return Identity::default();
     };
+    let folder = format!("{class_net}/{}", nic.name);
     add_queues(tree, &folder, nic);
     nic.is_threaded = tree
         .value::<u8>(&format!("{folder}/threaded"))
@@ -167,26 +161,26 @@ pub fn add_details(tree: &Tree, nic: &mut Nic) -> Identity {
     let virtio = tree
         .link_name(&folder, "device")
         .filter(|name| name.starts_with("virtio"));
-    let device = format!(
-        "{folder}/device{}",
-        if virtio.is_some() { "/.." } else { "" }
-    );
+    // The PCI function of a virtio NIC is the parent of its device.
+    let device = if virtio.is_some() {
+        format!("{folder}/device/..")
+    } else {
+        format!("{folder}/device")
+    };
     nic.speed_bits_per_s = tree
         .value::<u32>(&format!("{folder}/speed"))
         .filter(|speed| (1..10_000_000).contains(speed))
         .map(|speed| u64::from(speed) * 1_000_000);
-    (nic.node, nic.pcie) = (
-        tree.value(&format!("{device}/numa_node")),
-        pcie(tree, &device),
-    );
-    nic.driver = nic
-        .driver
-        .take()
-        .or_else(|| tree.link_name(&format!("{folder}/device"), "driver"));
-    nic.bus_address = nic.bus_address.take().or_else(|| {
-        tree.link_name(&folder, "device")
-            .filter(|name| name.contains(':'))
-    });
+    nic.node = tree.value(&format!("{device}/numa_node"));
+    nic.pcie = pcie(tree, &device);
+    if nic.driver.is_none() {
+        nic.driver = tree.link_name(&format!("{folder}/device"), "driver");
+    }
+    if nic.bus_address.is_none() {
+        nic.bus_address = tree
+            .link_name(&folder, "device")
+            .filter(|name| name.contains(':'));
+    }
     let legacy_irq = tree.value(&format!("{device}/irq")).filter(|&irq| irq != 0);
     Identity {
         virtio,
@@ -196,13 +190,14 @@ pub fn add_details(tree: &Tree, nic: &mut Nic) -> Identity {
     }
 }
 
-/// Whether a driver's counter is a queue's packets: if so, whether received ones, and the queue's
+/// If a driver's counter is of one queue's packets: whether of received ones, and the queue's
 /// number.
 fn queue_counter(name: &str) -> Option<(bool, usize)> {
     let name = name.trim().to_ascii_lowercase();
     let (before, rest) = name.split_at(name.find(|c: char| c.is_ascii_digit())?);
     let after = rest.trim_start_matches(|c: char| c.is_ascii_digit());
     let index = rest[..rest.len() - after.len()].parse().ok()?;
+    // `D` stands for the direction, and `#` for the queue's number.
     let shapes = [
         "D_queue_#_packets",
         "D-#.packets",
@@ -224,23 +219,22 @@ fn queue_counter(name: &str) -> Option<(bool, usize)> {
 
 /// Takes the queues' packet counts from the driver's counters, where netlink had none.
 pub fn add_queue_counts(nic: &mut Nic) {
-    for (name, &count) in nic
-        .driver_counters
-        .iter()
-        .flatten()
-        .filter(|(name, _)| name.ends_with(['s', 't', 'x', ']']))
-    {
+    for (name, &count) in nic.driver_counters.iter().flatten() {
+        // A quick test first: every shape that `queue_counter` knows ends in one of these.
+        if !name.ends_with(['s', 't', 'x', ']']) {
+            continue;
+        }
         let Some((is_rx, index)) = queue_counter(name) else {
             continue;
         };
         if let Ok(at) = nic.queues.binary_search_by_key(&index, |queue| queue.index) {
             let queue = &mut nic.queues[at];
-            if is_rx {
+            let packets = if is_rx {
                 &mut queue.rx_packets
             } else {
                 &mut queue.tx_packets
-            }
-            .get_or_insert(count);
+            };
+            packets.get_or_insert(count);
         }
     }
 }

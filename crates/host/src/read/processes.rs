@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use shortwire_model::snapshot::{Cgroup, Process, Snapshot, Thread};
+use shortwire_model::snapshot::{Cgroup, Process, Snapshot, Socket, Thread};
 
 use super::tables::{self, TICK_NS};
 use super::tree::Tree;
@@ -16,6 +16,10 @@ fn thread(tree: &Tree, folder: &str, id: u32) -> Option<Thread> {
     let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
     let fields: Vec<&str> = fields.split_whitespace().collect();
     let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+    // These are utime and stime. The fields are numbered as in proc(5).
+    let ticks = field(14)
+        .zip(field(15))
+        .map(|(user, system)| user.saturating_add(system));
     let schedule = tree
         .text(&format!("{folder}/schedstat"))
         .unwrap_or_default();
@@ -28,13 +32,7 @@ fn thread(tree: &Tree, folder: &str, id: u32) -> Option<Thread> {
             .lines()
             .find_map(|line| line.strip_prefix("Cpus_allowed_list:")?.trim().parse().ok()),
         last_cpu: field(39).map(|cpu| cpu as usize),
-        cpu_ns: schedule(0).or_else(|| {
-            Some(
-                field(14)?
-                    .saturating_add(field(15)?)
-                    .saturating_mul(TICK_NS),
-            )
-        }),
+        cpu_ns: schedule(0).or(ticks.map(|ticks| ticks.saturating_mul(TICK_NS))),
         wait_ns: schedule(1),
         turns: schedule(2),
     })
@@ -67,26 +65,26 @@ fn quota(tree: &Tree, folder: &str, path: &str) -> Option<Cgroup> {
     })
 }
 
-/// Each cgroup and each of its parents is read once. `None` marks one that has no quota.
+/// Adds the cgroup and its parents to `found`, where `None` marks one that has no quota, so that
+/// each is read once. Returns whether the cgroup could be seen.
 fn add_quotas(
     tree: &Tree,
     mount: &str,
     path: &str,
     found: &mut BTreeMap<String, Option<Cgroup>>,
 ) -> bool {
-    let Some(root) = CGROUP_ROOTS
-        .iter()
-        .map(|root| format!("{root}{mount}"))
-        .find(|root| {
-            tree.exists(&format!("{root}{path}/cgroup.procs"))
-                || tree.exists(&format!("{root}{path}/cpu.stat"))
-        })
-    else {
+    let has_cgroup = |root: &String| {
+        tree.exists(&format!("{root}{path}/cgroup.procs"))
+            || tree.exists(&format!("{root}{path}/cpu.stat"))
+    };
+    let mut roots = CGROUP_ROOTS.iter().map(|root| format!("{root}{mount}"));
+    let Some(root) = roots.find(has_cgroup) else {
         return false;
     };
-    for path in std::iter::successors(Some(path), |path| {
+    let ancestors = std::iter::successors(Some(path), |path| {
         path.rsplit_once('/').map(|(parent, _)| parent)
-    }) {
+    });
+    for path in ancestors {
         let name = if path.is_empty() { "/" } else { path };
         found
             .entry(name.into())
@@ -95,76 +93,116 @@ fn add_quotas(
     true
 }
 
-/// Finds the owners of the snapshot's sockets. `also` is read whether it owns one or not.
-pub fn read(tree: &Tree, snapshot: &mut Snapshot, also: Option<u32>) {
-    let sockets = snapshot.sockets.as_deref_mut().unwrap_or_default();
-    let by_name: HashMap<String, usize> = sockets
-        .iter()
-        .enumerate()
-        .map(|(index, socket)| (format!("socket:[{}]", socket.inode), index))
-        .collect();
-    let taps = tree
-        .lines(&format!("{}/packet", tree.net))
-        .map(|mut lines| tables::packet_sockets(&mut lines));
-    let taps: HashSet<String> = taps
-        .iter()
-        .flatten()
-        .map(|inode| format!("socket:[{inode}]"))
-        .collect();
-    let mut tap_owners = HashSet::new();
-    let (mut quotas, mut sees_cgroups, mut seen) = (BTreeMap::new(), true, 0);
-    let mut runs_irqbalance = false;
-    for pid in tree.numbered::<u32>("proc", "") {
-        let Ok(name) = tree
-            .text(&format!("proc/{pid}/comm"))
-            .map(|name| name.trim_end_matches('\n').to_owned())
-        else {
-            continue;
+/// Matches the open files of processes with the snapshot's sockets.
+struct OwnerSearch<'a> {
+    sockets: &'a mut [Socket],
+    /// Each socket's place in `sockets`, by what a link to it in /proc/PID/fd says.
+    by_link: HashMap<String, usize>,
+    /// The same links for the AF_PACKET sockets.
+    taps: HashSet<String>,
+    tap_owners: HashSet<u32>,
+}
+
+impl<'a> OwnerSearch<'a> {
+    fn new(tree: &Tree, sockets: &'a mut [Socket]) -> Self {
+        let link = |inode: u64| format!("socket:[{inode}]");
+        let by_link = sockets
+            .iter()
+            .enumerate()
+            .map(|(index, socket)| (link(socket.inode), index))
+            .collect();
+        let tap_inodes = match tree.lines(&format!("{}/packet", tree.net)) {
+            Ok(mut lines) => tables::packet_sockets(&mut lines),
+            Err(_) => Vec::new(),
         };
-        (seen, runs_irqbalance) = (seen + 1, runs_irqbalance || name == "irqbalance");
-        let (folder, mut is_wanted) = (format!("proc/{pid}/fd"), also == Some(pid));
-        for descriptor in if by_name.is_empty() {
-            Vec::new()
-        } else {
-            tree.list(&folder)
-        } {
+        Self {
+            sockets,
+            by_link,
+            taps: tap_inodes.into_iter().map(link).collect(),
+            tap_owners: HashSet::new(),
+        }
+    }
+
+    /// Adds a process to the owners of its sockets, and returns whether it has any.
+    fn visit(&mut self, tree: &Tree, pid: u32) -> bool {
+        if self.sockets.is_empty() {
+            return false;
+        }
+        let folder = format!("proc/{pid}/fd");
+        let mut is_owner = false;
+        for descriptor in tree.list(&folder) {
             let Some(target) = tree.link_name(&folder, &descriptor) else {
                 continue;
             };
-            if taps.contains(&target) {
-                tap_owners.insert(pid);
+            if self.taps.contains(&target) {
+                self.tap_owners.insert(pid);
             }
-            if let Some(&index) = by_name.get(&target) {
-                let owners = &mut sockets[index].owners;
-                owners.extend((owners.last() != Some(&pid)).then_some(pid));
-                is_wanted = true;
+            if let Some(&index) = self.by_link.get(&target) {
+                let owners = &mut self.sockets[index].owners;
+                if owners.last() != Some(&pid) {
+                    owners.push(pid);
+                }
+                is_owner = true;
             }
         }
-        if is_wanted {
-            let cgroup = cgroup_of(tree, pid);
-            sees_cgroups &= cgroup
-                .as_ref()
-                .is_some_and(|(mount, path)| add_quotas(tree, mount, path, &mut quotas));
-            let ids = tree.numbered(&format!("proc/{pid}/task"), "").into_iter();
-            let threads = ids
-                .filter_map(|id| thread(tree, &format!("proc/{pid}/task/{id}"), id))
-                .collect();
-            snapshot.processes.push(Process {
-                pid,
-                name,
-                cgroup: cgroup.map(|(_, path)| path),
-                threads,
-            });
+        is_owner
+    }
+
+    /// Marks the sockets whose owner has an AF_PACKET socket too, or is unknown and so may have.
+    fn mark_tapped(self) {
+        for socket in self.sockets {
+            let owner_may_have_tap = socket.owners.is_empty() && !self.taps.is_empty();
+            let owner_has_tap = socket
+                .owners
+                .iter()
+                .any(|pid| self.tap_owners.contains(pid));
+            socket.is_tapped = owner_may_have_tap || owner_has_tap;
         }
     }
-    for socket in sockets.iter_mut() {
-        let owner_may_have_tap = socket.owners.is_empty() && !taps.is_empty();
-        socket.is_tapped =
-            owner_may_have_tap || socket.owners.iter().any(|pid| tap_owners.contains(pid));
+}
+
+fn threads(tree: &Tree, pid: u32) -> Vec<Thread> {
+    tree.numbered(&format!("proc/{pid}/task"), "")
+        .into_iter()
+        .filter_map(|id| thread(tree, &format!("proc/{pid}/task/{id}"), id))
+        .collect()
+}
+
+/// Finds the owners of the snapshot's sockets. `also` is read whether it owns one or not.
+pub fn read(tree: &Tree, snapshot: &mut Snapshot, also: Option<u32>) {
+    let sockets = snapshot.sockets.as_deref_mut().unwrap_or_default();
+    let mut search = OwnerSearch::new(tree, sockets);
+    let mut quotas = BTreeMap::new();
+    let mut sees_cgroups = true;
+    let mut processes_seen = 0;
+    let mut runs_irqbalance = false;
+    for pid in tree.numbered::<u32>("proc", "") {
+        let Ok(comm) = tree.text(&format!("proc/{pid}/comm")) else {
+            continue;
+        };
+        let name = comm.trim_end_matches('\n');
+        processes_seen += 1;
+        runs_irqbalance |= name == "irqbalance";
+        let is_owner = search.visit(tree, pid);
+        if !is_owner && also != Some(pid) {
+            continue;
+        }
+        let cgroup = cgroup_of(tree, pid);
+        sees_cgroups &= match &cgroup {
+            Some((mount, path)) => add_quotas(tree, mount, path, &mut quotas),
+            None => false,
+        };
+        snapshot.processes.push(Process {
+            pid,
+            name: name.to_owned(),
+            cgroup: cgroup.map(|(_, path)| path),
+            threads: threads(tree, pid),
+        });
     }
+    search.mark_tapped();
     // A saved tree with a process or two says nothing about the rest.
-    snapshot.runs_irqbalance =
-        (runs_irqbalance || tree.is_live || seen > 10).then_some(runs_irqbalance);
+    let knows_irqbalance = runs_irqbalance || tree.is_live || processes_seen > 10;
+    snapshot.runs_irqbalance = knows_irqbalance.then_some(runs_irqbalance);
     snapshot.cgroups = quotas.into_values().flatten().collect();
     if sockets
         .iter()

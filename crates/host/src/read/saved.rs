@@ -29,16 +29,11 @@ pub fn from_folder(folder: &Path, name: &Path, interface: Option<&str>) -> Resul
         )));
     }
     processes::read(&tree, &mut snapshot, None);
-    ["firewall", "audit", "qdiscs", "ntuple rules"]
-        .into_iter()
-        .for_each(|what| tree.mark_absent(what, "only a live host can say"));
-    from_document(
-        Snapshot {
-            absent: tree.into_absent(),
-            ..snapshot
-        },
-        interface,
-    )
+    for what in ["firewall", "audit", "qdiscs", "ntuple rules"] {
+        tree.mark_absent(what, "only a live host can say");
+    }
+    snapshot.absent = tree.into_absent();
+    from_document(snapshot, interface)
 }
 
 /// The lookups need their lists in order, which a file that someone has edited may not be.
@@ -46,14 +41,12 @@ fn put_in_order(snapshot: &mut Snapshot) {
     snapshot.cpus.sort_by_key(|cpu| cpu.id);
     snapshot.irqs.sort_by_key(|irq| irq.number);
     snapshot.processes.sort_by_key(|process| process.pid);
-    snapshot
-        .nics
-        .iter_mut()
-        .for_each(|nic| nic.queues.sort_by_key(|queue| queue.index));
-    snapshot
-        .outer
-        .iter_mut()
-        .for_each(|outer| put_in_order(outer));
+    for nic in &mut snapshot.nics {
+        nic.queues.sort_by_key(|queue| queue.index);
+    }
+    if let Some(outer) = &mut snapshot.outer {
+        put_in_order(outer);
+    }
 }
 
 pub fn from_document(mut snapshot: Snapshot, interface: Option<&str>) -> Result<Snapshot> {

@@ -45,28 +45,21 @@ pub fn cpu_times(lines: Lines<'_>) -> Option<BTreeMap<usize, CpuTime>> {
             .ok()
             .filter(|&id| id < CPU_LIMIT)?;
         let ticks = numbers(words, 10)?;
-        let [user, nice, system, idle, waiting, irq, softirq, steal] = ticks
+        let [user, nice, system, idle, iowait, irq, softirq, steal] = ticks
             .first_chunk()?
             .map(|ticks| ticks.saturating_mul(TICK_NS));
-        let (user_ns, idle_ns) = (user.saturating_add(nice), idle.saturating_add(waiting));
-        Some((
-            id,
-            CpuTime {
-                user_ns,
-                system_ns: system,
-                irq_ns: irq,
-                softirq_ns: softirq,
-                steal_ns: steal,
-                idle_ns,
-            },
-        ))
+        let time = CpuTime {
+            user_ns: user.saturating_add(nice),
+            system_ns: system,
+            irq_ns: irq,
+            softirq_ns: softirq,
+            steal_ns: steal,
+            idle_ns: idle.saturating_add(iowait),
+        };
+        Some((id, time))
     };
-    unless_empty(
-        lines
-            .take_while(|line| line.starts_with("cpu"))
-            .filter_map(row)
-            .collect(),
-    )
+    let rows = lines.take_while(|line| line.starts_with("cpu"));
+    unless_empty(rows.filter_map(row).collect())
 }
 
 /// The NET_RX row of /proc/softirqs, whose columns are the possible CPUs.
@@ -94,33 +87,34 @@ pub fn softnet(lines: Lines<'_>, online: &[usize]) -> Option<BTreeMap<usize, Sof
             .copied()
             .filter(|_| online.len() == rows.len()),
     };
-    let entry = |(index, row): (usize, &Vec<u64>)| {
-        Some((
-            id(index, row)?,
-            Softnet {
-                processed: row[0],
-                dropped: row[1],
-                squeezed: row[2],
-            },
-        ))
-    };
-    unless_empty(rows.iter().enumerate().map(entry).collect::<Option<_>>()?)
+    let mut by_cpu = BTreeMap::new();
+    for (index, row) in rows.iter().enumerate() {
+        let softnet = Softnet {
+            processed: row[0],
+            dropped: row[1],
+            squeezed: row[2],
+        };
+        by_cpu.insert(id(index, row)?, softnet);
+    }
+    unless_empty(by_cpu)
 }
 
 /// /proc/net/snmp and netstat, where a line of names comes before each line of values.
 pub fn named_rows(lines: Lines<'_>) -> Option<Values> {
     let mut values = Values::new();
     while let Some((names, row)) = lines.next().zip(lines.next()) {
-        let [names, row]: [Vec<&str>; 2] =
-            [&names, &row].map(|line| line.split_whitespace().collect());
-        if let Some(prefix) = names
-            .first()
-            .and_then(|label| label.strip_suffix(':'))
-            .filter(|_| names.len() == row.len() && names[0] == row[0])
-        {
-            values.extend(names.iter().zip(row).skip(1).filter_map(|(name, value)| {
-                Some((format!("{prefix}{name}"), value.parse().ok()?))
-            }));
+        let names: Vec<&str> = names.split_whitespace().collect();
+        let row: Vec<&str> = row.split_whitespace().collect();
+        if names.len() != row.len() || names.first() != row.first() {
+            continue;
+        }
+        let Some(prefix) = names.first().and_then(|label| label.strip_suffix(':')) else {
+            continue;
+        };
+        for (name, value) in names.iter().zip(row).skip(1) {
+            if let Ok(value) = value.parse() {
+                values.insert(format!("{prefix}{name}"), value);
+            }
         }
     }
     unless_empty(values)
@@ -129,8 +123,8 @@ pub fn named_rows(lines: Lines<'_>) -> Option<Values> {
 /// A name and a value on each line, as in /proc/net/snmp6 and a cgroup's cpu.stat.
 pub fn pairs(lines: Lines<'_>) -> Option<Values> {
     let pair = |line: String| {
-        line.split_once(char::is_whitespace)
-            .and_then(|(name, value)| Some((name.to_owned(), value.trim().parse().ok()?)))
+        let (name, value) = line.split_once(char::is_whitespace)?;
+        Some((name.to_owned(), value.trim().parse().ok()?))
     };
     unless_empty(lines.filter_map(pair).collect())
 }
@@ -209,13 +203,10 @@ pub fn devices(lines: Lines<'_>) -> Option<BTreeMap<String, Values>> {
     let row = |line: String| {
         let (name, row) = line.rsplit_once(':')?;
         let row = numbers(row.split_whitespace(), 10).filter(|row| row.len() == 16)?;
-        Some((
-            name.trim().to_owned(),
-            columns
-                .iter()
-                .map(|&(column, name)| (name.into(), row[column]))
-                .collect(),
-        ))
+        let counters = columns
+            .iter()
+            .map(|&(column, name)| (name.into(), row[column]));
+        Some((name.trim().to_owned(), counters.collect()))
     };
     unless_empty(lines.filter_map(row).collect())
 }
@@ -240,9 +231,9 @@ fn address(text: &str) -> Option<SocketAddr> {
 /// never read.
 pub fn sockets(lines: Lines<'_>, transport: Transport) -> Option<Vec<Socket>> {
     const LISTEN: &str = "0A";
-    lines
-        .next()
-        .filter(|heading| heading.contains("local_address"))?;
+    if !lines.next()?.contains("local_address") {
+        return None;
+    }
     let is_udp = transport == Transport::Udp;
     let row = |line: String| {
         let words: Vec<&str> = line.split_whitespace().collect();
@@ -266,12 +257,8 @@ pub fn sockets(lines: Lines<'_>, transport: Transport) -> Option<Vec<Socket>> {
             ..Socket::default()
         })
     };
-    Some(
-        lines
-            .take_while(|line| is_udp || line.split_whitespace().nth(3) == Some(LISTEN))
-            .filter_map(row)
-            .collect(),
-    )
+    let rows = lines.take_while(|line| is_udp || line.split_whitespace().nth(3) == Some(LISTEN));
+    Some(rows.filter_map(row).collect())
 }
 
 #[cfg(test)]
@@ -337,13 +324,22 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn any_table_gives_only_real_cpus(text in "((local_address|CPU|cpu|NET_RX:|Udp:|é|:)?[0-9a-f]{0,17}[ :]{1,2}\n?){0,60}") {
+        fn any_table_gives_only_real_cpus(
+            text in "((local_address|CPU|cpu|NET_RX:|Udp:|é|:)?\
+                     [0-9a-f]{0,17}[ :]{1,2}\n?){0,60}"
+        ) {
             let ids = cpu_times(&mut lines(&text)).into_iter().flat_map(BTreeMap::into_keys)
                 .chain(net_rx(&mut lines(&text)).into_iter().flat_map(BTreeMap::into_keys))
                 .chain(softnet(&mut lines(&text), &[]).into_iter().flat_map(BTreeMap::into_keys));
             prop_assert!(ids.max() < Some(CPU_LIMIT));
-            let _ = (named_rows(&mut lines(&text)), pairs(&mut lines(&text)), conntrack(&mut lines(&text)), devices(&mut lines(&text)), sockets(&mut lines(&text), Transport::Udp));
-            let _ = (fragment_queues(&mut lines(&text)), firewall_queues(&mut lines(&text)), packet_sockets(&mut lines(&text)));
+            let _ = named_rows(&mut lines(&text));
+            let _ = pairs(&mut lines(&text));
+            let _ = conntrack(&mut lines(&text));
+            let _ = devices(&mut lines(&text));
+            let _ = sockets(&mut lines(&text), Transport::Udp);
+            let _ = fragment_queues(&mut lines(&text));
+            let _ = firewall_queues(&mut lines(&text));
+            let _ = packet_sockets(&mut lines(&text));
         }
     }
 }

@@ -26,12 +26,11 @@ pub struct Tree {
 
 impl Tree {
     pub fn live() -> Self {
-        let (net, class_net) = ("proc/thread-self/net".into(), Some("sys/class/net".into()));
         Self {
             root: "/".into(),
             is_live: true,
-            net,
-            class_net,
+            net: "proc/thread-self/net".into(),
+            class_net: Some("sys/class/net".into()),
             absent: RefCell::default(),
         }
     }
@@ -61,9 +60,11 @@ impl Tree {
         if self.is_live {
             return Ok(self.root.join(path));
         }
-        Some(self.root.join(path).canonicalize()?)
-            .filter(|real| real.starts_with(&self.root))
-            .ok_or(io::ErrorKind::NotFound.into())
+        let real = self.root.join(path).canonicalize()?;
+        if !real.starts_with(&self.root) {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(real)
     }
 
     fn open(&self, path: &str) -> io::Result<Box<dyn Read>> {
@@ -111,14 +112,11 @@ impl Tree {
 
     /// The names in a folder, sorted.
     pub fn list(&self, path: &str) -> Vec<String> {
-        let entries = self
-            .resolve(path)
-            .and_then(fs::read_dir)
-            .into_iter()
-            .flatten()
-            .flatten();
+        let Ok(entries) = self.resolve(path).and_then(fs::read_dir) else {
+            return Vec::new();
+        };
         let mut names: Vec<String> = entries
-            .filter_map(|entry| entry.file_name().into_string().ok())
+            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
             .collect();
         names.sort();
         names
@@ -137,13 +135,8 @@ impl Tree {
 
     /// The last part of what a link points to.
     pub fn link_name(&self, folder: &str, name: &str) -> Option<String> {
-        Some(
-            fs::read_link(self.resolve(folder).ok()?.join(name))
-                .ok()?
-                .file_name()?
-                .to_str()?
-                .to_owned(),
-        )
+        let target = fs::read_link(self.resolve(folder).ok()?.join(name)).ok()?;
+        Some(target.file_name()?.to_str()?.to_owned())
     }
 
     pub fn mark_absent(&self, what: impl Into<String>, reason: impl Into<String>) {

@@ -12,8 +12,9 @@ const NAMELESS: &str = "eth%d";
 /// No driver has more, so a larger number in a name is no queue's.
 pub const MOST_QUEUES: usize = 8192;
 
+/// What an interrupt vector serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Use {
+enum Role {
     Rx,
     Tx,
     Both,
@@ -28,60 +29,61 @@ enum Use {
 #[derive(Clone, Copy, Debug)]
 struct Vector {
     irq: u32,
-    used: Use,
+    role: Role,
     index: usize,
 }
 
-/// A vector's owner is an interface's name, `pci:` and an address, or a virtio device's name.
-fn parse(name: &str) -> Option<(String, Use, usize)> {
-    let (label, bus) = name.split_once('@').map_or((name, None), |(label, bus)| {
-        (label, Some(bus.trim_start_matches("pci:")))
-    });
+/// A vector's owner, role and index, from its name. The owner is an interface's name, `pci:` and an
+/// address, or a virtio device's name.
+fn parse(name: &str) -> Option<(String, Role, usize)> {
+    let (label, bus) = match name.split_once('@') {
+        Some((label, bus)) => (label, Some(bus.trim_start_matches("pci:"))),
+        None => (name, None),
+    };
     let stem = label.trim_end_matches(|c: char| c.is_ascii_digit());
     let index = label[stem.len()..]
         .parse::<usize>()
         .ok()
         .filter(|&index| index < MOST_QUEUES);
     if let Some(bus) = bus {
-        let (used, index) = match stem {
-            "mlx5_comp" | "mana_q" => (Use::Both, index?),
-            "mlx4-" => (Use::Both, index?.checked_sub(1)?),
-            "gve-ntfy-blk" => (Use::Halves, index?),
+        let (role, index) = match stem {
+            "mlx5_comp" | "mana_q" => (Role::Both, index?),
+            "mlx4-" => (Role::Both, index?.checked_sub(1)?),
+            "gve-ntfy-blk" => (Role::Halves, index?),
             _ => return None,
         };
-        return Some((format!("pci:{bus}"), used, index));
+        return Some((format!("pci:{bus}"), role, index));
     }
     if let Some(device) = name.strip_suffix("-virtqueues") {
-        return Some((device.into(), Use::Whole, 0));
+        return Some((device.into(), Role::Whole, 0));
     }
     let endings = [
-        ("-ntfy-block.", Use::Halves),
-        ("-tx-0-rx-", Use::RxAndFirstTx),
-        ("-input.", Use::Rx),
-        ("-output.", Use::Tx),
-        ("-txrx-", Use::Both),
-        ("-tx-rx-", Use::Both),
-        ("-rxtx-", Use::Both),
-        ("-fp-", Use::Both),
-        ("-rx-", Use::Rx),
-        ("-tx-", Use::Tx),
-        ("-q", Use::Both),
-        ("-", Use::Both),
+        ("-ntfy-block.", Role::Halves),
+        ("-tx-0-rx-", Role::RxAndFirstTx),
+        ("-input.", Role::Rx),
+        ("-output.", Role::Tx),
+        ("-txrx-", Role::Both),
+        ("-tx-rx-", Role::Both),
+        ("-rxtx-", Role::Both),
+        ("-fp-", Role::Both),
+        ("-rx-", Role::Rx),
+        ("-tx-", Role::Tx),
+        ("-q", Role::Both),
+        ("-", Role::Both),
     ];
     let lower = stem.to_ascii_lowercase();
-    let Some((index, (ending, used))) = index.zip(
-        endings
-            .into_iter()
-            .find(|(ending, _)| lower.ends_with(ending)),
-    ) else {
-        return Some((name.into(), Use::Whole, 0));
+    let known_ending = endings
+        .into_iter()
+        .find(|(ending, _)| lower.ends_with(ending));
+    let (Some(index), Some((ending, role))) = (index, known_ending) else {
+        return Some((name.into(), Role::Whole, 0));
     };
     let owner = &stem[..stem.len() - ending.len()];
     let owner = ["i40e-", "ice-", "iavf-", "idpf-"]
         .iter()
         .find_map(|driver| owner.strip_prefix(driver))
         .unwrap_or(owner);
-    (!owner.contains(':') && !owner.ends_with("-event")).then(|| (owner.into(), used, index))
+    (!owner.contains(':') && !owner.ends_with("-event")).then(|| (owner.into(), role, index))
 }
 
 fn looks_like_interface(name: &str) -> bool {
@@ -111,21 +113,32 @@ pub struct Vectors {
     taken: BTreeSet<String>,
 }
 
+/// The NIC's queue with this index, which is added if it is new.
 pub fn queue(nic: &mut Nic, index: usize) -> &mut Queue {
-    let at = nic
-        .queues
-        .binary_search_by_key(&index, |queue| queue.index)
-        .unwrap_or_else(|at| {
-            nic.queues.insert(
-                at,
-                Queue {
-                    index,
-                    ..Queue::default()
-                },
-            );
+    let at = match nic.queues.binary_search_by_key(&index, |queue| queue.index) {
+        Ok(at) => at,
+        Err(at) => {
+            let queue = Queue {
+                index,
+                ..Queue::default()
+            };
+            nic.queues.insert(at, queue);
             at
-        });
+        }
+    };
     &mut nic.queues[at]
+}
+
+/// What to subtract from the index of a receive vector to get its queue. tg3 numbers its vectors
+/// rather than its queues, and the first only transmits.
+fn rx_index_offset(nic: &Nic, vectors: &[Vector]) -> usize {
+    let receiving = vectors.iter().filter(|vector| vector.role != Role::Tx);
+    let starts_at_one = receiving.map(|vector| vector.index).min() == Some(1);
+    let numbers_from_one = match nic.driver {
+        Some(_) => drivers::of(nic).numbers_vectors_from_one,
+        None => vectors.iter().any(|vector| vector.role == Role::Tx),
+    };
+    usize::from(starts_at_one && numbers_from_one)
 }
 
 impl Vectors {
@@ -136,12 +149,13 @@ impl Vectors {
             taken: BTreeSet::new(),
         };
         for irq in irqs {
-            for (owner, used, index) in irq.name.split(", ").filter_map(parse) {
-                all.owners
-                    .extend((used != Use::Whole).then(|| (irq.number, owner.clone())));
+            for (owner, role, index) in irq.name.split(", ").filter_map(parse) {
+                if role != Role::Whole {
+                    all.owners.insert(irq.number, owner.clone());
+                }
                 all.by_owner.entry(owner).or_default().push(Vector {
                     irq: irq.number,
-                    used,
+                    role,
                     index,
                 });
             }
@@ -152,7 +166,7 @@ impl Vectors {
     fn has_queues(&self, owner: &str) -> bool {
         self.by_owner
             .get(owner)
-            .is_some_and(|vectors| vectors.iter().any(|vector| vector.used != Use::Whole))
+            .is_some_and(|vectors| vectors.iter().any(|vector| vector.role != Role::Whole))
     }
 
     fn is_one_device(&self, owner: &str) -> bool {
@@ -168,9 +182,9 @@ impl Vectors {
     /// virtio devices that are NICs, by rising number.
     pub fn virtio_nics(&self) -> Vec<String> {
         let is_nic = |vectors: &[Vector]| {
-            [Use::Rx, Use::Tx]
+            [Role::Rx, Role::Tx]
                 .iter()
-                .all(|used| vectors.iter().any(|vector| vector.used == *used))
+                .all(|role| vectors.iter().any(|vector| vector.role == *role))
         };
         let mut names: Vec<String> = self
             .by_owner
@@ -187,7 +201,7 @@ impl Vectors {
         let is_nic = |owner: &&String| {
             let has_both = self.by_owner[*owner]
                 .iter()
-                .any(|vector| matches!(vector.used, Use::Both | Use::Halves));
+                .any(|vector| matches!(vector.role, Role::Both | Role::Halves));
             let is_nameless = *owner == NAMELESS && self.is_one_device(owner);
             looks_like_interface(owner) || is_nameless || (owner.starts_with("pci:") && has_both)
         };
@@ -200,110 +214,105 @@ impl Vectors {
         all.filter(|owner| !self.taken.contains(owner)).collect()
     }
 
-    fn of(&mut self, nic: &Nic, identity: &Identity) -> Vec<Vector> {
-        let bus = nic
-            .bus_address
-            .as_ref()
-            .map(|address| format!("pci:{address}"));
-        let is_gve = nic.driver.as_deref() == Some("gve");
-        let nameless = (is_gve && self.is_one_device(NAMELESS)).then(|| NAMELESS.into());
-        let names: Vec<String> = [
-            Some(nic.name.clone()),
-            identity.virtio.clone(),
-            bus,
-            nameless,
-        ]
-        .into_iter()
-        .flatten()
-        .collect();
+    /// The names that the interface's vectors may have as their owner, the likeliest first.
+    fn possible_owners(&self, nic: &Nic, identity: &Identity) -> Vec<String> {
+        let mut names = vec![nic.name.clone()];
+        names.extend(identity.virtio.clone());
+        if let Some(address) = &nic.bus_address {
+            names.push(format!("pci:{address}"));
+        }
+        if nic.driver.as_deref() == Some("gve") && self.is_one_device(NAMELESS) {
+            names.push(NAMELESS.into());
+        }
+        names
+    }
+
+    fn find_owner(&self, names: &[String], identity: &Identity) -> Option<String> {
         // After a rename the vectors keep the old name, which may be another interface's by now.
-        let renamed: BTreeSet<&String> = identity
+        // So the name on the device's own MSI vectors goes first.
+        let by_msi: BTreeSet<&String> = identity
             .msi_irqs
             .iter()
             .filter_map(|irq| self.owners.get(irq))
             .collect();
-        let owner = match renamed.first() {
-            Some(&only) if renamed.len() == 1 => Some(only.clone()),
-            _ => names
-                .iter()
-                .find(|name| self.has_queues(name))
-                .or_else(|| names.iter().find(|name| self.by_owner.contains_key(*name)))
-                .cloned(),
-        };
-        self.taken.extend(names);
-        let vectors = owner
-            .and_then(|owner| self.by_owner.get(&owner))
-            .into_iter()
-            .flatten();
-        let vectors: Vec<Vector> = vectors
-            .filter(|vector| {
-                identity.msi_irqs.is_empty() || identity.msi_irqs.contains(&vector.irq)
-            })
-            .copied()
-            .collect();
-        let only = if let [irq] = identity.msi_irqs[..] {
-            Some(irq)
-        } else {
-            identity.legacy_irq.filter(|_| identity.msi_irqs.is_empty())
-        };
-        if vectors.is_empty() {
-            only.map(|irq| Vector {
-                irq,
-                used: Use::Whole,
-                index: 0,
-            })
-            .into_iter()
-            .collect()
-        } else {
-            vectors
+        if by_msi.len() == 1 {
+            return by_msi.into_iter().next().cloned();
         }
+        names
+            .iter()
+            .find(|name| self.has_queues(name))
+            .or_else(|| names.iter().find(|name| self.by_owner.contains_key(*name)))
+            .cloned()
+    }
+
+    /// The interface's vectors. Its names are marked as taken.
+    fn claim(&mut self, nic: &Nic, identity: &Identity) -> Vec<Vector> {
+        let names = self.possible_owners(nic, identity);
+        let owner = self.find_owner(&names, identity);
+        self.taken.extend(names);
+        let named = owner.and_then(|owner| self.by_owner.get(&owner));
+        let mut vectors = named.cloned().unwrap_or_default();
+        if !identity.msi_irqs.is_empty() {
+            vectors.retain(|vector| identity.msi_irqs.contains(&vector.irq));
+        }
+        let only_irq = match identity.msi_irqs[..] {
+            [] => identity.legacy_irq,
+            [irq] => Some(irq),
+            _ => None,
+        };
+        if vectors.is_empty()
+            && let Some(irq) = only_irq
+        {
+            vectors.push(Vector {
+                irq,
+                role: Role::Whole,
+                index: 0,
+            });
+        }
+        vectors
     }
 
     /// Gives each of the interface's queues its IRQs, unless it has them.
     pub fn assign(&mut self, nic: &mut Nic, identity: &Identity) {
-        let mut vectors = self.of(nic, identity);
-        if vectors.iter().any(|vector| vector.used != Use::Whole) {
-            vectors.retain(|vector| vector.used != Use::Whole);
+        let mut vectors = self.claim(nic, identity);
+        if vectors.iter().any(|vector| vector.role != Role::Whole) {
+            vectors.retain(|vector| vector.role != Role::Whole);
         }
-        // tg3 numbers its vectors rather than its queues, and the first only transmits.
-        let first_rx = vectors
-            .iter()
-            .filter(|vector| vector.used != Use::Tx)
-            .map(|vector| vector.index)
-            .min()
-            .filter(|&first| first == 1);
-        let shift = first_rx.filter(|_| match nic.driver {
-            Some(_) => drivers::of(nic).numbers_vectors_from_one,
-            None => vectors.iter().any(|vector| vector.used == Use::Tx),
-        });
-        let (half, listed) = (vectors.len() / 2, nic.queues.len().max(1));
+        let rx_offset = rx_index_offset(nic, &vectors);
+        let half = vectors.len() / 2;
+        let listed = nic.queues.len().max(1);
         let shared = vectors
             .iter()
-            .find(|vector| vector.used == Use::RxAndFirstTx);
-        vectors.extend(shared.map(|shared| Vector {
-            irq: shared.irq,
-            used: Use::Tx,
-            index: 0,
-        }));
-        for Vector { irq, used, index } in vectors {
-            let (rx, tx, indexes) = match used {
-                Use::Halves if index < half => (false, true, index..index + 1),
-                Use::Halves => (true, false, index - half..index - half + 1),
-                Use::Whole => (true, true, 0..listed),
-                Use::Tx => (false, true, index..index + 1),
-                Use::Rx | Use::RxAndFirstTx | Use::Both => (
-                    true,
-                    used == Use::Both,
-                    index - shift.unwrap_or(0)..index + 1 - shift.unwrap_or(0),
-                ),
+            .find(|vector| vector.role == Role::RxAndFirstTx);
+        if let Some(&Vector { irq, .. }) = shared {
+            vectors.push(Vector {
+                irq,
+                role: Role::Tx,
+                index: 0,
+            });
+        }
+        let only = |index: usize| index..index + 1;
+        for Vector { irq, role, index } in vectors {
+            let (receives, transmits, indexes) = match role {
+                Role::Halves if index < half => (false, true, only(index)),
+                Role::Halves => (true, false, only(index - half)),
+                Role::Whole => (true, true, 0..listed),
+                Role::Tx => (false, true, only(index)),
+                Role::Rx | Role::RxAndFirstTx => (true, false, only(index - rx_offset)),
+                Role::Both => (true, true, only(index - rx_offset)),
             };
             for index in indexes.filter(|&index| !identity.has_queue_list || index < listed) {
                 let queue = queue(nic, index);
                 if !identity.has_queue_list {
-                    (queue.has_rx, queue.has_tx) = (queue.has_rx || rx, queue.has_tx || tx);
+                    queue.has_rx |= receives;
+                    queue.has_tx |= transmits;
                 }
-                queue.rx_irq = queue.rx_irq.or((rx && queue.has_rx).then_some(irq));
-                queue.tx_irq = queue.tx_irq.or((tx && queue.has_tx).then_some(irq));
+                if receives && queue.has_rx {
+                    queue.rx_irq.get_or_insert(irq);
+                }
+                if transmits && queue.has_tx {
+                    queue.tx_irq.get_or_insert(irq);
+                }
             }
         }
     }

@@ -1,13 +1,17 @@
 //! Work that every packet or system call pays for, and settings that no longer do anything.
 
-use shortwire_model::names::Transport;
+use shortwire_model::doctor::Severity;
+use shortwire_model::snapshot::{Chain, Nic};
 use shortwire_model::units::show_count;
 
-use super::{Checked, Report, Rule, busy_hardware, few, need, need_of, quoted, some, warning_if};
-use crate::case::Case;
+use super::{
+    Checked, Report, Rule, busy_hardware, chain_path, first_few, missing, need, need_of,
+    need_readable, plural, quoted, reaches, warning_if,
+};
+use crate::delta::HostDelta;
 
 /// A share of the profile from which a cost is a problem.
-const COSTLY: Option<f64> = Some(0.1);
+const COSTLY: f64 = 0.1;
 
 pub static CONNTRACK: Rule = Rule {
     id: "conntrack-tracking",
@@ -21,40 +25,33 @@ pub static CONNTRACK: Rule = Rule {
     check: conntrack,
 };
 
-fn conntrack(case: &Case<'_>, report: &mut Report) -> Checked {
-    let Some(entries) = case
-        .now
-        .conntrack
-        .as_ref()
-        .and_then(|conntrack| conntrack.entries)
-    else {
-        return case
-            .now
-            .why_absent("conntrack")
-            .map_or(Ok(()), |_| need(None, case.now, "conntrack"));
+fn conntrack(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let table = delta.now.conntrack.as_ref();
+    let Some(entries) = table.and_then(|table| table.entries) else {
+        return need_readable(delta.now, "conntrack");
     };
-    let (udp, share) = (case.counter("UdpInDatagrams"), case.profiled("netfilter"));
-    if entries >= 1000 && case.is_busy(udp) {
-        let port = case
-            .services()
-            .iter()
-            .find(|service| service.sockets[0].transport == Transport::Udp)
-            .and_then(|service| service.sockets[0].address)
-            .map_or("PORT".into(), |address| address.port().to_string());
-        let fix = format!(
-            "If `conntrack -L -p udp` shows that most are for port {port}, and that port has no \
-             NAT and is accepted without `ct state`: `nft '{}'`.",
-            shortwire_sys::netlink::notrack_text("raw", &port)
-        );
-        report
-            .find(
-                warning_if(share >= COSTLY),
-                format!("Conntrack follows {} flows.", show_count(entries)),
-                fix,
-            )
-            .count("entries", entries)
-            .value("netfilter_share", share);
+    if entries < 1000 || !delta.is_busy(delta.counter("UdpInDatagrams")) {
+        return Ok(());
     }
+    let service = delta
+        .services()
+        .into_iter()
+        .find(|service| service.is_udp());
+    let port = match service.and_then(|service| service.port()) {
+        Some(port) => port.to_string(),
+        None => "PORT".into(),
+    };
+    let fix = format!(
+        "If `conntrack -L -p udp` shows that most are for port {port}, and that port has no \
+             NAT and is accepted without `ct state`: `nft '{}'`.",
+        shortwire_sys::netlink::notrack_text("raw", &port)
+    );
+    let summary = format!("Conntrack follows {} flows.", show_count(entries));
+    let share = delta.profiled("netfilter");
+    report
+        .add_finding(warning_if(reaches(share, COSTLY)), summary, fix)
+        .count("entries", entries)
+        .value("netfilter_share", share);
     Ok(())
 }
 
@@ -69,9 +66,9 @@ pub static IDLE_HOOKS: Rule = Rule {
     check: idle_hooks,
 };
 
-fn idle_hooks(case: &Case<'_>, report: &mut Report) -> Checked {
-    let firewall = need(case.now.firewall.as_ref(), case.now, "firewall")?;
-    let is_idle = |chain: &&shortwire_model::snapshot::Chain| {
+fn idle_hooks(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let firewall = need(delta.now.firewall.as_ref(), delta.now, "firewall")?;
+    let is_idle = |chain: &&Chain| {
         chain.rules == 0
             && !chain.drops_by_default
             && chain.hook.as_deref().is_some_and(|hook| hook != "forward")
@@ -80,13 +77,9 @@ fn idle_hooks(case: &Case<'_>, report: &mut Report) -> Checked {
         .chains
         .iter()
         .filter(is_idle)
-        .map(|chain| {
-            [&chain.family, &chain.table, &chain.name]
-                .map(|word| quoted(word))
-                .join(" ")
-        })
+        .map(chain_path)
         .collect();
-    if !case.is_busy(case.received()) {
+    if !delta.is_busy(delta.received()) {
         return Ok(());
     }
     if !chains.is_empty() {
@@ -96,13 +89,13 @@ fn idle_hooks(case: &Case<'_>, report: &mut Report) -> Checked {
             .collect();
         let summary = format!(
             "Packets pass {} with no rules: {}.",
-            some(chains.len(), "chain"),
-            few(&chains, ", ")
+            plural(chains.len(), "chain"),
+            first_few(&chains, ", ")
         );
         report
-            .find(warning_if(false), summary, few(&commands, ", ") + ".")
+            .add_finding(Severity::Info, summary, first_few(&commands, ", ") + ".")
             .count("chains", chains.len())
-            .value("netfilter_share", case.profiled("netfilter"));
+            .value("netfilter_share", delta.profiled("netfilter"));
     }
     if !firewall.legacy_tables.is_empty() {
         let modules: Vec<String> = firewall
@@ -115,15 +108,12 @@ fn idle_hooks(case: &Case<'_>, report: &mut Report) -> Checked {
              policies, here and in every container: `modprobe -r {}`.",
             modules.join(" ")
         );
+        let summary = format!(
+            "Packets pass {} of the older iptables backend.",
+            plural(modules.len(), "table")
+        );
         report
-            .find(
-                warning_if(false),
-                format!(
-                    "Packets pass {} of the older iptables backend.",
-                    some(modules.len(), "table")
-                ),
-                fix,
-            )
+            .add_finding(Severity::Info, summary, fix)
             .count("tables", modules.len());
     }
     Ok(())
@@ -141,29 +131,24 @@ pub static SOURCE_VALIDATION: Rule = Rule {
     check: source_validation,
 };
 
-fn source_validation(case: &Case<'_>, report: &mut Report) -> Checked {
-    report.each(busy_hardware(case)?, |nic, report| {
-        let (mode, share) = (
-            need_of(nic.rp_filter, case, "rp_filter", nic)?,
-            case.profiled("route_lookup"),
-        );
-        let per_s = case
+fn source_validation(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    report.for_each_nic(busy_hardware(delta)?, |nic, report| {
+        let mode = need_of(nic.rp_filter, delta, "rp_filter", nic)?;
+        let share = delta.profiled("route_lookup");
+        let per_s = delta
             .nic_counter(nic, "rx_packets")
-            .and_then(|count| case.per_s(count));
-        if mode > 0 && (per_s.is_none_or(|per_s| per_s >= 50e3) || share >= COSTLY) {
+            .and_then(|count| delta.per_s(count));
+        if mode > 0 && (per_s.is_none_or(|per_s| per_s >= 50e3) || reaches(share, COSTLY)) {
             let fix = format!(
                 "`sysctl -w net.ipv4.conf.all.rp_filter=0 {}`.",
                 quoted(&format!("net/ipv4/conf/{}/rp_filter=0", nic.name))
             );
-            let draft = report.find(
-                warning_if(share >= COSTLY),
-                format!(
-                    "{} checks the route back for each packet (rp_filter is {mode}).",
-                    nic.name
-                ),
-                fix,
+            let summary = format!(
+                "{} checks the route back for each packet (rp_filter is {mode}).",
+                nic.name
             );
-            draft
+            report
+                .add_finding(warning_if(reaches(share, COSTLY)), summary, fix)
                 .about(&nic.name)
                 .count("rp_filter", mode)
                 .value("packets_per_s", per_s)
@@ -186,15 +171,13 @@ pub static AUDIT: Rule = Rule {
     check: audit,
 };
 
-fn audit(case: &Case<'_>, report: &mut Report) -> Checked {
-    let (audit, share) = (
-        need(case.now.audit.as_ref(), case.now, "audit")?,
-        case.profiled("audit"),
-    );
-    if audit.is_enabled && !audit.skips_tasks && case.is_busy(case.received()) {
+fn audit(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let audit = need(delta.now.audit.as_ref(), delta.now, "audit")?;
+    let share = delta.profiled("audit");
+    if audit.is_enabled && !audit.skips_tasks && delta.is_busy(delta.received()) {
         let summary = format!(
             "Auditing is on, with {}, so every system call passes through it.",
-            some(audit.rules, "rule")
+            plural(audit.rules, "rule")
         );
         let fix = match audit.rules {
             0 => "`auditctl -a task,never`, then restart the server.",
@@ -204,7 +187,7 @@ fn audit(case: &Case<'_>, report: &mut Report) -> Checked {
             }
         };
         report
-            .find(warning_if(share >= COSTLY), summary, fix)
+            .add_finding(warning_if(reaches(share, COSTLY)), summary, fix)
             .count("rules", audit.rules)
             .value("audit_share", share);
     }
@@ -222,39 +205,36 @@ pub static OBSOLETE: Rule = Rule {
     check: obsolete,
 };
 
-fn obsolete(case: &Case<'_>, report: &mut Report) -> Checked {
-    need(
-        (!case.now.sysctls.is_empty()).then_some(()),
-        case.now,
-        "sysctls",
-    )?;
-    for (name, effect) in [
-        (
-            "net.ipv4.tcp_low_latency",
-            "has been ignored since Linux 4.14, and never lowered the latency",
-        ),
-        ("net.ipv4.tcp_fack", "has been ignored since Linux 4.15"),
-        (
-            "net.ipv4.tcp_tw_recycle",
-            "breaks clients behind a NAT, and was removed in Linux 4.12",
-        ),
-    ] {
-        if let Some(&value @ 1..) = case.now.sysctls.get(name) {
+/// Each with the end of the sentence "It is set, which ...".
+const OBSOLETE_SYSCTLS: &[(&str, &str)] = &[
+    (
+        "net.ipv4.tcp_low_latency",
+        "has been ignored since Linux 4.14, and never lowered the latency",
+    ),
+    ("net.ipv4.tcp_fack", "has been ignored since Linux 4.15"),
+    (
+        "net.ipv4.tcp_tw_recycle",
+        "breaks clients behind a NAT, and was removed in Linux 4.12",
+    ),
+];
+
+fn obsolete(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    if delta.now.sysctls.is_empty() {
+        return Err(missing(delta.now, "sysctls"));
+    }
+    for &(name, effect) in OBSOLETE_SYSCTLS {
+        if let Some(&value @ 1..) = delta.now.sysctls.get(name) {
+            let summary = format!("{name} is set, which {effect}.");
+            let fix = format!("`sysctl -w {name}=0`, and remove it from /etc/sysctl.d.");
             report
-                .find(
-                    warning_if(false),
-                    format!("{name} is set, which {effect}."),
-                    format!("`sysctl -w {name}=0`, and remove it from /etc/sysctl.d."),
-                )
+                .add_finding(Severity::Info, summary, fix)
                 .about(name)
                 .count("value", value);
         }
     }
-    for nic in
-        case.now.nics.iter().filter(|nic| {
-            nic.kind.is_none() && nic.accept_local == Some(1) && nic.rp_filter == Some(0)
-        })
-    {
+    let has_tweak =
+        |nic: &&Nic| nic.kind.is_none() && nic.accept_local == Some(1) && nic.rp_filter == Some(0);
+    for nic in delta.now.nics.iter().filter(has_tweak) {
         let fix = format!(
             "Unless a load balancer or policy routing needs it: `sysctl -w \
              net.ipv4.conf.all.accept_local=0 {}`.",
@@ -266,7 +246,7 @@ fn obsolete(case: &Case<'_>, report: &mut Report) -> Checked {
             nic.name
         );
         report
-            .find(warning_if(false), summary, fix)
+            .add_finding(Severity::Info, summary, fix)
             .about(&nic.name)
             .count("value", 1u64);
     }

@@ -2,13 +2,14 @@
 
 use shortwire_model::doctor::Severity;
 use shortwire_model::names::Goal;
-use shortwire_model::snapshot::Nic;
+use shortwire_model::snapshot::{Nic, Pcie};
 use shortwire_model::units::show_count;
 
 use super::{
-    Checked, Report, Rule, busy_hardware, hardware, need_of, need_two, quoted, some, warning_if,
+    Checked, Report, Rule, busy_hardware, hardware, interfaces, missing_of, need, need_of,
+    need_two, plural, quoted, reaches, warning_if,
 };
-use crate::case::{Case, total};
+use crate::delta::{HostDelta, total};
 use crate::drivers;
 use crate::drivers::counters::{self, Pauses};
 
@@ -48,33 +49,30 @@ fn pause_fix(nic: &Nic, pauses: Pauses) -> String {
     format!("`ethtool -A {name}{autoneg} rx off tx off`.{advice}")
 }
 
-fn pause(case: &Case<'_>, report: &mut Report) -> Checked {
-    report.each(hardware(case)?, |nic, report| {
-        let pauses = counters::pauses(case.driver_counters(nic, |_| true).into_iter().flatten());
+fn pause(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    report.for_each_nic(hardware(delta)?, |nic, report| {
+        let pauses = counters::pauses(delta.driver_counters(nic, |_| true).into_iter().flatten());
         let frames = total([pauses.whole_link, pauses.by_priority]);
         let is_set = |way: &str| nic.pause.as_ref().and_then(|pause| pause.get(way)) == Some(&1);
         let is_on = frames > 0 || is_set("rx") || is_set("tx");
-        if frames > 0 || (is_on && case.goal == Goal::Latency) {
+        if frames > 0 || (is_on && delta.goal == Goal::Latency) {
             let summary = if frames > 0 {
-                format!("{} counted {}.", nic.name, some(frames, "pause frame"))
+                format!("{} counted {}.", nic.name, plural(frames, "pause frame"))
             } else {
                 format!("{} has pause frames on.", nic.name)
             };
             let fix = pause_fix(nic, pauses);
             report
-                .find(warning_if(frames > 0), summary, fix)
+                .add_finding(warning_if(frames > 0), summary, fix)
                 .about(&nic.name)
                 .count("frames", frames);
         } else if is_on {
-            need_two(case)
-                .and_then(|_| need_of(nic.driver_counters.as_ref(), case, "counters", nic))?;
+            need_two(delta)?;
+            need_of(nic.driver_counters.as_ref(), delta, "counters", nic)?;
+        } else if nic.pause.is_none() {
+            return Err(missing_of(delta, "pause settings", nic));
         }
-        need_of(
-            (is_on || nic.pause.is_some()).then_some(()),
-            case,
-            "pause settings",
-            nic,
-        )
+        Ok(())
     })
 }
 
@@ -90,50 +88,59 @@ pub static PCIE: Rule = Rule {
     check: pcie,
 };
 
-fn pcie(case: &Case<'_>, report: &mut Report) -> Checked {
-    report.each(hardware(case)?, |nic, report| {
-        let link = need_of(nic.pcie.as_ref(), case, "PCIe link", nic)?;
-        if link.lanes < link.max_lanes || link.transfers_per_s < link.max_transfers_per_s {
-            // Up to 5 GT/s, ten bits on the lane carry eight.
-            let bits_per_s = link.lanes as f64
-                * link.transfers_per_s
-                * if link.transfers_per_s <= 5e9 {
-                    0.8
-                } else {
-                    128.0 / 130.0
-                };
-            let is_limit = nic
-                .speed_bits_per_s
-                .is_some_and(|speed| bits_per_s < speed as f64);
-            let is_missing = ["rx_missed_errors", "rx_fifo_errors"]
-                .iter()
-                .any(|name| case.nic_counter(nic, name) > Some(0))
-                || case
-                    .driver_losses(nic)
-                    .iter()
-                    .any(|loss| loss.stage == counters::Stage::Port);
-            let summary = format!(
-                "{} has x{} at {} GT/s, about {:.0} Gbit/s, where the card can do x{} at {} GT/s.",
-                nic.name,
-                link.lanes,
-                link.transfers_per_s / 1e9,
-                bits_per_s / 1e9,
-                link.max_lanes,
-                link.max_transfers_per_s / 1e9
-            );
-            let fix = format!(
-                "Move it to a slot with {} lanes at {} GT/s, or check the slot's settings in the \
-                 firmware.",
-                link.max_lanes,
-                link.max_transfers_per_s / 1e9
-            );
-            report
-                .find(warning_if(is_limit && is_missing), summary, fix)
-                .about(&nic.name)
-                .count("lanes", link.lanes)
-                .count("max_lanes", link.max_lanes)
-                .value("link_bits_per_s", bits_per_s);
+fn link_bits_per_s(link: &Pcie) -> f64 {
+    // The encoding is 8b/10b up to 5 GT/s, and 128b/130b above.
+    let efficiency = if link.transfers_per_s <= 5e9 {
+        0.8
+    } else {
+        128.0 / 130.0
+    };
+    link.lanes as f64 * link.transfers_per_s * efficiency
+}
+
+fn misses_packets(delta: &HostDelta<'_>, nic: &Nic) -> bool {
+    let rose = |counter: &str| delta.nic_counter(nic, counter).unwrap_or(0) > 0;
+    let losses = delta.driver_losses(nic);
+    let at_port = losses
+        .iter()
+        .any(|loss| loss.stage == counters::Stage::Port);
+    rose("rx_missed_errors") || rose("rx_fifo_errors") || at_port
+}
+
+fn pcie(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    report.for_each_nic(hardware(delta)?, |nic, report| {
+        let link = need_of(nic.pcie.as_ref(), delta, "PCIe link", nic)?;
+        let is_degraded =
+            link.lanes < link.max_lanes || link.transfers_per_s < link.max_transfers_per_s;
+        if !is_degraded {
+            return Ok(());
         }
+        let bits_per_s = link_bits_per_s(link);
+        let is_limit = nic
+            .speed_bits_per_s
+            .is_some_and(|speed| bits_per_s < speed as f64);
+        let is_harmful = is_limit && misses_packets(delta, nic);
+        let summary = format!(
+            "{} has x{} at {} GT/s, about {:.0} Gbit/s, where the card can do x{} at {} GT/s.",
+            nic.name,
+            link.lanes,
+            link.transfers_per_s / 1e9,
+            bits_per_s / 1e9,
+            link.max_lanes,
+            link.max_transfers_per_s / 1e9
+        );
+        let fix = format!(
+            "Move it to a slot with {} lanes at {} GT/s, or check the slot's settings in the \
+                 firmware.",
+            link.max_lanes,
+            link.max_transfers_per_s / 1e9
+        );
+        report
+            .add_finding(warning_if(is_harmful), summary, fix)
+            .about(&nic.name)
+            .count("lanes", link.lanes)
+            .count("max_lanes", link.max_lanes)
+            .value("link_bits_per_s", bits_per_s);
         Ok(())
     })
 }
@@ -151,46 +158,41 @@ pub static COALESCING: Rule = Rule {
     check: coalescing,
 };
 
-fn coalescing(case: &Case<'_>, report: &mut Report) -> Checked {
-    report.each(hardware(case)?, |nic, report| {
-        let settings = need_of(nic.coalescing.as_ref(), case, "coalescing", nic)?;
-        let (usecs, is_adaptive) = (
-            settings.get("rx_usecs").copied().unwrap_or(0),
-            settings.get("adaptive_rx") == Some(&1),
-        );
-        let interrupts = nic
+fn coalescing(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    report.for_each_nic(hardware(delta)?, |nic, report| {
+        let settings = need_of(nic.coalescing.as_ref(), delta, "coalescing", nic)?;
+        let usecs = settings.get("rx_usecs").copied().unwrap_or(0);
+        let is_adaptive = settings.get("adaptive_rx") == Some(&1);
+        let most_interrupts = nic
             .queues
             .iter()
-            .filter_map(|queue| case.interrupts(queue.rx_irq?))
-            .map(|counts| total(counts.into_iter().map(|(_, count)| count)));
-        let (per_s, name) = (
-            interrupts.max().and_then(|count| case.per_s(count)),
-            quoted(&nic.name),
-        );
-        let is_mode = drivers::of(nic).adaptive_usecs.contains(&usecs);
-        let (summary, fix) = match case.goal {
-            Goal::Latency if is_adaptive || usecs > 0 => (
-                if is_adaptive || is_mode {
+            .filter_map(|queue| delta.interrupts(queue.rx_irq?))
+            .max();
+        let per_s = most_interrupts.and_then(|count| delta.per_s(count));
+        let name = quoted(&nic.name);
+        let (summary, fix) = match (delta.goal, per_s) {
+            (Goal::Latency, _) if is_adaptive || usecs > 0 => {
+                let usecs_mean_adaptive = drivers::of(nic).adaptive_usecs.contains(&usecs);
+                let summary = if is_adaptive || usecs_mean_adaptive {
                     "holds interrupts back for as long as its driver sees fit".into()
                 } else {
                     format!("holds each interrupt back for up to {usecs} µs")
-                },
-                format!(
-                    "`ethtool -C {name}{} rx-usecs 0`.",
-                    if is_adaptive { " adaptive-rx off" } else { "" }
-                ),
-            ),
-            Goal::Throughput if !is_adaptive && usecs == 0 && per_s > Some(100e3) => (
-                format!(
-                    "takes {} interrupts a second on one queue",
-                    show_count(per_s.unwrap_or(0.0) as u64)
-                ),
-                format!("`ethtool -C {name} rx-usecs 50`."),
-            ),
+                };
+                let adaptive = if is_adaptive { " adaptive-rx off" } else { "" };
+                (
+                    summary,
+                    format!("`ethtool -C {name}{adaptive} rx-usecs 0`."),
+                )
+            }
+            (Goal::Throughput, Some(per_s)) if !is_adaptive && usecs == 0 && per_s > 100e3 => {
+                let rate = show_count(per_s as u64);
+                let summary = format!("takes {rate} interrupts a second on one queue");
+                (summary, format!("`ethtool -C {name} rx-usecs 50`."))
+            }
             _ => return Ok(()),
         };
         report
-            .find(warning_if(false), format!("{} {summary}.", nic.name), fix)
+            .add_finding(Severity::Info, format!("{} {summary}.", nic.name), fix)
             .about(&nic.name)
             .count("rx_usecs", usecs)
             .value("interrupts_per_s", per_s);
@@ -210,56 +212,54 @@ pub static GRO: Rule = Rule {
     check: gro,
 };
 
-fn gro(case: &Case<'_>, report: &mut Report) -> Checked {
-    let udp = need_two(case).and_then(|_| {
-        super::need(
-            case.counter("UdpInDatagrams"),
-            case.now,
-            "protocol counters",
-        )
-    })?;
-    report.each(
-        busy_hardware(case)?.filter(|_| udp / 4 > case.counter("TcpInSegs").unwrap_or(0)),
-        |nic, report| {
-            need_of(nic.offloads.as_ref(), case, "offloads", nic)?;
-            let on: Vec<&str> = [("gro", "rx-gro"), ("lro", "rx-lro")]
-                .into_iter()
-                .filter(|(_, name)| nic.offload(name) == Some(true))
-                .map(|(short, _)| short)
-                .collect();
-            let (bytes, packets) = need_of(
-                case.nic_counter(nic, "rx_bytes")
-                    .zip(case.nic_counter(nic, "rx_packets")),
-                case,
-                "packet counts",
-                nic,
-            )?;
-            if let Some(size) = bytes
-                .checked_div(packets)
-                .filter(|&size| size < 300 && !on.is_empty())
-            {
-                let summary = format!(
-                    "{} has {} on, for UDP packets of {size} bytes on average.",
-                    nic.name,
-                    on.join(" and ").to_uppercase().replace("AND", "and")
-                );
-                let (share, fix) = (
-                    case.profiled("gro"),
-                    format!(
-                        "`ethtool -K {} {} off`.",
-                        quoted(&nic.name),
-                        on.join(" off ")
-                    ),
-                );
-                report
-                    .find(warning_if(share >= Some(0.1)), summary, fix)
-                    .about(&nic.name)
-                    .count("packet_bytes", size)
-                    .value("gro_share", share);
-            }
-            Ok(())
-        },
-    )
+fn gro(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_two(delta)?;
+    let udp = need(
+        delta.counter("UdpInDatagrams"),
+        delta.now,
+        "protocol counters",
+    )?;
+    let nics = busy_hardware(delta)?;
+    if udp / 4 <= delta.counter("TcpInSegs").unwrap_or(0) {
+        return Ok(());
+    }
+    report.for_each_nic(nics, |nic, report| gro_on(delta, nic, report))
+}
+
+fn gro_on(delta: &HostDelta<'_>, nic: &Nic, report: &mut Report) -> Checked {
+    need_of(nic.offloads.as_ref(), delta, "offloads", nic)?;
+    let on: Vec<&str> = [("gro", "rx-gro"), ("lro", "rx-lro")]
+        .into_iter()
+        .filter(|(_, name)| nic.offload(name) == Some(true))
+        .map(|(short, _)| short)
+        .collect();
+    let count = |name| need_of(delta.nic_counter(nic, name), delta, "packet counts", nic);
+    let (bytes, packets) = (count("rx_bytes")?, count("rx_packets")?);
+    let Some(size) = bytes.checked_div(packets) else {
+        return Ok(());
+    };
+    if size >= 300 || on.is_empty() {
+        return Ok(());
+    }
+
+    let names: Vec<String> = on.iter().map(|name| name.to_uppercase()).collect();
+    let summary = format!(
+        "{} has {} on, for UDP packets of {size} bytes on average.",
+        nic.name,
+        names.join(" and ")
+    );
+    let fix = format!(
+        "`ethtool -K {} {} off`.",
+        quoted(&nic.name),
+        on.join(" off ")
+    );
+    let share = delta.profiled("gro");
+    report
+        .add_finding(warning_if(reaches(share, 0.1)), summary, fix)
+        .about(&nic.name)
+        .count("packet_bytes", size)
+        .value("gro_share", share);
+    Ok(())
 }
 
 pub static STANDING_QUEUE: Rule = Rule {
@@ -275,7 +275,7 @@ pub static STANDING_QUEUE: Rule = Rule {
     check: standing_queue,
 };
 
-fn standing_queue(case: &Case<'_>, report: &mut Report) -> Checked {
+fn standing_queue(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
     const LEAST_BYTES: u64 = 15_000;
     // These keep flows apart, or hold packets back on purpose.
     const HARMLESS: [&str; 6] = ["fq", "fq_codel", "fq_pie", "cake", "sfq", "netem"];
@@ -284,22 +284,23 @@ fn standing_queue(case: &Case<'_>, report: &mut Report) -> Checked {
         let is_harmless = qdiscs
             .iter()
             .any(|qdisc| HARMLESS.contains(&qdisc.kind.as_str()));
-        Some(
-            qdiscs
-                .iter()
-                .find(|qdisc| qdisc.is_root && !is_harmless)
-                .map_or(0, |root| root.backlog_bytes),
-        )
+        if is_harmless {
+            return Some(0);
+        }
+        let root = qdiscs.iter().find(|qdisc| qdisc.is_root);
+        Some(root.map_or(0, |root| root.backlog_bytes))
     };
-    super::need_two(case)?;
-    for (nic, earlier) in super::interfaces(case)?.filter_map(|nic| Some((nic, case.earlier(nic)?)))
-    {
-        let (before, now) = super::need(backlog(earlier).zip(backlog(nic)), case.now, "qdiscs")?;
+    need_two(delta)?;
+    for nic in interfaces(delta)? {
+        let Some(earlier) = delta.earlier(nic) else {
+            continue;
+        };
+        let (before, now) = need(backlog(earlier).zip(backlog(nic)), delta.now, "qdiscs")?;
         if before.min(now) >= LEAST_BYTES {
             let summary = format!(
                 "Packets that leave by {} wait behind a standing queue of {}.",
                 nic.name,
-                super::some(now, "byte")
+                plural(now, "byte")
             );
             let has_bands = nic
                 .qdiscs
@@ -318,7 +319,7 @@ fn standing_queue(case: &Case<'_>, report: &mut Report) -> Checked {
                 quoted(&nic.name)
             );
             report
-                .find(Severity::Warning, summary, fix)
+                .add_finding(Severity::Warning, summary, fix)
                 .about(&nic.name)
                 .count("backlog_bytes", now);
         }

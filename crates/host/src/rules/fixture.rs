@@ -37,19 +37,18 @@ fn one(cpu: usize) -> Option<CpuSet> {
 
 fn nic(queues: usize) -> Nic {
     let queue = |index: usize| {
-        let (irq, packets) = (Some(100 + index as u32), Some(0));
-        let (rps_cpus, xps_cpus) = (Some(CpuSet::default()), one(index));
+        let irq = Some(100 + index as u32);
         Queue {
             index,
             has_rx: true,
             has_tx: true,
             rx_irq: irq,
             tx_irq: irq,
-            rx_packets: packets,
-            tx_packets: packets,
-            rps_cpus,
+            rx_packets: Some(0),
+            tx_packets: Some(0),
+            rps_cpus: Some(CpuSet::default()),
             rfs_flows: Some(0),
-            xps_cpus,
+            xps_cpus: one(index),
         }
     };
     Nic {
@@ -92,6 +91,65 @@ fn nic(queues: usize) -> Nic {
     }
 }
 
+fn first_sample(cpus: usize, queues: usize, node: fn(usize) -> usize) -> Snapshot {
+    let cpu = |id| Cpu {
+        id,
+        node: Some(node(id)),
+        idle_states: Some(Vec::new()),
+        time: Some(CpuTime::default()),
+        softnet: Some(Softnet::default()),
+        ..Cpu::default()
+    };
+    let thread = |cpu: usize| Thread {
+        id: 10 + cpu as u32,
+        allowed_cpus: one(cpu),
+        last_cpu: Some(cpu),
+        cpu_ns: Some(0),
+        wait_ns: Some(0),
+        turns: Some(0),
+        ..Thread::default()
+    };
+    Snapshot {
+        uptime_ns: Some(100 * SECOND),
+        cpus: (0..cpus).map(cpu).collect(),
+        nics: vec![nic(queues)],
+        irqs: (0..queues)
+            .map(|queue| Irq {
+                number: 100 + queue as u32,
+                ..Irq::default()
+            })
+            .collect(),
+        counters: values([
+            ("UdpInDatagrams", 0),
+            ("UdpInErrors", 0),
+            ("UdpNoPorts", 40),
+            ("Udp6NoPorts", 0),
+            ("UdpRcvbufErrors", 7000),
+            ("TcpInSegs", 0),
+            ("UdpInCsumErrors", 0),
+            ("UdpSndbufErrors", 0),
+            ("IpInReceives", 0),
+            ("IpInDelivers", 0),
+            ("IpInAddrErrors", 0),
+            ("IpOutDiscards", 0),
+            ("IpReasmReqds", 0),
+            ("IpReasmFails", 0),
+        ]),
+        processes: vec![Process {
+            pid: 7,
+            name: "server".into(),
+            cgroup: Some("/pod/main".into()),
+            threads: (0..queues).map(thread).collect(),
+        }],
+        firewall: Some(Firewall::default()),
+        incomplete_datagrams: Some(0),
+        unresolved_neighbours: Some(Vec::new()),
+        audit: Some(Audit::default()),
+        sysctls: values([("net.core.rps_sock_flow_entries", 0)]),
+        ..Snapshot::default()
+    }
+}
+
 impl Host {
     /// Eight CPUs on two nodes. Four queues feed four pinned workers, and its only drops are
     /// history.
@@ -100,62 +158,7 @@ impl Host {
     }
 
     pub fn new(cpus: usize, queues: usize, node: fn(usize) -> usize) -> Self {
-        let cpu = |id| Cpu {
-            id,
-            node: Some(node(id)),
-            idle_states: Some(Vec::new()),
-            time: Some(CpuTime::default()),
-            softnet: Some(Softnet::default()),
-            ..Cpu::default()
-        };
-        let thread = |cpu: usize| Thread {
-            id: 10 + cpu as u32,
-            allowed_cpus: one(cpu),
-            last_cpu: Some(cpu),
-            cpu_ns: Some(0),
-            wait_ns: Some(0),
-            turns: Some(0),
-            ..Thread::default()
-        };
-        let before = Snapshot {
-            uptime_ns: Some(100 * SECOND),
-            cpus: (0..cpus).map(cpu).collect(),
-            nics: vec![nic(queues)],
-            irqs: (0..queues)
-                .map(|queue| Irq {
-                    number: 100 + queue as u32,
-                    ..Irq::default()
-                })
-                .collect(),
-            counters: values([
-                ("UdpInDatagrams", 0),
-                ("UdpInErrors", 0),
-                ("UdpNoPorts", 40),
-                ("Udp6NoPorts", 0),
-                ("UdpRcvbufErrors", 7000),
-                ("TcpInSegs", 0),
-                ("UdpInCsumErrors", 0),
-                ("UdpSndbufErrors", 0),
-                ("IpInReceives", 0),
-                ("IpInDelivers", 0),
-                ("IpInAddrErrors", 0),
-                ("IpOutDiscards", 0),
-                ("IpReasmReqds", 0),
-                ("IpReasmFails", 0),
-            ]),
-            processes: vec![Process {
-                pid: 7,
-                name: "server".into(),
-                cgroup: Some("/pod/main".into()),
-                threads: (0..queues).map(thread).collect(),
-            }],
-            firewall: Some(Firewall::default()),
-            incomplete_datagrams: Some(0),
-            unresolved_neighbours: Some(Vec::new()),
-            audit: Some(Audit::default()),
-            sysctls: values([("net.core.rps_sock_flow_entries", 0)]),
-            ..Snapshot::default()
-        };
+        let before = first_sample(cpus, queues, node);
         let mut host = Self {
             now: Snapshot {
                 uptime_ns: Some(101 * SECOND),
@@ -167,10 +170,9 @@ impl Host {
             conntrack_drops: None,
             profile: None,
         };
-        host.now.processes[0]
-            .threads
-            .iter_mut()
-            .for_each(|thread| thread.cpu_ns = Some(SECOND / 4));
+        for thread in &mut host.now.processes[0].threads {
+            thread.cpu_ns = Some(SECOND / 4);
+        }
         let packets = PACKETS * queues as u64;
         host.place_irqs(|queue| queue)
             .use_queues(0..queues)
@@ -187,9 +189,8 @@ impl Host {
     }
 
     pub fn both(&mut self, change: impl Fn(&mut Snapshot)) -> &mut Self {
-        [&mut self.before, &mut self.now]
-            .into_iter()
-            .for_each(change);
+        change(&mut self.before);
+        change(&mut self.now);
         self
     }
 
@@ -231,22 +232,17 @@ impl Host {
     }
 
     pub fn place_irqs(&mut self, cpu_of_queue: impl Fn(usize) -> usize) -> &mut Self {
-        self.now
-            .irqs
-            .iter_mut()
-            .enumerate()
-            .for_each(|(queue, irq)| irq.affinity = one(cpu_of_queue(queue)));
+        for (queue, irq) in self.now.irqs.iter_mut().enumerate() {
+            irq.affinity = one(cpu_of_queue(queue));
+        }
         self
     }
 
     pub fn use_queues(&mut self, used: Range<usize>) -> &mut Self {
-        self.now.nics[0].queues.iter_mut().for_each(|queue| {
-            queue.rx_packets = Some(if used.contains(&queue.index) {
-                PACKETS
-            } else {
-                0
-            })
-        });
+        for queue in &mut self.now.nics[0].queues {
+            let is_used = used.contains(&queue.index);
+            queue.rx_packets = Some(if is_used { PACKETS } else { 0 });
+        }
         self
     }
 
@@ -285,10 +281,9 @@ impl Host {
 
     pub fn unpin(&mut self) -> &mut Self {
         let all: CpuSet = (0..self.now.cpus.len()).collect();
-        self.now.processes[0]
-            .threads
-            .iter_mut()
-            .for_each(|thread| thread.allowed_cpus = Some(all.clone()));
+        for thread in &mut self.now.processes[0].threads {
+            thread.allowed_cpus = Some(all.clone());
+        }
         self
     }
 

@@ -6,13 +6,13 @@ use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::snapshot::{Cpu, Nic};
 
 use super::{
-    Checked, Report, Rule, SATURATED, critical_if, hardware, need, need_of, percent, some,
+    Checked, Report, Rule, SATURATED, critical_if, hardware, missing, need_of, percent, plural,
     warning_if,
 };
-use crate::case::Case;
+use crate::delta::HostDelta;
 
 /// A command that deals the IRQs out over `cpus`, a thread of each core first.
-fn spread(case: &Case<'_>, irqs: &BTreeMap<u32, usize>, mut cpus: Vec<&Cpu>) -> String {
+fn spread(delta: &HostDelta<'_>, irqs: &BTreeMap<u32, usize>, mut cpus: Vec<&Cpu>) -> String {
     cpus.sort_by_key(|cpu| {
         cpu.siblings
             .as_ref()
@@ -23,7 +23,7 @@ fn spread(case: &Case<'_>, irqs: &BTreeMap<u32, usize>, mut cpus: Vec<&Cpu>) -> 
         .zip(cpus.iter().cycle())
         .map(|(irq, cpu)| format!("{irq}:{}", cpu.id))
         .collect();
-    let irqbalance = if case.now.runs_irqbalance == Some(true) {
+    let irqbalance = if delta.now.runs_irqbalance == Some(true) {
         " Stop irqbalance first, or it will move them again."
     } else {
         ""
@@ -36,25 +36,26 @@ fn spread(case: &Case<'_>, irqs: &BTreeMap<u32, usize>, mut cpus: Vec<&Cpu>) -> 
 }
 
 /// The CPUs that may take interrupts, on one node if it is given.
-fn usable<'a>(case: &Case<'a>, node: Option<usize>) -> Vec<&'a Cpu> {
-    case.now
+fn usable<'a>(delta: &HostDelta<'a>, node: Option<usize>) -> Vec<&'a Cpu> {
+    let may_be_on_node = |cpu: &Cpu| node.is_none() || cpu.node.is_none() || cpu.node == node;
+    delta
+        .now
         .cpus
         .iter()
-        .filter(|cpu| {
-            cpu.is_isolated != Some(true)
-                && (node.is_none() || cpu.node.is_none() || cpu.node == node)
-        })
+        .filter(|cpu| cpu.is_isolated != Some(true) && may_be_on_node(cpu))
         .collect()
 }
 
-fn placed(case: &Case<'_>, nic: &Nic) -> Result<(BTreeMap<u32, usize>, CpuSet), String> {
-    let irqs = need_of(case.receive_irqs(nic), case, "IRQ placement", nic)?;
+fn placed(delta: &HostDelta<'_>, nic: &Nic) -> Result<(BTreeMap<u32, usize>, CpuSet), String> {
+    let irqs = need_of(delta.receive_irqs(nic), delta, "IRQ placement", nic)?;
     let cpus = irqs.values().copied().collect();
     Ok((irqs, cpus))
 }
 
-fn highest_softirq(case: &Case<'_>, cpus: &CpuSet) -> f64 {
-    cpus.iter().map(|cpu| case.softirq(cpu)).fold(0.0, f64::max)
+fn highest_softirq(delta: &HostDelta<'_>, cpus: &CpuSet) -> f64 {
+    cpus.iter()
+        .map(|cpu| delta.softirq(cpu))
+        .fold(0.0, f64::max)
 }
 
 pub static STACKED: Rule = Rule {
@@ -69,66 +70,69 @@ pub static STACKED: Rule = Rule {
     check: stacked,
 };
 
-fn stacked(case: &Case<'_>, report: &mut Report) -> Checked {
-    report.each(
-        hardware(case)?.filter(|nic| nic.queues.len() != 1),
-        |nic, report| {
-            let (irqs, cpus) = placed(case, nic)?;
-            let mut on_cpu: BTreeMap<usize, usize> = BTreeMap::new();
-            irqs.values()
-                .for_each(|&cpu| *on_cpu.entry(cpu).or_default() += 1);
-            let shared: CpuSet = on_cpu
-                .into_iter()
-                .filter(|(_, count)| *count > 1)
-                .map(|(cpu, _)| cpu)
-                .collect();
-            let (softirq, everywhere) = (highest_softirq(case, &shared), usable(case, None));
-            let spare = everywhere
-                .iter()
-                .filter(|cpu| !cpus.contains(cpu.id) && case.softirq(cpu.id) < 0.3)
-                .count();
-            let is_harmful = softirq >= SATURATED
-                && spare > 0
-                && case.is_busy(case.nic_counter(nic, "rx_packets"));
-            // Where a tree doesn't give the NIC's node, its IRQs may have been kept to it on
-            // purpose.
-            let home = nic.node.or_else(|| case.now.cpu(cpus.iter().next()?)?.node);
-            let local = usable(case, home);
-            if is_harmful || 2 * cpus.len() <= irqs.len().min(local.len()) {
-                let harm = if is_harmful {
-                    format!(
-                        ", which spend up to {} in softirqs while {} have little",
-                        percent(softirq),
-                        some(spare, "other CPU")
-                    )
-                } else {
-                    String::new()
-                };
-                let summary = format!(
-                    "The {} of {} are on only {} ({cpus}){harm}.",
-                    some(irqs.len(), "receive IRQ"),
-                    nic.name,
-                    some(cpus.len(), "CPU")
-                );
-                let fix = spread(
-                    case,
-                    &irqs,
-                    if local.len() > cpus.len() {
-                        local
-                    } else {
-                        everywhere
-                    },
-                );
-                report
-                    .find(critical_if(is_harmful), summary, fix)
-                    .about(&nic.name)
-                    .count("irqs", irqs.len())
-                    .count("cpus", cpus.len())
-                    .value("softirq", case.before.map(|_| softirq));
-            }
-            Ok(())
-        },
-    )
+fn stacked(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let nics = hardware(delta)?.filter(|nic| nic.queues.len() != 1);
+    report.for_each_nic(nics, |nic, report| stacked_on(delta, nic, report))
+}
+
+/// The CPUs that take more than one of `irqs`.
+fn shared_cpus(irqs: &BTreeMap<u32, usize>) -> CpuSet {
+    let mut irqs_on_cpu: BTreeMap<usize, usize> = BTreeMap::new();
+    for &cpu in irqs.values() {
+        *irqs_on_cpu.entry(cpu).or_default() += 1;
+    }
+    irqs_on_cpu.retain(|_, count| *count > 1);
+    irqs_on_cpu.into_keys().collect()
+}
+
+fn stacked_on(delta: &HostDelta<'_>, nic: &Nic, report: &mut Report) -> Checked {
+    let (irqs, cpus) = placed(delta, nic)?;
+    let softirq = highest_softirq(delta, &shared_cpus(&irqs));
+    let everywhere = usable(delta, None);
+    let spare = everywhere
+        .iter()
+        .filter(|cpu| !cpus.contains(cpu.id) && delta.softirq(cpu.id) < 0.3)
+        .count();
+    let is_harmful =
+        softirq >= SATURATED && spare > 0 && delta.is_busy(delta.nic_counter(nic, "rx_packets"));
+    // If the NIC's node is unknown, take that of its IRQs, which may be kept there on purpose.
+    let home = nic
+        .node
+        .or_else(|| delta.now.cpu(cpus.iter().next()?)?.node);
+    let local = usable(delta, home);
+    let is_stacked = 2 * cpus.len() <= irqs.len().min(local.len());
+    if !is_harmful && !is_stacked {
+        return Ok(());
+    }
+
+    let harm = if is_harmful {
+        format!(
+            ", which spend up to {} in softirqs while {} have little",
+            percent(softirq),
+            plural(spare, "other CPU")
+        )
+    } else {
+        String::new()
+    };
+    let summary = format!(
+        "The {} of {} are on only {} ({cpus}){harm}.",
+        plural(irqs.len(), "receive IRQ"),
+        nic.name,
+        plural(cpus.len(), "CPU")
+    );
+    let targets = if local.len() > cpus.len() {
+        local
+    } else {
+        everywhere
+    };
+    let fix = spread(delta, &irqs, targets);
+    report
+        .add_finding(critical_if(is_harmful), summary, fix)
+        .about(&nic.name)
+        .count("irqs", irqs.len())
+        .count("cpus", cpus.len())
+        .value("softirq", delta.before.map(|_| softirq));
+    Ok(())
 }
 
 pub static WRONG_NODE: Rule = Rule {
@@ -143,39 +147,32 @@ pub static WRONG_NODE: Rule = Rule {
     check: wrong_node,
 };
 
-fn wrong_node(case: &Case<'_>, report: &mut Report) -> Checked {
-    let nodes: CpuSet = case.now.cpus.iter().filter_map(|cpu| cpu.node).collect();
+fn wrong_node(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let nodes: CpuSet = delta.now.cpus.iter().filter_map(|cpu| cpu.node).collect();
     // A kernel without NUMA has no nodes to show, but a saved tree may only have left them out.
-    if nodes.len() == 1 || (nodes.is_empty() && case.now.taken_at.is_some()) {
+    if nodes.len() == 1 || (nodes.is_empty() && delta.now.taken_at.is_some()) {
         return Ok(());
     }
-    need((!nodes.is_empty()).then_some(()), case.now, "NUMA nodes")?;
-    report.each(hardware(case)?, |nic, report| {
-        let (node, (irqs, cpus)) = (
-            need_of(nic.node, case, "NUMA node", nic)?,
-            placed(case, nic)?,
-        );
-        let far = irqs
-            .values()
-            .filter(|&&id| {
-                case.now
-                    .cpu(id)
-                    .and_then(|cpu| cpu.node)
-                    .is_some_and(|there| there != node)
-            })
-            .count();
-        let local = usable(case, Some(node));
+    if nodes.is_empty() {
+        return Err(missing(delta.now, "NUMA nodes"));
+    }
+    report.for_each_nic(hardware(delta)?, |nic, report| {
+        let node = need_of(nic.node, delta, "NUMA node", nic)?;
+        let (irqs, cpus) = placed(delta, nic)?;
+        let irq_nodes = irqs.values().filter_map(|&cpu| delta.now.cpu(cpu)?.node);
+        let far = irq_nodes.filter(|&there| there != node).count();
+        let local = usable(delta, Some(node));
         // With more queues than local CPUs, some must go elsewhere.
         let has_room = local.iter().any(|cpu| !cpus.contains(cpu.id));
         if 2 * far > irqs.len() && has_room {
             let summary = format!(
                 "{} is on node {node}, but {far} of its {} are on other nodes (CPU {cpus}).",
                 nic.name,
-                some(irqs.len(), "receive IRQ")
+                plural(irqs.len(), "receive IRQ")
             );
-            let severity = warning_if(highest_softirq(case, &cpus) >= SATURATED);
+            let severity = warning_if(highest_softirq(delta, &cpus) >= SATURATED);
             report
-                .find(severity, summary, spread(case, &irqs, local))
+                .add_finding(severity, summary, spread(delta, &irqs, local))
                 .about(&nic.name)
                 .count("irqs", irqs.len())
                 .count("far_irqs", far)

@@ -1,5 +1,8 @@
-//! The rules of `doctor`. Each is a pure function from a case to findings, or to the reason why it
-//! couldn't look.
+//! The rules of `doctor`. Each is a pure function from a `HostDelta` to findings, or to the reason
+//! why it couldn't look.
+//!
+//! To add a rule, write a `pub static` `Rule` with its check function, and add it to `SECTIONS`.
+//! `SHORTWIRE_REGENERATE=1 cargo test --lib` then writes it into docs/findings.md.
 
 mod costs;
 mod device;
@@ -16,9 +19,10 @@ mod workers;
 
 use serde_json::Number;
 use shortwire_model::doctor::{Finding, Place, Severity};
-use shortwire_model::snapshot::{Nic, Snapshot};
+use shortwire_model::snapshot::{Chain, Nic, Snapshot};
+use shortwire_model::units::show_count;
 
-use crate::case::Case;
+use crate::delta::HostDelta;
 
 /// A CPU with this share in softirqs has no room left for them.
 const SATURATED: f64 = 0.85;
@@ -39,11 +43,12 @@ pub struct Rule {
     pub cost: &'static str,
     /// Whether it also runs on the host around a container.
     pub applies_outside: bool,
-    pub check: fn(&Case<'_>, &mut Report) -> Checked,
+    pub check: fn(&HostDelta<'_>, &mut Report) -> Checked,
 }
 
-/// A cause comes before its symptoms, and the step to take first before later ones.
-static SECTIONS: [(&str, &[&Rule]); 8] = [
+/// Every rule, under its heading in the manual. A cause comes before its symptoms, and the step to
+/// take first before later ones.
+static SECTIONS: &[(&str, &[&Rule])] = &[
     ("Interrupts", &[&irqs::STACKED, &irqs::WRONG_NODE]),
     (
         "Queues",
@@ -65,7 +70,31 @@ static SECTIONS: [(&str, &[&Rule]); 8] = [
             &workers::PLACEMENT,
         ],
     ),
-    ("Lost packets", &losses::RULES),
+    // In path order, after the faults that show as losses elsewhere.
+    (
+        "Lost packets",
+        &[
+            &losses::flows::STALE_NAT,
+            &losses::flows::WRONG_ADDRESS,
+            &losses::routing::NEIGHBOUR,
+            &losses::nic::NIC,
+            &losses::allowance::ALLOWANCE,
+            &losses::devices::BACKLOG,
+            &losses::routing::WRONG_MAC,
+            &losses::routing::REASSEMBLY,
+            &losses::routing::FORWARDING,
+            &losses::firewall::FIREWALL,
+            &losses::nfqueue::QUEUE,
+            &losses::conntrack::FULL,
+            &losses::conntrack::NAT,
+            &losses::delivery::NO_LISTENER,
+            &losses::delivery::RECEIVE_BUFFER,
+            &losses::delivery::SEND_BUFFER,
+            &losses::devices::QDISC,
+            &losses::others::OTHER,
+            &losses::others::UNEXPLAINED,
+        ],
+    ),
     (
         "The NIC",
         &[
@@ -113,17 +142,17 @@ fn manual() -> String {
     let mut text = "# Findings\n\nWhat [`doctor`](doctor.md) checks. This page is generated from \
                     the rules in `crates/host/src/rules`.\n"
         .to_owned();
-    for (title, rules) in &SECTIONS {
+    for (title, rules) in SECTIONS {
         text += &format!("\n## {title}\n");
-        for Rule {
-            id,
-            when,
-            remedy,
-            why,
-            cost,
-            ..
-        } in rules.iter()
-        {
+        for rule in *rules {
+            let Rule {
+                id,
+                when,
+                remedy,
+                why,
+                cost,
+                ..
+            } = rule;
             text += &format!(
                 "\n### `{id}`\n\n- **When:** {when}\n- **Why it matters:** {why}\n- **Fix:** \
                  {remedy}\n- **What that costs:** {cost}\n"
@@ -145,7 +174,8 @@ pub struct Report {
     pub unexplained: Option<u64>,
 }
 
-/// A finding while its rule is still adding to it.
+/// A finding while its rule is still adding to it. It is `None`, and ignores additions, once the
+/// rule has `MOST_FINDINGS`.
 pub struct Draft<'a>(Option<&'a mut (Finding, u64)>);
 
 impl Report {
@@ -154,30 +184,31 @@ impl Report {
     }
 
     fn add_lost(&mut self, place: Place, count: u64) {
-        self.lost = Some((
-            place,
-            self.lost.map_or(0, |(_, lost)| lost).saturating_add(count),
-        ));
+        let so_far = self.lost.map_or(0, |(_, lost)| lost);
+        self.lost = Some((place, so_far.saturating_add(count)));
     }
 
-    fn find(&mut self, severity: Severity, summary: String, fix: impl Into<String>) -> Draft<'_> {
+    fn add_finding(
+        &mut self,
+        severity: Severity,
+        summary: String,
+        fix: impl Into<String>,
+    ) -> Draft<'_> {
         if self.findings.len() == MOST_FINDINGS {
             return Draft(None);
         }
-        self.findings.push((
-            Finding {
-                severity,
-                summary,
-                fix: fix.into(),
-                ..Finding::default()
-            },
-            0,
-        ));
+        let finding = Finding {
+            severity,
+            summary,
+            fix: fix.into(),
+            ..Finding::default()
+        };
+        self.findings.push((finding, 0));
         Draft(self.findings.last_mut())
     }
 
     /// Runs `check` on each of `nics`. One that can't be checked doesn't stop the others.
-    fn each<'a>(
+    fn for_each_nic<'a>(
         &mut self,
         nics: impl Iterator<Item = &'a Nic>,
         mut check: impl FnMut(&'a Nic, &mut Self) -> Checked,
@@ -200,7 +231,9 @@ impl Draft<'_> {
     }
 
     fn evidence(mut self, name: &str, number: Option<Number>) -> Self {
-        if let Some(((finding, _), number)) = self.0.as_mut().zip(number) {
+        if let Some((finding, _)) = &mut self.0
+            && let Some(number) = number
+        {
             finding.evidence.insert(name.into(), number);
         }
         self
@@ -215,7 +248,7 @@ impl Draft<'_> {
         self.count("packets", lost).explains(lost)
     }
 
-    /// For the cause of other findings' losses, which is to come before them.
+    /// Ranks it as if it had lost this many packets, so that a cause comes before its symptoms.
     fn explains(mut self, lost: u64) -> Self {
         if let Some((_, weight)) = &mut self.0 {
             *weight = lost;
@@ -228,46 +261,69 @@ impl Draft<'_> {
     }
 }
 
-/// The value, or why it is missing: by the snapshot's own account of `what`, where it has one.
-fn need<T>(value: Option<T>, snapshot: &Snapshot, what: &str) -> Result<T, String> {
-    value.ok_or_else(|| {
-        snapshot.why_absent(what).map_or_else(
-            || format!("no {what} in the samples"),
-            |reason| format!("no {what}: {reason}"),
-        )
-    })
+/// Says that `what` is missing, with the snapshot's own reason if it has one.
+fn missing(snapshot: &Snapshot, what: &str) -> String {
+    match snapshot.why_absent(what) {
+        Some(reason) => format!("no {what}: {reason}"),
+        None => format!("no {what} in the samples"),
+    }
 }
 
-fn need_of<T>(value: Option<T>, case: &Case<'_>, what: &str, nic: &Nic) -> Result<T, String> {
-    need(value, case.now, &format!("{what} of {}", nic.name))
+/// The same for something that belongs to one NIC.
+fn missing_of(delta: &HostDelta<'_>, what: &str, nic: &Nic) -> String {
+    missing(delta.now, &format!("{what} of {}", nic.name))
+}
+
+/// The value, or why `what` is missing.
+fn need<T>(value: Option<T>, snapshot: &Snapshot, what: &str) -> Result<T, String> {
+    value.ok_or_else(|| missing(snapshot, what))
+}
+
+/// Fails if the snapshot says that `what` could not be read.
+fn need_readable(snapshot: &Snapshot, what: &str) -> Checked {
+    match snapshot.why_absent(what) {
+        Some(_) => Err(missing(snapshot, what)),
+        None => Ok(()),
+    }
+}
+
+fn need_of<T>(value: Option<T>, delta: &HostDelta<'_>, what: &str, nic: &Nic) -> Result<T, String> {
+    value.ok_or_else(|| missing_of(delta, what, nic))
 }
 
 /// The first sample. Without it, a counter only tells history.
-fn need_two<'a>(case: &Case<'a>) -> Result<&'a Snapshot, String> {
-    case.before
+fn need_two<'a>(delta: &HostDelta<'a>) -> Result<&'a Snapshot, String> {
+    delta
+        .before
         .ok_or_else(|| "it takes two samples to tell a problem from history".into())
 }
 
 /// The interfaces that are up, or may be.
-fn interfaces<'a>(case: &Case<'a>) -> Result<impl Iterator<Item = &'a Nic> + use<'a>, String> {
-    need(
-        (!case.now.nics.is_empty())
-            .then_some(case.now.nics.iter().filter(|nic| nic.is_up != Some(false))),
-        case.now,
-        "interfaces",
-    )
+fn interfaces<'a>(
+    delta: &HostDelta<'a>,
+) -> Result<impl Iterator<Item = &'a Nic> + use<'a>, String> {
+    if delta.now.nics.is_empty() {
+        return Err(missing(delta.now, "interfaces"));
+    }
+    Ok(delta.now.nics.iter().filter(|nic| nic.is_up != Some(false)))
 }
 
-/// The NICs among them. A saved tree may not say which are up, but those have IRQs.
-fn hardware<'a>(case: &Case<'a>) -> Result<impl Iterator<Item = &'a Nic> + use<'a>, String> {
-    let knows_irqs = !case.now.irqs.is_empty();
-    Ok(interfaces(case)?.filter(move |nic| {
+/// The hardware NICs that are up. A saved tree may not say which are up, and then those with queues
+/// or IRQs are taken to be.
+fn hardware<'a>(delta: &HostDelta<'a>) -> Result<impl Iterator<Item = &'a Nic> + use<'a>, String> {
+    let knows_irqs = !delta.now.irqs.is_empty();
+    Ok(interfaces(delta)?.filter(move |nic| {
         nic.kind.is_none() && (nic.is_up.is_some() || !knows_irqs || !nic.queues.is_empty())
     }))
 }
 
-fn busy_hardware<'a>(case: &Case<'a>) -> Result<impl Iterator<Item = &'a Nic>, String> {
-    Ok(hardware(case)?.filter(|nic| case.is_busy(case.nic_counter(nic, "rx_packets"))))
+fn busy_hardware<'a>(delta: &HostDelta<'a>) -> Result<impl Iterator<Item = &'a Nic>, String> {
+    Ok(hardware(delta)?.filter(|nic| delta.is_busy(delta.nic_counter(nic, "rx_packets"))))
+}
+
+/// Whether a share is known, and at least `limit`.
+fn reaches(share: Option<f64>, limit: f64) -> bool {
+    share.is_some_and(|share| share >= limit)
 }
 
 fn warning_if(is_harmful: bool) -> Severity {
@@ -291,22 +347,26 @@ fn quoted(text: &str) -> String {
     shlex::try_quote(text).map_or_else(|_| "''".into(), Into::into)
 }
 
+/// `inet filter input`, ready for a command of `nft`.
+fn chain_path(chain: &Chain) -> String {
+    [&chain.family, &chain.table, &chain.name]
+        .map(|word| quoted(word))
+        .join(" ")
+}
+
 fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
 /// `1 packet`, `1,200 packets`.
-fn some(count: impl TryInto<u64>, noun: &str) -> String {
+fn plural(count: impl TryInto<u64>, noun: &str) -> String {
     let count = count.try_into().unwrap_or(u64::MAX);
-    format!(
-        "{} {noun}{}",
-        shortwire_model::units::show_count(count),
-        if count == 1 { "" } else { "s" }
-    )
+    let ending = if count == 1 { "" } else { "s" };
+    format!("{} {noun}{ending}", show_count(count))
 }
 
 /// The first few of `items`, and how many more there are.
-fn few(items: &[String], separator: &str) -> String {
+fn first_few(items: &[String], separator: &str) -> String {
     const SHOWN: usize = 4;
     let more = if items.len() > SHOWN {
         format!(" and {} more", items.len() - SHOWN)

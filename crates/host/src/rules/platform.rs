@@ -5,30 +5,25 @@ use shortwire_model::doctor::Severity;
 use shortwire_model::names::Goal;
 use shortwire_model::units::show_duration;
 
-use super::{Checked, Report, Rule, SATURATED, need, need_two, percent, warning_if};
-use crate::case::{Case, Load, total};
+use super::{Checked, Report, Rule, SATURATED, need, need_two, percent, reaches, warning_if};
+use crate::delta::{HostDelta, Load, total};
 
 /// The CPUs whose `share` reaches `limit`, and the highest.
 fn above(
-    case: &Case<'_>,
+    delta: &HostDelta<'_>,
     limit: f64,
     share: fn(&Load) -> Option<f64>,
 ) -> Result<(CpuSet, f64), String> {
-    let highest = need_two(case).and_then(|_| {
-        need(
-            case.loads.values().filter_map(share).reduce(f64::max),
-            case.now,
-            "CPU times",
-        )
-    })?;
-    Ok((
-        case.loads
-            .iter()
-            .filter(|(_, load)| share(load) >= Some(limit))
-            .map(|(&id, _)| id)
-            .collect(),
-        highest,
-    ))
+    need_two(delta)?;
+    let highest = delta.loads.values().filter_map(share).reduce(f64::max);
+    let highest = need(highest, delta.now, "CPU times")?;
+    let cpus = delta
+        .loads
+        .iter()
+        .filter(|(_, load)| reaches(share(load), limit))
+        .map(|(&id, _)| id)
+        .collect();
+    Ok((cpus, highest))
 }
 
 pub static SOFTIRQ: Rule = Rule {
@@ -43,17 +38,17 @@ pub static SOFTIRQ: Rule = Rule {
     check: softirq,
 };
 
-fn softirq(case: &Case<'_>, report: &mut Report) -> Checked {
-    let (cpus, highest) = above(case, SATURATED, |load| load.softirq)?;
+fn softirq(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let (cpus, highest) = above(delta, SATURATED, |load| load.softirq)?;
     if !cpus.is_empty() {
-        let squeezed = total(cpus.iter().filter_map(|cpu| case.loads[&cpu].squeezed));
+        let squeezed = total(cpus.iter().filter_map(|cpu| delta.loads[&cpu].squeezed));
         let fix = format!(
             "Spread the packets over more CPUs, or find what they cost with `shortwire profile \
              --cpus {cpus}`."
         );
         let summary = format!("CPU {cpus} spent up to {} in softirqs.", percent(highest));
         report
-            .find(Severity::Warning, summary, fix)
+            .add_finding(Severity::Warning, summary, fix)
             .count("cpus", cpus.len())
             .value("softirq", highest)
             .count("budget_squeezes", squeezed);
@@ -72,21 +67,18 @@ pub static HYPERVISOR: Rule = Rule {
     check: hypervisor,
 };
 
-fn hypervisor(case: &Case<'_>, report: &mut Report) -> Checked {
-    let (cpus, highest) = above(case, 0.1, |load| load.steal)?;
+fn hypervisor(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let (cpus, highest) = above(delta, 0.1, |load| load.steal)?;
     if !cpus.is_empty() {
-        let severity = warning_if(highest >= 0.25 && case.is_busy(case.received()));
+        let severity = warning_if(highest >= 0.25 && delta.is_busy(delta.received()));
         let fix = "Move to an instance with dedicated vCPUs, or pin this guest's vCPUs on the \
                    hypervisor.";
+        let summary = format!(
+            "The hypervisor took up to {} of the time of CPU {cpus}.",
+            percent(highest)
+        );
         report
-            .find(
-                severity,
-                format!(
-                    "The hypervisor took up to {} of the time of CPU {cpus}.",
-                    percent(highest)
-                ),
-                fix,
-            )
+            .add_finding(severity, summary, fix)
             .count("cpus", cpus.len())
             .value("steal", highest);
     }
@@ -103,34 +95,35 @@ pub static C_STATES: Rule = Rule {
     check: c_states,
 };
 
-fn c_states(case: &Case<'_>, report: &mut Report) -> Checked {
+/// How often a CPU had entered an idle state by the first sample.
+fn earlier_entries(delta: &HostDelta<'_>, cpu: usize, state: usize) -> Option<u64> {
+    let states = delta.before?.cpu(cpu)?.idle_states.as_ref()?;
+    states.get(state)?.entries
+}
+
+fn c_states(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
     const DEEP_NS: u64 = 20_000;
-    if case.goal != Goal::Latency {
+    if delta.goal != Goal::Latency {
         return Ok(());
     }
     need(
-        case.now.cpus.iter().find(|cpu| cpu.idle_states.is_some()),
-        case.now,
+        delta.now.cpus.iter().find(|cpu| cpu.idle_states.is_some()),
+        delta.now,
         "idle states",
     )?;
     let mut entered = Vec::new();
-    for cpu in &case.now.cpus {
-        for (number, state) in cpu
-            .idle_states
-            .iter()
-            .flatten()
-            .enumerate()
-            .filter(|(_, state)| !state.is_disabled && state.exit_latency_ns >= DEEP_NS)
-        {
-            let before = case.before.and_then(|before| {
-                before
-                    .cpu(cpu.id)?
-                    .idle_states
-                    .as_ref()?
-                    .get(number)?
-                    .entries
-            });
-            entered.extend((before.is_none() || before < state.entries).then_some((cpu.id, state)));
+    for cpu in &delta.now.cpus {
+        for (number, state) in cpu.idle_states.iter().flatten().enumerate() {
+            if state.is_disabled || state.exit_latency_ns < DEEP_NS {
+                continue;
+            }
+            let may_be_entered = match earlier_entries(delta, cpu.id, number) {
+                Some(before) => state.entries.is_some_and(|now| now > before),
+                None => true,
+            };
+            if may_be_entered {
+                entered.push((cpu.id, state));
+            }
         }
     }
     if let Some((_, deepest)) = entered
@@ -146,7 +139,7 @@ fn c_states(case: &Case<'_>, report: &mut Report) -> Checked {
         let fix = "`echo 10 | tee /sys/devices/system/cpu/cpu*/power/pm_qos_resume_latency_us`, \
                    or only for the server's CPUs and its IRQs'.";
         report
-            .find(warning_if(false), summary, fix)
+            .add_finding(Severity::Info, summary, fix)
             .count("cpus", cpus.len())
             .count("exit_latency_ns", deepest.exit_latency_ns);
     }

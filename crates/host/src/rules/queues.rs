@@ -1,13 +1,14 @@
 //! How packets are spread over a NIC's queues, and from there over CPUs.
 
 use shortwire_model::cpu_set::CpuSet;
+use shortwire_model::doctor::Severity;
 use shortwire_model::snapshot::{Nic, Queue};
 
 use super::{
-    Checked, Report, Rule, SATURATED, critical_if, few, hardware, interfaces, need, need_of,
-    percent, quoted, some, warning_if,
+    Checked, Report, Rule, SATURATED, busy_hardware, first_few, hardware, interfaces, missing,
+    missing_of, need, need_of, need_two, percent, plural, quoted, reaches, warning_if,
 };
-use crate::case::{Case, total};
+use crate::delta::{HostDelta, total};
 use crate::placement::{receive_groups, rss_limit, transmit_cpus};
 
 /// With fewer packets than this for each queue, an empty one may be chance.
@@ -17,65 +18,59 @@ fn receive_queues(nic: &Nic) -> Vec<&Queue> {
     nic.queues.iter().filter(|queue| queue.has_rx).collect()
 }
 
-/// The receive queues that got nothing, if there was enough traffic to tell. Interrupts stand in
-/// for packets.
-fn unused(case: &Case<'_>, nic: &Nic) -> Option<CpuSet> {
+/// The receive queues that got almost nothing. Where a queue doesn't count its packets, its
+/// interrupts stand in for them. Empty if there was too little traffic to tell.
+fn unused(delta: &HostDelta<'_>, nic: &Nic) -> Option<CpuSet> {
     let queues = receive_queues(nic);
-    let interrupts = |queue: &Queue| {
-        Some(total(
-            case.interrupts(queue.rx_irq?)?
-                .into_iter()
-                .map(|(_, count)| count),
-        ))
-    };
-    let counts: Vec<u64> = queues
-        .iter()
-        .map(|queue| case.queue_packets(nic, queue)[0].or_else(|| interrupts(queue)))
-        .collect::<Option<_>>()?;
-    let whole = total(counts.iter().copied());
+    let mut counts = Vec::new();
+    for queue in &queues {
+        let packets = delta.queue_received(nic, queue);
+        counts.push(packets.or_else(|| delta.interrupts(queue.rx_irq?))?);
+    }
+    let all = total(counts.iter().copied());
+    let is_busy = delta.is_busy(delta.nic_counter(nic, "rx_packets"));
+    if all < TELLING_PACKETS * queues.len() as u64 || !is_busy {
+        return Some(CpuSet::default());
+    }
     // A queue that is polled without a pause raises almost no interrupts.
     let may_be_polled = |queue: &Queue| {
-        let cpu = queue.rx_irq.and_then(|irq| case.irq_cpu(irq));
-        case.queue_packets(nic, queue)[0].is_none()
-            && cpu.is_some_and(|cpu| case.softirq(cpu) >= SATURATED)
+        let cpu = queue.rx_irq.and_then(|irq| delta.irq_cpu(irq));
+        delta.queue_received(nic, queue).is_none()
+            && cpu.is_some_and(|cpu| delta.softirq(cpu) >= SATURATED)
     };
-    // A stray ARP or SSH packet doesn't make a queue used.
-    let idle = queues
-        .iter()
-        .zip(&counts)
-        .filter(|(queue, _)| !may_be_polled(queue))
-        .filter(|(_, count)| **count <= whole / queues.len() as u64 / 100)
-        .map(|(queue, _)| queue.index);
-    Some(
-        if whole >= TELLING_PACKETS * queues.len() as u64
-            && case.is_busy(case.nic_counter(nic, "rx_packets"))
-        {
-            idle.collect()
-        } else {
-            CpuSet::default()
-        },
-    )
+    let mut idle = Vec::new();
+    for (queue, count) in queues.iter().zip(counts) {
+        // A stray ARP or SSH packet doesn't make a queue used.
+        let mean = all / queues.len() as u64;
+        if count <= mean / 100 && !may_be_polled(queue) {
+            idle.push(queue.index);
+        }
+    }
+    Some(CpuSet::from_iter(idle))
 }
 
 /// The CPUs that process a NIC's packets, and the highest softirq share among them.
-fn working_cpus(case: &Case<'_>, nic: &Nic, idle: &CpuSet) -> (CpuSet, f64) {
-    let of_queue = |queue: &&Queue| {
-        let irq = queue.rx_irq.and_then(|irq| case.irq_cpu(irq));
-        irq.into_iter()
-            .chain(queue.rps_cpus.iter().flat_map(CpuSet::iter))
-            .collect::<Vec<_>>()
-    };
-    let cpus: CpuSet = receive_queues(nic)
+fn working_cpus(delta: &HostDelta<'_>, nic: &Nic, idle: &CpuSet) -> (CpuSet, f64) {
+    let mut cpus = Vec::new();
+    for queue in receive_queues(nic) {
+        if idle.contains(queue.index) {
+            continue;
+        }
+        cpus.extend(queue.rx_irq.and_then(|irq| delta.irq_cpu(irq)));
+        cpus.extend(queue.rps_cpus.iter().flat_map(CpuSet::iter));
+    }
+    let cpus = CpuSet::from_iter(cpus);
+    let softirq = cpus
         .iter()
-        .filter(|queue| !idle.contains(queue.index))
-        .flat_map(of_queue)
-        .collect();
-    let softirq = cpus.iter().map(|cpu| case.softirq(cpu)).fold(0.0, f64::max);
+        .map(|cpu| delta.softirq(cpu))
+        .fold(0.0, f64::max);
     (cpus, softirq)
 }
 
-fn spreading<'a>(case: &Case<'a>) -> Result<impl Iterator<Item = &'a Nic> + use<'a>, String> {
-    Ok(hardware(case)?.filter(|nic| receive_queues(nic).len() > 1))
+fn multiqueue_nics<'a>(
+    delta: &HostDelta<'a>,
+) -> Result<impl Iterator<Item = &'a Nic> + use<'a>, String> {
+    Ok(hardware(delta)?.filter(|nic| receive_queues(nic).len() > 1))
 }
 
 pub static NO_PORTS: Rule = Rule {
@@ -90,66 +85,66 @@ pub static NO_PORTS: Rule = Rule {
     check: no_ports,
 };
 
-fn no_ports(case: &Case<'_>, report: &mut Report) -> Checked {
-    report.each(spreading(case)?, |nic, report| {
-        let fields = need_of(
-            nic.hash_fields
-                .as_ref()
-                .filter(|fields| fields.values().any(|letters| !letters.is_empty())),
-            case,
-            "hash fields",
-            nic,
-        )?;
-        let flows: Vec<&str> = ["udp4", "udp6"]
-            .into_iter()
-            .filter(|flow| {
-                fields
-                    .get(*flow)
-                    .is_some_and(|letters| letters.contains('s') && !letters.contains('f'))
-            })
-            .collect();
-        if !flows.is_empty() {
-            let (queues, idle) = (
-                receive_queues(nic).len(),
-                unused(case, nic).unwrap_or_default().len(),
-            );
-            let is_udp = case
-                .counter("UdpInDatagrams")
-                .zip(case.counter("UdpInErrors"))
-                .map(|(read, lost)| read.saturating_add(lost))
-                > case.counter("TcpInSegs");
-            let is_harmful = is_udp && 2 * idle >= queues;
-            let harm = if is_harmful {
-                format!(", and {idle} of its {queues} queues got almost no traffic")
-            } else {
-                String::new()
-            };
-            let commands: Vec<String> = flows
-                .iter()
-                .map(|flow| {
-                    format!(
-                        "`ethtool -N {} rx-flow-hash {flow} sdfn`",
-                        quoted(&nic.name)
-                    )
-                })
-                .collect();
-            let summary = format!(
-                "{} hashes {} by address alone{harm}.",
-                nic.name,
-                flows.join(" and ")
-            );
-            report
-                .find(
-                    warning_if(is_harmful),
-                    summary,
-                    commands.join(" and ") + ".",
-                )
-                .about(&nic.name)
-                .count("queues", queues)
-                .count("idle_queues", idle);
-        }
-        Ok(())
+fn no_ports(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    report.for_each_nic(multiqueue_nics(delta)?, |nic, report| {
+        no_ports_on(delta, nic, report)
     })
+}
+
+/// Whether more UDP came in than TCP.
+fn is_mostly_udp(delta: &HostDelta<'_>) -> bool {
+    let (Some(read), Some(lost)) = (
+        delta.counter("UdpInDatagrams"),
+        delta.counter("UdpInErrors"),
+    ) else {
+        return false;
+    };
+    delta
+        .counter("TcpInSegs")
+        .is_none_or(|tcp| read.saturating_add(lost) > tcp)
+}
+
+fn no_ports_on(delta: &HostDelta<'_>, nic: &Nic, report: &mut Report) -> Checked {
+    let fields = need_of(nic.hash_fields.as_ref(), delta, "hash fields", nic)?;
+    if fields.values().all(String::is_empty) {
+        return Err(missing_of(delta, "hash fields", nic));
+    }
+    // In ethtool's letters, `s` is the source address and `f` the source port.
+    let lacks_ports = |flow: &&str| {
+        fields
+            .get(*flow)
+            .is_some_and(|letters| letters.contains('s') && !letters.contains('f'))
+    };
+    let flows: Vec<&str> = ["udp4", "udp6"].into_iter().filter(lacks_ports).collect();
+    if flows.is_empty() {
+        return Ok(());
+    }
+
+    let queues = receive_queues(nic).len();
+    let idle = unused(delta, nic).unwrap_or_default().len();
+    let is_harmful = is_mostly_udp(delta) && 2 * idle >= queues;
+    let harm = if is_harmful {
+        format!(", and {idle} of its {queues} queues got almost no traffic")
+    } else {
+        String::new()
+    };
+    let summary = format!(
+        "{} hashes {} by address alone{harm}.",
+        nic.name,
+        flows.join(" and ")
+    );
+    let name = quoted(&nic.name);
+    let commands: Vec<String> = flows
+        .iter()
+        .map(|flow| format!("`ethtool -N {name} rx-flow-hash {flow} sdfn`"))
+        .collect();
+    let fix = commands.join(" and ") + ".";
+    report
+        .add_finding(warning_if(is_harmful), summary, fix)
+        .about(&nic.name)
+        .count("queues", queues)
+        .count("idle_queues", idle);
+    Ok(())
 }
 
 pub static IDLE: Rule = Rule {
@@ -164,20 +159,18 @@ pub static IDLE: Rule = Rule {
     check: idle,
 };
 
-fn idle(case: &Case<'_>, report: &mut Report) -> Checked {
-    report.each(spreading(case)?, |nic, report| {
-        idle_queues_of(case, nic, report)
+fn idle(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    report.for_each_nic(multiqueue_nics(delta)?, |nic, report| {
+        idle_queues_of(delta, nic, report)
     })
 }
 
-fn idle_queues_of(case: &Case<'_>, nic: &Nic, report: &mut Report) -> Checked {
-    let (queues, measured) = (receive_queues(nic), unused(case, nic));
-    need_of(
-        (measured.is_some() || nic.rss_table.is_some()).then_some(()),
-        case,
-        "RSS table",
-        nic,
-    )?;
+fn idle_queues_of(delta: &HostDelta<'_>, nic: &Nic, report: &mut Report) -> Checked {
+    let queues = receive_queues(nic);
+    let measured = unused(delta, nic);
+    if measured.is_none() && nic.rss_table.is_none() {
+        return Err(missing_of(delta, "RSS table", nic));
+    }
     let reserved: CpuSet = nic
         .flow_rules
         .iter()
@@ -198,19 +191,17 @@ fn idle_queues_of(case: &Case<'_>, nic: &Nic, report: &mut Report) -> Checked {
         .collect();
     let measured = measured.unwrap_or_default();
     let starved: CpuSet = measured.iter().filter(could_serve).collect();
-    let (_, softirq) = working_cpus(case, nic, &measured);
+    let (_, softirq) = working_cpus(delta, nic, &measured);
 
-    let (name, count) = (&nic.name, queues.len());
+    let name = &nic.name;
+    let count = queues.len();
     let (idle, summary, fix) = if !left_out.is_empty() {
         let summary = format!(
             "{name} has {count} receive queues, and its RSS table sends nothing to queue \
              {left_out}."
         );
-        (
-            left_out,
-            summary,
-            format!("`ethtool -X {} default`.", quoted(name)),
-        )
+        let fix = format!("`ethtool -X {} default`.", quoted(name));
+        (left_out, summary, fix)
     } else if 2 * starved.len() >= count || (softirq >= SATURATED && !starved.is_empty()) {
         let summary = format!(
             "{name} has {count} receive queues, and queue {starved} got almost no traffic."
@@ -222,11 +213,11 @@ fn idle_queues_of(case: &Case<'_>, nic: &Nic, report: &mut Report) -> Checked {
         return Ok(());
     };
     report
-        .find(warning_if(softirq >= SATURATED), summary, fix)
+        .add_finding(warning_if(softirq >= SATURATED), summary, fix)
         .about(name)
         .count("queues", count)
         .count("idle_queues", idle.len())
-        .value("softirq", case.before.map(|_| softirq));
+        .value("softirq", delta.before.map(|_| softirq));
     Ok(())
 }
 
@@ -244,15 +235,15 @@ pub static TOO_FEW: Rule = Rule {
     check: too_few,
 };
 
-fn rps_commands(case: &Case<'_>, nic: &Nic, idle: &CpuSet, spare: &CpuSet) -> String {
+fn rps_commands(delta: &HostDelta<'_>, nic: &Nic, idle: &CpuSet, spare: &CpuSet) -> String {
     let (queues, receiving): (Vec<usize>, Vec<usize>) = receive_queues(nic)
         .iter()
         .filter(|queue| !idle.contains(queue.index))
-        .filter_map(|queue| Some((queue.index, case.irq_cpu(queue.rx_irq?)?)))
+        .filter_map(|queue| Some((queue.index, delta.irq_cpu(queue.rx_irq?)?)))
         .unzip();
     let pairs = queues
         .into_iter()
-        .zip(receive_groups(case.now, &receiving, spare.iter()))
+        .zip(receive_groups(delta.now, &receiving, spare.iter()))
         .filter(|(_, cpus)| cpus.len() > 1)
         .map(|(queue, cpus)| format!("{queue}:{}", CpuSet::from_iter(cpus).mask()))
         .collect::<Vec<_>>();
@@ -268,64 +259,70 @@ fn rps_commands(case: &Case<'_>, nic: &Nic, idle: &CpuSet, spare: &CpuSet) -> St
     )
 }
 
-fn too_few(case: &Case<'_>, report: &mut Report) -> Checked {
-    super::need_two(case).and_then(|_| {
-        need(
-            case.loads.values().find_map(|load| load.softirq),
-            case.now,
-            "CPU times",
-        )
-    })?;
-    report.each(super::busy_hardware(case)?, |nic, report| {
-        let irqs = need_of(case.receive_irqs(nic), case, "IRQ placement", nic)?;
-        let idle = unused(case, nic).unwrap_or_default();
-        let (cpus, softirq) = working_cpus(case, nic, &idle);
-        let used = receive_queues(nic).len() - idle.len();
-        let spare: CpuSet = case
-            .now
-            .cpus
-            .iter()
-            .filter(|cpu| {
-                !cpus.contains(cpu.id)
-                    && cpu.is_isolated != Some(true)
-                    && case.softirq(cpu.id) < 0.3
-            })
-            .map(|cpu| cpu.id)
-            .collect();
-        // Stacked IRQs, and queues that could be used, have cheaper cures.
-        let is_spread =
-            cpus.len() >= used.min(irqs.len()) && idle.iter().all(|index| index >= rss_limit(nic));
-        if softirq >= SATURATED && is_spread && !spare.is_empty() {
-            let most = nic
-                .channels
-                .as_ref()
-                .and_then(|channels| channels.get("max_combined"))
-                .map_or(0, |&most| most as usize)
-                .min(rss_limit(nic));
-            let fix = match most > used {
-                true => format!(
-                    "`ethtool -L {} combined {}`, then spread the IRQs.",
-                    quoted(&nic.name),
-                    most.min(cpus.len() + spare.len())
-                ),
-                false => rps_commands(case, nic, &idle, &spare),
-            };
-            let summary = format!(
-                "{} feeds {} from {}, at up to {} in softirqs. CPU {spare} could help.",
-                nic.name,
-                some(cpus.len(), "CPU"),
-                some(used, "queue"),
-                percent(softirq)
-            );
-            report
-                .find(critical_if(true), summary, fix)
-                .about(&nic.name)
-                .count("queues", used)
-                .count("spare_cpus", spare.len())
-                .value("softirq", softirq);
-        }
-        Ok(())
+fn too_few(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_two(delta)?;
+    let any_softirq = delta.loads.values().find_map(|load| load.softirq);
+    need(any_softirq, delta.now, "CPU times")?;
+    report.for_each_nic(busy_hardware(delta)?, |nic, report| {
+        too_few_on(delta, nic, report)
     })
+}
+
+/// The most channels that the NIC can have and RSS can use, or 0 if that is unknown.
+fn most_channels(nic: &Nic) -> usize {
+    let most = nic
+        .channels
+        .as_ref()
+        .and_then(|channels| channels.get("max_combined"));
+    most.map_or(0, |&most| most as usize).min(rss_limit(nic))
+}
+
+fn too_few_on(delta: &HostDelta<'_>, nic: &Nic, report: &mut Report) -> Checked {
+    let irqs = need_of(delta.receive_irqs(nic), delta, "IRQ placement", nic)?;
+    let idle = unused(delta, nic).unwrap_or_default();
+    let (cpus, softirq) = working_cpus(delta, nic, &idle);
+    let used = receive_queues(nic).len() - idle.len();
+    let spare: CpuSet = delta
+        .now
+        .cpus
+        .iter()
+        .filter(|cpu| {
+            !cpus.contains(cpu.id) && cpu.is_isolated != Some(true) && delta.softirq(cpu.id) < 0.3
+        })
+        .map(|cpu| cpu.id)
+        .collect();
+    // Stacked IRQs, and queues that could be used, have cheaper cures.
+    let is_spread =
+        cpus.len() >= used.min(irqs.len()) && idle.iter().all(|index| index >= rss_limit(nic));
+    let needs_more_cpus = softirq >= SATURATED && is_spread && !spare.is_empty();
+    if !needs_more_cpus {
+        return Ok(());
+    }
+
+    let most = most_channels(nic);
+    let fix = if most > used {
+        format!(
+            "`ethtool -L {} combined {}`, then spread the IRQs.",
+            quoted(&nic.name),
+            most.min(cpus.len() + spare.len())
+        )
+    } else {
+        rps_commands(delta, nic, &idle, &spare)
+    };
+    let summary = format!(
+        "{} feeds {} from {}, at up to {} in softirqs. CPU {spare} could help.",
+        nic.name,
+        plural(cpus.len(), "CPU"),
+        plural(used, "queue"),
+        percent(softirq)
+    );
+    report
+        .add_finding(Severity::Critical, summary, fix)
+        .about(&nic.name)
+        .count("queues", used)
+        .count("spare_cpus", spare.len())
+        .value("softirq", softirq);
+    Ok(())
 }
 
 pub static NO_XPS: Rule = Rule {
@@ -340,50 +337,46 @@ pub static NO_XPS: Rule = Rule {
     check: no_xps,
 };
 
-fn no_xps(case: &Case<'_>, report: &mut Report) -> Checked {
-    report.each(
-        hardware(case)?.filter(|_| case.now.cpus.len() > 1),
-        |nic, report| {
-            let queues: Vec<&Queue> = nic.queues.iter().filter(|queue| queue.has_tx).collect();
-            if queues.len() < 2 {
-                return Ok(());
-            }
-            let masks: Vec<&CpuSet> = need_of(
-                queues.iter().map(|queue| queue.xps_cpus.as_ref()).collect(),
-                case,
-                "XPS masks",
-                nic,
-            )?;
-            if masks.iter().all(|cpus| cpus.is_empty()) {
-                let pairs: Vec<String> = queues
-                    .iter()
-                    .zip(transmit_cpus(&case.now.cpus, queues.len()))
-                    .filter(|(_, cpus)| !cpus.is_empty())
-                    .map(|(queue, cpus)| format!("{}:{}", queue.index, cpus.mask()))
-                    .collect();
-                let fix = format!(
-                    "`for p in {}; do echo ${{p#*:}} > \
-                     /sys/class/net/{}/queues/tx-${{p%:*}}/xps_cpus; done`.",
-                    pairs.join(" "),
-                    quoted(&nic.name)
-                );
-                let (lock, summary) = (
-                    case.profiled("qdisc_lock"),
-                    format!(
-                        "None of the {} transmit queues of {} is tied to a CPU.",
-                        queues.len(),
-                        nic.name
-                    ),
-                );
-                report
-                    .find(warning_if(lock >= Some(0.05)), summary, fix)
-                    .about(&nic.name)
-                    .count("queues", queues.len())
-                    .value("qdisc_lock_share", lock);
-            }
-            Ok(())
-        },
-    )
+fn no_xps(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    report.for_each_nic(hardware(delta)?, |nic, report| {
+        no_xps_on(delta, nic, report)
+    })
+}
+
+fn no_xps_on(delta: &HostDelta<'_>, nic: &Nic, report: &mut Report) -> Checked {
+    let queues: Vec<&Queue> = nic.queues.iter().filter(|queue| queue.has_tx).collect();
+    if queues.len() < 2 || delta.now.cpus.len() < 2 {
+        return Ok(());
+    }
+    let masks = queues.iter().map(|queue| queue.xps_cpus.as_ref()).collect();
+    let masks: Vec<&CpuSet> = need_of(masks, delta, "XPS masks", nic)?;
+    if masks.iter().any(|cpus| !cpus.is_empty()) {
+        return Ok(());
+    }
+
+    let pairs: Vec<String> = queues
+        .iter()
+        .zip(transmit_cpus(&delta.now.cpus, queues.len()))
+        .filter(|(_, cpus)| !cpus.is_empty())
+        .map(|(queue, cpus)| format!("{}:{}", queue.index, cpus.mask()))
+        .collect();
+    let fix = format!(
+        "`for p in {}; do echo ${{p#*:}} > /sys/class/net/{}/queues/tx-${{p%:*}}/xps_cpus; done`.",
+        pairs.join(" "),
+        quoted(&nic.name)
+    );
+    let summary = format!(
+        "None of the {} transmit queues of {} is tied to a CPU.",
+        queues.len(),
+        nic.name
+    );
+    let lock = delta.profiled("qdisc_lock");
+    report
+        .add_finding(warning_if(reaches(lock, 0.05)), summary, fix)
+        .about(&nic.name)
+        .count("queues", queues.len())
+        .value("qdisc_lock_share", lock);
+    Ok(())
 }
 
 pub static HALF_RFS: Rule = Rule {
@@ -397,26 +390,22 @@ pub static HALF_RFS: Rule = Rule {
     check: half_rfs,
 };
 
-fn half_rfs(case: &Case<'_>, report: &mut Report) -> Checked {
+fn half_rfs(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
     let flows = |nic: &Nic| nic.queues.iter().filter_map(|queue| queue.rfs_flows).max();
-    let (with, without): (Vec<&Nic>, Vec<&Nic>) = interfaces(case)?
+    let (with, without): (Vec<&Nic>, Vec<&Nic>) = interfaces(delta)?
         .filter(|nic| flows(nic).is_some())
-        .partition(|nic| flows(nic) > Some(0));
-    need(
-        (with.len() + without.len() > 0).then_some(()),
-        case.now,
-        "RFS settings",
-    )?;
+        .partition(|nic| flows(nic) != Some(0));
+    if with.is_empty() && without.is_empty() {
+        return Err(missing(delta.now, "RFS settings"));
+    }
     let global = need(
-        case.now.sysctls.get("net.core.rps_sock_flow_entries"),
-        case.now,
+        delta.now.sysctls.get("net.core.rps_sock_flow_entries"),
+        delta.now,
         "net.core.rps_sock_flow_entries",
     )?;
     let names = |nics: &[&Nic]| {
-        few(
-            &nics.iter().map(|nic| nic.name.clone()).collect::<Vec<_>>(),
-            ", ",
-        )
+        let names: Vec<String> = nics.iter().map(|nic| nic.name.clone()).collect();
+        first_few(&names, ", ")
     };
     let hardware: Vec<&Nic> = without
         .into_iter()
@@ -445,7 +434,7 @@ fn half_rfs(case: &Case<'_>, report: &mut Report) -> Checked {
         _ => return Ok(()),
     };
     report
-        .find(warning_if(false), summary, fix)
+        .add_finding(Severity::Info, summary, fix)
         .count("rps_sock_flow_entries", *global)
         .count("interfaces_with_tables", with.len());
     Ok(())

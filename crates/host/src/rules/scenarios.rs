@@ -111,16 +111,9 @@ fn a_cpu_or_nic_that_comes_or_goes_is_a_gap() {
 #[test]
 fn counters_that_were_reset_are_a_gap() {
     let mut host = Host::healthy();
-    (host.before, host.now) = (
-        Snapshot {
-            uptime_ns: Some(1),
-            ..host.now.clone()
-        },
-        Snapshot {
-            uptime_ns: Some(1_000_000_001),
-            ..host.before
-        },
-    );
+    std::mem::swap(&mut host.before, &mut host.now);
+    host.before.uptime_ns = Some(1);
+    host.now.uptime_ns = Some(1_000_000_001);
     host.assert_no_problem();
 }
 
@@ -133,7 +126,8 @@ fn snapshots_that_dont_belong_together_are_refused() {
             .to_string()
     };
     assert!(refusal(&host.now, &host.before).contains("wrong order"));
-    (host.before.boot_id, host.now.boot_id) = (Some("a".into()), Some("b".into()));
+    host.before.boot_id = Some("a".into());
+    host.now.boot_id = Some("b".into());
     assert!(
         diagnose(
             Some(&host.before),
@@ -184,7 +178,8 @@ proptest! {
             serde_json::from_value(value).unwrap()
         });
         let goal = if is_latency { Goal::Latency } else { Goal::Throughput };
-        for finding in crate::top::frame(&before, &now, goal, Extras::default()).map(|top| top.findings).unwrap_or_default() {
+        let frame = crate::top::frame(&before, &now, goal, Extras::default());
+        for finding in frame.map(|top| top.findings).unwrap_or_default() {
             prop_assert!(!finding.evidence.is_empty() && !finding.fix.is_empty(), "{finding:?}");
         }
     }

@@ -2,15 +2,19 @@
 
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::doctor::Severity;
-use shortwire_model::names::Transport;
 
-use super::{Checked, Report, Rule, SATURATED, need, need_two, percent, some, warning_if};
-use crate::case::{Case, Service};
+use super::{
+    Checked, Report, Rule, SATURATED, need, need_readable, need_two, percent, plural, reaches,
+    warning_if,
+};
+use crate::delta::{HostDelta, total};
+use crate::services::Service;
 
 /// With fewer, a socket's lock is hardly contended.
 const MANY_CPUS: usize = 4;
 
-struct Funnel<'a> {
+/// A UDP service, and the many CPUs that receive packets for it.
+struct FanIn<'a> {
     service: Service<'a>,
     cpus: CpuSet,
     /// Means over those CPUs.
@@ -19,49 +23,35 @@ struct Funnel<'a> {
     drops: u64,
 }
 
-/// The busiest UDP service, if many CPUs receive. The kernel counts no packets by socket, so it is
-/// taken to get them.
-fn funnel<'a>(case: &Case<'a>) -> Result<Option<Funnel<'a>>, String> {
-    need_two(case)?;
-    need(case.now.sockets.as_ref(), case.now, "sockets")?;
-    need(
-        case.loads.values().find_map(|load| load.packets),
-        case.now,
-        "softnet",
-    )?;
-    let udp = need(
-        case.counter("UdpInDatagrams"),
-        case.now,
+/// The busiest UDP service, if many CPUs receive. The kernel doesn't count packets by socket, so
+/// that service is assumed to get them.
+fn fan_in<'a>(delta: &HostDelta<'a>) -> Result<Option<FanIn<'a>>, String> {
+    need_two(delta)?;
+    need(delta.now.sockets.as_ref(), delta.now, "sockets")?;
+    let any_packets = delta.loads.values().find_map(|load| load.packets);
+    need(any_packets, delta.now, "softnet")?;
+    let read = need(
+        delta.counter("UdpInDatagrams"),
+        delta.now,
         "protocol counters",
-    )?
-    .saturating_add(case.counter("UdpInErrors").unwrap_or(0));
-    let cpus = case.receiving_cpus();
-    if cpus.len() < MANY_CPUS || !case.is_busy(Some(udp)) || Some(udp) < case.counter("TcpInSegs") {
+    )?;
+    let udp = read.saturating_add(delta.counter("UdpInErrors").unwrap_or(0));
+    let tcp = delta.counter("TcpInSegs").unwrap_or(0);
+    let cpus = delta.receiving_cpus();
+    if cpus.len() < MANY_CPUS || !delta.is_busy(Some(udp)) || udp < tcp {
         return Ok(None);
     }
-    let Some(service) = case
-        .services()
-        .into_iter()
-        .find(|service| service.sockets[0].transport == Transport::Udp)
-    else {
-        return case
-            .now
-            .why_absent("socket owners")
-            .map_or(Ok(None), |_| need(None, case.now, "socket owners"));
+    let Some(service) = delta.services().into_iter().find(Service::is_udp) else {
+        need_readable(delta.now, "socket owners")?;
+        return Ok(None);
     };
     let mean =
         |share: &dyn Fn(usize) -> f64| cpus.iter().map(share).sum::<f64>() / cpus.len() as f64;
-    let (softirq, busy) = (
-        mean(&|cpu| case.softirq(cpu)),
-        mean(&|cpu| case.loads[&cpu].busy.unwrap_or(0.0)),
-    );
-    let drops = crate::case::total(
-        service
-            .sockets
-            .iter()
-            .filter_map(|socket| case.socket_drops(socket)),
-    );
-    Ok(Some(Funnel {
+    let softirq = mean(&|cpu| delta.softirq(cpu));
+    let busy = mean(&|cpu| delta.loads[&cpu].busy.unwrap_or(0.0));
+    let sockets = service.sockets.iter();
+    let drops = total(sockets.filter_map(|socket| delta.socket_drops(socket)));
+    Ok(Some(FanIn {
         service,
         cpus,
         softirq,
@@ -83,42 +73,46 @@ pub static SHARED: Rule = Rule {
     check: shared,
 };
 
-fn shared(case: &Case<'_>, report: &mut Report) -> Checked {
-    if let Some(Funnel {
+fn shared(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let Some(FanIn {
         service,
         cpus,
         softirq,
         drops,
         ..
-    }) = funnel(case)?.filter(|funnel| funnel.service.sockets.len() == 1)
-    {
-        let lock = case.profiled("socket_lock");
-        let severity = if softirq >= SATURATED {
-            Severity::Critical
-        } else {
-            warning_if(softirq >= 0.5 || drops > 0 || lock >= Some(0.05))
-        };
-        let summary = format!(
-            "{} receive packets, at {} in softirqs, and the busiest UDP server has only one \
+    }) = fan_in(delta)?
+    else {
+        return Ok(());
+    };
+    if service.sockets.len() != 1 {
+        return Ok(());
+    }
+    let lock = delta.profiled("socket_lock");
+    let severity = if softirq >= SATURATED {
+        Severity::Critical
+    } else {
+        warning_if(softirq >= 0.5 || drops > 0 || reaches(lock, 0.05))
+    };
+    let summary = format!(
+        "{} receive packets, at {} in softirqs, and the busiest UDP server has only one \
              socket: {}.",
-            some(cpus.len(), "CPU"),
-            percent(softirq),
-            service.title()
-        );
-        let fix = format!(
-            "Run {} workers with SO_REUSEPORT: `server-count` and `reuseport: yes` in NSD, \
+        plural(cpus.len(), "CPU"),
+        percent(softirq),
+        service.title()
+    );
+    let fix = format!(
+        "Run {} workers with SO_REUSEPORT: `server-count` and `reuseport: yes` in NSD, \
              `num-threads` and `so-reuseport: yes` in Unbound, `--steer hash` in `shortwire \
              serve`.",
-            cpus.len()
-        );
-        report
-            .find(severity, summary, fix)
-            .about(service.title())
-            .count("cpus", cpus.len())
-            .count("drops", drops)
-            .value("softirq", softirq)
-            .value("socket_lock_share", lock);
-    }
+        cpus.len()
+    );
+    report
+        .add_finding(severity, summary, fix)
+        .about(service.title())
+        .count("cpus", cpus.len())
+        .count("drops", drops)
+        .value("softirq", softirq)
+        .value("socket_lock_share", lock);
     Ok(())
 }
 
@@ -137,48 +131,52 @@ pub static UNSTEERED: Rule = Rule {
     check: unsteered,
 };
 
-fn unsteered(case: &Case<'_>, report: &mut Report) -> Checked {
-    if let Some(Funnel {
+fn unsteered(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let Some(FanIn {
         service,
         cpus,
         softirq,
         busy,
         ..
-    }) = funnel(case)?.filter(|funnel| funnel.service.sockets.len() > 1)
-    {
-        let pinned: CpuSet = service
-            .workers
-            .iter()
-            .filter_map(|worker| worker.pinned_cpu())
-            .filter(|&cpu| cpus.contains(cpu))
-            .collect();
-        let lock = case.profiled("socket_lock");
-        if pinned.len() < service.workers.len().min(cpus.len()) || lock >= Some(0.05) {
-            let summary = format!(
-                "{} feed the {} of {} with no sign of steering, and are {} busy.",
-                some(cpus.len(), "CPU"),
-                some(service.sockets.len(), "socket"),
-                service.title(),
-                percent(busy)
-            );
-            let fix = format!(
-                "`shortwire steer --port {} --pin`, or have the server pick its socket by CPU \
-                 itself, with SO_ATTACH_REUSEPORT_CBPF.",
-                service.sockets[0]
-                    .address
-                    .map_or(0, |address| address.port())
-            );
-            let draft = report
-                .find(warning_if(busy >= 0.8 || lock >= Some(0.05)), summary, fix)
-                .about(service.title());
-            draft
-                .count("cpus", cpus.len())
-                .count("sockets", service.sockets.len())
-                .value("busy", busy)
-                .value("softirq", softirq)
-                .value("socket_lock_share", lock);
-        }
+    }) = fan_in(delta)?
+    else {
+        return Ok(());
+    };
+    if service.sockets.len() < 2 {
+        return Ok(());
     }
+    let pinned: CpuSet = service
+        .workers
+        .iter()
+        .filter_map(|worker| worker.pinned_cpu())
+        .filter(|&cpu| cpus.contains(cpu))
+        .collect();
+    let lock = delta.profiled("socket_lock");
+    let is_contended = reaches(lock, 0.05);
+    let is_pinned = pinned.len() >= service.workers.len().min(cpus.len());
+    if is_pinned && !is_contended {
+        return Ok(());
+    }
+    let summary = format!(
+        "{} feed the {} of {} with no sign of steering, and are {} busy.",
+        plural(cpus.len(), "CPU"),
+        plural(service.sockets.len(), "socket"),
+        service.title(),
+        percent(busy)
+    );
+    let fix = format!(
+        "`shortwire steer --port {} --pin`, or have the server pick its socket by CPU \
+                 itself, with SO_ATTACH_REUSEPORT_CBPF.",
+        service.port().unwrap_or(0)
+    );
+    report
+        .add_finding(warning_if(busy >= 0.8 || is_contended), summary, fix)
+        .about(service.title())
+        .count("cpus", cpus.len())
+        .count("sockets", service.sockets.len())
+        .value("busy", busy)
+        .value("softirq", softirq)
+        .value("socket_lock_share", lock);
     Ok(())
 }
 

@@ -6,21 +6,29 @@ use shortwire_model::names::Goal;
 use shortwire_model::snapshot::{Cgroup, Process};
 use shortwire_model::units::show_duration;
 
-use super::{Checked, Report, Rule, few, need, need_two, percent, quoted, some, warning_if};
-use crate::case::{Case, Service, gain, process_name};
+use super::{
+    Checked, Report, Rule, busy_hardware, first_few, need, need_readable, need_two, percent,
+    plural, quoted,
+};
+use crate::delta::{HostDelta, gain, process_name};
+use crate::services::{Service, Worker};
 
 /// The services at work, where the traffic is enough for their placement to matter.
-fn busy_services<'a>(case: &Case<'a>, report: &mut Report) -> Result<Vec<Service<'a>>, String> {
-    need_two(case)?;
-    need(case.now.sockets.as_ref(), case.now, "sockets")?;
-    if case.now.processes.is_empty() && case.now.why_absent("socket owners").is_some() {
-        report.skip(need::<()>(None, case.now, "socket owners").unwrap_err());
+fn busy_services<'a>(
+    delta: &HostDelta<'a>,
+    report: &mut Report,
+) -> Result<Vec<Service<'a>>, String> {
+    need_two(delta)?;
+    need(delta.now.sockets.as_ref(), delta.now, "sockets")?;
+    if delta.now.processes.is_empty()
+        && let Err(reason) = need_readable(delta.now, "socket owners")
+    {
+        report.skip(reason);
     }
-    Ok(if case.is_busy(case.received()) {
-        case.services()
-    } else {
-        Vec::new()
-    })
+    if !delta.is_busy(delta.received()) {
+        return Ok(Vec::new());
+    }
+    Ok(delta.services())
 }
 
 fn is_in(process: &Process, cgroup: &Cgroup) -> bool {
@@ -30,25 +38,23 @@ fn is_in(process: &Process, cgroup: &Cgroup) -> bool {
         .is_some_and(|path| std::path::Path::new(path).starts_with(&cgroup.path))
 }
 
-/// Each cgroup that was throttled, with its throttled periods, all its periods, and the time.
-fn throttled_cgroups<'a>(case: &Case<'a>) -> impl Iterator<Item = (&'a Cgroup, [u64; 3])> {
-    case.now.cgroups.iter().filter_map(|now| {
-        let before = case
-            .before?
-            .cgroups
-            .iter()
-            .find(|before| before.path == now.path)?;
-        let gained = |part: fn(&Cgroup) -> u64| gain(Some(part(before)), Some(part(now)));
-        let periods = gained(|cgroup| cgroup.throttled_periods).filter(|&periods| periods > 0)?;
-        Some((
-            now,
-            [
-                periods,
-                gained(|cgroup| cgroup.periods)?,
-                gained(|cgroup| cgroup.throttled_ns)?,
-            ],
-        ))
-    })
+/// How a cgroup's quota stopped it between the samples.
+struct Throttling {
+    throttled_periods: u64,
+    periods: u64,
+    throttled_ns: u64,
+}
+
+/// `None` if the cgroup was not throttled.
+fn throttling(delta: &HostDelta<'_>, now: &Cgroup) -> Option<Throttling> {
+    let earlier = &delta.before?.cgroups;
+    let before = earlier.iter().find(|before| before.path == now.path)?;
+    let throttling = Throttling {
+        throttled_periods: gain(Some(before.throttled_periods), Some(now.throttled_periods))?,
+        periods: gain(Some(before.periods), Some(now.periods))?,
+        throttled_ns: gain(Some(before.throttled_ns), Some(now.throttled_ns))?,
+    };
+    (throttling.throttled_periods > 0).then_some(throttling)
 }
 
 pub static THROTTLED: Rule = Rule {
@@ -63,11 +69,19 @@ pub static THROTTLED: Rule = Rule {
     check: throttled,
 };
 
-fn throttled(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_two(case)?;
-    need(case.now.sockets.as_ref(), case.now, "sockets")?;
-    for (cgroup, [throttled, periods, ns]) in throttled_cgroups(case) {
-        let members: Vec<String> = case
+fn throttled(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_two(delta)?;
+    need(delta.now.sockets.as_ref(), delta.now, "sockets")?;
+    for cgroup in &delta.now.cgroups {
+        let Some(Throttling {
+            throttled_periods: throttled,
+            periods,
+            throttled_ns,
+        }) = throttling(delta, cgroup)
+        else {
+            continue;
+        };
+        let members: Vec<String> = delta
             .now
             .processes
             .iter()
@@ -78,9 +92,9 @@ fn throttled(case: &Case<'_>, report: &mut Report) -> Checked {
             "The quota of {} CPUs on cgroup {} stopped {} in {throttled} of {}, for {} in all.",
             cgroup.quota_cpus,
             cgroup.path,
-            few(&members, ", "),
-            some(periods, "period"),
-            show_duration(ns as f64)
+            first_few(&members, ", "),
+            plural(periods, "period"),
+            show_duration(throttled_ns as f64)
         );
         let fix = format!(
             "Raise the container's CPU limit, or lift it: `echo max > /sys/fs/cgroup{}/cpu.max` \
@@ -93,21 +107,18 @@ fn throttled(case: &Case<'_>, report: &mut Report) -> Checked {
             Severity::Warning
         };
         report
-            .find(severity, summary, fix)
+            .add_finding(severity, summary, fix)
             .about(&cgroup.path)
             .count("throttled_periods", throttled)
             .count("periods", periods)
-            .count("throttled_ns", ns)
+            .count("throttled_ns", throttled_ns)
             .value("quota_cpus", cgroup.quota_cpus);
     }
-    let is_unseen = |what: &&str| {
-        case.now.why_absent(what).is_some()
-            && (*what == "CPU quotas" || case.now.processes.is_empty())
-    };
-    ["CPU quotas", "socket owners"]
-        .into_iter()
-        .find(is_unseen)
-        .map_or(Ok(()), |what| need(None, case.now, what))
+    need_readable(delta.now, "CPU quotas")?;
+    if delta.now.processes.is_empty() {
+        need_readable(delta.now, "socket owners")?;
+    }
+    Ok(())
 }
 
 pub static WAITING: Rule = Rule {
@@ -121,9 +132,14 @@ pub static WAITING: Rule = Rule {
     check: waiting,
 };
 
-fn waiting(case: &Case<'_>, report: &mut Report) -> Checked {
-    let stopped: Vec<&Cgroup> = throttled_cgroups(case).map(|(cgroup, _)| cgroup).collect();
-    for service in busy_services(case, report)? {
+fn waiting(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let stopped: Vec<&Cgroup> = delta
+        .now
+        .cgroups
+        .iter()
+        .filter(|cgroup| throttling(delta, cgroup).is_some())
+        .collect();
+    for service in busy_services(delta, report)? {
         let workers = service
             .workers
             .iter()
@@ -135,33 +151,29 @@ fn waiting(case: &Case<'_>, report: &mut Report) -> Checked {
         };
         let (share, turns) = need(
             worker.waiting.zip(worker.turns),
-            case.now,
+            delta.now,
             "run-queue times",
         )?;
-        let each_ns = share * case.duration_ns.unwrap_or(0) as f64 / turns.max(1) as f64;
+        let each_ns = share * delta.duration_ns.unwrap_or(0) as f64 / turns.max(1) as f64;
         if share >= 0.25 && each_ns >= 200e3 {
-            let (thread, cpu) = (
-                worker.thread.id,
-                worker
-                    .thread
-                    .last_cpu
-                    .map_or("its CPU".into(), |cpu| format!("CPU {cpu}")),
-            );
+            let thread = worker.thread.id;
+            let cpu = match worker.thread.last_cpu {
+                Some(cpu) => format!("CPU {cpu}"),
+                None => "its CPU".into(),
+            };
             let summary = format!(
                 "Thread {thread} of {} waited for {cpu} {} of the time, {} at a time.",
                 process_name(worker.process),
                 percent(share),
                 show_duration(each_ns)
             );
-            let port = service.sockets[0]
-                .address
-                .map_or(0, |address| address.port());
+            let port = service.port().unwrap_or(0);
             let fix = format!(
                 "`shortwire explain --port {port}` names what holds the CPU. Move that away with \
                  taskset, or run `renice -n -10 -p {thread}`."
             );
             report
-                .find(Severity::Warning, summary, fix)
+                .add_finding(Severity::Warning, summary, fix)
                 .about(service.title())
                 .value("waiting", share)
                 .value("wait_ns", each_ns.round())
@@ -182,58 +194,54 @@ pub static UNPINNED: Rule = Rule {
     check: unpinned,
 };
 
-fn unpinned(case: &Case<'_>, report: &mut Report) -> Checked {
-    let services = busy_services(case, report)?;
+/// Whether a worker is busy, and may run on several CPUs.
+fn roams(worker: &Worker<'_>) -> bool {
+    let allowed = worker.thread.allowed_cpus.as_ref();
+    worker.busy >= 0.2 && allowed.is_some_and(|cpus| cpus.len() > 1)
+}
+
+fn unpinned(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let services = busy_services(delta, report)?;
     let workers = services.iter().flat_map(|service| &service.workers);
     let mut taken: Vec<usize> = workers.filter_map(|worker| worker.pinned_cpu()).collect();
     for service in &services {
-        let roams = |worker: &&crate::case::Worker<'_>| {
-            worker.busy >= 0.2
-                && worker
-                    .thread
-                    .allowed_cpus
-                    .as_ref()
-                    .is_some_and(|cpus| cpus.len() > 1)
+        let roaming = service.workers.iter().filter(|worker| roams(worker));
+        let threads: Vec<_> = roaming.map(|worker| worker.thread).collect();
+        let Some(first) = threads.first() else {
+            continue;
         };
-        let threads: Vec<_> = service
-            .workers
-            .iter()
-            .filter(roams)
-            .map(|worker| worker.thread)
-            .collect();
-        if let Some(allowed) = threads
-            .first()
-            .and_then(|thread| thread.allowed_cpus.as_ref())
-        {
-            let receiving = case.receiving_cpus();
-            let mut cpus: Vec<usize> = allowed.iter().filter(|cpu| !taken.contains(cpu)).collect();
-            // Two busy threads on one CPU are worse than two that move.
-            if cpus.len() < threads.len() {
-                continue;
-            }
-            cpus.sort_by_key(|&cpu| receiving.contains(cpu) == (case.goal == Goal::Latency));
-            taken.extend(&cpus[..threads.len()]);
-            let pairs: Vec<String> = threads
-                .iter()
-                .zip(&cpus)
-                .map(|(thread, cpu)| format!("{}:{cpu}", thread.id))
-                .collect();
-            let fix = format!(
-                "`for p in {}; do taskset -pc ${{p#*:}} ${{p%:*}}; done`, or the server's own \
-                 affinity setting.",
-                pairs.join(" ")
-            );
-            let summary = format!(
-                "{} of {} may run on any of CPU {allowed}.",
-                some(threads.len(), "busy thread"),
-                service.title()
-            );
-            report
-                .find(warning_if(false), summary, fix)
-                .about(service.title())
-                .count("threads", threads.len())
-                .value("busy_cpus", service.busy());
+        let Some(allowed) = &first.allowed_cpus else {
+            continue;
+        };
+        let receiving = delta.receiving_cpus();
+        let mut cpus: Vec<usize> = allowed.iter().filter(|cpu| !taken.contains(cpu)).collect();
+        // Two busy threads on one CPU are worse than two that move.
+        if cpus.len() < threads.len() {
+            continue;
         }
+        // The receiving CPUs come last for latency, and first for throughput.
+        cpus.sort_by_key(|&cpu| receiving.contains(cpu) == (delta.goal == Goal::Latency));
+        taken.extend(&cpus[..threads.len()]);
+        let pairs: Vec<String> = threads
+            .iter()
+            .zip(&cpus)
+            .map(|(thread, cpu)| format!("{}:{cpu}", thread.id))
+            .collect();
+        let fix = format!(
+            "`for p in {}; do taskset -pc ${{p#*:}} ${{p%:*}}; done`, or the server's own \
+                 affinity setting.",
+            pairs.join(" ")
+        );
+        let summary = format!(
+            "{} of {} may run on any of CPU {allowed}.",
+            plural(threads.len(), "busy thread"),
+            service.title()
+        );
+        report
+            .add_finding(Severity::Info, summary, fix)
+            .about(service.title())
+            .count("threads", threads.len())
+            .value("busy_cpus", service.busy());
     }
     Ok(())
 }
@@ -252,13 +260,13 @@ pub static PLACEMENT: Rule = Rule {
     check: placement,
 };
 
-fn placement(case: &Case<'_>, report: &mut Report) -> Checked {
-    let services = busy_services(case, report)?;
-    let irqs: CpuSet = super::busy_hardware(case)?
-        .filter_map(|nic| case.receive_irqs(nic))
+fn placement(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let services = busy_services(delta, report)?;
+    let irqs: CpuSet = busy_hardware(delta)?
+        .filter_map(|nic| delta.receive_irqs(nic))
         .flat_map(|irqs| irqs.into_values())
         .collect();
-    let node = |cpu: usize| case.now.cpu(cpu).and_then(|cpu| cpu.node);
+    let node = |cpu: usize| delta.now.cpu(cpu).and_then(|cpu| cpu.node);
     let Some(home) = irqs.iter().next().map(node) else {
         return Ok(());
     };
@@ -269,14 +277,14 @@ fn placement(case: &Case<'_>, report: &mut Report) -> Checked {
             .filter_map(|worker| worker.pinned_cpu())
             .collect();
         let shared: CpuSet = pinned.iter().filter(|&cpu| irqs.contains(cpu)).collect();
-        let free: CpuSet = case
+        let free: CpuSet = delta
             .now
             .cpus
             .iter()
             .map(|cpu| cpu.id)
             .filter(|&cpu| !irqs.contains(cpu) && !pinned.contains(cpu) && node(cpu) == home)
             .collect();
-        let (summary, better) = match case.goal {
+        let (summary, better) = match delta.goal {
             Goal::Throughput if !pinned.is_empty() && shared.is_empty() => (
                 format!("run on CPU {pinned}, away from the interrupts on CPU {irqs}"),
                 irqs.clone(),
@@ -287,12 +295,10 @@ fn placement(case: &Case<'_>, report: &mut Report) -> Checked {
             ),
             _ => continue,
         };
-        let draft = report.find(
-            warning_if(false),
-            format!("The workers of {} {summary}.", service.title()),
-            format!("Pin them to CPU {better}, with `taskset -pc CPU THREAD`."),
-        );
-        draft
+        let summary = format!("The workers of {} {summary}.", service.title());
+        let fix = format!("Pin them to CPU {better}, with `taskset -pc CPU THREAD`.");
+        report
+            .add_finding(Severity::Info, summary, fix)
             .about(service.title())
             .count("workers_on_irq_cpus", shared.len())
             .count("pinned_workers", pinned.len());
@@ -309,7 +315,8 @@ mod tests {
 
     fn make_wait(host: &mut Host) {
         let thread = &mut host.now.processes[0].threads[2];
-        (thread.wait_ns, thread.turns) = (Some(400_000_000), Some(200));
+        thread.wait_ns = Some(400_000_000);
+        thread.turns = Some(200);
     }
 
     #[test]
@@ -325,10 +332,8 @@ mod tests {
             }]
         })
         .assert_calm();
-        (
-            host.now.cgroups[0].periods,
-            host.now.cgroups[0].throttled_periods,
-        ) = (100, 73);
+        host.now.cgroups[0].periods = 100;
+        host.now.cgroups[0].throttled_periods = 73;
         make_wait(&mut host);
         assert_eq!(
             host.only("cgroup-throttled", Warning).evidence["throttled_periods"],

@@ -5,8 +5,8 @@ use shortwire_model::snapshot::Conntrack;
 use shortwire_model::units::show_count;
 
 use super::{Loss, doubled};
-use crate::case::{Case, gain};
-use crate::rules::{Checked, Report, Rule, need, need_two, some, warning_if};
+use crate::delta::{HostDelta, gain};
+use crate::rules::{Checked, Report, Rule, need, need_readable, need_two, plural};
 
 pub static FULL: Rule = Rule {
     id: "conntrack-full",
@@ -20,28 +20,28 @@ pub static FULL: Rule = Rule {
 };
 
 /// `None` on a host that has no conntrack.
-fn table<'a>(case: &Case<'a>) -> Result<Option<&'a Conntrack>, String> {
-    match (&case.now.conntrack, case.now.why_absent("conntrack")) {
-        (None, Some(_)) => need(None, case.now, "conntrack"),
-        (table, _) => Ok(table.as_ref()),
+fn table<'a>(delta: &HostDelta<'a>) -> Result<Option<&'a Conntrack>, String> {
+    if delta.now.conntrack.is_none() {
+        need_readable(delta.now, "conntrack")?;
     }
+    Ok(delta.now.conntrack.as_ref())
 }
 
-fn full(case: &Case<'_>, report: &mut Report) -> Checked {
-    let Some(now) = table(case)? else {
-        report.lost = case.before.map(|_| (Place::Conntrack, 0));
+fn full(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let Some(now) = table(delta)? else {
+        report.lost = delta.before.map(|_| (Place::Conntrack, 0));
         return Ok(());
     };
-    let before = case.before.and_then(|before| before.conntrack.as_ref());
+    let before = delta.before.and_then(|before| before.conntrack.as_ref());
     let entries = now
         .entries
         .max(before.and_then(|before| before.entries))
         .unwrap_or(0);
-    let most = need(now.max_entries, case.now, "nf_conntrack_max")?;
+    let most = need(now.max_entries, delta.now, "nf_conntrack_max")?;
     let evicted = before
         .and_then(|before| gain(before.evictions, now.evictions))
         .unwrap_or(0);
-    let dropped = case.conntrack_drops().map(|(all, clashed)| all - clashed);
+    let dropped = delta.conntrack_drops().map(|(all, clashed)| all - clashed);
     let lost = dropped.unwrap_or(0);
     report.lost = dropped.map(|lost| (Place::Conntrack, lost));
 
@@ -52,42 +52,44 @@ fn full(case: &Case<'_>, report: &mut Report) -> Checked {
             show_count(entries),
             show_count(most)
         );
-        let packets = some(lost, "packet");
-        let (severity, summary) = match (is_full, lost.max(evicted)) {
-            (true, 0) => (Severity::Info, format!("{size}.")),
-            (true, _) => (
-                if lost > 0 {
-                    Severity::Critical
-                } else {
-                    warning_if(evicted > 0)
-                },
-                format!(
-                    "{size}, dropped {packets} and evicted {}.",
-                    some(evicted, "flow")
-                ),
-            ),
-            (false, _) => (
-                Loss::incoming(case, lost).severity_beyond_strays(),
-                format!(
-                    "Conntrack dropped {packets}. {size} now: it was full in between, or a helper \
-                     refused them."
-                ),
-            ),
+        let packets = plural(lost, "packet");
+        let (severity, summary) = if !is_full {
+            let summary = format!(
+                "Conntrack dropped {packets}. {size} now: it was full in between, or a helper \
+                 refused them."
+            );
+            (
+                Loss::incoming(delta, lost).severity_beyond_strays(),
+                summary,
+            )
+        } else if lost == 0 && evicted == 0 {
+            (Severity::Info, format!("{size}."))
+        } else {
+            let severity = if lost > 0 {
+                Severity::Critical
+            } else {
+                Severity::Warning
+            };
+            let flows = plural(evicted, "flow");
+            (
+                severity,
+                format!("{size}, dropped {packets} and evicted {flows}."),
+            )
         };
         let fix = format!(
             "{} makes room. Or, if the service's port has no NAT, `notrack` it in both directions.",
-            doubled(case, "net.netfilter.nf_conntrack_max", 65_536)
+            doubled(delta, "net.netfilter.nf_conntrack_max", 65_536)
         );
         report
-            .find(severity, summary, fix)
+            .add_finding(severity, summary, fix)
             .packets(lost)
             .count("evictions", evicted)
             .count("entries", entries)
             .count("max_entries", most);
     }
-    need_two(case)
-        .and_then(|_| need(dropped, case.now, "conntrack"))
-        .map(drop)
+    need_two(delta)?;
+    need(dropped, delta.now, "conntrack")?;
+    Ok(())
 }
 
 pub static NAT: Rule = Rule {
@@ -104,29 +106,24 @@ pub static NAT: Rule = Rule {
     check: nat,
 };
 
-fn nat(case: &Case<'_>, report: &mut Report) -> Checked {
-    if table(case)?.is_none() {
+fn nat(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    if table(delta)?.is_none() {
         return Ok(());
     }
-    let (_, lost) =
-        need_two(case).and_then(|_| need(case.conntrack_drops(), case.now, "conntrack"))?;
+    need_two(delta)?;
+    let (_, lost) = need(delta.conntrack_drops(), delta.now, "conntrack")?;
     report.add_lost(Place::Conntrack, lost);
     if lost > 0 {
         let summary = format!(
             "Conntrack dropped {} because their new entries clashed with others: NAT has run out \
              of ports, or flows race for the same one.",
-            some(lost, "packet")
+            plural(lost, "packet")
         );
         let fix = "Widen the port range of the `snat` or `masquerade` rule, or give it more \
                    addresses. `fully-random` (in iptables, `--random-fully`) makes races rare. A \
                    shorter net.netfilter.nf_conntrack_udp_timeout frees ports sooner.";
-        report
-            .find(
-                Loss::outgoing(case, lost).severity_beyond_strays(),
-                summary,
-                fix,
-            )
-            .packets(lost);
+        let severity = Loss::outgoing(delta, lost).severity_beyond_strays();
+        report.add_finding(severity, summary, fix).packets(lost);
     }
     Ok(())
 }

@@ -10,8 +10,8 @@ use shortwire_model::units::show_count;
 
 use super::{Loss, blocked_senders, doubled, name_with_buffer, need_counter, owned_name};
 use crate::accounting::remainder;
-use crate::case::{Case, total};
-use crate::rules::{Checked, Report, Rule, few, some};
+use crate::delta::{HostDelta, total};
+use crate::rules::{Checked, Report, Rule, first_few, plural};
 
 pub static NO_LISTENER: Rule = Rule {
     id: "no-listener",
@@ -26,8 +26,8 @@ pub static NO_LISTENER: Rule = Rule {
 };
 
 /// The port that most of `lost` packets asked for, if one stands out.
-fn most_asked(case: &Case<'_>, transport: Transport, lost: u64) -> Option<(u16, u64)> {
-    let ports = case
+fn most_asked(delta: &HostDelta<'_>, transport: Transport, lost: u64) -> Option<(u16, u64)> {
+    let ports = delta
         .probes()?
         .ports
         .iter()
@@ -38,11 +38,11 @@ fn most_asked(case: &Case<'_>, transport: Transport, lost: u64) -> Option<(u16, 
     Some((most.port, most.count.min(lost)))
 }
 
-fn no_listener(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_counter(case, "UdpNoPorts")?;
-    let tcp = case.traced_where(Cause::NoListener, |drop| !drop.traffic.is_udp());
-    let counted = case.counted(Cause::NoListener);
-    let udp = counted.saturating_add(remainder(case.traced(Cause::NoListener) - tcp, counted));
+fn no_listener(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_counter(delta, "UdpNoPorts")?;
+    let tcp = delta.traced_where(Cause::NoListener, |drop| !drop.traffic.is_udp());
+    let counted = delta.counted(Cause::NoListener);
+    let udp = counted.saturating_add(remainder(delta.traced(Cause::NoListener) - tcp, counted));
     for (transport, name, lost, flag) in [
         (Transport::Udp, "UDP", udp, ""),
         (Transport::Tcp, "TCP", tcp, " --tcp"),
@@ -51,8 +51,8 @@ fn no_listener(case: &Case<'_>, report: &mut Report) -> Checked {
         if lost == 0 {
             continue;
         }
-        let packets = some(lost, "packet");
-        let (summary, fix) = match most_asked(case, transport, lost) {
+        let packets = plural(lost, "packet");
+        let (summary, fix) = match most_asked(delta, transport, lost) {
             Some((port, count)) => (
                 format!(
                     "{packets} came to a {name} port where nothing listens, {} of them to port \
@@ -72,12 +72,9 @@ fn no_listener(case: &Case<'_>, report: &mut Report) -> Checked {
                 ),
             ),
         };
+        let severity = Loss::incoming(delta, lost).severity_beyond_strays();
         report
-            .find(
-                Loss::incoming(case, lost).severity_beyond_strays(),
-                summary,
-                fix,
-            )
+            .add_finding(severity, summary, fix)
             .about(name)
             .packets(lost);
     }
@@ -95,60 +92,54 @@ pub static RECEIVE_BUFFER: Rule = Rule {
 };
 
 /// The UDP sockets that dropped some of `lost` packets, worst first.
-fn overflowing<'a>(case: &Case<'a>, lost: u64) -> Vec<(u64, &'a Socket)> {
-    let dropping = |socket| {
-        Some((
-            case.socket_drops(socket).filter(|&drops| drops > 0)?,
-            socket,
-        ))
-    };
-    let mut sockets: Vec<(u64, &Socket)> = case
-        .now
-        .sockets
-        .iter()
-        .flatten()
-        .filter_map(dropping)
-        .collect();
+fn overflowing<'a>(delta: &HostDelta<'a>, lost: u64) -> Vec<(u64, &'a Socket)> {
+    let mut sockets = Vec::new();
+    for socket in delta.sockets() {
+        if let Some(drops @ 1..) = delta.socket_drops(socket) {
+            sockets.push((drops, socket));
+        }
+    }
     // A socket's own count also has what its filter rejects, as on one that only holds a port for
     // AF_PACKET.
     if total(sockets.iter().map(|(drops, _)| *drops)) > lost.saturating_add(lost / 10) {
-        sockets.retain(|(_, socket)| case.had_a_queue(socket));
+        sockets.retain(|(_, socket)| delta.had_a_queue(socket));
     }
     sockets.sort_by_key(|(drops, _)| Reverse(*drops));
     sockets
 }
 
-fn full_udp_buffers(case: &Case<'_>, report: &mut Report, lost: u64) {
-    let sockets = overflowing(case, lost);
+fn full_udp_buffers(delta: &HostDelta<'_>, report: &mut Report, lost: u64) {
+    let sockets = overflowing(delta, lost);
     let share = |&(drops, socket): &(u64, &Socket)| {
         format!(
             "{} at {}",
             show_count(drops.min(lost)),
-            name_with_buffer(case, socket, socket.receive_buffer_bytes)
+            name_with_buffer(delta, socket, socket.receive_buffer_bytes)
         )
     };
     let shares: Vec<String> = sockets.iter().map(share).collect();
-    let places = match shares.is_empty() {
-        true => ", at a socket that is not in the samples".into(),
-        false => format!(": {}", few(&shares, "; ")),
+    let places = if shares.is_empty() {
+        ", at a socket that is not in the samples".into()
+    } else {
+        format!(": {}", first_few(&shares, "; "))
     };
     let fix = format!(
         "Add workers or make them faster. For bursts, raise the server's own buffer setting \
          (SO_RCVBUF). {} lifts the cap on that, and {} is for a server that sets none. Then \
          restart it.",
-        doubled(case, "net.core.rmem_max", 4 << 20),
-        doubled(case, "net.core.rmem_default", 1 << 20)
+        doubled(delta, "net.core.rmem_max", 4 << 20),
+        doubled(delta, "net.core.rmem_default", 1 << 20)
     );
     let summary = format!(
         "Full receive buffers dropped {}{places}.",
-        some(lost, "packet")
+        plural(lost, "packet")
     );
     let draft = report
-        .find(Loss::incoming(case, lost).severity(), summary, fix)
+        .add_finding(Loss::incoming(delta, lost).severity(), summary, fix)
         .packets(lost);
     if let Some((_, worst)) = sockets.first() {
         draft
-            .about(owned_name(case, worst))
+            .about(owned_name(delta, worst))
             .count("queued_bytes", worst.queued)
             .evidence("buffer_bytes", worst.receive_buffer_bytes.map(Into::into))
             .count("inode", worst.inode)
@@ -156,67 +147,62 @@ fn full_udp_buffers(case: &Case<'_>, report: &mut Report, lost: u64) {
     }
 }
 
-fn full_accept_queues(case: &Case<'_>, report: &mut Report, lost: u64) {
+fn full_accept_queues(delta: &HostDelta<'_>, report: &mut Report, lost: u64) {
     let is_waiting = |socket: &&Socket| socket.transport == Transport::Tcp && socket.queued > 0;
-    let longest = case
-        .now
-        .sockets
-        .iter()
-        .flatten()
+    let longest = delta
+        .sockets()
         .filter(is_waiting)
         .max_by_key(|socket| socket.queued);
     let place = longest.map(|socket| {
         format!(
             " The longest is at {}, with {}.",
-            owned_name(case, socket),
-            some(socket.queued, "connection")
+            owned_name(delta, socket),
+            plural(socket.queued, "connection")
         )
     });
     let summary = format!(
         "Full accept queues dropped {}.{}",
-        some(lost, "packet"),
+        plural(lost, "packet"),
         place.unwrap_or_default()
     );
     let fix = format!(
         "Accept faster, or raise the server's backlog. {} lifts the cap on that.",
-        doubled(case, "net.core.somaxconn", 8192)
+        doubled(delta, "net.core.somaxconn", 8192)
     );
     report
-        .find(Loss::incoming(case, lost).severity(), summary, fix)
+        .add_finding(Loss::incoming(delta, lost).severity(), summary, fix)
         .packets(lost);
 }
 
-fn receive_buffer(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_counter(case, "UdpRcvbufErrors")?;
+fn receive_buffer(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_counter(delta, "UdpRcvbufErrors")?;
     let is_tcp = |drop: &TracedDrop| !drop.traffic.is_udp();
-    let by_tcp_reasons = case.traced_where(Cause::ReceiveBuffer, is_tcp);
-    let udp = remainder(case.lost(Cause::ReceiveBuffer), by_tcp_reasons)
-        .max(case.counted(Cause::ReceiveBuffer));
-    let (opening, open) = (
-        case.lost(Cause::AcceptQueue),
-        case.lost(Cause::TcpBuffer).saturating_add(by_tcp_reasons),
+    let by_tcp_reasons = delta.traced_where(Cause::ReceiveBuffer, is_tcp);
+    let udp = remainder(delta.lost(Cause::ReceiveBuffer), by_tcp_reasons)
+        .max(delta.counted(Cause::ReceiveBuffer));
+    let at_listeners = delta.lost(Cause::AcceptQueue);
+    let at_connections = delta.lost(Cause::TcpBuffer).saturating_add(by_tcp_reasons);
+    report.add_lost(
+        Place::SocketBuffer,
+        total([udp, at_listeners, at_connections]),
     );
-    report.add_lost(Place::SocketBuffer, total([udp, opening, open]));
     if udp > 0 {
-        full_udp_buffers(case, report, udp);
+        full_udp_buffers(delta, report, udp);
     }
-    if opening > 0 {
-        full_accept_queues(case, report, opening);
+    if at_listeners > 0 {
+        full_accept_queues(delta, report, at_listeners);
     }
-    if open > 0 {
+    if at_connections > 0 {
         let summary = format!(
             "TCP connections had no room for {}, which must be sent again.",
-            some(open, "segment")
+            plural(at_connections, "segment")
         );
         let fix = "Read faster. `ss -tmp` shows each connection's queue, and its drops as d.";
+        let severity = Loss::incoming(delta, at_connections).severity_beyond_strays();
         report
-            .find(
-                Loss::incoming(case, open).severity_beyond_strays(),
-                summary,
-                fix,
-            )
+            .add_finding(severity, summary, fix)
             .about("TCP")
-            .packets(open);
+            .packets(at_connections);
     }
     Ok(())
 }
@@ -232,36 +218,36 @@ pub static SEND_BUFFER: Rule = Rule {
     check: send_buffer,
 };
 
-fn send_buffer(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_counter(case, "UdpInErrors")?;
-    let lost = case.full_send_buffers();
+fn send_buffer(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_counter(delta, "UdpInErrors")?;
+    let lost = delta.full_send_buffers();
     report.add_lost(Place::SocketBuffer, lost);
     if lost == 0 {
         return Ok(());
     }
-    let socket = blocked_senders(case).first().copied();
+    let socket = blocked_senders(delta).first().copied();
     let place = socket.map(|socket| {
         format!(
             ", at {}",
-            name_with_buffer(case, socket, socket.send_buffer_bytes)
+            name_with_buffer(delta, socket, socket.send_buffer_bytes)
         )
     });
     let summary = format!(
         "A full send buffer refused {}{}.",
-        some(lost, "packet"),
+        plural(lost, "packet"),
         place.unwrap_or_default()
     );
     let fix = format!(
         "`tc -s qdisc` and `ip neighbour` show what holds its packets back. For bursts, raise the \
          program's own buffer setting (SO_SNDBUF). {} lifts the cap on that.",
-        doubled(case, "net.core.wmem_max", 4 << 20)
+        doubled(delta, "net.core.wmem_max", 4 << 20)
     );
     let draft = report
-        .find(Loss::outgoing(case, lost).severity(), summary, fix)
+        .add_finding(Loss::outgoing(delta, lost).severity(), summary, fix)
         .packets(lost);
     if let Some(socket) = socket {
         draft
-            .about(owned_name(case, socket))
+            .about(owned_name(delta, socket))
             .evidence("buffer_bytes", socket.send_buffer_bytes.map(Into::into));
     }
     Ok(())
@@ -303,8 +289,9 @@ mod tests {
     fn socket_buffer_overflow_names_the_full_socket_and_not_a_filtered_one() {
         let mut host = Host::healthy();
         let sockets = host.now.sockets.as_mut().unwrap();
-        (sockets[0].drops, sockets[1].drops, sockets[1].queued) =
-            (Some(90_000), Some(5000), 212_992);
+        sockets[0].drops = Some(90_000);
+        sockets[1].drops = Some(5000);
+        sockets[1].queued = 212_992;
         sockets[1].receive_buffer_bytes = Some(212_992);
         let finding = host
             .raise("UdpRcvbufErrors", 5000)

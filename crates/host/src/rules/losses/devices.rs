@@ -6,8 +6,8 @@ use shortwire_model::drops::{Cause, Traffic};
 
 use super::others::report_by_reason;
 use super::{Loss, doubled};
-use crate::case::Case;
-use crate::rules::{Checked, Report, Rule, interfaces, need, need_two, quoted, some};
+use crate::delta::HostDelta;
+use crate::rules::{Checked, Report, Rule, interfaces, need, need_two, plural, quoted};
 
 pub static BACKLOG: Rule = Rule {
     id: "backlog-drop",
@@ -20,20 +20,20 @@ pub static BACKLOG: Rule = Rule {
     check: backlog,
 };
 
-fn backlog(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_two(case)?;
+fn backlog(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_two(delta)?;
     need(
-        case.loads.values().find_map(|load| load.dropped),
-        case.now,
+        delta.loads.values().find_map(|load| load.dropped),
+        delta.now,
         "softnet",
     )?;
-    let lost = case.lost(Cause::Backlog);
+    let lost = delta.lost(Cause::Backlog);
     report.add_lost(Place::Backlog, lost);
     if lost > 0 {
-        let cpus: CpuSet = case
+        let cpus: CpuSet = delta
             .loads
             .iter()
-            .filter(|(_, load)| load.dropped > Some(0))
+            .filter(|(_, load)| load.dropped.unwrap_or(0) > 0)
             .map(|(&id, _)| id)
             .collect();
         let whose = if cpus.is_empty() {
@@ -43,14 +43,14 @@ fn backlog(case: &Case<'_>, report: &mut Report) -> Checked {
         };
         let summary = format!(
             "The backlog of {whose} dropped {}, over all network namespaces.",
-            some(lost, "packet")
+            plural(lost, "packet")
         );
         let fix = format!(
             "Spread the work over more CPUs with RPS. {} helps against bursts.",
-            doubled(case, "net.core.netdev_max_backlog", 2000)
+            doubled(delta, "net.core.netdev_max_backlog", 2000)
         );
         report
-            .find(Loss::incoming(case, lost).severity(), summary, fix)
+            .add_finding(Loss::incoming(delta, lost).severity(), summary, fix)
             .packets(lost);
     }
     Ok(())
@@ -91,15 +91,15 @@ fn qdisc_fix(kind: &str, name: &str) -> String {
     format!("{advice} `tc -s qdisc show dev {name}` has its settings.")
 }
 
-fn qdisc(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_two(case)?;
-    for (nic, earlier) in interfaces(case)?.filter_map(|nic| Some((nic, case.earlier(nic)?))) {
-        need(
-            earlier.qdiscs.as_ref().and(nic.qdiscs.as_ref()),
-            case.now,
-            "qdiscs",
-        )?;
-        let Some((qdisc, lost)) = case.root_qdisc_drops(nic) else {
+fn qdisc(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_two(delta)?;
+    for nic in interfaces(delta)? {
+        let Some(earlier) = delta.earlier(nic) else {
+            continue;
+        };
+        need(earlier.qdiscs.as_ref(), delta.now, "qdiscs")?;
+        need(nic.qdiscs.as_ref(), delta.now, "qdiscs")?;
+        let Some((qdisc, lost)) = delta.root_qdisc_drops(nic) else {
             continue;
         };
         report.add_lost(Place::Qdisc, lost);
@@ -109,21 +109,21 @@ fn qdisc(case: &Case<'_>, report: &mut Report) -> Checked {
                 "The {} qdisc of {} dropped {}, and holds {}.",
                 qdisc.kind,
                 nic.name,
-                some(lost, "packet"),
-                some(qdisc.backlog_bytes, "byte")
+                plural(lost, "packet"),
+                plural(qdisc.backlog_bytes, "byte")
             );
             report
-                .find(Loss::outgoing(case, lost).severity(), summary, fix)
+                .add_finding(Loss::outgoing(delta, lost).severity(), summary, fix)
                 .about(&nic.name)
                 .packets(lost)
                 .count("backlog_bytes", qdisc.backlog_bytes);
         }
     }
     // A link that is down drops its own announcements, which nobody misses.
-    let announcements = case.traced_where(Cause::Qdisc, |drop| drop.traffic == Traffic::Control);
-    let known = case.counted(Cause::Qdisc).max(announcements);
+    let announcements = delta.traced_where(Cause::Qdisc, |drop| drop.traffic == Traffic::Control);
+    let known = delta.counted(Cause::Qdisc).max(announcements);
     report_by_reason(
-        case,
+        delta,
         report,
         Cause::Qdisc,
         known,
@@ -142,10 +142,8 @@ mod tests {
     #[test]
     fn backlog_drop_across_a_wrap() {
         let mut host = Host::healthy();
-        (
-            host.before.cpus[2].softnet.as_mut().unwrap().dropped,
-            host.now.cpus[2].softnet.as_mut().unwrap().dropped,
-        ) = (0xffff_fff0, 4);
+        host.before.cpus[2].softnet.as_mut().unwrap().dropped = 0xffff_fff0;
+        host.now.cpus[2].softnet.as_mut().unwrap().dropped = 4;
         assert_eq!(
             host.only("backlog-drop", Warning).summary,
             "The backlog of CPU 2 dropped 20 packets, over all network namespaces."

@@ -1,17 +1,17 @@
-//! Packets that the firewall drops, by its rules or in its queues.
+//! Packets that the firewall's rules drop.
 
 use std::collections::{HashMap, HashSet};
 
 use shortwire_model::doctor::{Place, Severity};
 use shortwire_model::drops::{Cause, PortDrops, Traffic};
 use shortwire_model::names::Transport;
-use shortwire_model::snapshot::{Chain, FirewallQueue};
+use shortwire_model::snapshot::Chain;
 use shortwire_model::units::show_count;
 
 use super::Loss;
 use crate::accounting::remainder;
-use crate::case::{Case, gain, total};
-use crate::rules::{Checked, Report, Rule, few, need, need_two, quoted, some};
+use crate::delta::{HostDelta, gain, total};
+use crate::rules::{Checked, Report, Rule, chain_path, first_few, need, need_two, plural};
 
 pub static FIREWALL: Rule = Rule {
     id: "firewall-drop",
@@ -25,37 +25,32 @@ pub static FIREWALL: Rule = Rule {
     check: firewall,
 };
 
-fn path(chain: &Chain) -> String {
-    [&chain.family, &chain.table, &chain.name]
-        .map(|word| quoted(word))
-        .join(" ")
-}
-
-fn chains<'a>(case: &Case<'a>) -> impl Iterator<Item = &'a Chain> + use<'a> {
-    case.now
+fn chains<'a>(delta: &HostDelta<'a>) -> impl Iterator<Item = &'a Chain> + use<'a> {
+    delta
+        .now
         .firewall
         .iter()
         .flat_map(|firewall| &firewall.chains)
 }
 
 /// The rules whose counter rose, each with its gain, largest first.
-fn counting_rules(case: &Case<'_>) -> Vec<(u64, String)> {
-    let before = case.before.and_then(|before| before.firewall.as_ref());
+fn counting_rules(delta: &HostDelta<'_>) -> Vec<(u64, String)> {
+    let before = delta.before.and_then(|before| before.firewall.as_ref());
     let earlier: HashMap<String, &Chain> = before
         .iter()
         .flat_map(|before| &before.chains)
-        .map(|chain| (path(chain), chain))
+        .map(|chain| (chain_path(chain), chain))
         .collect();
     let mut rules = Vec::new();
-    for chain in chains(case) {
+    for chain in chains(delta) {
         for (handle, &packets) in &chain.dropped {
             // A rule that is new may have been loaded with its counter, so its past is unknown.
             let then = earlier
-                .get(&path(chain))
+                .get(&chain_path(chain))
                 .and_then(|chain| chain.dropped.get(handle))
                 .copied();
             if let Some(count @ 1..) = gain(then, Some(packets)) {
-                rules.push((count, format!("{} handle {handle}", path(chain))));
+                rules.push((count, format!("{} handle {handle}", chain_path(chain))));
             }
         }
     }
@@ -64,55 +59,60 @@ fn counting_rules(case: &Case<'_>) -> Vec<(u64, String)> {
 }
 
 /// The chains and tables that can drop a packet without a counter that we read.
-fn blind_spots(case: &Case<'_>) -> Vec<String> {
+fn blind_spots(delta: &HostDelta<'_>) -> Vec<String> {
     let uncounted =
-        chains(case).filter(|chain| chain.drops_by_default || chain.uncounted_drop_rules > 0);
-    let legacy = case
+        chains(delta).filter(|chain| chain.drops_by_default || chain.uncounted_drop_rules > 0);
+    let legacy = delta
         .now
         .firewall
         .iter()
         .flat_map(|firewall| firewall.legacy_tables.clone());
-    uncounted.map(path).chain(legacy).collect()
+    uncounted.map(chain_path).chain(legacy).collect()
 }
 
 /// What the probes saw the rules drop. Conntrack's drops have the same reason.
-fn by_probes(case: &Case<'_>) -> u64 {
-    let tracked = match case.is_outer {
-        true => case.conntrack_drops().map_or(0, |(all, _)| all),
-        false => case.extras.conntrack_drops.unwrap_or(0),
+fn by_probes(delta: &HostDelta<'_>) -> u64 {
+    let tracked = if delta.is_outer {
+        delta.conntrack_drops().map_or(0, |(all, _)| all)
+    } else {
+        delta.extras.conntrack_drops.unwrap_or(0)
     };
     // Conntrack counts a packet just before the kernel frees it, so each CPU may have one that only
     // the probes saw.
-    let in_hand = if tracked > 0 {
-        case.now.cpus.len() as u64
+    let in_progress = if tracked > 0 {
+        delta.now.cpus.len() as u64
     } else {
         0
     };
-    Some(case.traced(Cause::Firewall).saturating_sub(tracked))
-        .filter(|&rest| rest > in_hand)
-        .unwrap_or(0)
+    let rest = delta.traced(Cause::Firewall).saturating_sub(tracked);
+    if rest > in_progress { rest } else { 0 }
 }
 
-pub fn lost_to_rules(case: &Case<'_>) -> u64 {
-    let counted = total(counting_rules(case).iter().map(|(count, _)| *count));
-    match case.probes() {
+/// What the rules' own counters say that they dropped.
+fn by_counters(delta: &HostDelta<'_>) -> u64 {
+    total(counting_rules(delta).iter().map(|(count, _)| *count))
+}
+
+pub fn lost_to_rules(delta: &HostDelta<'_>) -> u64 {
+    let counted = by_counters(delta);
+    if delta.is_outer && delta.probes().is_some() {
         // The host's counters have other containers' packets too.
-        Some(_) if case.is_outer => by_probes(case).max(counted.min(case.traced(Cause::Firewall))),
-        _ => counted.saturating_add(remainder(by_probes(case), counted)),
+        return by_probes(delta).max(counted.min(delta.traced(Cause::Firewall)));
     }
+    counted.saturating_add(remainder(by_probes(delta), counted))
 }
 
-/// What a firewall is for: it turns away what nobody here waits for.
+/// The dropped packets that no socket was waiting for. Dropping those is what a firewall is for.
 struct Unwanted {
     packets: u64,
     /// Those among them that carry no data, such as ICMP. Some of these do matter.
     control: u64,
-    /// The port that lost most of what was wanted.
+    /// Among the ports whose traffic was wanted, the one that lost most.
     worst_port: Option<PortDrops>,
 }
 
-fn unwanted(case: &Case<'_>) -> Unwanted {
-    let sockets = [case.before, Some(case.now)]
+fn unwanted(delta: &HostDelta<'_>) -> Unwanted {
+    let sockets = [delta.before, Some(delta.now)]
         .into_iter()
         .flatten()
         .flat_map(|sample| sample.sockets.iter().flatten());
@@ -120,22 +120,22 @@ fn unwanted(case: &Case<'_>) -> Unwanted {
         .filter_map(|socket| Some((socket.transport == Transport::Tcp, socket.address?.port())))
         .collect();
     // Clients that all ask for one port are no scan, even while its server is down.
-    let nearly_all = case
+    let nearly_all = delta
         .received()
         .map_or(u64::MAX, |received| 100.max(received - received / 10));
     let is_wanted = |port: &PortDrops| {
         open.contains(&(port.transport == Transport::Tcp, port.port)) || port.count >= nearly_all
     };
-    let ports = case
+    let ports = delta
         .probes()
-        .filter(|_| !case.is_outer)
+        .filter(|_| !delta.is_outer)
         .into_iter()
         .flat_map(|traced| &traced.ports);
     let (wanted, closed): (Vec<PortDrops>, Vec<PortDrops>) = ports
         .filter(|port| port.by_firewall)
         .copied()
         .partition(is_wanted);
-    let chatter = case.traced_where(Cause::Firewall, |drop| {
+    let chatter = delta.traced_where(Cause::Firewall, |drop| {
         matches!(drop.traffic, Traffic::Control | Traffic::TcpEmpty)
     });
     Unwanted {
@@ -146,8 +146,8 @@ fn unwanted(case: &Case<'_>) -> Unwanted {
 }
 
 /// Where `packets` were dropped, as the end of a sentence, and what to do about it.
-fn culprit(case: &Case<'_>, packets: u64, port: Option<PortDrops>) -> (String, String) {
-    let (rules, blind_spots) = (counting_rules(case), blind_spots(case));
+fn culprit(delta: &HostDelta<'_>, packets: u64, port: Option<PortDrops>) -> (String, String) {
+    let (rules, blind_spots) = (counting_rules(delta), blind_spots(delta));
     // Among rules that also drop scans or others' traffic, the count tells which one it was.
     let nearest = rules
         .iter()
@@ -170,70 +170,82 @@ fn culprit(case: &Case<'_>, packets: u64, port: Option<PortDrops>) -> (String, S
             fix,
         );
     }
-    let mut place = match (&case.now.firewall, rules.len()) {
+    let mut place = match (&delta.now.firewall, rules.len()) {
         (None, _) => " The rules could not be read".to_owned(),
         (_, 0) => " No rule's counter has them".into(),
         _ => " No one rule's counter matches that".into(),
     };
     if !blind_spots.is_empty() {
-        place += &format!(", and {} can drop without one", few(&blind_spots, " or "));
+        place += &format!(
+            ", and {} can drop without one",
+            first_few(&blind_spots, " or ")
+        );
     }
     let fix = "If that traffic is wanted, find the rule with `nft -a list ruleset` or \
                `iptables-save`, and accept it before that.";
     (place + ".", fix.into())
 }
 
-fn firewall(case: &Case<'_>, report: &mut Report) -> Checked {
-    let rules = need_two(case)?
-        .firewall
-        .as_ref()
-        .and(case.now.firewall.as_ref());
-    if case.probes().is_none() {
+/// The end of the summary, and the fix, where none of the `lost` packets was wanted.
+fn describe_unwanted(unwanted: &Unwanted, lost: u64) -> (String, &'static str) {
+    if unwanted.control == 0 {
+        let ending = " that no socket was waiting for, such as scans of closed ports.";
+        let fix = "Nothing, unless a server should be listening. `ss -tulpn` lists the open ports.";
+        return (ending.into(), fix);
+    }
+    let control = unwanted.control.min(lost);
+    let ending = format!(
+        ": {} for closed ports, and {} without data, such as ICMP or TCP's acknowledgements.",
+        show_count(lost - control),
+        show_count(control)
+    );
+    let fix = "Usually nothing. If large transfers hang or IPv6 fails, accept ICMP errors and \
+               neighbour discovery. If connections stall, look for a rule that drops \
+               `ct state invalid`.";
+    (ending, fix)
+}
+
+/// Fails unless both samples have the firewall's rules.
+pub(super) fn need_rules(delta: &HostDelta<'_>) -> Checked {
+    need(need_two(delta)?.firewall.as_ref(), delta.now, "firewall")?;
+    need(delta.now.firewall.as_ref(), delta.now, "firewall")?;
+    Ok(())
+}
+
+fn firewall(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_two(delta)?;
+    if delta.probes().is_none() {
         report.uncounted = Some(Place::Firewall);
-        need(rules, case.now, "firewall")?;
-        if blind_spots(case).is_empty() {
+        need_rules(delta)?;
+        if blind_spots(delta).is_empty() {
             report.uncounted = None;
         } else {
             report.skip(format!(
                 "some rules drop without a counter, and {}",
-                case.why_no_probes()
+                delta.why_no_probes()
             ));
         }
     }
-    let lost = lost_to_rules(case);
+    let lost = lost_to_rules(delta);
     report.add_lost(Place::Firewall, lost);
     if lost == 0 {
         return Ok(());
     }
 
-    let unwanted = unwanted(case);
+    let unwanted = unwanted(delta);
     let for_open_port = unwanted.worst_port.map_or(0, |port| port.count.min(lost));
     let wanted = remainder(lost, unwanted.packets).max(for_open_port);
-    let whose = if case.is_outer && case.probes().is_some() {
+    let whose = if delta.is_outer && delta.probes().is_some() {
         " of this container"
     } else {
         ""
     };
-    let mut summary = format!("The firewall dropped {}{whose}", some(lost, "packet"));
+    let mut summary = format!("The firewall dropped {}{whose}", plural(lost, "packet"));
     if wanted == 0 {
-        let mut fix =
-            "Nothing, unless a server should be listening. `ss -tulpn` lists the open ports.";
-        if unwanted.control == 0 {
-            summary += " that no socket was waiting for, such as scans of closed ports.";
-        } else {
-            let control = unwanted.control.min(lost);
-            summary += &format!(
-                ": {} for closed ports, and {} without data, such as ICMP or TCP's \
-                 acknowledgements.",
-                show_count(lost - control),
-                show_count(control)
-            );
-            fix = "Usually nothing. If large transfers hang or IPv6 fails, accept ICMP errors and \
-                   neighbour discovery. If connections stall, look for a rule that drops `ct \
-                   state invalid`.";
-        }
+        let (ending, fix) = describe_unwanted(&unwanted, lost);
+        summary += &ending;
         report
-            .find(Severity::Info, summary, fix)
+            .add_finding(Severity::Info, summary, fix)
             .count("packets", lost)
             .count("unwanted", lost);
         return Ok(());
@@ -248,117 +260,14 @@ fn firewall(case: &Case<'_>, report: &mut Report) -> Checked {
             transport.to_string().to_uppercase()
         );
     }
-    let (place, fix) = culprit(case, wanted, unwanted.worst_port);
+    let (place, fix) = culprit(delta, wanted, unwanted.worst_port);
+    let severity = Loss::of(delta, Cause::Firewall, wanted).severity_beyond_strays();
     report
-        .find(
-            Loss::of(case, Cause::Firewall, wanted).severity_beyond_strays(),
-            format!("{summary}.{place}"),
-            fix,
-        )
+        .add_finding(severity, format!("{summary}.{place}"), fix)
         .count("packets", lost)
         .explains(wanted)
         .count("unwanted", lost - wanted)
-        .count(
-            "by_counters",
-            total(counting_rules(case).iter().map(|(count, _)| *count)),
-        );
-    Ok(())
-}
-
-pub static QUEUE: Rule = Rule {
-    id: "nfqueue-drop",
-    when: "An NFQUEUE loses packets, or holds 100 or more: its reader is absent or too slow, or \
-           its verdict is to drop them.",
-    remedy: "Start the reader or speed it up. With `--queue-bypass` packets pass while there is \
-             none. Or accept the service's traffic before the rule.",
-    why: "Each packet waits for a program's verdict, such as an intrusion detector's, and no \
-          usual counter shows what is lost there.",
-    cost: "What bypasses the queue is not inspected.",
-    applies_outside: true,
-    check: queue,
-};
-
-/// More than a reader that keeps up has in hand.
-const LONG_QUEUE: u64 = 100;
-
-fn queue_finding(queue: &FirewallQueue, lost: u64) -> (String, &'static str) {
-    let (number, packets, waiting) = (
-        queue.number,
-        some(lost, "packet"),
-        some(queue.waiting, "packet"),
-    );
-    let faster = "Speed its reader up, or give it more queues with `--queue-balance`. Or accept \
-                  the service's traffic before the rule.";
-    match (queue.has_reader, lost) {
-        (false, _) => (
-            format!("NFQUEUE {number} has no reader, and dropped {packets}."),
-            "Start the program that reads it, or add `--queue-bypass` to the rule. `iptables-save \
-             | grep NFQUEUE` shows the rule.",
-        ),
-        (true, 0) => (
-            format!("The reader of NFQUEUE {number} is slow: it keeps {waiting} waiting."),
-            faster,
-        ),
-        (true, _) => (
-            format!(
-                "The reader of NFQUEUE {number} is too slow: the queue dropped {packets}, and \
-                 holds {waiting}."
-            ),
-            faster,
-        ),
-    }
-}
-
-fn queue(case: &Case<'_>, report: &mut Report) -> Checked {
-    let rules = need_two(case)?
-        .firewall
-        .as_ref()
-        .and(case.now.firewall.as_ref());
-    if case.probes().is_none() {
-        need(rules, case.now, "firewall")?;
-    }
-    let (queues, lost) = (case.firewall_queues(), case.lost(Cause::Queue));
-    // Where the firewall's own count is unknown, nothing here doesn't make it known.
-    if lost > 0 {
-        report.add_lost(Place::Firewall, lost);
-    }
-    for &(queue, lost) in queues
-        .iter()
-        .filter(|(queue, lost)| *lost > 0 || queue.waiting >= LONG_QUEUE)
-    {
-        let (summary, fix) = queue_finding(queue, lost);
-        report
-            .find(Loss::of(case, Cause::Queue, lost).severity(), summary, fix)
-            .about(format!("NFQUEUE {}", queue.number))
-            .packets(lost)
-            .count("queue", queue.number)
-            .count("waiting", queue.waiting);
-    }
-    let uncounted = lost - case.counted(Cause::Queue);
-    if uncounted > 0 {
-        let numbers: Vec<String> = queues
-            .iter()
-            .map(|(queue, _)| queue.number.to_string())
-            .collect();
-        let name = if numbers.is_empty() {
-            "An NFQUEUE".into()
-        } else {
-            format!("NFQUEUE {}", few(&numbers, " or "))
-        };
-        let summary = format!(
-            "{name} dropped {}: its reader refused them, or was not there.",
-            some(uncounted, "packet")
-        );
-        let fix = "See the log of the program that reads it. /proc/net/netfilter/nfnetlink_queue \
-                   lists the queues that have one.";
-        report
-            .find(
-                Loss::of(case, Cause::Queue, uncounted).severity_beyond_strays(),
-                summary,
-                fix,
-            )
-            .packets(uncounted);
-    }
+        .count("by_counters", by_counters(delta));
     Ok(())
 }
 

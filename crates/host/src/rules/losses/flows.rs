@@ -8,12 +8,12 @@ use shortwire_model::names::Transport;
 
 use super::routing::awaited_neighbours;
 use super::{Loss, owned_name, udp_socket_on};
-use crate::case::{Case, total};
-use crate::rules::{Checked, Report, Rule, need_two, some};
+use crate::delta::{HostDelta, total};
+use crate::rules::{Checked, Report, Rule, need_two, plural};
 
 /// With fewer packets, a reply may simply have missed the sample.
 const FEWEST_PACKETS: u64 = 3;
-/// A flow that was once answered has sent this many in vain before its silence alone is a fault.
+/// After this many requests without a reply, silence alone counts as a fault.
 const LONG_SILENCE: u64 = 20;
 
 /// The sampled packets, by where they were seen, their source and their destination.
@@ -23,9 +23,9 @@ struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
-    fn of(case: &Case<'a>) -> Result<Self, String> {
-        need_two(case)?;
-        let flows = case
+    fn of(delta: &HostDelta<'a>) -> Result<Self, String> {
+        need_two(delta)?;
+        let flows = delta
             .extras
             .flows
             .as_ref()
@@ -82,7 +82,7 @@ pub static STALE_NAT: Rule = Rule {
 
 /// Why its backend is taken to be gone, after `requests` without a reply.
 fn sign_of_absence(
-    case: &Case<'_>,
+    delta: &HostDelta<'_>,
     sample: &Sample<'_>,
     entry: &Translation,
     requests: u64,
@@ -100,40 +100,49 @@ fn sign_of_absence(
             .max(sample.count(sighting, client, asked))
             > 0
     };
-    let mut closed_ports = case.probes().into_iter().flat_map(|traced| &traced.ports);
-    let mut replies = sample
+    let mut dropped_ports = delta.probes().into_iter().flat_map(|traced| &traced.ports);
+    let is_port_closed = dropped_ports.any(|port| {
+        !port.by_firewall && port.transport == Transport::Udp && port.port == backend.port()
+    });
+    let others_get_replies = sample
         .flows
         .seen
         .iter()
-        .filter(|flow| flow.source == asked && flow.sighting != Sighting::Unreachable);
-    if was_seen(Sighting::NoNeighbour) || awaited_neighbours(case).contains(&backend.ip()) {
+        .any(|flow| flow.source == asked && flow.sighting != Sighting::Unreachable);
+    if was_seen(Sighting::NoNeighbour) || awaited_neighbours(delta).contains(&backend.ip()) {
         Some("does not answer ARP or neighbour discovery")
-    } else if was_seen(Sighting::Unreachable)
-        || closed_ports.any(|port| {
-            !port.by_firewall && port.transport == Transport::Udp && port.port == backend.port()
-        })
-    {
+    } else if was_seen(Sighting::Unreachable) || is_port_closed {
         Some("is unreachable, or has nothing listening there")
     } else if requests < LONG_SILENCE {
         None
     } else if entry.was_answered {
         Some("has stopped answering")
+    } else if others_get_replies {
+        Some("gives no reply, while other clients of that address get theirs")
     } else {
-        replies
-            .next()
-            .map(|_| "gives no reply, while other clients of that address get theirs")
+        None
     }
 }
 
-fn stale_nat(case: &Case<'_>, report: &mut Report) -> Checked {
-    let sample = Sample::of(case)?;
-    let mut backends: BTreeMap<_, (&Translation, &str, u64, usize)> = BTreeMap::new();
-    for entry in sample
-        .flows
-        .translations
-        .iter()
-        .filter(|entry| !entry.is_outer || case.now.outer.is_some())
-    {
+/// The unanswered flows that NAT sends from one address to one backend.
+struct SilentBackend<'a> {
+    /// The first of those flows, and the sign that its backend is gone.
+    entry: &'a Translation,
+    sign: &'static str,
+    packets: u64,
+    flows: usize,
+}
+
+/// By the address that the clients asked, and the backend.
+fn silent_backends<'a>(
+    delta: &HostDelta<'_>,
+    sample: &Sample<'a>,
+) -> BTreeMap<(SocketAddr, SocketAddr), SilentBackend<'a>> {
+    let mut backends = BTreeMap::new();
+    for entry in &sample.flows.translations {
+        if entry.is_outer && delta.now.outer.is_none() {
+            continue;
+        }
         let Translation {
             client,
             asked,
@@ -146,21 +155,36 @@ fn stale_nat(case: &Case<'_>, report: &mut Report) -> Checked {
             .between(client, asked)
             .max(sample.between(sender, backend))
             .max(undelivered);
-        let is_answered = sample
-            .between(backend, sender)
-            .max(sample.between(asked, client))
-            > 0;
-        let sign = sign_of_absence(case, &sample, entry, requests);
-        if let Some(sign) = sign.filter(|_| !is_answered && requests >= FEWEST_PACKETS) {
-            let (.., packets, flows) = backends
-                .entry((asked, backend))
-                .or_insert((entry, sign, 0, 0));
-            (*packets, *flows) = (packets.saturating_add(requests), *flows + 1);
+        let is_answered = sample.between(backend, sender) > 0 || sample.between(asked, client) > 0;
+        if is_answered || requests < FEWEST_PACKETS {
+            continue;
         }
+        let Some(sign) = sign_of_absence(delta, sample, entry, requests) else {
+            continue;
+        };
+        let silent = backends.entry((asked, backend)).or_insert(SilentBackend {
+            entry,
+            sign,
+            packets: 0,
+            flows: 0,
+        });
+        silent.packets = silent.packets.saturating_add(requests);
+        silent.flows += 1;
     }
-    for ((asked, backend), (entry, sign, packets, flows)) in backends {
+    backends
+}
+
+fn stale_nat(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let sample = Sample::of(delta)?;
+    for ((asked, backend), silent) in silent_backends(delta, &sample) {
+        let SilentBackend {
+            entry,
+            sign,
+            packets,
+            flows,
+        } = silent;
         let others = if flows > 1 {
-            format!(", and {}", some(flows - 1, "other flow"))
+            format!(", and {}", plural(flows - 1, "other flow"))
         } else {
             String::new()
         };
@@ -168,7 +192,7 @@ fn stale_nat(case: &Case<'_>, report: &mut Report) -> Checked {
             "A NAT entry keeps sending the flow from {} to {asked}{others} on to {backend}, which \
              {sign}. {} got no reply.",
             entry.client,
-            some(packets, "packet")
+            plural(packets, "packet")
         );
         let fix = format!(
             "If the NAT rules name another backend by now, the entry is stale. Delete it{}: \
@@ -181,13 +205,13 @@ fn stale_nat(case: &Case<'_>, report: &mut Report) -> Checked {
         );
         // The same packets show as drops on their way to the backend.
         let symptoms =
-            [Cause::Neighbour, Cause::NoListener, Cause::NoRoute].map(|cause| case.lost(cause));
+            [Cause::Neighbour, Cause::NoListener, Cause::NoRoute].map(|cause| delta.lost(cause));
         let explained = symptoms
             .into_iter()
             .filter(|&lost| lost / 2 <= packets)
             .fold(packets, u64::max);
         report
-            .find(sample.loss(packets).severity(), summary, fix)
+            .add_finding(sample.loss(packets).severity(), summary, fix)
             .about(backend.to_string())
             .count("packets", packets)
             .explains(explained)
@@ -234,13 +258,16 @@ fn misaddressed(
     }
     // A broadcast is rightly answered from another address. One from this host itself is not marked
     // as a broadcast.
-    let may_be_broadcast = |asked: &SocketAddr| matches!(asked, SocketAddr::V4(asked) if asked.ip().octets()[3] == 255);
+    let may_be_broadcast = |asked: &SocketAddr| match asked {
+        SocketAddr::V4(asked) => asked.ip().octets()[3] == 255,
+        SocketAddr::V6(_) => false,
+    };
     found.retain(|(asked, _), packets| *packets >= FEWEST_PACKETS && !may_be_broadcast(asked));
     found
 }
 
-fn wrong_address(case: &Case<'_>, report: &mut Report) -> Checked {
-    let sample = Sample::of(case)?;
+fn wrong_address(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    let sample = Sample::of(delta)?;
     let sent = misaddressed(&sample, Sighting::Received, Sighting::Sent);
     let mut received = misaddressed(&sample, Sighting::Sent, Sighting::Received);
     // Over loopback both ends see the same packets.
@@ -248,16 +275,16 @@ fn wrong_address(case: &Case<'_>, report: &mut Report) -> Checked {
     let fix = "Bind the server to each of its addresses instead of to 0.0.0.0, or turn on its \
                option for IP_PKTINFO, such as Unbound's `interface-automatic`.";
     for (&(asked, source), &packets) in &sent {
-        let socket = udp_socket_on(case, asked.port()).map(|socket| owned_name(case, socket));
+        let socket = udp_socket_on(delta, asked.port()).map(|socket| owned_name(delta, socket));
         let summary = format!(
             "{} answered requests for {asked} from another address, {}. Most clients discard such \
              a reply, and {} went out.",
             socket.as_deref().unwrap_or("This host"),
             source.ip(),
-            some(packets, "packet")
+            plural(packets, "packet")
         );
         report
-            .find(sample.loss(packets).severity(), summary, fix)
+            .add_finding(sample.loss(packets).severity(), summary, fix)
             .about(socket.unwrap_or(asked.to_string()))
             .packets(packets);
     }
@@ -266,19 +293,21 @@ fn wrong_address(case: &Case<'_>, report: &mut Report) -> Checked {
             "The server {asked} replies from another address, {}. {} came that way, and most \
              clients discard such a reply.",
             source.ip(),
-            some(packets, "packet")
+            plural(packets, "packet")
         );
         // A connected socket doesn't get them, so they also show as packets for a closed port.
-        let refused = Some(case.lost(Cause::NoListener)).filter(|&lost| lost / 2 <= packets);
+        let refused = delta.lost(Cause::NoListener);
+        let explained = if refused / 2 <= packets {
+            packets.max(refused)
+        } else {
+            packets
+        };
+        let fix = format!("Ask {} instead. Or, on the server: {fix}", source.ip());
         report
-            .find(
-                sample.loss(packets).severity(),
-                summary,
-                format!("Ask {} instead. Or, on the server: {fix}", source.ip()),
-            )
+            .add_finding(sample.loss(packets).severity(), summary, fix)
             .about(asked.to_string())
             .count("packets", packets)
-            .explains(packets.max(refused.unwrap_or(0)));
+            .explains(explained);
     }
     Ok(())
 }

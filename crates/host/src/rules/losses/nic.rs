@@ -1,6 +1,6 @@
-//! Packets lost in a NIC or its driver, or by a cloud's limits before they got there.
+//! Packets lost in a NIC or its driver.
 
-use shortwire_model::doctor::{Place, Severity};
+use shortwire_model::doctor::Place;
 use shortwire_model::drops::Cause;
 use shortwire_model::snapshot::Nic;
 use shortwire_model::units::show_count;
@@ -8,11 +8,11 @@ use shortwire_model::units::show_count;
 use super::Loss;
 use super::others::report_by_reason;
 use crate::accounting::remainder;
-use crate::case::{Case, total};
+use crate::delta::{HostDelta, total};
 use crate::drivers;
 use crate::drivers::counters::{Counted, Stage, has_ring_counter};
 use crate::rules::{
-    Checked, Report, Rule, SATURATED, hardware, interfaces, need_of, need_two, quoted, some,
+    Checked, Report, Rule, SATURATED, interfaces, need_of, need_two, plural, quoted,
 };
 
 pub static NIC: Rule = Rule {
@@ -48,6 +48,14 @@ struct Part {
 }
 
 impl Part {
+    fn new(kind: Kind, counter: &str, count: u64) -> Self {
+        Self {
+            kind,
+            counter: counter.into(),
+            count,
+        }
+    }
+
     fn describe(&self) -> String {
         let what = match self.kind {
             Kind::Missed(Stage::Ring) => "found no free buffer in a receive ring",
@@ -64,47 +72,41 @@ impl Part {
 }
 
 /// What the interface lost, largest first, with each packet in one part.
-fn parts(case: &Case<'_>, nic: &Nic) -> Vec<Part> {
-    let gained = |name: &str| case.nic_counter(nic, name).unwrap_or(0);
-    let part = |kind, counter: &str, count| Part {
-        kind,
-        counter: counter.into(),
-        count,
-    };
-    let own = |loss: Counted| part(Kind::Missed(loss.stage), &loss.name, loss.count);
-    let mut parts: Vec<Part> = case.driver_losses(nic).into_iter().map(own).collect();
+fn parts(delta: &HostDelta<'_>, nic: &Nic) -> Vec<Part> {
+    let gained = |name: &str| delta.nic_counter(nic, name).unwrap_or(0);
+    let part = |kind, counter: &str| Part::new(kind, counter, gained(counter));
+    let own = |loss: Counted| Part::new(Kind::Missed(loss.stage), &loss.name, loss.count);
+    let mut parts: Vec<Part> = delta.driver_losses(nic).into_iter().map(own).collect();
 
     // The kernel's counters repeat the driver's, often a second or two later.
     let names = ["rx_over_errors", "rx_fifo_errors", "rx_missed_errors"];
-    let general = names.map(|name| part(Kind::Missed(Stage::Ring), name, gained(name)));
+    let general = names.map(|name| part(Kind::Missed(Stage::Ring), name));
     if parts.is_empty() {
         parts.extend(general.into_iter().max_by_key(|part| part.count));
     }
     let missed = total(parts.iter().map(|part| part.count));
-    parts.extend(
-        ["rx_crc_errors", "rx_frame_errors"].map(|name| part(Kind::Damaged, name, gained(name))),
-    );
-    parts.push(part(
-        Kind::WrongLength,
-        "rx_length_errors",
-        gained("rx_length_errors"),
-    ));
+    parts.push(part(Kind::Damaged, "rx_crc_errors"));
+    parts.push(part(Kind::Damaged, "rx_frame_errors"));
+    parts.push(part(Kind::WrongLength, "rx_length_errors"));
+    parts.extend(general_parts(delta, nic, missed));
 
-    // The general counters repeat a full backlog, at both ends of a veth, and frames that no
-    // protocol takes. /proc/net/dev, and some drivers, count the missed ones there too.
-    let backlog = total(case.loads.values().filter_map(|load| load.dropped));
+    parts.retain(|part| part.count > 0);
+    parts.sort_by_key(|part| std::cmp::Reverse(part.count));
+    parts
+}
+
+/// What `rx_dropped` and `tx_dropped` have beyond the drops that are counted elsewhere.
+///
+/// They repeat a full backlog, at both ends of a veth, and frames that no protocol takes.
+/// /proc/net/dev, and some drivers, count the `missed` packets there too.
+fn general_parts(delta: &HostDelta<'_>, nic: &Nic, missed: u64) -> Vec<Part> {
+    let gained = |name: &str| delta.nic_counter(nic, name).unwrap_or(0);
+    let backlog = total(delta.loads.values().filter_map(|load| load.dropped));
     let unhandled = [Cause::Routine, Cause::Other]
-        .map(|cause| case.traced_where(cause, |drop| drop.reason == "UNHANDLED_PROTO"));
-    let by_xdp = case
-        .driver_counters(nic, |name| name.contains("xdp_drop"))
-        .into_iter()
-        .flatten();
-    let others = total([
-        backlog,
-        missed,
-        total(unhandled),
-        total(by_xdp.map(|(_, count)| count)),
-    ]);
+        .map(|cause| delta.traced_where(cause, |drop| drop.reason == "UNHANDLED_PROTO"));
+    let xdp_counters = delta.driver_counters(nic, |name| name.contains("xdp_drop"));
+    let by_xdp = total(xdp_counters.into_iter().flatten().map(|(_, count)| count));
+    let counted_elsewhere = total([backlog, missed, total(unhandled), by_xdp]);
     let if_many = |dropped: u64, of: &str| {
         if dropped >= 100.max(gained(of) / 100) {
             dropped
@@ -112,52 +114,50 @@ fn parts(case: &Case<'_>, nic: &Nic) -> Vec<Part> {
             0
         }
     };
-    let received = if_many(remainder(gained("rx_dropped"), others), "rx_packets");
-    match drivers::of(nic).counts_ring_as_dropped {
-        true if !has_ring_counter(nic) => {
-            parts.push(part(Kind::Missed(Stage::Ring), "rx_dropped", received))
-        }
-        true if missed > 0 => {}
-        _ => parts.push(part(Kind::Unreceived, "rx_dropped", received)),
-    }
+    let received = if_many(
+        remainder(gained("rx_dropped"), counted_elsewhere),
+        "rx_packets",
+    );
     let sent = if_many(remainder(gained("tx_dropped"), backlog), "tx_packets");
-    parts.push(part(Kind::Unsent, "tx_dropped", sent));
 
-    parts.retain(|part| part.count > 0);
-    parts.sort_by_key(|part| std::cmp::Reverse(part.count));
+    let mut parts = Vec::new();
+    let includes_ring = drivers::of(nic).counts_ring_as_dropped;
+    if includes_ring && !has_ring_counter(nic) {
+        parts.push(Part::new(Kind::Missed(Stage::Ring), "rx_dropped", received));
+    } else if !includes_ring || missed == 0 {
+        parts.push(Part::new(Kind::Unreceived, "rx_dropped", received));
+    }
+    parts.push(Part::new(Kind::Unsent, "tx_dropped", sent));
     parts
 }
 
 fn larger_ring(nic: &Nic) -> Option<String> {
     let rings = nic.rings.as_ref()?;
     let (now, most) = (*rings.get("rx")?, *rings.get("max_rx")?);
-    (now < most).then(|| {
-        format!(
-            "`ethtool -G {} rx {}`",
-            quoted(&nic.name),
-            now.saturating_mul(4).min(most)
-        )
-    })
+    if now >= most {
+        return None;
+    }
+    let size = now.saturating_mul(4).min(most);
+    Some(format!("`ethtool -G {} rx {size}`", quoted(&nic.name)))
 }
 
-fn more_queues(case: &Case<'_>, nic: &Nic) -> Option<String> {
+fn more_queues(delta: &HostDelta<'_>, nic: &Nic) -> Option<String> {
     let channels = nic.channels.as_ref()?;
-    let kind = if channels.get("combined") > Some(&0) {
-        "combined"
-    } else {
-        "rx"
-    };
-    let wanted = (case.now.cpus.len() as u64).min(*channels.get(&format!("max_{kind}"))?);
+    let has_combined = channels.get("combined").is_some_and(|&count| count > 0);
+    let kind = if has_combined { "combined" } else { "rx" };
+    let wanted = (delta.now.cpus.len() as u64).min(*channels.get(&format!("max_{kind}"))?);
     (wanted > *channels.get(kind)?)
         .then(|| format!("`ethtool -L {} {kind} {wanted}`", quoted(&nic.name)))
 }
 
-fn ring_fix(case: &Case<'_>, nic: &Nic) -> String {
-    let cpus = case.receive_irqs(nic).unwrap_or_default().into_values();
-    let saturated = cpus.into_iter().find(|&cpu| case.softirq(cpu) >= SATURATED);
+fn ring_fix(delta: &HostDelta<'_>, nic: &Nic) -> String {
+    let cpus = delta.receive_irqs(nic).unwrap_or_default().into_values();
+    let saturated = cpus
+        .into_iter()
+        .find(|&cpu| delta.softirq(cpu) >= SATURATED);
     let faster = "Whatever empties the rings must be faster: spread the IRQs and add RPS with \
                   `shortwire tune plan`, or see with `shortwire profile` what each packet costs.";
-    match (saturated, larger_ring(nic), more_queues(case, nic)) {
+    match (saturated, larger_ring(nic), more_queues(delta, nic)) {
         (Some(cpu), _, Some(queues)) => {
             format!(
                 "{queues} spreads the work. CPU {cpu} is full, so a larger ring would only fill \
@@ -190,14 +190,14 @@ fn may_hide_full_ring(nic: &Nic) -> bool {
         && (is_on("rx") || is_on("tx") || nic.queues.len() == 1)
 }
 
-fn fix(case: &Case<'_>, nic: &Nic, part: &Part) -> String {
+fn fix(delta: &HostDelta<'_>, nic: &Nic, part: &Part) -> String {
     let name = quoted(&nic.name);
     match part.kind {
-        Kind::Missed(Stage::Ring) => ring_fix(case, nic),
+        Kind::Missed(Stage::Ring) => ring_fix(delta, nic),
         Kind::Missed(Stage::Port) if may_hide_full_ring(nic) => format!(
             "With pause frames on, or with one queue, this is how the driver counts a full ring. \
              {}",
-            ring_fix(case, nic)
+            ring_fix(delta, nic)
         ),
         Kind::Missed(Stage::Port) => "The card could not pass packets on as fast as they came. \
                                       Use more queues, and check its PCIe link, its NUMA node, \
@@ -225,32 +225,28 @@ fn fix(case: &Case<'_>, nic: &Nic, part: &Part) -> String {
     }
 }
 
-fn report_parts(case: &Case<'_>, report: &mut Report, nic: &Nic, parts: &[Part]) {
-    let sum = |is_it: fn(Kind) -> bool| {
-        total(
-            parts
-                .iter()
-                .filter(|part| is_it(part.kind))
-                .map(|part| part.count),
-        )
+fn report_parts(delta: &HostDelta<'_>, report: &mut Report, nic: &Nic, parts: &[Part]) {
+    let sum = |wanted: fn(Kind) -> bool| {
+        let parts = parts.iter().filter(|part| wanted(part.kind));
+        total(parts.map(|part| part.count))
     };
     let lost = sum(|_| true);
     report.add_lost(Place::Nic, lost);
     let Some(largest) = parts.first() else { return };
     let severity = match largest.kind {
-        Kind::Missed(Stage::Unknown) => Loss::incoming(case, lost).severity_beyond_strays(),
-        Kind::Unsent => Loss::outgoing(case, lost).severity(),
-        _ => Loss::incoming(case, lost).severity(),
+        Kind::Missed(Stage::Unknown) => Loss::incoming(delta, lost).severity_beyond_strays(),
+        Kind::Unsent => Loss::outgoing(delta, lost).severity(),
+        _ => Loss::incoming(delta, lost).severity(),
     };
     let descriptions: Vec<String> = parts.iter().map(Part::describe).collect();
     let summary = format!(
         "{} lost {}: {}.",
         nic.name,
-        some(lost, "packet"),
+        plural(lost, "packet"),
         descriptions.join(", and ")
     );
-    let draft = report
-        .find(severity, summary, fix(case, nic, largest))
+    let mut draft = report
+        .add_finding(severity, summary, fix(delta, nic, largest))
         .about(&nic.name)
         .packets(lost)
         .count("missed", sum(|kind| matches!(kind, Kind::Missed(_))))
@@ -258,38 +254,39 @@ fn report_parts(case: &Case<'_>, report: &mut Report, nic: &Nic, parts: &[Part])
             "damaged",
             sum(|kind| matches!(kind, Kind::Damaged | Kind::WrongLength)),
         );
-    parts
-        .iter()
-        .fold(draft, |draft, part| draft.count(&part.counter, part.count));
+    for part in parts {
+        draft = draft.count(&part.counter, part.count);
+    }
 }
 
-fn nic(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_two(case)?;
+fn nic(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_two(delta)?;
     let mut in_general_counters = Vec::new();
     // Hyper-V's NIC has a faster one under it, and still loses packets of its own.
     let is_lowest = |nic: &Nic| nic.lower.is_empty();
-    let examined = interfaces(case)?
-        .filter(|nic| (is_lowest(nic) || nic.kind.is_none()) && case.earlier(nic).is_some());
-    report.each(examined, |nic, report| {
-        if case.driver_counters(nic, |_| false).is_none() {
+    let examined = interfaces(delta)?
+        .filter(|nic| (is_lowest(nic) || nic.kind.is_none()) && delta.earlier(nic).is_some());
+    report.for_each_nic(examined, |nic, report| {
+        let has_driver_counters = delta.driver_counters(nic, |_| false).is_some();
+        if !has_driver_counters {
             need_of(
-                case.nic_counter(nic, "rx_packets"),
-                case,
+                delta.nic_counter(nic, "rx_packets"),
+                delta,
                 "packet counts",
                 nic,
             )?;
         }
-        let mut parts = parts(case, nic);
+        let mut parts = parts(delta, nic);
         parts.retain(|part| is_lowest(nic) || part.kind == Kind::Missed(Stage::Memory));
         let is_general = |part: &&Part| matches!(part.kind, Kind::Unreceived | Kind::Unsent);
         in_general_counters.extend(parts.iter().filter(is_general).map(|part| part.count));
-        report_parts(case, report, nic, &parts);
+        report_parts(delta, report, nic, &parts);
         Ok(())
     })?;
     let fix = "`ip -s link` shows which interface drops them. Check that it is up, and that both \
                ends have the same MTU.";
     report_by_reason(
-        case,
+        delta,
         report,
         Cause::Device,
         total(in_general_counters),
@@ -297,86 +294,6 @@ fn nic(case: &Case<'_>, report: &mut Report) -> Checked {
         fix,
     );
     Ok(())
-}
-
-pub static ALLOWANCE: Rule = Rule {
-    id: "nic-allowance-exceeded",
-    when: "A cloud NIC's `*_allowance_exceeded` counter rises, as ENA's do. Those for `conntrack` \
-           and `linklocal` count lost packets. The others count packets that were either delayed \
-           or dropped, so they are not in `lost`.",
-    remedy: "A larger instance, or less traffic. For `conntrack`, security-group rules that need \
-             no tracking.",
-    why: "The provider queues or drops those packets outside this host, so no tuning here can \
-          help.",
-    cost: "Money, or an open security group.",
-    applies_outside: true,
-    check: allowance,
-};
-
-fn allowance_fix(counter: &str) -> &'static str {
-    match counter {
-        "conntrack_allowance_exceeded" => {
-            "Use a larger instance, or shorten the interface's timeouts for tracking. For a port \
-             that is meant to be public, rules that allow all addresses in both directions are not \
-             tracked."
-        }
-        "linklocal_allowance_exceeded" => "Cache DNS, NTP and metadata look-ups on the host.",
-        _ => "Use a larger instance, or spread the traffic over several.",
-    }
-}
-
-fn allowance(case: &Case<'_>, report: &mut Report) -> Checked {
-    let is_allowance = |name: &str| name.ends_with("_allowance_exceeded");
-    let may_have_them = |nic: &&Nic| match &nic.driver_counters {
-        Some(counters) => counters.keys().any(|name| is_allowance(name)),
-        None => nic.driver.as_deref().is_none_or(|driver| driver == "ena"),
-    };
-    report.each(hardware(case)?.filter(may_have_them), |nic, report| {
-        need_two(case)?;
-        let mut counters = need_of(
-            case.driver_counters(nic, is_allowance),
-            case,
-            "counters",
-            nic,
-        )?;
-        counters.retain(|(_, count)| *count > 0);
-        counters.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-        let Some(&(largest, _)) = counters.first() else {
-            return Ok(());
-        };
-
-        let is_dropped =
-            |name: &str| name.starts_with("conntrack_") || name.starts_with("linklocal_");
-        let lost = total(
-            counters
-                .iter()
-                .filter(|(name, _)| is_dropped(name))
-                .map(|(_, count)| *count),
-        );
-        report.add_lost(Place::Nic, lost);
-        let severity = if lost > 0 {
-            Loss::incoming(case, lost).severity()
-        } else {
-            Severity::Warning
-        };
-        let rises: Vec<String> = counters
-            .iter()
-            .map(|(name, count)| format!("{name} rose by {}", show_count(*count)))
-            .collect();
-        let summary = format!(
-            "{} is over its provider's limit: {}.",
-            nic.name,
-            rises.join(", ")
-        );
-        let draft = report
-            .find(severity, summary, allowance_fix(largest))
-            .about(&nic.name)
-            .explains(lost);
-        counters
-            .into_iter()
-            .fold(draft, |draft, (name, count)| draft.count(name, count));
-        Ok(())
-    })
 }
 
 #[cfg(test)]
@@ -474,25 +391,5 @@ mod tests {
                 .fix
                 .contains("must be faster")
         );
-    }
-
-    #[test]
-    fn nic_allowance_exceeded() {
-        let mut host = Host::healthy();
-        host.raise_driver("bw_in_allowance_exceeded", 0)
-            .assert_calm();
-        let finding = host
-            .raise_driver("pps_allowance_exceeded", 42)
-            .only("nic-allowance-exceeded", Warning);
-        assert_eq!(
-            (
-                &finding.evidence["pps_allowance_exceeded"],
-                host.doctor().lost.nic
-            ),
-            (&42.into(), Some(0))
-        );
-        host.raise_driver("conntrack_allowance_exceeded", 9000)
-            .only("nic-allowance-exceeded", Critical);
-        assert_eq!(host.doctor().lost.nic, Some(9000));
     }
 }

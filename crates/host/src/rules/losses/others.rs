@@ -8,8 +8,8 @@ use shortwire_model::drops::Cause;
 use super::firewall::lost_to_rules;
 use super::{Loss, need_counter};
 use crate::accounting::remainder;
-use crate::case::{Case, total};
-use crate::rules::{Checked, Report, Rule, some};
+use crate::delta::{HostDelta, total};
+use crate::rules::{Checked, Report, Rule, critical_if, plural};
 
 pub static OTHER: Rule = Rule {
     id: "kernel-drop",
@@ -32,7 +32,7 @@ struct Described {
     fix: &'static str,
 }
 
-const DESCRIBED: [Described; 15] = [
+const DESCRIBED: &[Described] = &[
     Described {
         cause: Cause::Xdp,
         subject: "XDP",
@@ -140,16 +140,16 @@ const DESCRIBED: [Described; 15] = [
 /// Counts and reports what the probes saw of a cause beyond the `known` packets, under the kernel's
 /// own reasons.
 pub fn report_by_reason(
-    case: &Case<'_>,
+    delta: &HostDelta<'_>,
     report: &mut Report,
     cause: Cause,
     known: u64,
     place: Place,
     fix: &str,
 ) {
-    let mut rest = remainder(case.traced(cause), known);
+    let mut rest = remainder(delta.traced(cause), known);
     let mut reasons: BTreeMap<_, u64> = BTreeMap::new();
-    for drop in case.drops(cause) {
+    for drop in delta.drops(cause) {
         *reasons
             .entry((drop.reason.as_str(), drop.place.as_deref(), drop.meaning()))
             .or_default() += drop.count;
@@ -171,48 +171,43 @@ pub fn report_by_reason(
             .unwrap_or_default();
         let summary = format!(
             "The kernel dropped {}{meaning} ({reason}{function}).",
-            some(lost, "packet")
+            plural(lost, "packet")
         );
+        let severity = Loss::of(delta, cause, lost).severity_beyond_strays();
         report
-            .find(
-                Loss::of(case, cause, lost).severity_beyond_strays(),
-                summary,
-                fix,
-            )
+            .add_finding(severity, summary, fix)
             .about(reason)
             .packets(lost);
     }
 }
 
-fn other(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_counter(case, "UdpInErrors")?;
-    // Inside, a missing listener has a rule of its own.
-    for Described {
-        cause,
-        subject,
-        because,
-        fix,
-    } in DESCRIBED
-        .iter()
-        .filter(|each| case.is_outer || each.cause != Cause::NoListener)
-    {
-        let lost = case.lost(*cause);
+fn other(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_counter(delta, "UdpInErrors")?;
+    for described in DESCRIBED {
+        let Described {
+            cause,
+            subject,
+            because,
+            fix,
+        } = *described;
+        // Except on the host around a container, a missing listener has a rule of its own.
+        if cause == Cause::NoListener && !delta.is_outer {
+            continue;
+        }
+        let lost = delta.lost(cause);
         report.add_lost(Place::Other, lost);
         if lost > 0 {
-            let summary = format!("The kernel dropped {} {because}.", some(lost, "packet"));
+            let summary = format!("The kernel dropped {} {because}.", plural(lost, "packet"));
+            let severity = Loss::of(delta, cause, lost).severity_beyond_strays();
             report
-                .find(
-                    Loss::of(case, *cause, lost).severity_beyond_strays(),
-                    summary,
-                    *fix,
-                )
-                .about(*subject)
+                .add_finding(severity, summary, fix)
+                .about(subject)
                 .packets(lost);
         }
     }
     let fix = "`tcpdump -nv` shows what arrives, and from where. `perf record -ag -e \
                skb:kfree_skb` shows how the kernel gets to that drop.";
-    report_by_reason(case, report, Cause::Other, 0, Place::Other, fix);
+    report_by_reason(delta, report, Cause::Other, 0, Place::Other, fix);
     Ok(())
 }
 
@@ -229,12 +224,8 @@ pub static UNEXPLAINED: Rule = Rule {
     check: unexplained,
 };
 
-fn unexplained(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_counter(case, "IpInReceives")?;
-    let books = case.unexplained(lost_to_rules(case)).unwrap_or_default();
-    report.unexplained = Some(total([books.incoming, books.outgoing, books.doubtful]));
-    report.add_lost(Place::Other, books.incoming.saturating_add(books.outgoing));
-    let fix = match case.probes() {
+fn unexplained_fix(delta: &HostDelta<'_>) -> &'static str {
+    match delta.probes() {
         Some(_) => {
             "Look for something that takes packets away without dropping them: `nft list ruleset` \
              for `fwd` and `synproxy`, and `lsmod` for a product's own module."
@@ -243,46 +234,65 @@ fn unexplained(case: &Case<'_>, report: &mut Report) -> Checked {
             "The kernel's drop reasons would tell. For those, `shortwire doctor` must run on the \
              live host, as root and with BPF."
         }
-    };
-    let severity = |loss: Loss| {
-        Some(loss.severity())
-            .filter(|&severity| severity == Severity::Critical)
-            .unwrap_or_default()
-    };
-    if books.incoming > 0 {
+    }
+}
+
+fn unexplained(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_counter(delta, "IpInReceives")?;
+    let unexplained = delta.unexplained(lost_to_rules(delta)).unwrap_or_default();
+    report.unexplained = Some(total([
+        unexplained.incoming,
+        unexplained.outgoing,
+        unexplained.doubtful,
+    ]));
+    report.add_lost(
+        Place::Other,
+        unexplained.incoming.saturating_add(unexplained.outgoing),
+    );
+    let fix = unexplained_fix(delta);
+    let severity = |loss: Loss| critical_if(loss.severity() == Severity::Critical);
+    if unexplained.incoming > 0 {
         let summary = format!(
             "{} came in and never reached a socket, and no counter says why.",
-            some(books.incoming, "packet")
+            plural(unexplained.incoming, "packet")
         );
         report
-            .find(severity(Loss::incoming(case, books.incoming)), summary, fix)
+            .add_finding(
+                severity(Loss::incoming(delta, unexplained.incoming)),
+                summary,
+                fix,
+            )
             .about("incoming")
-            .packets(books.incoming);
+            .packets(unexplained.incoming);
     }
-    if books.outgoing > 0 {
+    if unexplained.outgoing > 0 {
         let summary = format!(
             "{} failed on the way out, and no counter says why.",
-            some(books.outgoing, "send")
+            plural(unexplained.outgoing, "send")
         );
         report
-            .find(severity(Loss::outgoing(case, books.outgoing)), summary, fix)
+            .add_finding(
+                severity(Loss::outgoing(delta, unexplained.outgoing)),
+                summary,
+                fix,
+            )
             .about("outgoing")
-            .packets(books.outgoing);
+            .packets(unexplained.outgoing);
     }
-    if books.doubtful > 0 {
-        let taker = if case.now.has_ipvs {
+    if unexplained.doubtful > 0 {
+        let taker = if delta.now.has_ipvs {
             "IPVS forwarded them"
         } else {
             "they were IPv6 fragments that conntrack held or merged"
         };
         let summary = format!(
             "{} came in and never reached a socket. Either {taker}, or they were lost.",
-            some(books.doubtful, "packet")
+            plural(unexplained.doubtful, "packet")
         );
         report
-            .find(Severity::Info, summary, fix)
+            .add_finding(Severity::Info, summary, fix)
             .about("uncertain")
-            .count("packets", books.doubtful);
+            .count("packets", unexplained.doubtful);
     }
     Ok(())
 }

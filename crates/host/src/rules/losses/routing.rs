@@ -8,8 +8,8 @@ use shortwire_model::drops::{Cause, Flow, Sighting};
 use shortwire_model::snapshot::Socket;
 
 use super::{Loss, blocked_senders, name_with_buffer, need_counter, owned_name, udp_socket_on};
-use crate::case::{Case, total};
-use crate::rules::{Checked, Report, Rule, few, need, some};
+use crate::delta::{HostDelta, total};
+use crate::rules::{Checked, Report, Rule, first_few, need, plural};
 
 pub static WRONG_MAC: Rule = Rule {
     id: "wrong-mac",
@@ -26,13 +26,13 @@ pub static WRONG_MAC: Rule = Rule {
     check: wrong_mac,
 };
 
-fn wrong_mac(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_counter(case, "UdpInErrors")?;
-    let lost = case.lost(Cause::WrongMac);
+fn wrong_mac(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_counter(delta, "UdpInErrors")?;
+    let lost = delta.lost(Cause::WrongMac);
     report.add_lost(Place::Other, lost);
     if lost > 0 {
-        let packets = some(lost, "packet");
-        let summary = match case.probes() {
+        let packets = plural(lost, "packet");
+        let summary = match delta.probes() {
             Some(_) => {
                 format!(
                     "{packets} for this host's address came in frames for another host's MAC \
@@ -44,13 +44,8 @@ fn wrong_mac(case: &Case<'_>, report: &mut Report) -> Checked {
         let fix = "On the sender or the router, compare `ip neighbour` with this host's `ip \
                    link`, and delete the stale entry. `arping -U -I INTERFACE ADDRESS` here \
                    announces the right one.";
-        report
-            .find(
-                Loss::incoming(case, lost).severity_beyond_strays(),
-                summary,
-                fix,
-            )
-            .packets(lost);
+        let severity = Loss::incoming(delta, lost).severity_beyond_strays();
+        report.add_finding(severity, summary, fix).packets(lost);
     }
     Ok(())
 }
@@ -67,30 +62,27 @@ pub static REASSEMBLY: Rule = Rule {
     check: reassembly,
 };
 
-fn reassembly(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_counter(case, "IpReasmReqds")?;
-    let lost = case.lost(Cause::Reassembly);
+fn reassembly(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_counter(delta, "IpReasmReqds")?;
+    let lost = delta.lost(Cause::Reassembly);
     report.add_lost(Place::Other, lost);
     if lost > 0 {
         let whole = total(
             ["IpReasmOKs", "Ip6ReasmOKs"]
                 .into_iter()
-                .filter_map(|name| case.counter(name)),
+                .filter_map(|name| delta.counter(name)),
         );
         let summary = format!(
             "Reassembly failed for {}, of which only some fragments came. It succeeded for {}.",
-            some(lost, "datagram"),
+            plural(lost, "datagram"),
             shortwire_model::units::show_count(whole)
         );
         let fix = "Let fragments through the firewalls and load balancers on the way here, or \
                    keep messages below the path's MTU: for DNS, an EDNS size of 1232. If many are \
                    in flight at once, raise net.ipv4.ipfrag_high_thresh.";
+        let severity = Loss::incoming(delta, lost).severity_beyond_strays();
         report
-            .find(
-                Loss::incoming(case, lost).severity_beyond_strays(),
-                summary,
-                fix,
-            )
+            .add_finding(severity, summary, fix)
             .packets(lost)
             .count("reassembled", whole);
     }
@@ -110,21 +102,24 @@ pub static FORWARDING: Rule = Rule {
     check: forwarding,
 };
 
-fn forwarding(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_counter(case, "IpInAddrErrors")?;
-    let lost = case.lost(Cause::NotForwarded);
+fn forwarding(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_counter(delta, "IpInAddrErrors")?;
+    let lost = delta.lost(Cause::NotForwarded);
     report.add_lost(Place::Other, lost);
     if lost == 0 {
         return Ok(());
     }
-    let is_ipv6 = case.counter("Ip6InAddrErrors") > case.counter("IpInAddrErrors");
+    let ipv4_errors = delta.counter("IpInAddrErrors");
+    let is_ipv6 = delta
+        .counter("Ip6InAddrErrors")
+        .is_some_and(|ipv6| ipv4_errors.is_none_or(|ipv4| ipv6 > ipv4));
     let sysctl = if is_ipv6 {
         "net.ipv6.conf.all.forwarding"
     } else {
         "net.ipv4.ip_forward"
     };
-    let packets = some(lost, "packet");
-    let (summary, fix) = match case.now.sysctls.get(sysctl) {
+    let packets = plural(lost, "packet");
+    let (summary, fix) = match delta.now.sysctls.get(sysctl) {
         Some(1..) => (
             format!(
                 "{packets} came for an address that this host doesn't have, and forwarding \
@@ -155,13 +150,8 @@ fn forwarding(case: &Case<'_>, report: &mut Report) -> Checked {
             )
         }
     };
-    report
-        .find(
-            Loss::incoming(case, lost).severity_beyond_strays(),
-            summary,
-            fix,
-        )
-        .packets(lost);
+    let severity = Loss::incoming(delta, lost).severity_beyond_strays();
+    report.add_finding(severity, summary, fix).packets(lost);
     Ok(())
 }
 
@@ -180,8 +170,8 @@ pub static NEIGHBOUR: Rule = Rule {
 };
 
 /// The flows that lost packets to a dead next hop, busiest first.
-fn undeliverable<'a>(case: &Case<'a>) -> impl Iterator<Item = &'a Flow> + use<'a> {
-    let flows = case
+fn undeliverable<'a>(delta: &HostDelta<'a>) -> impl Iterator<Item = &'a Flow> + use<'a> {
+    let flows = delta
         .extras
         .flows
         .iter()
@@ -191,8 +181,8 @@ fn undeliverable<'a>(case: &Case<'a>) -> impl Iterator<Item = &'a Flow> + use<'a
 }
 
 /// The neighbours that packets waited for in either sample.
-pub fn awaited_neighbours(case: &Case<'_>) -> BTreeSet<IpAddr> {
-    let samples = [case.before, Some(case.now)].into_iter().flatten();
+pub fn awaited_neighbours(delta: &HostDelta<'_>) -> BTreeSet<IpAddr> {
+    let samples = [delta.before, Some(delta.now)].into_iter().flatten();
     let unresolved = samples.flat_map(|sample| sample.unresolved_neighbours.iter().flatten());
     unresolved
         .filter(|neighbour| neighbour.is_awaited)
@@ -201,118 +191,126 @@ pub fn awaited_neighbours(case: &Case<'_>) -> BTreeSet<IpAddr> {
 }
 
 /// Those that are known to have cost packets, or else all that are unresolved.
-fn dead_neighbours(case: &Case<'_>) -> Vec<String> {
-    let unresolved: BTreeSet<IpAddr> = case
+fn dead_neighbours(delta: &HostDelta<'_>) -> Vec<String> {
+    let unresolved: BTreeSet<IpAddr> = delta
         .now
         .unresolved_neighbours
         .iter()
         .flatten()
         .filter_map(|neighbour| neighbour.address)
         .collect();
-    let mut dead = awaited_neighbours(case);
+    let mut dead = awaited_neighbours(delta);
     dead.extend(
-        undeliverable(case)
+        undeliverable(delta)
             .map(|flow| flow.destination.ip())
             .filter(|ip| unresolved.contains(ip)),
     );
-    if dead.is_empty() { unresolved } else { dead }
-        .iter()
-        .map(IpAddr::to_string)
-        .collect()
+    if dead.is_empty() {
+        dead = unresolved;
+    }
+    dead.iter().map(IpAddr::to_string).collect()
 }
 
 /// A socket whose unsent bytes are too many for the qdiscs to be holding them.
-fn blocked_by_neighbours<'a>(case: &Case<'a>) -> Option<&'a Socket> {
-    let has_shaped_queue = case
+fn blocked_by_neighbours<'a>(delta: &HostDelta<'a>) -> Option<&'a Socket> {
+    let has_shaped_queue = delta
         .now
         .nics
         .iter()
         .flat_map(|nic| nic.qdiscs.iter().flatten())
         .any(|qdisc| qdisc.backlog_bytes > 0);
     let is_its_own_drop = |socket: &Socket| {
-        undeliverable(case)
+        undeliverable(delta)
             .any(|flow| Some(flow.source.port()) == socket.address.map(|address| address.port()))
     };
     let has_evidence = |socket: &&Socket| {
-        is_its_own_drop(socket) || (!has_shaped_queue && !awaited_neighbours(case).is_empty())
+        is_its_own_drop(socket) || (!has_shaped_queue && !awaited_neighbours(delta).is_empty())
     };
-    blocked_senders(case).into_iter().find(has_evidence)
+    blocked_senders(delta).into_iter().find(has_evidence)
 }
 
-fn neighbour(case: &Case<'_>, report: &mut Report) -> Checked {
-    need_counter(case, "UdpInErrors")?;
-    if case.probes().is_none() {
-        need(
-            case.now.unresolved_neighbours.as_ref(),
-            case.now,
-            "neighbours",
-        )?;
-    }
-    let (lost, blocked) = (case.lost(Cause::Neighbour), blocked_by_neighbours(case));
-    report.add_lost(Place::Other, lost);
-    if case.probes().is_none() && !awaited_neighbours(case).is_empty() {
-        report.skip(format!(
-            "packets wait for a neighbour, and counting their drops needs the probes: {}",
-            case.why_no_probes()
-        ));
-    }
-    if lost == 0 && blocked.is_none() {
-        return Ok(());
-    }
+const NEIGHBOUR_FIX: &str = "\
+    `ip neighbour show nud incomplete nud failed` lists them. For one that should be \
+    up, such as a gateway, check the link, the VLAN and its address. Stop sending to \
+    the others. `sysctl -w net/ipv4/neigh/INTERFACE/unres_qlen_bytes=4096`, or its \
+    twin under ipv6, limits what each holds.";
 
-    let dead = dead_neighbours(case);
-    let mut summary = match &dead[..] {
+fn describe_dead(dead: &[String]) -> String {
+    match dead {
         [] => "A neighbour did not answer ARP or neighbour discovery.".into(),
         [only] => format!(
             "The neighbour {only} seems dead: it has not answered ARP or neighbour discovery."
         ),
         _ => format!(
             "The neighbours {} seem dead: they have not answered ARP or neighbour discovery.",
-            few(&dead, ", ")
+            first_few(dead, ", ")
         ),
-    };
-    let sender = undeliverable(case).find_map(|flow| udp_socket_on(case, flow.source.port()));
-    if lost > 0 {
-        let from = sender
-            .filter(|_| blocked.is_none())
-            .map(|socket| format!(", among them those of {}", owned_name(case, socket)));
-        summary += &format!(
-            " Waiting for a neighbour cost {}{}.",
-            some(lost, "packet"),
-            from.unwrap_or_default()
-        );
     }
-    let mut severity = Loss::outgoing(case, lost).severity_beyond_strays();
+}
+
+fn neighbour(delta: &HostDelta<'_>, report: &mut Report) -> Checked {
+    need_counter(delta, "UdpInErrors")?;
+    if delta.probes().is_none() {
+        need(
+            delta.now.unresolved_neighbours.as_ref(),
+            delta.now,
+            "neighbours",
+        )?;
+    }
+    let lost = delta.lost(Cause::Neighbour);
+    let blocked = blocked_by_neighbours(delta);
+    report.add_lost(Place::Other, lost);
+    if delta.probes().is_none() && !awaited_neighbours(delta).is_empty() {
+        report.skip(format!(
+            "packets wait for a neighbour, and counting their drops needs the probes: {}",
+            delta.why_no_probes()
+        ));
+    }
+    if lost == 0 && blocked.is_none() {
+        return Ok(());
+    }
+
+    let dead = dead_neighbours(delta);
+    let mut summary = describe_dead(&dead);
+    let sender = undeliverable(delta).find_map(|flow| udp_socket_on(delta, flow.source.port()));
+    if lost > 0 {
+        let from = match sender {
+            Some(socket) if blocked.is_none() => {
+                format!(", among them those of {}", owned_name(delta, socket))
+            }
+            _ => String::new(),
+        };
+        let packets = plural(lost, "packet");
+        summary += &format!(" Waiting for a neighbour cost {packets}{from}.");
+    }
+    let mut severity = Loss::outgoing(delta, lost).severity_beyond_strays();
     let mut explained = lost;
     if let Some(socket) = blocked {
         summary += &format!(
             " The packets that wait fill the send buffer of {}, so its healthy peers go \
              unanswered too.",
-            name_with_buffer(case, socket, socket.send_buffer_bytes)
+            name_with_buffer(delta, socket, socket.send_buffer_bytes)
         );
         // A sender that is blocked doesn't read either.
         explained = total([
             lost,
-            case.full_send_buffers(),
-            case.socket_drops(socket).unwrap_or(0),
+            delta.full_send_buffers(),
+            delta.socket_drops(socket).unwrap_or(0),
         ]);
-        severity = Loss::outgoing(case, explained)
+        severity = Loss::outgoing(delta, explained)
             .severity()
             .max(Severity::Warning);
     }
-    let fix = "`ip neighbour show nud incomplete nud failed` lists them. For one that should be \
-               up, such as a gateway, check the link, the VLAN and its address. Stop sending to \
-               the others. `sysctl -w net/ipv4/neigh/INTERFACE/unres_qlen_bytes=4096`, or its \
-               twin under ipv6, limits what each holds.";
+
     let draft = report
-        .find(severity, summary, fix)
+        .add_finding(severity, summary, NEIGHBOUR_FIX)
         .packets(lost)
         .explains(explained)
         .count("neighbours", dead.len());
     if let Some(socket) = blocked.or(sender) {
         draft
-            .about(owned_name(case, socket))
-            .count("unsent_bytes", case.unsent(socket));
+            .about(owned_name(delta, socket))
+            .count("unsent_bytes", delta.unsent(socket));
     }
     Ok(())
 }
@@ -366,7 +364,8 @@ mod tests {
         }]);
         host.assert_calm();
         let socket = &mut host.now.sockets.as_mut().unwrap()[0];
-        (socket.unsent, socket.send_buffer_bytes) = (212_000, Some(212_992));
+        socket.unsent = 212_000;
+        socket.send_buffer_bytes = Some(212_992);
         let first = host
             .raise("UdpSndbufErrors", 9000)
             .doctor()
