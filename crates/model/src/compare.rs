@@ -105,10 +105,9 @@ pub enum Flag {
 
 impl std::fmt::Display for Flag {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.pad(if *self == Self::LosesPackets {
-            "has more failed requests"
-        } else {
-            "worsens the tail"
+        formatter.pad(match self {
+            Self::LosesPackets => "has more failed requests",
+            Self::WorsensTail => "worsens the tail",
         })
     }
 }

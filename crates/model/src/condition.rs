@@ -4,14 +4,16 @@ use std::str::FromStr;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::ParseError;
 use crate::checked::Checked;
 use crate::latency::Percentile;
 use crate::names::Better;
 use crate::run::Run;
-use crate::units::{parse_duration, parse_number, show_duration, show_rate, show_share};
+use crate::units::{
+    parse_duration, parse_number, show_count, show_duration, show_rate, show_share,
+};
 
 /// The endings of field names that a metric may leave out.
 const UNIT_SUFFIXES: [&str; 5] = ["", "_ns", "_per_s", "_bytes", "_ns_per_transaction"];
@@ -26,10 +28,10 @@ pub struct Metric(Vec<String>);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reading {
     Value(f64),
-    /// A share that an outage has raised above the document's field, by being weighed by its time.
+    /// A share that is higher than the document's field, because an outage counts by its length.
     Weighted(f64),
-    /// It falls on a request that got no useful answer, which is slower than any limit. This share
-    /// got none.
+    /// A percentile that can't be given, because this share of the requests got no useful answer.
+    /// It counts as slower than any limit.
     Unanswered(f64),
     Missing,
 }
@@ -46,7 +48,7 @@ impl Reading {
     pub fn of_share(field: Option<f64>, weighted: Option<f64>) -> Self {
         match weighted {
             None => Self::Missing,
-            Some(share) if weighted > field => Self::Weighted(share),
+            Some(share) if field.is_none_or(|field| share > field) => Self::Weighted(share),
             Some(share) => Self::Value(share),
         }
     }
@@ -104,23 +106,29 @@ impl Metric {
     }
 
     pub fn show(&self, value: f64) -> String {
-        match () {
-            () if value < 0.0 => format!("-{}", self.show(-value)),
-            () if self.0.last().is_some_and(|name| name.ends_with("_per_s")) => {
-                format!("{}/s", show_rate(value))
-            }
-            () if value > 0.0 && value < 0.1 && !self.is_share() && !self.is_duration() => {
-                format!("{value:.2e}")
-            }
-            () if self.is_duration() => show_duration(value),
-            () if self.is_share() => show_share(value),
-            () if value.fract() == 0.0 => crate::units::show_count(value as u64),
-            () => show_rate(value),
+        if value < 0.0 {
+            format!("-{}", self.show(-value))
+        } else if self.is_rate() {
+            format!("{}/s", show_rate(value))
+        } else if self.is_duration() {
+            show_duration(value)
+        } else if self.is_share() {
+            show_share(value)
+        } else if value > 0.0 && value < 0.1 {
+            format!("{value:.2e}")
+        } else if value.fract() == 0.0 {
+            show_count(value as u64)
+        } else {
+            show_rate(value)
         }
     }
 
-    /// Reads a limit in this metric's unit. A duration needs its own, unless the metric as written
-    /// `names_unit`.
+    fn is_rate(&self) -> bool {
+        self.0.last().is_some_and(|name| name.ends_with("_per_s"))
+    }
+
+    /// Reads a limit in this metric's unit. A duration must have a unit, unless the user wrote the
+    /// metric with `_ns`, which `names_unit` says.
     fn parse_limit(&self, text: &str, names_unit: bool) -> Result<f64, ParseError> {
         let text = text.trim();
         match text.strip_suffix('%') {
@@ -138,17 +146,58 @@ impl Metric {
     }
 }
 
-/// A `null` may stand for anything, so this tries a number in its place.
+/// Whether the field at `path` is a number. A `null` doesn't show its type, so this puts a number
+/// in its place and sees whether the document still parses.
 fn takes_number<T: DeserializeOwned>(specimen: &Value, path: &[String]) -> bool {
     let mut trial = specimen.clone();
-    match path
+    let field = path
         .iter()
-        .try_fold(&mut trial, |node, field| node.get_mut(field))
-    {
-        Some(node) if node.is_null() => *node = 1.into(),
-        other => return other.is_some_and(|node| node.is_number()),
+        .try_fold(&mut trial, |node, name| node.get_mut(name));
+    let Some(field) = field else {
+        return false;
+    };
+    if !field.is_null() {
+        return field.is_number();
     }
+    *field = 1.into();
     serde_json::from_str::<T>(&trial.to_string()).is_ok()
+}
+
+/// The field that `rest` names, where the object at `path` may have fields that no specimen has:
+/// any kind of answer, or any percentile.
+fn open_ended_field(
+    path: &[String],
+    fields: &Map<String, Value>,
+    rest: &str,
+) -> Result<Option<String>, ParseError> {
+    Ok(match path.last().map(String::as_str) {
+        Some("answers") if !rest.is_empty() => Some(rest.to_uppercase()),
+        Some(_) if fields.contains_key("p50") && rest.starts_with('p') => {
+            Some(rest.parse::<Percentile>()?.field())
+        }
+        _ => None,
+    })
+}
+
+/// The metrics in `node`, which is at `path`. For the document's root there are too many to offer.
+fn metrics_under<T: DeserializeOwned>(
+    specimen: &Value,
+    node: &Value,
+    path: &[String],
+) -> Vec<String> {
+    let mut metrics = Vec::new();
+    if let Some(fields) = node.as_object()
+        && !path.is_empty()
+    {
+        for name in fields.keys() {
+            let mut full_path = path.to_vec();
+            full_path.push(name.clone());
+            if takes_number::<T>(specimen, &full_path) {
+                metrics.push(full_path.join("."));
+            }
+        }
+    }
+    metrics
 }
 
 impl FromStr for Metric {
@@ -169,16 +218,11 @@ impl Metric {
         let specimen =
             serde_json::to_value(specimen).map_err(|error| ParseError(error.to_string()))?;
         let text = text.trim().to_lowercase();
-        let (mut node, mut rest, mut path) = (&specimen, text.as_str(), Vec::<String>::new());
+        let mut node = &specimen;
+        let mut rest = text.as_str();
+        let mut path = Vec::new();
         while let Some(fields) = node.as_object() {
-            let open_ended = match path.last().map(String::as_str) {
-                Some("answers") if !rest.is_empty() => Some(rest.to_uppercase()),
-                Some(_) if fields.contains_key("p50") && rest.starts_with('p') => {
-                    Some(rest.parse::<Percentile>()?.field())
-                }
-                _ => None,
-            };
-            if let Some(field) = open_ended {
+            if let Some(field) = open_ended_field(&path, fields, rest)? {
                 path.push(field);
                 return Ok(Self(path));
             }
@@ -188,22 +232,13 @@ impl Metric {
                 .find_map(|suffix| fields.get_key_value(&format!("{name}{suffix}")));
             let Some((field, value)) = found else { break };
             path.push(field.clone());
-            (node, rest) = (value, later);
+            node = value;
+            rest = later;
         }
         if rest.is_empty() && takes_number::<T>(&specimen, &path) {
             return Ok(Self(path));
         }
-        let fields = node
-            .as_object()
-            .filter(|_| !path.is_empty())
-            .into_iter()
-            .flatten();
-        let siblings: Vec<String> = fields
-            .filter(|(name, _)| {
-                takes_number::<T>(&specimen, &[&path[..], &[name.to_string()]].concat())
-            })
-            .map(|(name, _)| format!("{}.{name}", path.join(".")))
-            .collect();
+        let siblings = metrics_under::<T>(&specimen, node, &path);
         let hint = if siblings.is_empty() {
             examples.into()
         } else {
@@ -294,40 +329,32 @@ impl Condition {
 
     /// Judges it as a `--fail-if`, for which a missing figure is never good news.
     pub fn check_as_failure(&self, reading: Reading) -> Checked {
-        let name = self.metric.0.join(".");
-        let (holds, value, explanation) = match reading {
-            Reading::Value(value) => (
-                (self.compare)(&value, &self.limit),
-                Some(value),
-                format!("{name} is {}", self.metric.show(value)),
-            ),
-            Reading::Weighted(share) => (
-                (self.compare)(&share, &self.limit),
-                Some(share),
-                format!(
-                    "{name} is {}, counting an outage by its length and not by its requests",
-                    show_share(share)
-                ),
-            ),
-            Reading::Unanswered(share) => (
-                (self.compare)(&f64::INFINITY, &self.limit),
-                None,
-                format!(
-                    "{name} can't be given: {} of the requests got no useful answer",
-                    show_share(share)
-                ),
-            ),
-            Reading::Missing => (
-                true,
-                None,
-                format!("{name} could not be measured in this run"),
-            ),
+        let holds = match reading {
+            Reading::Value(value) | Reading::Weighted(value) => (self.compare)(&value, &self.limit),
+            Reading::Unanswered(_) => (self.compare)(&f64::INFINITY, &self.limit),
+            Reading::Missing => true,
         };
         Checked {
             condition: self.text.clone(),
             holds,
-            value,
-            explanation,
+            value: reading.value(),
+            explanation: self.explain(reading),
+        }
+    }
+
+    fn explain(&self, reading: Reading) -> String {
+        let name = self.metric.name();
+        match reading {
+            Reading::Value(value) => format!("{name} is {}", self.metric.show(value)),
+            Reading::Weighted(share) => format!(
+                "{name} is {}, counting an outage by its length and not by its requests",
+                show_share(share)
+            ),
+            Reading::Unanswered(share) => format!(
+                "{name} can't be given: {} of the requests got no useful answer",
+                show_share(share)
+            ),
+            Reading::Missing => format!("{name} could not be measured in this run"),
         }
     }
 }
@@ -436,11 +463,18 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
-        fn a_condition_that_parses_has_a_real_limit(text in "(rtt|loss|answers|counts|\\PC{0,3})[.a-z0-9_]{0,6}[<>=!]{0,3}[-0-9.a-z%]{0,6}") {
-            prop_assert!(text.parse::<Condition>().map_or(true, |condition| condition.limit.is_finite()));
+        fn a_condition_that_parses_has_a_real_limit(
+            text in "(rtt|loss|answers|counts|\\PC{0,3})[.a-z0-9_]{0,6}[<>=!]{0,3}[-0-9.a-z%]{0,6}",
+        ) {
+            if let Ok(condition) = text.parse::<Condition>() {
+                prop_assert!(condition.limit.is_finite());
+            }
         }
     }
 }

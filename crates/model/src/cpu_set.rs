@@ -17,12 +17,13 @@ pub struct CpuSet(Vec<u32>);
 impl CpuSet {
     /// Reads hexadecimal groups of 32 bits, as in `00000001,000000ff`.
     pub fn from_mask(text: &str) -> Option<Self> {
-        let words = text
-            .trim()
-            .rsplit(',')
-            .map(|group| u32::from_str_radix(group, 16).ok());
-        let mut words: Vec<u32> = words.collect::<Option<_>>()?;
-        while words.pop_if(|word| *word == 0).is_some() {}
+        let mut words = Vec::new();
+        for group in text.trim().rsplit(',') {
+            words.push(u32::from_str_radix(group, 16).ok()?);
+        }
+        while words.last() == Some(&0) {
+            words.pop();
+        }
         (words.len() <= CPU_LIMIT / 32).then_some(Self(words))
     }
 
@@ -84,17 +85,19 @@ impl FromStr for CpuSet {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let range = |part: &str| {
-            Cpus::range(part)
-                .ok_or_else(|| ParseError(format!("write CPUs below {CPU_LIMIT}, as in 0-3,8")))
-        };
-        let parts = text.split(',').filter(|_| !text.trim().is_empty());
-        Ok(parts
-            .map(range)
-            .collect::<Result<Vec<_>, _>>()?
-            .into_iter()
-            .flatten()
-            .collect())
+        if text.trim().is_empty() {
+            return Ok(Self::default());
+        }
+        let mut ranges = Vec::new();
+        for part in text.split(',') {
+            let Some(range) = Cpus::range(part) else {
+                return Err(ParseError(format!(
+                    "write CPUs below {CPU_LIMIT}, as in 0-3,8"
+                )));
+            };
+            ranges.push(range);
+        }
+        Ok(ranges.into_iter().flatten().collect())
     }
 }
 
@@ -144,7 +147,10 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn lists_and_masks_read_back(cpus in prop::collection::btree_set(0..1152usize, 0..80)) {

@@ -50,10 +50,11 @@ struct Label {
 
 impl Label {
     fn of(json: &str) -> Result<Self, String> {
-        let label = serde_json::from_str::<Self>(json)
-            .ok()
-            .filter(|_| json.starts_with('{'));
-        let label = label.ok_or("it has no `kind` and `version`")?;
+        let label = match serde_json::from_str::<Self>(json) {
+            // serde would take an array for a struct too.
+            Ok(label) if json.starts_with('{') => label,
+            _ => return Err("it has no `kind` and `version`".into()),
+        };
         if label.version > DOCUMENT_VERSION.into() {
             return Err(format!(
                 "it has version {}, and this release reads up to {DOCUMENT_VERSION}: use a newer \
@@ -172,13 +173,11 @@ pub struct Chapter {
 #[test]
 fn the_published_schemas_are_those_of_the_types() {
     for (kind, schema) in schemas() {
-        let (path, mut schema) = (
-            format!(
-                "{}/../../docs/schema/{kind}.json",
-                env!("CARGO_MANIFEST_DIR")
-            ),
-            schema.to_value(),
+        let path = format!(
+            "{}/../../docs/schema/{kind}.json",
+            env!("CARGO_MANIFEST_DIR")
         );
+        let mut schema = schema.to_value();
         schema["properties"]["kind"] = serde_json::json!({"const": kind});
         let mut required = schema["required"].as_array().cloned().unwrap_or_default();
         required.push("kind".into());

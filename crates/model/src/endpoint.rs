@@ -33,9 +33,10 @@ impl FromStr for Endpoint {
                 (host, Some(rest.strip_prefix(':').ok_or_else(malformed)?))
             }
             None if is_ipv6(text) => (text, None),
-            _ => text
-                .rsplit_once(':')
-                .map_or((text, None), |(host, port)| (host, Some(port))),
+            _ => match text.rsplit_once(':') {
+                Some((host, port)) => (host, Some(port)),
+                None => (text, None),
+            },
         };
         let allowed = |c: char| {
             c.is_alphanumeric() || "._-".contains(c) || (is_ipv6(host) && ":%".contains(c))
@@ -103,13 +104,22 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
-        fn any_socket_address_reads(ip in any::<std::net::IpAddr>(), port in any::<u16>(), junk in "[\\[\\]:%a1.]{0,10}") {
+        fn any_socket_address_reads(
+            ip in any::<std::net::IpAddr>(),
+            port in any::<u16>(),
+            junk in "[\\[\\]:%a1.]{0,10}",
+        ) {
             let text = std::net::SocketAddr::new(ip, port).to_string();
             prop_assert_eq!(text.parse(), Ok(Endpoint { host: ip.to_string(), port: Some(port) }));
-            prop_assert!(junk.parse::<Endpoint>().map_or(true, |endpoint| !endpoint.host.contains('[')));
+            if let Ok(endpoint) = junk.parse::<Endpoint>() {
+                prop_assert!(!endpoint.host.contains('['));
+            }
         }
     }
 }

@@ -1,5 +1,5 @@
-//! An ntuple rule as text, in the words of `ethtool -N`: `udp4 dst-port 53 queue 2`, or `tcp4
-//! src-ip 192.0.2.7 drop`.
+//! An ntuple rule as text, in the words of `ethtool -N`: `udp4 dst-port 53 queue 2`, or
+//! `tcp4 src-ip 192.0.2.7 drop`.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -56,18 +56,25 @@ impl FromStr for FlowRule {
 
 impl fmt::Display for FlowRule {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = [
-            self.flow_type.clone(),
-            self.source.map(|ip| format!("src-ip {ip}")),
-            self.destination.map(|ip| format!("dst-ip {ip}")),
-            self.source_port.map(|port| format!("src-port {port}")),
-            self.destination_port.map(|port| format!("dst-port {port}")),
-            Some(
-                self.queue
-                    .map_or("drop".into(), |queue| format!("queue {queue}")),
-            ),
-        ];
-        formatter.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(" "))
+        if let Some(flow_type) = &self.flow_type {
+            write!(formatter, "{flow_type} ")?;
+        }
+        if let Some(ip) = self.source {
+            write!(formatter, "src-ip {ip} ")?;
+        }
+        if let Some(ip) = self.destination {
+            write!(formatter, "dst-ip {ip} ")?;
+        }
+        if let Some(port) = self.source_port {
+            write!(formatter, "src-port {port} ")?;
+        }
+        if let Some(port) = self.destination_port {
+            write!(formatter, "dst-port {port} ")?;
+        }
+        match self.queue {
+            Some(queue) => write!(formatter, "queue {queue}"),
+            None => formatter.write_str("drop"),
+        }
     }
 }
 

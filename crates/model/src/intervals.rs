@@ -36,10 +36,21 @@ struct Point {
 }
 
 impl Point {
+    /// `None` if there are no points.
+    fn joining(points: &[Self]) -> Option<Self> {
+        let (first, rest) = points.split_first()?;
+        let mut joined = first.clone();
+        for later in rest {
+            joined.absorb(later);
+        }
+        Some(joined)
+    }
+
     fn absorb(&mut self, later: &Self) {
         self.intervals += later.intervals;
         self.counts += later.counts;
-        let (moment, later) = (&mut self.moment, &later.moment);
+        let moment = &mut self.moment;
+        let later = &later.moment;
         moment.duration_ns += later.duration_ns;
         moment.transactions_per_s = (moment.duration_ns > 0)
             .then(|| 1e9 * self.counts.received as f64 / moment.duration_ns as f64);
@@ -78,20 +89,13 @@ impl Gatherer {
     }
 
     fn join_pairs(&mut self) {
-        let join = |pair: &[Point]| {
-            let mut joined = pair[0].clone();
-            pair[1..].iter().for_each(|later| joined.absorb(later));
-            joined
-        };
-        self.points = self.points.chunks(2).map(join).collect();
+        self.points = self.points.chunks(2).filter_map(Point::joining).collect();
         self.doublings += 1;
     }
 
     /// `None` if it has had no interval.
     pub fn finish(self) -> Option<Intervals> {
-        let (first, rest) = self.points.split_first()?;
-        let mut whole = first.clone();
-        rest.iter().for_each(|later| whole.absorb(later));
+        let whole = Point::joining(&self.points)?;
         Some(Intervals {
             version: DOCUMENT_VERSION,
             duration_ns: whole.moment.duration_ns,

@@ -96,37 +96,29 @@ pub struct Latency {
 impl Latency {
     /// Every percentile that it holds, lowest first.
     pub fn percentiles(&self) -> Vec<(Percentile, u64)> {
-        let fixed = Percentile::FIXED
-            .into_iter()
-            .zip([self.p50, self.p90, self.p99, self.p99_9]);
-        let extra = self
-            .extra
-            .iter()
-            .filter_map(|(field, value)| Some((field.parse().ok()?, *value)));
-        extra
-            .chain(fixed)
-            .collect::<BTreeMap<_, _>>()
-            .into_iter()
-            .collect()
+        let mut sorted = BTreeMap::new();
+        for (field, &ns) in &self.extra {
+            if let Ok(percentile) = field.parse::<Percentile>() {
+                sorted.insert(percentile, ns);
+            }
+        }
+        let fixed = [self.p50, self.p90, self.p99, self.p99_9];
+        sorted.extend(Percentile::FIXED.into_iter().zip(fixed));
+        sorted.into_iter().collect()
     }
 
     /// Every field by its name, in the order for showing them.
     pub fn fields(&self) -> Vec<(String, u64)> {
-        let moments = [
-            ("min", self.min),
-            ("mean", self.mean),
-            ("stddev", self.stddev),
-        ]
-        .map(|(name, ns)| (name.to_owned(), ns));
-        let percentiles = self
-            .percentiles()
-            .into_iter()
-            .map(|(percentile, ns)| (percentile.field(), ns));
-        moments
-            .into_iter()
-            .chain(percentiles)
-            .chain([("max".to_owned(), self.max)])
-            .collect()
+        let mut fields = vec![
+            ("min".to_owned(), self.min),
+            ("mean".to_owned(), self.mean),
+            ("stddev".to_owned(), self.stddev),
+        ];
+        for (percentile, ns) in self.percentiles() {
+            fields.push((percentile.field(), ns));
+        }
+        fields.push(("max".to_owned(), self.max));
+        fields
     }
 }
 

@@ -263,8 +263,10 @@ impl Run {
     /// The share of `failed` in `total`, with an outage weighed by its time. A closed loop sends
     /// almost nothing during one, so its counts alone would make little of it.
     pub fn weigh(&self, failed: u64, total: u64) -> Option<f64> {
-        let by_count = (total > 0 && self.figures.counts.is_settled())
-            .then(|| failed as f64 / total as f64)?;
+        if total == 0 || !self.figures.counts.is_settled() {
+            return None;
+        }
+        let by_count = failed as f64 / total as f64;
         let outage = self.outage.unwrap_or(0.0);
         if outage == 0.0 {
             return Some(by_count);
@@ -288,7 +290,8 @@ impl Run {
 
     /// As [`Self::weighted_failure`], with the requests that were due and never attempted.
     pub fn weighted_failure_of_due(&self) -> Option<f64> {
-        let (counts, missed) = (self.figures.counts, self.generator.missed.unwrap_or(0));
+        let counts = self.figures.counts;
+        let missed = self.generator.missed.unwrap_or(0);
         self.weigh(
             counts.failures().saturating_add(missed),
             counts.attempts().saturating_add(missed),

@@ -211,7 +211,8 @@ data! {
 
     pub struct Neighbour {
         pub address: Option<IpAddr>,
-        /// Whether it is being asked now, so that packets wait for it. If not, the kernel has given up.
+        /// Whether it is being asked now, so that packets wait for it. If not, the kernel has given
+        /// up.
         pub is_awaited: bool,
     }
 
@@ -224,10 +225,12 @@ data! {
         pub queued: u64,
         /// For UDP: bytes that it has sent and that have not left yet.
         pub unsent: u64,
-        /// The limits of those two. They are read only when some UDP socket has a queue or has dropped packets.
+        /// The limits of those two. They are read only when some UDP socket has a queue or has
+        /// dropped packets.
         pub receive_buffer_bytes: Option<u64>,
         pub send_buffer_bytes: Option<u64>,
-        /// Whether its owner may get the same packets from an AF_PACKET socket, and only holds the port with this.
+        /// Whether its owner may get the same packets from an AF_PACKET socket, and only holds the
+        /// port with this.
         pub is_tapped: bool,
         pub drops: Option<u64>,
         /// The number of sockets that listen on its address: more than 1 with SO_REUSEPORT.

@@ -103,15 +103,13 @@ pub fn parse_bytes(text: &str) -> Result<usize, ParseError> {
         "mib" => Some(1 << 20),
         _ => None,
     };
-    let bytes = digits
-        .parse::<usize>()
-        .ok()
-        .zip(scale)
-        .and_then(|(number, scale)| number.checked_mul(scale));
-    bytes.map_or_else(
-        || error("write a number of bytes, such as 100 or 64KiB"),
-        Ok,
-    )
+    if let Ok(number) = digits.parse::<usize>()
+        && let Some(scale) = scale
+        && let Some(bytes) = number.checked_mul(scale)
+    {
+        return Ok(bytes);
+    }
+    error("write a number of bytes, such as 100 or 64KiB")
 }
 
 /// The most sizes in a sweep.
@@ -122,31 +120,29 @@ const MAX_SIZES: usize = 10_000;
 pub fn parse_sizes(text: &str) -> Result<Vec<usize>, ParseError> {
     let mut sizes = Vec::new();
     for part in text.split(',').filter(|part| !part.trim().is_empty()) {
-        let (range, step) = part
-            .split_once(':')
-            .map_or((part, None), |(range, step)| (range, Some(step)));
+        let (range, step) = match part.split_once(':') {
+            Some((range, step)) => (range, Some(step)),
+            None => (part, None),
+        };
         let (first, last) = range
             .split_once("..")
             .or(range.split_once('-'))
             .unwrap_or((range, range));
-        let (first, last, step) = (
-            parse_bytes(first)?,
-            parse_bytes(last)?,
-            step.map(parse_bytes).transpose()?,
-        );
+        let first = parse_bytes(first)?;
+        let last = parse_bytes(last)?;
+        let step = step.map(parse_bytes).transpose()?;
         if first == 0 || first > last || step == Some(0) {
             return error(
                 "write sizes from 1 up and rising ranges, as in 32,100 or 64-1024 (doubling) or \
                  100-1500:200",
             );
         }
-        let all =
-            std::iter::successors(Some(first), |size| size.checked_add(step.unwrap_or(*size)));
-        sizes.extend(
-            all.take_while(|&size| size < last)
-                .chain([last])
-                .take(MAX_SIZES + 1),
-        );
+        let mut size = first;
+        while size < last && sizes.len() <= MAX_SIZES {
+            sizes.push(size);
+            size = size.saturating_add(step.unwrap_or(size));
+        }
+        sizes.push(last);
         if sizes.len() > MAX_SIZES {
             break;
         }
@@ -166,29 +162,27 @@ pub fn parse_dscp(text: &str) -> Result<u8, ParseError> {
         [b'a', b'f', class @ b'1'..=b'4', drop @ b'1'..=b'3'] => {
             Some(8 * (class - b'0') + 2 * (drop - b'0'))
         }
-        _ => text
-            .strip_prefix("0x")
-            .map_or(text.parse(), |digits| u8::from_str_radix(digits, 16))
-            .ok(),
-    };
-    value.filter(|&value| value < 64).map_or_else(
-        || {
-            error(
-                "write 0 to 63, or a name such as ef, af41 or cs6. A TOS byte is 4 times its DSCP",
-            )
+        _ => match text.strip_prefix("0x") {
+            Some(digits) => u8::from_str_radix(digits, 16).ok(),
+            None => text.parse().ok(),
         },
-        Ok,
-    )
+    };
+    match value {
+        Some(dscp @ 0..64) => Ok(dscp),
+        _ => error(
+            "write 0 to 63, or a name such as ef, af41 or cs6. A TOS byte is 4 times its DSCP",
+        ),
+    }
 }
 
 /// Reads `5%` or `0.05`.
 pub fn parse_margin(text: &str) -> Result<f64, ParseError> {
     let text = tidy(text);
-    match text
-        .strip_suffix('%')
-        .map_or(text.clone(), |percent| format!("{percent}e-2"))
-        .parse()
-    {
+    let share = match text.strip_suffix('%') {
+        Some(percent) => format!("{percent}e-2").parse(),
+        None => text.parse(),
+    };
+    match share {
         Ok(share @ 0.0..1.0) => Ok(share),
         _ => error("write a percentage below 100, such as 5%"),
     }
@@ -196,25 +190,29 @@ pub fn parse_margin(text: &str) -> Result<f64, ParseError> {
 
 /// Writes `94.1 Mbit/s`.
 pub fn show_bits(per_s: f64) -> String {
-    let (scale, prefix) = [(1e9, "G"), (1e6, "M")]
-        .into_iter()
-        .find(|(scale, _)| per_s >= 0.9995 * scale)
-        .unwrap_or((1e3, "k"));
+    // The limits are where three digits would round up to 1000.
+    let (scale, prefix) = if per_s >= 0.9995 * 1e9 {
+        (1e9, "G")
+    } else if per_s >= 0.9995 * 1e6 {
+        (1e6, "M")
+    } else {
+        (1e3, "k")
+    };
     format!("{} {prefix}bit/s", three_digits(per_s / scale))
 }
 
 fn parse_range<T: FromStr + PartialOrd>(text: &str) -> Option<RangeInclusive<T>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
+    let range = first.trim().parse().ok()?..=last.trim().parse().ok()?;
+    if range.is_empty() { None } else { Some(range) }
 }
 
 /// Reads `5000` or `5000-5255`.
 pub fn parse_ports(text: &str) -> Result<RangeInclusive<u16>, ParseError> {
-    let ports = parse_range(text).filter(|ports| *ports.start() > 0);
-    ports.map_or_else(
-        || error("write a port or a rising range within 1-65535, such as 5000 or 5000-5255"),
-        Ok,
-    )
+    match parse_range::<u16>(text) {
+        Some(ports) if *ports.start() > 0 => Ok(ports),
+        _ => error("write a port or a rising range within 1-65535, such as 5000 or 5000-5255"),
+    }
 }
 
 /// Where workers are pinned.
@@ -242,7 +240,8 @@ impl FromStr for Cpus {
             "none" => return Ok(Self::None),
             _ => {}
         }
-        let (mut list, mut seen) = (Vec::new(), HashSet::new());
+        let mut list = Vec::new();
+        let mut seen = HashSet::new();
         for part in text.split(',') {
             let Some(range) = Self::range(part) else {
                 return error(format!(
@@ -269,7 +268,11 @@ pub fn show_cpus(cpus: &[usize]) -> String {
 
 /// Three significant digits, for a value below 1000.
 fn three_digits(value: f64) -> String {
-    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+    let decimals = match value {
+        ..9.995 => 2,
+        ..99.95 => 1,
+        _ => 0,
+    };
     format!("{value:.decimals$}")
 }
 
@@ -393,20 +396,29 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
-        fn whatever_parses_is_in_range(text in "[0-9a-zA-Zµ.,_ /+-]{0,12}|[0-9.]{1,25}[a-z]{0,2}|\\PC{0,8}") {
+        fn whatever_parses_is_in_range(
+            text in "[0-9a-zA-Zµ.,_ /+-]{0,12}|[0-9.]{1,25}[a-z]{0,2}|\\PC{0,8}",
+        ) {
             prop_assert!(parse_duration(&text).map_or(true, |duration| duration <= LONGEST));
             prop_assert!(parse_rate(&text).map_or(true, |rate| rate > 0.0));
             prop_assert!(parse_count(&text) != Ok(0));
             prop_assert!(parse_ports(&text).map_or(true, |ports| !ports.is_empty()));
-            prop_assert!(parse_bytes(&text).is_err() || text.contains(|c: char| c.is_ascii_digit()));
+            let has_digit = text.contains(|c: char| c.is_ascii_digit());
+            prop_assert!(parse_bytes(&text).is_err() || has_digit);
             prop_assert!(text.parse() != Ok(Cpus::List(Vec::new())));
         }
 
         #[test]
-        fn shown_values_read_back(ns in 1u64..10_000_000_000_000, cpus in prop::collection::btree_set(0usize..1200, 1..40)) {
+        fn shown_values_read_back(
+            ns in 1u64..10_000_000_000_000,
+            cpus in prop::collection::btree_set(0usize..1200, 1..40),
+        ) {
             let read = parse_duration(&show_duration(ns as f64)).unwrap().as_nanos() as f64;
             prop_assert!((read / ns as f64 - 1.0).abs() <= 0.005);
             let cpus: Vec<usize> = cpus.into_iter().collect();

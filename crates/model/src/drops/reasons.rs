@@ -84,7 +84,8 @@ const REASONS: &[(&str, Cause, &str)] = &[
     ("TCP_CSUM", Checksum, "a bad checksum"),
     ("ICMP_CSUM", Routine, "an ICMP message with a bad checksum"),
     ("IP_RPFILTER", SourceValidation, "source validation (rp_filter)"),
-    ("IP_LOCAL_SOURCE", Other, "it came from outside with one of this host's addresses as its source"),
+    ("IP_LOCAL_SOURCE", Other,
+        "it came from outside with one of this host's addresses as its source"),
     ("IP_INVALID_SOURCE", Other, "its source address is one that no host can have"),
     ("IP_INVALID_DEST", Other, "its destination address is one that no host can have"),
     ("IP_LOCALNET", Other, "it came from outside with a loopback address"),
@@ -109,7 +110,8 @@ const REASONS: &[(&str, Cause, &str)] = &[
     ("TCP_LISTEN_OVERFLOW", AcceptQueue, "the accept queue was full"),
     ("TCP_ZEROWINDOW", TcpBuffer, "the receive window was closed"),
     ("TCP_OFO_DROP", TcpBuffer, "the socket had no room for data that came out of order"),
-    ("TCP_OFO_QUEUE_PRUNE", TcpBuffer, "the socket gave up data that came out of order, to make room"),
+    ("TCP_OFO_QUEUE_PRUNE", TcpBuffer,
+        "the socket gave up data that came out of order, to make room"),
     ("TCP_AUTH_HDR", TcpAuthentication, "its authentication options are not valid"),
     ("TCP_MD5NOTFOUND", TcpAuthentication, "it lacks the MD5 signature"),
     ("TCP_MD5UNEXPECTED", TcpAuthentication, "it has an MD5 signature that nobody expects"),
@@ -141,21 +143,101 @@ const REASONS: &[(&str, Cause, &str)] = &[
     ("TCP_ACK_UNSENT_DATA", Routine, "it acknowledges data that was never sent"),
 ];
 
-/// Where the kernel gives no reason, the function that dropped the packet may tell. Each is the start of a name.
-#[rustfmt::skip]
-const PLACES: &[(&[&str], Cause, &str)] = &[
-    (&["nf_queue", "__nf_queue", "nfqnl_", "nf_reinject"], Queue, "an NFQUEUE's reader was absent or slow, or refused it"),
-    (&["ip_defrag", "ip_frag_", "ip_expire", "ipv6_frag_", "ip6_frag_", "inet_frag_"], Reassembly, "its datagram could not be reassembled"),
-    (&["ip_fragment", "ip_do_fragment", "ip6_fragment"], TooBig, "it was larger than the MTU"),
-    (&["ip_error", "dst_discard", "ip6_pkt_"], NoRoute, "its route is of the type blackhole, prohibit or unreachable"),
-    (&["veth_xdp_"], Xdp, "an XDP program"),
-    (&["veth_", "__dev_forward_skb", "__dev_queue_xmit", "validate_xmit_"], Device, "the device was down or full, or its MTU was too small"),
-    (&["noop_enqueue"], Qdisc, "the link was down"),
-    (&["arp_error_report", "ndisc_error_report", "__neigh_event_send"], Neighbour, "the next hop did not answer"),
-    (&["br_", "macvlan_", "ipvlan_"], Stray, "a bridge had nowhere to send it"),
-    (&["tcp_", "sk_stream_"], Routine, "TCP had no use for it"),
-    (&["skb_queue_purge", "udp_destruct", "inet_sock_destruct", "skb_release_"], Routine, "its socket was closed"),
-    (&["skb_errqueue_", "__skb_tstamp_", "ip_icmp_error", "ipv6_icmp_error"], Routine, "a copy for a socket's error queue"),
+struct Place {
+    /// The starts of the names of kernel functions.
+    prefixes: &'static [&'static str],
+    cause: Cause,
+    meaning: &'static str,
+}
+
+/// Where the kernel gives no reason, the function that dropped the packet may tell.
+const PLACES: &[Place] = &[
+    Place {
+        prefixes: &["nf_queue", "__nf_queue", "nfqnl_", "nf_reinject"],
+        cause: Queue,
+        meaning: "an NFQUEUE's reader was absent or slow, or refused it",
+    },
+    Place {
+        prefixes: &[
+            "ip_defrag",
+            "ip_frag_",
+            "ip_expire",
+            "ipv6_frag_",
+            "ip6_frag_",
+            "inet_frag_",
+        ],
+        cause: Reassembly,
+        meaning: "its datagram could not be reassembled",
+    },
+    Place {
+        prefixes: &["ip_fragment", "ip_do_fragment", "ip6_fragment"],
+        cause: TooBig,
+        meaning: "it was larger than the MTU",
+    },
+    Place {
+        prefixes: &["ip_error", "dst_discard", "ip6_pkt_"],
+        cause: NoRoute,
+        meaning: "its route is of the type blackhole, prohibit or unreachable",
+    },
+    Place {
+        prefixes: &["veth_xdp_"],
+        cause: Xdp,
+        meaning: "an XDP program",
+    },
+    Place {
+        prefixes: &[
+            "veth_",
+            "__dev_forward_skb",
+            "__dev_queue_xmit",
+            "validate_xmit_",
+        ],
+        cause: Device,
+        meaning: "the device was down or full, or its MTU was too small",
+    },
+    Place {
+        prefixes: &["noop_enqueue"],
+        cause: Qdisc,
+        meaning: "the link was down",
+    },
+    Place {
+        prefixes: &[
+            "arp_error_report",
+            "ndisc_error_report",
+            "__neigh_event_send",
+        ],
+        cause: Neighbour,
+        meaning: "the next hop did not answer",
+    },
+    Place {
+        prefixes: &["br_", "macvlan_", "ipvlan_"],
+        cause: Stray,
+        meaning: "a bridge had nowhere to send it",
+    },
+    Place {
+        prefixes: &["tcp_", "sk_stream_"],
+        cause: Routine,
+        meaning: "TCP had no use for it",
+    },
+    Place {
+        prefixes: &[
+            "skb_queue_purge",
+            "udp_destruct",
+            "inet_sock_destruct",
+            "skb_release_",
+        ],
+        cause: Routine,
+        meaning: "its socket was closed",
+    },
+    Place {
+        prefixes: &[
+            "skb_errqueue_",
+            "__skb_tstamp_",
+            "ip_icmp_error",
+            "ipv6_icmp_error",
+        ],
+        cause: Routine,
+        meaning: "a copy for a socket's error queue",
+    },
 ];
 
 /// Captures and raw sockets get copies, so whatever they drop still reaches its owner.
@@ -173,12 +255,13 @@ pub fn explain(reason: &str, place: Option<&str>) -> (Cause, Option<&'static str
     if reason.starts_with("QDISC_") {
         return (Qdisc, Some("the qdisc was full, or over its rate"));
     }
-    let by_place = PLACES
-        .iter()
-        .find(|(prefixes, ..)| reason == "NOT_SPECIFIED" && is_in(prefixes));
-    let by_reason = REASONS.iter().find(|(name, ..)| *name == reason);
-    match (by_place, by_reason) {
-        (Some(&(_, cause, meaning)), _) | (_, Some(&(_, cause, meaning))) => (cause, Some(meaning)),
-        _ => (Other, None),
+    if reason == "NOT_SPECIFIED"
+        && let Some(known) = PLACES.iter().find(|known| is_in(known.prefixes))
+    {
+        return (known.cause, Some(known.meaning));
+    }
+    match REASONS.iter().find(|(name, ..)| *name == reason) {
+        Some(&(_, cause, meaning)) => (cause, Some(meaning)),
+        None => (Other, None),
     }
 }
