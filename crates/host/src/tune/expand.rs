@@ -6,11 +6,10 @@ use std::io;
 use shortwire_base::{Error, Result};
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::setting::{Key, Knob};
-use shortwire_model::snapshot::Values;
 use shortwire_model::units::Cpus;
 
 use super::machine::Machine;
-use super::values::show_cpus;
+use super::values::{show_cpus, stated_limit};
 use crate::cause;
 use crate::placement::{rss_limit, transmit_cpus};
 
@@ -20,13 +19,7 @@ fn rule_anywhere(machine: &Machine, key: &Key, value: &str) -> Option<(Key, Stri
         "off" => (machine.rule_at(key.index? as u32).ok()??, "off"),
         rule => (rule.to_owned(), "on"),
     };
-    Some((
-        Key {
-            name,
-            ..Knob::Rule.key()
-        },
-        state.into(),
-    ))
+    Some((Knob::Rule.named(name), state.into()))
 }
 
 /// It goes by the queues that there are now, so call it after any change of channels.
@@ -37,109 +30,117 @@ pub fn expand(machine: &Machine, key: &Key, value: &str) -> Result<Vec<(Key, Str
     if !key.knob.is_per_queue() && !key.knob.is_per_cpu() {
         return Ok(vec![(key.clone(), value.into())]);
     }
-    let knobs: &[Knob] = if key.knob == Knob::Irq {
-        &[Knob::Irq, Knob::TxIrq]
-    } else {
-        std::slice::from_ref(&key.knob)
-    };
-    let keys = knobs.iter().flat_map(|&knob| {
-        machine
-            .indexes(knob)
-            .into_iter()
-            .map(move |index| knob.at(index))
-    });
-    let keys: Vec<Key> = keys
-        .filter(|one| key.index.is_none() || one.index == key.index)
-        .collect();
-    if keys.is_empty() {
-        let what = if key.knob.is_per_cpu() {
-            "online CPU"
-        } else if matches!(key.knob, Knob::Irq | Knob::TxIrq) {
-            "IRQ"
-        } else {
-            "queue"
-        };
-        return Err(Error::invalid(format!(
-            "{} names no {what}. `shortwire snapshot` lists them.",
-            machine.name(key)
-        )));
+    let keys = covered_keys(machine, key)?;
+    if value == "auto" {
+        let sets = transmit_cpus(&machine.host.cpus, keys.len());
+        return Ok(keys.into_iter().zip(sets.iter().map(show_cpus)).collect());
     }
-    let spread = (value == "auto").then(|| transmit_cpus(&machine.host.cpus, keys.len()));
-    let in_turn = match (key.knob, key.index, value.parse()) {
+    let cpus_in_turn = match (key.knob, key.index, value.parse()) {
         (Knob::Irq | Knob::TxIrq, None, Ok(Cpus::List(cpus))) => Some(cpus),
         _ => None,
     };
-    let one = |(place, one): (usize, Key)| {
-        let value = match (&spread, &in_turn) {
-            (Some(sets), _) => show_cpus(&sets[place]),
-            (_, Some(cpus)) => cpus[one.index.unwrap_or(0) % cpus.len()].to_string(),
-            _ if value == "hint" => {
-                let hint = machine
-                    .irq(&one)
-                    .and_then(|irq| machine.host.irq(irq)?.affinity_hint.as_ref());
-                hint.ok_or_else(|| {
-                    Error::invalid(format!(
-                        "the driver gives no hint for {}. List the CPUs instead.",
-                        machine.name(&one)
-                    ))
-                })?
-                .to_string()
-            }
-            _ => value.into(),
+    let mut expanded = Vec::new();
+    for one in keys {
+        let value = if let Some(cpus) = &cpus_in_turn {
+            cpus[one.index.unwrap_or(0) % cpus.len()].to_string()
+        } else if value == "hint" {
+            affinity_hint(machine, &one)?.to_string()
+        } else {
+            value.into()
         };
-        Ok((one, value))
+        expanded.push((one, value));
+    }
+    Ok(expanded)
+}
+
+/// A key for each queue or CPU that `key` stands for. `irq` covers the transmit IRQs too.
+fn covered_keys(machine: &Machine, key: &Key) -> Result<Vec<Key>> {
+    let mut keys = machine.keys(key.knob);
+    if key.knob == Knob::Irq {
+        keys.extend(machine.keys(Knob::TxIrq));
+    }
+    if key.index.is_some() {
+        keys.retain(|one| one.index == key.index);
+    }
+    if !keys.is_empty() {
+        return Ok(keys);
+    }
+    let what = match key.knob {
+        Knob::Irq | Knob::TxIrq => "IRQ",
+        knob if knob.is_per_cpu() => "online CPU",
+        _ => "queue",
     };
-    keys.into_iter().enumerate().map(one).collect()
+    Err(Error::invalid(format!(
+        "{} names no {what}. `shortwire snapshot` lists them.",
+        machine.name(key)
+    )))
+}
+
+fn affinity_hint<'a>(machine: &'a Machine, key: &Key) -> Result<&'a CpuSet> {
+    let irq = machine.irq(key).and_then(|number| machine.host.irq(number));
+    match irq.and_then(|irq| irq.affinity_hint.as_ref()) {
+        Some(hint) => Ok(hint),
+        None => Err(Error::invalid(format!(
+            "the driver gives no hint for {}. List the CPUs instead.",
+            machine.name(key)
+        ))),
+    }
 }
 
 /// Checks a value against the limits that the host states. `queues` is their number once the plan
 /// is through.
 pub fn check_range(machine: &Machine, key: &Key, value: &str, queues: usize) -> Result<()> {
-    let limit = |values: Option<&Option<Values>>, names: &[&str]| {
-        names
-            .iter()
-            .filter_map(|name| values?.as_ref()?.get(*name).copied())
-            .find(|&most| most > 0)
-    };
-    let (nic, set) = (machine.nic(), value.parse::<CpuSet>().unwrap_or_default());
-    let most = match key.knob {
-        Knob::Channels => limit(nic.map(|nic| &nic.channels), &["max_combined", "max_rx"]),
-        Knob::RxRing => limit(nic.map(|nic| &nic.rings), &["max_rx"]),
-        Knob::TxRing => limit(nic.map(|nic| &nic.rings), &["max_tx"]),
+    match range_problem(machine, key, value, queues) {
+        None => Ok(()),
+        Some(problem) => Err(Error::invalid(format!(
+            "cannot set {} to {value}: {problem}.",
+            machine.name(key)
+        ))),
+    }
+}
+
+fn range_problem(machine: &Machine, key: &Key, value: &str, queues: usize) -> Option<String> {
+    if let Some(most) = largest_value(machine, key.knob)
+        && value.parse::<u64>().is_ok_and(|wanted| wanted > most)
+    {
+        return Some(format!("the most that it takes is {most}"));
+    }
+
+    // CPUs, or for an RSS table queues.
+    let listed = value.parse::<CpuSet>().unwrap_or_default();
+    if matches!(key.knob, Knob::Irq | Knob::TxIrq | Knob::Xps | Knob::Rps)
+        && let Some(cpu) = listed.iter().find(|&cpu| machine.host.cpu(cpu).is_none())
+    {
+        return Some(format!("CPU {cpu} is not online"));
+    }
+
+    let missing_queue = match key.knob {
+        Knob::RssTable => listed.iter().find(|&queue| queue >= queues),
+        knob if knob.is_per_queue() => key.index.filter(|&queue| queue >= queues),
         _ => None,
     };
-    let takes_cpus = matches!(key.knob, Knob::Irq | Knob::TxIrq | Knob::Xps | Knob::Rps);
-    let problem = if let Some(most) =
-        most.filter(|&most| value.parse::<u64>().is_ok_and(|wanted| wanted > most))
+    if let Some(queue) = missing_queue {
+        let last = queues.saturating_sub(1);
+        return Some(format!("there is no queue {queue}, only 0 to {last}"));
+    }
+
+    if key.knob == Knob::RssTable
+        && let Some(limit) = machine.nic().map(rss_limit)
+        && listed.iter().any(|queue| queue >= limit)
     {
-        format!("the most that it takes is {most}")
-    } else if let Some(cpu) = set
-        .iter()
-        .find(|&cpu| takes_cpus && machine.host.cpu(cpu).is_none())
-    {
-        format!("CPU {cpu} is not online")
-    } else if let Some(queue) = set
-        .iter()
-        .filter(|_| key.knob == Knob::RssTable)
-        .chain(key.index.filter(|_| key.knob.is_per_queue()))
-        .find(|&queue| queue >= queues)
-    {
-        format!(
-            "there is no queue {queue}, only 0 to {}",
-            queues.saturating_sub(1)
-        )
-    } else if let Some(limit) = nic.map(rss_limit)
-        && key.knob == Knob::RssTable
-        && set.iter().any(|queue| queue >= limit)
-    {
-        format!("its table can name only queues 0 to {}", limit - 1)
-    } else {
-        return Ok(());
-    };
-    Err(Error::invalid(format!(
-        "cannot set {} to {value}: {problem}.",
-        machine.name(key)
-    )))
+        return Some(format!("its table can name only queues 0 to {}", limit - 1));
+    }
+    None
+}
+
+fn largest_value(machine: &Machine, knob: Knob) -> Option<u64> {
+    let nic = machine.nic()?;
+    match knob {
+        Knob::Channels => stated_limit(&nic.channels, &["max_combined", "max_rx"]),
+        Knob::RxRing => stated_limit(&nic.rings, &["max_rx"]),
+        Knob::TxRing => stated_limit(&nic.rings, &["max_tx"]),
+        _ => None,
+    }
 }
 
 /// The current value, or why the host has no such setting.

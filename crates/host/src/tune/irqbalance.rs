@@ -24,6 +24,10 @@ fn version(program: &[u8]) -> Option<(u32, u32)> {
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
+fn is_safe_to_ask(program: &[u8]) -> bool {
+    version(program).is_some_and(|version| version >= OLDEST_SAFE)
+}
+
 fn daemon() -> io::Result<u32> {
     let is_daemon =
         |pid: &u32| fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"irqbalance\n");
@@ -40,7 +44,7 @@ fn connect() -> io::Result<UnixStream> {
             format!("irqbalance {why}, so stop it, or start it with --banirq for each IRQ");
         io::Error::new(io::ErrorKind::Unsupported, message)
     };
-    if version(&fs::read(format!("/proc/{pid}/exe"))?) < Some(OLDEST_SAFE) {
+    if !is_safe_to_ask(&fs::read(format!("/proc/{pid}/exe"))?) {
         return Err(unsupported(
             "is not known to be 1.7 or later, and older ones crash when asked for their bans",
         ));
@@ -50,22 +54,23 @@ fn connect() -> io::Result<UnixStream> {
 }
 
 fn tell(command: &str) -> io::Result<String> {
-    let (mut socket, mut answer) = (connect()?, String::new());
+    let mut socket = connect()?;
     socket.set_read_timeout(Some(Duration::from_secs(10)))?;
-    // It wants our credentials, which the kernel adds by itself to what is sent before the accept,
-    // or after it asks.
+    // The daemon wants our credentials. The kernel attaches them by itself only to what is sent
+    // before the daemon accepts, or after it has asked for them, so we ask too.
     sockopt::PASS_CREDENTIALS.set(socket.as_fd(), 1)?;
     socket.write_all(command.as_bytes())?;
-    socket.read_to_string(&mut answer).map(|_| answer)
+    let mut answer = String::new();
+    socket.read_to_string(&mut answer)?;
+    Ok(answer)
 }
 
 pub fn banned_irqs() -> io::Result<BTreeSet<u32>> {
     let answer = tell("setup")?;
     let words: Vec<&str> = answer.split_whitespace().collect();
-    words
-        .first()
-        .filter(|word| **word == "SLEEP")
-        .ok_or_else(|| io::Error::other("irqbalance gave no answer"))?;
+    if words.first() != Some(&"SLEEP") {
+        return Err(io::Error::other("irqbalance gave no answer"));
+    }
     Ok(words
         .windows(2)
         .filter(|pair| pair[0] == "IRQ")
@@ -76,18 +81,23 @@ pub fn banned_irqs() -> io::Result<BTreeSet<u32>> {
 pub fn set_banned(irqs: &[u32], is_banned: bool) -> io::Result<()> {
     let mut all = banned_irqs()?;
     all.retain(|irq| !irqs.contains(irq));
-    all.extend(irqs.iter().filter(|_| is_banned));
+    if is_banned {
+        all.extend(irqs);
+    }
     let list = if all.is_empty() {
         "NONE".into()
     } else {
         all.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")
     };
-    // It reads 500 bytes, and would take a number that was cut short for another IRQ.
-    let command = Some(format!("settings ban irqs {list}")).filter(|command| command.len() < 500);
-    tell(&command.ok_or_else(|| {
-        io::Error::other("irqbalance takes no more bans this way, so start it with --banirq")
-    })?)
-    .map(drop)
+    let command = format!("settings ban irqs {list}");
+    // The daemon reads 500 bytes, and would take a number that was cut short for another IRQ.
+    if command.len() >= 500 {
+        return Err(io::Error::other(
+            "irqbalance takes no more bans this way, so start it with --banirq",
+        ));
+    }
+    tell(&command)?;
+    Ok(())
 }
 
 #[cfg(test)]
@@ -96,14 +106,10 @@ mod tests {
 
     #[test]
     fn only_a_daemon_that_survives_the_question_is_asked() {
-        let is_safe = |text: &[u8]| version(text) >= Some(OLDEST_SAFE);
-        assert!(
-            is_safe(b"\xff\0irqbalance version 1.7.0\n\0") && is_safe(b"irqbalance version 1.10\n")
-        );
-        assert!(
-            !is_safe(b"irqbalance version 1.6.0\n")
-                && !is_safe(b"irqbalance version %s")
-                && !is_safe(b"")
-        );
+        assert!(is_safe_to_ask(b"\xff\0irqbalance version 1.7.0\n\0"));
+        assert!(is_safe_to_ask(b"irqbalance version 1.10\n"));
+        assert!(!is_safe_to_ask(b"irqbalance version 1.6.0\n"));
+        assert!(!is_safe_to_ask(b"irqbalance version %s"));
+        assert!(!is_safe_to_ask(b""));
     }
 }

@@ -3,12 +3,13 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use shortwire_base::parameter::STATE_DIR;
 use shortwire_base::{Error, Result};
 use shortwire_model::names::Transport;
 use shortwire_model::setting::Key;
@@ -49,7 +50,7 @@ impl Entry {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Transaction {
-    /// Its time since boot.
+    /// When it began, in nanoseconds since boot.
     pub id: u64,
     /// The index tells the interface from a later one of its name, and finds it under a new name.
     pub interface: Option<(String, u32)>,
@@ -105,6 +106,27 @@ pub struct Journal {
     _lock: Option<File>,
 }
 
+/// The ids of this boot and this network namespace.
+fn identity() -> io::Result<(String, u64)> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok((boot.trim().to_owned(), namespace::network_cookie()?))
+}
+
+/// Locks a file that only its owner can open. Any user could hold a lock on the folder itself.
+fn take_lock(folder: &Path) -> io::Result<File> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o755)
+        .create(folder)?;
+    let file = File::options()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(folder.join("lock"))?;
+    file.lock()?;
+    Ok(file)
+}
+
 impl Journal {
     fn path(&self) -> PathBuf {
         self.folder
@@ -113,11 +135,11 @@ impl Journal {
 
     fn failed(&self, action: &str, error: &io::Error) -> Error {
         let fix = match error.kind() {
-            io::ErrorKind::PermissionDenied => " That needs root, or another --state-dir.",
+            io::ErrorKind::PermissionDenied => format!(" That needs root, or another {STATE_DIR}."),
             io::ErrorKind::StorageFull | io::ErrorKind::ReadOnlyFilesystem => {
-                " Make room, or use another --state-dir."
+                format!(" Make room, or use another {STATE_DIR}.")
             }
-            _ => "",
+            _ => String::new(),
         };
         Error::caused_by(
             error,
@@ -131,9 +153,7 @@ impl Journal {
 
     /// For looking only. A folder that doesn't exist is an empty journal.
     pub fn read(folder: &Path) -> Result<Self> {
-        let identity = fs::read_to_string("/proc/sys/kernel/random/boot_id")
-            .and_then(|boot| Ok((boot.trim().to_owned(), namespace::network_cookie()?)));
-        let (boot, namespace) = identity.map_err(|error| {
+        let (boot, namespace) = identity().map_err(|error| {
             Error::failed(format!(
                 "cannot tell this boot and network namespace from others: {}.",
                 cause(&error)
@@ -166,7 +186,7 @@ impl Journal {
                 contents.version
             )));
         }
-        if (&contents.boot, contents.namespace) != (&journal.boot, namespace) {
+        if contents.boot != journal.boot || contents.namespace != namespace {
             return Err(unusable(
                 "it belongs to another boot or network namespace".into(),
             ));
@@ -177,19 +197,7 @@ impl Journal {
 
     /// Waits until no other command is using the folder, and keeps them out while it lives.
     pub fn lock(folder: &Path) -> Result<Self> {
-        let lock = DirBuilder::new()
-            .recursive(true)
-            .mode(0o755)
-            .create(folder)
-            .and_then(|()| {
-                // Not the folder itself, which any user could hold against us.
-                let file = std::os::unix::fs::OpenOptionsExt::mode(
-                    File::options().create(true).append(true),
-                    0o600,
-                )
-                .open(folder.join("lock"))?;
-                file.lock().map(|()| file)
-            });
+        let lock = take_lock(folder);
         let journal = Self::read(folder)?;
         Ok(Self {
             _lock: Some(lock.map_err(|error| journal.failed("open", &error))?),
@@ -213,6 +221,19 @@ impl Journal {
             drop(journal);
             std::thread::sleep(Duration::from_millis(100));
         }
+    }
+
+    pub(super) fn position(&self, id: u64) -> Option<usize> {
+        self.transactions
+            .iter()
+            .position(|transaction| transaction.id == id)
+    }
+
+    /// The newest transaction with a deadline, unless it was cut short.
+    pub(super) fn awaiting_confirmation(&mut self) -> Option<&mut Transaction> {
+        let mut transactions = self.transactions.iter_mut();
+        let newest = transactions.rfind(|transaction| transaction.deadline_ns.is_some())?;
+        newest.is_whole().then_some(newest)
     }
 
     pub(super) fn check_is_whole(&self) -> Result<()> {
@@ -255,43 +276,40 @@ impl Journal {
 
     /// Replaces the file in one step, and returns once that is on the disk.
     pub fn save(&self) -> Result<()> {
-        let (path, draft) = (self.path(), self.folder.join("draft"));
-        let write = || {
-            if self.transactions.is_empty() {
-                return if path.exists() {
-                    fs::remove_file(&path)
-                } else {
-                    Ok(())
-                };
+        self.write().map_err(|error| self.failed("write", &error))
+    }
+
+    fn write(&self) -> io::Result<()> {
+        let path = self.path();
+        if self.transactions.is_empty() {
+            if path.exists() {
+                fs::remove_file(&path)?;
             }
-            let contents = Contents {
-                version: VERSION,
-                boot: self.boot.clone(),
-                namespace: self.namespace,
-                transactions: self.transactions.clone(),
-            };
-            let _ = fs::remove_file(&draft);
-            let mut file = File::create_new(&draft)?;
-            file.write_all(&serde_json::to_vec_pretty(&contents)?)?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)?;
-            File::open(&self.folder)?.sync_all()
+            return Ok(());
+        }
+        let contents = Contents {
+            version: VERSION,
+            boot: self.boot.clone(),
+            namespace: self.namespace,
+            transactions: self.transactions.clone(),
         };
-        write().map_err(|error| self.failed("write", &error))
+        let draft = self.folder.join("draft");
+        let _ = fs::remove_file(&draft);
+        let mut file = File::create_new(&draft)?;
+        file.write_all(&serde_json::to_vec_pretty(&contents)?)?;
+        file.sync_all()?;
+        fs::rename(&draft, &path)?;
+        File::open(&self.folder)?.sync_all()
     }
 
     /// Says that the folder has journals which are not ours to restore, if it does.
     pub fn note_on_others(&self) -> Option<String> {
-        let names = fs::read_dir(&self.folder).ok()?.flatten();
-        let others = names
-            .filter(|entry| {
-                entry
-                    .file_name()
-                    .as_encoded_bytes()
-                    .starts_with(b"journal-")
-                    && entry.path() != self.path()
-            })
-            .count();
+        let is_other = |entry: &fs::DirEntry| {
+            let name = entry.file_name();
+            name.as_encoded_bytes().starts_with(b"journal-") && entry.path() != self.path()
+        };
+        let entries = fs::read_dir(&self.folder).ok()?.flatten();
+        let others = entries.filter(is_other).count();
         (others > 0).then(|| {
             format!("Journals of other boots or network namespaces were left alone: {others}.")
         })

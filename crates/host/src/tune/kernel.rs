@@ -77,8 +77,12 @@ impl Kernel for Live {
     }
 
     fn check_writable(&self, path: Option<&str>) -> Result<()> {
-        let refused =
-            path.and_then(|path| Some((path, OpenOptions::new().write(true).open(path).err()?)));
+        let mut refused = None;
+        if let Some(path) = path
+            && let Err(error) = OpenOptions::new().write(true).open(path)
+        {
+            refused = Some((path, error));
+        }
         match refused {
             Some((path, error)) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
                 Err(Error::failed(format!(

@@ -10,8 +10,7 @@ mod kernel;
 mod machine;
 mod place;
 mod planner;
-#[cfg(test)]
-mod planner_tests;
+mod prepare;
 mod revert;
 pub mod selftest;
 mod services;
@@ -20,9 +19,10 @@ mod simulated;
 mod steer;
 mod values;
 
-pub use apply::{Prepared, Watchdog};
+pub use apply::Watchdog;
 pub use export::{shell_script, systemd_unit};
 pub use journal::Journal;
 pub use planner::{Request, plan};
+pub use prepare::Prepared;
 pub use revert::{confirm, confirm_own, revert, revert_one, status, watch};
 pub use steer::{Steering, steered_groups};

@@ -3,29 +3,94 @@
 use std::io;
 
 use shortwire_model::cpu_set::CpuSet;
-use shortwire_model::setting::{Key, Knob};
-use shortwire_sys::ethtool::{self, Block, FLOW_TYPES};
+use shortwire_model::setting::Knob;
+use shortwire_sys::ethtool::{self, Block};
 
-use super::machine::Machine;
 use super::values::{bad_value, show_cpus};
 
+/// Reading, writing and exporting a setting all go by this.
 pub enum Place {
     Channels,
-    Table,
-    Hash(u32),
+    RssTable,
+    /// The RSS hash fields of a flow type.
+    Hash(&'static str),
+    /// A field of an ethtool request.
     Field(Block, &'static str, Form),
+    /// An offload, by the kernel's name for it.
     Feature(&'static str),
-    File(String, Form),
-    /// The rule at a location.
-    Rule(u32),
-    /// Whether the rule that the key spells out is at any location.
-    RuleAnywhere,
-    Ban(Vec<u32>),
-    Notrack(u16),
+    File(File, Form),
+    /// The ntuple rule at the key's location. A key without one spells out a rule, and its value
+    /// says whether that is at any location.
+    Rule,
+    /// irqbalance's ban on a queue's IRQs.
+    Ban,
+    Notrack,
     Module,
     Thread,
 }
 
+/// A file in `/sys` or `/proc`, by the folder that it is in.
+pub enum File {
+    Interface(&'static str),
+    RxQueue(&'static str),
+    TxQueue(&'static str),
+    /// Among the interface's own IPv4 sysctls.
+    Ipv4Conf(&'static str),
+    Cpu(&'static str),
+    /// The one that the key names.
+    Sysctl,
+    IrqAffinity,
+}
+
+impl Place {
+    pub fn of(knob: Knob) -> Self {
+        use Form::{Latency, Mask, Nanoseconds, Plain, Switch};
+        use Knob::*;
+        use ethtool::{COALESCING, PAUSE, RINGS};
+
+        match knob {
+            Channels => Self::Channels,
+            RxRing => Self::Field(RINGS, "rx", Plain),
+            TxRing => Self::Field(RINGS, "tx", Plain),
+            PauseAutoneg => Self::Field(PAUSE, "autoneg", Switch),
+            PauseRx => Self::Field(PAUSE, "rx", Switch),
+            PauseTx => Self::Field(PAUSE, "tx", Switch),
+            Lro => Self::Feature("rx-lro"),
+            Ntuple => Self::Feature("rx-ntuple-filter"),
+            Gro => Self::Feature("rx-gro"),
+            Rxhash => Self::Feature("rx-hashing"),
+            AdaptiveRx => Self::Field(COALESCING, "adaptive_rx", Switch),
+            AdaptiveTx => Self::Field(COALESCING, "adaptive_tx", Switch),
+            RxUsecs => Self::Field(COALESCING, "rx_usecs", Plain),
+            TxUsecs => Self::Field(COALESCING, "tx_usecs", Plain),
+            RxFrames => Self::Field(COALESCING, "rx_frames", Plain),
+            TxFrames => Self::Field(COALESCING, "tx_frames", Plain),
+            RssTable => Self::RssTable,
+            Rule => Self::Rule,
+            HashUdp4 => Self::Hash("udp4"),
+            HashUdp6 => Self::Hash("udp6"),
+            HashTcp4 => Self::Hash("tcp4"),
+            HashTcp6 => Self::Hash("tcp6"),
+            Irqbalance => Self::Ban,
+            Irq | TxIrq => Self::File(File::IrqAffinity, Mask),
+            Xps => Self::File(File::TxQueue("xps_cpus"), Mask),
+            Rps => Self::File(File::RxQueue("rps_cpus"), Mask),
+            Rfs => Self::File(File::RxQueue("rps_flow_cnt"), Plain),
+            ThreadedNapi => Self::File(File::Interface("threaded"), Switch),
+            DeferIrqs => Self::File(File::Interface("napi_defer_hard_irqs"), Plain),
+            GroFlushTimeout => Self::File(File::Interface("gro_flush_timeout"), Nanoseconds),
+            RpFilter => Self::File(File::Ipv4Conf("rp_filter"), Plain),
+            Sysctl => Self::File(File::Sysctl, Plain),
+            CStateLimit => Self::File(File::Cpu("power/pm_qos_resume_latency_us"), Latency),
+            Governor => Self::File(File::Cpu("cpufreq/scaling_governor"), Plain),
+            Notrack => Self::Notrack,
+            Module => Self::Module,
+            Pin => Self::Thread,
+        }
+    }
+}
+
+/// How the kernel writes a value.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Plain,
@@ -37,6 +102,7 @@ pub enum Form {
 }
 
 impl Form {
+    /// From the kernel's text to ours.
     pub fn show(self, text: &str) -> io::Result<String> {
         Ok(match (self, text.trim()) {
             (Self::Switch, "0") | (Self::Latency, "0") => "off".into(),
@@ -50,6 +116,7 @@ impl Form {
         })
     }
 
+    /// From our text to the kernel's.
     pub fn encode(self, value: &str) -> io::Result<String> {
         Ok(match (self, value) {
             (Self::Switch | Self::Mask | Self::Latency, "off") => "0".into(),
@@ -60,91 +127,6 @@ impl Form {
                 time.trim_end_matches(char::is_alphabetic).into()
             }
             _ => value.into(),
-        })
-    }
-}
-
-impl Machine {
-    pub(super) fn place(&self, key: &Key) -> io::Result<Place> {
-        use Knob::*;
-        let (name, index) = (
-            self.interface.as_deref().unwrap_or_default(),
-            key.index.unwrap_or(0),
-        );
-        let of_nic = |file: &str, form| Place::File(format!("/sys/class/net/{name}/{file}"), form);
-        let of_cpu = |file: &str, form| {
-            Place::File(format!("/sys/devices/system/cpu/cpu{index}/{file}"), form)
-        };
-        let hash = |flow: &str| {
-            Place::Hash(
-                FLOW_TYPES
-                    .iter()
-                    .find(|(name, _)| *name == flow)
-                    .map_or(0, |(_, code)| *code),
-            )
-        };
-        Ok(match key.knob {
-            Channels => Place::Channels,
-            RxRing => Place::Field(ethtool::RINGS, "rx", Form::Plain),
-            TxRing => Place::Field(ethtool::RINGS, "tx", Form::Plain),
-            PauseAutoneg => Place::Field(ethtool::PAUSE, "autoneg", Form::Switch),
-            PauseRx => Place::Field(ethtool::PAUSE, "rx", Form::Switch),
-            PauseTx => Place::Field(ethtool::PAUSE, "tx", Form::Switch),
-            Lro => Place::Feature("rx-lro"),
-            Ntuple => Place::Feature("rx-ntuple-filter"),
-            Gro => Place::Feature("rx-gro"),
-            Rxhash => Place::Feature("rx-hashing"),
-            RssTable => Place::Table,
-            Rule => key
-                .index
-                .map_or(Place::RuleAnywhere, |location| Place::Rule(location as u32)),
-            Irqbalance => {
-                let irqs: Vec<u32> = [Irq, TxIrq]
-                    .iter()
-                    .filter_map(|knob| self.irq(&knob.at(index)))
-                    .collect();
-                Place::Ban(
-                    Some(irqs)
-                        .filter(|irqs| !irqs.is_empty())
-                        .ok_or(io::ErrorKind::NotFound)?,
-                )
-            }
-            Notrack => Place::Notrack(index as u16),
-            Module => Place::Module,
-            Pin => Place::Thread,
-            HashUdp4 => hash("udp4"),
-            HashUdp6 => hash("udp6"),
-            HashTcp4 => hash("tcp4"),
-            HashTcp6 => hash("tcp6"),
-            AdaptiveRx => Place::Field(ethtool::COALESCING, "adaptive_rx", Form::Switch),
-            AdaptiveTx => Place::Field(ethtool::COALESCING, "adaptive_tx", Form::Switch),
-            RxUsecs => Place::Field(ethtool::COALESCING, "rx_usecs", Form::Plain),
-            TxUsecs => Place::Field(ethtool::COALESCING, "tx_usecs", Form::Plain),
-            RxFrames => Place::Field(ethtool::COALESCING, "rx_frames", Form::Plain),
-            TxFrames => Place::Field(ethtool::COALESCING, "tx_frames", Form::Plain),
-            Irq | TxIrq => Place::File(
-                format!(
-                    "/proc/irq/{}/smp_affinity",
-                    self.irq(key).ok_or(io::ErrorKind::NotFound)?
-                ),
-                Form::Mask,
-            ),
-            Xps => of_nic(&format!("queues/tx-{index}/xps_cpus"), Form::Mask),
-            Rps => of_nic(&format!("queues/rx-{index}/rps_cpus"), Form::Mask),
-            Rfs => of_nic(&format!("queues/rx-{index}/rps_flow_cnt"), Form::Plain),
-            ThreadedNapi => of_nic("threaded", Form::Switch),
-            DeferIrqs => of_nic("napi_defer_hard_irqs", Form::Plain),
-            GroFlushTimeout => of_nic("gro_flush_timeout", Form::Nanoseconds),
-            RpFilter => Place::File(
-                format!("/proc/sys/net/ipv4/conf/{name}/rp_filter"),
-                Form::Plain,
-            ),
-            Sysctl => Place::File(
-                format!("/proc/sys/{}", key.name.replace('.', "/")),
-                Form::Plain,
-            ),
-            CStateLimit => of_cpu("power/pm_qos_resume_latency_us", Form::Latency),
-            Governor => of_cpu("cpufreq/scaling_governor", Form::Plain),
         })
     }
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
+use shortwire_base::parameter::FORGET;
 use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::setting::Knob;
@@ -19,8 +20,6 @@ use crate::cause;
 
 /// What a queue's setting has become once our change of channels has taken the queue away.
 pub const REMOVED: &str = "removed";
-const JOURNAL_IS_KEPT: &str = " The journal is kept, so `shortwire tune revert` can try again. \
-                               With --forget it gives those up.";
 const WATCHDOG_TRIES: usize = 10;
 /// When logind ends the processes of a session, SIGKILL follows SIGTERM after 90 s.
 const TIME_BEFORE_KILL_NS: u64 = 60_000_000_000;
@@ -29,8 +28,30 @@ const TIME_BEFORE_KILL_NS: u64 = 60_000_000_000;
 /// this often.
 pub const MOST_SWEEPS: usize = 3;
 
-/// Whether a request to the driver for something else may change it. A queue's new IRQ has no ban
-/// from irqbalance.
+/// The step at which undoing a transaction failed.
+enum UndoFailure {
+    /// The host could not be read, so nothing was tried.
+    Open(Error),
+    /// Some values were not restored, and the transaction is still in the journal.
+    Restore(Error),
+    /// All was restored, but the file on disk still has the transaction.
+    Save(Error),
+}
+
+impl UndoFailure {
+    fn into_error(self) -> Error {
+        match self {
+            Self::Open(error) | Self::Save(error) => error,
+            Self::Restore(error) => Error::failed(format!(
+                "{error} The journal is kept, so `shortwire tune revert` can try again. With \
+                 {FORGET} it gives those up."
+            )),
+        }
+    }
+}
+
+/// Whether a request to the driver for something else may change it. That includes irqbalance's
+/// bans, since a reset can give a queue a new IRQ.
 fn is_disturbed(knob: Knob) -> bool {
     knob.is_per_queue() || knob.is_pause() || knob == Knob::Rule || SIDE_EFFECTS.contains(&knob)
 }
@@ -52,8 +73,9 @@ fn machine_of(kernel: &Rc<dyn Kernel>, transaction: &Transaction) -> Result<Mach
     Machine::open(Rc::clone(kernel), name.as_deref())
 }
 
-/// `None` only if it is no longer there. One that merely can't be read now must not be forgotten.
-fn look(machine: &Machine, entry: &Entry) -> std::result::Result<Option<String>, String> {
+/// An entry's present value, or `None` if the setting is no longer there. Any other failure to read
+/// it is an error, so that the journal doesn't forget it.
+fn read_entry(machine: &Machine, entry: &Entry) -> std::result::Result<Option<String>, String> {
     match machine.read(&entry.key) {
         _ if entry.key.knob.needs_interface() && machine.nic().is_none() => Ok(None),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
@@ -72,11 +94,10 @@ fn describe(
     current: Option<String>,
     state: State,
 ) -> Tuned {
-    let interface = transaction
-        .interface
-        .clone()
-        .filter(|_| entry.key.knob.needs_interface())
-        .map(|(name, _)| name);
+    let interface = match &transaction.interface {
+        Some((name, _)) if entry.key.knob.needs_interface() => Some(name.clone()),
+        _ => None,
+    };
     Tuned {
         interface,
         key: entry.key.clone(),
@@ -88,25 +109,29 @@ fn describe(
 }
 
 /// What we changed, or a reset changed for us, as it stands now.
-pub fn settings(transaction: &Transaction, machine: Option<&Machine>) -> Vec<Tuned> {
-    let shown = transaction.entries.iter().filter(|entry| {
-        entry.is_ours
-            || entry
-                .applied
-                .as_ref()
-                .is_some_and(|applied| *applied != entry.old)
-    });
-    let one = |entry: &Entry| {
-        let current = machine.and_then(|machine| look(machine, entry).ok().flatten());
-        let state = match &current {
-            _ if entry.applied.is_none() || entry.target.is_some() => State::Unfinished,
-            None => State::Gone,
-            _ if current == entry.applied => State::Applied,
-            _ => State::Drifted,
+pub fn settings(transaction: &Transaction, machine: &Machine) -> Vec<Tuned> {
+    let mut settings = Vec::new();
+    for entry in &transaction.entries {
+        let has_moved = entry
+            .applied
+            .as_ref()
+            .is_some_and(|applied| *applied != entry.old);
+        if !entry.is_ours && !has_moved {
+            continue;
+        }
+        let current = read_entry(machine, entry).ok().flatten();
+        let state = if entry.applied.is_none() || entry.target.is_some() {
+            State::Unfinished
+        } else if current.is_none() {
+            State::Gone
+        } else if current == entry.applied {
+            State::Applied
+        } else {
+            State::Drifted
         };
-        describe(transaction, entry, current, state)
-    };
-    shown.map(one).collect()
+        settings.push(describe(transaction, entry, current, state));
+    }
+    settings
 }
 
 /// Brings each value to its target, in the order of an apply, since a reset undoes what comes after
@@ -122,7 +147,8 @@ fn restore(machine: &mut Machine, entries: &[Entry], tuning: &mut Tuning) -> Vec
     for _ in 0..MOST_SWEEPS {
         let mut has_restored = false;
         failures = in_any_order(&order, |&(entry, target)| {
-            if look(machine, entry)?.is_some_and(|now| now != machine.spelling(&entry.key, target))
+            if let Some(now) = read_entry(machine, entry)?
+                && now != machine.spelling(&entry.key, target)
             {
                 tuning.changed = true;
                 machine
@@ -139,44 +165,57 @@ fn restore(machine: &mut Machine, entries: &[Entry], tuning: &mut Tuning) -> Vec
     failures
 }
 
-/// A value that someone else has changed since is kept, unless `overrides` is set.
-pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) -> Result<()> {
-    let Some(transaction) = journal.transactions.last_mut() else {
-        return Ok(());
-    };
-    let mut machine = machine_of(&journal.kernel, transaction)?;
-    let resets = transaction
+/// Decides what each value is to be after the revert: the old one, or what someone else has set.
+fn choose_targets(machine: &Machine, transaction: &mut Transaction, overrides: bool) {
+    let may_reset_link = transaction
         .entries
         .iter()
         .any(|entry| entry.is_ours && entry.key.knob.is_drivers());
     for entry in &mut transaction.entries {
         // In a revert that was cut short, its own reset may be what changed a value.
-        if entry.target.is_some() && resets && is_disturbed(entry.key.knob) {
+        if entry.target.is_some() && may_reset_link && is_disturbed(entry.key.knob) {
             continue;
         }
         // One value that can't be read must not hold up the others. Restoring it will name the
         // failure.
-        let Ok(now) = look(&machine, entry) else {
+        let Ok(now) = read_entry(machine, entry) else {
             continue;
         };
-        let is_touched = entry.is_ours || entry.applied.as_ref() != Some(&entry.old);
-        let is_theirs = |now: &String| {
-            entry
-                .applied
-                .as_ref()
-                .is_some_and(|applied| applied != now && applied != REMOVED)
+        let has_drifted = match (&entry.applied, &now) {
+            (Some(applied), Some(now)) => applied != now && applied != REMOVED,
+            _ => false,
         };
-        entry.target = Some(
-            now.filter(|now| is_theirs(now) && !(overrides && is_touched))
-                .unwrap_or_else(|| entry.old.clone()),
-        );
+        let is_touched = entry.is_ours || entry.applied.as_ref() != Some(&entry.old);
+        let is_overridden = overrides && is_touched;
+        entry.target = if has_drifted && !is_overridden {
+            now
+        } else {
+            Some(entry.old.clone())
+        };
     }
+}
+
+/// A value that someone else has changed since is kept, unless `overrides` is set.
+pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) -> Result<()> {
+    try_undo_last(journal, overrides, tuning).map_err(UndoFailure::into_error)
+}
+
+fn try_undo_last(
+    journal: &mut Journal,
+    overrides: bool,
+    tuning: &mut Tuning,
+) -> std::result::Result<(), UndoFailure> {
+    let Some(transaction) = journal.transactions.last_mut() else {
+        return Ok(());
+    };
+    let mut machine = machine_of(&journal.kernel, transaction).map_err(UndoFailure::Open)?;
+    choose_targets(&machine, transaction, overrides);
     let transaction = transaction.clone();
     // A full disk must not keep the host from being restored.
     let _ = journal.save();
     let failures = restore(&mut machine, &transaction.entries, tuning);
     for entry in transaction.entries.iter().filter(|entry| entry.is_ours) {
-        let current = look(&machine, entry);
+        let current = read_entry(&machine, entry);
         let state = match &current {
             Ok(None) => State::Gone,
             Ok(Some(now)) if now == machine.spelling(&entry.key, &entry.old) => State::Restored,
@@ -188,21 +227,18 @@ pub fn undo_last(journal: &mut Journal, overrides: bool, tuning: &mut Tuning) ->
             .push(describe(&transaction, entry, current.ok().flatten(), state));
     }
     if !failures.is_empty() {
-        return Err(Error::failed(format!(
-            "{}.{JOURNAL_IS_KEPT}",
-            failures.join("; ")
-        )));
+        let error = Error::failed(format!("{}.", failures.join("; ")));
+        return Err(UndoFailure::Restore(error));
     }
     journal.transactions.pop();
-    journal.save()
+    journal.save().map_err(UndoFailure::Save)
 }
 
 fn note_drift(tuning: &mut Tuning) {
-    for kept in tuning
-        .settings
-        .iter()
-        .filter(|setting| setting.state == State::Drifted)
-    {
+    for kept in &tuning.settings {
+        if kept.state != State::Drifted {
+            continue;
+        }
         let now = kept.current.as_deref().unwrap_or_default();
         tuning.notes.push(format!(
             "{} was left at {now}, which someone else set. Before the apply it was {}.",
@@ -213,37 +249,37 @@ fn note_drift(tuning: &mut Tuning) {
 
 /// With `forgets`, what can't be restored is dropped from the journal.
 pub fn revert(folder: &Path, overrides: bool, forgets: bool) -> Result<Tuning> {
-    let (mut journal, mut tuning) = (Journal::read(folder)?, document("revert"));
+    let mut journal = Journal::read(folder)?;
+    let mut tuning = document("revert");
     // With no folder there is nothing to wait for, and no reason to make one.
     if folder.exists() {
-        journal = Journal::lock(folder).or_else(|error| {
-            if journal.transactions.is_empty() {
-                Ok(journal)
-            } else {
-                Err(error)
-            }
-        })?;
+        match Journal::lock(folder) {
+            Ok(locked) => journal = locked,
+            Err(_) if journal.transactions.is_empty() => {}
+            Err(error) => return Err(error),
+        }
     }
-    let mut unsaved = None;
-    while let left @ 1.. = journal.transactions.len() {
-        match undo_last(&mut journal, overrides, &mut tuning).map_err(|error| error.to_string()) {
-            // It was undone, and a journal that can't be saved must not hold up the older ones.
-            result if journal.transactions.len() < left => unsaved = result.err(),
-            Err(error) if forgets => {
-                tuning.notes.push(format!(
-                    "Forgotten, and left as it is: {}",
-                    error.trim_end_matches(JOURNAL_IS_KEPT)
-                ));
+    // A journal that can't be saved must not hold up the older transactions, so only the outcome of
+    // the last step is reported.
+    let mut outcome = Ok(());
+    while !journal.transactions.is_empty() {
+        match try_undo_last(&mut journal, overrides, &mut tuning) {
+            Ok(()) => outcome = Ok(()),
+            Err(UndoFailure::Save(error)) => outcome = Err(error),
+            Err(UndoFailure::Open(error) | UndoFailure::Restore(error)) if forgets => {
+                tuning
+                    .notes
+                    .push(format!("Forgotten, and left as it is: {error}"));
                 journal.transactions.pop();
-                unsaved = journal.save().err().map(|error| error.to_string());
+                outcome = journal.save();
             }
-            result => {
-                tuning.error = result.err();
+            Err(failure) => {
+                outcome = Err(failure.into_error());
                 break;
             }
         }
     }
-    tuning.error = tuning.error.take().or(unsaved);
+    tuning.error = outcome.err().map(|error| error.to_string());
     note_drift(&mut tuning);
     tuning.notes.extend(journal.note_on_others());
     Ok(tuning)
@@ -260,10 +296,11 @@ pub fn undo_at(journal: &mut Journal, at: usize, tuning: &mut Tuning) -> Result<
         let first = later
             .flat_map(|later| &mut later.entries)
             .find(|other| other.key == entry.key);
-        first
-            .filter(|other| Some(&other.old) == entry.applied.as_ref())
-            .into_iter()
-            .for_each(|other| other.old.clone_from(&entry.old));
+        if let Some(other) = first
+            && entry.applied.as_ref() == Some(&other.old)
+        {
+            other.old.clone_from(&entry.old);
+        }
     }
     journal.transactions.push(ours);
     undo_last(journal, false, tuning)
@@ -271,12 +308,9 @@ pub fn undo_at(journal: &mut Journal, at: usize, tuning: &mut Tuning) -> Result<
 
 /// Undoes the transaction `id` and no other. It may have been reverted by someone else already.
 pub fn revert_one(folder: &Path, id: u64) -> Result<Tuning> {
-    let (mut journal, mut tuning) = (Journal::lock(folder)?, document("revert"));
-    let Some(at) = journal
-        .transactions
-        .iter()
-        .position(|transaction| transaction.id == id)
-    else {
+    let mut journal = Journal::lock(folder)?;
+    let mut tuning = document("revert");
+    let Some(at) = journal.position(id) else {
         return Ok(tuning);
     };
     undo_at(&mut journal, at, &mut tuning)?;
@@ -284,40 +318,42 @@ pub fn revert_one(folder: &Path, id: u64) -> Result<Tuning> {
     Ok(tuning)
 }
 
-pub fn status(folder: &Path) -> Result<Tuning> {
-    let (journal, mut tuning) = (Journal::read(folder)?, document("status"));
-    for transaction in &journal.transactions {
-        for mut setting in settings(
-            transaction,
-            Some(&machine_of(&journal.kernel, transaction)?),
-        ) {
-            // Of several applies, the first has the old value and the last the new one.
-            if let Some(at) = tuning.settings.iter().position(|earlier| {
-                (&earlier.interface, &earlier.key) == (&setting.interface, &setting.key)
-            }) {
-                setting.old = tuning.settings.remove(at).old;
-            }
-            tuning.settings.push(setting);
-        }
-        let left_ns = transaction
-            .deadline_ns
-            .map(|deadline| deadline.checked_sub(clock::uptime_ns()));
-        tuning.reverts_in_ns = left_ns.flatten().or(tuning.reverts_in_ns);
-        let is_overdue = left_ns == Some(None);
-        tuning.notes.extend(is_overdue.then(|| {
-            "The time to confirm has run out, but the watchdog has not undone everything. Run \
-             `shortwire tune revert`."
-                .into()
-        }));
+/// Of several applies of one setting, the first has the old value and the last the new one.
+fn merge_setting(settings: &mut Vec<Tuned>, mut later: Tuned) {
+    let is_same =
+        |earlier: &Tuned| earlier.interface == later.interface && earlier.key == later.key;
+    if let Some(at) = settings.iter().position(is_same) {
+        later.old = settings.remove(at).old;
     }
-    if tuning
-        .settings
-        .iter()
-        .any(|setting| setting.key.knob == Knob::Pin && setting.state != State::Applied)
-    {
+    settings.push(later);
+}
+
+pub fn status(folder: &Path) -> Result<Tuning> {
+    let journal = Journal::read(folder)?;
+    let mut tuning = document("status");
+    for transaction in &journal.transactions {
+        let machine = machine_of(&journal.kernel, transaction)?;
+        for setting in settings(transaction, &machine) {
+            merge_setting(&mut tuning.settings, setting);
+        }
+        let Some(deadline) = transaction.deadline_ns else {
+            continue;
+        };
+        match deadline.checked_sub(clock::uptime_ns()) {
+            Some(left_ns) => tuning.reverts_in_ns = Some(left_ns),
+            None => tuning.notes.push(
+                "The time to confirm has run out, but the watchdog has not undone everything. Run \
+                 `shortwire tune revert`."
+                    .into(),
+            ),
+        }
+    }
+    let is_lost_pin =
+        |setting: &Tuned| setting.key.knob == Knob::Pin && setting.state != State::Applied;
+    if tuning.settings.iter().any(is_lost_pin) {
         tuning.notes.push(
-            "Pinning has been erased, as it is when a reload replaces the workers. Run `shortwire \
-             steer --pin` again."
+            "Pinning has been erased, as it is when a reload replaces the workers. Run \
+             `shortwire steer --pin` again."
                 .into(),
         );
     }
@@ -328,17 +364,12 @@ pub fn status(folder: &Path) -> Result<Tuning> {
 /// Confirms an apply that was to confirm itself, and says whether one was waiting.
 pub fn confirm_own(folder: &Path) -> Result<bool> {
     let mut journal = Journal::lock(folder)?;
-    let waiting = journal
-        .transactions
-        .iter_mut()
-        .rfind(|transaction| transaction.deadline_ns.is_some());
-    let Some(transaction) =
-        waiting.filter(|transaction| transaction.confirms_itself && transaction.is_whole())
-    else {
-        return Ok(false);
-    };
-    transaction.deadline_ns = None;
-    journal.save().map(|()| true)
+    match journal.awaiting_confirmation() {
+        Some(transaction) if transaction.confirms_itself => transaction.deadline_ns = None,
+        _ => return Ok(false),
+    }
+    journal.save()?;
+    Ok(true)
 }
 
 pub fn confirm(folder: &Path) -> Result<Tuning> {
@@ -348,18 +379,12 @@ pub fn confirm(folder: &Path) -> Result<Tuning> {
              whether all was undone.",
         )
     };
-    let mut journal = if folder.exists() {
-        Journal::lock(folder)?
-    } else {
+    if !folder.exists() {
         return Err(nothing());
-    };
-    journal
-        .transactions
-        .iter_mut()
-        .rfind(|transaction| transaction.deadline_ns.is_some())
-        .filter(|transaction| transaction.is_whole())
-        .and_then(|transaction| transaction.deadline_ns.take())
-        .ok_or_else(nothing)?;
+    }
+    let mut journal = Journal::lock(folder)?;
+    let transaction = journal.awaiting_confirmation().ok_or_else(nothing)?;
+    transaction.deadline_ns = None;
     journal.save()?;
     Ok(Tuning {
         command: "confirm".into(),
@@ -370,19 +395,17 @@ pub fn confirm(folder: &Path) -> Result<Tuning> {
 /// The watchdog: undoes the transaction `id` once its time is up, and returns as soon as it is
 /// confirmed or gone.
 pub fn watch(folder: &Path, id: u64, stop: &Stop) -> Result<()> {
-    let (mut tries, mut last_chance) = (0, u64::MAX);
+    let mut tries = 0;
+    let mut last_chance = u64::MAX;
     loop {
         if stop.is_raised() {
             last_chance = last_chance.min(clock::uptime_ns() + TIME_BEFORE_KILL_NS);
         }
         let mut journal = Journal::lock(folder)?;
-        let at = journal
-            .transactions
-            .iter()
-            .position(|transaction| transaction.id == id);
-        let Some((at, deadline)) =
-            at.and_then(|at| Some((at, journal.transactions[at].deadline_ns?)))
-        else {
+        let Some(at) = journal.position(id) else {
+            return Ok(());
+        };
+        let Some(deadline) = journal.transactions[at].deadline_ns else {
             return Ok(());
         };
         if clock::uptime_ns() >= deadline.min(last_chance) {

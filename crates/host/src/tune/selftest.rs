@@ -9,9 +9,9 @@ use shortwire_model::setting::{Key, Knob};
 use shortwire_model::snapshot::{Irq, Nic, Values};
 use shortwire_model::tune::{Change, Plan};
 
-use super::apply::Prepared;
 use super::journal::Journal;
 use super::machine::Machine;
+use super::prepare::Prepared;
 use super::revert;
 use super::values::switch;
 
@@ -62,24 +62,20 @@ pub struct Tester {
 
 fn all_values(machine: &Machine) -> Vec<(Key, String)> {
     let mut keys = machine.rules();
-    for knob in KNOBS
-        .into_iter()
-        .chain([Knob::TxIrq])
-        .filter(|&knob| knob != Knob::Rule)
-    {
-        match knob.is_per_queue() {
-            true => keys.extend(
-                machine
-                    .indexes(knob)
-                    .into_iter()
-                    .map(|index| knob.at(index)),
-            ),
-            false => keys.push(knob.key()),
+    for knob in KNOBS.into_iter().chain([Knob::TxIrq]) {
+        if knob.is_per_queue() {
+            keys.extend(machine.keys(knob));
+        } else if knob != Knob::Rule {
+            keys.push(knob.key());
         }
     }
-    keys.into_iter()
-        .filter_map(|key| machine.read(&key).ok().map(|value| (key, value)))
-        .collect()
+    let mut values = Vec::new();
+    for key in keys {
+        if let Ok(value) = machine.read(&key) {
+            values.push((key, value));
+        }
+    }
+    values
 }
 
 /// Half of a size, or else twice it.
@@ -106,7 +102,8 @@ fn other_value(machine: &Machine, nic: &Nic, knob: Knob, now: &str) -> Option<St
         Knob::TxRing => size(256, &nic.rings, &["max_tx"]),
         Knob::RxUsecs | Knob::TxUsecs => either("0", "20"),
         Knob::RxFrames | Knob::TxFrames | Knob::Rfs | Knob::DeferIrqs => either("16", "32"),
-        Knob::RssTable => either("0", "default").filter(|_| nic.default_table_queues() > 1),
+        Knob::RssTable if nic.default_table_queues() > 1 => either("0", "default"),
+        Knob::RssTable => None,
         Knob::Rule => Some(HARMLESS_RULE.into()),
         Knob::HashUdp4 | Knob::HashUdp6 | Knob::HashTcp4 | Knob::HashTcp6 => either("sdfn", "sd"),
         Knob::Irq | Knob::Xps | Knob::Rps => {
@@ -131,6 +128,30 @@ fn preconditions(knob: Knob) -> &'static [(Knob, &'static str)] {
         Knob::Rule => &[(Knob::Ntuple, "on")],
         _ => &[],
     }
+}
+
+/// Every change is optional, so that one which the driver doesn't offer is no error.
+fn trial_plan(interface: &str, key: Key, value: String) -> Plan {
+    let optional = |key, value| Change {
+        optional: true,
+        ..Change::new(key, value)
+    };
+    let mut changes = Vec::new();
+    for &(knob, value) in preconditions(key.knob) {
+        changes.push(optional(knob.key(), value.into()));
+    }
+    changes.push(optional(key, value));
+    Plan {
+        interface: Some(interface.into()),
+        changes,
+        ..Plan::default()
+    }
+}
+
+fn free_rule_location(nic: &Nic) -> usize {
+    let rules = nic.flow_rules.as_deref().unwrap_or_default();
+    let is_free = |location: &usize| rules.iter().all(|rule| rule.location as usize != *location);
+    (0..).find(is_free).unwrap_or(0)
 }
 
 impl Tester {
@@ -166,23 +187,25 @@ impl Tester {
     /// Runs `trial`, and says whether the link went down meanwhile.
     pub fn watching_link<T>(&mut self, trial: impl FnOnce(&mut Self) -> T) -> (T, bool) {
         let changes = self.at_start.carrier_changes();
-        (trial(self), self.at_start.carrier_changes() != changes)
+        let outcome = trial(self);
+        (outcome, self.at_start.carrier_changes() != changes)
     }
 
     /// The settings that are not as they were at the start.
     pub fn differences(&self) -> Result<Vec<Moved>> {
         let machine = self.machine()?;
-        let moved = |(key, old): &(Key, String)| Moved {
-            key: key.clone(),
-            old: old.clone(),
-            now: machine.read(key).ok(),
-        };
-        Ok(self
-            .values_at_start
-            .iter()
-            .map(moved)
-            .filter(|moved| moved.now.as_ref() != Some(&moved.old))
-            .collect())
+        let mut differences = Vec::new();
+        for (key, old) in &self.values_at_start {
+            let now = machine.read(key).ok();
+            if now.as_ref() != Some(old) {
+                differences.push(Moved {
+                    key: key.clone(),
+                    old: old.clone(),
+                    now,
+                });
+            }
+        }
+        Ok(differences)
     }
 
     /// Runs `trial` with every setting in the journal, and then puts back those that it has
@@ -190,8 +213,8 @@ impl Tester {
     pub fn guarding<T>(&mut self, trial: impl FnOnce() -> T) -> Result<T> {
         self.journal.guard(&self.at_start, &self.values_at_start)?;
         let outcome = trial();
-        revert::undo_last(&mut self.journal, true, &mut revert::document("revert"))
-            .map(|()| outcome)
+        revert::undo_last(&mut self.journal, true, &mut revert::document("revert"))?;
+        Ok(outcome)
     }
 
     fn apply_and_undo(&mut self, plan: &Plan, trial: &mut SettingTrial) -> Result<()> {
@@ -204,21 +227,19 @@ impl Tester {
                 .any(|change| change.key.knob == moved.key.knob)
         };
         match applied {
-            Ok(tuning)
-                if tuning
-                    .settings
-                    .iter()
-                    .any(|setting| setting.key.knob == trial.key.knob) =>
-            {
-                trial.outcome = Outcome::Works;
-                trial.side_effects = self.differences()?;
-                trial
-                    .side_effects
-                    .retain(|moved| moved.now.is_some() && !is_ours(moved));
+            Ok(tuning) => {
+                let mut changed = tuning.settings.iter().map(|setting| setting.key.knob);
+                if changed.any(|knob| knob == trial.key.knob) {
+                    trial.outcome = Outcome::Works;
+                    trial.side_effects = self.differences()?;
+                    trial
+                        .side_effects
+                        .retain(|moved| moved.now.is_some() && !is_ours(moved));
+                }
             }
-            Ok(_) => {}
             Err(error) => {
-                (trial.outcome, trial.error) = (Outcome::Refused, Some(error.to_string()))
+                trial.outcome = Outcome::Refused;
+                trial.error = Some(error.to_string());
             }
         }
         if self.journal.transactions.len() > earlier {
@@ -230,14 +251,8 @@ impl Tester {
     pub fn try_setting(&mut self, knob: Knob) -> SettingTrial {
         let machine = &self.at_start;
         let nic = machine.nic().cloned().unwrap_or_default();
-        let is_free = |location: &usize| {
-            nic.flow_rules
-                .iter()
-                .flatten()
-                .all(|rule| rule.location as usize != *location)
-        };
         let key = match knob {
-            Knob::Rule => knob.at((0..).find(is_free).unwrap_or(0)),
+            Knob::Rule => knob.at(free_rule_location(&nic)),
             _ if knob.is_per_queue() => knob.at(0),
             _ => knob.key(),
         };
@@ -256,22 +271,12 @@ impl Tester {
         };
         let Some(value) = value else { return trial };
 
-        let first = preconditions(knob)
-            .iter()
-            .map(|(knob, value)| (knob.key(), value.to_string()));
-        let changes = first.chain([(key, value)]).map(|(key, value)| Change {
-            optional: true,
-            ..Change::new(key, value)
-        });
-        let plan = Plan {
-            interface: Some(self.interface.clone()),
-            changes: changes.collect(),
-            ..Plan::default()
-        };
+        let plan = trial_plan(&self.interface, key, value);
         let (undone, reset_link) =
             self.watching_link(|tester| tester.apply_and_undo(&plan, &mut trial));
         if let Err(error) = undone {
-            (trial.outcome, trial.error) = (Outcome::NotRestored, Some(error.to_string()));
+            trial.outcome = Outcome::NotRestored;
+            trial.error = Some(error.to_string());
         }
         SettingTrial {
             reset_link,

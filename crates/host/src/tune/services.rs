@@ -19,47 +19,60 @@ pub fn check_unused(module: &str) -> io::Result<()> {
     let (family, table) = module
         .split_once("table_")
         .ok_or(io::ErrorKind::InvalidInput)?;
-    let has_it = |process: &str| {
-        fs::read_to_string(format!("/proc/{process}/net/{family}_tables_names"))
-            .is_ok_and(|names| names.lines().any(|name| name == table))
-    };
-    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
-    let mut processes = fs::read_dir("/proc")?
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok());
-    // One that `ip netns` keeps may have no process.
-    let ours = fs::metadata("/proc/self/ns/net")?.ino();
-    let mut named = fs::read_dir("/run/netns")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| fs::metadata(entry.path()).is_ok_and(|found| found.ino() != ours));
-    let is_used_there = |entry: fs::DirEntry| {
-        Network::named(&entry.file_name().to_string_lossy())
-            .and_then(|network| network.visit(|| has_it("thread-self")))
-            .unwrap_or(false)
-    };
-    if named.any(is_used_there)
-        || processes.any(|process| {
-            has_it(&process)
-                && namespace(&process).is_some_and(|theirs| Some(theirs) != namespace("self"))
-        })
-    {
+    if is_used_in_another_namespace(family, table)? {
         return Err(io::Error::other(
             "another network namespace uses that table",
         ));
     }
-    match !has_it("self") || iptables::Table::read(table, family == "ip6")?.accepts_everything() {
-        true => Ok(()),
-        false => Err(io::Error::other(
+    if has_table("self", family, table)
+        && !iptables::Table::read(table, family == "ip6")?.accepts_everything()
+    {
+        return Err(io::Error::other(
             "its table has rules, or a policy that drops",
-        )),
+        ));
     }
+    Ok(())
+}
+
+/// Whether the network namespace of `process`, a name in `/proc`, has that iptables table.
+fn has_table(process: &str, family: &str, table: &str) -> bool {
+    fs::read_to_string(format!("/proc/{process}/net/{family}_tables_names"))
+        .is_ok_and(|names| names.lines().any(|name| name == table))
+}
+
+fn is_used_in_another_namespace(family: &str, table: &str) -> io::Result<bool> {
+    let processes = fs::read_dir("/proc")?;
+    let our_inode = fs::metadata("/proc/self/ns/net")?.ino();
+
+    // A namespace that `ip netns` keeps may have no process.
+    if let Ok(named) = fs::read_dir("/run/netns") {
+        for entry in named.flatten() {
+            if fs::metadata(entry.path()).is_ok_and(|found| found.ino() != our_inode)
+                && let Ok(network) = Network::named(&entry.file_name().to_string_lossy())
+                && let Ok(true) = network.visit(|| has_table("thread-self", family, table))
+            {
+                return Ok(true);
+            }
+        }
+    }
+
+    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
+    for entry in processes.flatten() {
+        if let Some(process) = entry.file_name().to_str()
+            && has_table(process, family, table)
+            && let Some(theirs) = namespace(process)
+            && Some(theirs) != namespace("self")
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 pub fn set_loaded(module: &str, is_loaded: bool) -> io::Result<()> {
     if !is_loaded {
-        return check_unused(module).and_then(|()| iptables::unload(module));
+        check_unused(module)?;
+        return iptables::unload(module);
     }
     let path = format!(
         "{}:/usr/sbin:/sbin",
@@ -81,14 +94,10 @@ pub fn set_loaded(module: &str, is_loaded: bool) -> io::Result<()> {
 /// A thread's id and the time of its start, which no later thread of that id has.
 pub fn thread_name(id: u32) -> Option<String> {
     let stat = fs::read(format!("/proc/{id}/stat")).ok()?;
-    Some(format!(
-        "{id}-{}",
-        String::from_utf8_lossy(&stat)
-            .rsplit_once(')')?
-            .1
-            .split_whitespace()
-            .nth(19)?
-    ))
+    let stat = String::from_utf8_lossy(&stat);
+    let (_, after_name) = stat.rsplit_once(')')?;
+    let start_time = after_name.split_whitespace().nth(19)?;
+    Some(format!("{id}-{start_time}"))
 }
 
 fn thread_id(name: &str) -> io::Result<u32> {

@@ -3,7 +3,7 @@
 use std::io;
 
 use shortwire_model::cpu_set::CpuSet;
-use shortwire_model::snapshot::{FlowRule, Nic};
+use shortwire_model::snapshot::{FlowRule, Nic, Values};
 use shortwire_sys::ethtool::{self, FLOW_TYPES, HASH_FIELDS, StoredRule, hash_letters};
 
 use crate::{drivers, read};
@@ -22,14 +22,8 @@ pub fn show_rule(rule: StoredRule) -> String {
     match rule {
         StoredRule::Plain(rule) => read::flow_rule((0, rule)).to_string(),
         StoredRule::Raw(words) => {
-            format!(
-                "raw:{}",
-                words
-                    .iter()
-                    .map(u32::to_string)
-                    .collect::<Vec<_>>()
-                    .join(",")
-            )
+            let words: Vec<String> = words.iter().map(u32::to_string).collect();
+            format!("raw:{}", words.join(","))
         }
     }
 }
@@ -50,15 +44,16 @@ pub fn parse_rule(text: &str) -> io::Result<StoredRule> {
     }))
 }
 
-/// `default`, the queues that it deals out in turn, or else every entry.
+/// An RSS table in its shortest form: `default`, a list of the queues that it takes in turn, or
+/// else every entry.
 pub fn show_table(table: &[usize], nic: &Nic) -> String {
     let queues = nic.default_table_queues();
     let is_in_blocks = table
         .iter()
         .enumerate()
         .all(|(at, &queue)| queue == at * queues / table.len());
-    // Written back entry by entry, it would become the user's, and keep the number of queues from
-    // changing.
+    // If this driver's default were written back entry by entry, the kernel would take it for the
+    // user's table, which keeps the number of queues from changing.
     if is_in_blocks && drivers::of(nic).has_table_in_blocks {
         return "default".into();
     }
@@ -75,8 +70,15 @@ pub fn show_table(table: &[usize], nic: &Nic) -> String {
     }
 }
 
+/// The first of the fields `names` that is above 0. Drivers report 0 for what they don't have.
+pub fn stated_limit(values: &Option<Values>, names: &[&str]) -> Option<u64> {
+    let values = values.as_ref()?;
+    let mut limits = names.iter().filter_map(|name| values.get(*name).copied());
+    limits.find(|&limit| limit > 0)
+}
+
 /// One number, unless the directions differ.
-pub fn show_channels([rx, tx, combined]: [u64; 3]) -> String {
+pub fn show_channels(rx: u32, tx: u32, combined: u32) -> String {
     match [rx, tx, combined] {
         [0, 0, count] => count.to_string(),
         [count, other, 0] if count == other => count.to_string(),

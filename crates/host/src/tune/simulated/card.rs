@@ -150,16 +150,18 @@ pub struct Card {
 
 impl Card {
     pub fn new(profile: Profile) -> Self {
-        let features = ["rx-lro", NTUPLE, "rx-gro", "rx-hashing"];
+        let features = [
+            ("rx-lro", false),
+            (NTUPLE, false),
+            ("rx-gro", true),
+            ("rx-hashing", true),
+        ];
         let state = State {
             queues: 0,
             rings: [1024; 2],
             pause: profile.pause,
             coalescing: profile.coalescing,
-            features: features
-                .into_iter()
-                .zip([false, false, true, true])
-                .collect(),
+            features: features.into(),
             table: Vec::new(),
             hash_fields: BTreeMap::new(),
             rules: BTreeMap::new(),
@@ -231,30 +233,25 @@ impl Card {
             _ => state.coalescing?.fields().into(),
         };
         let mut values = vec![0; block.fields().len()];
-        fields
-            .into_iter()
-            .for_each(|(name, value)| values[block.position(name)] = value);
+        for (name, value) in fields {
+            values[block.position(name)] = value;
+        }
         Some(values)
     }
 
     /// `ethtool_set_channels` and `ethtool_check_max_channel`.
     pub fn check_channels(&self, queues: u32) -> io::Result<()> {
-        let in_table = self
-            .state
-            .table
-            .iter()
-            .copied()
-            .filter(|_| self.is_table_configured);
-        let queue_of = |rule: &StoredRule| {
+        let mut in_use = Vec::new();
+        if self.is_table_configured {
+            in_use.extend(&self.state.table);
+        }
+        for rule in self.state.rules.values() {
             if let StoredRule::Plain(rule) = rule {
-                rule.queue
-            } else {
-                None
+                in_use.extend(rule.queue);
             }
-        };
-        let mut in_use = in_table.chain(self.state.rules.values().filter_map(queue_of));
-        let is_too_many = Some(queues) > self.profile.most_queues;
-        if queues == 0 || is_too_many || in_use.any(|queue| queue >= queues) {
+        }
+        let is_too_many = self.profile.most_queues.is_none_or(|most| queues > most);
+        if queues == 0 || is_too_many || in_use.into_iter().any(|queue: u32| queue >= queues) {
             Err(invalid())
         } else {
             Ok(())
@@ -278,7 +275,8 @@ impl Card {
         if table.iter().any(|&queue| queue >= self.rss_queues()) {
             return Err(invalid());
         }
-        (self.is_table_configured, self.was_given_table) = (!table.is_empty(), true);
+        self.is_table_configured = !table.is_empty();
+        self.was_given_table = true;
         self.state.table = table.into();
         if table.is_empty() {
             self.reset_table();
@@ -290,8 +288,10 @@ impl Card {
         if self.profile.rules_need_ntuple && !self.state.features[NTUPLE] {
             return Err(unsupported());
         }
-        let is_beyond =
-            matches!(rule, StoredRule::Plain(rule) if rule.queue >= Some(self.state.queues));
+        let is_beyond = match rule {
+            StoredRule::Plain(rule) => rule.queue.is_some_and(|queue| queue >= self.state.queues),
+            StoredRule::Raw(_) => false,
+        };
         if is_beyond || location.is_none() != self.profile.picks_rule_locations {
             return Err(invalid());
         }
@@ -322,9 +322,8 @@ impl Card {
     pub fn pass_time(&mut self, duration: Duration) {
         self.link_returns_in = self.link_returns_in.saturating_sub(duration);
         self.rules_settle_in = self.rules_settle_in.saturating_sub(duration);
-        if let Some(location) = self
-            .rule_to_remove
-            .take_if(|_| self.rules_settle_in.is_zero())
+        if self.rules_settle_in.is_zero()
+            && let Some(location) = self.rule_to_remove.take()
         {
             self.state.rules.remove(&location);
         }

@@ -51,9 +51,9 @@ impl Simulated {
 
     fn change(&self, change: impl FnOnce(&mut Card) -> io::Result<()>) -> io::Result<()> {
         self.burn_fuse();
-        let is_away = !self.card.borrow().has_carrier();
-        self.requests_without_link
-            .set(self.requests_without_link.get() + usize::from(is_away));
+        if !self.card.borrow().has_carrier() {
+            self.requests_without_link.update(|count| count + 1);
+        }
         let outcome = change(&mut self.card.borrow_mut());
         self.burn_fuse();
         outcome
@@ -61,11 +61,9 @@ impl Simulated {
 
     fn block(&self, block: Block) -> Option<Values> {
         let values = Driver::get(&self, block).ok()?;
+        let fields = block.fields().iter().zip(values);
         Some(
-            block
-                .fields()
-                .iter()
-                .zip(values)
+            fields
                 .map(|(&name, value)| (name.into(), value.into()))
                 .collect(),
         )
@@ -224,11 +222,8 @@ impl Driver for &Simulated {
 
     fn queue_coalescing(&self, queue: u32) -> io::Result<Vec<u32>> {
         let mut values = self.get(ethtool::COALESCING)?;
-        if let Some((_, own)) = self
-            .card
-            .borrow()
-            .odd_queue
-            .filter(|(odd, _)| *odd == queue)
+        if let Some((odd, own)) = self.card.borrow().odd_queue
+            && odd == queue
         {
             for (name, value) in own.fields() {
                 values[ethtool::COALESCING.position(name)] = value;

@@ -76,6 +76,11 @@ impl Bench {
         Prepared::on(self.host.clone(), plan)?.apply(&mut self.journal(), None, |_| Ok(()))
     }
 
+    /// The message with which an apply of one change fails.
+    fn refusal(&self, change: &str) -> String {
+        self.apply(&changes([change])).unwrap_err().to_string()
+    }
+
     fn revert(&self) -> Result<()> {
         let mut journal = self.journal();
         while !journal.transactions.is_empty() {
@@ -89,16 +94,14 @@ impl Bench {
         self.host.fuse.set(step);
         let outcome = catch_unwind(AssertUnwindSafe(command));
         self.host.fuse.set(None);
-        if outcome.is_err() {
-            self.host.sleep(Duration::MAX);
+        match outcome {
+            Ok(value) => Some(value),
+            Err(panic) if panic.is::<Killed>() => {
+                self.host.sleep(Duration::MAX);
+                None
+            }
+            Err(panic) => resume_unwind(panic),
         }
-        outcome
-            .map_err(|panic| {
-                if !panic.is::<Killed>() {
-                    resume_unwind(panic)
-                }
-            })
-            .ok()
     }
 
     fn set_field(&self, block: Block, field: &str, value: u32) {
@@ -139,7 +142,8 @@ impl Bench {
                 driver.set_feature(pick(rng, ["rx-lro", NTUPLE, NTUPLE, "rx-gro"]), rng.bool()),
             ),
             6 => {
-                let (used, is_even) = (rng.u32(1..=queues), rng.bool());
+                let used = rng.u32(1..=queues);
+                let is_even = rng.bool();
                 let table: Vec<u32> = (0..128)
                     .map(|at| if is_even { at % used } else { rng.u32(..used) })
                     .collect();
@@ -160,13 +164,10 @@ impl Bench {
                 drop(driver.insert_rule(location, &parse_rule(&rule).unwrap()));
             }
             _ => {
-                let file = pick(rng, [card::irq_file, card::rps_file, card::xps_file])(
-                    rng.usize(..queues as usize),
-                );
-                drop(
-                    self.host
-                        .write(&file, &format!("{:x}", rng.u32(1..1 << CPUS))),
-                );
+                let file_of = pick(rng, [card::irq_file, card::rps_file, card::xps_file]);
+                let file = file_of(rng.usize(..queues as usize));
+                let mask = format!("{:x}", rng.u32(1..1 << CPUS));
+                drop(self.host.write(&file, &mask));
             }
         }
         self.host.sleep(Duration::MAX);
@@ -234,33 +235,35 @@ fn random_change(rng: &mut Rng) -> String {
     }
 }
 
+/// The step at which a command is killed, if it is. Early steps get more than their share.
+fn random_crash(rng: &mut Rng) -> Option<usize> {
+    if !rng.bool() {
+        return None;
+    }
+    let steps = if rng.bool() { 16 } else { 120 };
+    Some(rng.usize(..steps))
+}
+
 fn run_case(driver: &str, seed: u64) {
-    let (bench, rng) = (Bench::new(driver), &mut Rng::with_seed(seed));
+    let bench = Bench::new(driver);
+    let rng = &mut Rng::with_seed(seed);
     for _ in 0..rng.u8(..25) {
         bench.meddle(rng);
     }
     let start = bench.state();
     let mut story = format!("{driver}, seed {seed}");
-    let crash = |rng: &mut Rng| {
-        rng.bool().then(|| {
-            if rng.bool() {
-                rng.usize(..16)
-            } else {
-                rng.usize(..120)
-            }
-        })
-    };
 
     for _ in 0..rng.u8(1..=3) {
         let goal = rng
             .bool()
             .then(|| pick(rng, [Goal::Latency, Goal::Throughput]));
         let wishes: Vec<String> = (0..rng.u8(1..6)).map(|_| random_change(rng)).collect();
-        let plan = goal.map_or_else(
-            || changes(wishes.iter().map(String::as_str)),
-            |goal| bench.plan(goal),
-        );
-        let (before, step) = (bench.state(), crash(rng));
+        let plan = match goal {
+            Some(goal) => bench.plan(goal),
+            None => changes(wishes.iter().map(String::as_str)),
+        };
+        let before = bench.state();
+        let step = random_crash(rng);
         story += &format!(
             "; {} killed at {step:?}",
             goal.map_or(wishes.join(" "), |goal| goal.to_string())
@@ -282,7 +285,7 @@ fn run_case(driver: &str, seed: u64) {
             }
         }
     }
-    let step = crash(rng);
+    let step = random_crash(rng);
     story += &format!("; revert killed at {step:?}");
     let reverted = bench
         .run_until(step, || bench.revert())
@@ -295,7 +298,9 @@ fn run_case(driver: &str, seed: u64) {
 #[test]
 fn any_plan_with_a_crash_at_any_step_ends_where_it_began() {
     for model in ALL {
-        (0..CASES_FOR_EACH_DRIVER).for_each(|seed| run_case(model.profile().name, seed));
+        for seed in 0..CASES_FOR_EACH_DRIVER {
+            run_case(model.profile().name, seed);
+        }
     }
 }
 
@@ -305,7 +310,8 @@ fn the_latency_plan_takes_effect_and_reverts_after_a_crash_at_each_of_its_steps(
         let driver = model.profile().name;
         for step in 0.. {
             let bench = Bench::new(driver);
-            let (start, plan) = (bench.state(), bench.plan(Goal::Latency));
+            let start = bench.state();
+            let plan = bench.plan(Goal::Latency);
             let applied = bench.run_until(Some(step), || bench.apply(&plan).unwrap());
             let tuned = bench.state();
             bench.revert().unwrap();
@@ -330,10 +336,7 @@ fn what_a_driver_turns_out_not_to_offer_is_left_out_of_a_plan_but_fails_a_wish()
     let notes = bench.apply(&bench.plan(Goal::Throughput)).unwrap().notes;
     assert!(notes[0].starts_with("hash-udp4 is left out"), "{notes:?}");
     assert!(bench.apply(&changes(["hash-udp4=sdfn"])).is_err());
-    let refusal = Bench::new("ice")
-        .apply(&changes(["rx-usecs=0"]))
-        .unwrap_err()
-        .to_string();
+    let refusal = Bench::new("ice").refusal("rx-usecs=0");
     assert!(
         refusal.contains("need adaptive-rx=off") && refusal.ends_with("Nothing is changed."),
         "{refusal}"
@@ -349,9 +352,7 @@ fn a_request_for_pause_frames_that_the_partner_ignores_is_taken_back() {
     bench.host.card.borrow_mut().partner_pauses = false;
     assert!(
         bench
-            .apply(&changes(["pause-rx=on"]))
-            .unwrap_err()
-            .to_string()
+            .refusal("pause-rx=on")
             .ends_with("Nothing is changed.")
     );
     assert!(!bench.host.card.borrow().requested_pause.unwrap().rx);
@@ -369,13 +370,7 @@ fn coalescing_that_differs_between_queues_is_left_alone() {
             .any(|note| note.starts_with("rx-usecs is left out")),
         "{notes:?}"
     );
-    assert!(
-        bench
-            .apply(&changes(["adaptive-rx=off"]))
-            .unwrap_err()
-            .to_string()
-            .contains("--per-queue")
-    );
+    assert!(bench.refusal("adaptive-rx=off").contains("--per-queue"));
     assert_eq!(bench.state().coalescing, before);
 }
 
@@ -392,9 +387,7 @@ fn a_default_table_over_fewer_queues_is_no_users_table() {
     assert!(!bench.apply(&changes(["rss-table=0-15"])).unwrap().changed);
     assert!(
         bench
-            .apply(&changes(["rss-table=0-19"]))
-            .unwrap_err()
-            .to_string()
+            .refusal("rss-table=0-19")
             .contains("only queues 0 to 15")
     );
 }
@@ -436,10 +429,8 @@ fn a_selftest_finds_each_drivers_ways_and_leaves_it_as_it_was() {
     for model in ALL {
         let driver = model.profile().name;
         let bench = Bench::new(driver);
-        let (start, mut tester) = (
-            bench.state(),
-            Tester::with(bench.journal(), INTERFACE).unwrap(),
-        );
+        let start = bench.state();
+        let mut tester = Tester::with(bench.journal(), INTERFACE).unwrap();
         let trials = KNOBS.map(|knob| tester.try_setting(knob));
         assert_eq!(
             (bench.state(), tester.differences().unwrap()),

@@ -35,14 +35,16 @@ pub fn socket_inode(pid: u32, descriptor: i32) -> Option<u64> {
 fn through_an_owner<T>(socket: &Socket, act: impl Fn(u32, i32) -> io::Result<T>) -> io::Result<T> {
     let mut outcome = Err(io::Error::other("its process can't be seen"));
     for &pid in &socket.owners {
-        let entries = fs::read_dir(format!("/proc/{pid}/fd"))
-            .into_iter()
+        let Ok(entries) = fs::read_dir(format!("/proc/{pid}/fd")) else {
+            continue;
+        };
+        let descriptors = entries
             .flatten()
-            .flatten();
-        let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        for descriptor in
-            descriptors.filter(|&found| socket_inode(pid, found) == Some(socket.inode))
-        {
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        for descriptor in descriptors {
+            if socket_inode(pid, descriptor) != Some(socket.inode) {
+                continue;
+            }
             outcome = act(pid, descriptor);
             if outcome.is_ok() {
                 return outcome;
@@ -69,27 +71,21 @@ impl<'a> Group<'a> {
     /// Every address that is listened on. An IPv6 socket and an IPv4 one are in different groups.
     pub fn all(host: &'a Snapshot) -> Vec<Self> {
         let mut groups: BTreeMap<String, Self> = BTreeMap::new();
-        for socket in host
-            .sockets
-            .iter()
-            .flatten()
-            .filter(|socket| !socket.is_connected)
-        {
+        for socket in host.sockets.iter().flatten() {
+            if socket.is_connected {
+                continue;
+            }
             let Some(address) = socket.address else {
                 continue;
             };
             let name = socket_name(socket);
-            let new = || Self {
-                name: name.clone(),
+            let group = groups.entry(name.clone()).or_insert(Self {
+                name,
                 transport: socket.transport,
                 port: address.port(),
                 sockets: Vec::new(),
-            };
-            groups
-                .entry(name.clone())
-                .or_insert_with(new)
-                .sockets
-                .push(socket);
+            });
+            group.sockets.push(socket);
         }
         groups.into_values().collect()
     }
@@ -119,15 +115,12 @@ impl<'a> Group<'a> {
 pub fn steered_groups(host: &Snapshot) -> std::result::Result<Vec<SteeredGroup>, String> {
     let inspector = std::cell::LazyCell::new(ProgramInspector::load);
     let mut steered = Vec::new();
-    // A socket that only the kernel holds is no server's.
-    let is_servers = |group: &Group<'_>| {
-        !shortwire_sys::capability::is_root()
-            || group.sockets.iter().all(|socket| !socket.owners.is_empty())
-    };
-    for group in Group::all(host)
-        .into_iter()
-        .filter(|group| group.sockets.len() > 1 && is_servers(group))
-    {
+    for group in Group::all(host) {
+        // Root sees every process, so for root a socket without an owner is the kernel's own.
+        let lacks_owner = group.sockets.iter().any(|socket| socket.owners.is_empty());
+        if group.sockets.len() < 2 || (lacks_owner && shortwire_sys::capability::is_root()) {
+            continue;
+        }
         if let Some(owner) = group.program(&inspector)? {
             steered.push(SteeredGroup {
                 name: group.name,

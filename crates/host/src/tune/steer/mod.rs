@@ -7,11 +7,12 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
+use shortwire_base::parameter::{NETNS, PID, PIN, REPLACE, TCP};
 use shortwire_base::{Error, Result};
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::names::{Goal, Transport};
-use shortwire_model::setting::{Key, Knob};
+use shortwire_model::setting::Knob;
 use shortwire_model::snapshot::{Snapshot, Thread};
 use shortwire_model::tune::{Change, Plan, Steered, SteeredSocket};
 use shortwire_sys::reuseport;
@@ -35,14 +36,15 @@ pub struct Steering<'a> {
 /// The CPUs that packets can arrive on: by the NICs' IRQs and RPS, or any CPU where there are only
 /// virtual links.
 fn receiving_cpus(host: &Snapshot) -> CpuSet {
-    let (outermost, none) = (host.outer.as_deref().unwrap_or(host), Extras::default());
-    let case = Case::new(None, outermost, Goal::Throughput, &none);
+    let outermost = host.outer.as_deref().unwrap_or(host);
+    let no_extras = Extras::default();
+    let case = Case::new(None, outermost, Goal::Throughput, &no_extras);
     let mut cpus = Vec::new();
-    for nic in outermost
-        .nics
-        .iter()
-        .filter(|nic| nic.kind.is_none() && nic.is_up == Some(true))
-    {
+    for nic in &outermost.nics {
+        let is_hardware = nic.kind.is_none();
+        if !is_hardware || nic.is_up != Some(true) {
+            continue;
+        }
         let is_used = |index: usize| {
             nic.rss_table
                 .as_ref()
@@ -62,7 +64,8 @@ fn receiving_cpus(host: &Snapshot) -> CpuSet {
     }
 }
 
-/// Each CPU's socket: that of a worker pinned there, or else the one with fewest CPUs so far.
+/// Returns the CPUs of each socket, given the CPU that each socket's worker is pinned to, if any. A
+/// CPU goes to a socket whose worker is pinned there, or else to the one with the fewest so far.
 fn deal(cpus: &CpuSet, pinned: &[Option<usize>]) -> Vec<Vec<usize>> {
     let mut dealt = vec![Vec::new(); pinned.len()];
     let (taken, free): (Vec<usize>, Vec<usize>) =
@@ -70,7 +73,9 @@ fn deal(cpus: &CpuSet, pinned: &[Option<usize>]) -> Vec<Vec<usize>> {
     for cpu in taken.into_iter().chain(free) {
         let index =
             (0..dealt.len()).min_by_key(|&index| (pinned[index] != Some(cpu), dealt[index].len()));
-        index.into_iter().for_each(|index| dealt[index].push(cpu));
+        if let Some(index) = index {
+            dealt[index].push(cpu);
+        }
     }
     dealt
 }
@@ -78,13 +83,27 @@ fn deal(cpus: &CpuSet, pinned: &[Option<usize>]) -> Vec<Vec<usize>> {
 /// The CPUs of each worker, by its thread's id.
 type Placement = BTreeMap<u32, CpuSet>;
 
+/// Attaches the program to a group. Returns whether it took the place of another.
+fn attach(descriptors: &[OwnedFd], sockets: &[SteeredSocket]) -> Result<bool> {
+    let mut socket_of_cpu = Vec::new();
+    for (index, socket) in sockets.iter().enumerate() {
+        socket_of_cpu.extend(socket.cpus.iter().map(|cpu| (cpu, index)));
+    }
+    reuseport::attach(descriptors, &socket_of_cpu).map_err(|error| {
+        Error::failed(format!(
+            "cannot attach the program: {}. `shortwire steer --undo` removes what was done.",
+            cause(&error)
+        ))
+    })
+}
+
 impl Steering<'_> {
     fn groups<'a>(&self, host: &'a Snapshot) -> Result<Vec<Group<'a>>> {
         let mut groups = Group::all(host);
         groups.retain(|group| (group.transport, group.port) == (self.transport, self.port));
         if groups.is_empty() {
             return Err(Error::failed(format!(
-                "nothing listens on port {}. Check --tcp, and use --pid or --netns for a \
+                "nothing listens on port {}. Check {TCP}, and use {PID} or {NETNS} for a \
                  container.",
                 self.port
             )));
@@ -107,8 +126,8 @@ impl Steering<'_> {
         let inspector = ProgramInspector::load();
         let mut notes = Vec::new();
         for group in groups {
-            let (name, program) = (&group.name, group.program(&inspector));
-            let problem = match program {
+            let name = &group.name;
+            let problem = match group.program(&inspector) {
                 Ok(None | Some(Owner::Shortwire)) => continue,
                 Ok(Some(Owner::Other)) => {
                     format!("the sockets on {name} have a steering program that is not shortwire's")
@@ -120,7 +139,7 @@ impl Steering<'_> {
             };
             if !self.replaces {
                 return Err(Error::failed(format!(
-                    "{problem}. Nothing is changed. --replace takes its place, and only the \
+                    "{problem}. Nothing is changed. {REPLACE} takes its place, and only the \
                      server can bring it back."
                 )));
             }
@@ -145,7 +164,7 @@ impl Steering<'_> {
         if self.pins && !workers::is_complete(&workers) {
             return Err(Error::failed(format!(
                 "not every socket on {} was seen to have a thread that reads it and no other. \
-                 Drop --pin, and pin the workers in the server.",
+                 Drop {PIN}, and pin the workers in the server.",
                 group.name
             )));
         }
@@ -162,19 +181,19 @@ impl Steering<'_> {
         for ((socket, threads), cpus) in group.sockets.iter().zip(workers).zip(dealt) {
             let cpus: CpuSet = cpus.into_iter().collect();
             for thread in &threads {
-                if *placement.entry(thread.id).or_insert_with(|| cpus.clone()) != cpus && self.pins
-                {
-                    return Err(Error::failed(
+                let placed = placement.entry(thread.id).or_insert_with(|| cpus.clone());
+                if self.pins && *placed != cpus {
+                    return Err(Error::failed(format!(
                         "the server's addresses have different workers, so no pinning suits them \
-                         all. Drop --pin.",
-                    ));
+                         all. Drop {PIN}."
+                    )));
                 }
             }
-            let pinned_threads = threads
-                .iter()
-                .filter(|_| self.pins)
-                .map(|thread| thread.id)
-                .collect();
+            let pinned_threads = if self.pins {
+                threads.iter().map(|thread| thread.id).collect()
+            } else {
+                Vec::new()
+            };
             sockets.push(SteeredSocket {
                 name: group.name.clone(),
                 inode: socket.inode,
@@ -186,19 +205,13 @@ impl Steering<'_> {
     }
 
     fn pin(&self, placement: &Placement) -> Result<()> {
-        let change = |(&thread, cpus): (&u32, &CpuSet)| {
-            Some(Change::new(
-                Key {
-                    name: services::thread_name(thread)?,
-                    ..Knob::Pin.key()
-                },
-                cpus.to_string(),
-            ))
-        };
-        let plan = Plan {
-            changes: placement.iter().filter_map(change).collect(),
-            ..Plan::default()
-        };
+        let mut plan = Plan::default();
+        for (&thread, cpus) in placement {
+            if let Some(name) = services::thread_name(thread) {
+                let key = Knob::Pin.named(name);
+                plan.changes.push(Change::new(key, cpus.to_string()));
+            }
+        }
         let mut journal = Journal::lock_when_settled(self.state_dir)?;
         Prepared::new(&plan)?
             .for_steering(self.transport, self.port)
@@ -207,7 +220,8 @@ impl Steering<'_> {
     }
 
     pub fn steer(&self, host: &Snapshot) -> Result<Steered> {
-        let (groups, cpus) = (self.groups(host)?, receiving_cpus(host));
+        let groups = self.groups(host)?;
+        let cpus = receiving_cpus(host);
         let Some(largest) = groups.iter().map(|group| group.sockets.len()).max() else {
             return Err(Error::failed(format!(
                 "port {} has one socket, so there is nothing to steer. Turn on the server's \
@@ -231,25 +245,15 @@ impl Steering<'_> {
         };
 
         let mut placement = Placement::new();
-        let placed: Vec<Vec<SteeredSocket>> = groups
-            .iter()
-            .map(|group| self.place(host, group, &cpus, &mut placement))
-            .collect::<Result<_>>()?;
+        let mut placed = Vec::new();
+        for group in &groups {
+            placed.push(self.place(host, group, &cpus, &mut placement)?);
+        }
         if self.pins {
             self.pin(&placement)?;
         }
         for (descriptors, sockets) in borrowed.iter().zip(placed) {
-            let places: Vec<(usize, usize)> = (0..sockets.len())
-                .flat_map(|index| sockets[index].cpus.iter().map(move |cpu| (cpu, index)))
-                .collect();
-            steered.replaced_program |=
-                reuseport::attach(descriptors, &places).map_err(|error| {
-                    Error::failed(format!(
-                        "cannot attach the program: {}. `shortwire steer --undo` removes what was \
-                         done.",
-                        cause(&error)
-                    ))
-                })?;
+            steered.replaced_program |= attach(descriptors, &sockets)?;
             steered.sockets.extend(sockets);
         }
         steered
@@ -269,8 +273,8 @@ impl Steering<'_> {
         if position(&Journal::read(self.state_dir)?).is_none() {
             return Ok(false);
         }
-        let (mut journal, mut tuning) =
-            (Journal::lock(self.state_dir)?, revert::document("revert"));
+        let mut journal = Journal::lock(self.state_dir)?;
+        let mut tuning = revert::document("revert");
         while let Some(at) = position(&journal) {
             revert::undo_at(&mut journal, at, &mut tuning)?;
         }
@@ -284,7 +288,8 @@ impl Steering<'_> {
         };
         let inspector = ProgramInspector::load();
         for group in self.groups(host).unwrap_or_default() {
-            let (name, member) = (&group.name, borrow(group.sockets[0])?);
+            let name = &group.name;
+            let member = borrow(group.sockets[0])?;
             match group.program(&inspector) {
                 Ok(None) => {}
                 Ok(Some(Owner::Other)) if !self.replaces => {
@@ -295,7 +300,7 @@ impl Steering<'_> {
                 Err(why) if !self.replaces => {
                     return Err(Error::failed(format!(
                         "cannot tell whose program the sockets on {name} have: {why}. With \
-                         --replace it is removed all the same."
+                         {REPLACE} it is removed all the same."
                     )));
                 }
                 _ => {

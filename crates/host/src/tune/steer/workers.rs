@@ -26,15 +26,23 @@ fn threads(host: &Snapshot, pids: impl Iterator<Item = u32>) -> Vec<&Thread> {
 /// A process that has only one socket of the group must work for that one, with all its threads.
 fn by_process<'a>(host: &'a Snapshot, group: &Group<'_>) -> Workers<'a> {
     let has_one = |pid: &u32| {
-        group
+        let held = group
             .sockets
             .iter()
-            .filter(|socket| socket.owners.contains(pid))
-            .count()
-            == 1
+            .filter(|socket| socket.owners.contains(pid));
+        held.count() == 1
     };
     let of_socket = |socket: &&Socket| threads(host, socket.owners.iter().copied().filter(has_one));
     group.sockets.iter().map(of_socket).collect()
+}
+
+/// Adds the sockets that a thread is waiting on just now, each as its inode and the thread's id.
+fn add_awaited_sockets(thread: &Thread, sightings: &mut Vec<(u64, u32)>) {
+    for descriptor in waiting::descriptors(thread.id).unwrap_or_default() {
+        if let Some(inode) = socket_inode(thread.id, descriptor) {
+            sightings.push((inode, thread.id));
+        }
+    }
 }
 
 /// A thread works for the one socket of the group that it waits on, or that it reads if it never
@@ -52,26 +60,17 @@ fn by_thread<'a>(host: &'a Snapshot, group: &Group<'_>) -> Workers<'a> {
     let mut sockets_of: HashMap<u32, BTreeSet<u64>> = HashMap::new();
     let began = Instant::now();
     loop {
-        let mut sightings = tracer
-            .as_ref()
-            .ok()
-            .and_then(|tracer| tracer.readers().ok())
-            .unwrap_or_default();
+        let mut sightings = match &tracer {
+            Ok(tracer) => tracer.readers().unwrap_or_default(),
+            Err(_) => Vec::new(),
+        };
         for thread in &candidates {
-            let awaited = waiting::descriptors(thread.id)
-                .unwrap_or_default()
-                .into_iter();
-            sightings.extend(
-                awaited.filter_map(|descriptor| {
-                    Some((socket_inode(thread.id, descriptor)?, thread.id))
-                }),
-            );
+            add_awaited_sockets(thread, &mut sightings);
         }
-        for (inode, thread) in sightings
-            .into_iter()
-            .filter(|(inode, _)| inodes.contains(inode))
-        {
-            sockets_of.entry(thread).or_default().insert(inode);
+        for (inode, thread) in sightings {
+            if inodes.contains(&inode) {
+                sockets_of.entry(thread).or_default().insert(inode);
+            }
         }
 
         let has_only = |thread: &Thread, inode: u64| {
@@ -87,13 +86,12 @@ fn by_thread<'a>(host: &'a Snapshot, group: &Group<'_>) -> Workers<'a> {
                 .collect()
         };
         let workers: Workers<'a> = inodes.iter().map(of_socket).collect();
-        if began.elapsed()
-            > if is_complete(&workers) {
-                SHORTEST_WATCH
-            } else {
-                LONGEST_WATCH
-            }
-        {
+        let watch = if is_complete(&workers) {
+            SHORTEST_WATCH
+        } else {
+            LONGEST_WATCH
+        };
+        if began.elapsed() > watch {
             return workers;
         }
         std::thread::sleep(PAUSE);
@@ -104,7 +102,7 @@ pub fn is_complete(workers: &Workers<'_>) -> bool {
     workers.iter().all(|threads| !threads.is_empty())
 }
 
-/// A socket whose threads can't be told has none.
+/// A socket gets an empty list if its threads can't be identified.
 pub fn find<'a>(host: &'a Snapshot, group: &Group<'_>) -> Workers<'a> {
     let workers = by_process(host, group);
     if is_complete(&workers) {

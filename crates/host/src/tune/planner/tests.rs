@@ -15,23 +15,17 @@ fn host(cores: usize, threads: usize, queues: usize, node: impl Fn(usize) -> usi
     let mut host = Host::new(cores * threads, queues.min(cores * threads), |_| 0).now;
     for cpu in &mut host.cpus {
         cpu.is_isolated = Some(false);
-        (cpu.node, cpu.siblings) = (
-            Some(node(cpu.id % cores)),
-            Some(
-                (0..threads)
-                    .map(|thread| cpu.id % cores + thread * cores)
-                    .collect(),
-            ),
-        );
+        let core = cpu.id % cores;
+        cpu.node = Some(node(core));
+        cpu.siblings = Some((0..threads).map(|thread| core + thread * cores).collect());
     }
-    host.irqs
-        .iter_mut()
-        .for_each(|irq| irq.affinity = Some((0..cores * threads + 1).collect()));
+    for irq in &mut host.irqs {
+        irq.affinity = Some((0..cores * threads + 1).collect());
+    }
     host.nics[0].channels = Some([("max_combined".into(), queues as u64)].into());
-    host.nics[0]
-        .queues
-        .iter_mut()
-        .for_each(|queue| queue.xps_cpus = Some(CpuSet::default()));
+    for queue in &mut host.nics[0].queues {
+        queue.xps_cpus = Some(CpuSet::default());
+    }
     host
 }
 
@@ -76,82 +70,43 @@ fn majkowskis_host_gets_his_layout_and_spares_cpu_0() {
         .unwrap()
         .insert("rx_usecs".into(), 1);
     let plan = plan(&host, &request(Goal::Latency)).unwrap();
-    let values = [
-        Knob::Irq,
-        Knob::RssTable,
-        Knob::Xps,
-        Knob::RxUsecs,
-        Knob::Rps,
-        Knob::Channels,
-    ]
-    .map(|knob| value(&plan, knob));
-    assert_eq!(
-        values,
-        [
-            Some("1-5"),
-            Some("0-4"),
-            Some("auto"),
-            Some("0"),
-            None,
-            None
-        ]
-    );
+    assert_eq!(value(&plan, Knob::Irq), Some("1-5"));
+    assert_eq!(value(&plan, Knob::RssTable), Some("0-4"));
+    assert_eq!(value(&plan, Knob::Xps), Some("auto"));
+    assert_eq!(value(&plan, Knob::RxUsecs), Some("0"));
+    assert_eq!(value(&plan, Knob::Rps), None);
+    assert_eq!(value(&plan, Knob::Channels), None);
     assert_eq!(transmit_cpus(&host.cpus, 11)[3].to_string(), "3,15");
-    let beside = super::plan(
-        &host,
-        &Request {
-            cpus: "14".parse().ok(),
+    let with_application_on = |cpus: &str| {
+        let request = Request {
+            cpus: cpus.parse().ok(),
             ..request(Goal::Latency)
-        },
-    )
-    .unwrap();
+        };
+        super::plan(&host, &request).unwrap()
+    };
+    let beside = with_application_on("14");
     assert_eq!(value(&beside, Knob::Irq), Some("1,3-5"));
-    let crowded = super::plan(
-        &host,
-        &Request {
-            cpus: "0-5".parse().ok(),
-            ..request(Goal::Latency)
-        },
-    )
-    .unwrap();
+    let crowded = with_application_on("0-5");
     assert!(beside.notes.is_empty() && crowded.notes[0].contains("share the application's"));
 }
 
 #[test]
 fn makitas_host_gets_every_thread_working_within_its_node_and_a_warning() {
     let mut host = host(20, 2, 20, |core| core / 5 % 2);
-    host.sockets
-        .as_mut()
-        .unwrap()
-        .iter_mut()
-        .for_each(|socket| socket.group_size = 1);
-    let plan = plan(
-        &host,
-        &Request {
-            port: Some(53),
-            ..request(Goal::Throughput)
-        },
-    )
-    .unwrap();
-    let (irqs, groups) = (irq_cpus(&plan), rps_groups(&plan));
-    assert_eq!(
-        (
-            irqs.iter().copied().collect::<CpuSet>().to_string(),
-            value(&plan, Knob::Xps)
-        ),
-        ("0-19".into(), Some("auto"))
-    );
-    assert_eq!(
-        (
-            groups.len(),
-            groups
-                .iter()
-                .flat_map(|(_, cpus)| cpus.iter())
-                .collect::<CpuSet>()
-                .len()
-        ),
-        (16, 40)
-    );
+    for socket in host.sockets.as_mut().unwrap() {
+        socket.group_size = 1;
+    }
+    let request = Request {
+        port: Some(53),
+        ..request(Goal::Throughput)
+    };
+    let plan = plan(&host, &request).unwrap();
+    let irqs = irq_cpus(&plan);
+    let groups = rps_groups(&plan);
+    assert_eq!(CpuSet::from_iter(irqs.clone()).to_string(), "0-19");
+    assert_eq!(value(&plan, Knob::Xps), Some("auto"));
+    let working: CpuSet = groups.iter().flat_map(|(_, cpus)| cpus.iter()).collect();
+    assert_eq!((groups.len(), working.len()), (16, 40));
     assert!(groups.iter().all(|(queue, cpus)| {
         cpus.iter()
             .all(|cpu| host.cpus[cpu].node == host.cpus[irqs[*queue]].node)
@@ -165,25 +120,38 @@ proptest! {
 
     #[test]
     fn any_topology_gets_a_sound_plan(
-        cores in prop_oneof![1..9usize, 1..=576usize, Just(576)], threads in 1..=2usize, nodes in 1..=8usize, queues in 1..70usize,
-        isolated in prop::collection::vec(0..1152usize, 0..9), is_latency: bool, is_host_wide: bool,
+        cores in prop_oneof![1..9usize, 1..=576usize, Just(576)],
+        threads in 1..=2usize,
+        nodes in 1..=8usize,
+        queues in 1..70usize,
+        isolated in prop::collection::vec(0..1152usize, 0..9),
+        is_latency: bool,
+        is_host_wide: bool,
     ) {
         let mut host = host(cores, threads, queues, |core| core * nodes / cores);
         host.nics[0].driver = None;
-        host.cpus.iter_mut().skip(1).for_each(|cpu| cpu.is_isolated = Some(isolated.contains(&cpu.id)));
-        let plan = plan(&host, &Request { is_host_wide, ..request(if is_latency { Goal::Latency } else { Goal::Throughput }) }).unwrap();
-        let (irqs, groups) = (irq_cpus(&plan), rps_groups(&plan));
-        let used: CpuSet = irqs.iter().copied().chain(groups.iter().flat_map(|(_, cpus)| cpus.iter())).collect();
+        for cpu in &mut host.cpus[1..] {
+            cpu.is_isolated = Some(isolated.contains(&cpu.id));
+        }
+        let goal = if is_latency { Goal::Latency } else { Goal::Throughput };
+        let plan = plan(&host, &Request { is_host_wide, ..request(goal) }).unwrap();
+
+        let irqs = irq_cpus(&plan);
+        let groups = rps_groups(&plan);
+        let helpers = groups.iter().flat_map(|(_, cpus)| cpus.iter());
+        let used: CpuSet = irqs.iter().copied().chain(helpers).collect();
         prop_assert!(used.iter().all(|cpu| host.cpus[cpu].is_isolated != Some(true)));
-        prop_assert_eq!(irqs.iter().map(|cpu| cpu % cores).collect::<CpuSet>().len(), irqs.len(), "two IRQs on one core");
+        let irq_cores: CpuSet = irqs.iter().map(|cpu| cpu % cores).collect();
+        prop_assert_eq!(irq_cores.len(), irqs.len(), "two IRQs on one core");
         prop_assert!(groups.is_empty() || (!is_latency && queues < cores));
         prop_assert!(!is_latency || irqs.iter().all(|&cpu| host.cpus[cpu].node == Some(0)));
         prop_assert!(plan.changes.is_sorted_by_key(|change| change.key.rank(&change.value)));
         for change in &plan.changes {
             prop_assert_eq!(&change.key.value(&change.value).unwrap(), &change.value);
-            prop_assert!((is_host_wide || change.key.knob.needs_interface()) && change.key.weakening(&change.value).is_none());
+            prop_assert!(is_host_wide || change.key.knob.needs_interface());
+            prop_assert!(change.key.weakening(&change.value).is_none());
         }
-        let sending: Vec<usize> = transmit_cpus(&host.cpus, queues).iter().map(CpuSet::len).collect();
-        prop_assert_eq!(sending.iter().sum::<usize>(), cores * threads);
+        let sending: usize = transmit_cpus(&host.cpus, queues).iter().map(CpuSet::len).sum();
+        prop_assert_eq!(sending, cores * threads);
     }
 }
