@@ -32,17 +32,14 @@ fn longest(tasks: &BTreeMap<Task, u64>) -> Option<Task> {
 
 impl Spent {
     pub fn add(&mut self, other: &Self) {
-        self.ns
-            .iter_mut()
-            .zip(other.ns)
-            .for_each(|(sum, ns)| *sum += ns);
-        for (sums, tasks) in [
-            (&mut self.holders, &other.holders),
-            (&mut self.helpers, &other.helpers),
-        ] {
-            tasks
-                .iter()
-                .for_each(|(task, ns)| *sums.entry(*task).or_default() += ns);
+        for (sum, ns) in self.ns.iter_mut().zip(other.ns) {
+            *sum += ns;
+        }
+        for (task, ns) in &other.holders {
+            *self.holders.entry(*task).or_default() += ns;
+        }
+        for (task, ns) in &other.helpers {
+            *self.helpers.entry(*task).or_default() += ns;
         }
     }
 
@@ -68,7 +65,12 @@ impl Spent {
             Activity::Sleeping => &self.helpers,
             _ => return None,
         };
-        longest(tasks).filter(|_| 2 * tasks.values().sum::<u64>() > self.of(self.most()))
+        let seen_ns: u64 = tasks.values().sum();
+        if 2 * seen_ns > self.of(self.most()) {
+            longest(tasks)
+        } else {
+            None
+        }
     }
 }
 
@@ -136,25 +138,23 @@ impl History {
             spent.ns[span.activity as usize] += end - start;
             match span.activity {
                 Activity::Preempted => {
-                    // One that lost its CPU waits there. One that was woken is known only by where
-                    // it got to run.
+                    // A thread that lost its CPU waits on that CPU. For one that was woken, we know
+                    // only the CPU on which it then ran.
                     let cpu = if was_woken { span.cpu } else { span.left_cpu };
-                    for (hold, start, end) in within(self.holds.get(&cpu), start, end)
-                        .filter(|(hold, ..)| hold.thread != thread)
-                    {
-                        *spent.holders.entry(hold.task).or_default() += end - start;
+                    for (hold, start, end) in within(self.holds.get(&cpu), start, end) {
+                        if hold.thread != thread {
+                            *spent.holders.entry(hold.task).or_default() += end - start;
+                        }
                     }
                 }
                 Activity::Sleeping => {
-                    let holds = self
-                        .holds
-                        .values()
-                        .flat_map(|holds| within(Some(holds), start, end));
-                    let is_helper = |hold: &Event| {
-                        hold.task.process == process && !self.readers.contains(&hold.thread)
-                    };
-                    for (hold, start, end) in holds.filter(|(hold, ..)| is_helper(hold)) {
-                        *spent.helpers.entry(hold.task).or_default() += end - start;
+                    for holds in self.holds.values() {
+                        for (hold, start, end) in within(Some(holds), start, end) {
+                            if hold.task.process == process && !self.readers.contains(&hold.thread)
+                            {
+                                *spent.helpers.entry(hold.task).or_default() += end - start;
+                            }
+                        }
                     }
                 }
                 _ => {}
@@ -177,10 +177,10 @@ pub fn cause(activity: Activity) -> StallCause {
 
 /// `nsd (pid 7, cgroup /dns)`.
 pub fn name(process: &Process) -> String {
-    let cgroup = process.cgroup.as_ref().filter(|path| *path != "/");
-    let cgroup = cgroup
-        .map(|path| format!(", cgroup {path}"))
-        .unwrap_or_default();
+    let cgroup = match &process.cgroup {
+        Some(path) if path != "/" => format!(", cgroup {path}"),
+        _ => String::new(),
+    };
     format!("{} (pid {}{cgroup})", process.name, process.pid)
 }
 

@@ -32,12 +32,13 @@ fn gains<K: Copy + Eq + Hash>(
     earlier: &mut HashMap<K, u64>,
     now: HashMap<K, u64>,
 ) -> Vec<(K, u64)> {
-    let gained = |(key, count): (&K, &u64)| (*key, count - earlier.get(key).unwrap_or(&0));
-    let gains = now
-        .iter()
-        .map(gained)
-        .filter(|(_, count)| *count > 0)
-        .collect();
+    let mut gains = Vec::new();
+    for (key, count) in &now {
+        let gain = count - earlier.get(key).unwrap_or(&0);
+        if gain > 0 {
+            gains.push((*key, gain));
+        }
+    }
     *earlier = now;
     gains
 }
@@ -77,14 +78,14 @@ fn translations(flows: &[&Flow], is_outer: bool) -> BTreeSet<Translation> {
         let entry = table
             .find_udp(flow.source, flow.destination)
             .or_else(|| table.find_udp(flow.destination, flow.source))?;
-        let ([client, asked], [backend, sender]) = (entry.original, entry.reply);
-        let was_answered = entry.was_answered;
+        let [client, asked] = entry.original;
+        let [backend, sender] = entry.reply;
         (backend != asked).then_some(Translation {
             client,
             asked,
             backend,
             sender,
-            was_answered,
+            was_answered: entry.was_answered,
             is_outer,
         })
     };
@@ -119,52 +120,34 @@ impl DropWatch {
     /// The drops since the last call.
     pub fn take(&mut self) -> Result<Traced, String> {
         let totals = self.tracer.drops().map_err(|error| refusal(&error))?;
-        let ports = gains(&mut self.earlier_ports, self.tracer.ports());
-        let drop = |(key, count): (DropKey, u64)| {
-            let (reason, place) = self.names.of((key.reason, key.place));
-            let DropKey {
-                is_incoming,
-                is_ours,
-                is_outer,
-                ..
-            } = key;
-            TracedDrop {
-                reason,
-                place,
-                traffic: traffic(key.traffic),
-                is_incoming,
-                is_ours,
-                is_outer,
-                count,
-            }
-        };
-        let port = |(
-            PortKey {
-                by_firewall,
-                is_tcp,
-                port,
-            },
-            count,
-        ): (PortKey, u64)| {
-            let transport = if is_tcp {
+        let mut ports = Vec::new();
+        for (key, count) in gains(&mut self.earlier_ports, self.tracer.ports()) {
+            let transport = if key.is_tcp {
                 Transport::Tcp
             } else {
                 Transport::Udp
             };
-            PortDrops {
-                by_firewall,
+            ports.push(PortDrops {
+                by_firewall: key.by_firewall,
                 transport,
-                port,
+                port: key.port,
                 count,
-            }
-        };
-        Ok(Traced {
-            drops: gains(&mut self.earlier_drops, totals)
-                .into_iter()
-                .map(drop)
-                .collect(),
-            ports: ports.into_iter().map(port).collect(),
-        })
+            });
+        }
+        let mut drops = Vec::new();
+        for (key, count) in gains(&mut self.earlier_drops, totals) {
+            let (reason, place) = self.names.of((key.reason, key.place));
+            drops.push(TracedDrop {
+                reason,
+                place,
+                traffic: traffic(key.traffic),
+                is_incoming: key.is_incoming,
+                is_ours: key.is_ours,
+                is_outer: key.is_outer,
+                count,
+            });
+        }
+        Ok(Traced { drops, ports })
     }
 
     pub fn sample_flows(&mut self) -> Result<(), String> {
@@ -205,11 +188,9 @@ impl DropWatch {
             found = network
                 .visit(|| translations(&unanswered, false))
                 .map_err(|error| refusal(&error))?;
-            found.extend(
-                outer(network)
-                    .into_iter()
-                    .flat_map(|_| translations(&unanswered, true)),
-            );
+            if outer(network).is_some() {
+                found.extend(translations(&unanswered, true));
+            }
         }
         Ok(Flows {
             seen,

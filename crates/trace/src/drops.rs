@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use shortwire_model::drops::KernelDrop;
-use shortwire_model::drops::{self, Cause};
+use shortwire_model::drops::{self, Cause, KernelDrop};
 use shortwire_sys::trace::{DropCount, Tracer};
 
 use crate::symbols::Symbols;
@@ -50,7 +49,7 @@ impl Names {
     }
 }
 
-/// Those that lose a message, most frequent first. A copy or a repeat that is dropped loses none.
+/// The drops that lose a message, most frequent first. Dropping a copy or a repeat loses none.
 pub fn describe(tracer: &Tracer, drops: &[DropCount]) -> Vec<KernelDrop> {
     if drops.is_empty() {
         return Vec::new();

@@ -17,7 +17,8 @@ pub struct Column {
 
 impl Column {
     fn new(slots: Vec<Slot>) -> Self {
-        let (first, last) = (slots[0], slots[slots.len() - 1]);
+        let first = slots[0];
+        let last = slots[slots.len() - 1];
         let leading = [
             Step::Network,
             Step::Application,
@@ -29,16 +30,16 @@ impl Column {
         let (name, group) = match (leading, first.step(), last.step()) {
             _ if slots.len() == 1 => (last.step().name(), last.step().group()),
             (Some(Step::Network), ..) => ("network", Group::Network),
-            // On a server it is the application that matters in a run which reaches that far.
+            // On a server, a run of steps that includes the application is named after it.
             (Some(Step::Application), ..) if first.side() == Side::Server => {
                 ("application", Group::Application)
             }
             (_, Step::Softirq | Step::IpInput, _) => ("receive", Group::Receive),
             (_, _, Step::IpOutput) => ("send", Group::Send),
-            (leading, _, last) => (
-                leading.unwrap_or(last).name(),
-                leading.unwrap_or(last).group(),
-            ),
+            (leading, _, last) => {
+                let step = leading.unwrap_or(last);
+                (step.name(), step.group())
+            }
         };
         Self {
             name,
@@ -69,11 +70,8 @@ impl Layout {
     pub fn new(path: RangeInclusive<Slot>, carved: &[Vec<Slot>], samples: &[Sample]) -> Self {
         let slots = || (path.start().0..=path.end().0).map(Slot);
         let is_common = |slot: &Slot| {
-            2 * samples
-                .iter()
-                .filter(|sample| sample.seen.has(*slot))
-                .count()
-                > samples.len()
+            let seen = samples.iter().filter(|sample| sample.seen.has(*slot));
+            2 * seen.count() > samples.len()
         };
         let required: Slots = slots().filter(is_common).collect();
         let in_sequence: Vec<Slot> = slots()
@@ -82,12 +80,12 @@ impl Layout {
         let runs = in_sequence
             .split_inclusive(|&slot| required.has(slot))
             .filter(|run| run.iter().any(|&slot| required.has(slot)));
-        // A stage that nothing ever landed in would only be noise, except that "no wake-up" is
-        // news.
+        // A retransmission stage that is always empty is left out. An empty wake-up stage stays,
+        // since it tells the reader that no thread had to be woken.
         let is_used = |stage: &&Vec<Slot>| {
-            path.contains(&stage[0])
-                && (stage[0].step() != Step::Retransmission
-                    || samples.iter().any(|sample| sample.ns[stage[0].0] > 0))
+            let first = stage[0];
+            let has_time = || samples.iter().any(|sample| sample.ns[first.0] > 0);
+            path.contains(&first) && (first.step() != Step::Retransmission || has_time())
         };
         let mut runs: Vec<Vec<Slot>> = runs
             .map(<[_]>::to_vec)
@@ -109,12 +107,10 @@ impl Layout {
     }
 
     pub fn fits(&self, sample: &Sample) -> bool {
-        sample.seen.includes(self.required)
-            && self
-                .columns
-                .iter()
-                .map(|column| column.ns(sample))
-                .sum::<u64>()
-                == sample.total_ns
+        if !sample.seen.includes(self.required) {
+            return false;
+        }
+        let covered_ns: u64 = self.columns.iter().map(|column| column.ns(sample)).sum();
+        covered_ns == sample.total_ns
     }
 }

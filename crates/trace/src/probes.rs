@@ -66,35 +66,8 @@ impl Probes {
             drop_link: None,
             notes: Vec::new(),
         };
-        let mut missing = Vec::new();
-        // Our own threads sleep only on their socket, so their wait begins when the message is
-        // queued.
-        let is_spare = |name| name == "sched_waking" && filter.target.is_some() && names == DEFAULT;
-        let knows_queueing = probes.tracer.has_tracepoint("sk_data_ready");
-        for &name in names
-            .iter()
-            .filter(|&&name| !(is_spare(name) && knows_queueing))
-        {
-            match probes.tracer.load(name) {
-                Ok(probe) => probes.loaded.push(probe),
-                Err(error) if ESSENTIAL.contains(&name) => return Err(error),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    missing.push(name.to_owned())
-                }
-                Err(error) => missing.push(format!("{name} ({error})")),
-            }
-        }
-        // A netfilter program may load and still be refused its hook.
-        for probe in std::mem::take(&mut probes.loaded) {
-            match if is_hook(&probe) {
-                probes.link(&probe).err()
-            } else {
-                None
-            } {
-                Some(error) => missing.push(format!("{} ({error})", probe.name)),
-                None => probes.loaded.push(probe),
-            }
-        }
+        let mut missing = probes.load_each(filter, names)?;
+        missing.extend(probes.remove_refused_hooks());
         if !missing.is_empty() {
             probes.notes.push(format!(
                 "Some stages are merged, because this kernel offers no probe at {}.",
@@ -102,11 +75,9 @@ impl Probes {
             ));
         }
         if !shortwire_sys::namespace::has_host_pids() {
-            probes.notes.push(
-                "Process ids are those of the outer host, since this is a PID namespace of its \
-                 own."
-                    .into(),
-            );
+            let note = "Process ids are those of the outer host, since this is a PID namespace of \
+                        its own.";
+            probes.notes.push(note.into());
         }
         match probes.tracer.load(DROPS).and_then(|probe| probe.attach()) {
             Ok(link) => probes.drop_link = Some(link),
@@ -115,6 +86,44 @@ impl Probes {
                 .push("This kernel gives no reasons for drops: that needs Linux 5.17.".into()),
         }
         Ok(probes)
+    }
+
+    /// Loads the probes that this kernel has, and returns the names of the others.
+    fn load_each(&mut self, filter: &Filter, names: &[&'static str]) -> io::Result<Vec<String>> {
+        // Our own threads sleep only on their socket, so their wait begins when the message is
+        // queued. Where a probe sees that, `sched_waking` adds nothing.
+        let sees_queueing = self.tracer.has_tracepoint("sk_data_ready");
+        let skips_waking = sees_queueing && filter.target.is_some() && names == DEFAULT;
+        let mut missing = Vec::new();
+        for &name in names {
+            if name == "sched_waking" && skips_waking {
+                continue;
+            }
+            match self.tracer.load(name) {
+                Ok(probe) => self.loaded.push(probe),
+                Err(error) if ESSENTIAL.contains(&name) => return Err(error),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    missing.push(name.to_owned())
+                }
+                Err(error) => missing.push(format!("{name} ({error})")),
+            }
+        }
+        Ok(missing)
+    }
+
+    /// A netfilter program may load and still be refused its hook. Returns the names of those.
+    fn remove_refused_hooks(&mut self) -> Vec<String> {
+        let mut refused = Vec::new();
+        for probe in std::mem::take(&mut self.loaded) {
+            if is_hook(&probe)
+                && let Err(error) = self.link(&probe)
+            {
+                refused.push(format!("{} ({error})", probe.name));
+            } else {
+                self.loaded.push(probe);
+            }
+        }
+        refused
     }
 
     fn link(&self, probe: &Probe) -> io::Result<Vec<OwnedFd>> {
@@ -151,12 +160,11 @@ impl Probes {
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.loaded
-            .iter()
-            .map(|probe| probe.name)
-            .chain(self.drop_link.as_ref().map(|_| DROPS))
-            .map(Into::into)
-            .collect()
+        let mut names: Vec<String> = self.loaded.iter().map(|probe| probe.name.into()).collect();
+        if self.sees_drops() {
+            names.push(DROPS.into());
+        }
+        names
     }
 }
 

@@ -18,42 +18,35 @@ pub fn name(pid: u32) -> Option<String> {
     read(format!("/proc/{pid}/comm")).map(|name| name.trim_end_matches('\n').to_owned())
 }
 
+/// A field of /proc/PID/stat, counted from the one after the name.
+fn stat_field(pid: u32, index: usize) -> Option<String> {
+    let stat = read(format!("/proc/{pid}/stat"))?;
+    // The name may hold anything, a bracket too.
+    let (_, fields) = stat.rsplit_once(')')?;
+    fields.split_whitespace().nth(index).map(String::from)
+}
+
 pub fn parent(pid: u32) -> Option<u32> {
-    // The name before it may hold anything, a bracket too.
-    read(format!("/proc/{pid}/stat"))?
-        .rsplit_once(')')?
-        .1
-        .split_whitespace()
-        .nth(1)?
-        .parse()
-        .ok()
+    stat_field(pid, 1)?.parse().ok()
 }
 
 /// A thread as the probes would describe it.
 pub fn task(thread: u32) -> Option<Task> {
     let status = read(format!("/proc/{thread}/status"))?;
-    let mut task = Task {
-        process: status
-            .lines()
-            .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?,
-        name: [0; 16],
-    };
-    let name = fs::read(format!("/proc/{thread}/comm")).ok()?;
-    task.name
-        .iter_mut()
-        .zip(name.strip_suffix(b"\n")?)
-        .for_each(|(to, from)| *to = *from);
-    Some(task)
+    let process = status
+        .lines()
+        .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())?;
+    let comm = fs::read(format!("/proc/{thread}/comm")).ok()?;
+    let mut name = [0; 16];
+    for (to, from) in name.iter_mut().zip(comm.strip_suffix(b"\n")?) {
+        *to = *from;
+    }
+    Some(Task { process, name })
 }
 
 /// The letter for a thread's state, such as `R` or `T`.
 pub fn state(thread: u32) -> Option<char> {
-    read(format!("/proc/{thread}/stat"))?
-        .rsplit_once(')')?
-        .1
-        .trim_start()
-        .chars()
-        .next()
+    stat_field(thread, 0)?.chars().next()
 }
 
 /// The numbers in a folder of /proc.
@@ -64,12 +57,17 @@ pub fn numbers_in(folder: &str) -> Vec<u32> {
         .collect()
 }
 
-/// The cgroup that its CPU time is charged to. `thread` proves that the kernel's number means the
-/// same here, as it may not inside a container.
+/// The cgroup that the task's CPU time is charged to. Inside a container the kernel's process id
+/// may mean another process, so the name of `thread` must match too.
 fn cgroup(task: Task, thread: u32) -> Option<String> {
     let folder = format!("/proc/{}/task/{thread}", task.process);
-    read(format!("{folder}/comm")).filter(|name| name.trim_end_matches('\n') == task.name())?;
-    shortwire_sys::cgroup::of_cpu(&read(format!("{folder}/cgroup"))?).map(|(_, path)| path.into())
+    let name = read(format!("{folder}/comm"))?;
+    if name.trim_end_matches('\n') != task.name() {
+        return None;
+    }
+    let memberships = read(format!("{folder}/cgroup"))?;
+    let (_, path) = shortwire_sys::cgroup::of_cpu(&memberships)?;
+    Some(path.into())
 }
 
 /// Looks each process up when it is first seen, since it may be gone by the end.
@@ -78,14 +76,12 @@ pub struct Processes(HashMap<Task, Option<String>>);
 
 impl Processes {
     pub fn meet(&mut self, event: &Event) {
-        let (task, thread) = (
-            event.task,
-            if event.point == Point::Run {
-                event.wake.holder
-            } else {
-                event.thread
-            },
-        );
+        let task = event.task;
+        let thread = if event.point == Point::Run {
+            event.wake.holder
+        } else {
+            event.thread
+        };
         if task.process != 0 && self.0.len() < MAX_REMEMBERED {
             self.0.entry(task).or_insert_with(|| cgroup(task, thread));
         }

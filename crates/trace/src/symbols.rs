@@ -5,6 +5,19 @@ use std::fs;
 #[derive(Default)]
 pub struct Symbols(Vec<(u64, Box<str>)>);
 
+/// The address and the name in a line of /proc/kallsyms, if it is a function's.
+fn parse_function(line: &str) -> Option<(u64, Box<str>)> {
+    let mut words = line.split_whitespace();
+    let address = u64::from_str_radix(words.next()?, 16).ok()?;
+    let is_code = matches!(words.next()?, "t" | "T" | "w" | "W");
+    if address == 0 || !is_code {
+        return None;
+    }
+    // Compilers add suffixes such as `.isra.0` and `.cold`.
+    let name = words.next()?.split('.').find(|part| !part.is_empty())?;
+    Some((address, name.into()))
+}
+
 impl Symbols {
     /// It is empty where the kernel hides its addresses from us.
     pub fn of_kernel() -> Self {
@@ -14,22 +27,7 @@ impl Symbols {
     }
 
     fn parse(text: &str) -> Self {
-        let symbol = |line: &str| {
-            let mut words = line.split_whitespace();
-            let address = u64::from_str_radix(words.next()?, 16)
-                .ok()
-                .filter(|&address| address != 0)?;
-            let name = words
-                .next()
-                .filter(|kind| matches!(*kind, "t" | "T" | "w" | "W"))
-                .and(words.next())?;
-            // Compilers add suffixes such as `.isra.0` and `.cold`.
-            Some((
-                address,
-                name.split('.').find(|part| !part.is_empty())?.into(),
-            ))
-        };
-        let mut symbols: Vec<(u64, Box<str>)> = text.lines().filter_map(symbol).collect();
+        let mut symbols: Vec<_> = text.lines().filter_map(parse_function).collect();
         symbols.sort_by_key(|(address, _)| *address);
         Self(symbols)
     }
@@ -41,8 +39,8 @@ impl Symbols {
     pub fn name(&self, address: u64) -> Option<&str> {
         // Code far past the last symbol before it has no name of its own, as a BPF program may not.
         const LONGEST_FUNCTION: u64 = 1 << 17;
-        let (start, name) =
-            self.0[..self.0.partition_point(|(start, _)| *start <= address)].last()?;
+        let after = self.0.partition_point(|(start, _)| *start <= address);
+        let (start, name) = self.0[..after].last()?;
         (address - start < LONGEST_FUNCTION).then_some(name)
     }
 }
@@ -74,8 +72,13 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn any_text_gives_names_that_it_holds(text in "([0-9a-f]{0,17} [tTd] [a-z.]{0,5}[ \t\n]?\n?){0,9}", address: u64) {
-            prop_assert!(Symbols::parse(&text).name(address % 4096).is_none_or(|name| !name.is_empty() && text.contains(name)));
+        fn any_text_gives_names_that_it_holds(
+            text in "([0-9a-f]{0,17} [tTd] [a-z.]{0,5}[ \t\n]?\n?){0,9}",
+            address: u64,
+        ) {
+            if let Some(name) = Symbols::parse(&text).name(address % 4096) {
+                prop_assert!(!name.is_empty() && text.contains(name));
+            }
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use shortwire_base::parameter::{BUSY_POLL, CPUS, SERVER_ARGS, SPIN};
 use shortwire_model::explain::{Process, Stage, Tail};
 use shortwire_model::names::{Group, Side};
 use shortwire_model::units::show_duration;
@@ -17,14 +18,15 @@ const LONGEST_IDLE_EXIT_NS: u64 = 5_000_000;
 /// The task that had the CPU longest during the tail's waits, unless one that was not seen may have
 /// had it longer.
 fn holder(stage: &Stage, tail: &[&Sample]) -> Option<Task> {
-    let (mut held, mut unknown_ns) = (BTreeMap::<Task, u64>::new(), 0);
-    for holder in tail
-        .iter()
-        .filter_map(|sample| sample.holder)
-        .filter(|holder| holder.side == stage.side)
-    {
-        *held.entry(holder.task).or_default() += holder.ns;
-        unknown_ns += holder.unknown_ns;
+    let mut held = BTreeMap::<Task, u64>::new();
+    let mut unknown_ns = 0;
+    for sample in tail {
+        if let Some(holder) = sample.holder
+            && holder.side == stage.side
+        {
+            *held.entry(holder.task).or_default() += holder.ns;
+            unknown_ns += holder.unknown_ns;
+        }
     }
     // An idle CPU is to blame only if that explains most of the waits.
     held.retain(|task, ns| task.process != 0 || 2 * *ns > stage.tail_ns * tail.len() as u64);
@@ -37,7 +39,34 @@ struct Why {
     /// Ends the summary's sentence.
     because: String,
     holder: Option<Process>,
-    fix: &'static str,
+    fix: String,
+}
+
+/// What the server's threads did during `stage`. `None` for a stage that does not depend on them.
+fn spent_in(stage: &Stage, handlers: &[&Handler]) -> Option<Spent> {
+    // Waits for a CPU count in the wake-up stage alone, and nothing else counts there.
+    let relevant: &[Activity] = match (stage.name.as_str(), stage.group) {
+        (_, Group::Wakeup) => &[Activity::Preempted, Activity::Throttled],
+        ("socket_queue", _) | (_, Group::Application) => {
+            &[Activity::Running, Activity::Sleeping, Activity::Stopped]
+        }
+        _ => return None,
+    };
+    let mut spent = Spent::default();
+    for handler in handlers {
+        if stage.group != Group::Application {
+            spent.add(&handler.until_read);
+        }
+        if stage.name != "socket_queue" {
+            spent.add(&handler.until_reply);
+        }
+    }
+    for activity in Activity::ALL {
+        if !relevant.contains(&activity) {
+            spent.ns[activity as usize] = 0;
+        }
+    }
+    Some(spent)
 }
 
 /// From what the server's thread was seen to do. `None` where that adds nothing to the stage's
@@ -47,42 +76,19 @@ fn by_activity(stage: &Stage, tail: &[&Sample], processes: &Processes) -> Option
         .iter()
         .filter_map(|sample| sample.handler.as_deref())
         .collect();
-    let pid = tail
-        .first()
-        .filter(|_| 2 * handlers.len() > tail.len())?
-        .process;
-    let mut spent = Spent::default();
-    for handler in &handlers {
-        if stage.group != Group::Application {
-            spent.add(&handler.until_read);
-        }
-        if stage.name != "socket_queue" {
-            spent.add(&handler.until_reply);
-        }
+    if 2 * handlers.len() <= tail.len() {
+        return None;
     }
-    // Waits for a CPU are a stage of their own, which has nothing else.
-    let activities: &[Activity] = match (stage.name.as_str(), stage.group) {
-        (_, Group::Wakeup) => &[Activity::Preempted, Activity::Throttled],
-        ("socket_queue", _) | (_, Group::Application) => {
-            &[Activity::Running, Activity::Sleeping, Activity::Stopped]
-        }
-        _ => return None,
-    };
-    Activity::ALL
-        .iter()
-        .filter(|each| !activities.contains(each))
-        .for_each(|&other| spent.ns[other as usize] = 0);
+    let pid = tail.first()?.process;
+    let spent = spent_in(stage, &handlers)?;
     let activity = spent.most();
     if 2 * spent.of(activity) < stage.tail_ns * handlers.len() as u64 {
         return None;
     }
 
     let holder = spent.culprit().map(|task| processes.describe(task));
-    let were_set_aside = 2 * handlers
-        .iter()
-        .filter(|handler| handler.set_it_aside)
-        .count()
-        > handlers.len();
+    let set_aside = handlers.iter().filter(|handler| handler.set_it_aside);
+    let were_set_aside = 2 * set_aside.count() > handlers.len();
     let (because, fix) = match (activity, stage.group) {
         (Activity::Preempted, _) if holder.is_none() => return None,
         (Activity::Running, Group::Application) if were_set_aside => (
@@ -106,7 +112,7 @@ fn by_activity(stage: &Stage, tail: &[&Sample], processes: &Processes) -> Option
     Some(Why {
         because: format!(": {because}"),
         holder,
-        fix,
+        fix: fix.into(),
     })
 }
 
@@ -120,7 +126,7 @@ fn by_stage(stage: &Stage, tail: &[&Sample], processes: &Processes, is_ours: boo
     let (because, fix) = match (&holder, task) {
         (Some(own), _) if is_own(own) => {
             let (did, fix) = activity::describe(Activity::Preempted, Some(own), own.pid);
-            (format!(": the server {did}"), fix)
+            (format!(": the server {did}"), fix.into())
         }
         (Some(other), _) => (
             format!(", while {} held the CPU", activity::name(other)),
@@ -136,29 +142,39 @@ fn by_stage(stage: &Stage, tail: &[&Sample], processes: &Processes, is_ours: boo
     }
 }
 
-fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
-    match (stage.name.as_str(), stage.group) {
-        (_, Group::Wakeup) => match holder.map(|task| task.process) {
-            None => {
-                "No one task was seen to hold the CPU. Check that CPU's load, its interrupts and \
+/// What to do about a wait for a CPU, by the task that held it. The idle task is process 0.
+fn wakeup_fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> String {
+    match holder.map(|task| task.process) {
+        None => "No one task was seen to hold the CPU. Check that CPU's load, its interrupts and \
                  its steal time."
-            }
-            Some(1..) if is_ours => {
-                "Put them on different CPUs: --cpus moves shortwire, and taskset or a cpuset the \
-                 other task."
-            }
-            Some(1..) => activity::SEPARATE,
-            Some(0) if stage.tail_ns > LONGEST_IDLE_EXIT_NS => {
-                "Look for a CPU quota (nr_throttled in its cgroup's cpu.stat), or steal time from \
-                 the hypervisor."
-            }
-            _ if is_ours && stage.side == Side::Server => {
-                "Keep the server's CPU awake: limit its C-states or, for `shortwire serve`, add \
-                 `--server-args --spin`."
-            }
-            _ if is_ours => "Keep the CPU awake with --spin or --busy-poll, or limit its C-states.",
-            _ => "Keep the CPU awake with net.core.busy_read and busy_poll, or limit its C-states.",
-        },
+            .into(),
+        Some(1..) if is_ours => format!(
+            "Put them on different CPUs: {CPUS} moves shortwire, and taskset or a cpuset the \
+             other task."
+        ),
+        Some(1..) => activity::SEPARATE.into(),
+        Some(0) if stage.tail_ns > LONGEST_IDLE_EXIT_NS => {
+            "Look for a CPU quota (nr_throttled in its cgroup's cpu.stat), or steal time from the \
+             hypervisor."
+                .into()
+        }
+        Some(0) if is_ours && stage.side == Side::Server => format!(
+            "Keep the server's CPU awake: limit its C-states or, for `shortwire serve`, add \
+             `{SERVER_ARGS} {SPIN}`."
+        ),
+        Some(0) if is_ours => {
+            format!("Keep the CPU awake with {SPIN} or {BUSY_POLL}, or limit its C-states.")
+        }
+        Some(0) => {
+            "Keep the CPU awake with net.core.busy_read and busy_poll, or limit its C-states."
+                .into()
+        }
+    }
+}
+
+fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> String {
+    let fix = match (stage.name.as_str(), stage.group) {
+        (_, Group::Wakeup) => return wakeup_fix(stage, holder, is_ours),
         ("socket_queue", _) if stage.side == Side::Client => {
             "The reply waited in the client's socket until its thread was woken."
         }
@@ -185,23 +201,22 @@ fn fix(stage: &Stage, holder: Option<Task>, is_ours: bool) -> &'static str {
             "The server ran its own code, or waited for something: `shortwire explain --port` on \
              its host tells which."
         }
-        (_, Group::Application | Group::Receive)
-            if matches!(
-                stage.name.as_str(),
-                "application" | "copy" | "syscall_return"
-            ) =>
-        {
+        ("application" | "copy" | "syscall_return", Group::Application | Group::Receive) => {
             "Most likely interrupts or the hypervisor took the CPU: pin that end to an isolated \
              one."
         }
         _ if stage.covers.iter().any(|step| step == "wakeup") => {
-            "This stage includes the wait for a CPU. Run as root to see that apart, or try --spin."
+            return format!(
+                "This stage includes the wait for a CPU. Run as root to see that apart, or try \
+                 {SPIN}."
+            );
         }
         _ => {
             "It is kernel work, or interrupts during it: `shortwire profile` shows whether \
              firewall rules or locks take the time."
         }
-    }
+    };
+    fix.into()
 }
 
 /// The same finding with another size, as once the far host's stages have been fitted in.
@@ -236,11 +251,7 @@ pub fn find(
         Side::Network => "the network".into(),
         side => format!("the {side}'s {} stage", stage.name.replace('_', " ")),
     };
-    let Why {
-        because,
-        holder,
-        fix,
-    } = by_activity(stage, tail, processes)
+    let why = by_activity(stage, tail, processes)
         .unwrap_or_else(|| by_stage(stage, tail, processes, is_ours));
     let is_main = 2 * excess(stage) >= stages.iter().map(excess).sum();
     let start = if is_main {
@@ -248,15 +259,13 @@ pub fn find(
     } else {
         "No one stage makes the tail. Its largest part is"
     };
+    let longer = takes_longer(excess(stage));
     Some(Tail {
         stage: stage.name.clone(),
         side: stage.side,
         excess_ns: excess(stage),
-        summary: format!(
-            "{start} {place}, which {}{because}.",
-            takes_longer(excess(stage))
-        ),
-        holder,
-        fix: fix.into(),
+        summary: format!("{start} {place}, which {longer}{}.", why.because),
+        holder: why.holder,
+        fix: why.fix,
     })
 }

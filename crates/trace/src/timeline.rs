@@ -62,11 +62,10 @@ pub struct Timeline {
 
 impl Timeline {
     pub fn new(start_ns: u64) -> Self {
-        let (ns, cpus) = ([0; SLOTS], [NO_CPU; SLOTS]);
         let sample = Sample {
             total_ns: 0,
-            ns,
-            cpus,
+            ns: [0; SLOTS],
+            cpus: [NO_CPU; SLOTS],
             seen: Slots::default(),
             holder: None,
             socket: 0,
@@ -109,11 +108,8 @@ impl Timeline {
         let mut start = self.start_ns;
         for index in 0..self.ends.len() {
             let (owner, end) = self.ends[index];
-            self.transfer(
-                end.min(to_ns).saturating_sub(start.max(from_ns)),
-                owner,
-                slot,
-            );
+            let overlap_ns = end.min(to_ns).saturating_sub(start.max(from_ns));
+            self.transfer(overlap_ns, owner, slot);
             start = end;
         }
     }
@@ -128,7 +124,8 @@ impl Timeline {
         to_ns: u64,
         leg: Leg,
     ) {
-        let (start, end) = (run.since_ns.max(from_ns), run.ns.min(to_ns));
+        let start = run.since_ns.max(from_ns);
+        let end = run.ns.min(to_ns);
         if start >= end {
             return;
         }
@@ -144,10 +141,10 @@ impl Timeline {
         let overlap =
             |since_ns: u64, until_ns: u64| until_ns.min(end).saturating_sub(since_ns.max(start));
         let mut held = BTreeMap::from([(run.task, overlap(run.wake.held_since_ns, run.ns))]);
-        for hold in holds
-            .filter(|hold| hold.cpu == run.cpu && hold.ns < run.ns && hold.thread != run.thread)
-        {
-            *held.entry(hold.task).or_default() += overlap(hold.since_ns, hold.ns);
+        for hold in holds {
+            if hold.cpu == run.cpu && hold.ns < run.ns && hold.thread != run.thread {
+                *held.entry(hold.task).or_default() += overlap(hold.since_ns, hold.ns);
+            }
         }
         let unknown_ns = (end - start).saturating_sub(held.values().sum());
         if let Some((task, ns)) = held.into_iter().max_by_key(|(_, ns)| *ns)
@@ -181,10 +178,15 @@ mod tests {
             carvings in prop::collection::vec((0..2000u64, 0..2000u64, 0..SLOTS), 0..8),
         ) {
             let mut timeline = Timeline::new(100);
-            marks.iter().enumerate().for_each(|(slot, &ns)| timeline.mark(Slot(slot), ns, None));
-            carvings.into_iter().for_each(|(from, to, slot)| timeline.carve(from, to, Slot(slot)));
+            for (slot, &ns) in marks.iter().enumerate() {
+                timeline.mark(Slot(slot), ns, None);
+            }
+            for (from, to, slot) in carvings {
+                timeline.carve(from, to, Slot(slot));
+            }
             let whole = marks.into_iter().max().unwrap_or(0).saturating_sub(100);
-            prop_assert_eq!((timeline.sample.ns.iter().sum::<u64>(), timeline.sample.total_ns), (whole, whole));
+            prop_assert_eq!(timeline.sample.ns.iter().sum::<u64>(), whole);
+            prop_assert_eq!(timeline.sample.total_ns, whole);
         }
     }
 }

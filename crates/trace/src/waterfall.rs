@@ -44,7 +44,9 @@ fn band<'a, 'b>(sorted: &'b [&'a Sample], target: u64, most: usize) -> &'b [&'a 
     else {
         return sorted;
     };
-    let (mut low, mut high, mut sum) = (centre, centre, sorted[centre].total_ns);
+    let mut low = centre;
+    let mut high = centre;
+    let mut sum = sorted[centre].total_ns;
     while high - low + 1 < most {
         let count = (high - low + 2) as u64;
         let error = |index: usize| {
@@ -52,14 +54,13 @@ fn band<'a, 'b>(sorted: &'b [&'a Sample], target: u64, most: usize) -> &'b [&'a 
             let error = ((sum + ns) / count).abs_diff(target);
             (ns.abs_diff(target) <= target / 4 && error <= target / 100).then_some((error, index))
         };
-        let Some((_, next)) = [error(low.wrapping_sub(1)), error(high + 1)]
-            .into_iter()
-            .flatten()
-            .min()
-        else {
+        let neighbours = [error(low.wrapping_sub(1)), error(high + 1)];
+        let Some((_, next)) = neighbours.into_iter().flatten().min() else {
             break;
         };
-        (low, high, sum) = (low.min(next), high.max(next), sum + sorted[next].total_ns);
+        low = low.min(next);
+        high = high.max(next);
+        sum += sorted[next].total_ns;
     }
     &sorted[low..=high]
 }
@@ -80,23 +81,29 @@ fn mean(column: &Column, samples: &[&Sample]) -> u64 {
 /// The CPU on which a column's first part ended, and whether the message came there from another
 /// CPU of that host.
 fn placement(column: &Column, sample: &Sample) -> Option<(u16, bool)> {
+    if column.side == Side::Network {
+        return None;
+    }
     let slots = column.slots.chunk_by(|a, b| a.0 + 2 >= b.0).next()?;
-    let cpu = slots
-        .iter()
-        .rev()
-        .find_map(|&slot| sample.cpu(slot))
-        .filter(|_| column.side != Side::Network)?;
-    let earlier = (0..slots[0].0)
+    let cpu = slots.iter().rev().find_map(|&slot| sample.cpu(slot))?;
+    let previous_cpu = (0..slots[0].0)
         .rev()
         .map(Slot)
-        .take_while(|slot| slot.side() == slots[0].side());
-    Some((
-        cpu,
-        earlier
-            .filter_map(|slot| sample.cpu(slot))
-            .next()
-            .is_some_and(|before| before != cpu),
-    ))
+        .take_while(|slot| slot.side() == slots[0].side())
+        .find_map(|slot| sample.cpu(slot));
+    Some((cpu, previous_cpu.is_some_and(|previous| previous != cpu)))
+}
+
+/// The names of a column's steps, each once.
+fn step_names(column: &Column) -> Vec<String> {
+    let mut names = Vec::with_capacity(SLOTS);
+    for slot in &column.slots {
+        let name = slot.step().name().to_owned();
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    names
 }
 
 impl<'a> Waterfall<'a> {
@@ -115,10 +122,8 @@ impl<'a> Waterfall<'a> {
                 .map_or(0, |sample| sample.total_ns)
         });
         let [p50, p99] = targets.unwrap_or([p50, p99]);
-        let (typical, tail) = (
-            band(&matched, p50, count / 10).to_vec(),
-            band(&matched, p99, count / 100).to_vec(),
-        );
+        let typical = band(&matched, p50, count / 10).to_vec();
+        let tail = band(&matched, p99, count / 100).to_vec();
         Self {
             layout,
             matched,
@@ -127,11 +132,12 @@ impl<'a> Waterfall<'a> {
         }
     }
 
-    fn columns(&self) -> impl Iterator<Item = &Column> {
-        self.layout
-            .columns
-            .iter()
-            .filter(|_| !self.matched.is_empty())
+    fn columns(&self) -> &[Column] {
+        if self.matched.is_empty() {
+            &[]
+        } else {
+            &self.layout.columns
+        }
     }
 
     pub fn times(&self) -> Vec<StageTime> {
@@ -140,46 +146,41 @@ impl<'a> Waterfall<'a> {
             typical_ns: mean(column, &self.typical),
             tail_ns: mean(column, &self.tail),
         };
-        self.columns().map(time).collect()
+        self.columns().iter().map(time).collect()
+    }
+
+    fn stage(&self, column: &Column) -> Stage {
+        let longest = self.matched.last().map_or(0, |sample| sample.total_ns);
+        let mut times = Distribution::new(longest);
+        let mut cpus = BTreeMap::<u16, u64>::new();
+        let mut changes = 0;
+        for sample in &self.matched {
+            times.record(column.ns(sample), 1);
+            if let Some((cpu, changed)) = placement(column, sample) {
+                *cpus.entry(cpu).or_default() += 1;
+                changes += u64::from(changed);
+            }
+        }
+        let commonest_cpu = cpus.iter().max_by_key(|(_, count)| **count);
+        Stage {
+            name: column.name.into(),
+            side: column.side,
+            group: column.group,
+            covers: step_names(column),
+            typical_ns: mean(column, &self.typical),
+            tail_ns: mean(column, &self.tail),
+            cpu: commonest_cpu.map(|(&cpu, _)| cpu.into()),
+            cpu_change: (!cpus.is_empty()).then(|| changes as f64 / self.matched.len() as f64),
+            time_ns: times.summary(&[]),
+            histogram: times.bins(),
+        }
     }
 
     pub fn stages(&self) -> Vec<Stage> {
-        let longest = self.matched.last().map_or(0, |sample| sample.total_ns);
-        let stage = |(column, time): (&Column, StageTime)| {
-            let (mut times, mut cpus, mut changes) =
-                (Distribution::new(longest), BTreeMap::<u16, u64>::new(), 0);
-            for sample in &self.matched {
-                times.record(column.ns(sample), 1);
-                if let Some((cpu, changed)) = placement(column, sample) {
-                    *cpus.entry(cpu).or_default() += 1;
-                    changes += u64::from(changed);
-                }
-            }
-            let mut covers: Vec<String> = Vec::with_capacity(SLOTS);
-            for name in column
-                .slots
-                .iter()
-                .map(|slot| slot.step().name().to_owned())
-            {
-                covers.extend((!covers.contains(&name)).then_some(name));
-            }
-            Stage {
-                name: time.name,
-                side: column.side,
-                group: column.group,
-                covers,
-                typical_ns: time.typical_ns,
-                tail_ns: time.tail_ns,
-                cpu: cpus
-                    .iter()
-                    .max_by_key(|(_, count)| **count)
-                    .map(|(&cpu, _)| cpu.into()),
-                cpu_change: (!cpus.is_empty()).then(|| changes as f64 / self.matched.len() as f64),
-                time_ns: times.summary(&[]),
-                histogram: times.bins(),
-            }
-        };
-        self.columns().zip(self.times()).map(stage).collect()
+        self.columns()
+            .iter()
+            .map(|column| self.stage(column))
+            .collect()
     }
 }
 
@@ -222,7 +223,12 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn each_column_adds_up_to_its_percentile(parts in prop::collection::vec((1000..2000u64, prop_oneof![5 => 0..900u64, 1 => 0..900_000u64]), 1..600)) {
+        fn each_column_adds_up_to_its_percentile(
+            parts in prop::collection::vec(
+                (1000..2000u64, prop_oneof![5 => 0..900u64, 1 => 0..900_000u64]),
+                1..600,
+            ),
+        ) {
             let sample = |&(first, second): &(u64, u64)| {
                 let mut timeline = Timeline::new(0);
                 timeline.mark(FIRST, first, None);
@@ -234,9 +240,12 @@ mod tests {
             let times = Waterfall::new(&layout, samples.iter(), None).times();
             let mut totals: Vec<u64> = samples.iter().map(|sample| sample.total_ns).collect();
             totals.sort_unstable();
-            let [p50, _, p99, _] = Percentile::FIXED.map(|at| totals[at.rank(totals.len() as u64) as usize - 1]);
-            prop_assert!(times.iter().map(|time| time.typical_ns).sum::<u64>().abs_diff(p50) <= p50 / 100 + 2);
-            prop_assert!(times.iter().map(|time| time.tail_ns).sum::<u64>().abs_diff(p99) <= p99 / 100 + 2);
+            let [p50, _, p99, _] =
+                Percentile::FIXED.map(|at| totals[at.rank(totals.len() as u64) as usize - 1]);
+            let typical_ns: u64 = times.iter().map(|time| time.typical_ns).sum();
+            let tail_ns: u64 = times.iter().map(|time| time.tail_ns).sum();
+            prop_assert!(typical_ns.abs_diff(p50) <= p50 / 100 + 2);
+            prop_assert!(tail_ns.abs_diff(p99) <= p99 / 100 + 2);
         }
     }
 }

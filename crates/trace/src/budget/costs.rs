@@ -34,20 +34,12 @@ fn time(repeats: usize, mut work: impl FnMut()) -> f64 {
 /// The size of a CPU's data cache at one level.
 fn cache_bytes(cpu: usize, level: u32) -> Option<usize> {
     (0..8).find_map(|index| {
-        let read = |name: &str| {
-            fs::read_to_string(format!(
-                "/sys/devices/system/cpu/cpu{cpu}/cache/index{index}/{name}"
-            ))
-            .ok()
-        };
-        let is_wanted =
-            read("level")?.trim().parse() == Ok(level) && read("type")?.trim() != "Instruction";
-        let kib: usize = read("size")
-            .filter(|_| is_wanted)?
-            .trim()
-            .strip_suffix('K')?
-            .parse()
-            .ok()?;
+        let folder = format!("/sys/devices/system/cpu/cpu{cpu}/cache/index{index}");
+        let read = |name: &str| fs::read_to_string(format!("{folder}/{name}")).ok();
+        if read("level")?.trim().parse() != Ok(level) || read("type")?.trim() == "Instruction" {
+            return None;
+        }
+        let kib: usize = read("size")?.trim().strip_suffix('K')?.parse().ok()?;
         (kib > 0).then_some(kib << 10)
     })
 }
@@ -61,11 +53,13 @@ fn load_latency(bytes: usize) -> Timed {
         .map_err(|_| "there is not enough memory")?;
     next.extend(0..lines * stride);
     // Sattolo's shuffle makes one cycle through every line.
-    (1..lines)
-        .rev()
-        .for_each(|line| next.swap(line * stride, fastrand::usize(..line) * stride));
+    for line in (1..lines).rev() {
+        next.swap(line * stride, fastrand::usize(..line) * stride);
+    }
     let mut at = 0;
-    (0..lines.min(MIB)).for_each(|_| at = next[at]);
+    for _ in 0..lines.min(MIB) {
+        at = next[at];
+    }
     let ns = time(50_000, || at = next[at]);
     black_box(at);
     Ok(ns)
@@ -73,13 +67,14 @@ fn load_latency(bytes: usize) -> Timed {
 
 /// From just before one thread wakes another that sleeps on the second CPU, until that one runs.
 fn wakeup(other_cpu: usize) -> Timed {
-    let ((wake, woken), (report, reports)) = (channel::<u64>(), channel());
+    let (wake, woken) = channel::<u64>();
+    let (report, reports) = channel();
     thread::scope(|scope| {
         scope.spawn(move || {
             if cpu::pin(other_cpu).is_ok() {
-                woken
-                    .into_iter()
-                    .for_each(|sent_ns| _ = report.send((clock::now_ns() - sent_ns) as f64));
+                for sent_ns in woken {
+                    _ = report.send((clock::now_ns() - sent_ns) as f64);
+                }
             }
         });
         let once = |_| {
@@ -94,7 +89,8 @@ fn wakeup(other_cpu: usize) -> Timed {
 }
 
 fn time_all(cpus: &[usize]) -> Vec<(&'static str, Timed)> {
-    let (counter, lock) = (AtomicU64::new(0), AtomicBool::new(false));
+    let counter = AtomicU64::new(0);
+    let lock = AtomicBool::new(false);
     let lock_and_unlock = || {
         while black_box(&lock)
             .compare_exchange_weak(false, true, Ordering::Acquire, Ordering::Relaxed)

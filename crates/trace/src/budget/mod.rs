@@ -39,9 +39,10 @@ pub fn calculate(link_bits_per_s: f64, size: Size) -> Result<Budget> {
             is_tcp,
             has_vlan,
         } => {
+            let ip_header = if is_ipv6 { 40 } else { 20 };
             // Linux puts the 12-byte timestamp option in every TCP segment.
-            let packet =
-                bytes.saturating_add(if is_ipv6 { 40 } else { 20 } + if is_tcp { 32 } else { 8 });
+            let transport_header = if is_tcp { 32 } else { 8 };
+            let packet = bytes.saturating_add(ip_header + transport_header);
             if packet > USUAL_MTU {
                 notes.push(format!(
                     "This is one frame only with an MTU of {packet} or more."

@@ -52,11 +52,11 @@ struct Connection {
 
 impl Connection {
     fn continues_last_reply(&self, ns: u64) -> bool {
-        let is_second_write = |sent: Sent| {
-            sent.is_first && self.in_hand.is_empty() && ns - sent.ns.min(ns) < SECOND_WRITE_NS
+        let Some(sent) = self.sent else {
+            return false;
         };
-        self.sent
-            .is_some_and(|sent| (sent.is_full && self.in_hand.is_empty()) || is_second_write(sent))
+        let is_second_write = sent.is_first && ns.saturating_sub(sent.ns) < SECOND_WRITE_NS;
+        self.in_hand.is_empty() && (sent.is_full || is_second_write)
     }
 }
 
@@ -75,7 +75,8 @@ impl Connections {
 
     pub fn arrive(&mut self, arrival: &Event, request: Request) {
         let unread = &mut self.of(arrival.flow, arrival.ns).unread;
-        let (start, end) = (arrival.id, arrival.id.wrapping_add(arrival.length));
+        let start = arrival.id;
+        let end = arrival.id.wrapping_add(arrival.length);
         // A repeat changes nothing, and a segment that came late goes where it belongs.
         let at = unread.partition_point(|segment| precedes(segment.start, start));
         if unread.len() < MOST_SEGMENTS
@@ -112,7 +113,8 @@ impl Connections {
         if !precedes(start, end) {
             return None;
         }
-        (connection.read_until, connection.is_balanced) = (Some(end), read.is_balanced);
+        connection.read_until = Some(end);
+        connection.is_balanced = read.is_balanced;
         if std::mem::take(&mut connection.has_sent_since_read) {
             // What was sent has answered the whole batch.
             connection.in_hand.clear();
@@ -120,9 +122,11 @@ impl Connections {
 
         let unread = &mut connection.unread;
         while unread
-            .pop_front_if(|segment| !precedes(start, segment.end))
-            .is_some()
-        {}
+            .front()
+            .is_some_and(|segment| !precedes(start, segment.end))
+        {
+            unread.pop_front();
+        }
         let left_more = unread
             .back()
             .is_some_and(|segment| precedes(end, segment.end));
@@ -132,10 +136,12 @@ impl Connections {
             .iter()
             .take_while(|segment| precedes(segment.start, end))
         {
-            requests.extend((!goes_on).then_some(Request {
-                left_more,
-                ..segment.request
-            }));
+            if !goes_on {
+                requests.push(Request {
+                    left_more,
+                    ..segment.request
+                });
+            }
             goes_on = segment.end.wrapping_sub(segment.start) >= FULL_SEGMENT;
         }
         Some(requests)
@@ -168,7 +174,7 @@ impl Connections {
             .sent
             .is_some_and(|sent| sent.end.wrapping_sub(end) < 1 << 24)
         {
-            // It is sent again.
+            // This is a retransmission.
             return None;
         }
         let is_first = !connection.continues_last_reply(reply.ns);
@@ -184,8 +190,10 @@ impl Connections {
         let rhythm = connection.rhythm;
         connection.rhythm.note(reply.ns);
         connection.has_sent_since_read = true;
-        let (newest, is_balanced) = (connection.in_hand.back().copied(), connection.is_balanced);
-        let Some((request, newest)) = connection.in_hand.pop_front().zip(newest) else {
+        let is_balanced = connection.is_balanced;
+        let newest = connection.in_hand.back().copied();
+        let oldest = connection.in_hand.pop_front();
+        let (Some(request), Some(newest)) = (oldest, newest) else {
             self.tally.orphans += 1;
             return None;
         };

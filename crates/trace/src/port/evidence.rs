@@ -21,11 +21,11 @@ pub struct Tally {
 
 impl Tally {
     pub fn count(&mut self, is_proven: bool) {
-        *if is_proven {
-            &mut self.proven
+        if is_proven {
+            self.proven += 1;
         } else {
-            &mut self.doubtful
-        } += 1;
+            self.doubtful += 1;
+        }
     }
 }
 
@@ -38,18 +38,16 @@ pub struct Rhythm {
 
 impl Rhythm {
     pub fn note(&mut self, ns: u64) {
-        self.interval_ns = self
-            .last_ns
-            .replace(ns)
-            .map(|last_ns| ns.saturating_sub(last_ns));
+        self.interval_ns = self.last_ns.map(|last_ns| ns.saturating_sub(last_ns));
+        self.last_ns = Some(ns);
     }
 
-    /// Whether a packet at `ns` keeps the beat of the last two.
-    fn keeps_the_beat(&self, ns: u64) -> bool {
-        let beat = self.last_ns.zip(self.interval_ns);
-        beat.is_some_and(|(last_ns, interval_ns)| {
-            ns.saturating_sub(last_ns).abs_diff(interval_ns) <= interval_ns / 10
-        })
+    /// Whether a packet at `ns` comes after the same interval as the last one did, within a tenth.
+    fn is_periodic(&self, ns: u64) -> bool {
+        let (Some(last_ns), Some(interval_ns)) = (self.last_ns, self.interval_ns) else {
+            return false;
+        };
+        ns.saturating_sub(last_ns).abs_diff(interval_ns) <= interval_ns / 10
     }
 }
 
@@ -77,7 +75,7 @@ impl Exchange<'_> {
                 is_quick
                     || request.left_more
                     || self.takes_turns()
-                    || !self.rhythm.keeps_the_beat(reply.ns)
+                    || !self.rhythm.is_periodic(reply.ns)
             }
             Pickup::AfterASleep => false,
         }
@@ -101,6 +99,6 @@ impl Exchange<'_> {
     /// Nothing else could have been answered, and the time of the reply follows from that of the
     /// request.
     pub fn is_only_match(&self) -> bool {
-        self.is_alone && (self.takes_turns() || !self.rhythm.keeps_the_beat(self.reply.ns))
+        self.is_alone && (self.takes_turns() || !self.rhythm.is_periodic(self.reply.ns))
     }
 }

@@ -21,8 +21,8 @@ const MEMORY_NS: u64 = 30_000_000_000;
 const LONGEST_SEND_NS: u64 = 1_000_000_000;
 const MOST_READERS: usize = 64;
 
-/// A reply or a train of them on its way to the driver: alone, and as the end of each request's
-/// way.
+/// A reply, or a train of them, on its way to the driver. `alone` has each reply's timeline from
+/// the sending call on, and `whole` from its request's arrival on.
 #[derive(Default)]
 struct Leaving {
     queued_ns: u64,
@@ -33,9 +33,11 @@ struct Leaving {
 
 #[derive(Default)]
 pub struct Findings {
-    /// From arrival to reply, up to the read, and from the sending call on.
+    /// From arrival to reply.
     pub whole: Reservoir,
+    /// From arrival to the read.
     pub receiving: Reservoir,
+    /// From the sending call on.
     pub sending: Reservoir,
     pub readers: BTreeMap<u64, BTreeSet<Task>>,
     /// Measured requests that were not dropped, and those of them that were handed to the
@@ -88,35 +90,11 @@ impl Follower {
         match event.point {
             Point::Arrive => self.arrive(event, is_measured),
             Point::Drop if event.at_server => self.note_drop(event),
-            Point::Drop
-                if self
-                    .leaving
-                    .get(&event.buffer)
-                    .is_some_and(|leaving| leaving.transmitted.is_none()) =>
-            {
-                self.leaving.remove(&event.buffer);
-            }
+            Point::Drop => self.note_reply_drop(event),
             Point::Enqueue if self.is_tcp => self.connections.enqueue(event),
-            Point::Enqueue => {
-                if let Some((request, read)) = self.sockets.enqueue(event) {
-                    self.found.strangers = self
-                        .found
-                        .strangers
-                        .saturating_sub(read.ns.le(&cut_ns).into());
-                    self.read(request, &read);
-                }
-            }
+            Point::Enqueue => self.enqueue_datagram(event, cut_ns),
             Point::Read if self.is_tcp => self.read_stream(event, is_measured),
-            Point::Read => match self.sockets.read(event) {
-                Some(request) => self.read(
-                    Request {
-                        left_more: event.buffer != 0,
-                        ..request
-                    },
-                    event,
-                ),
-                None => self.found.strangers += u64::from(is_measured),
-            },
+            Point::Read => self.read_datagram(event, is_measured),
             Point::Run => self.threads.note_run(event),
             Point::Queue if self.is_tcp => self.reply(event, is_measured),
             Point::Queue => self.reply_train(event, is_measured),
@@ -140,12 +118,14 @@ impl Follower {
             // How many requests a segment holds shows only when it is read.
             (true, true) => return self.connections.arrive(arrival, request),
             (true, false) => self.sockets.arrive(request),
-            (false, _) => request.split().for_each(|part| {
-                self.hand_over(Request {
-                    burst: arrival.ns,
-                    ..part
-                })
-            }),
+            (false, _) => {
+                for part in request.split() {
+                    self.hand_over(Request {
+                        burst: arrival.ns,
+                        ..part
+                    });
+                }
+            }
         }
         self.found.arrived += u64::from(is_measured) * u64::from(request.datagrams);
     }
@@ -160,6 +140,35 @@ impl Follower {
         if let Some(request) = dropped.filter(|request| request.is_measured) {
             self.found.arrived -= u64::from(request.datagrams);
             self.found.handled -= u64::from(handed_over.is_some());
+        }
+    }
+
+    fn note_reply_drop(&mut self, drop: &Event) {
+        if let Some(leaving) = self.leaving.get(&drop.buffer)
+            && leaving.transmitted.is_none()
+        {
+            self.leaving.remove(&drop.buffer);
+        }
+    }
+
+    fn enqueue_datagram(&mut self, event: &Event, cut_ns: u64) {
+        let Some((request, read)) = self.sockets.enqueue(event) else {
+            return;
+        };
+        // The read came first, and was counted as one of a datagram whose arrival we missed.
+        if read.ns <= cut_ns {
+            self.found.strangers = self.found.strangers.saturating_sub(1);
+        }
+        self.read(request, &read);
+    }
+
+    fn read_datagram(&mut self, read: &Event, is_measured: bool) {
+        match self.sockets.read(read) {
+            Some(mut request) => {
+                request.left_more = read.buffer != 0;
+                self.read(request, read);
+            }
+            None => self.found.strangers += u64::from(is_measured),
         }
     }
 
@@ -216,52 +225,49 @@ impl Follower {
     /// Only the first datagram's payload is known, and they all leave together.
     fn reply_train(&mut self, train: &Event, is_measured: bool) {
         self.reply(train, is_measured);
+        let later = Event {
+            id: 0,
+            digest: 0,
+            has_known_id: false,
+            ..*train
+        };
         for _ in 1..train.datagrams {
-            self.reply(
-                &Event {
-                    id: 0,
-                    digest: 0,
-                    has_known_id: false,
-                    ..*train
-                },
-                is_measured,
-            );
+            self.reply(&later, is_measured);
         }
     }
 
     fn reply(&mut self, reply: &Event, is_measured: bool) {
         self.threads.note_send(reply);
-        let request = match self.is_tcp {
-            true => self.connections.answer(reply, &self.threads),
-            false => self.pairing.answer(reply, &self.threads),
+        let request = if self.is_tcp {
+            self.connections.answer(reply, &self.threads)
+        } else {
+            self.pairing.answer(reply, &self.threads)
         };
-        let whole = request
-            .filter(|request| request.is_measured)
-            .map(|request| request.timeline(Some(reply), &self.threads, &self.history));
-        let alone = (is_measured
-            && reply.since_ns > 0
-            && reply.ns.saturating_sub(reply.since_ns) < LONGEST_SEND_NS)
-            .then(|| {
-                let mut timeline = Timeline::new(reply.since_ns);
-                request::mark_sending(&mut timeline, reply);
-                timeline.sample.socket = reply.socket;
-                timeline
-            });
-        // The datagrams of a train share their buffer. Otherwise it has been freed, and is used
-        // again.
+        // The datagrams of a train share their buffer, and are queued at the same time. At any
+        // other time, the buffer has been freed and used again, so the reply that it held is done.
         let leaving = self.leaving.entry(reply.buffer).or_default();
-        let earlier = (leaving.queued_ns != reply.ns).then(|| {
-            std::mem::replace(
-                leaving,
-                Leaving {
-                    queued_ns: reply.ns,
-                    ..Leaving::default()
-                },
-            )
-        });
-        leaving.whole.extend(whole);
-        leaving.alone.extend(alone);
-        earlier.into_iter().for_each(|earlier| self.settle(earlier));
+        let mut earlier = None;
+        if leaving.queued_ns != reply.ns {
+            earlier = Some(std::mem::take(leaving));
+            leaving.queued_ns = reply.ns;
+        }
+        if let Some(request) = request
+            && request.is_measured
+        {
+            let timeline = request.timeline(Some(reply), &self.threads, &self.history);
+            leaving.whole.push(timeline);
+        }
+        let is_from_call =
+            reply.since_ns > 0 && reply.ns.saturating_sub(reply.since_ns) < LONGEST_SEND_NS;
+        if is_measured && is_from_call {
+            let mut timeline = Timeline::new(reply.since_ns);
+            request::mark_sending(&mut timeline, reply);
+            timeline.sample.socket = reply.socket;
+            leaving.alone.push(timeline);
+        }
+        if let Some(earlier) = earlier {
+            self.settle(earlier);
+        }
     }
 
     fn settle(&mut self, leaving: Leaving) {
@@ -291,7 +297,9 @@ impl Follower {
             .extract_if(|_, leaving| is_done(leaving))
             .map(|(_, leaving)| leaving)
             .collect();
-        done.into_iter().for_each(|leaving| self.settle(leaving));
+        for leaving in done {
+            self.settle(leaving);
+        }
         let forgotten_ns = now_ns.saturating_sub(MEMORY_NS.max(timeout_ns));
         self.sockets.forget_before(forgotten_ns);
         self.connections.forget_before(forgotten_ns);

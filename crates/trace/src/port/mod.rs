@@ -16,9 +16,11 @@ mod summary;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::time::{Duration, SystemTime};
 
+use shortwire_base::parameter::TIMEOUT;
 use shortwire_base::{Context, Error, Result};
 use shortwire_measure::{nanos, this_host, timestamp};
 use shortwire_model::DOCUMENT_VERSION;
@@ -26,7 +28,7 @@ use shortwire_model::explain::{Explain, Port};
 use shortwire_model::names::Transport;
 use shortwire_sys::namespace::Network;
 use shortwire_sys::stop::Stop;
-use shortwire_sys::trace::{Activity, Count, DropCount, Event, Filter, Point, Unread};
+use shortwire_sys::trace::{Activity, Event, Filter, Point, Unread};
 use shortwire_sys::{clock, poll};
 
 use crate::drops;
@@ -34,10 +36,11 @@ use crate::probes::{self, Probes};
 use crate::processes::{self, Processes};
 use follower::Follower;
 use stalls::{SHORTEST_STALL_NS, Stalls};
-use summary::Totals;
+use summary::{Counters, Totals};
 
 const MS: u64 = 1_000_000;
-/// It varies, so that the windows don't keep step with the server's own timers.
+/// The time between readings of the ring. It varies, so that the windows don't keep step with the
+/// server's own timers.
 const PERIOD_NS: std::ops::Range<u64> = 750 * MS..1250 * MS;
 /// Events from different CPUs reach the ring slightly out of order, so the newest wait for the next
 /// reading.
@@ -98,21 +101,16 @@ impl Watch {
             )
         })?;
         probes.attach()?;
-        for thread in server::threads(&server::sockets(
-            &config.network,
-            config.transport,
-            config.port,
-        )) {
+        let sockets = server::sockets(&config.network, config.transport, config.port);
+        for thread in server::threads(&sockets) {
             probes
                 .tracer
                 .watch_thread(thread, server::activity(thread), clock::now_ns())
                 .doing("name the server's threads")?;
         }
+        let sees_reads = probes.has("sk_data_ready") && probes.has("sock_recv_length");
         Ok(Self {
-            follower: Follower::new(
-                is_tcp,
-                probes.has("sk_data_ready") && probes.has("sock_recv_length"),
-            ),
+            follower: Follower::new(is_tcp, sees_reads),
             probes,
             stalls: Stalls::default(),
             processes: Processes::default(),
@@ -127,12 +125,12 @@ impl Watch {
         })
     }
 
-    fn counters(&self) -> Result<(Vec<Count>, Vec<DropCount>)> {
+    fn counters(&self) -> Result<Counters> {
         let tracer = &self.probes.tracer;
-        tracer
-            .counts()
-            .and_then(|counts| Ok((counts, tracer.drops()?)))
-            .doing("read the probes' counters")
+        Ok(Counters {
+            counts: tracer.counts().doing("read the probes' counters")?,
+            drops: tracer.drops().doing("read the probes' counters")?,
+        })
     }
 
     /// Keeps the events of messages for later, and deals with those that never pause.
@@ -173,16 +171,16 @@ impl Watch {
             ..Event::default()
         };
         // A thread that was stopped in its sleep has not been seen since.
-        let activity = Some(server::activity(thread))
-            .filter(|&now| now == Activity::Stopped)
-            .unwrap_or(state.activity);
-        let (cpu, left_cpu) = (state.left_cpu, state.left_cpu);
+        let activity = match server::activity(thread) {
+            Activity::Stopped => Activity::Stopped,
+            _ => state.activity,
+        };
         self.follower.history.note(&Event {
             point: Point::Span,
             since_ns: state.since_ns,
             activity,
-            cpu,
-            left_cpu,
+            cpu: state.left_cpu,
+            left_cpu: state.left_cpu,
             ..stall
         });
         self.processes.meet(&stall);
@@ -194,22 +192,23 @@ impl Watch {
     fn finish_stalls(&mut self, now: u64) -> Result<()> {
         let mut fresh = Vec::new();
         self.probes.tracer.drain(&mut fresh);
-        for (cpu, thread, since_ns) in self
+        let running = self
             .probes
             .tracer
             .running()
-            .doing("read the probes' state")?
-        {
-            let held = |task| Event {
-                point: Point::Held,
-                ns: now,
-                since_ns,
-                cpu,
-                thread,
-                task,
-                ..Event::default()
-            };
-            fresh.extend(processes::task(thread).map(held));
+            .doing("read the probes' state")?;
+        for (cpu, thread, since_ns) in running {
+            if let Some(task) = processes::task(thread) {
+                fresh.push(Event {
+                    point: Point::Held,
+                    ns: now,
+                    since_ns,
+                    cpu,
+                    thread,
+                    task,
+                    ..Event::default()
+                });
+            }
         }
         self.take_in(fresh, now);
         self.stalls.explain_before(u64::MAX, &self.follower.history);
@@ -227,13 +226,14 @@ impl Watch {
                 .iter()
                 .any(|socket| socket.inode == *key || self.transport == Transport::Tcp)
         });
-        let (owners, mut seen) = (server::threads(&sockets), std::collections::HashSet::new());
+        let owners = server::threads(&sockets);
+        // Each reader gets one stall, from the socket that has waited longest.
         unread.sort_by_key(|(_, unread)| unread.since_ns);
-        for (_, unread) in unread
-            .into_iter()
-            .filter(|(_, unread)| seen.insert(unread.last_reader))
-        {
-            if let Some(stall) = self.ongoing_stall(unread, &owners, now) {
+        let mut readers = HashSet::new();
+        for (_, unread) in unread {
+            if readers.insert(unread.last_reader)
+                && let Some(stall) = self.ongoing_stall(unread, &owners, now)
+            {
                 self.stalls.explain(&stall, true, &self.follower.history);
             }
         }
@@ -242,7 +242,8 @@ impl Watch {
 
     /// Follows the events so far. Requests that arrived after `end_ns` give no sample.
     fn read_events(&mut self, end_ns: u64) -> Result<()> {
-        let (now, tracer) = (clock::now_ns(), &mut self.probes.tracer);
+        let now = clock::now_ns();
+        let tracer = &mut self.probes.tracer;
         let mut fresh = Vec::new();
         tracer.drain(&mut fresh);
         // Asked after the ring has room again, so that no gap goes unnoticed.
@@ -263,12 +264,10 @@ impl Watch {
         let ready = self
             .events
             .partition_point(|event| is_cut_short || event.ns + HELD_BACK_NS < now);
-        for event in self
-            .events
-            .drain(..ready)
-            .filter(|event| event.ns >= self.resumed_ns)
-        {
-            self.follower.take(&event, cut_ns);
+        for event in self.events.drain(..ready) {
+            if event.ns >= self.resumed_ns {
+                self.follower.take(&event, cut_ns);
+            }
         }
         if is_cut_short {
             self.follower.start_over();
@@ -282,27 +281,9 @@ impl Watch {
         Ok(())
     }
 
-    /// Watches until the time is up or `stop` is raised. `begun` is called once it does.
-    pub fn run(mut self, stop: &Stop, begun: impl FnOnce()) -> Result<Explain> {
-        let sleep = |ns| poll::wait_readable([Some(stop.as_fd())], Some(ns)).doing("wait");
-        // The probes went on one by one, so only what follows this moment was seen by all.
-        let (started, before) = (SystemTime::now(), self.counters()?);
-        self.resumed_ns = clock::now_ns();
-        let (began_ns, deadline_ns) = (
-            self.resumed_ns,
-            self.resumed_ns.saturating_add(self.duration_ns),
-        );
-        begun();
-        loop {
-            sleep(fastrand::u64(PERIOD_NS).min(deadline_ns.saturating_sub(clock::now_ns())))?;
-            if stop.is_raised() || clock::now_ns() >= deadline_ns {
-                break;
-            }
-            self.read_events(u64::MAX)?;
-        }
-        let (end_ns, after) = (clock::now_ns(), self.counters()?);
-        // The last requests get their time to be answered, unless the count is taken from the
-        // counters anyway.
+    /// Gives the requests that arrived before `end_ns` time to be answered. If events were missed,
+    /// the unanswered are counted from the counters, and there is nothing to wait for.
+    fn await_last_replies(&mut self, end_ns: u64, stop: &Stop) -> Result<()> {
         loop {
             std::thread::sleep(Duration::from_nanos(5 * HELD_BACK_NS));
             self.read_events(end_ns)?;
@@ -315,15 +296,47 @@ impl Watch {
                 || clock::now_ns() - end_ns > patience_ns
                 || !self.follower.pairing.awaits_measured()
             {
-                break;
+                return Ok(());
             }
         }
+    }
+
+    /// Watches until the time is up or `stop` is raised. `begun` is called once it does.
+    pub fn run(mut self, stop: &Stop, begun: impl FnOnce()) -> Result<Explain> {
+        // The probes went on one by one, so only what follows this moment was seen by all.
+        let started = SystemTime::now();
+        let before = self.counters()?;
+        let began_ns = clock::now_ns();
+        self.resumed_ns = began_ns;
+        let deadline_ns = began_ns.saturating_add(self.duration_ns);
+        begun();
+        loop {
+            let left_ns = deadline_ns.saturating_sub(clock::now_ns());
+            let pause_ns = fastrand::u64(PERIOD_NS).min(left_ns);
+            poll::wait_readable([Some(stop.as_fd())], Some(pause_ns)).doing("wait")?;
+            if stop.is_raised() || clock::now_ns() >= deadline_ns {
+                break;
+            }
+            self.read_events(u64::MAX)?;
+        }
+        let end_ns = clock::now_ns();
+        let after = self.counters()?;
+        self.await_last_replies(end_ns, stop)?;
         let detached_ns = clock::now_ns();
         self.probes.detach();
         self.finish_stalls(detached_ns)?;
         self.follower.start_over();
 
-        let totals = Totals::between(&before, &after, self.probes.tracer.is_full(&after.0));
+        let totals = Totals::between(&before, &after, self.probes.tracer.is_full(&after.counts));
+        Ok(self.into_document(started, began_ns..end_ns, &totals))
+    }
+
+    fn into_document(
+        self,
+        started: SystemTime,
+        watched_ns: std::ops::Range<u64>,
+        totals: &Totals,
+    ) -> Explain {
         let document = Explain {
             version: DOCUMENT_VERSION,
             probes: self.probes.names(),
@@ -334,7 +347,7 @@ impl Watch {
             notes: self.probes.notes,
             ..Explain::default()
         };
-        let duration_ns = end_ns - began_ns;
+        let duration_ns = watched_ns.end - watched_ns.start;
         let sampled = 1.0 - (self.missed_ns as f64 / duration_ns.max(1) as f64).min(1.0);
         let port = Port {
             number: self.port,
@@ -343,33 +356,27 @@ impl Watch {
             ..Default::default()
         };
         let mut document =
-            summary::complete(document, port, &self.follower, &totals, &self.processes);
+            summary::complete(document, port, &self.follower, totals, &self.processes);
         if self.follower.sees_reads {
             let is_paired = summary::is_paired(&self.follower);
-            summary::add_stalls(
-                &mut document,
-                self.stalls
-                    .summarise(began_ns..end_ns, is_paired, &self.processes),
-            );
+            let stalls = self
+                .stalls
+                .summarise(watched_ns, is_paired, &self.processes);
+            summary::add_stalls(&mut document, stalls);
         } else {
-            document
-                .notes
-                .push("Stalls were not looked for: that needs Linux 6.3.".into());
+            let note = "Stalls were not looked for: that needs Linux 6.3.";
+            document.notes.push(note.into());
         }
-        let is_slow = |port: &Port| {
-            port.unanswered > Some(0)
-                && port
-                    .time_ns
-                    .as_ref()
-                    .is_some_and(|times| times.max > self.timeout_ns)
-        };
-        if document.port.as_ref().is_some_and(is_slow) {
-            document.notes.push(
-                "Some replies took longer than --timeout, so some unanswered requests may only be \
+        if let Some(port) = &document.port
+            && port.unanswered.is_some_and(|count| count > 0)
+            && let Some(times) = &port.time_ns
+            && times.max > self.timeout_ns
+        {
+            document.notes.push(format!(
+                "Some replies took longer than {TIMEOUT}, so some unanswered requests may only be \
                  slow. Raise it."
-                    .into(),
-            );
+            ));
         }
-        Ok(document)
+        document
     }
 }

@@ -133,10 +133,8 @@ impl Pairing {
 
     pub fn answer(&mut self, reply: &Event, threads: &Threads) -> Option<Request> {
         let (candidates, in_order) = self.matches(reply);
-        let (chosen, newest) = (
-            choose(&candidates, reply, in_order),
-            candidates.first().map(|(key, _)| *key),
-        );
+        let chosen = choose(&candidates, reply, in_order);
+        let newest = candidates.first().map(|(key, _)| *key);
         let is_alone = self.of_client(reply.flow, [0, u32::MAX]).nth(1).is_none();
 
         let client = self.clients.entry(reply.flow).or_insert(Client {
@@ -145,7 +143,8 @@ impl Pairing {
         });
         let last = *client;
         client.rhythm.note(reply.ns);
-        (client.serial, client.digest) = (reply.serial, reply.digest);
+        client.serial = reply.serial;
+        client.digest = reply.digest;
         self.last = *client;
 
         // One of them is answered even if we can't say which, and must not count as unanswered.
@@ -164,11 +163,11 @@ impl Pairing {
             repeats(&request, reply, last) || exchange.is_caused() || exchange.is_only_match();
         self.tally.count(chosen.is_some() && is_proven);
         if request.id != UNREADABLE && reply.id != UNREADABLE {
-            *if request.id == reply.id {
-                &mut self.by_id
+            if request.id == reply.id {
+                self.by_id += 1;
             } else {
-                &mut self.by_flow
-            } += 1;
+                self.by_flow += 1;
+            }
         }
         chosen.map(|_| request)
     }
@@ -177,7 +176,7 @@ impl Pairing {
     /// them.
     pub fn expire_before(&mut self, ns: u64) -> u64 {
         self.clients
-            .retain(|_, client| client.rhythm.last_ns >= Some(ns));
+            .retain(|_, client| client.rhythm.last_ns.is_some_and(|last_ns| last_ns >= ns));
         self.waiting
             .extract_if(.., |_, request| request.last_ns() < ns)
             .filter(|(_, request)| request.is_measured)

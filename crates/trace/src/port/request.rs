@@ -49,10 +49,11 @@ pub struct Request {
     pub socket: u64,
     pub queued: Option<Moment>,
     pub read: Option<Moment>,
-    /// Of its reader: the process, the number of sleeps so far, and that of the run of reads that
-    /// it was in.
+    /// The process that read it.
     pub process: u32,
+    /// How often its reader had slept by then.
     pub sleeps: u32,
+    /// The number of the burst of reads that it was in.
     pub burst: u64,
     /// Whether its socket had more to read.
     pub left_more: bool,
@@ -112,12 +113,12 @@ impl Request {
         let Some((queued, read)) = self.queued.zip(self.read) else {
             return Pickup::WhileAwake;
         };
-        let runs = threads.runs_after(read.thread, queued.ns);
-        match runs
+        let last_waking_ns = threads
+            .runs_after(read.thread, queued.ns)
             .filter(|run| run.wake.slept && run.ns <= read.ns)
             .map(|run| run.since_ns)
-            .max()
-        {
+            .max();
+        match last_waking_ns {
             None => Pickup::WhileAwake,
             Some(waking_ns) if waking_ns <= queued.ns + WAKE_NS => Pickup::Woken,
             Some(_) => Pickup::AfterASleep,
@@ -156,6 +157,34 @@ impl Request {
         self.read.or(self.queued).unwrap_or(self.arrived).ns
     }
 
+    /// Takes out the waits for a CPU of the thread that read it, or else of the one that replied.
+    /// Another thread's waits may have nothing to do with this request.
+    fn carve_waits(
+        &self,
+        timeline: &mut Timeline,
+        reply: Option<&Event>,
+        threads: &Threads,
+        history: &History,
+    ) {
+        let thread = match (self.read, reply) {
+            (Some(read), _) => read.thread,
+            (None, Some(reply)) => reply.thread,
+            (None, None) => return,
+        };
+        let from_ns = match self.queued {
+            Some(queued) if queued.thread != thread => queued.ns,
+            _ => self.arrived.ns,
+        };
+        let until_ns = match reply {
+            Some(reply) if reply.thread == thread => reply.ns,
+            _ => self.last_ns(),
+        };
+        for run in threads.runs_after(thread, from_ns) {
+            let holds = history.holds(run.cpu, run.since_ns, run.ns);
+            timeline.carve_wait(run, holds, from_ns, until_ns, Leg::Server);
+        }
+    }
+
     /// Its way so far, and through `reply` if it has one.
     pub fn timeline(
         &self,
@@ -169,42 +198,22 @@ impl Request {
         } else {
             reply.map_or(0, |reply| reply.socket)
         };
+        timeline.sample.process = self.process;
         for (step, moment) in [
             (Step::Softirq, Some(self.arrived)),
             (Step::TransportInput, self.queued),
             (Step::Copy, self.read),
         ] {
-            moment.into_iter().for_each(|moment| {
-                timeline.mark(Leg::Server.at(step), moment.ns, Some(moment.cpu))
-            });
+            if let Some(moment) = moment {
+                timeline.mark(Leg::Server.at(step), moment.ns, Some(moment.cpu));
+            }
         }
-        reply
-            .into_iter()
-            .for_each(|reply| mark_sending(&mut timeline, reply));
-        // Another thread's waits may have nothing to do with this request.
-        let thread = self
-            .read
-            .map(|read| read.thread)
-            .or(reply.map(|reply| reply.thread));
-        let until_ns = reply
-            .filter(|reply| Some(reply.thread) == thread)
-            .map_or(self.last_ns(), |reply| reply.ns);
-        let from_ns = self
-            .queued
-            .filter(|queued| Some(queued.thread) != thread)
-            .unwrap_or(self.arrived)
-            .ns;
-        for run in thread
-            .into_iter()
-            .flat_map(|thread| threads.runs_after(thread, from_ns))
-        {
-            let holds = history.holds(run.cpu, run.since_ns, run.ns);
-            timeline.carve_wait(run, holds, from_ns, until_ns, Leg::Server);
+        if let Some(reply) = reply {
+            mark_sending(&mut timeline, reply);
         }
-        timeline.sample.process = self.process;
-        if let Some(read) = self
-            .read
-            .filter(|_| timeline.sample.total_ns >= SHORTEST_SPAN_NS)
+        self.carve_waits(&mut timeline, reply, threads, history);
+        if let Some(read) = self.read
+            && timeline.sample.total_ns >= SHORTEST_SPAN_NS
         {
             timeline.sample.handler = Some(Box::new(self.handler(read, reply, threads, history)));
         }
@@ -230,14 +239,21 @@ pub fn mark_sending(timeline: &mut Timeline, reply: &Event) {
     timeline.mark(Leg::Server.at(Step::IpOutput), reply.ns, Some(reply.cpu));
 }
 
+/// Reads by one thread with no send, sleep or pause between them.
+#[derive(Clone, Copy)]
+struct Burst {
+    number: u64,
+    /// The thread's count of sleeps, and the time, at the last of the reads.
+    sleeps: u32,
+    last_ns: u64,
+}
+
 #[derive(Default)]
 struct Thread {
     runs: VecDeque<Event>,
     last_ns: u64,
     read_ns: u64,
-    /// The number of its run of reads, while that lasts, and its sleeps and time at the last of
-    /// them.
-    burst: Option<(u64, u32, u64)>,
+    burst: Option<Burst>,
 }
 
 #[derive(Default)]
@@ -271,23 +287,25 @@ impl Threads {
         runs.push_back(*run);
     }
 
-    /// Returns the number of the run of reads that this one is in. A send, a sleep or a pause ends
-    /// a run.
+    /// Returns the number of the burst that this read is in.
     pub fn note_read(&mut self, read: &Event) -> u64 {
         self.bursts += 1;
         let fresh = self.bursts;
-        self.of(read).read_ns = read.ns;
-        let burst = &mut self.of(read).burst;
-        let ongoing = burst.filter(|&(_, sleeps, ns)| {
-            sleeps == read.sleeps && read.ns.saturating_sub(ns) < BURST_GAP_NS
+        let thread = self.of(read);
+        thread.read_ns = read.ns;
+        let continues = |burst: Burst| {
+            burst.sleeps == read.sleeps && read.ns.saturating_sub(burst.last_ns) < BURST_GAP_NS
+        };
+        let number = match thread.burst {
+            Some(burst) if continues(burst) => burst.number,
+            _ => fresh,
+        };
+        thread.burst = Some(Burst {
+            number,
+            sleeps: read.sleeps,
+            last_ns: read.ns,
         });
-        burst
-            .insert((
-                ongoing.map_or(fresh, |(number, ..)| number),
-                read.sleeps,
-                read.ns,
-            ))
-            .0
+        number
     }
 
     pub fn note_send(&mut self, reply: &Event) {

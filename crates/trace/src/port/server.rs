@@ -19,8 +19,10 @@ pub struct Socket {
 fn parse(row: &str, port: u16) -> Option<Socket> {
     let words: Vec<&str> = row.split_whitespace().collect();
     let inode = words.get(9)?.parse().ok()?;
-    let unread = u64::from_str_radix(words[4].split_once(':')?.1, 16).ok()?;
-    let has_port = u16::from_str_radix(words[1].rsplit_once(':')?.1, 16) == Ok(port);
+    let (_, local_port) = words[1].rsplit_once(':')?;
+    let (_, rx_queue) = words[4].split_once(':')?;
+    let unread = u64::from_str_radix(rx_queue, 16).ok()?;
+    let has_port = u16::from_str_radix(local_port, 16) == Ok(port);
     has_port.then_some(Socket {
         inode,
         has_unread_data: unread > 0 && words[3] != TCP_LISTEN,
@@ -36,6 +38,17 @@ pub fn sockets(network: &Network, transport: Transport, port: u16) -> Vec<Socket
     tables.lines().filter_map(|row| parse(row, port)).collect()
 }
 
+/// Whether one of a process's descriptors links to any of `targets`.
+fn holds_any(pid: u32, targets: &HashSet<String>) -> bool {
+    let Ok(descriptors) = fs::read_dir(format!("/proc/{pid}/fd")) else {
+        return false;
+    };
+    descriptors
+        .flatten()
+        .filter_map(|descriptor| fs::read_link(descriptor.path()).ok())
+        .any(|link| link.to_str().is_some_and(|link| targets.contains(link)))
+}
+
 /// The threads of the processes that hold any of `sockets`.
 pub fn threads(sockets: &[Socket]) -> Vec<u32> {
     // In a PID namespace of our own, the numbers in /proc are not those that the probes see.
@@ -46,19 +59,13 @@ pub fn threads(sockets: &[Socket]) -> Vec<u32> {
         .iter()
         .map(|socket| format!("socket:[{}]", socket.inode))
         .collect();
-    let holds_one = |pid: &u32| {
-        let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        let mut targets =
-            descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
-        targets.any(|target| target.to_str().is_some_and(|target| names.contains(target)))
-    };
-    let owners = numbers_in("/proc").into_iter().filter(holds_one);
-    owners
-        .flat_map(|pid| numbers_in(&format!("/proc/{pid}/task")))
-        .collect()
+    let mut threads = Vec::new();
+    for pid in numbers_in("/proc") {
+        if holds_any(pid, &names) {
+            threads.extend(numbers_in(&format!("/proc/{pid}/task")));
+        }
+    }
+    threads
 }
 
 pub fn activity(thread: u32) -> Activity {

@@ -80,41 +80,43 @@ impl Sockets {
             socket: event.socket,
             ..request
         };
-        let (mut request, socket) = (
-            arriving.pop_front(),
-            self.sockets.entry(event.socket).or_default(),
-        );
-        if let Some(train) = request.filter(|request| request.datagrams > 1) {
+        let mut request = arriving.pop_front();
+        let socket = self.sockets.entry(event.socket).or_default();
+        if let Some(train) = request
+            && train.datagrams > 1
+        {
             socket.takes_trains |= train.buffer == event.buffer;
             self.took_trains |= socket.takes_trains;
             if !socket.takes_trains {
                 // Each part has a new buffer, which only its own event tells.
                 let mut parts = train.split().map(|part| Request { buffer: 0, ..part });
                 request = parts.next();
-                parts.for_each(|part| arriving.push_front(part));
+                for part in parts {
+                    arriving.push_front(part);
+                }
             }
         }
-        if let Some(read) = socket
-            .early_read
-            .take()
-            .filter(|read| event.buffer == 0 && event.ns.saturating_sub(read.ns) < TRAILING_NS)
+        if let Some(read) = socket.early_read.take()
+            && event.buffer == 0
+            && event.ns.saturating_sub(read.ns) < TRAILING_NS
         {
             return request.map(|request| (queued(request, read.ns), read));
         }
-        let buffer = request
-            .map(|request| request.buffer)
-            .filter(|&buffer| buffer != 0)
-            .unwrap_or(event.buffer);
+        let buffer = match request {
+            Some(request) if request.buffer != 0 => request.buffer,
+            _ => event.buffer,
+        };
+        let request = request.map(|request| queued(request, event.ns));
         socket.buffers.insert(buffer);
-        socket
-            .queue
-            .push_back((buffer, request.map(|request| queued(request, event.ns))));
+        socket.queue.push_back((buffer, request));
         None
     }
 
     /// The request that a read took, if we saw it come.
     pub fn read(&mut self, event: &Event) -> Option<Request> {
-        let (socket, next) = (self.sockets.entry(event.socket).or_default(), event.buffer);
+        let socket = self.sockets.entry(event.socket).or_default();
+        // The buffer that is now first in the kernel's queue, or 0 if that is empty.
+        let next = event.buffer;
         let gone = match next {
             0 => Some(socket.queue.len()),
             _ if socket.buffers.contains(&next) => {
@@ -124,22 +126,20 @@ impl Sockets {
         };
         socket.is_in_step |= gone.is_some();
         socket.early_read = (next == 0 && socket.queue.is_empty()).then_some(*event);
-        (0..gone.unwrap_or(socket.is_in_step.into()))
-            .map(|_| socket.pop())
-            .last()
-            .flatten()
+        // Where the next buffer is unknown, a queue that is in step has lost just its first.
+        let gone = gone.unwrap_or(usize::from(socket.is_in_step));
+        let mut request = None;
+        for _ in 0..gone {
+            request = socket.pop();
+        }
+        request
     }
 
     /// Forgets sockets that nobody reads any more.
     pub fn forget_before(&mut self, ns: u64) {
-        let is_live = |socket: &Socket| {
-            socket
-                .queue
-                .iter()
-                .rev()
-                .find_map(|(_, request)| *request)
-                .is_some_and(|newest| newest.last_ns() >= ns)
-        };
-        self.sockets.retain(|_, socket| is_live(socket));
+        self.sockets.retain(|_, socket| {
+            let newest = socket.queue.iter().rev().find_map(|(_, request)| *request);
+            newest.is_some_and(|newest| newest.last_ns() >= ns)
+        });
     }
 }

@@ -33,11 +33,18 @@ impl Explained {
     fn duration_ns(&self) -> u64 {
         self.end_ns - self.start_ns
     }
+
+    /// Whether `other` has the same cause, and covers most of this stall.
+    fn is_part_of(&self, other: &Self) -> bool {
+        let start_ns = self.start_ns.max(other.start_ns);
+        let end_ns = self.end_ns.min(other.end_ns);
+        self.activity == other.activity && 2 * end_ns.saturating_sub(start_ns) > self.duration_ns()
+    }
 }
 
 #[derive(Default)]
 pub struct Stalls {
-    /// These wait for the holds of their time to end.
+    /// Not yet explained, since a task that held the CPU is reported only once it lets go.
     pending: Vec<Event>,
     explained: Vec<Explained>,
 }
@@ -61,9 +68,9 @@ impl Stalls {
     /// Explains those that ended before `ns`.
     pub fn explain_before(&mut self, ns: u64, history: &History) {
         let ended: Vec<Event> = self.pending.extract_if(.., |stall| stall.ns < ns).collect();
-        ended
-            .iter()
-            .for_each(|stall| self.explain(stall, false, history));
+        for stall in &ended {
+            self.explain(stall, false, history);
+        }
     }
 
     pub fn explain(&mut self, stall: &Event, is_ongoing: bool, history: &History) {
@@ -78,14 +85,13 @@ impl Stalls {
         } else {
             spent.most()
         };
-        let (reader, holder, was_in_hand) = (stall.task, spent.culprit(), stall.was_in_hand);
         self.explained.push(Explained {
             start_ns,
             end_ns,
             activity,
-            reader,
-            holder,
-            was_in_hand,
+            reader: stall.task,
+            holder: spent.culprit(),
+            was_in_hand: stall.was_in_hand,
             is_ongoing,
             was_seen: spent.total_ns() > 0,
         });
@@ -96,7 +102,8 @@ impl Stalls {
         }
     }
 
-    /// Without pairing, a read that no send follows at once need not be waiting for one.
+    /// Unless requests are paired with replies, a stall with a request in hand is left out: the
+    /// server may owe no reply to what it read.
     pub fn summarise(
         mut self,
         watched: std::ops::Range<u64>,
@@ -113,15 +120,7 @@ impl Stalls {
         // What stops one thread often stops them all, and that is one stall.
         let mut distinct: Vec<Explained> = Vec::new();
         for stall in self.explained {
-            let overlap = |other: &Explained| {
-                other
-                    .end_ns
-                    .min(stall.end_ns)
-                    .saturating_sub(other.start_ns.max(stall.start_ns))
-            };
-            if !distinct.iter().any(|other| {
-                other.activity == stall.activity && 2 * overlap(other) > stall.duration_ns()
-            }) {
+            if !distinct.iter().any(|longer| stall.is_part_of(longer)) {
                 distinct.push(stall);
             }
         }
@@ -156,7 +155,8 @@ fn time_covered(stalls: &[Explained]) -> u64 {
         .map(|stall| (stall.start_ns, stall.end_ns))
         .collect();
     spans.sort_unstable();
-    let (mut covered_ns, mut until_ns) = (0, 0);
+    let mut covered_ns = 0;
+    let mut until_ns = 0;
     for (start_ns, end_ns) in spans {
         covered_ns += end_ns.saturating_sub(start_ns.max(until_ns));
         until_ns = until_ns.max(end_ns);
@@ -198,8 +198,10 @@ impl Summary {
     /// Few messages are in flight during a stall of a closed loop, so their p99 misses it. Requests
     /// that came at a steady rate would meet it, once stalls take more than 1% of the time.
     pub fn as_tail(&self, measured: Option<&Tail>) -> Option<Tail> {
-        let worst = self.stalls.first().filter(|_| self.share > 0.01)?;
-        if measured.is_some_and(|tail| 4 * tail.excess_ns > worst.duration_ns) {
+        let worst = self.stalls.first()?;
+        let is_in_measured_tail =
+            measured.is_some_and(|tail| 4 * tail.excess_ns > worst.duration_ns);
+        if self.share <= 0.01 || is_in_measured_tail {
             return None;
         }
         let (stalls, which) = match self.count {

@@ -1,5 +1,7 @@
 use proptest::prelude::*;
 
+use shortwire_sys::trace::Count;
+
 use super::*;
 use crate::step::{Leg, Step};
 
@@ -59,7 +61,8 @@ impl Script {
     }
 
     fn sleep(&mut self, ns: u64) {
-        (self.now, self.sleeps) = (self.now + ns, self.sleeps + 1);
+        self.now += ns;
+        self.sleeps += 1;
         let wake = shortwire_sys::trace::Wake {
             slept: true,
             ..Default::default()
@@ -97,9 +100,9 @@ impl Script {
 
     fn follow(&self) -> Follower {
         let mut follower = Follower::new(false, true);
-        self.events
-            .iter()
-            .for_each(|event| follower.take(event, u64::MAX));
+        for event in &self.events {
+            follower.take(event, u64::MAX);
+        }
         follower.start_over();
         follower
     }
@@ -191,7 +194,9 @@ fn a_server_that_sends_on_a_tick_is_not_paired() {
         for _ in 0..50 {
             for _ in 0..inputs {
                 script.arrive(7);
-                (!reads_on_tick).then(|| script.read());
+                if !reads_on_tick {
+                    script.read();
+                }
                 script.sleep(5_000_000);
             }
             (0..script.queue.len()).for_each(|_| script.read());
@@ -210,17 +215,44 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn any_events_give_samples_that_add_up(is_tcp: bool, sees_reads: bool, steps in prop::collection::vec((0..7usize, 0..3u32, 0..4u64, 0..900u64), 0..200)) {
-        let (mut follower, mut ns) = (Follower::new(is_tcp, sees_reads), 1000);
+    fn any_events_give_samples_that_add_up(
+        is_tcp: bool,
+        sees_reads: bool,
+        steps in prop::collection::vec((0..7usize, 0..3u32, 0..4u64, 0..900u64), 0..200),
+    ) {
+        let points = [
+            Point::Arrive,
+            Point::Enqueue,
+            Point::Read,
+            Point::Queue,
+            Point::Transmit,
+            Point::Run,
+            Point::Drop,
+        ];
+        let mut follower = Follower::new(is_tcp, sees_reads);
+        let mut ns = 1000;
         for (point, id, buffer, gap) in steps {
-            let point = [Point::Arrive, Point::Enqueue, Point::Read, Point::Queue, Point::Transmit, Point::Run, Point::Drop][point];
             ns += gap;
-            follower.take(&Event { point, ns, id, buffer, datagrams: buffer as u16, length: id, thread: id, since_ns: ns - 300 * buffer, at_server: id > 0, ..Event::default() }, 50_000);
+            let event = Event {
+                point: points[point],
+                ns,
+                id,
+                buffer,
+                datagrams: buffer as u16,
+                length: id,
+                thread: id,
+                since_ns: ns - 300 * buffer,
+                at_server: id > 0,
+                ..Event::default()
+            };
+            follower.take(&event, 50_000);
         }
         follower.start_over();
         let found = &follower.found;
-        for sample in [&found.whole, &found.receiving, &found.sending].into_iter().flat_map(|reservoir| &reservoir.samples) {
-            prop_assert_eq!(sample.ns.iter().sum::<u64>(), sample.total_ns);
+        for reservoir in [&found.whole, &found.receiving, &found.sending] {
+            for sample in &reservoir.samples {
+                prop_assert_eq!(sample.ns.iter().sum::<u64>(), sample.total_ns);
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use shortwire_sys::perf::{Countable, Counter, Scope};
 
-/// One thing counted over several CPUs or threads. It is `None` unless all of them can.
+/// One event, counted over several CPUs or threads. It is `None` unless every counter opened.
 pub struct Total(Option<Vec<Counter>>);
 
 impl Total {
@@ -18,41 +18,30 @@ impl Total {
     }
 
     pub fn read(&self) -> Option<u64> {
-        self.0
-            .as_ref()
-            .filter(|counters| !counters.is_empty())?
-            .iter()
-            .map(Counter::read)
-            .sum()
+        let counters = self.0.as_ref()?;
+        if counters.is_empty() {
+            return None;
+        }
+        counters.iter().map(Counter::read).sum()
     }
 }
 
 /// A value of /proc/net/snmp, where a line of names comes before each line of values.
 fn snmp_value(text: &str, protocol: &str, name: &str) -> Option<u64> {
-    let mut lines = text
-        .lines()
-        .filter_map(|line| line.strip_prefix(protocol))
-        .map(str::split_whitespace);
-    lines
-        .next()?
-        .zip(lines.next()?)
-        .find(|(known, _)| *known == name)?
-        .1
-        .parse()
-        .ok()
+    let mut lines = text.lines().filter_map(|line| line.strip_prefix(protocol));
+    let names = lines.next()?.split_whitespace();
+    let values = lines.next()?.split_whitespace();
+    let (_, value) = names.zip(values).find(|(known, _)| *known == name)?;
+    value.parse().ok()
 }
 
 /// The UDP datagrams read and TCP segments received so far, in the network namespace of a process
 /// or in ours.
 pub fn transactions(pid: Option<u32>) -> Option<u64> {
-    let read = |file: &str| {
-        fs::read_to_string(format!(
-            "/proc/{}/net/{file}",
-            pid.map_or("self".into(), |pid| pid.to_string())
-        ))
-        .ok()
-    };
-    let (snmp, snmp6) = (read("snmp")?, read("snmp6").unwrap_or_default());
+    let process = pid.map_or("self".into(), |pid| pid.to_string());
+    let read = |file: &str| fs::read_to_string(format!("/proc/{process}/net/{file}")).ok();
+    let snmp = read("snmp")?;
+    let snmp6 = read("snmp6").unwrap_or_default();
     let udp6 = snmp6
         .lines()
         .find_map(|line| line.strip_prefix("Udp6InDatagrams")?.trim().parse().ok())

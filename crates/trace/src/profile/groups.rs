@@ -325,28 +325,28 @@ fn has_mark(function: &str, marks: &[&str]) -> bool {
     })
 }
 
-/// `stack` has the innermost function first. The nearest one that says anything decides.
+/// `stack` has the innermost function first. The innermost one that belongs to a group decides.
 pub fn classify(stack: &[&str]) -> &'static Group {
     let Some(innermost) = stack.first() else {
         return &APPLICATION;
     };
-    let locking = stack
-        .iter()
-        .take_while(|function| has_mark(function, LOCKING))
-        .count();
-    let lock = stack
-        .get(locking)
-        .filter(|_| locking > 0)
-        .and_then(|caller| LOCKS.iter().find(|lock| has_mark(caller, lock.marks)));
-    let entry = has_mark(innermost, SYSCALL.marks).then_some(&SYSCALL);
-    let nearest = || {
-        stack.iter().find_map(|function| {
-            GROUPS
-                .into_iter()
-                .find(|group| has_mark(function, group.marks))
-        })
-    };
-    lock.or(entry).or_else(nearest).unwrap_or(&OTHER)
+    if has_mark(innermost, LOCKING)
+        && let Some(caller) = stack.iter().find(|function| !has_mark(function, LOCKING))
+        && let Some(lock) = LOCKS.iter().find(|lock| has_mark(caller, lock.marks))
+    {
+        return lock;
+    }
+    if has_mark(innermost, SYSCALL.marks) {
+        return &SYSCALL;
+    }
+    for function in stack {
+        for group in GROUPS {
+            if has_mark(function, group.marks) {
+                return group;
+            }
+        }
+    }
+    &OTHER
 }
 
 #[cfg(test)]

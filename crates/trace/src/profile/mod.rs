@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, SystemTime};
 
+use shortwire_base::parameter::{CPUS, FREQUENCY, PID};
 use shortwire_base::{Context, Error, Result};
 use shortwire_measure::{nanos, this_host, timestamp};
 use shortwire_model::DOCUMENT_VERSION;
@@ -44,12 +45,26 @@ fn online_cpus() -> Result<Vec<usize>> {
     }
 }
 
-fn is_descendant(pid: u32, ancestor: u32) -> bool {
-    std::iter::successors(Some(pid), |&pid| {
-        processes::parent(pid).filter(|&parent| parent != 0)
-    })
-    .take(256)
-    .any(|pid| pid == ancestor)
+fn is_descendant(mut pid: u32, ancestor: u32) -> bool {
+    const MOST_GENERATIONS: usize = 256;
+    for _ in 0..MOST_GENERATIONS {
+        if pid == ancestor {
+            return true;
+        }
+        match processes::parent(pid) {
+            None | Some(0) => return false,
+            Some(parent) => pid = parent,
+        }
+    }
+    false
+}
+
+fn process_name(pid: u32) -> String {
+    match processes::name(pid) {
+        Some(name) => name,
+        None if pid == 0 => "kernel".into(),
+        None => format!("pid-{pid}"),
+    }
 }
 
 fn open_samplers(cpus: &[usize], period_ns: u64) -> Result<Vec<Sampler>> {
@@ -95,65 +110,43 @@ impl Collected {
         sampler.drain(|sample| {
             let pid = sample.process;
             let name = self.names.entry(pid).or_insert_with(|| {
-                let name = || {
-                    processes::name(pid).unwrap_or_else(|| {
-                        if pid == 0 {
-                            "kernel".into()
-                        } else {
-                            format!("pid-{pid}")
-                        }
-                    })
-                };
-                wanted
-                    .is_none_or(|ancestor| is_descendant(pid, ancestor))
-                    .then(name)
+                let is_wanted = wanted.is_none_or(|ancestor| is_descendant(pid, ancestor));
+                is_wanted.then(|| process_name(pid))
             });
-            if name.is_some() {
-                let depth = if self.counts.len() < MOST_STACKS {
-                    usize::MAX
-                } else {
-                    4
-                };
-                *self
-                    .counts
-                    .entry((pid, sample.stack.iter().take(depth).copied().collect()))
-                    .or_default() += 1;
+            if name.is_none() {
+                return;
             }
+            let depth = if self.counts.len() < MOST_STACKS {
+                usize::MAX
+            } else {
+                4
+            };
+            let stack = sample.stack.iter().take(depth).copied().collect();
+            *self.counts.entry((pid, stack)).or_default() += 1;
         });
     }
 
     fn into_stacks(self, symbols: &Symbols) -> Stacks {
         let mut stacks = Stacks::default();
         for ((pid, addresses), count) in self.counts {
-            // A return address may lie just past the end of its function.
-            let name = |(depth, address): (usize, &u64)| {
-                symbols
-                    .name(address - u64::from(depth > 0 && *address > 0))
-                    .unwrap_or("[unknown]")
-            };
-            let functions: Vec<&str> = addresses.iter().enumerate().map(name).collect();
-            stacks.add(
-                self.names[&pid].as_deref().unwrap_or_default(),
-                &functions,
-                count,
-            );
+            let mut functions = Vec::new();
+            for (depth, &address) in addresses.iter().enumerate() {
+                // A return address may lie just past the end of its function.
+                let inside = if depth > 0 {
+                    address.saturating_sub(1)
+                } else {
+                    address
+                };
+                functions.push(symbols.name(inside).unwrap_or("[unknown]"));
+            }
+            let process = self.names[&pid].as_deref().unwrap_or_default();
+            stacks.add(process, &functions, count);
         }
         stacks
     }
 }
 
-/// Samples until the time is up or `stop` is raised. `begun` is called once it does.
-pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profile, Stacks)> {
-    if let Some(pid) = config.pid.filter(|&pid| processes::name(pid).is_none()) {
-        return Err(Error::invalid(format!(
-            "there is no process {pid}. `ss -tuanp` names the one that holds a port."
-        )));
-    }
-    limits::raise_descriptor_limit();
-    let cpus = config.cpus.clone().map_or_else(online_cpus, Ok)?;
-    let period_ns = (1e9 / config.frequency) as u64;
-    // Tried first, so that a missing privilege is named before the symbols that it hides.
-    drop(open_samplers(&cpus[..1], period_ns)?);
+fn kernel_symbols() -> Result<Symbols> {
     let symbols = Symbols::of_kernel();
     if symbols.is_empty() {
         return Err(Error::failed(
@@ -161,6 +154,83 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
              or less.",
         ));
     }
+    Ok(symbols)
+}
+
+/// Drains the samplers, often enough that their rings don't fill, until the deadline or `stop`.
+fn collect(
+    samplers: &mut [Sampler],
+    wanted: Option<u32>,
+    period_ns: u64,
+    deadline_ns: u64,
+    stop: &Stop,
+) -> Result<Collected> {
+    let mut collected = Collected::default();
+    while !stop.is_raised() && clock::now_ns() < deadline_ns {
+        let left_ns = deadline_ns.saturating_sub(clock::now_ns());
+        let pause_ns = (100 * period_ns).min(100_000_000).min(left_ns);
+        poll::wait_readable([Some(stop.as_fd())], Some(pause_ns)).doing("wait")?;
+        for sampler in samplers.iter_mut() {
+            collected.drain(sampler, wanted);
+        }
+    }
+    Ok(collected)
+}
+
+/// `is_partial` says that some CPUs were left out, and `has_traffic` that there were enough
+/// transactions to divide by.
+fn notes(profile: &Profile, is_partial: bool, has_traffic: bool) -> Vec<String> {
+    let mut notes = Vec::new();
+    if is_partial {
+        notes.push(format!(
+            "There are no figures per transaction, since {CPUS} leaves out some of the work."
+        ));
+    } else if !has_traffic {
+        notes.push(format!(
+            "This network namespace had next to no traffic, so there are no figures per \
+             transaction. For a container, use {PID}."
+        ));
+    } else {
+        if profile.cycles_per_transaction.is_none() {
+            let note = "There are no cycles, instructions or cache misses: the CPU's counters are \
+                        not available, as in most virtual machines.";
+            notes.push(note.into());
+        }
+        if profile.pid.is_some() {
+            let note = "The figures per transaction are this process's own only if nothing else \
+                        receives in its network namespace, not even a client on loopback.";
+            notes.push(note.into());
+        }
+    }
+    if profile.samples < 200 {
+        let note =
+            "There are few samples, so the shares are rough. Profile under load, or for longer.";
+        notes.push(note.into());
+    }
+    if profile.lost_samples > 0 {
+        notes.push(format!("Some samples were lost: lower {FREQUENCY}."));
+    }
+    notes
+}
+
+/// Samples until the time is up or `stop` is raised. `begun` is called once it does.
+pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profile, Stacks)> {
+    if let Some(pid) = config.pid
+        && processes::name(pid).is_none()
+    {
+        return Err(Error::invalid(format!(
+            "there is no process {pid}. `ss -tuanp` names the one that holds a port."
+        )));
+    }
+    limits::raise_descriptor_limit();
+    let cpus = match &config.cpus {
+        Some(cpus) => cpus.clone(),
+        None => online_cpus()?,
+    };
+    let period_ns = (1e9 / config.frequency) as u64;
+    // Without the privilege to sample, the symbols are hidden too. This names the real cause first.
+    drop(open_samplers(&cpus[..1], period_ns)?);
+    let symbols = kernel_symbols()?;
     // Transactions are counted on all CPUs, so the time of only some can't be divided by them.
     let is_partial = config.cpus.is_some() && online_cpus()?.iter().any(|cpu| !cpus.contains(cpu));
     let scopes = if is_partial {
@@ -175,28 +245,15 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
     ]
     .map(|what| Total::open(what, &scopes));
     let mut samplers = open_samplers(&cpus, period_ns)?;
-    let (started, began_ns, transactions_before) = (
-        SystemTime::now(),
-        clock::now_ns(),
-        counters::transactions(config.pid),
-    );
+    let started = SystemTime::now();
+    let began_ns = clock::now_ns();
+    let transactions_before = counters::transactions(config.pid);
     begun();
 
-    let (mut collected, deadline_ns) = (
-        Collected::default(),
-        began_ns.saturating_add(nanos(config.duration)),
-    );
-    while !stop.is_raised() && clock::now_ns() < deadline_ns {
-        let pause_ns = (100 * period_ns)
-            .min(100_000_000)
-            .min(deadline_ns.saturating_sub(clock::now_ns()));
-        poll::wait_readable([Some(stop.as_fd())], Some(pause_ns)).doing("wait")?;
-        samplers
-            .iter_mut()
-            .for_each(|sampler| collected.drain(sampler, config.pid));
-    }
+    let deadline_ns = began_ns.saturating_add(nanos(config.duration));
+    let collected = collect(&mut samplers, config.pid, period_ns, deadline_ns, stop)?;
     let duration_ns = (clock::now_ns() - began_ns).max(1);
-    let counted = counters.each_ref().map(Total::read);
+    let [cycles, instructions, cache_misses] = counters.each_ref().map(Total::read);
     let transactions = counters::transactions(config.pid)
         .zip(transactions_before)
         .and_then(|(now, then)| now.checked_sub(then));
@@ -208,36 +265,7 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
         !is_partial && count as f64 * 1e9 / duration_ns as f64 >= FEWEST_TRANSACTIONS_PER_S
     });
     let each = |total: Option<u64>| Some(total? as f64 / divisor? as f64);
-    let notes = [
-        (
-            is_partial,
-            "There are no figures per transaction, since --cpus leaves out some of the work.",
-        ),
-        (
-            divisor.is_none() && !is_partial,
-            "This network namespace had next to no traffic, so there are no figures per \
-             transaction. For a container, use --pid.",
-        ),
-        (
-            divisor.is_some() && counted[0].is_none(),
-            "There are no cycles, instructions or cache misses: the CPU's counters are not \
-             available, as in most virtual machines.",
-        ),
-        (
-            divisor.is_some() && config.pid.is_some(),
-            "The figures per transaction are this process's own only if nothing else receives in \
-             its network namespace, not even a client on loopback.",
-        ),
-        (
-            stacks.samples() < 200,
-            "There are few samples, so the shares are rough. Profile under load, or for longer.",
-        ),
-        (
-            lost_samples > 0,
-            "Some samples were lost: lower --frequency.",
-        ),
-    ];
-    let profile = Profile {
+    let mut profile = Profile {
         version: DOCUMENT_VERSION,
         started_at: timestamp(started),
         duration_ns,
@@ -251,15 +279,12 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
         stacks: stacks.commonest(),
         transactions,
         cpu_ns_per_transaction: each((busy_ns > 0).then_some(busy_ns)),
-        cycles_per_transaction: each(counted[0]),
-        instructions_per_transaction: each(counted[1]),
-        cache_misses_per_transaction: each(counted[2]),
+        cycles_per_transaction: each(cycles),
+        instructions_per_transaction: each(instructions),
+        cache_misses_per_transaction: each(cache_misses),
         host: this_host(),
-        notes: notes
-            .into_iter()
-            .filter(|(applies, _)| *applies)
-            .map(|(_, note)| note.into())
-            .collect(),
+        notes: Vec::new(),
     };
+    profile.notes = notes(&profile, is_partial, divisor.is_some());
     Ok((profile, stacks))
 }

@@ -23,16 +23,7 @@ pub struct Stacks {
 /// Any process can choose its name, and these characters would break the format or steer a
 /// terminal.
 fn frame(name: &str) -> String {
-    let name: String = name
-        .chars()
-        .map(|c| {
-            if c == ';' || c.is_whitespace() || is_unsafe(c) {
-                '_'
-            } else {
-                c
-            }
-        })
-        .collect();
+    let name = name.replace(|c: char| c == ';' || c.is_whitespace() || is_unsafe(c), "_");
     if name.is_empty() || name.starts_with('#') {
         format!("_{name}")
     } else {
@@ -44,48 +35,49 @@ impl Stacks {
     /// `functions` has the innermost first. An idle CPU is left out.
     pub fn add(&mut self, process: &str, functions: &[&str], count: u64) {
         let group = groups::classify(functions);
-        if group.name != groups::IDLE.name {
-            let frames = [process]
-                .into_iter()
-                .chain(functions.iter().rev().copied())
-                .map(frame)
-                .collect();
-            self.counts.entry(frames).or_insert((group.name, 0)).1 += count;
-            self.groups.insert(group.name, group);
+        if group.name == groups::IDLE.name {
+            return;
         }
+        let mut frames = vec![frame(process)];
+        frames.extend(functions.iter().rev().copied().map(frame));
+        let (_, samples) = self.counts.entry(frames).or_insert((group.name, 0));
+        *samples += count;
+        self.groups.insert(group.name, group);
     }
 
     pub fn samples(&self) -> u64 {
         self.counts.values().map(|(_, count)| count).sum()
     }
 
-    pub fn groups(&self) -> Vec<Cost> {
+    fn cost(&self, group: &Group) -> Cost {
         let share = |samples: u64| samples as f64 / self.samples() as f64;
-        let cost = |group: &&Group| {
-            let mut places: BTreeMap<&String, u64> = BTreeMap::new();
-            for (frames, (_, count)) in self
-                .counts
-                .iter()
-                .filter(|(_, (name, _))| *name == group.name)
-            {
-                *places.entry(&frames[frames.len() - 1]).or_default() += count;
+        let mut by_innermost: BTreeMap<&String, u64> = BTreeMap::new();
+        for (frames, (name, count)) in &self.counts {
+            if *name == group.name {
+                *by_innermost.entry(&frames[frames.len() - 1]).or_default() += count;
             }
-            let samples = places.values().sum();
-            let mut places: Vec<_> = places.into_iter().collect();
-            places.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-            let hottest = places.into_iter().take(HOTTEST).map(|(name, count)| Hot {
+        }
+        let samples = by_innermost.values().sum();
+        let mut functions: Vec<_> = by_innermost.into_iter().collect();
+        functions.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+        let mut hottest = Vec::new();
+        for (name, count) in functions.into_iter().take(HOTTEST) {
+            hottest.push(Hot {
                 name: name.clone(),
                 share: share(count),
             });
-            Cost {
-                name: group.name.into(),
-                samples,
-                share: share(samples),
-                hottest: hottest.collect(),
-                fix: group.fix.map(Into::into),
-            }
-        };
-        let mut costs: Vec<Cost> = self.groups.values().map(cost).collect();
+        }
+        Cost {
+            name: group.name.into(),
+            samples,
+            share: share(samples),
+            hottest,
+            fix: group.fix.map(Into::into),
+        }
+    }
+
+    pub fn groups(&self) -> Vec<Cost> {
+        let mut costs: Vec<Cost> = self.groups.values().map(|group| self.cost(group)).collect();
         costs.sort_by(|a, b| b.samples.cmp(&a.samples).then(a.name.cmp(&b.name)));
         costs
     }
@@ -138,8 +130,8 @@ impl Stacks {
             .take(6)
             .map(|cost| format!("{} {:.0}%", cost.name.replace('_', " "), 100.0 * cost.share));
         let mut options = flamegraph::Options::default();
-        (options.title, options.subtitle) =
-            (title.into(), Some(legend.collect::<Vec<_>>().join(", ")));
+        options.title = title.into();
+        options.subtitle = Some(legend.collect::<Vec<_>>().join(", "));
         options.palette_map = Some(&mut palette);
         let mut svg = Vec::new();
         flamegraph::from_lines(&mut options, self.folded().lines(), &mut svg)?;

@@ -7,8 +7,8 @@ use shortwire_model::latency::Latency;
 use shortwire_model::run::Run;
 use shortwire_sys::clock;
 
-/// A probed block ends at whichever comes first, and an unprobed one at half of it. Its events must
-/// fit the ring.
+/// A probed block ends after this many trips or after `LONGEST_NS`, whichever comes first, since
+/// its events must fit the ring. An unprobed block is half as long.
 const MOST_TRIPS: u64 = 1000;
 const LONGEST_NS: u64 = 100_000_000;
 /// A short run still gets several blocks of each kind.
@@ -77,8 +77,8 @@ impl Blocks {
     }
 
     pub fn is_over(&self) -> bool {
-        // Slow round trips get a few in each block all the same, so that switching doesn't come
-        // before every one.
+        // A block has a few trips however slow they are, so that the probes are not switched on or
+        // off before every trip.
         let is_late = self.trips_in_block >= self.share(8) && clock::now_ns() >= self.deadline_ns;
         self.begun == 0 || self.trips_in_block >= self.share(self.most_trips) || is_late
     }
@@ -88,34 +88,36 @@ impl Blocks {
         let median = self.block_ns.get(self.block_ns.len() / 2).copied();
         if self.is_probed() {
             self.last_probed_median = median;
-        } else if let Some((probed, unprobed)) = self
-            .last_probed_median
-            .zip(median)
-            .filter(|_| self.ratios.len() < MOST_RATIOS)
+        } else if let Some(probed) = self.last_probed_median
+            && let Some(unprobed) = median
+            && self.ratios.len() < MOST_RATIOS
         {
             self.ratios.push(probed as f64 / unprobed as f64);
         }
         self.block_ns.clear();
-        (self.begun, self.trips_in_block) = (self.begun + 1, 0);
+        self.begun += 1;
+        self.trips_in_block = 0;
         self.deadline_ns = clock::now_ns() + self.share(self.longest_ns);
     }
 
     /// Says whether the trip is one to take stages from.
     pub fn record(&mut self, trip: &Trip) -> bool {
-        (self.trips, self.trips_in_block) = (self.trips + 1, self.trips_in_block + 1);
-        let is_settling = self.trips_in_block <= SETTLING_TRIPS.min(self.most_trips / 8);
-        let Some(received_ns) = trip.received_ns.filter(|_| !is_settling) else {
+        self.trips += 1;
+        self.trips_in_block += 1;
+        let Some(received_ns) = trip.received_ns else {
             return false;
         };
-        let (rtt_ns, is_probed) = (received_ns - trip.sent_ns, self.is_probed());
-        self.block_ns.push(rtt_ns);
-        if is_probed {
-            &mut self.probed
-        } else {
-            &mut self.unprobed
+        if self.trips_in_block <= SETTLING_TRIPS.min(self.most_trips / 8) {
+            return false;
         }
-        .record(rtt_ns, 1);
-        is_probed
+        let rtt_ns = received_ns - trip.sent_ns;
+        self.block_ns.push(rtt_ns);
+        if self.is_probed() {
+            self.probed.record(rtt_ns, 1);
+        } else {
+            self.unprobed.record(rtt_ns, 1);
+        }
+        self.is_probed()
     }
 
     /// Probed and unprobed, with the percentiles that `run` has.

@@ -4,150 +4,146 @@
 //! side's columns are those of its own typical and slow messages, and are cut down where our
 //! remainder has no room for them.
 
+use shortwire_model::drops::KernelDrop;
 use shortwire_model::explain::{Explain, Stage, Tail};
 use shortwire_model::names::{Group, Side};
 
 use crate::processes::Processes;
 use crate::{tail, waterfall};
 
-/// This many times our own requests can't be only a quick warm-up.
+/// A server that got over this many times our requests had other clients: a quick warm-up can't
+/// account for so many.
 const OTHERS_FROM: f64 = 2.0;
 
 fn total(stages: &[Stage], column: fn(&Stage) -> u64) -> u64 {
     stages.iter().map(column).sum()
 }
 
-/// Shrinks the columns of `stages` to fit `room`: the typical one evenly, and of the other only
-/// what it adds.
-fn fit(stages: &mut [Stage], [typical_room, tail_room]: [u64; 2]) {
-    let shrink = |ns: u64, of: u64, room: u64| {
-        if of <= room {
-            ns
-        } else {
-            (u128::from(ns) * u128::from(room) / u128::from(of)) as u64
-        }
-    };
-    let base = |stage: &Stage| stage.tail_ns.min(stage.typical_ns);
-    let [typical, bases, tails] = [
-        |stage: &Stage| stage.typical_ns,
-        base,
-        |stage: &Stage| stage.tail_ns,
-    ]
-    .map(|column| total(stages, column));
-    for stage in stages {
-        let excess = shrink(
-            stage.tail_ns - base(stage),
-            tails - bases,
-            tail_room.saturating_sub(bases),
-        );
-        stage.tail_ns = shrink(base(stage), bases, tail_room) + excess;
-        stage.typical_ns = shrink(stage.typical_ns, typical, typical_room);
+/// Scales `ns`, a part of `whole`, by as much as makes the whole fit `room`.
+fn shrink(ns: u64, whole: u64, room: u64) -> u64 {
+    if whole <= room {
+        ns
+    } else {
+        (u128::from(ns) * u128::from(room) / u128::from(whole)) as u64
     }
 }
 
-/// `far` is the document of `explain --port` on the server's host, over the same run.
-pub fn join(ours: &mut Explain, far: Explain) {
-    let (first, mut inner) = (
-        ours.stages
-            .iter()
-            .position(|stage| stage.side != Side::Client),
-        far.stages,
-    );
-    let Some(first) = first.filter(|_| !inner.is_empty()) else {
-        return ours
-            .notes
-            .push("The server's host saw too few of the requests to give its stages.".into());
+/// Shrinks the columns of `stages` to fit the room for each. The typical column shrinks evenly.
+/// The p99 column first loses what it adds to the typical one.
+fn fit(stages: &mut [Stage], typical_room: u64, tail_room: u64) {
+    let base = |stage: &Stage| stage.tail_ns.min(stage.typical_ns);
+    let typical_total = total(stages, |stage| stage.typical_ns);
+    let base_total = total(stages, base);
+    let excess_total = total(stages, |stage| stage.tail_ns) - base_total;
+    let excess_room = tail_room.saturating_sub(base_total);
+    for stage in stages {
+        let excess = shrink(stage.tail_ns - base(stage), excess_total, excess_room);
+        stage.tail_ns = shrink(base(stage), base_total, tail_room) + excess;
+        stage.typical_ns = shrink(stage.typical_ns, typical_total, typical_room);
+    }
+}
+
+fn had_other_clients(ours: &Explain, far: &Explain) -> bool {
+    let (Some(run), Some(port)) = (&ours.run, &far.port) else {
+        return false;
     };
-    let unseen: Vec<Stage> = ours
+    let warmup_share = run.setup.warmup_ns as f64 / run.figures.duration_ns.max(1) as f64;
+    let sent = run.figures.counts.attempts() as f64 * (1.0 + warmup_share);
+    port.arrived as f64 > OTHERS_FROM * sent
+}
+
+/// Replaces the stages outside the client, which start at index `first`, with the server's own.
+/// The time that is left over is the network's.
+fn replace_remainder(ours: &mut Explain, first: usize, mut server: Vec<Stage>) {
+    let remainder: Vec<Stage> = ours
         .stages
         .extract_if(.., |stage| stage.side != Side::Client)
         .collect();
-    if inner.iter().all(|stage| stage.group != Group::Application) {
-        let at = inner
-            .iter()
-            .position(|stage| stage.group == Group::Send)
-            .unwrap_or(inner.len());
-        inner.splice(
-            at..at,
-            unseen
-                .iter()
-                .filter(|stage| stage.side == Side::Server)
-                .cloned(),
-        );
+    // Where the far host saw no application stage, keep the time that the server's replies gave.
+    if server.iter().all(|stage| stage.group != Group::Application) {
+        let first_send = server.iter().position(|stage| stage.group == Group::Send);
+        let at = first_send.unwrap_or(server.len());
+        let reported = remainder.iter().filter(|stage| stage.side == Side::Server);
+        server.splice(at..at, reported.cloned());
     }
-    let room = [
-        total(&unseen, |stage| stage.typical_ns),
-        total(&unseen, |stage| stage.tail_ns),
-    ];
-    let sent = ours.run.as_ref().map(|run| {
-        run.figures.counts.attempts() as f64
-            * (1.0 + run.setup.warmup_ns as f64 / run.figures.duration_ns.max(1) as f64)
-    });
-    if far
-        .port
-        .zip(sent)
-        .is_some_and(|(port, sent)| port.arrived as f64 > OTHERS_FROM * sent)
-    {
-        ours.notes.push(
-            "The server had other clients too, and its stages are those of all their requests."
-                .into(),
-        );
+    let typical_room = total(&remainder, |stage| stage.typical_ns);
+    let tail_room = total(&remainder, |stage| stage.tail_ns);
+    if total(&server, |stage| stage.typical_ns) > typical_room {
+        let note = "The server's typical stages are scaled down, since they took longer than our \
+                    round trip left for them.";
+        ours.notes.push(note.into());
     }
-    if total(&inner, |stage| stage.typical_ns) > room[0] {
-        ours.notes.push(
-            "The server's typical stages are scaled down, since they took longer than our round \
-             trip left for them."
-                .into(),
-        );
-    }
-    fit(&mut inner, room);
+    fit(&mut server, typical_room, tail_room);
     let network = Stage {
         name: "network".into(),
         side: Side::Network,
         group: Group::Network,
         covers: vec!["network".into()],
-        typical_ns: room[0] - total(&inner, |stage| stage.typical_ns),
-        tail_ns: room[1] - total(&inner, |stage| stage.tail_ns),
+        typical_ns: typical_room - total(&server, |stage| stage.typical_ns),
+        tail_ns: tail_room - total(&server, |stage| stage.tail_ns),
         ..Stage::default()
     };
     ours.stages
-        .splice(first..first, std::iter::once(network).chain(inner));
-    let found = tail::find(&ours.stages, &[], &Processes::default(), true);
-    // The host that has the stage also knows who held its CPU.
-    let is_same = |known: &_| {
-        Some(known)
-            .zip(found.as_ref())
-            .is_some_and(|(known, found): (&Tail, _)| {
-                (&known.stage, known.side) == (&found.stage, found.side)
-            })
-    };
-    let known = [ours.tail.take(), far.tail]
-        .into_iter()
-        .flatten()
-        .find(is_same);
-    ours.tail = found.map(|found| tail::resized(known.unwrap_or(found.clone()), found.excess_ns));
-    waterfall::add_up(ours, true);
-    let far_drops: u64 = far.kernel_drops.iter().map(|drop| drop.count).sum();
+        .splice(first..first, std::iter::once(network).chain(server));
+}
+
+/// The tail of the joined `stages`. If either host had blamed the same stage, its finding is kept,
+/// since that host also knows who held the CPU.
+fn joined_tail(stages: &[Stage], ours: Option<Tail>, far: Option<Tail>) -> Option<Tail> {
+    let found = tail::find(stages, &[], &Processes::default(), true)?;
+    let excess_ns = found.excess_ns;
+    let is_same = |known: &Tail| known.stage == found.stage && known.side == found.side;
+    let known = ours.filter(is_same).or(far.filter(is_same));
+    Some(tail::resized(known.unwrap_or(found), excess_ns))
+}
+
+/// Adds the server's drops, and takes back the note on unexplained losses if they explain all.
+fn join_drops(ours: &mut Explain, far: Vec<KernelDrop>) {
+    let far_drops: u64 = far.iter().map(|drop| drop.count).sum();
     let own_drops: u64 = ours.kernel_drops.iter().map(|drop| drop.count).sum();
     let lost = ours
         .counts
         .map_or(0, |counts| counts.lost.saturating_sub(counts.late));
-    let is_all_explained = far_drops > 0 && own_drops + far_drops >= lost;
-    ours.notes
-        .retain(|note| !is_all_explained || !note.starts_with(super::NO_DROP_SEEN));
+    if far_drops > 0 && own_drops + far_drops >= lost {
+        ours.notes
+            .retain(|note| !note.starts_with(super::NO_DROP_SEEN));
+    }
+    ours.kernel_drops.extend(far);
+}
+
+/// `far` is the document of `explain --port` on the server's host, over the same run.
+pub fn join(ours: &mut Explain, far: Explain) {
+    let first_unseen = ours
+        .stages
+        .iter()
+        .position(|stage| stage.side != Side::Client);
+    let first = match first_unseen {
+        Some(first) if !far.stages.is_empty() => first,
+        _ => {
+            let note = "The server's host saw too few of the requests to give its stages.";
+            ours.notes.push(note.into());
+            return;
+        }
+    };
+    if had_other_clients(ours, &far) {
+        let note =
+            "The server had other clients too, and its stages are those of all their requests.";
+        ours.notes.push(note.into());
+    }
+    replace_remainder(ours, first, far.stages);
+    ours.tail = joined_tail(&ours.stages, ours.tail.take(), far.tail);
+    waterfall::add_up(ours, true);
+    join_drops(ours, far.kernel_drops);
     ours.stalls = far.stalls;
-    ours.kernel_drops.extend(far.kernel_drops);
     ours.notes.push(
         "The server's columns come from its own typical and slow requests, so the split of p99 \
          between it and the network is an estimate. Its probes stayed on, so their cost is in the \
          unprobed round trips too."
             .into(),
     );
-    ours.notes.extend(
-        far.notes
-            .iter()
-            .map(|note| format!("On the server: {note}")),
-    );
+    for note in &far.notes {
+        ours.notes.push(format!("On the server: {note}"));
+    }
 }
 
 #[cfg(test)]

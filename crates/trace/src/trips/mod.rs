@@ -10,9 +10,11 @@ mod tests;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use shortwire_base::parameter::{CONNECTION_PER_REQUEST, DETAIL, IO};
 use shortwire_base::{Context, Error, Result};
 use shortwire_measure::client::{Config, Observer, Trip};
 use shortwire_model::DOCUMENT_VERSION;
+use shortwire_model::drops::KernelDrop;
 use shortwire_model::explain::Explain;
 use shortwire_model::names::{Io, Method, Transport};
 use shortwire_model::run::Run;
@@ -59,34 +61,56 @@ pub struct Explainer {
 /// Refuses what has no stages, before anything is started.
 pub fn check(config: &Config) -> Result<()> {
     if config.connection_per_request {
-        return Err(Error::invalid(
-            "explain follows one connection: drop --connection-per-request.",
-        ));
+        return Err(Error::invalid(format!(
+            "explain follows one connection: drop {CONNECTION_PER_REQUEST}."
+        )));
     }
-    match config.common.io.is_bypass() {
-        true => Err(Error::invalid(format!(
-            "--io {} goes past the kernel's stack, so it has no stages to explain. Use socket, \
+    if config.common.io.is_bypass() {
+        return Err(Error::invalid(format!(
+            "{IO} {} goes past the kernel's stack, so it has no stages to explain. Use socket, \
              mmsg or io-uring.",
             config.common.io
-        ))),
-        false => Ok(()),
+        )));
     }
+    Ok(())
 }
 
 /// The stages whose time is taken out of the others.
 fn carved(sees_waits: &[Leg], is_detailed: bool, has_server_time: bool) -> Vec<Vec<Slot>> {
-    let mut stages =
-        Vec::from([Leg::Request, Leg::Server].map(|leg| vec![leg.at(Step::Retransmission)]));
+    let mut stages = vec![
+        vec![Leg::Request.at(Step::Retransmission)],
+        vec![Leg::Server.at(Step::Retransmission)],
+    ];
     for leg in sees_waits {
         let waits = [Step::SocketQueue, Step::Wakeup, Step::ContextSwitch].map(|step| leg.at(step));
-        stages.extend(
-            waits
-                .chunks(if is_detailed { 1 } else { waits.len() })
-                .map(<[_]>::to_vec),
-        );
+        if is_detailed {
+            stages.extend(waits.map(|wait| vec![wait]));
+        } else {
+            stages.push(waits.to_vec());
+        }
     }
-    stages.extend(has_server_time.then(|| vec![SERVER_APPLICATION]));
+    if has_server_time {
+        stages.push(vec![SERVER_APPLICATION]);
+    }
     stages
+}
+
+/// The part of `events`, which are in order of time, from one moment up to and including another.
+fn between(events: &[Event], from_ns: u64, to_ns: u64) -> &[Event] {
+    let start = events.partition_point(|event| event.ns < from_ns);
+    let end = events.partition_point(|event| event.ns <= to_ns);
+    &events[start..end]
+}
+
+/// The lost requests that no drop in this kernel accounts for.
+fn unexplained_losses(run: &Run, drops: &[KernelDrop]) -> u64 {
+    let counts = run.figures.counts;
+    let lost = counts.lost - counts.late;
+    let dropped = drops.iter().map(|drop| drop.count).sum();
+    // Some of the drops may be those of requests that failed to leave, and those explain no loss.
+    (lost + counts.send_errors)
+        .saturating_sub(dropped)
+        .min(lost)
 }
 
 impl Explainer {
@@ -97,9 +121,14 @@ impl Explainer {
         server: Option<Network>,
         is_detailed: bool,
     ) -> Result<Self> {
-        let (is_tcp, sees_server) = (config.common.transport == Transport::Tcp, server.is_some());
+        let is_tcp = config.common.transport == Transport::Tcp;
+        let sees_server = server.is_some();
         let mut networks = vec![Network::own().doing("open our network namespace")?];
-        networks.extend(server.filter(|server| server.inode != networks[0].inode));
+        if let Some(server) = server
+            && server.inode != networks[0].inode
+        {
+            networks.push(server);
+        }
         let filter = Filter {
             is_tcp,
             port: target.port(),
@@ -108,11 +137,10 @@ impl Explainer {
             namespaces: [networks[0].inode, networks[networks.len() - 1].inode],
             salt: fastrand::u32(..),
         };
-        let names = [
-            &probes::DEFAULT[..],
-            if is_detailed { &probes::DETAIL } else { &[] },
-        ]
-        .concat();
+        let mut names = probes::DEFAULT.to_vec();
+        if is_detailed {
+            names.extend(probes::DETAIL);
+        }
         let (probes, notes) = match Probes::load(&filter, networks, &names) {
             Ok(mut probes) => {
                 let notes = std::mem::take(&mut probes.notes);
@@ -120,19 +148,19 @@ impl Explainer {
             }
             Err(error) if config.common.io == Io::IoUring => {
                 return Err(Error::failed(format!(
-                    "cannot explain io-uring, because {}. Drop --io.",
+                    "cannot explain io-uring, because {}. Drop {IO}.",
                     probes::refusal(&error)
                 )));
             }
-            Err(error) => (
-                None,
-                vec![format!(
+            Err(error) => {
+                let note = format!(
                     "These few stages come from socket timestamps, because {}. With root, explain \
                      adds the wake-up and who delayed it, each stage's CPU, the stages of the \
-                     lab's server, reasons for drops, and --detail.",
+                     lab's server, reasons for drops, and {DETAIL}.",
                     probes::refusal(&error)
-                )],
-            ),
+                );
+                (None, vec![note])
+            }
         };
         Ok(Self {
             sees_server: sees_server && probes.is_some(),
@@ -154,14 +182,17 @@ impl Explainer {
     fn keep(&mut self, mut timeline: Timeline, trip: &Trip) {
         // A server that we can't see may say how long it took. That is a measurement too, on its
         // own clock.
-        if let Some(ns) = trip.server_time_ns.filter(|_| !self.sees_server) {
-            let after = (SERVER_APPLICATION.0..=LAST.0)
+        if !self.sees_server
+            && let Some(ns) = trip.server_time_ns
+        {
+            let remainder = (SERVER_APPLICATION.0..=LAST.0)
                 .map(Slot)
                 .find(|&slot| timeline.sample.seen.has(slot));
-            if after
-                .is_some_and(|remainder| timeline.transfer(ns, remainder, SERVER_APPLICATION) == ns)
-            {
-                timeline.sample.seen.add(SERVER_APPLICATION);
+            if let Some(remainder) = remainder {
+                let moved_ns = timeline.transfer(ns, remainder, SERVER_APPLICATION);
+                if moved_ns == ns {
+                    timeline.sample.seen.add(SERVER_APPLICATION);
+                }
             }
         }
         self.samples.offer(timeline.sample);
@@ -172,60 +203,69 @@ impl Explainer {
         let Some(probes) = &mut self.probes else {
             return Ok(());
         };
-        let (mut events, mut trips) = (
-            std::mem::take(&mut self.events),
-            std::mem::take(&mut self.trips),
-        );
+        let mut events = std::mem::take(&mut self.events);
+        let mut trips = std::mem::take(&mut self.trips);
         probes.tracer.drain(&mut events);
         probes.tracer.resume().doing("restart the probes")?;
         if self.blocks.trips() == 0 {
             self.early_drops
                 .extend(events.iter().filter(|event| event.point == Point::Drop));
         }
-        events.iter().for_each(|event| self.processes.meet(event));
-        let between = |from, to| {
-            &events[events.partition_point(|event| event.ns < from)
-                ..events.partition_point(|event| event.ns <= to)]
-        };
+        for event in &events {
+            self.processes.meet(event);
+        }
         for (index, trip) in trips.iter().enumerate() {
-            match trip.received_ns {
-                Some(received_ns) => {
-                    let events = between(trip.sent_ns, received_ns + TRAILING_NS);
-                    self.keep(
-                        path::follow(trip.sent_ns, received_ns, events, self.is_tcp),
-                        trip,
-                    );
-                }
-                None => {
-                    let until = trips.get(index + 1).map_or(u64::MAX, |next| next.sent_ns);
-                    if let Some(drop) = between(
-                        trip.sent_ns,
-                        until.min(trip.sent_ns + self.blocks.timeout_ns),
-                    )
-                    .iter()
-                    .find(|event| event.point == Point::Drop)
-                    {
-                        *self.drops.entry((drop.cause, drop.at_server)).or_default() += 1;
-                    }
+            if let Some(received_ns) = trip.received_ns {
+                let events = between(&events, trip.sent_ns, received_ns + TRAILING_NS);
+                let timeline = path::follow(trip.sent_ns, received_ns, events, self.is_tcp);
+                self.keep(timeline, trip);
+            } else {
+                let next_ns = trips.get(index + 1).map_or(u64::MAX, |next| next.sent_ns);
+                let until_ns = next_ns.min(trip.sent_ns + self.blocks.timeout_ns);
+                let events = between(&events, trip.sent_ns, until_ns);
+                if let Some(drop) = events.iter().find(|event| event.point == Point::Drop) {
+                    self.count_drop(drop);
                 }
             }
         }
         events.clear();
         trips.clear();
-        (self.events, self.trips) = (events, trips);
+        self.events = events;
+        self.trips = trips;
         Ok(())
+    }
+
+    fn count_drop(&mut self, drop: &Event) {
+        *self.drops.entry((drop.cause, drop.at_server)).or_default() += 1;
+    }
+
+    fn kernel_drops(&self) -> Vec<KernelDrop> {
+        let Some(probes) = &self.probes else {
+            return Vec::new();
+        };
+        let mut counts = Vec::new();
+        for (&(cause, is_request), &count) in &self.drops {
+            counts.push(DropCount {
+                cause,
+                is_request,
+                count,
+            });
+        }
+        drops::describe(&probes.tracer, &counts)
     }
 
     fn layout(&self) -> Layout {
         let samples: &[Sample] = &self.samples.samples;
-        let sees_waits: &[Leg] = match self
+        let sees_switches = self
             .probes
             .as_ref()
-            .is_some_and(|probes| probes.has("sched_switch"))
-        {
-            true if self.sees_server => &[Leg::Server, Leg::Reply],
-            true => &[Leg::Reply],
-            false => &[],
+            .is_some_and(|probes| probes.has("sched_switch"));
+        let sees_waits: &[Leg] = if !sees_switches {
+            &[]
+        } else if self.sees_server {
+            &[Leg::Server, Leg::Reply]
+        } else {
+            &[Leg::Reply]
         };
         let has_server_time = !self.sees_server
             && samples
@@ -240,33 +280,28 @@ impl Explainer {
 
     /// Call it as soon as the run has ended.
     pub fn stop(&mut self) -> Result<()> {
-        self.probes.iter_mut().for_each(Probes::detach);
+        if let Some(probes) = &mut self.probes {
+            probes.detach();
+        }
         self.digest()
     }
 
     pub fn into_document(mut self, run: Run) -> Explain {
         // Where nothing ever answered, the run ended before it counted a request.
         if run.figures.counts.attempts() == 0 {
-            self.early_drops
-                .iter()
-                .for_each(|drop| *self.drops.entry((drop.cause, drop.at_server)).or_default() += 1);
+            for drop in std::mem::take(&mut self.early_drops) {
+                self.count_drop(&drop);
+            }
         }
-        let drops: Vec<DropCount> = self
-            .drops
-            .iter()
-            .map(|(&(cause, is_request), &count)| DropCount {
-                cause,
-                is_request,
-                count,
-            })
-            .collect();
-        let (layout, [rtt_ns, unprobed_rtt_ns]) = (self.layout(), self.blocks.round_trips(&run));
+        let layout = self.layout();
+        let [rtt_ns, unprobed_rtt_ns] = self.blocks.round_trips(&run);
         let waterfall = Waterfall::new(
             &layout,
             self.samples.samples.iter(),
             rtt_ns.as_ref().map(|rtt| [rtt.p50, rtt.p99]),
         );
-        let (stages, kept) = (waterfall.stages(), self.samples.samples.len());
+        let stages = waterfall.stages();
+        let kept = self.samples.samples.len();
         let mut document = Explain {
             version: DOCUMENT_VERSION,
             method: if self.probes.is_some() {
@@ -285,31 +320,15 @@ impl Explainer {
             samples: waterfall.matched.len() as u64,
             tail: tail::find(&stages, &waterfall.tail, &self.processes, true),
             stages,
-            kernel_drops: self
-                .probes
-                .as_ref()
-                .map(|probes| drops::describe(&probes.tracer, &drops))
-                .unwrap_or_default(),
+            kernel_drops: self.kernel_drops(),
             host: run.host.clone(),
             error: run.error.clone(),
             notes: [self.notes, run.notes.clone()].concat(),
             ..Explain::default()
         };
         waterfall::add_up(&mut document, true);
-        let counts = run.figures.counts;
-        // The drops may be those of requests that failed to leave, which are known to have stayed
-        // here.
-        let lost = counts.lost - counts.late;
-        let dropped = document.kernel_drops.iter().map(|drop| drop.count).sum();
-        let unexplained = (lost + counts.send_errors)
-            .saturating_sub(dropped)
-            .min(lost);
-        if unexplained > 0
-            && self
-                .probes
-                .as_ref()
-                .is_some_and(|probes| probes.sees_drops())
-        {
+        let unexplained = unexplained_losses(&run, &document.kernel_drops);
+        if unexplained > 0 && self.probes.as_ref().is_some_and(Probes::sees_drops) {
             document.notes.push(format!(
                 "{NO_DROP_SEEN} {} of the unanswered requests. They may have been lost on another \
                  host, in a NIC or an XDP program, or after a NAT or a tunnel had changed their \
@@ -328,12 +347,15 @@ impl Explainer {
 impl Observer for Explainer {
     fn connected(&mut self, source_port: Option<u16>) -> Result<()> {
         self.moved(source_port)?;
-        // During the warm-up they learn which threads are ours.
-        self.probes.as_mut().map_or(Ok(()), Probes::attach)
+        // The probes are on during the warm-up, to learn which threads are ours.
+        if let Some(probes) = &mut self.probes {
+            probes.attach()?;
+        }
+        Ok(())
     }
 
     fn moved(&mut self, source_port: Option<u16>) -> Result<()> {
-        let Some((probes, port)) = self.probes.as_mut().zip(source_port) else {
+        let (Some(probes), Some(port)) = (&mut self.probes, source_port) else {
             return Ok(());
         };
         probes
@@ -345,8 +367,9 @@ impl Observer for Explainer {
     fn before(&mut self) -> Result<bool> {
         if self.blocks.is_over() {
             self.stop()?;
-            let is_probed = self.blocks.next_is_probed();
-            if let Some(probes) = self.probes.as_mut().filter(|_| is_probed) {
+            if self.blocks.next_is_probed()
+                && let Some(probes) = &mut self.probes
+            {
                 probes.attach()?;
             }
             self.blocks.begin();
@@ -356,27 +379,23 @@ impl Observer for Explainer {
 
     fn after(&mut self, trip: &Trip) {
         let is_sample = self.blocks.record(trip);
-        match trip.received_ns {
-            Some(received_ns) if is_sample && self.probes.is_none() => {
-                if self.is_tcp && trip.stamps.times_scheduled > 0 {
-                    self.devices = self.devices.min(trip.stamps.times_scheduled);
-                }
-                let offset_ns = clock::wall_offset_ns();
-                self.keep(
-                    stamps::follow(
-                        trip.sent_ns,
-                        received_ns,
-                        &trip.stamps,
-                        self.devices,
-                        offset_ns,
-                    ),
-                    trip,
-                );
+        if self.probes.is_some() {
+            if is_sample || trip.received_ns.is_none() {
+                self.trips.push(*trip);
             }
-            received_ns if self.probes.is_some() && (is_sample || received_ns.is_none()) => {
-                self.trips.push(*trip)
+        } else if is_sample && let Some(received_ns) = trip.received_ns {
+            if self.is_tcp && trip.stamps.times_scheduled > 0 {
+                self.devices = self.devices.min(trip.stamps.times_scheduled);
             }
-            _ => {}
+            let offset_ns = clock::wall_offset_ns();
+            let timeline = stamps::follow(
+                trip.sent_ns,
+                received_ns,
+                &trip.stamps,
+                self.devices,
+                offset_ns,
+            );
+            self.keep(timeline, trip);
         }
     }
 }

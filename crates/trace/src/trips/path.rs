@@ -27,11 +27,10 @@ impl<'a> End<'a> {
     fn last(self, point: Point, until_ns: u64) -> Option<&'a Event> {
         // With a VLAN, a bond or a bridge a packet comes by once for each device. A stage starts at
         // the first.
-        let device = self
-            .at(point)
-            .next()
-            .filter(|_| matches!(point, Point::Queue | Point::Arrive))
-            .map(|first| first.device);
+        let device = match point {
+            Point::Queue | Point::Arrive => self.at(point).next().map(|first| first.device),
+            _ => None,
+        };
         self.at(point).rfind(|event| {
             event.ns <= until_ns && device.is_none_or(|device| event.device == device)
         })
@@ -61,9 +60,11 @@ impl Walk {
         // A spinning reader can have the message before the kernel announces it, and veth passes a
         // packet on before its driver returns. The stage after these then takes no time.
         let may_trail = matches!(point, Point::Enqueue | Point::Transmitted);
-        let event = end
-            .last(point, self.cursor_ns)
-            .or_else(|| end.at(point).next().filter(|_| may_trail))?;
+        let event = match end.last(point, self.cursor_ns) {
+            Some(event) => event,
+            None if may_trail => end.at(point).next()?,
+            None => return None,
+        };
         self.cursor_ns = self.cursor_ns.min(event.ns);
         self.marks.push((slot, self.cursor_ns, Some(event.cpu)));
         Some(event)
@@ -91,15 +92,21 @@ impl Walk {
         } else {
             found.queue
         };
-        if let Some(sender) = found
-            .sender
-            .filter(|sender| (1..=self.cursor_ns).contains(&sender.since_ns))
+        if let Some(sender) = found.sender
+            && (1..=self.cursor_ns).contains(&sender.since_ns)
         {
             self.cursor_ns = sender.since_ns;
             self.marks
                 .push((leg.at(Step::Application), sender.since_ns, Some(sender.cpu)));
         }
     }
+}
+
+/// The events in which `thread` got a CPU.
+fn runs_of(events: &[Event], thread: u32) -> impl Iterator<Item = &Event> {
+    events
+        .iter()
+        .filter(move |event| event.point == Point::Run && event.thread == thread)
 }
 
 fn holds(events: &[Event]) -> impl Iterator<Item = &Event> {
@@ -115,19 +122,17 @@ fn carve_waits(
     leg: Leg,
     until_ns: u64,
 ) {
-    let Some((thread, arrive)) = found.sender.map(|sender| sender.thread).zip(found.arrive) else {
+    let (Some(sender), Some(arrive)) = (found.sender, found.arrive) else {
         return;
     };
     // TCP holds a packet back while the thread has its socket locked, and that thread then queues
     // it itself.
-    let from_ns = found
-        .enqueue
-        .filter(|enqueue| enqueue.thread != thread)
-        .unwrap_or(arrive)
-        .ns;
-    let mut runs = events
-        .iter()
-        .filter(|event| event.point == Point::Run && event.thread == thread && event.ns > from_ns)
+    let from_ns = match found.enqueue {
+        Some(enqueue) if enqueue.thread != sender.thread => enqueue.ns,
+        _ => arrive.ns,
+    };
+    let mut runs = runs_of(events, sender.thread)
+        .filter(|run| run.ns > from_ns)
         .peekable();
     if let (Some(first), Some(enqueue), Some(read)) = (runs.peek(), found.enqueue, found.read)
         && first.wake.slept
@@ -135,13 +140,16 @@ fn carve_waits(
     {
         timeline.carve(enqueue.ns, first.since_ns, leg.at(Step::SocketQueue));
     }
-    runs.for_each(|run| timeline.carve_wait(run, holds(events), from_ns, until_ns, leg));
+    for run in runs {
+        timeline.carve_wait(run, holds(events), from_ns, until_ns, leg);
+    }
 }
 
 /// `events` run from the departure until a little after the reply.
 pub fn follow(sent_ns: u64, received_ns: u64, events: &[Event], is_tcp: bool) -> Timeline {
     let [client, server] = [false, true].map(|is_server| End { events, is_server });
-    let (mut at_client, mut at_server) = (Found::default(), Found::default());
+    let mut at_client = Found::default();
+    let mut at_server = Found::default();
     let mut walk = Walk {
         is_tcp,
         cursor_ns: received_ns,
@@ -153,27 +161,26 @@ pub fn follow(sent_ns: u64, received_ns: u64, events: &[Event], is_tcp: bool) ->
     walk.sending(client, Leg::Request, &mut at_client);
 
     let mut timeline = Timeline::new(sent_ns);
-    walk.marks
-        .into_iter()
-        .rev()
-        .for_each(|(slot, ns, cpu)| timeline.mark(slot, ns, cpu));
+    for (slot, ns, cpu) in walk.marks.into_iter().rev() {
+        timeline.mark(slot, ns, cpu);
+    }
     carve_waits(&mut timeline, events, at_client, Leg::Reply, received_ns);
     if let Some(sender) = at_server.sender {
         carve_waits(&mut timeline, events, at_server, Leg::Server, sender.ns);
     }
-    if let Some(sender) = at_client.sender.filter(|_| timeline.sample.seen.has(FIRST)) {
-        let runs = events
-            .iter()
-            .filter(|event| event.point == Point::Run && event.thread == sender.thread);
-        runs.for_each(|run| {
-            timeline.carve_wait(run, holds(events), sent_ns, sender.ns, Leg::Reply)
-        });
+    if let Some(sender) = at_client.sender
+        && timeline.sample.seen.has(FIRST)
+    {
+        for run in runs_of(events, sender.thread) {
+            timeline.carve_wait(run, holds(events), sent_ns, sender.ns, Leg::Reply);
+        }
     }
     for (end, found, leg) in [
         (client, at_client, Leg::Request),
         (server, at_server, Leg::Server),
     ] {
-        if let Some(last) = found.queue.filter(|_| is_tcp)
+        if is_tcp
+            && let Some(last) = found.queue
             && let Some(first) = end.at(Point::Queue).find(|event| event.id == last.id)
         {
             timeline.carve(first.ns, last.ns, leg.at(Step::Retransmission));

@@ -14,9 +14,10 @@ pub fn follow(
     devices: usize,
     wall_offset_ns: u64,
 ) -> Timeline {
-    // A stamp outside the round trip is another's, or the wall clock was set.
+    // A stamp outside the round trip belongs to another message, or the wall clock was set.
     let convert = |stamp: Option<u64>| {
-        Some(stamp?.wrapping_sub(wall_offset_ns)).filter(|ns| (sent_ns..=received_ns).contains(ns))
+        let ns = stamp?.wrapping_sub(wall_offset_ns);
+        (sent_ns..=received_ns).contains(&ns).then_some(ns)
     };
     let first = stamps.scheduled_ns;
     let resent = stamps
@@ -37,22 +38,24 @@ pub fn follow(
         (LAST, Some(received_ns)),
     ];
     let mut timeline = Timeline::new(sent_ns);
-    marks
-        .into_iter()
-        .for_each(|(slot, ns)| ns.into_iter().for_each(|ns| timeline.mark(slot, ns, None)));
+    for (slot, ns) in marks {
+        if let Some(ns) = ns {
+            timeline.mark(slot, ns, None);
+        }
+    }
     if let Some((first, last)) = convert(first).zip(convert(last)) {
         timeline.carve(first, last, Leg::Request.at(Step::Retransmission));
     }
     // The NIC has its own clock, so only the time between its two stamps can be used. The rest of
     // the remainder was spent in our driver and NIC, going out and coming in.
-    let (remainder, driver) = (Leg::Reply.at(Step::Softirq), Leg::Request.at(Step::Driver));
-    let on_wire = stamps
-        .received
-        .hardware_ns
-        .zip(stamps.sent.hardware_ns)
-        .and_then(|(back, out)| back.checked_sub(out));
-    if let Some(ours) = on_wire.and_then(|ns| timeline.sample.ns[remainder.0].checked_sub(ns)) {
-        timeline.transfer(ours, remainder, driver);
+    let remainder = Leg::Reply.at(Step::Softirq);
+    let driver = Leg::Request.at(Step::Driver);
+    if let Some(out_ns) = stamps.sent.hardware_ns
+        && let Some(back_ns) = stamps.received.hardware_ns
+        && let Some(on_wire_ns) = back_ns.checked_sub(out_ns)
+        && let Some(in_driver_ns) = timeline.sample.ns[remainder.0].checked_sub(on_wire_ns)
+    {
+        timeline.transfer(in_driver_ns, remainder, driver);
         timeline.sample.seen.add(driver);
     }
     timeline

@@ -65,16 +65,12 @@ fn stages(timeline: Timeline, sees_waits: &[Leg]) -> String {
     let layout = Layout::new(FIRST..=LAST, &carved(sees_waits, false, false), &samples);
     assert!(layout.fits(&samples[0]));
     let show = |column: &crate::layout::Column| {
-        format!(
-            "{}{} {}",
-            if column.side == Side::Server {
-                "S."
-            } else {
-                ""
-            },
-            column.name,
-            column.ns(&samples[0])
-        )
+        let side = if column.side == Side::Server {
+            "S."
+        } else {
+            ""
+        };
+        format!("{side}{} {}", column.name, column.ns(&samples[0]))
     };
     layout
         .columns
