@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use indexmap::IndexMap;
 use serde_json::value::{RawValue, to_raw_value};
 use shortwire_model::Document;
-use shortwire_model::compare::{Comparison, Contrast, Variant};
+use shortwire_model::compare::{Comparison, Contrast};
 use shortwire_model::latency::{Latency, Percentile};
 use shortwire_model::run::{Figures, Interval, Run, Setup};
 
@@ -32,71 +32,59 @@ fn text(text: &str) -> String {
 
 fn encode(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<u8> {
     let mut writer = ::csv::Writer::from_writer(Vec::new());
-    rows.into_iter()
-        .for_each(|row| writer.write_record(row).expect("the rows are equally long"));
+    for row in rows {
+        writer.write_record(row).expect("the rows are equally long");
+    }
     writer.into_inner().expect("memory takes every write")
+}
+
+const CONTRAST_COLUMNS: [&str; 9] = [
+    "difference",
+    "difference_low",
+    "difference_high",
+    "ratio",
+    "ratio_low",
+    "ratio_high",
+    "verdict",
+    "more_rounds",
+    "flags",
+];
+
+fn contrast_cells(contrast: &Contrast) -> [String; 9] {
+    let flags: Vec<String> = contrast.flags.iter().map(ToString::to_string).collect();
+    [
+        cell(contrast.difference),
+        cell(contrast.difference_interval.map(|[low, _]| low)),
+        cell(contrast.difference_interval.map(|[_, high]| high)),
+        cell(contrast.ratio),
+        cell(contrast.ratio_interval.map(|[low, _]| low)),
+        cell(contrast.ratio_interval.map(|[_, high]| high)),
+        cell(contrast.verdict),
+        cell(contrast.more_rounds),
+        flags.join("; "),
+    ]
 }
 
 /// A row for each variant, against the baseline and then against its `versus`.
 pub fn variants(comparison: &Comparison) -> Vec<u8> {
-    const CONTRAST: [&str; 9] = [
-        "difference",
-        "difference_low",
-        "difference_high",
-        "ratio",
-        "ratio_low",
-        "ratio_high",
-        "verdict",
-        "more_rounds",
-        "flags",
-    ];
-    let contrast = |found: &Contrast| {
-        let ends = |value: Option<f64>, interval: Option<[f64; 2]>| {
-            [
-                value,
-                interval.map(|ends| ends[0]),
-                interval.map(|ends| ends[1]),
-            ]
-            .map(cell)
-        };
-        let flags = found
-            .flags
-            .iter()
-            .map(ToString::to_string)
-            .collect::<Vec<_>>()
-            .join("; ");
-        [
-            ends(found.difference, found.difference_interval),
-            ends(found.ratio, found.ratio_interval),
-            [cell(found.verdict), cell(found.more_rounds), flags],
-        ]
-        .concat()
-    };
-    let row = |variant: &Variant| {
+    let mut header = ["name", "metric", "value"].map(String::from).to_vec();
+    header.extend(CONTRAST_COLUMNS.map(String::from));
+    header.push("versus".into());
+    header.extend(CONTRAST_COLUMNS.map(|name| format!("step_{name}")));
+    let mut rows = vec![header];
+    for variant in &comparison.variants {
         let step = variant.step.clone().unwrap_or_default();
-        [
-            vec![
-                text(&variant.name),
-                text(&comparison.metric),
-                cell(variant.value),
-            ],
-            contrast(&variant.contrast),
-            vec![text(&step.versus)],
-            contrast(&step.contrast),
-        ]
-        .concat()
-    };
-    let header = ["name", "metric", "value"]
-        .into_iter()
-        .chain(CONTRAST)
-        .chain(["versus"])
-        .map(String::from)
-        .chain(CONTRAST.map(|name| format!("step_{name}")));
-    encode(
-        [header.collect()]
-            .into_iter()
-            .chain(comparison.variants.iter().map(row)),
-    )
+        let mut row = vec![
+            text(&variant.name),
+            text(&comparison.metric),
+            cell(variant.value),
+        ];
+        row.extend(contrast_cells(&variant.contrast));
+        row.push(text(&step.versus));
+        row.extend(contrast_cells(&step.contrast));
+        rows.push(row);
+    }
+    encode(rows)
 }
 
 /// Gives `row` the path and the cell of each value. It walks the text, since a tree would take many
@@ -117,16 +105,17 @@ fn flatten(
     match json.as_bytes()[0] {
         b'{' => {
             let fields: IndexMap<String, &RawValue> = serde_json::from_str(json)?;
-            fields
-                .iter()
-                .try_for_each(|(name, value)| flatten(&below(name), value, row))
+            for (name, value) in &fields {
+                flatten(&below(name), value, row)?;
+            }
+            Ok(())
         }
         b'[' => {
             let items: Vec<&RawValue> = serde_json::from_str(json)?;
-            items
-                .iter()
-                .enumerate()
-                .try_for_each(|(index, value)| flatten(&below(&index.to_string()), value, row))
+            for (index, value) in items.iter().enumerate() {
+                flatten(&below(&index.to_string()), value, row)?;
+            }
+            Ok(())
         }
         b'"' => row(path, &text(&serde_json::from_str::<String>(json)?)),
         _ if json == "null" => row(path, ""),
@@ -157,29 +146,19 @@ impl<W: Write> Table<W> {
             writer: ::csv::Writer::from_writer(out),
             percentiles,
         };
-        table.write(
-            table
-                .columns("", 0, &Figures::default(), None)
-                .into_iter()
-                .map(|(name, _)| name),
-        )?;
+        let columns = table.columns("", 0, &Figures::default(), None);
+        table.write(columns.into_iter().map(|(name, _)| name))?;
         Ok(table)
     }
 
     pub fn interval(&mut self, interval: &Interval) -> io::Result<()> {
-        self.write(
-            self.columns("interval", interval.start_ns, &interval.figures, None)
-                .into_iter()
-                .map(|(_, cell)| cell),
-        )
+        let columns = self.columns("interval", interval.start_ns, &interval.figures, None);
+        self.write(columns.into_iter().map(|(_, cell)| cell))
     }
 
     pub fn total(&mut self, run: &Run) -> io::Result<()> {
-        self.write(
-            self.columns("run", 0, &run.figures, Some(&run.setup))
-                .into_iter()
-                .map(|(_, cell)| cell),
-        )
+        let columns = self.columns("run", 0, &run.figures, Some(&run.setup));
+        self.write(columns.into_iter().map(|(_, cell)| cell))
     }
 
     fn write(&mut self, cells: impl Iterator<Item = String>) -> io::Result<()> {
@@ -194,51 +173,32 @@ impl<W: Write> Table<W> {
         figures: &Figures,
         setup: Option<&Setup>,
     ) -> Vec<(String, String)> {
-        let mut columns = vec![
-            ("kind", kind.to_owned()),
-            ("start_ns", start_ns.to_string()),
-            ("duration_ns", figures.duration_ns.to_string()),
-        ];
-        columns.extend(
-            figures
-                .counts
-                .named()
-                .map(|(name, count)| (name, count.to_string())),
-        );
-        columns.extend([
-            ("loss", cell(figures.loss)),
-            ("failure", cell(figures.failure)),
-            ("offered_per_s", cell(figures.offered_per_s)),
-            ("transactions_per_s", cell(figures.transactions_per_s)),
-        ]);
-        let mut columns: Vec<_> = columns
-            .into_iter()
-            .map(|(name, cell)| (name.to_owned(), cell))
-            .collect();
+        let mut columns = Vec::new();
+        let mut add = |name: &str, cell: String| columns.push((name.to_owned(), cell));
+        add("kind", kind.to_owned());
+        add("start_ns", start_ns.to_string());
+        add("duration_ns", figures.duration_ns.to_string());
+        for (name, count) in figures.counts.named() {
+            add(name, count.to_string());
+        }
+        add("loss", cell(figures.loss));
+        add("failure", cell(figures.failure));
+        add("offered_per_s", cell(figures.offered_per_s));
+        add("transactions_per_s", cell(figures.transactions_per_s));
+
+        let mut statistics = ["min", "mean", "stddev"].map(String::from).to_vec();
+        statistics.extend(self.percentiles.iter().map(|percentile| percentile.field()));
+        statistics.push("max".into());
         for (name, latency) in figures.latencies() {
             let fields = latency.map(Latency::fields).unwrap_or_default();
-            let percentiles = self.percentiles.iter().map(|percentile| percentile.field());
-            for field in ["min", "mean", "stddev"]
-                .map(String::from)
-                .into_iter()
-                .chain(percentiles)
-                .chain(["max".into()])
-            {
-                let value = fields
-                    .iter()
-                    .find(|(known, _)| *known == field)
-                    .map(|(_, ns)| ns);
-                columns.push((format!("{name}_{field}_ns"), cell(value)));
+            for statistic in &statistics {
+                let field = fields.iter().find(|(known, _)| known == statistic);
+                let value = field.map(|(_, ns)| ns);
+                add(&format!("{name}_{statistic}_ns"), cell(value));
             }
         }
-        columns.push((
-            "size_bytes".into(),
-            cell(setup.and_then(|setup| setup.size_bytes)),
-        ));
-        columns.push((
-            "rate_per_s".into(),
-            cell(setup.and_then(|setup| setup.rate_per_s)),
-        ));
+        add("size_bytes", cell(setup.and_then(|setup| setup.size_bytes)));
+        add("rate_per_s", cell(setup.and_then(|setup| setup.rate_per_s)));
         columns
     }
 }

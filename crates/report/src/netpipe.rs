@@ -9,14 +9,10 @@ const MEGABIT: f64 = 1024.0 * 1024.0;
 /// The bytes, the megabits a second, and half the mean round trip in seconds.
 pub fn table(sweep: &Sweep) -> String {
     let row = |run: &Run| {
-        let (bytes, seconds) = (
-            run.setup.size_bytes?,
-            run.figures.rtt_ns.as_ref()?.mean as f64 / 2e9,
-        );
-        Some(format!(
-            "{bytes:8} {:.6} {seconds:12.8}\n",
-            8.0 * bytes as f64 / seconds / MEGABIT
-        ))
+        let bytes = run.setup.size_bytes?;
+        let seconds = run.figures.rtt_ns.as_ref()?.mean as f64 / 2e9;
+        let megabits_per_s = 8.0 * bytes as f64 / seconds / MEGABIT;
+        Some(format!("{bytes:8} {megabits_per_s:.6} {seconds:12.8}\n"))
     };
     sweep.runs.iter().filter_map(row).collect()
 }

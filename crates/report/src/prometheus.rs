@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use shortwire_model::doctor::Doctor;
+use shortwire_model::doctor::{Doctor, Finding};
 use shortwire_model::snapshot::Snapshot;
 use shortwire_model::text::printable_lines;
 
@@ -19,6 +19,18 @@ fn escape(value: &str) -> String {
         .replace('\n', "\\n")
 }
 
+/// `{name="value",...}`, or nothing where there are no labels.
+fn label_set(labels: &[(&str, String)]) -> String {
+    if labels.is_empty() {
+        return String::new();
+    }
+    let pairs: Vec<String> = labels
+        .iter()
+        .map(|(name, value)| format!("{name}=\"{}\"", escape(value)))
+        .collect();
+    format!("{{{}}}", pairs.join(","))
+}
+
 impl Exposition {
     /// Samples with the same labels are added up, since a repeated series would make the collector
     /// drop the file.
@@ -30,44 +42,30 @@ impl Exposition {
     ) {
         let mut series: BTreeMap<String, f64> = BTreeMap::new();
         for (labels, value) in samples {
-            let labels: Vec<String> = labels
-                .iter()
-                .map(|(name, value)| format!("{name}=\"{}\"", escape(value)))
-                .collect();
-            *series
-                .entry(if labels.is_empty() {
-                    String::new()
-                } else {
-                    format!("{{{}}}", labels.join(","))
-                })
-                .or_default() += value;
+            *series.entry(label_set(&labels)).or_default() += value;
         }
-        if !series.is_empty() {
-            let kind = if name.ends_with("_total") {
-                "counter"
-            } else {
-                "gauge"
-            };
-            self.0 += &format!("# HELP shortwire_{name} {help}\n# TYPE shortwire_{name} {kind}\n");
-            self.0.extend(
-                series
-                    .into_iter()
-                    .map(|(labels, value)| format!("shortwire_{name}{labels} {value}\n")),
-            );
+        if series.is_empty() {
+            return;
+        }
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        self.0 += &format!("# HELP shortwire_{name} {help}\n# TYPE shortwire_{name} {kind}\n");
+        for (labels, value) in series {
+            self.0 += &format!("shortwire_{name}{labels} {value}\n");
         }
     }
 
     fn findings(&mut self, doctor: &Doctor) {
-        let finding = |finding: &shortwire_model::doctor::Finding| {
-            let subject = finding.subject.clone().unwrap_or_default();
-            (
-                vec![
-                    ("id", finding.id.clone()),
-                    ("severity", finding.severity.to_string()),
-                    ("subject", subject),
-                ],
-                1.0,
-            )
+        let finding = |finding: &Finding| {
+            let labels = vec![
+                ("id", finding.id.clone()),
+                ("severity", finding.severity.to_string()),
+                ("subject", finding.subject.clone().unwrap_or_default()),
+            ];
+            (labels, 1.0)
         };
         self.family(
             "finding",
@@ -109,7 +107,7 @@ impl Exposition {
         );
     }
 
-    fn counters(&mut self, host: &Snapshot) {
+    fn cpus(&mut self, host: &Snapshot) {
         let cpu = |id: usize| vec![("cpu", id.to_string())];
         let softnet = || {
             host.cpus
@@ -133,36 +131,31 @@ impl Exposition {
             ))
         });
         self.family("softirq_seconds_total", "A CPU's time in softirqs.", times);
+    }
 
-        let (mut events, mut packets, mut qdiscs) = (Vec::new(), Vec::new(), Vec::new());
+    fn interfaces(&mut self, host: &Snapshot) {
+        let mut events = Vec::new();
+        let mut packets = Vec::new();
+        let mut qdiscs = Vec::new();
         for nic in &host.nics {
-            let with =
-                |more: Labels<'static>| [vec![("interface", nic.name.clone())], more].concat();
-            events.extend(
-                nic.counters
-                    .iter()
-                    .map(|(name, &count)| (with(vec![("counter", name.clone())]), count as f64)),
-            );
-            for queue in &nic.queues {
-                let labels = |way: &str| {
-                    with(vec![
-                        ("queue", queue.index.to_string()),
-                        ("direction", way.into()),
-                    ])
-                };
-                packets.extend(
-                    [("rx", queue.rx_packets), ("tx", queue.tx_packets)]
-                        .into_iter()
-                        .filter_map(|(way, count)| Some((labels(way), count? as f64))),
-                );
+            let interface = || ("interface", nic.name.clone());
+            for (name, &count) in &nic.counters {
+                events.push((vec![interface(), ("counter", name.clone())], count as f64));
             }
-            qdiscs.extend(
-                nic.qdiscs
-                    .iter()
-                    .flatten()
-                    .filter(|qdisc| qdisc.is_root)
-                    .map(|qdisc| (with(Vec::new()), qdisc.drops as f64)),
-            );
+            for queue in &nic.queues {
+                for (direction, count) in [("rx", queue.rx_packets), ("tx", queue.tx_packets)] {
+                    let Some(count) = count else { continue };
+                    let labels = vec![
+                        interface(),
+                        ("queue", queue.index.to_string()),
+                        ("direction", direction.into()),
+                    ];
+                    packets.push((labels, count as f64));
+                }
+            }
+            for qdisc in nic.qdiscs.iter().flatten().filter(|qdisc| qdisc.is_root) {
+                qdiscs.push((vec![interface()], qdisc.drops as f64));
+            }
         }
         self.family(
             "interface_events_total",
@@ -182,6 +175,9 @@ impl Exposition {
             )
         });
         self.family("interrupts_total", "A queue's interrupts.", irqs);
+    }
+
+    fn protocols(&mut self, host: &Snapshot) {
         let protocols = host
             .counters
             .iter()
@@ -218,6 +214,9 @@ impl Exposition {
             "Packets that conntrack dropped.",
             conntrack.and_then(|table| Some((Vec::new(), table.drops? as f64))),
         );
+    }
+
+    fn cgroups(&mut self, host: &Snapshot) {
         let throttled = host.cgroups.iter().map(|cgroup| {
             (
                 vec![("cgroup", cgroup.path.clone())],
@@ -235,6 +234,9 @@ impl Exposition {
 pub fn metrics(doctor: &Doctor, host: &Snapshot) -> String {
     let mut exposition = Exposition::default();
     exposition.findings(doctor);
-    exposition.counters(host);
+    exposition.cpus(host);
+    exposition.interfaces(host);
+    exposition.protocols(host);
+    exposition.cgroups(host);
     exposition.0
 }

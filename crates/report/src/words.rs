@@ -69,22 +69,32 @@ pub fn ratio(ratio: f64) -> String {
 
 /// The ratio and its interval, or the difference where there is no ratio.
 pub fn change(contrast: &Contrast, metric: &Metric) -> [String; 2] {
-    let signed = |value: f64| {
-        format!(
-            "{}{}",
-            if value > 0.0 { "+" } else { "" },
-            metric.show(value)
-        )
+    let show = |value: f64| match contrast.ratio {
+        Some(_) => ratio(value),
+        None if value > 0.0 => format!("+{}", metric.show(value)),
+        None => metric.show(value),
     };
-    let (show, value, interval): (&dyn Fn(f64) -> String, _, _) = match contrast.ratio {
-        Some(_) => (&ratio, contrast.ratio, contrast.ratio_interval),
-        None => (&signed, contrast.difference, contrast.difference_interval),
+    let (value, interval) = match contrast.ratio {
+        Some(_) => (contrast.ratio, contrast.ratio_interval),
+        None => (contrast.difference, contrast.difference_interval),
     };
     [
-        value.map(show),
-        interval.map(|ends| ends.map(show).join(" to ")),
+        value.map_or("-".into(), show),
+        interval.map_or("-".into(), |ends| ends.map(show).join(" to ")),
     ]
-    .map(|text| text.unwrap_or("-".into()))
+}
+
+/// The name of what a variant is judged against: the step before it, or else the baseline.
+pub fn versus<'a>(variant: &'a Variant, baseline: &'a Variant) -> &'a str {
+    match &variant.step {
+        Some(step) => &step.versus,
+        None => &baseline.name,
+    }
+}
+
+/// A place where packets are lost, from the name of its field.
+pub fn loss_place(name: &str) -> String {
+    name.replace('_', " ").replace("nic", "NIC")
 }
 
 /// What follows the margin, for a metric whose smallest changes count as none.
@@ -102,13 +112,13 @@ pub fn judgement(contrast: &Contrast) -> String {
         .verdict
         .map(|verdict| verdict.to_string())
         .unwrap_or_default();
-    text.extend(
-        contrast
-            .more_rounds
-            .map(|more| format!(" (about {})", quantity(more, "more round"))),
-    );
+    if let Some(more) = contrast.more_rounds {
+        text += &format!(" (about {})", quantity(more, "more round"));
+    }
     let flags: Vec<String> = contrast.flags.iter().map(ToString::to_string).collect();
-    text.extend((!flags.is_empty()).then(|| format!(", but {}", flags.join(" and "))));
+    if !flags.is_empty() {
+        text += &format!(", but {}", flags.join(" and "));
+    }
     text
 }
 
@@ -141,7 +151,7 @@ pub fn metric_name(metric: &str) -> String {
 }
 
 /// What `doctor` can claim when it has no warning, and whether that is the all-clear. The all-clear
-/// needs traffic, and books that balance.
+/// needs traffic, and every packet accounted for.
 pub fn without_problems(doctor: &Doctor) -> (bool, String) {
     const IDLE_PER_S: f64 = 20.0;
     let uncounted: Vec<String> = doctor
@@ -149,8 +159,12 @@ pub fn without_problems(doctor: &Doctor) -> (bool, String) {
         .places()
         .into_iter()
         .filter(|(_, count)| count.is_none())
-        .map(|(place, _)| place.replace('_', " ").replace("nic", "NIC"))
+        .map(|(place, _)| loss_place(place))
         .collect();
+    let skipped_neighbours = doctor
+        .checks_skipped
+        .iter()
+        .any(|skipped| skipped.id == "dead-neighbour");
     let doubt = match doctor.unexplained {
         _ if doctor.samples < 2 => "one snapshot can't show whether packets are being lost".into(),
         Some(count @ 1..) => format!(
@@ -162,13 +176,7 @@ pub fn without_problems(doctor: &Doctor) -> (bool, String) {
             uncounted.join(", ")
         ),
         None => "without IP's counters, it is unknown whether every packet is accounted for".into(),
-        _ if doctor
-            .checks_skipped
-            .iter()
-            .any(|skipped| skipped.id == "dead-neighbour") =>
-        {
-            "packets for dead neighbours could not be counted".into()
-        }
+        _ if skipped_neighbours => "packets for dead neighbours could not be counted".into(),
         _ if doctor.received_per_s.is_some_and(|rate| rate < IDLE_PER_S) => {
             return (false, "No problem found, but the host was idle.".into());
         }

@@ -10,14 +10,8 @@ const MOST_TICKS: usize = 7;
 const MOST_DOTS: usize = 40;
 
 pub fn percent(share: f64) -> String {
-    format!(
-        "{:.2}%",
-        if share.is_finite() {
-            100.0 * share
-        } else {
-            0.0
-        }
-    )
+    let share = if share.is_finite() { share } else { 0.0 };
+    format!("{:.2}%", 100.0 * share)
 }
 
 /// `20`, `1.5k` or `2M`.
@@ -26,15 +20,12 @@ pub fn short(value: f64) -> String {
         .into_iter()
         .find(|(scale, _)| value.abs() >= *scale)
         .unwrap_or((1.0, ""));
-    format!(
-        "{}{suffix}",
-        format!("{:.3e}", value / scale)
-            .parse::<f64>()
-            .unwrap_or(0.0)
-    )
+    // The trip through text rounds it to four significant digits.
+    let rounded: f64 = format!("{:.3e}", value / scale).parse().unwrap_or(0.0);
+    format!("{rounded}{suffix}")
 }
 
-/// A tick's time, without idle zeros.
+/// A tick's time, without trailing zeros.
 pub fn time(ns: f64) -> String {
     match show_duration(ns).split_once(' ') {
         Some((number, unit)) if ns > 0.0 => {
@@ -52,11 +43,27 @@ pub struct Axis {
 }
 
 fn extremes(values: impl IntoIterator<Item = f64>) -> [f64; 2] {
-    let all = values.into_iter().filter(|value| value.is_finite());
-    all.fold(None, |found: Option<[f64; 2]>, value| {
-        Some(found.map_or([value; 2], |[low, high]| [low.min(value), high.max(value)]))
+    let mut finite = values.into_iter().filter(|value| value.is_finite());
+    let first = finite.next().unwrap_or(1.0);
+    finite.fold([first; 2], |[low, high], value| {
+        [low.min(value), high.max(value)]
     })
-    .unwrap_or([1.0; 2])
+}
+
+/// Ticks that take in `low` and `high`, at each of `factors` in every `stride`th decade.
+fn log_ticks([low, high]: [f64; 2], factors: &[f64], stride: usize) -> Vec<f64> {
+    let first_decade = low.log10().floor() as i32 - 1;
+    let last_decade = high.log10().ceil() as i32 + stride as i32;
+    let mut ticks = Vec::new();
+    for decade in (first_decade..=last_decade).step_by(stride) {
+        ticks.extend(factors.iter().map(|factor| factor * 10f64.powi(decade)));
+    }
+    let first = ticks.iter().rposition(|&tick| tick <= low).unwrap_or(0);
+    let last = ticks
+        .iter()
+        .position(|&tick| tick >= high)
+        .unwrap_or(ticks.len() - 1);
+    ticks[first..=last.max(first + 1)].to_vec()
 }
 
 impl Axis {
@@ -89,15 +96,8 @@ impl Axis {
             .find(|step| (high - low) / step <= 5.0)
             .unwrap_or(10.0 * decade);
         let steps = (low / step).floor() as i64..=(high / step).ceil() as i64;
-        Self::new(
-            label,
-            |value| value,
-            steps
-                .take(2 * MOST_TICKS)
-                .map(|count| count as f64 * step)
-                .collect(),
-            show,
-        )
+        let ticks = steps.take(2 * MOST_TICKS).map(|count| count as f64 * step);
+        Self::new(label, |value| value, ticks.collect(), show)
     }
 
     pub fn log(
@@ -105,27 +105,7 @@ impl Axis {
         values: impl IntoIterator<Item = f64>,
         show: impl Fn(f64) -> String,
     ) -> Self {
-        let [low, high] = extremes(values.into_iter().filter(|&value| value > 0.0));
-        let ticks_of = |factors: &[f64], every: usize| {
-            let decades = (low.log10().floor() as i32 - 1
-                ..=high.log10().ceil() as i32 + every as i32)
-                .step_by(every);
-            let all: Vec<f64> = decades
-                .flat_map(|decade| {
-                    factors
-                        .iter()
-                        .map(move |factor| factor * 10f64.powi(decade))
-                })
-                .collect();
-            let first = all.iter().rposition(|&tick| tick <= low).unwrap_or(0);
-            all[first
-                ..=all
-                    .iter()
-                    .position(|&tick| tick >= high)
-                    .unwrap_or(all.len() - 1)
-                    .max(first + 1)]
-                .to_vec()
-        };
+        let range = extremes(values.into_iter().filter(|&value| value > 0.0));
         let fine: [&[f64]; 5] = [
             &[
                 1.0, 1.1, 1.2, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0,
@@ -135,18 +115,13 @@ impl Axis {
             &[1.0, 3.0],
             &[1.0],
         ];
-        let mut choices = fine
+        // The finest ticks that are few enough: first within each decade, then skipping decades.
+        let ticks = fine
             .into_iter()
-            .map(|factors| ticks_of(factors, 1))
-            .chain((2..200).map(|every| ticks_of(&[1.0], every)));
-        Self::new(
-            label,
-            f64::log10,
-            choices
-                .find(|ticks| ticks.len() <= MOST_TICKS)
-                .unwrap_or(vec![low, high]),
-            show,
-        )
+            .map(|factors| log_ticks(range, factors, 1))
+            .chain((2..200).map(|stride| log_ticks(range, &[1.0], stride)))
+            .find(|ticks| ticks.len() <= MOST_TICKS);
+        Self::new(label, f64::log10, ticks.unwrap_or(range.to_vec()), show)
     }
 
     /// From zero, unless that would flatten most of the values.
@@ -163,11 +138,12 @@ impl Axis {
     pub fn percentiles(highest: f64) -> Self {
         let scale = |percentile: f64| -(1.0 - percentile / 100.0).max(1e-12).log10();
         let nines = (scale(highest) - 1e-6).ceil().clamp(1.0, 9.0) as i32;
-        let ticks = [0.0, 50.0]
-            .into_iter()
-            .filter(|&tick| tick == 0.0 || nines < 4)
-            .chain((1..=nines).map(|count| 100.0 - 10f64.powi(2 - count)));
-        Self::new("Percentile", scale, ticks.collect(), |tick| {
+        let mut ticks = vec![0.0];
+        if nines < 4 {
+            ticks.push(50.0);
+        }
+        ticks.extend((1..=nines).map(|count| 100.0 - 10f64.powi(2 - count)));
+        Self::new("Percentile", scale, ticks, |tick| {
             if tick == 0.0 {
                 "min".into()
             } else {
@@ -188,40 +164,40 @@ pub struct Series {
 }
 
 pub fn figure(title: &str, caption: &str, body: Markup) -> Markup {
-    html! { figure { figcaption { b { (title) } small { (caption) } } (body) } }
+    html! {
+        figure {
+            figcaption { b { (title) } small { (caption) } }
+            (body)
+        }
+    }
 }
 
 pub fn plot(x: &Axis, y: &Axis, marks: Markup) -> Markup {
-    let letters: usize = x
-        .ticks
-        .iter()
-        .map(|(_, text)| text.chars().count() + 1)
-        .sum();
-    let (is_crowded, longest) = (
-        letters > 34,
-        x.ticks
-            .iter()
-            .map(|(_, text)| text.chars().count())
-            .max()
-            .unwrap_or(0),
-    );
-    html! { div.plot { svg role="img" aria-label={ (y.label) " against " (x.label) } {
-        @for (tick, text) in &y.ticks {
-            @let at = percent(1.0 - y.place(*tick));
-            line.grid x1="0" x2="100%" y1=(at) y2=(at) {}
-            text x="-8" y=(at) dy="4" text-anchor="end" { (text) }
-        }
-        @for (index, (tick, text)) in x.ticks.iter().enumerate() {
-            @let at = percent(x.place(*tick));
-            line.grid x1=(at) x2=(at) y1="0" y2="100%" {}
-            @if index % 2 == 0 || longest * x.ticks.len() < 50 {
-                text.crowded[is_crowded && index % 2 == 1] x=(at) y="100%" dy="18" text-anchor="middle" { (text) }
+    let lengths = || x.ticks.iter().map(|(_, text)| text.chars().count());
+    let is_crowded = lengths().sum::<usize>() + x.ticks.len() > 34;
+    let has_room_for_all = lengths().max().unwrap_or(0) * x.ticks.len() < 50;
+    html! {
+        div.plot {
+            svg role="img" aria-label={ (y.label) " against " (x.label) } {
+                @for (tick, text) in &y.ticks {
+                    @let at = percent(1.0 - y.place(*tick));
+                    line.grid x1="0" x2="100%" y1=(at) y2=(at) {}
+                    text x="-8" y=(at) dy="4" text-anchor="end" { (text) }
+                }
+                @for (index, (tick, text)) in x.ticks.iter().enumerate() {
+                    @let at = percent(x.place(*tick));
+                    line.grid x1=(at) x2=(at) y1="0" y2="100%" {}
+                    @if index % 2 == 0 || has_room_for_all {
+                        text.crowded[is_crowded && index % 2 == 1]
+                            x=(at) y="100%" dy="18" text-anchor="middle" { (text) }
+                    }
+                }
+                text x="-60" y="-14" { (y.label) }
+                text x="50%" y="100%" dy="38" text-anchor="middle" { (x.label) }
+                (marks)
             }
         }
-        text x="-60" y="-14" { (y.label) }
-        text x="50%" y="100%" dy="38" text-anchor="middle" { (x.label) }
-        (marks)
-    } } }
+    }
 }
 
 /// `extra` is drawn over the lines.
@@ -234,20 +210,30 @@ pub fn lines(x: &Axis, y: &Axis, series: &[Series], extra: Markup) -> Markup {
             .map(|(along, down)| format!("{:.2},{:.2} ", 100.0 * along, 100.0 * down))
             .collect::<String>()
     };
-    html! {
-        (plot(x, y, html! {
-            @for (index, one) in series.iter().enumerate() {
-                svg viewBox="0 0 100 100" preserveAspectRatio="none" { polyline class={ "s" (index) } points=(path(one)) {} }
-                @for (along, down) in one.points.iter().filter(|_| one.points.len() <= MOST_DOTS).map(place) {
+    let marks = html! {
+        @for (index, one) in series.iter().enumerate() {
+            svg viewBox="0 0 100 100" preserveAspectRatio="none" {
+                polyline class={ "s" (index) } points=(path(one)) {}
+            }
+            @if one.points.len() <= MOST_DOTS {
+                @for (along, down) in one.points.iter().map(place) {
                     circle class={ "s" (index) } cx=(percent(along)) cy=(percent(down)) r="2.2" {}
                 }
             }
-            (extra)
-        }))
+        }
+        (extra)
+    };
+    html! {
+        (plot(x, y, marks))
         @if series.len() > 1 {
-            div.key { @for (index, one) in series.iter().enumerate() {
-                span { svg class={ "s" (index) } { line x1="0" x2="24" y1="5" y2="5" {} } (one.name) }
-            } }
+            div.key {
+                @for (index, one) in series.iter().enumerate() {
+                    span {
+                        svg class={ "s" (index) } { line x1="0" x2="24" y1="5" y2="5" {} }
+                        (one.name)
+                    }
+                }
+            }
         }
     }
 }
@@ -271,7 +257,13 @@ pub fn span(from: f64, to: f64, colour: usize) -> Markup {
     } else {
         0.0
     };
-    html! { svg { rect class={ "s" (colour) } x=(percent(from.min(1.0 - width))) width=(percent(width)) y="15%" height="70%" {} } }
+    let left = from.min(1.0 - width);
+    html! {
+        svg {
+            rect class={ "s" (colour) }
+                x=(percent(left)) width=(percent(width)) y="15%" height="70%" {}
+        }
+    }
 }
 
 #[cfg(test)]

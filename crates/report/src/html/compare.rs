@@ -1,7 +1,7 @@
 //! The charts of `compare` and `tune prove`.
 
 use maud::{Markup, html};
-use shortwire_model::compare::{Comparison, Contrast, Variant};
+use shortwire_model::compare::{Comparison, Contrast, StageChange, Variant};
 use shortwire_model::condition::Metric;
 use shortwire_model::names::{Better, Verdict};
 use shortwire_model::tune::{Evidence, Plan};
@@ -10,7 +10,7 @@ use shortwire_model::units::show_duration;
 use super::chart::{self, Axis, MOST_SERIES, Series, figure, percent, span, xs, ys};
 use super::{command, prose};
 use crate::text;
-use crate::words::{change, judgement, metric_name, stage_name, value};
+use crate::words::{change, judgement, metric_name, stage_name, value, versus};
 
 /// One row of a chart of intervals.
 struct Estimate {
@@ -28,88 +28,111 @@ fn intervals(rows: &[Estimate], axis: &Axis, neutral: f64, band: Option<[f64; 2]
         @for row in rows {
             div.row {
                 span { (row.label) }
-                div.track { svg class=(row.class) {
-                    @if let Some([low, high]) = band { rect.band x=(at(low)) width=(percent(axis.place(high) - axis.place(low))) y="-40%" height="180%" {} }
-                    @for (tick, _) in &axis.ticks { line.grid x1=(at(*tick)) x2=(at(*tick)) y1="-40%" y2="140%" {} }
-                    line.zero x1=(at(neutral)) x2=(at(neutral)) y1="-40%" y2="140%" {}
-                    @if let Some([low, high]) = row.interval { line.range x1=(at(low)) x2=(at(high)) y1="50%" y2="50%" {} }
-                    @if let Some(value) = row.value { circle cx=(at(value)) cy="50%" r="4.5" {} }
-                } }
+                div.track {
+                    svg class=(row.class) {
+                        @if let Some([low, high]) = band {
+                            @let width = percent(axis.place(high) - axis.place(low));
+                            rect.band x=(at(low)) width=(width) y="-40%" height="180%" {}
+                        }
+                        @for (tick, _) in &axis.ticks {
+                            line.grid x1=(at(*tick)) x2=(at(*tick)) y1="-40%" y2="140%" {}
+                        }
+                        line.zero x1=(at(neutral)) x2=(at(neutral)) y1="-40%" y2="140%" {}
+                        @if let Some([low, high]) = row.interval {
+                            line.range x1=(at(low)) x2=(at(high)) y1="50%" y2="50%" {}
+                        }
+                        @if let Some(value) = row.value {
+                            circle cx=(at(value)) cy="50%" r="4.5" {}
+                        }
+                    }
+                }
                 span { (row.words) }
             }
         }
-        div.row.head { span {} div.track { svg style="height: 2.4rem; font-weight: 400" {
-            @for (tick, text) in &axis.ticks { text x=(at(*tick)) y="14" text-anchor="middle" { (text) } }
-            text x="50%" y="32" text-anchor="middle" { (axis.label) }
-        } } span {} }
+        div.row.head {
+            span {}
+            div.track {
+                svg style="height: 2.4rem; font-weight: 400" {
+                    @for (tick, text) in &axis.ticks {
+                        text x=(at(*tick)) y="14" text-anchor="middle" { (text) }
+                    }
+                    text x="50%" y="32" text-anchor="middle" { (axis.label) }
+                }
+            }
+            span {}
+        }
     }
 }
 
-fn spread(rows: &[Estimate]) -> impl Iterator<Item = f64> {
-    rows.iter().flat_map(|row| {
-        row.value
-            .into_iter()
-            .chain(row.interval.into_iter().flatten())
-    })
+/// Every value that the axis must take in.
+fn spread(rows: &[Estimate]) -> Vec<f64> {
+    let mut values = Vec::new();
+    for row in rows {
+        values.extend(row.value);
+        values.extend(row.interval.into_iter().flatten());
+    }
+    values
 }
 
-fn contrasts<'a>(
-    all: impl Iterator<Item = (Markup, &'a Contrast)>,
-    comparison: &Comparison,
-) -> Markup {
-    let (metric, all): (_, Vec<_>) = (Metric::named(&comparison.metric), all.collect());
-    let has_ratios = all
-        .iter()
-        .all(|(_, contrast)| contrast.difference.is_none() || contrast.ratio > Some(0.0));
-    let row = |(label, contrast): (Markup, &Contrast)| {
-        let ([change, interval], class) = (
-            change(contrast, &metric),
-            contrast.verdict.unwrap_or_default().to_string(),
-        );
-        let (value, range) = if has_ratios {
-            (contrast.ratio, contrast.ratio_interval)
-        } else {
-            (contrast.difference, contrast.difference_interval)
-        };
-        let words = html! { b class=(class) { (judgement(&Contrast { more_rounds: None, ..contrast.clone() })) } small { (change) " (" (interval) ")" }
-        @if let Some(more) = contrast.more_rounds { small { "needs about " (text::quantity(more, "more round")) } } };
-        Estimate {
-            label,
-            value,
-            interval: range
-                .map(|[low, high]| [if has_ratios { low.max(high / 1e3) } else { low }, high]),
-            class,
-            words,
+fn estimate(label: Markup, contrast: &Contrast, metric: &Metric, as_ratio: bool) -> Estimate {
+    let [change, range] = change(contrast, metric);
+    let class = contrast.verdict.unwrap_or_default().to_string();
+    let verdict = judgement(&Contrast {
+        more_rounds: None,
+        ..contrast.clone()
+    });
+    let words = html! {
+        b class=(class) { (verdict) }
+        small { (change) " (" (range) ")" }
+        @if let Some(more) = contrast.more_rounds {
+            small { "needs about " (text::quantity(more, "more round")) }
         }
     };
-    let rows: Vec<Estimate> = all.into_iter().map(row).collect();
+    let (value, interval) = if as_ratio {
+        // A log scale can't show an interval that reaches down to zero.
+        let interval = contrast
+            .ratio_interval
+            .map(|[low, high]| [low.max(high / 1e3), high]);
+        (contrast.ratio, interval)
+    } else {
+        (contrast.difference, contrast.difference_interval)
+    };
+    Estimate {
+        label,
+        value,
+        interval,
+        class,
+        words,
+    }
+}
+
+fn contrasts(all: Vec<(Markup, &Contrast)>, comparison: &Comparison) -> Markup {
+    let metric = Metric::named(&comparison.metric);
+    let has_ratios = all.iter().all(|(_, contrast)| {
+        contrast.difference.is_none() || contrast.ratio.is_some_and(|ratio| ratio > 0.0)
+    });
+    let rows: Vec<Estimate> = all
+        .into_iter()
+        .map(|(label, contrast)| estimate(label, contrast, &metric, has_ratios))
+        .collect();
     let way = if comparison.better == Better::Lower {
         "left"
     } else {
         "right"
     };
-    let band = [1.0 - comparison.margin, 1.0 + comparison.margin];
-    match has_ratios {
-        true => intervals(
-            &rows,
-            &Axis::log(
-                &format!("Ratio (log scale); {way} is better"),
-                spread(&rows).chain(band),
-                |tick| format!("{}x", (tick * 1e9).round() / 1e9),
-            ),
-            1.0,
-            Some(band),
-        ),
-        false => intervals(
-            &rows,
-            &Axis::linear(
-                &format!("Difference; {way} is better"),
-                spread(&rows),
-                |tick| metric.show(tick),
-            ),
-            0.0,
-            None,
-        ),
+    let mut values = spread(&rows);
+    if has_ratios {
+        let band = [1.0 - comparison.margin, 1.0 + comparison.margin];
+        values.extend(band);
+        let label = format!("Ratio (log scale); {way} is better");
+        let axis = Axis::log(&label, values, |tick| {
+            format!("{}x", (tick * 1e9).round() / 1e9)
+        });
+        intervals(&rows, &axis, 1.0, Some(band))
+    } else {
+        let label = format!("Difference; {way} is better");
+        let axis = Axis::linear(&label, values, |tick| metric.show(tick));
+        intervals(&rows, &axis, 0.0, None)
     }
 }
 
@@ -120,21 +143,38 @@ fn values(comparison: &Comparison) -> Markup {
         .iter()
         .filter_map(|variant| variant.value)
         .fold(f64::MIN_POSITIVE, f64::max);
-    html! { @for variant in &comparison.variants {
-        div.row { span { (variant.name) } div.track { (span(0.0, variant.value.unwrap_or(0.0) / longest, 0)) } b { (value(variant, &metric)) } }
-    } }
+    let rows = html! {
+        @for variant in &comparison.variants {
+            div.row {
+                span { (variant.name) }
+                div.track { (span(0.0, variant.value.unwrap_or(0.0) / longest, 0)) }
+                b { (value(variant, &metric)) }
+            }
+        }
+    };
+    let what = metric_name(&comparison.metric);
+    let way = if comparison.better == Better::Lower {
+        "Lower"
+    } else {
+        "Higher"
+    };
+    let caption = format!("The {what}, averaged over the rounds. {way} is better.");
+    figure("Values", &caption, rows)
 }
 
 fn stage_changes(variant: &Variant, baseline: &str) -> Markup {
-    let row = |stage: &shortwire_model::compare::StageChange| {
+    let row = |stage: &StageChange| {
         let class = if !stage.changed {
             "same"
-        } else if stage.difference_ns < Some(0.0) {
+        } else if stage.difference_ns.is_none_or(|ns| ns < 0.0) {
             "better"
         } else {
             "worse"
         };
-        let words = html! { span class=(class) { (text::signed_time(stage.difference_ns.unwrap_or(0.0))) } ", to " (show_duration(stage.typical_ns)) };
+        let words = html! {
+            span class=(class) { (text::signed_time(stage.difference_ns.unwrap_or(0.0))) }
+            ", to " (show_duration(stage.typical_ns))
+        };
         Estimate {
             label: html! { (stage_name(stage.side, &stage.name)) },
             value: stage.difference_ns,
@@ -164,10 +204,12 @@ fn stage_changes(variant: &Variant, baseline: &str) -> Markup {
 fn chosen(variants: &[Variant]) -> Vec<&Variant> {
     let size = |at: usize| {
         let contrast = variants[at].main_contrast();
-        contrast.verdict.map_or(f64::MAX, |verdict| {
-            contrast.ratio.map_or(0.0, |ratio| ratio.ln().abs())
-                + f64::from(matches!(verdict, Verdict::Better | Verdict::Worse))
-        })
+        // The baseline has no verdict, and is always drawn.
+        let Some(verdict) = contrast.verdict else {
+            return f64::MAX;
+        };
+        let is_clear = matches!(verdict, Verdict::Better | Verdict::Worse);
+        contrast.ratio.map_or(0.0, |ratio| ratio.ln().abs()) + f64::from(is_clear)
     };
     let mut indexes: Vec<usize> = (0..variants.len()).collect();
     indexes.sort_by(|a, b| size(*b).total_cmp(&size(*a)));
@@ -177,10 +219,8 @@ fn chosen(variants: &[Variant]) -> Vec<&Variant> {
 }
 
 fn distributions(comparison: &Comparison, what: &str) -> Markup {
-    let (shown, metric) = (
-        chosen(&comparison.variants),
-        Metric::named(&comparison.metric),
-    );
+    let shown = chosen(&comparison.variants);
+    let metric = Metric::named(&comparison.metric);
     let only = if shown.len() < comparison.variants.len() {
         " Only the baseline and the largest changes are drawn."
     } else {
@@ -207,117 +247,170 @@ fn distributions(comparison: &Comparison, what: &str) -> Markup {
             }
         })
     };
-    let x = Axis::linear(
-        if comparison.interleaved {
-            "Round"
-        } else {
-            "Saved run"
-        },
-        xs(&series).chain([4.0]),
-        chart::short,
-    );
-    html! { div.charts {
-        (super::run::percentiles(shown.iter().map(|variant| (&*variant.name, &variant.rtt_curve[..])), &format!("Means over the rounds.{only}")))
-        (figure("Each round", &format!("Lines that move together show the machine's drift.{only}"), chart::lines(&x, &y, &series, html! {})))
-    } }
+    let unit = if comparison.interleaved {
+        "Round"
+    } else {
+        "Saved run"
+    };
+    let x = Axis::linear(unit, xs(&series).chain([4.0]), chart::short);
+    let curves = shown
+        .iter()
+        .map(|variant| (&*variant.name, &variant.rtt_curve[..]));
+    let caption = format!("Lines that move together show the machine's drift.{only}");
+    html! {
+        div.charts {
+            (super::run::percentiles(curves, &format!("Means over the rounds.{only}")))
+            (figure("Each round", &caption, chart::lines(&x, &y, &series, html! {})))
+        }
+    }
 }
 
 fn recipe(variant: &Variant) -> String {
     let recipe = &variant.recipe;
-    let settings = [
-        ("on the server's side:", &recipe.settings),
-        ("on this host:", &recipe.client_settings),
-    ];
-    let settings = settings.into_iter().flat_map(|(label, all)| {
-        all.iter()
-            .map(move |(key, value)| format!("# {label} {key}={value}"))
-    });
-    let scripts = [
+    let mut lines = Vec::new();
+    for (key, value) in &recipe.settings {
+        lines.push(format!("# on the server's side: {key}={value}"));
+    }
+    for (key, value) in &recipe.client_settings {
+        lines.push(format!("# on this host: {key}={value}"));
+    }
+    for (label, scripts) in [
         ("setup", &recipe.setup),
         ("ready", &recipe.ready),
         ("teardown", &recipe.teardown),
-    ];
-    let scripts = scripts
-        .into_iter()
-        .flat_map(|(label, all)| all.iter().map(move |text| format!("# {label}: {text}")));
-    let ours = [&recipe.server, &recipe.client]
-        .into_iter()
-        .flatten()
-        .map(|line| format!("shortwire {line}"));
-    settings
-        .chain(scripts)
-        .chain(ours)
-        .chain(recipe.command.clone())
-        .collect::<Vec<_>>()
-        .join("\n")
+    ] {
+        lines.extend(scripts.iter().map(|script| format!("# {label}: {script}")));
+    }
+    for arguments in [&recipe.server, &recipe.client].into_iter().flatten() {
+        lines.push(format!("shortwire {arguments}"));
+    }
+    lines.extend(recipe.command.clone());
+    lines.join("\n")
 }
 
-pub fn comparison(comparison: &Comparison) -> Markup {
-    let Some((base, others)) = comparison
-        .variants
-        .split_first()
-        .filter(|_| comparison.rounds > 0)
-    else {
-        return skipped(comparison);
-    };
-    let what = metric_name(&comparison.metric);
+fn changes(comparison: &Comparison, base: &Variant, others: &[Variant]) -> Markup {
     let has_steps = others.iter().any(|variant| variant.step.is_some());
-    let label = |variant: &Variant| html! { (variant.name) @if has_steps { small { "against " (variant.step.as_ref().map_or(&base.name, |step| &step.versus)) } } };
+    let mut rows = Vec::new();
+    for variant in others {
+        let label = html! {
+            (variant.name)
+            @if has_steps {
+                small { "against " (versus(variant, base)) }
+            }
+        };
+        rows.push((label, variant.main_contrast()));
+    }
     let title = if has_steps {
         "Each step".into()
     } else {
         format!("Each variant against \"{}\"", base.name)
     };
+    let caption = format!("{} That is the grey band.", text::method(comparison));
+    figure(&title, &caption, contrasts(rows, comparison))
+}
+
+pub fn comparison(comparison: &Comparison) -> Markup {
+    let (base, others) = match comparison.variants.split_first() {
+        Some(variants) if comparison.rounds > 0 => variants,
+        _ => return skipped(comparison),
+    };
     html! {
-        @if let Some(description) = &comparison.description { p { (description) "." } }
-        (figure("Values", &format!("The {what}, averaged over the rounds. {} is better.", if comparison.better == Better::Lower { "Lower" } else { "Higher" }), values(comparison)))
-        (figure(&title, &format!("{} That is the grey band.", text::method(comparison)), contrasts(others.iter().map(|variant| (label(variant), variant.main_contrast())), comparison)))
-        @for variant in others.iter().filter(|variant| !variant.stages.is_empty()) {
-            @let versus = variant.step.as_ref().map_or(&base.name, |step| &step.versus);
-            @if others.len() == 1 || variant.stages.iter().any(|stage| stage.changed) { (stage_changes(variant, versus)) }
-            @else { p.soft { "No stage surely changed from \"" (versus) "\" to \"" (variant.name) "\"." } }
+        @if let Some(description) = &comparison.description {
+            p { (description) "." }
         }
-        (distributions(comparison, &what))
+        (values(comparison))
+        (changes(comparison, base, others))
+        @for variant in others.iter().filter(|variant| !variant.stages.is_empty()) {
+            @let versus = versus(variant, base);
+            @if others.len() == 1 || variant.stages.iter().any(|stage| stage.changed) {
+                (stage_changes(variant, versus))
+            } @else {
+                p.soft {
+                    "No stage surely changed from \"" (versus) "\" to \"" (variant.name) "\"."
+                }
+            }
+        }
+        (distributions(comparison, &metric_name(&comparison.metric)))
         (skipped(comparison))
-        h3 { "What each variant ran" @if let Some(place) = &comparison.place { " (" (place) ")" } }
-        @for variant in &comparison.variants { small { (variant.name) } (command(&recipe(variant))) }
+        h3 {
+            "What each variant ran"
+            @if let Some(place) = &comparison.place { " (" (place) ")" }
+        }
+        @for variant in &comparison.variants {
+            small { (variant.name) }
+            (command(&recipe(variant)))
+        }
     }
 }
 
 fn skipped(comparison: &Comparison) -> Markup {
-    html! { @if !comparison.skipped.is_empty() { h3 { "Skipped" } ul { @for step in &comparison.skipped { li { b { (step.name) } ": " (prose(&step.reason)) } } } } }
+    html! {
+        @if !comparison.skipped.is_empty() {
+            h3 { "Skipped" }
+            ul {
+                @for step in &comparison.skipped {
+                    li { b { (step.name) } ": " (prose(&step.reason)) }
+                }
+            }
+        }
+    }
 }
 
-pub fn plan(plan: &Plan) -> Markup {
+fn evidence(plan: &Plan, proof: &Comparison) -> Markup {
     let kept = plan
         .changes
         .iter()
         .map(|change| (&change.key, &change.evidence));
-    let evidence = kept
-        .chain(
-            plan.skipped
-                .iter()
-                .map(|skipped| (&skipped.key, &skipped.evidence)),
-        )
-        .filter_map(|(key, evidence)| Some((key, evidence.as_ref()?)));
-    let rows = evidence.flat_map(|(key, Evidence { alone, together })| {
-        [("alone", alone), ("beside the others", together)]
-            .into_iter()
-            .filter_map(move |(how, contrast)| {
-                Some((html! { (key) small { (how) } }, contrast.as_ref()?))
-            })
-    });
+    let left_out = plan
+        .skipped
+        .iter()
+        .map(|skipped| (&skipped.key, &skipped.evidence));
+    let mut rows = Vec::new();
+    for (key, evidence) in kept.chain(left_out) {
+        let Some(Evidence { alone, together }) = evidence else {
+            continue;
+        };
+        for (how, contrast) in [("alone", alone), ("beside the others", together)] {
+            if let Some(contrast) = contrast {
+                rows.push((html! { (key) small { (how) } }, contrast));
+            }
+        }
+    }
+    figure(
+        "The evidence for each change",
+        "With the change against without it. The grey band is too small to count.",
+        contrasts(rows, proof),
+    )
+}
+
+pub fn plan(plan: &Plan) -> Markup {
     html! {
         @for change in &plan.changes {
             div.verdict {
-                code { (change.key) ": " @if let Some(old) = &change.old { (old) " → " } (change.value) } @if change.resets_link { " (resets the link)" }
-                @if let Some(reason) = &change.reason { p { (prose(reason)) } }
-                @if let Some(risk) = &change.risk { p.soft { "Risk: " (prose(risk)) } }
+                code {
+                    (change.key) ": "
+                    @if let Some(old) = &change.old { (old) " → " }
+                    (change.value)
+                }
+                @if change.resets_link { " (resets the link)" }
+                @if let Some(reason) = &change.reason {
+                    p { (prose(reason)) }
+                }
+                @if let Some(risk) = &change.risk {
+                    p.soft { "Risk: " (prose(risk)) }
+                }
             }
         }
-        @if !plan.skipped.is_empty() { h3 { "Left out" } ul { @for skipped in &plan.skipped { li { code { (skipped.key) } ": " (prose(&skipped.reason)) } } } }
+        @if !plan.skipped.is_empty() {
+            h3 { "Left out" }
+            ul {
+                @for skipped in &plan.skipped {
+                    li { code { (skipped.key) } ": " (prose(&skipped.reason)) }
+                }
+            }
+        }
         @if let Some(proof) = &plan.proof {
-            (figure("The evidence for each change", "With the change against without it. The grey band is too small to count.", contrasts(rows, proof)))
+            (evidence(plan, proof))
             h3 { "The last experiment" }
             (comparison(proof))
         }

@@ -14,12 +14,12 @@ use shortwire_model::{Document, Host};
 use crate::text;
 use crate::verdict::{self, Tone};
 
-/// Even text that escaped its escaping could then neither run nor fetch anything.
+/// If some text were ever left unescaped, it could still neither run nor fetch anything.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
 struct Section<'a> {
     title: String,
-    /// What repeats it, where that is not the command that made it.
+    /// The command that repeats it, where that is not the command that made it.
     command: Option<&'a str>,
     document: &'a Document,
 }
@@ -34,12 +34,10 @@ fn title(document: &Document) -> String {
         Document::Run(run) => format!("Load on {}", run.target),
         Document::Intervals(_) => "A run that did not finish".into(),
         Document::Sweep(_) => "Round trip by size".into(),
-        Document::Explain(explain) => explain
-            .port
-            .as_ref()
-            .map_or("Stages of a round trip".into(), |port| {
-                format!("Stages inside port {}", port.number)
-            }),
+        Document::Explain(explain) => match &explain.port {
+            Some(port) => format!("Stages inside port {}", port.number),
+            None => "Stages of a round trip".into(),
+        },
         Document::Compare(comparison) => format!("Experiment: {}", comparison.name),
         Document::Doctor(doctor) => of_host("Diagnosis", &doctor.hostname),
         Document::Snapshot(snapshot) => of_host("Snapshot", &snapshot.hostname),
@@ -69,85 +67,140 @@ fn sections(document: &Document) -> Vec<Section<'_>> {
 
 /// Text with its commands between backquotes.
 fn prose(text: &str) -> Markup {
-    html! { @for (index, part) in text.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
+    html! {
+        @for (index, part) in text.split('`').enumerate() {
+            @if index % 2 == 1 {
+                code { (part) }
+            } @else {
+                (part)
+            }
+        }
+    }
 }
 
-/// A browser would break its lines inside a flag's dashes.
+/// Flags are marked, since a browser would otherwise break a line after one of their dashes.
 fn command(text: &str) -> Markup {
-    html! { pre { @for word in text.split_inclusive([' ', '\n']) { @if word.starts_with('-') && word.len() < 30 { span.flag { (word) } } @else { (word) } } } }
+    html! {
+        pre {
+            @for word in text.split_inclusive([' ', '\n']) {
+                @if word.starts_with('-') && word.len() < 30 {
+                    span.flag { (word) }
+                } @else {
+                    (word)
+                }
+            }
+        }
+    }
 }
 
 fn tiles(figures: &[(&str, Option<String>)]) -> Markup {
-    html! { div.tiles { @for (label, value) in figures { @if let Some(value) = value { div { small { (label) } b { (value) } } } } } }
+    html! {
+        div.tiles {
+            @for (label, value) in figures {
+                @if let Some(value) = value {
+                    div { small { (label) } b { (value) } }
+                }
+            }
+        }
+    }
 }
 
 /// The terminal's labelled lines as a list.
 fn facts(lines: &[String]) -> Markup {
-    html! { dl { @for (label, text) in lines.iter().filter_map(|line| line.split_at_checked(text::LABEL_WIDTH)) { dt { (label.trim()) } dd { (text) } } } }
+    html! {
+        dl {
+            @for line in lines {
+                @if let Some((label, text)) = line.split_at_checked(text::LABEL_WIDTH) {
+                    dt { (label.trim()) }
+                    dd { (text) }
+                }
+            }
+        }
+    }
 }
 
 fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Markup {
-    html! { div.scroll { table.numbers { tr { @for heading in headings { th { (heading) } } } @for row in rows { tr { @for cell in row { td { (cell) } } } } } } }
+    html! {
+        div.scroll {
+            table.numbers {
+                tr {
+                    @for heading in headings { th { (heading) } }
+                }
+                @for row in rows {
+                    tr {
+                        @for cell in row { td { (cell) } }
+                    }
+                }
+            }
+        }
+    }
 }
 
-/// Its charts, its notes, and when and where it was made.
-fn body(document: &Document) -> (Markup, &[String], Option<(&str, &Host)>) {
+fn body(document: &Document) -> Markup {
     let as_text = || html! { pre.wide { (text::document(document)) } };
     match document {
-        Document::Run(found) => (
-            run::run(found),
-            &found.notes,
-            Some((&found.started_at, &found.host)),
-        ),
-        Document::Intervals(found) => (run::unfinished(found), &[], None),
-        Document::Sweep(found) => (
-            run::sweep(found),
-            &found.notes,
-            found.runs.first().map(|run| (&*run.started_at, &run.host)),
-        ),
-        Document::Explain(found) => (
-            stages::explain(found),
-            &found.notes,
-            Some((&found.started_at, &found.host)),
-        ),
-        Document::Compare(found) => (
-            compare::comparison(found),
-            &found.notes,
-            Some((&found.started_at, &found.host)),
-        ),
-        Document::Plan(found) => (
-            compare::plan(found),
-            &found.notes,
-            found
-                .proof
-                .as_ref()
-                .map(|proof| (&*proof.started_at, &proof.host)),
-        ),
-        Document::Doctor(found) => (host::doctor(found), &found.notes, None),
-        Document::Snapshot(found) => (
-            html! { (host::queue_maps(found)) h3 { "Outline" } (as_text()) },
-            &[],
-            None,
-        ),
-        Document::Profile(found) => (
-            profile::profile(found),
-            &found.notes,
-            Some((&found.started_at, &found.host)),
-        ),
-        Document::Serve(found) => (
-            as_text(),
-            &found.notes,
-            Some((&found.started_at, &found.host)),
-        ),
-        Document::Budget(found) => (as_text(), &found.notes, None),
-        Document::Tuning(found) => (as_text(), &found.notes, None),
-        Document::Selftest(found) => (
-            as_text(),
-            &found.notes,
-            Some((&found.started_at, &found.host)),
-        ),
-        Document::Steer(found) => (as_text(), &found.notes, None),
-        _ => (as_text(), &[], None),
+        Document::Run(found) => run::run(found),
+        Document::Intervals(found) => run::unfinished(found),
+        Document::Sweep(found) => run::sweep(found),
+        Document::Explain(found) => stages::explain(found),
+        Document::Compare(found) => compare::comparison(found),
+        Document::Plan(found) => compare::plan(found),
+        Document::Doctor(found) => host::doctor(found),
+        Document::Profile(found) => profile::profile(found),
+        Document::Snapshot(found) => html! {
+            (host::queue_maps(found))
+            h3 { "Outline" }
+            (as_text())
+        },
+        _ => as_text(),
+    }
+}
+
+fn notes(document: &Document) -> &[String] {
+    match document {
+        Document::Run(found) => &found.notes,
+        Document::Sweep(found) => &found.notes,
+        Document::Explain(found) => &found.notes,
+        Document::Compare(found) => &found.notes,
+        Document::Plan(found) => &found.notes,
+        Document::Doctor(found) => &found.notes,
+        Document::Profile(found) => &found.notes,
+        Document::Serve(found) => &found.notes,
+        Document::Budget(found) => &found.notes,
+        Document::Tuning(found) => &found.notes,
+        Document::Selftest(found) => &found.notes,
+        Document::Steer(found) => &found.notes,
+        _ => &[],
+    }
+}
+
+/// When and where a document was made.
+fn started(document: &Document) -> Option<(&str, &Host)> {
+    match document {
+        Document::Run(found) => Some((&found.started_at, &found.host)),
+        Document::Explain(found) => Some((&found.started_at, &found.host)),
+        Document::Compare(found) => Some((&found.started_at, &found.host)),
+        Document::Profile(found) => Some((&found.started_at, &found.host)),
+        Document::Serve(found) => Some((&found.started_at, &found.host)),
+        Document::Selftest(found) => Some((&found.started_at, &found.host)),
+        Document::Sweep(found) => {
+            let run = found.runs.first()?;
+            Some((&run.started_at, &run.host))
+        }
+        Document::Plan(found) => {
+            let proof = found.proof.as_ref()?;
+            Some((&proof.started_at, &proof.host))
+        }
+        _ => None,
+    }
+}
+
+fn server_host(document: &Document) -> Option<&Host> {
+    match document {
+        Document::Run(run) => Some(&run.server.as_ref()?.host),
+        Document::Compare(comparison) => comparison.server_host.as_ref(),
+        Document::Plan(plan) => plan.proof.as_ref()?.server_host.as_ref(),
+        _ => None,
     }
 }
 
@@ -165,42 +218,46 @@ fn describe(host: &Host) -> String {
     )
 }
 
-fn origin(section: &Section<'_>, made: Option<(&str, &Host)>) -> Markup {
-    let typed = made.and_then(|(_, host)| {
-        shlex::try_join(
-            ["shortwire"]
-                .into_iter()
-                .chain(host.command_line.iter().skip(1).map(String::as_str)),
-        )
-        .ok()
-    });
-    let server = match section.document {
-        Document::Run(run) => run.server.as_ref().map(|server| &server.host),
-        Document::Compare(comparison) => comparison.server_host.as_ref(),
-        Document::Plan(plan) => plan
-            .proof
-            .as_ref()
-            .and_then(|proof| proof.server_host.as_ref()),
-        _ => None,
-    };
+fn command_line(section: &Section<'_>) -> Option<String> {
+    if let Some(command) = section.command {
+        return Some(command.into());
+    }
+    let (_, host) = started(section.document)?;
+    let mut words = vec!["shortwire"];
+    words.extend(host.command_line.iter().skip(1).map(String::as_str));
+    shlex::try_join(words).ok()
+}
+
+fn origin(section: &Section<'_>) -> Markup {
     html! {
-        @if let Some(line) = section.command.map(String::from).or(typed) { h3 { "Command and environment" } (command(&line)) }
-        @if let Some((when, host)) = made {
+        @if let Some(line) = command_line(section) {
+            h3 { "Command and environment" }
+            (command(&line))
+        }
+        @if let Some((when, host)) = started(section.document) {
+            @let host = describe(host);
+            @let server = server_host(section.document).map(describe);
             dl {
                 dt { "Started" } dd { (when) }
-                dt { "Host" } dd { (describe(host)) }
-                @if let Some(server) = server.filter(|server| describe(server) != describe(host)) { dt { "Server's host" } dd { (describe(server)) } }
+                dt { "Host" } dd { (host) }
+                @if let Some(server) = server.filter(|server| *server != host) {
+                    dt { "Server's host" } dd { (server) }
+                }
             }
         }
     }
 }
 
-fn verdict_box(section: &Section<'_>, link: Option<usize>) -> Markup {
-    let verdict = verdict::of(section.document);
-    html! { div.verdict.good[verdict.tone == Tone::Good].bad[verdict.tone == Tone::Bad] {
-        @if let Some(index) = link { a href={ "#s" (index) } { (section.title) } }
-        (prose(&verdict.text))
-    } }
+fn summary_box(section: &Section<'_>, link: Option<usize>) -> Markup {
+    let summary = verdict::of(section.document);
+    html! {
+        div.verdict.good[summary.tone == Tone::Good].bad[summary.tone == Tone::Bad] {
+            @if let Some(index) = link {
+                a href={ "#s" (index) } { (section.title) }
+            }
+            (prose(&summary.text))
+        }
+    }
 }
 
 /// Whether text is the start of a page that [`page`] made.
@@ -228,15 +285,26 @@ pub fn page(documents: &[Document]) -> String {
             }
             body {
                 h1 { "shortwire report" }
-                @if sections.len() > 1 { nav { @for (index, section) in sections.iter().enumerate() { (verdict_box(section, Some(index))) } } }
+                @if sections.len() > 1 {
+                    nav {
+                        @for (index, section) in sections.iter().enumerate() {
+                            (summary_box(section, Some(index)))
+                        }
+                    }
+                }
                 @for (index, section) in sections.iter().enumerate() {
-                    @let (charts, notes, made) = body(section.document);
+                    @let notes = notes(section.document);
                     section id={ "s" (index) } {
                         h2 { (section.title) }
-                        (verdict_box(section, None))
-                        (charts)
-                        @if !notes.is_empty() { h3 { "Notes" } ul { @for note in notes { li { (prose(note)) } } } }
-                        (origin(section, made))
+                        (summary_box(section, None))
+                        (body(section.document))
+                        @if !notes.is_empty() {
+                            h3 { "Notes" }
+                            ul {
+                                @for note in notes { li { (prose(note)) } }
+                            }
+                        }
+                        (origin(section))
                     }
                 }
             }

@@ -21,52 +21,86 @@ struct Frame<'a> {
     callees: BTreeMap<&'a str, Frame<'a>>,
 }
 
-fn callees(frame: &Frame<'_>, whole: f64) -> Markup {
-    html! { @for (name, callee) in frame.callees.iter().filter(|(_, callee)| callee.samples >= THINNEST * whole) {
-        @let colour = (0..MOST_SERIES).max_by(|a, b| callee.by_colour[*a].total_cmp(&callee.by_colour[*b])).unwrap_or(0);
-        div.frame.thin[callee.samples < THINNEST_NAMED * whole] style={ "width:" (percent(callee.samples / frame.samples)) ";--tint:var(--c" (colour) ")" } {
-            span title={ (name) ": " (show_share(callee.samples / whole)) } { (name) }
-            @if !callee.callees.is_empty() { div { (callees(callee, whole)) } }
-        }
-    } }
+impl Frame<'_> {
+    /// The colour that has most of its samples.
+    fn colour(&self) -> usize {
+        (0..MOST_SERIES)
+            .max_by(|&a, &b| self.by_colour[a].total_cmp(&self.by_colour[b]))
+            .unwrap_or(0)
+    }
 }
 
-pub fn profile(profile: &Profile) -> Markup {
-    // The largest groups have a colour each, and the rest share the last.
-    let colour = |group: &str| {
-        profile
-            .groups
-            .iter()
-            .take(MOST_SERIES - 1)
-            .position(|cost| cost.name == group)
-            .unwrap_or(MOST_SERIES - 1)
-    };
+fn callees(frame: &Frame<'_>, whole: f64) -> Markup {
+    html! {
+        @for (name, callee) in &frame.callees {
+            @if callee.samples >= THINNEST * whole {
+                @let is_thin = callee.samples < THINNEST_NAMED * whole;
+                @let width = percent(callee.samples / frame.samples);
+                @let colour = callee.colour();
+                div.frame.thin[is_thin] style={ "width:" (width) ";--tint:var(--c" (colour) ")" } {
+                    span title={ (name) ": " (show_share(callee.samples / whole)) } { (name) }
+                    @if !callee.callees.is_empty() {
+                        div { (callees(callee, whole)) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The largest groups have a colour each, and the rest share the last.
+fn colour(profile: &Profile, group: &str) -> usize {
+    let last = MOST_SERIES - 1;
+    let rank = profile.groups.iter().position(|cost| cost.name == group);
+    rank.unwrap_or(last).min(last)
+}
+
+fn flame_graph(profile: &Profile) -> Markup {
     let mut root = Frame {
         samples: profile.samples as f64,
         ..Frame::default()
     };
     for stack in &profile.stacks {
-        stack
-            .frames
-            .split(';')
-            .take(DEEPEST)
-            .fold(&mut root, |caller, name| {
-                let frame = caller.callees.entry(name).or_default();
-                frame.samples += stack.samples as f64;
-                frame.by_colour[colour(&stack.group)] += stack.samples as f64;
-                frame
-            });
-    }
-    let largest = profile.groups.first().map_or(1.0, |cost| cost.share);
-    let costs = html! { @for cost in &profile.groups {
-        div.row {
-            span { (cost.name.replace('_', " ")) }
-            div.timed { span { (show_share(cost.share)) } (span(0.0, cost.share / largest, colour(&cost.name))) }
-            small { @if let Some(hot) = cost.hottest.first() { (hot.name) } }
+        let colour = colour(profile, &stack.group);
+        let mut frame = &mut root;
+        for name in stack.frames.split(';').take(DEEPEST) {
+            frame = frame.callees.entry(name).or_default();
+            frame.samples += stack.samples as f64;
+            frame.by_colour[colour] += stack.samples as f64;
         }
-    } };
-    let caption = "Callers are above what they call, and width is the share of the samples. A \
-                   frame has the colour of its largest cost above.";
+    }
+    figure(
+        "Flame graph",
+        "Callers are above what they call, and width is the share of the samples. A frame has the \
+         colour of its largest cost above.",
+        html! { div.flame { (callees(&root, root.samples)) } },
+    )
+}
+
+fn costs(profile: &Profile) -> Markup {
+    let largest = profile.groups.first().map_or(1.0, |cost| cost.share);
+    let rows = html! {
+        @for cost in &profile.groups {
+            div.row {
+                span { (cost.name.replace('_', " ")) }
+                div.timed {
+                    span { (show_share(cost.share)) }
+                    (span(0.0, cost.share / largest, colour(profile, &cost.name)))
+                }
+                small {
+                    @if let Some(hot) = cost.hottest.first() { (hot.name) }
+                }
+            }
+        }
+    };
+    figure(
+        "Where the CPU time goes",
+        "The share of the busy samples, and the hottest function or process.",
+        rows,
+    )
+}
+
+pub fn profile(profile: &Profile) -> Markup {
     html! {
         (tiles(&[
             ("Busy CPUs", Some(format!("{:.2}", profile.busy_cpus))),
@@ -74,9 +108,15 @@ pub fn profile(profile: &Profile) -> Markup {
             ("CPU for each transaction", profile.cpu_ns_per_transaction.map(show_duration)),
         ]))
         @if profile.samples > 0 {
-            (figure("Where the CPU time goes", "The share of the busy samples, and the hottest function or process.", costs))
-            ul { @for cost in profile.groups.iter().filter(|cost| cost.share >= 0.05) { @if let Some(fix) = &cost.fix { li { b { (cost.name.replace('_', " ")) } ": " (prose(fix)) } } } }
-            (figure("Flame graph", caption, html! { div.flame { (callees(&root, root.samples)) } }))
+            (costs(profile))
+            ul {
+                @for cost in profile.groups.iter().filter(|cost| cost.share >= 0.05) {
+                    @if let Some(fix) = &cost.fix {
+                        li { b { (cost.name.replace('_', " ")) } ": " (prose(fix)) }
+                    }
+                }
+            }
+            (flame_graph(profile))
         }
     }
 }

@@ -3,7 +3,7 @@
 use shortwire_model::budget::{Budget, Cost, Datapath};
 use shortwire_model::units::{show_duration, show_rate};
 
-use super::{fact, table};
+use super::{fact, headings, table};
 
 /// With the decimal that matters when a packet has only tens of nanoseconds.
 fn time(ns: f64) -> String {
@@ -14,22 +14,60 @@ fn time(ns: f64) -> String {
     }
 }
 
-/// A table, each of whose rows may end with the reason why it has no figures.
-fn with_reasons(
-    headings: &[&str],
-    rows: impl Iterator<Item = (Vec<String>, Option<String>)>,
-) -> Vec<String> {
-    let (rows, reasons): (Vec<_>, Vec<_>) =
-        [(headings.iter().map(|&text| text.into()).collect(), None)]
-            .into_iter()
-            .chain(rows)
-            .unzip();
-    let lines = table(&rows).into_iter().zip(reasons).map(|(line, why)| {
-        line + &why
-            .map(|why| format!("  skipped: {why}"))
-            .unwrap_or_default()
-    });
-    [String::new()].into_iter().chain(lines).collect()
+struct Row<'a> {
+    cells: Vec<String>,
+    /// Why it has no figures.
+    skipped: Option<&'a str>,
+}
+
+fn cost_row(cost: &Cost) -> Row<'_> {
+    let mut name = cost.name.replace('_', " ");
+    if name.ends_with(" hit") {
+        name = name.replacen('l', "L", 1);
+    }
+    let mut cells = vec![name];
+    if let Some(ns) = cost.time_ns {
+        cells.push(time(ns));
+    }
+    if let Some(share) = cost.share {
+        cells.push(format!("{}%", show_rate(100.0 * share)));
+    }
+    Row {
+        cells,
+        skipped: cost.skipped.as_deref(),
+    }
+}
+
+fn datapath_row(datapath: &Datapath) -> Row<'_> {
+    let mut cells = vec![datapath.io.to_string()];
+    if let Some(per_s) = datapath.transactions_per_s {
+        cells.push(show_rate((per_s / 1e3).round() * 1e3));
+    }
+    if let Some(cores) = datapath.cores {
+        cells.push(format!("{cores:.1}"));
+    }
+    Row {
+        cells,
+        skipped: datapath.skipped.as_deref(),
+    }
+}
+
+/// A blank line and a table, each of whose rows may end with the reason why it has no figures.
+fn with_reasons<'a>(names: &[&str], rows: impl Iterator<Item = Row<'a>>) -> Vec<String> {
+    let mut cells = vec![headings(names)];
+    let mut reasons = vec![None];
+    for row in rows {
+        cells.push(row.cells);
+        reasons.push(row.skipped);
+    }
+    let mut lines = vec![String::new()];
+    for (line, reason) in table(&cells).into_iter().zip(reasons) {
+        lines.push(match reason {
+            Some(why) => format!("{line}  skipped: {why}"),
+            None => line,
+        });
+    }
+    lines
 }
 
 pub fn lines(budget: &Budget) -> Vec<String> {
@@ -59,48 +97,13 @@ pub fn lines(budget: &Budget) -> Vec<String> {
             format!("{} for each packet", time(budget.ns_per_packet)),
         ),
     ];
-    let cost = |cost: &Cost| {
-        let figures = cost.time_ns.map(time).into_iter().chain(
-            cost.share
-                .map(|share| format!("{}%", show_rate(100.0 * share))),
-        );
-        let name = cost.name.replace('_', " ");
-        let name = if name.ends_with(" hit") {
-            name.replacen('l', "L", 1)
-        } else {
-            name
-        };
-        (
-            [name].into_iter().chain(figures).collect(),
-            cost.skipped.clone(),
-        )
-    };
-    lines.extend(budget.costs.iter().flat_map(|costs| {
-        with_reasons(
-            &["On this host", "Time", "Of the budget"],
-            costs.iter().map(cost),
-        )
-    }));
-    let datapath = |datapath: &Datapath| {
-        let figures = datapath
-            .transactions_per_s
-            .map(|per_s| show_rate((per_s / 1e3).round() * 1e3))
-            .into_iter();
-        let figures = figures.chain(datapath.cores.map(|cores| format!("{cores:.1}")));
-        (
-            [datapath.io.to_string()]
-                .into_iter()
-                .chain(figures)
-                .collect(),
-            datapath.skipped.clone(),
-        )
-    };
-    let headings = ["Datapath", "Answers/s on one core", "Cores for line rate"];
-    lines.extend(
-        budget
-            .datapaths
-            .iter()
-            .flat_map(|datapaths| with_reasons(&headings, datapaths.iter().map(datapath))),
-    );
+    if let Some(costs) = &budget.costs {
+        let names = ["On this host", "Time", "Of the budget"];
+        lines.extend(with_reasons(&names, costs.iter().map(cost_row)));
+    }
+    if let Some(datapaths) = &budget.datapaths {
+        let names = ["Datapath", "Answers/s on one core", "Cores for line rate"];
+        lines.extend(with_reasons(&names, datapaths.iter().map(datapath_row)));
+    }
     lines
 }

@@ -6,24 +6,19 @@ use shortwire_model::names::Verdict;
 use shortwire_model::units::show_duration;
 use shortwire_model::{Experiments, Report};
 
-use super::{bar, fact, labelled, printable, quantity, table, wrap};
-use crate::words::{change, judgement, metric_name, stage_name, value};
+use super::{bar, fact, headings, labelled, printable, quantity, table, table_with_remarks, wrap};
+use crate::words::{change, judgement, metric_name, stage_name, value, versus};
 
 pub(crate) fn method(comparison: &Comparison) -> String {
-    let (confidence, margin) = (
-        100.0 * comparison.confidence,
-        (1e4 * comparison.margin).round() / 100.0,
-    );
+    let confidence = 100.0 * comparison.confidence;
+    let margin = (1e4 * comparison.margin).round() / 100.0;
     let floor = crate::words::smallest_change(&Metric::named(&comparison.metric));
-    let rounds = match comparison.interleaved {
-        true => format!(
-            "{} in random order",
-            quantity(comparison.rounds, "interleaved round")
-        ),
-        false => format!(
-            "At least {} for each, not interleaved",
-            quantity(comparison.rounds, "saved run")
-        ),
+    let rounds = if comparison.interleaved {
+        let rounds = quantity(comparison.rounds, "interleaved round");
+        format!("{rounds} in random order")
+    } else {
+        let runs = quantity(comparison.rounds, "saved run");
+        format!("At least {runs} for each, not interleaved")
     };
     format!(
         "{rounds}. The intervals have {confidence:.0}% confidence, corrected for the number of \
@@ -39,14 +34,34 @@ pub(crate) fn signed_time(ns: f64) -> String {
     )
 }
 
+/// What ends the row of the variant at `index`.
+fn verdict_cell(variants: &[Variant], index: usize, has_steps: bool) -> String {
+    if index == 0 {
+        return "baseline".into();
+    }
+    let variant = &variants[index];
+    let mut text = judgement(variant.main_contrast());
+    let versus = versus(variant, &variants[0]);
+    if has_steps && versus != variants[index - 1].name {
+        text += &format!(", against {versus}");
+    }
+    if variant.contrast.verdict == Some(Verdict::Worse)
+        && variant.main_contrast().verdict != Some(Verdict::Worse)
+    {
+        text += "; worse than the first";
+    }
+    text
+}
+
 pub fn variants(comparison: &Comparison) -> Vec<String> {
-    let (metric, all) = (Metric::named(&comparison.metric), &comparison.variants);
+    let metric = Metric::named(&comparison.metric);
+    let all = &comparison.variants;
     let has_steps = all.iter().any(|variant| variant.step.is_some());
     let longest = all
         .iter()
         .filter_map(|variant| variant.value)
         .fold(f64::MIN_POSITIVE, f64::max);
-    let headings = if has_steps {
+    let names: &[&str] = if has_steps {
         &[
             "Variant",
             "Value",
@@ -54,14 +69,12 @@ pub fn variants(comparison: &Comparison) -> Vec<String> {
             "To baseline",
             "Step",
             "Step interval",
-        ][..]
+        ]
     } else {
         &["Variant", "Value", "", "Change", "Interval"]
     };
-    let (mut rows, mut verdicts) = (
-        vec![headings.iter().map(ToString::to_string).collect::<Vec<_>>()],
-        vec![if has_steps { "Step verdict" } else { "Verdict" }.to_owned()],
-    );
+    let mut rows = vec![headings(names)];
+    let mut verdicts = vec![if has_steps { "Step verdict" } else { "Verdict" }.to_owned()];
     for (index, variant) in all.iter().enumerate() {
         let length = bar((variant.value.unwrap_or(0.0) / longest).max(0.0), 12);
         let mut row = vec![
@@ -70,39 +83,17 @@ pub fn variants(comparison: &Comparison) -> Vec<String> {
             format!("{length:<12}"),
         ];
         if index > 0 {
-            row.extend(has_steps.then(|| change(&variant.contrast, &metric)[0].clone()));
+            if has_steps {
+                let [to_baseline, _] = change(&variant.contrast, &metric);
+                row.push(to_baseline);
+            }
             row.extend(change(variant.main_contrast(), &metric));
         }
-        row.resize(headings.len(), String::new());
+        row.resize(names.len(), String::new());
         rows.push(row);
-        let versus = variant
-            .step
-            .as_ref()
-            .map_or(&all[0].name, |step| &step.versus);
-        let versus = if has_steps && index > 0 && *versus != all[index - 1].name {
-            format!(", against {versus}")
-        } else {
-            String::new()
-        };
-        verdicts.push(if index == 0 {
-            "baseline".into()
-        } else {
-            let is_behind = variant.contrast.verdict == Some(Verdict::Worse)
-                && variant.main_contrast().verdict != Some(Verdict::Worse);
-            judgement(variant.main_contrast())
-                + &versus
-                + if is_behind {
-                    "; worse than the first"
-                } else {
-                    ""
-                }
-        });
+        verdicts.push(verdict_cell(all, index, has_steps));
     }
-    table(&rows)
-        .into_iter()
-        .zip(verdicts)
-        .map(|(row, verdict)| format!("{row}  {verdict}"))
-        .collect()
+    table_with_remarks(&rows, &verdicts)
 }
 
 fn stages(variant: &Variant) -> Vec<String> {
@@ -124,29 +115,24 @@ fn stages(variant: &Variant) -> Vec<String> {
             interval,
         ]);
     }
-    [
-        vec![String::new()],
-        if rows.len() > 1 {
-            table(&rows)
-        } else {
-            vec![format!("No stage of {} changed clearly.", variant.name)]
-        },
-    ]
-    .concat()
+    let mut lines = vec![String::new()];
+    if rows.len() > 1 {
+        lines.extend(table(&rows));
+    } else {
+        lines.push(format!("No stage of {} changed clearly.", variant.name));
+    }
+    lines
 }
 
 pub fn lines(comparison: &Comparison, verdict: &str) -> Vec<String> {
-    let place = comparison
-        .place
-        .as_ref()
-        .map(|place| format!(" ({place})"))
-        .unwrap_or_default();
-    let about = comparison
-        .description
-        .as_ref()
-        .map(|text| format!(": {text}"))
-        .unwrap_or_default();
-    let mut lines = labelled("Experiment", format!("{}{place}{about}", comparison.name));
+    let mut title = comparison.name.clone();
+    if let Some(place) = &comparison.place {
+        title += &format!(" ({place})");
+    }
+    if let Some(description) = &comparison.description {
+        title += &format!(": {description}");
+    }
+    let mut lines = labelled("Experiment", title);
     lines.push(fact(
         "Metric",
         format!(
@@ -159,24 +145,19 @@ pub fn lines(comparison: &Comparison, verdict: &str) -> Vec<String> {
         lines.extend(labelled("Method", method(comparison)));
         lines.push(String::new());
         lines.extend(variants(comparison));
-        lines.extend(
-            comparison
-                .variants
-                .iter()
-                .skip(1)
-                .filter(|variant| !variant.stages.is_empty())
-                .flat_map(stages),
-        );
+        for variant in comparison.variants.iter().skip(1) {
+            if !variant.stages.is_empty() {
+                lines.extend(stages(variant));
+            }
+        }
+    }
+    if !comparison.skipped.is_empty() {
+        lines.push(String::new());
     }
     for (index, skipped) in comparison.skipped.iter().enumerate() {
-        lines.extend((index == 0).then(String::new));
-        lines.extend(wrap(
-            &fact(
-                if index == 0 { "Skipped" } else { "" },
-                format!("{}: {}", skipped.name, skipped.reason),
-            ),
-            "              ",
-        ));
+        let label = if index == 0 { "Skipped" } else { "" };
+        let line = fact(label, format!("{}: {}", skipped.name, skipped.reason));
+        lines.extend(wrap(&line, "              "));
     }
     if comparison.error.is_none() {
         lines.push(String::new());
@@ -185,7 +166,7 @@ pub fn lines(comparison: &Comparison, verdict: &str) -> Vec<String> {
     lines
 }
 
-/// One alone is shown as its file.
+/// A single experiment is shown as its TOML file.
 pub fn experiments(listed: &Experiments) -> Vec<String> {
     match &listed.experiments[..] {
         [one] => one.toml.lines().map(String::from).collect(),

@@ -7,38 +7,34 @@ use shortwire_model::{Chapter, Demo, Document};
 use super::wrap;
 use crate::verdict;
 
-fn chapter(
-    number: usize,
-    Chapter {
-        title,
-        command,
-        document,
-    }: &Chapter,
-) -> Vec<String> {
-    let details = match document {
+fn chapter_lines(number: usize, chapter: &Chapter) -> Vec<String> {
+    let mut body = vec![format!("$ {}", chapter.command)];
+    body.extend(wrap(&verdict::of(&chapter.document).text, ""));
+    match &chapter.document {
         Document::Explain(explain) => {
-            super::explain::waterfall(&explain.stages, "Round trip", true)
+            body.push(String::new());
+            body.extend(super::explain::waterfall(
+                &explain.stages,
+                "Round trip",
+                true,
+            ));
         }
-        Document::Compare(comparison) => super::compare::variants(comparison),
-        Document::Doctor(doctor) => doctor
-            .findings
-            .iter()
-            .take(1)
-            .filter(|finding| finding.severity > Severity::Info)
-            .flat_map(|finding| wrap(&finding.fix, ""))
-            .collect(),
-        _ => Vec::new(),
-    };
-    let gap = matches!(document, Document::Explain(_) | Document::Compare(_)).then(String::new);
-    let body = [format!("$ {command}")]
-        .into_iter()
-        .chain(wrap(&verdict::of(document).text, ""))
-        .chain(gap)
-        .chain(details);
-    [String::new(), format!("{number}. {title}")]
-        .into_iter()
-        .chain(body.map(|line| format!("   {line}")))
-        .collect()
+        Document::Compare(comparison) => {
+            body.push(String::new());
+            body.extend(super::compare::variants(comparison));
+        }
+        Document::Doctor(doctor) => {
+            if let Some(finding) = doctor.findings.first()
+                && finding.severity > Severity::Info
+            {
+                body.extend(wrap(&finding.fix, ""));
+            }
+        }
+        _ => {}
+    }
+    let mut lines = vec![String::new(), format!("{number}. {}", chapter.title)];
+    lines.extend(body.iter().map(|line| format!("   {line}")));
+    lines
 }
 
 pub fn lines(demo: &Demo) -> Vec<String> {
@@ -47,18 +43,13 @@ pub fn lines(demo: &Demo) -> Vec<String> {
         LabKind::Loopback => "loopback",
     };
     let mut lines = vec![format!("All of this ran on this machine, over {network}.")];
-    lines.extend(
-        demo.chapters
-            .iter()
-            .zip(1..)
-            .flat_map(|(one, number)| chapter(number, one)),
-    );
+    for (chapter, number) in demo.chapters.iter().zip(1..) {
+        lines.extend(chapter_lines(number, chapter));
+    }
     lines.push(String::new());
-    lines.extend(
-        demo.report
-            .as_ref()
-            .map(|path| format!("The charts are in {path}.")),
-    );
+    if let Some(path) = &demo.report {
+        lines.push(format!("The charts are in {path}."));
+    }
     lines.push("On your own network: `shortwire ping --ssh HOST --ssh-copy`.".into());
     lines
 }

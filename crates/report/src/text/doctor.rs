@@ -1,9 +1,9 @@
-//! The verdict of `doctor`.
+//! The findings of `doctor`.
 
 use shortwire_model::doctor::{Doctor, Finding, Lost};
 use shortwire_model::units::{show_count, show_rate, show_share};
 
-use super::{duration, fact, labelled, quantity};
+use super::{duration, fact, labelled, labelled_list, quantity};
 use crate::words;
 
 /// `Lost` in path order, such as `NIC 0, backlog 12, firewall unknown`.
@@ -11,7 +11,7 @@ fn losses(lost: Lost) -> String {
     let place = |(name, count): (&str, Option<u64>)| {
         format!(
             "{} {}",
-            name.replace('_', " ").replace("nic", "NIC"),
+            words::loss_place(name),
             count.map_or("unknown".into(), show_count)
         )
     };
@@ -51,40 +51,50 @@ fn skipped(doctor: &Doctor) -> Vec<String> {
             None => reasons.push((&skipped.reason, vec![&skipped.id])),
         }
     }
-    let line = |(index, (reason, ids)): (usize, &(&str, Vec<&str>))| {
-        labelled(
-            if index == 0 { "Not checked" } else { "" },
-            format!("{} ({reason})", ids.join(", ")),
-        )
-    };
-    reasons.iter().enumerate().flat_map(line).collect()
+    let texts: Vec<String> = reasons
+        .iter()
+        .map(|(reason, ids)| format!("{} ({reason})", ids.join(", ")))
+        .collect();
+    labelled_list("Not checked", &texts)
 }
 
-pub fn lines(doctor: &Doctor) -> Vec<String> {
+fn host(doctor: &Doctor) -> String {
     let sample = match (doctor.samples, doctor.duration_ns) {
         (_, Some(ns)) => format!("sampled for {}", duration(ns)),
         (1, _) => "from one snapshot".into(),
         _ => "from two snapshots".into(),
     };
-    let rate = doctor
-        .received_per_s
-        .map(|per_s| format!(", receiving {} packets/s", show_rate(per_s)))
-        .unwrap_or_default();
-    let mut lines = vec![fact(
-        "Host",
-        format!(
-            "{}, {sample}{rate}; goal: {}",
-            doctor.hostname.as_deref().unwrap_or("unnamed"),
-            doctor.goal
-        ),
-    )];
-    lines.extend(
-        doctor
-            .lost
-            .total
-            .iter()
-            .flat_map(|_| labelled("Lost", losses(doctor.lost))),
-    );
+    let rate = match doctor.received_per_s {
+        Some(per_s) => format!(", receiving {} packets/s", show_rate(per_s)),
+        None => String::new(),
+    };
+    let name = doctor.hostname.as_deref().unwrap_or("unnamed");
+    format!("{name}, {sample}{rate}; goal: {}", doctor.goal)
+}
+
+fn result(doctor: &Doctor) -> String {
+    let counts = doctor.counts;
+    let problems = if counts.problems == 0 {
+        let (_, text) = words::without_problems(doctor);
+        text
+    } else {
+        let warnings = quantity(counts.warning, "warning");
+        format!("{} critical, {warnings}.", counts.critical)
+    };
+    let checks = quantity(doctor.checks_passed.len(), "check");
+    let info = if counts.info > 0 {
+        format!(", {} for information", quantity(counts.info, "finding"))
+    } else {
+        String::new()
+    };
+    format!("{problems} {checks} passed{info}.")
+}
+
+pub fn lines(doctor: &Doctor) -> Vec<String> {
+    let mut lines = vec![fact("Host", host(doctor))];
+    if doctor.lost.total.is_some() {
+        lines.extend(labelled("Lost", losses(doctor.lost)));
+    }
     if let Some(profile) = &doctor.profile {
         let shares: Vec<String> = profile
             .groups
@@ -92,34 +102,12 @@ pub fn lines(doctor: &Doctor) -> Vec<String> {
             .take(5)
             .map(|cost| format!("{} {}", cost.name.replace('_', " "), show_share(cost.share)))
             .collect();
-        lines.extend(labelled(
-            "Profile",
-            format!("{:.2} CPUs busy: {}", profile.busy_cpus, shares.join(", ")),
-        ));
+        let text = format!("{:.2} CPUs busy: {}", profile.busy_cpus, shares.join(", "));
+        lines.extend(labelled("Profile", text));
     }
     lines.extend(doctor.findings.iter().flat_map(finding));
-    let counts = doctor.counts;
-    let verdict = match counts.problems {
-        0 => words::without_problems(doctor).1,
-        _ => format!(
-            "{} critical, {}.",
-            counts.critical,
-            quantity(counts.warning, "warning")
-        ),
-    };
-    let info = if counts.info > 0 {
-        format!(", {} for information", quantity(counts.info, "finding"))
-    } else {
-        String::new()
-    };
     lines.push(String::new());
-    lines.extend(labelled(
-        "Result",
-        format!(
-            "{verdict} {} passed{info}.",
-            quantity(doctor.checks_passed.len(), "check")
-        ),
-    ));
+    lines.extend(labelled("Result", result(doctor)));
     lines.extend(skipped(doctor));
     lines
 }

@@ -6,7 +6,7 @@ use shortwire_model::latency::Latency;
 use shortwire_model::names::{Method, Side};
 use shortwire_model::units::{show_count, show_share};
 
-use super::{duration, fact, labelled, quantity, table, wrap};
+use super::{duration, fact, headings, labelled, quantity, table, wrap};
 
 const BAR_CELLS: usize = 16;
 const SHOWN_STALLS: usize = 3;
@@ -14,7 +14,8 @@ const SHOWN_STALLS: usize = 3;
 /// A bar that starts where the stages before it ended.
 fn step_bar(start: u64, length: u64, total: u64) -> String {
     let cell = |ns: u64| (ns as f64 / total.max(1) as f64 * BAR_CELLS as f64).round() as usize;
-    let (from, to) = (cell(start).min(BAR_CELLS - 1), cell(start + length));
+    let from = cell(start).min(BAR_CELLS - 1);
+    let to = cell(start + length);
     let bar = if to > from && 2 * length * BAR_CELLS as u64 >= total {
         "█".repeat(to - from)
     } else if length > 0 {
@@ -40,14 +41,10 @@ pub fn waterfall(stages: &[Stage], total: &str, shows_side: bool) -> Vec<String>
         stages.iter().map(|stage| stage.tail_ns).sum(),
     ];
     let has_cpus = stages.iter().any(|stage| stage.cpu.is_some());
-    let headings = ["Stage", "Typical", "", "p99", "", "CPU", "CPU hop"];
-    let mut rows = vec![
-        headings
-            .into_iter()
-            .take(if has_cpus { 7 } else { 5 })
-            .map(String::from)
-            .collect(),
-    ];
+    let mut rows = vec![headings(&["Stage", "Typical", "", "p99", ""])];
+    if has_cpus {
+        rows[0].extend(headings(&["CPU", "CPU hop"]));
+    }
     let mut starts = [0, 0];
     for stage in stages {
         let mut row = vec![label(stage, shows_side)];
@@ -55,13 +52,14 @@ pub fn waterfall(stages: &[Stage], total: &str, shows_side: bool) -> Vec<String>
             row.extend([duration(ns), step_bar(starts[column], ns, totals[column])]);
             starts[column] += ns;
         }
-        row.extend(stage.cpu.map(|cpu| cpu.to_string()));
-        row.extend(
-            stage
-                .cpu_change
-                .filter(|&share| share >= 0.005)
-                .map(|share| format!("{:.0}%", 100.0 * share)),
-        );
+        if let Some(cpu) = stage.cpu {
+            row.push(cpu.to_string());
+        }
+        if let Some(share) = stage.cpu_change
+            && share >= 0.005
+        {
+            row.push(format!("{:.0}%", 100.0 * share));
+        }
         rows.push(row);
     }
     rows.push(vec![
@@ -83,67 +81,38 @@ fn drop_line(drop: &KernelDrop) -> String {
         (false, 1) => "1 reply".into(),
         (false, count) => format!("{} replies", show_count(count)),
     };
-    let place = drop
-        .place
-        .as_ref()
-        .map(|place| format!(" in {place}"))
-        .unwrap_or_default();
-    let meaning = drop
-        .meaning
-        .as_ref()
-        .map(|meaning| format!(": {meaning}"))
-        .unwrap_or_default();
-    fact(
-        "Dropped",
-        format!("{what}, {}{place}{meaning}", drop.reason),
-    )
+    let mut text = format!("{what}, {}", drop.reason);
+    if let Some(place) = &drop.place {
+        text += &format!(" in {place}");
+    }
+    if let Some(meaning) = &drop.meaning {
+        text += &format!(": {meaning}");
+    }
+    fact("Dropped", text)
 }
 
 fn port_facts(explain: &Explain, port: &Port) -> Vec<String> {
     let transport = explain.transport.to_string().to_uppercase();
-    let share = port
-        .unanswered
-        .filter(|&count| count > 0)
-        .map(|count| count as f64 / (count + port.sent) as f64);
-    let unanswered = format!(
-        "read but never answered{}",
-        share
-            .map(|share| format!(" ({})", show_share(share)))
-            .unwrap_or_default()
-    );
-    let counts = [
-        (Some(port.arrived), "arrived"),
-        (port.read, "read"),
-        (Some(port.sent), "sent"),
-        (port.unanswered, &unanswered),
-    ];
-    let counts: Vec<String> = counts
-        .iter()
-        .filter_map(|(count, what)| Some(format!("{} {what}", show_count((*count)?))))
-        .collect();
-    let mut lines = vec![
-        fact(
-            "Server",
-            format!(
-                "{transport} port {}, watched for {}",
-                port.number,
-                duration(port.duration_ns)
-            ),
-        ),
-        fact("Packets", counts.join(", ")),
-    ];
-    let with_max = |times: &Latency| {
-        format!(
-            "{}, max {} from arrival to reply",
-            percentiles(times),
-            duration(times.max)
-        )
-    };
-    lines.extend(
-        port.time_ns
-            .iter()
-            .map(|times| fact("Time", with_max(times))),
-    );
+    let watched = duration(port.duration_ns);
+    let server = format!("{transport} port {}, watched for {watched}", port.number);
+    let mut packets = format!("{} arrived", show_count(port.arrived));
+    if let Some(read) = port.read {
+        packets += &format!(", {} read", show_count(read));
+    }
+    packets += &format!(", {} sent", show_count(port.sent));
+    if let Some(unanswered) = port.unanswered {
+        packets += &format!(", {} read but never answered", show_count(unanswered));
+        if unanswered > 0 {
+            let share = unanswered as f64 / (unanswered + port.sent) as f64;
+            packets += &format!(" ({})", show_share(share));
+        }
+    }
+    let mut lines = vec![fact("Server", server), fact("Packets", packets)];
+    if let Some(times) = &port.time_ns {
+        let max = duration(times.max);
+        let text = format!("{}, max {max} from arrival to reply", percentiles(times));
+        lines.push(fact("Time", text));
+    }
     lines
 }
 
@@ -174,6 +143,9 @@ fn breakdown(
     headings: &[&str],
     parts: Vec<(Vec<String>, &[StageTime])>,
 ) -> Vec<String> {
+    if parts.is_empty() {
+        return Vec::new();
+    }
     let is_shown = |stage: &&Stage| stage.name != "qdisc";
     let names: Vec<&str> = explain
         .stages
@@ -188,79 +160,55 @@ fn breakdown(
             .map(|name| name.replace('_', " "))
             .collect::<Vec<_>>(),
     ];
-    for (counts, stages) in parts {
-        let times = |pick: fn(&StageTime) -> u64| {
-            let time = move |name: &&str| {
-                stages
-                    .iter()
-                    .find(|stage| stage.name == *name)
-                    .map_or("-".into(), |stage| duration(pick(stage)))
-            };
-            names.iter().map(time)
-        };
-        rows.push(
-            counts
-                .into_iter()
-                .chain(times(|stage| stage.typical_ns))
-                .collect(),
-        );
-        let blanks = headings[1..].iter().map(|_| String::new());
-        rows.extend((!stages.is_empty()).then(|| {
-            ["  at p99".into()]
-                .into_iter()
-                .chain(blanks)
-                .chain(times(|stage| stage.tail_ns))
-                .collect()
-        }));
+    for (mut typical_row, stages) in parts {
+        let mut tail_row = vec![String::new(); headings.len()];
+        tail_row[0] = "  at p99".into();
+        for name in &names {
+            let stage = stages.iter().find(|stage| stage.name == *name);
+            typical_row.push(stage.map_or("-".into(), |stage| duration(stage.typical_ns)));
+            tail_row.push(stage.map_or("-".into(), |stage| duration(stage.tail_ns)));
+        }
+        rows.push(typical_row);
+        if !stages.is_empty() {
+            rows.push(tail_row);
+        }
     }
     [vec![String::new()], table(&rows)].concat()
 }
 
 fn port_tables(explain: &Explain, port: &Port) -> Vec<String> {
     let count = |count: Option<u64>| count.map_or("-".into(), show_count);
-    let sockets = port.sockets.iter().map(|socket| {
+    let mut sockets = Vec::new();
+    for socket in &port.sockets {
         let mut name = socket.inode.map_or("all".into(), |inode| inode.to_string());
-        name.extend(
-            socket
-                .readers
-                .last()
-                .map(|reader| format!(" {}", super::printable(&reader.name))),
-        );
-        name.extend((socket.readers.len() > 1).then(|| format!(" +{}", socket.readers.len() - 1)));
-        (
-            vec![name, count(socket.read), show_count(socket.sent)],
-            &socket.stages[..],
-        )
-    });
-    let cpus = port.cpus.iter().map(|cpu| {
-        (
-            vec![cpu.id.to_string(), show_count(cpu.arrived), count(cpu.read)],
-            &cpu.stages[..],
-        )
-    });
-    let tables = [
-        breakdown(explain, &["Socket", "Read", "Sent"], sockets.collect()),
-        breakdown(explain, &["CPU", "Arrived", "Read"], cpus.collect()),
-    ];
-    tables
-        .into_iter()
-        .filter(|lines| lines.len() > 2)
-        .flatten()
-        .collect()
+        if let Some(reader) = socket.readers.last() {
+            name += &format!(" {}", super::printable(&reader.name));
+        }
+        if socket.readers.len() > 1 {
+            name += &format!(" +{}", socket.readers.len() - 1);
+        }
+        let counts = vec![name, count(socket.read), show_count(socket.sent)];
+        sockets.push((counts, &socket.stages[..]));
+    }
+    let mut cpus = Vec::new();
+    for cpu in &port.cpus {
+        let counts = vec![cpu.id.to_string(), show_count(cpu.arrived), count(cpu.read)];
+        cpus.push((counts, &cpu.stages[..]));
+    }
+    let mut lines = breakdown(explain, &["Socket", "Read", "Sent"], sockets);
+    lines.extend(breakdown(explain, &["CPU", "Arrived", "Read"], cpus));
+    lines
 }
 
 pub fn facts(explain: &Explain) -> Vec<String> {
-    let mut lines: Vec<String> = explain
-        .run
-        .iter()
-        .flat_map(|run| [super::run::setup(run), super::run::outcomes(run)].concat())
-        .collect();
-    lines.extend(
-        explain
-            .port
-            .iter()
-            .flat_map(|port| port_facts(explain, port)),
-    );
+    let mut lines = Vec::new();
+    if let Some(run) = &explain.run {
+        lines.extend(super::run::setup(run));
+        lines.extend(super::run::outcomes(run));
+    }
+    if let Some(port) = &explain.port {
+        lines.extend(port_facts(explain, port));
+    }
     lines.extend(explain.kernel_drops.iter().map(drop_line));
     lines.extend(stall_lines(explain.stalls.as_deref().unwrap_or_default()));
     if let Some(rtt) = &explain.rtt_ns {
@@ -272,33 +220,25 @@ pub fn facts(explain: &Explain) -> Vec<String> {
         } else {
             "timestamps"
         };
-        let overhead = explain.overhead.map(|share| {
-            format!(
-                "; the {means} change the median by {:+}%",
-                (100.0 * share).round() as i64
-            )
-        });
-        lines.push(fact(
-            "Unprobed",
-            percentiles(rtt) + &overhead.unwrap_or_default(),
-        ));
+        let mut text = percentiles(rtt);
+        if let Some(share) = explain.overhead {
+            let percent = (100.0 * share).round() as i64;
+            text += &format!("; the {means} change the median by {percent:+}%");
+        }
+        lines.push(fact("Unprobed", text));
     }
     if let Some(matched) = explain.matched {
         // Without pairing, it is the share that was followed up to its read.
         let is_unpaired = explain.port.as_ref().is_some_and(|port| !port.is_paired);
-        lines.push(fact(
-            if is_unpaired { "Followed" } else { "Matched" },
-            format!(
-                "{}{}; the stages come from {}",
-                show_share(matched),
-                if is_unpaired {
-                    " as far as their read, and none to a reply"
-                } else {
-                    " of the probed messages"
-                },
-                quantity(explain.samples as usize, "message")
-            ),
-        ));
+        let (label, extent) = if is_unpaired {
+            ("Followed", "as far as their read, and none to a reply")
+        } else {
+            ("Matched", "of the probed messages")
+        };
+        let share = show_share(matched);
+        let messages = quantity(explain.samples as usize, "message");
+        let text = format!("{share} {extent}; the stages come from {messages}");
+        lines.push(fact(label, text));
     }
     lines
 }
@@ -309,12 +249,9 @@ pub fn lines(explain: &Explain) -> Vec<String> {
         lines.push(String::new());
         lines.extend(waterfall(stages, total, explain.port.is_none()));
     }
-    lines.extend(
-        explain
-            .port
-            .iter()
-            .flat_map(|port| port_tables(explain, port)),
-    );
+    if let Some(port) = &explain.port {
+        lines.extend(port_tables(explain, port));
+    }
     if let Some(tail) = &explain.tail {
         lines.push(String::new());
         lines.extend(wrap(&format!("{} {}", tail.summary, tail.fix), ""));

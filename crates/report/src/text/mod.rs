@@ -38,10 +38,10 @@ const MAX_COLUMN_WIDTH: usize = 1000;
 
 pub fn document(document: &Document) -> String {
     let lines = match document {
-        Document::Run(run) => run
-            .search
-            .as_ref()
-            .map_or_else(|| run::lines(run), |search| series::search(run, search)),
+        Document::Run(run) => match &run.search {
+            Some(search) => series::search(run, search),
+            None => run::lines(run),
+        },
         Document::Sweep(sweep) => series::sweep(sweep),
         Document::Interval(interval) => vec![interval_line(interval, false)],
         Document::Intervals(intervals) => run::unfinished(intervals),
@@ -94,44 +94,38 @@ pub fn workers(count: usize, cpus: Option<&[usize]>) -> String {
 /// The datapath and the options that were on.
 fn datapath(io: Io, setup: &DatapathSetup) -> String {
     let mut parts = vec![io.to_string()];
-    parts.extend(setup.xdp_mode.map(|mode| format!("{mode} mode")));
-    parts.extend(
-        setup
-            .zero_copy
-            .map(|zero_copy| if zero_copy { "zero-copy" } else { "copying" }.into()),
-    );
-    parts.extend(
-        setup
-            .queues
-            .filter(|&queues| queues > 1)
-            .map(|queues| quantity(queues, "queue")),
-    );
-    parts.extend(setup.qdisc_bypass.map(|bypass| {
-        if bypass {
-            "past the qdisc"
-        } else {
-            "through the qdisc"
-        }
-        .into()
-    }));
-    parts.extend((io != Io::Xdp).then(|| if setup.spin { "spinning" } else { "blocking" }.into()));
-    parts.extend(
-        setup
-            .busy_poll_ns
-            .map(|ns| format!("busy-poll {}", show_duration(ns as f64))),
-    );
-    parts.extend(
-        [(setup.gso, "GSO"), (setup.gro, "GRO")]
-            .iter()
-            .filter(|(on, _)| *on)
-            .map(|(_, name)| name.to_string()),
-    );
+    if let Some(mode) = setup.xdp_mode {
+        parts.push(format!("{mode} mode"));
+    }
+    match setup.zero_copy {
+        Some(true) => parts.push("zero-copy".into()),
+        Some(false) => parts.push("copying".into()),
+        None => {}
+    }
+    if let Some(queues @ 2..) = setup.queues {
+        parts.push(quantity(queues, "queue"));
+    }
+    match setup.qdisc_bypass {
+        Some(true) => parts.push("past the qdisc".into()),
+        Some(false) => parts.push("through the qdisc".into()),
+        None => {}
+    }
+    if io != Io::Xdp {
+        parts.push(if setup.spin { "spinning" } else { "blocking" }.into());
+    }
+    if let Some(ns) = setup.busy_poll_ns {
+        parts.push(format!("busy-poll {}", show_duration(ns as f64)));
+    }
+    if setup.gso {
+        parts.push("GSO".into());
+    }
+    if setup.gro {
+        parts.push("GRO".into());
+    }
     parts.extend(setup.congestion.clone());
-    parts.extend(
-        setup
-            .priority
-            .map(|priority| format!("priority {priority}")),
-    );
+    if let Some(priority) = setup.priority {
+        parts.push(format!("priority {priority}"));
+    }
     parts.join(", ")
 }
 
@@ -182,31 +176,51 @@ fn labelled(label: &str, text: impl AsRef<str>) -> Vec<String> {
     wrap(&fact(label, text), INDENT)
 }
 
+/// Several [`labelled`] texts, of which only the first shows the label.
+fn labelled_list(label: &str, texts: &[String]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (index, text) in texts.iter().enumerate() {
+        lines.extend(labelled(if index == 0 { label } else { "" }, text));
+    }
+    lines
+}
+
+/// The first row of a [`table`].
+fn headings(names: &[&str]) -> Vec<String> {
+    names.iter().map(ToString::to_string).collect()
+}
+
 /// Lays out rows in columns. The first is flush left and the others flush right.
 fn table(rows: &[Vec<String>]) -> Vec<String> {
-    let width = |column: usize| {
-        rows.iter()
-            .filter_map(|row| row.get(column))
-            .map(|cell| cell.chars().count())
-            .max()
-            .unwrap_or(0)
-    };
-    let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0))
-        .map(|column| width(column).min(MAX_COLUMN_WIDTH))
-        .collect();
-    let lay_out = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).enumerate();
-        cells
-            .map(|(column, (cell, &width))| {
-                if column == 0 {
-                    format!("{cell:<width$}")
-                } else {
-                    format!("  {cell:>width$}")
-                }
-            })
-            .collect()
-    };
-    rows.iter().map(lay_out).collect()
+    let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
+    let mut widths = vec![0; columns];
+    for row in rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().clamp(*width, MAX_COLUMN_WIDTH);
+        }
+    }
+    let mut lines = Vec::new();
+    for row in rows {
+        let mut line = String::new();
+        for (column, (cell, &width)) in row.iter().zip(&widths).enumerate() {
+            if column == 0 {
+                line += &format!("{cell:<width$}");
+            } else {
+                line += &format!("  {cell:>width$}");
+            }
+        }
+        lines.push(line);
+    }
+    lines
+}
+
+/// A [`table`] with a remark after each row, flush left.
+fn table_with_remarks(rows: &[Vec<String>], remarks: &[impl AsRef<str>]) -> Vec<String> {
+    table(rows)
+        .into_iter()
+        .zip(remarks)
+        .map(|(row, remark)| format!("{row}  {}", remark.as_ref()))
+        .collect()
 }
 
 /// A bar whose `share` of `width` cells is filled. Anything above zero shows.

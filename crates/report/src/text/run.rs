@@ -1,11 +1,15 @@
 //! The lines of `ping` and `load`.
 
+use shortwire_model::Breakdown;
 use shortwire_model::intervals::Intervals;
 use shortwire_model::latency::{Bin, Latency};
-use shortwire_model::run::{Interval, LabKind, Remote, Run};
+use shortwire_model::run::{Interval, LabKind, Remote, Run, Setup};
 use shortwire_model::units::{show_bits, show_count, show_duration, show_rate, show_share};
 
-use super::{bar, breakdown, datapath, duration, fact, quantity, table, workers};
+use super::{
+    bar, breakdown, datapath, duration, fact, headings, quantity, table, table_with_remarks,
+    workers,
+};
 use crate::words;
 
 const ABSENT: &str = "-";
@@ -60,9 +64,8 @@ pub fn interval_line(interval: &Interval, has_response: bool) -> String {
     line
 }
 
-pub fn setup(run: &Run) -> Vec<String> {
-    let setup = &run.setup;
-    let size = match (setup.size_bytes, setup.reply_size_bytes) {
+fn target(run: &Run) -> String {
+    let size = match (run.setup.size_bytes, run.setup.reply_size_bytes) {
         (Some(size), Some(reply)) if size != reply => {
             format!(", {size} bytes out and {reply} back")
         }
@@ -74,311 +77,276 @@ pub fn setup(run: &Run) -> Vec<String> {
         Some(LabKind::Loopback) => " (lab, over loopback)",
         None => "",
     };
-    let pace = match (setup.rate_per_s.zip(setup.pacing), setup.interval_ns) {
-        (Some((rate, pacing)), _) => format!("{} requests/s, {pacing}", show_rate(rate)),
-        (None, Some(interval @ 1..)) => format!("one every {}", duration(interval)),
-        _ if setup.one_way => "as fast as possible".into(),
-        _ if setup.window > Some(1) => {
-            format!(
-                "up to {} in flight",
-                show_count(setup.window.unwrap_or(1) as u64)
-            )
-        }
-        _ => "1 in flight".into(),
+    let transport = run.transport.to_string().to_uppercase();
+    format!(
+        "{}{place}, {} over {transport}{size}",
+        run.target, run.protocol
+    )
+}
+
+fn traffic(setup: &Setup) -> String {
+    let pace = if let (Some(rate), Some(pacing)) = (setup.rate_per_s, setup.pacing) {
+        format!("{} requests/s, {pacing}", show_rate(rate))
+    } else if let Some(interval @ 1..) = setup.interval_ns {
+        format!("one every {}", duration(interval))
+    } else if setup.one_way {
+        "as fast as possible".into()
+    } else if let Some(window @ 2..) = setup.window {
+        format!("up to {} in flight", show_count(window as u64))
+    } else {
+        "1 in flight".into()
     };
-    let mut traffic = vec![pace, quantity(setup.flows, "flow")];
-    traffic.extend(
-        (setup.source_ports > setup.flows)
-            .then(|| format!("up to {}", quantity(setup.source_ports, "source port"))),
-    );
-    traffic.extend(
-        setup
-            .connection_per_request
-            .then(|| "a connection for each request".into()),
-    );
-    traffic.extend(setup.one_way.then(|| "one way".into()));
-    traffic.extend(setup.dscp.map(|dscp| format!("DSCP {dscp}")));
-    let client = datapath(run.io, &setup.datapath);
-    let mut lines = vec![
-        fact(
-            "Target",
-            format!(
-                "{}{place}, {} over {}{size}",
-                run.target,
-                run.protocol,
-                run.transport.to_string().to_uppercase()
-            ),
-        ),
-        fact("Traffic", traffic.join(", ")),
-        fact(
-            "Client",
-            match &run.generators {
-                Some(hosts) => format!(
-                    "{client}; {} on {}",
-                    quantity(setup.workers, "worker"),
-                    quantity(
-                        hosts.iter().filter(|host| host.counts.is_some()).count(),
-                        "host"
-                    )
-                ),
-                None => format!(
-                    "{client}; {}",
-                    workers(setup.workers, setup.cpus.as_deref())
-                ),
-            },
-        ),
-    ];
-    lines.extend(
-        run.server
-            .as_ref()
-            .map(|server| fact("Server", super::serve::engine(server))),
-    );
-    if let Some(lab) = run.lab.as_ref().filter(|lab| lab.threaded_napi) {
-        let place = lab
-            .napi_cpu
-            .map_or("unpinned".into(), |cpu| format!("on CPU {cpu}"));
-        lines.push(fact(
-            "Lab",
-            format!("threaded NAPI at the server's end, {place}"),
-        ));
+    let mut parts = vec![pace, quantity(setup.flows, "flow")];
+    if setup.source_ports > setup.flows {
+        let ports = quantity(setup.source_ports, "source port");
+        parts.push(format!("up to {ports}"));
     }
-    lines.extend(
-        run.lab
-            .as_ref()
-            .and_then(|lab| lab.link_bits_per_s)
-            .map(|rate| fact("Link", format!("{} from the client", show_bits(rate)))),
-    );
-    lines.extend(run.background.as_ref().map(|bulk| {
-        fact(
-            "Background",
-            format!("{} to {}", show_bits(bulk.bits_per_s), bulk.target),
-        )
-    }));
+    if setup.connection_per_request {
+        parts.push("a connection for each request".into());
+    }
+    if setup.one_way {
+        parts.push("one way".into());
+    }
+    if let Some(dscp) = setup.dscp {
+        parts.push(format!("DSCP {dscp}"));
+    }
+    parts.join(", ")
+}
+
+fn client(run: &Run) -> String {
+    let setup = &run.setup;
+    let path = datapath(run.io, &setup.datapath);
+    let Some(hosts) = &run.generators else {
+        return format!("{path}; {}", workers(setup.workers, setup.cpus.as_deref()));
+    };
+    let survivors = hosts.iter().filter(|host| host.counts.is_some()).count();
+    format!(
+        "{path}; {} on {}",
+        quantity(setup.workers, "worker"),
+        quantity(survivors, "host")
+    )
+}
+
+pub fn setup(run: &Run) -> Vec<String> {
+    let mut lines = vec![
+        fact("Target", target(run)),
+        fact("Traffic", traffic(&run.setup)),
+        fact("Client", client(run)),
+    ];
+    if let Some(server) = &run.server {
+        lines.push(fact("Server", super::serve::engine(server)));
+    }
+    if let Some(lab) = &run.lab {
+        if lab.threaded_napi {
+            let place = lab
+                .napi_cpu
+                .map_or("unpinned".into(), |cpu| format!("on CPU {cpu}"));
+            let text = format!("threaded NAPI at the server's end, {place}");
+            lines.push(fact("Lab", text));
+        }
+        if let Some(rate) = lab.link_bits_per_s {
+            lines.push(fact("Link", format!("{} from the client", show_bits(rate))));
+        }
+    }
+    if let Some(bulk) = &run.background {
+        let text = format!("{} to {}", show_bits(bulk.bits_per_s), bulk.target);
+        lines.push(fact("Background", text));
+    }
     lines
 }
 
 pub fn far_host(remote: &Remote) -> Vec<String> {
-    let places = remote
-        .lost
-        .places()
-        .into_iter()
-        .filter_map(|(name, count)| Some((name.to_owned(), count.filter(|&count| count > 0)?)))
-        .collect();
+    let mut places = Breakdown::new();
+    for (name, count) in remote.lost.places() {
+        if let Some(count @ 1..) = count {
+            places.insert(name.to_owned(), count);
+        }
+    }
     let drops = match remote.lost.total {
         Some(0) => "dropped nothing".into(),
         Some(total) => format!(
             "dropped {}, warm-up included ({})",
-            super::quantity(total as usize, "packet"),
+            quantity(total as usize, "packet"),
             breakdown(&places)
         ),
         None => "drops unknown".into(),
     };
-    let findings = remote
-        .findings
-        .iter()
-        .map(|finding| fact("", format!("{}: {}", finding.severity, finding.summary)));
-    std::iter::once(fact("Far host", format!("{}: {drops}", remote.destination)))
-        .chain(findings)
-        .collect()
+    let mut lines = vec![fact("Far host", format!("{}: {drops}", remote.destination))];
+    for finding in &remote.findings {
+        let text = format!("{}: {}", finding.severity, finding.summary);
+        lines.push(fact("", text));
+    }
+    lines
 }
 
 fn generators(run: &Run) -> Vec<String> {
     let Some(hosts) = &run.generators else {
         return Vec::new();
     };
-    let mut rows = vec![
-        ["Generator", "sent", "lost", "trans/s", "p50", "p99"]
-            .map(String::from)
-            .to_vec(),
-    ];
+    let mut rows = vec![headings(&[
+        "Generator",
+        "sent",
+        "lost",
+        "trans/s",
+        "p50",
+        "p99",
+    ])];
     for host in hosts {
-        let counts = host
-            .counts
-            .map_or(["died".into(), ABSENT.into()], |counts| {
-                [counts.sent, counts.lost].map(show_count)
-            });
-        let times = host
-            .rtt_ns
-            .as_ref()
-            .map_or([ABSENT; 2].map(String::from), |rtt| {
-                [rtt.p50, rtt.p99].map(duration)
-            });
-        rows.push(
-            [
-                &[host.destination.clone()][..],
-                &counts,
-                &[host.transactions_per_s.map_or(ABSENT.into(), show_rate)],
-                &times,
-            ]
-            .concat(),
-        );
+        let [sent, lost] = match host.counts {
+            Some(counts) => [counts.sent, counts.lost].map(show_count),
+            None => ["died".into(), ABSENT.into()],
+        };
+        let rate = host.transactions_per_s.map_or(ABSENT.into(), show_rate);
+        let [p50, p99] = match &host.rtt_ns {
+            Some(rtt) => [rtt.p50, rtt.p99].map(duration),
+            None => [ABSENT.into(), ABSENT.into()],
+        };
+        rows.push(vec![host.destination.clone(), sent, lost, rate, p50, p99]);
     }
     [vec![String::new()], table(&rows)].concat()
 }
 
-pub fn outcomes(run: &Run) -> Vec<String> {
-    let (figures, counts) = (&run.figures, run.figures.counts);
-    let loss = figures
-        .loss
-        .map(|loss| format!(" ({})", show_share(loss)))
-        .unwrap_or_default();
+fn requests(run: &Run) -> String {
+    let counts = run.figures.counts;
+    let loss = match run.figures.loss {
+        Some(loss) => format!(" ({})", show_share(loss)),
+        None => String::new(),
+    };
     let [sent, received, lost] = [counts.sent, counts.received, counts.lost].map(show_count);
-    let fates = if !counts.is_settled() {
-        "and the server never said how many arrived".into()
+    if !counts.is_settled() {
+        format!("{sent} sent, and the server never said how many arrived")
     } else if run.setup.one_way {
-        format!("{received} counted by the server, {lost} lost{loss}")
+        format!("{sent} sent, {received} counted by the server, {lost} lost{loss}")
     } else {
-        format!("{received} received, {lost} lost{loss}")
+        format!("{sent} sent, {received} received, {lost} lost{loss}")
+    }
+}
+
+/// Adds a line with the counts that are not zero, if there are any.
+fn push_counts(lines: &mut Vec<String>, label: &str, counts: &[(u64, &str)]) {
+    let parts: Vec<String> = counts
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, name)| format!("{} {name}", show_count(*count)))
+        .collect();
+    if !parts.is_empty() {
+        lines.push(fact(label, parts.join(", ")));
+    }
+}
+
+/// A line for each kind of count that the run keeps by reason.
+fn breakdowns(run: &Run) -> Vec<String> {
+    let mut server_drops = match &run.server {
+        Some(server) => server.total.drops.clone(),
+        None => Breakdown::new(),
     };
-    let mut lines = vec![fact("Requests", format!("{sent} sent, {fates}"))];
-    let mut list = |label: &str, parts: &[(u64, &str)]| {
-        let parts: Vec<_> = parts
-            .iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, name)| format!("{} {name}", show_count(*count)))
-            .collect();
-        lines.extend((!parts.is_empty()).then(|| fact(label, parts.join(", "))));
-    };
-    let (outbound, inbound) = (
-        run.lost_outbound.unwrap_or(0),
-        run.lost_inbound.unwrap_or(0),
-    );
-    list(
-        "Lost",
-        &[
-            (outbound, "on the way out"),
-            (inbound, "on the way back"),
-            (counts.late, "answered late"),
-        ],
-    );
-    list(
-        "Replies",
-        &[
-            (counts.duplicated, "duplicated"),
-            (counts.reordered, "reordered"),
-            (counts.refused, "refused"),
-        ],
-    );
-    list(
-        "Missed",
-        &[(
-            run.generator.missed.unwrap_or(0),
-            "were due but never attempted",
-        )],
-    );
-    let mut server_drops = run.server.as_ref().map(|server| server.total.drops.clone());
-    server_drops
-        .iter_mut()
-        .for_each(|drops| _ = drops.remove("no_reply_wanted"));
-    let breakdowns = [
+    server_drops.remove("no_reply_wanted");
+    let mut lines = Vec::new();
+    for (label, counts) in [
         ("Not sent", Some(&run.send_errors_by_reason)),
         ("Invalid", Some(&run.invalid_by_reason)),
         ("ICMP", Some(&run.icmp_errors)),
         ("Dropped", Some(&run.generator.drops)),
-        ("Server drop", server_drops.as_ref()),
-        ("Answers", figures.answers.as_ref()),
+        ("Server drop", Some(&server_drops)),
+        ("Answers", run.figures.answers.as_ref()),
+    ] {
+        if let Some(counts) = counts
+            && !counts.is_empty()
+        {
+            lines.push(fact(label, breakdown(counts)));
+        }
+    }
+    lines
+}
+
+pub fn outcomes(run: &Run) -> Vec<String> {
+    let counts = run.figures.counts;
+    let mut lines = vec![fact("Requests", requests(run))];
+    let lost = [
+        (run.lost_outbound.unwrap_or(0), "on the way out"),
+        (run.lost_inbound.unwrap_or(0), "on the way back"),
+        (counts.late, "answered late"),
     ];
-    for (label, counts) in breakdowns {
-        lines.extend(
-            counts
-                .filter(|counts| !counts.is_empty())
-                .map(|counts| fact(label, breakdown(counts))),
-        );
+    push_counts(&mut lines, "Lost", &lost);
+    let replies = [
+        (counts.duplicated, "duplicated"),
+        (counts.reordered, "reordered"),
+        (counts.refused, "refused"),
+    ];
+    push_counts(&mut lines, "Replies", &replies);
+    if let Some(missed @ 1..) = run.generator.missed {
+        let text = format!("{} were due but never attempted", show_count(missed));
+        lines.push(fact("Missed", text));
     }
+    lines.extend(breakdowns(run));
     if run.reconnects > 0 {
-        let resent = match run.resent {
-            0 => String::new(),
-            resent => format!("; {} times, a query was asked again", show_count(resent)),
-        };
-        lines.push(fact(
-            "Reconnects",
-            format!("{}, warm-up included{resent}", show_count(run.reconnects)),
-        ));
+        let mut text = format!("{}, warm-up included", show_count(run.reconnects));
+        if run.resent > 0 {
+            let resent = show_count(run.resent);
+            text += &format!("; {resent} times, a query was asked again");
+        }
+        lines.push(fact("Reconnects", text));
     }
-    if let Some(outage) = run
-        .outage
-        .filter(|&share| share > 0.0 && counts.received > 0)
-    {
-        let share = show_share(outage);
-        lines.push(fact(
-            "Outage",
-            format!("requests went unanswered one after another for {share} of the time"),
-        ));
+    if counts.received > 0 {
+        if let Some(outage) = run.outage
+            && outage > 0.0
+        {
+            let share = show_share(outage);
+            let text =
+                format!("requests went unanswered one after another for {share} of the time");
+            lines.push(fact("Outage", text));
+        }
+        if let Some(worst) = run.stalls.first() {
+            lines.push(fact("Worst stall", words::stall(worst, run.setup.workers)));
+            lines.push(fact("", words::staller(worst.stalled)));
+        }
     }
-    if let Some(worst) = run.stalls.first().filter(|_| counts.received > 0) {
-        lines.push(fact("Worst stall", words::stall(worst, run.setup.workers)));
-        lines.push(fact("", words::staller(worst.stalled)));
+    if let Some(remote) = &run.remote {
+        lines.extend(far_host(remote));
     }
-    lines.extend(run.remote.iter().flat_map(far_host));
     lines
 }
 
 fn rates(run: &Run) -> Vec<String> {
-    let (figures, mut lines) = (&run.figures, Vec::new());
-    if let Some((rate, offered)) = figures.transactions_per_s.zip(figures.offered_per_s) {
-        let offered = if show_rate(offered) == show_rate(rate) {
-            String::new()
-        } else {
-            format!(" ({}/s offered)", show_rate(offered))
-        };
-        lines.push(fact(
-            "Rate",
-            format!(
-                "{} {}/s over {}{offered}",
-                show_rate(rate),
-                if run.setup.one_way {
-                    "arrivals"
-                } else {
-                    "transactions"
-                },
-                duration(figures.duration_ns)
-            ),
-        ));
-    }
-    if let (None, Some(offered)) = (figures.transactions_per_s, figures.offered_per_s) {
+    let figures = &run.figures;
+    let (rate_unit, cpu_unit) = if run.setup.one_way {
+        ("arrivals", "request sent")
+    } else {
+        ("transactions", "transaction")
+    };
+    let mut lines = Vec::new();
+    if let Some(offered) = figures.offered_per_s.map(show_rate) {
         let time = duration(figures.duration_ns);
-        lines.push(fact(
-            "Rate",
-            format!("{}/s offered over {time}", show_rate(offered)),
-        ));
+        let text = match figures.transactions_per_s.map(show_rate) {
+            Some(rate) if rate == offered => format!("{rate} {rate_unit}/s over {time}"),
+            Some(rate) => format!("{rate} {rate_unit}/s over {time} ({offered}/s offered)"),
+            None => format!("{offered}/s offered over {time}"),
+        };
+        lines.push(fact("Rate", text));
     }
     if let Some(cpu_ns) = run.cpu_ns_per_transaction {
-        let arrival = run
-            .incoming_cpu
-            .map(|cpu| format!("; replies arrived on CPU {cpu}"))
-            .unwrap_or_default();
-        lines.push(fact(
-            "Client CPU",
-            format!(
-                "{} per {}{arrival}",
-                show_duration(cpu_ns),
-                if run.setup.one_way {
-                    "request sent"
-                } else {
-                    "transaction"
-                }
-            ),
-        ));
+        let mut text = format!("{} per {cpu_unit}", show_duration(cpu_ns));
+        if let Some(cpu) = run.incoming_cpu {
+            text += &format!("; replies arrived on CPU {cpu}");
+        }
+        lines.push(fact("Client CPU", text));
     }
     lines
 }
 
 fn times(run: &Run, rtt: &Latency) -> Vec<String> {
-    let header = rtt
-        .fields()
-        .into_iter()
-        .map(|(field, _)| field.replace('_', "."));
-    let mut rows = vec![
-        std::iter::once(String::new())
-            .chain(header)
-            .collect::<Vec<_>>(),
-    ];
-    for (label, (_, latency)) in ["Round trip", "From due", "In server", "Rx to app"]
-        .into_iter()
-        .zip(run.figures.latencies())
-    {
-        let cells = latency.map(|latency| latency.fields().into_iter().map(|(_, ns)| duration(ns)));
-        rows.extend(cells.map(|cells| std::iter::once(label.to_owned()).chain(cells).collect()));
+    let mut header = vec![String::new()];
+    for (field, _) in rtt.fields() {
+        header.push(field.replace('_', "."));
+    }
+    let mut rows = vec![header];
+    let labels = ["Round trip", "From due", "In server", "Rx to app"];
+    for (label, (_, latency)) in labels.into_iter().zip(run.figures.latencies()) {
+        if let Some(latency) = latency {
+            let mut row = vec![label.to_owned()];
+            row.extend(latency.fields().into_iter().map(|(_, ns)| duration(ns)));
+            rows.push(row);
+        }
     }
     let counts = run.figures.counts;
     let others = match counts.lost + counts.send_errors {
@@ -416,20 +384,18 @@ fn fewer_bins(bins: &[Bin]) -> Vec<Bin> {
 fn histogram(run: &Run) -> Vec<String> {
     let bins = fewer_bins(&run.rtt_histogram);
     let tallest = bins.iter().map(|bin| bin.count).max().unwrap_or(1) as f64;
-    let row = |bin: &Bin| {
+    let mut rows = Vec::new();
+    let mut bars = Vec::new();
+    for bin in &bins {
         let share = bin.count as f64 / run.figures.counts.received as f64;
-        vec![
+        rows.push(vec![
             format!("{:>8} - {:>7}", duration(bin.from_ns), duration(bin.to_ns)),
             show_count(bin.count),
             show_share(share),
-        ]
-    };
-    let lines = table(&bins.iter().map(row).collect::<Vec<_>>());
-    lines
-        .into_iter()
-        .zip(&bins)
-        .map(|(line, bin)| format!("{line}  {}", bar(bin.count as f64 / tallest, 32)))
-        .collect()
+        ]);
+        bars.push(bar(bin.count as f64 / tallest, 32));
+    }
+    table_with_remarks(&rows, &bars)
 }
 
 /// A run that was killed.
@@ -443,7 +409,9 @@ pub fn unfinished(intervals: &Intervals) -> Vec<String> {
             format!("{sent} sent, {received} received, {lost} lost"),
         ),
     ];
-    lines.extend(intervals.max_rtt_ns.map(|ns| fact("Slowest", duration(ns))));
+    if let Some(ns) = intervals.max_rtt_ns {
+        lines.push(fact("Slowest", duration(ns)));
+    }
     lines
 }
 

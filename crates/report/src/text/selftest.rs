@@ -2,7 +2,7 @@
 
 use shortwire_model::selftest::{DatapathTrial, Outcome, Selftest, SettingTrial};
 
-use super::{fact, labelled, quantity, table};
+use super::{fact, headings, labelled, quantity, table};
 
 fn outcome(outcome: Outcome) -> String {
     match outcome {
@@ -58,7 +58,7 @@ fn datapath(trial: &DatapathTrial) -> Vec<String> {
     ]
 }
 
-pub fn verdict(test: &Selftest) -> String {
+pub fn summary(test: &Selftest) -> String {
     let settings = test
         .settings
         .iter()
@@ -83,12 +83,11 @@ pub fn verdict(test: &Selftest) -> String {
 }
 
 pub fn lines(test: &Selftest) -> Vec<String> {
-    let headings = |names: [&str; 5]| names.map(String::from).to_vec();
     let (missing, tried): (Vec<&SettingTrial>, Vec<&SettingTrial>) = test
         .settings
         .iter()
         .partition(|trial| trial.outcome == Outcome::NotOffered);
-    let mut settings = vec![headings([
+    let mut settings = vec![headings(&[
         "Setting",
         "Tried",
         "Outcome",
@@ -96,7 +95,7 @@ pub fn lines(test: &Selftest) -> Vec<String> {
         "Also changed",
     ])];
     settings.extend(tried.into_iter().map(setting));
-    let mut datapaths = vec![headings([
+    let mut datapaths = vec![headings(&[
         "Datapath",
         "Outcome",
         "Link",
@@ -122,16 +121,16 @@ pub fn lines(test: &Selftest) -> Vec<String> {
             .collect();
         lines.extend(labelled("Not offered", keys.join(", ")));
     }
-    let of_settings = test.settings.iter().filter_map(|trial| trial.error.clone());
-    let of_datapaths = test
-        .datapaths
-        .iter()
-        .filter_map(|trial| Some(format!("{}: {}", name(trial), trial.error.as_ref()?)));
-    lines.extend(
-        of_settings
-            .chain(of_datapaths)
-            .flat_map(|error| labelled("Refused", error)),
-    );
-    lines.extend(labelled("Result", verdict(test)));
+    for trial in &test.settings {
+        if let Some(error) = &trial.error {
+            lines.extend(labelled("Refused", error));
+        }
+    }
+    for trial in &test.datapaths {
+        if let Some(error) = &trial.error {
+            lines.extend(labelled("Refused", format!("{}: {error}", name(trial))));
+        }
+    }
+    lines.extend(labelled("Result", summary(test)));
     lines
 }

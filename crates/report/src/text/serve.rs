@@ -4,7 +4,7 @@ use shortwire_model::names::Io;
 use shortwire_model::serve::{Serve, Served};
 use shortwire_model::units::{show_count, show_duration};
 
-use super::{breakdown, datapath, fact, table, workers};
+use super::{breakdown, datapath, fact, headings, table_with_remarks, workers};
 
 /// How the server moved packets.
 pub fn engine(serve: &Serve) -> String {
@@ -49,7 +49,8 @@ fn row(name: String, cpu: Option<usize>, served: &Served) -> Vec<String> {
 }
 
 pub fn lines(serve: &Serve) -> Vec<String> {
-    let (transport, total) = (serve.transport.to_string().to_uppercase(), &serve.total);
+    let transport = serve.transport.to_string().to_uppercase();
+    let total = &serve.total;
     let mut lines = vec![
         fact(
             "Served",
@@ -62,26 +63,18 @@ pub fn lines(serve: &Serve) -> Vec<String> {
         ),
         fact("Server", engine(serve)),
     ];
-    if let Some((connections, closed)) = total
-        .connections
-        .zip(total.connections_closed.as_ref())
-        .filter(|(count, _)| *count > 0)
+    if let Some(connections @ 1..) = total.connections
+        && let Some(closed) = &total.connections_closed
     {
-        lines.push(fact(
-            "Connections",
-            format!("{}; ended: {}", show_count(connections), breakdown(closed)),
-        ));
+        let text = format!("{}; ended: {}", show_count(connections), breakdown(closed));
+        lines.push(fact("Connections", text));
     }
     if !total.icmp_errors.is_empty() {
         lines.push(fact("ICMP", breakdown(&total.icmp_errors)));
     }
-    let mut rows = vec![
-        [
-            "Worker", "CPU", "requests", "replies", "dropped", "bytes in", "CPU time",
-        ]
-        .map(String::from)
-        .to_vec(),
-    ];
+    let mut rows = vec![headings(&[
+        "Worker", "CPU", "requests", "replies", "dropped", "bytes in", "CPU time",
+    ])];
     let mut reasons = vec![String::new()];
     for (index, worker) in serve.workers.iter().enumerate() {
         rows.push(row(index.to_string(), worker.cpu, &worker.served));
@@ -92,11 +85,6 @@ pub fn lines(serve: &Serve) -> Vec<String> {
         reasons.push(breakdown(&total.drops));
     }
     lines.push(String::new());
-    lines.extend(
-        table(&rows)
-            .into_iter()
-            .zip(reasons)
-            .map(|(row, reasons)| format!("{row}  {reasons}")),
-    );
+    lines.extend(table_with_remarks(&rows, &reasons));
     lines
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use shortwire_model::cpu_set::CpuSet;
-use shortwire_model::snapshot::{Nic, Snapshot, Socket, Values};
+use shortwire_model::snapshot::{Cpu, Nic, Snapshot, Socket, Values};
 use shortwire_model::units::show_count;
 
-use super::{INDENT, fact, labelled, quantity, table, wrap};
+use super::{headings, labelled, labelled_list, quantity, table};
 
 const MOST_ROWS: usize = 64;
 
@@ -18,204 +18,213 @@ fn list(label: &str, parts: Vec<String>) -> Vec<String> {
     }
 }
 
-fn cpus(host: &Snapshot) -> Vec<String> {
-    let set = |keep: &dyn Fn(&shortwire_model::snapshot::Cpu) -> bool| {
-        host.cpus
-            .iter()
-            .filter(|cpu| keep(cpu))
-            .map(|cpu| cpu.id)
-            .collect::<CpuSet>()
-    };
-    let mut parts = vec![format!("{} online ({})", host.cpus.len(), set(&|_| true))];
-    let nodes: CpuSet = host.cpus.iter().filter_map(|cpu| cpu.node).collect();
-    parts.extend(
-        nodes
-            .iter()
-            .filter(|_| nodes.len() > 1)
-            .map(|node| format!("node {node} has {}", set(&|cpu| cpu.node == Some(node)))),
-    );
-    let first = host.cpus.first();
-    parts.extend(
-        first
-            .and_then(|cpu| cpu.siblings.as_ref())
-            .map(|siblings| format!("{} to a core", quantity(siblings.len(), "thread"))),
-    );
-    for (name, cpus) in [
-        ("isolated", Some(set(&|cpu| cpu.is_isolated == Some(true)))),
-        ("offline", host.offline_cpus.clone()),
-    ] {
-        parts.extend(
-            cpus.filter(|cpus| !cpus.is_empty())
-                .map(|cpus| format!("{cpus} {name}")),
-        );
-    }
-    parts.extend(
-        first
-            .and_then(|cpu| cpu.governor.as_ref())
-            .map(|governor| format!("governor {governor}")),
-    );
-    list("CPUs", parts)
-}
-
-fn rows(rows: Vec<Vec<String>>) -> Vec<String> {
-    let more =
-        (rows.len() > MOST_ROWS + 1).then(|| format!("and {} more", rows.len() - MOST_ROWS - 1));
-    table(&rows[..rows.len().min(MOST_ROWS + 1)])
-        .into_iter()
-        .chain(more)
-        .map(|line| format!("  {line}"))
+fn cpus_where(host: &Snapshot, keep: impl Fn(&Cpu) -> bool) -> CpuSet {
+    host.cpus
+        .iter()
+        .filter(|cpu| keep(cpu))
+        .map(|cpu| cpu.id)
         .collect()
 }
 
-fn queues(host: &Snapshot, nic: &Nic) -> Vec<String> {
-    let show = |value: Option<String>| value.filter(|text| !text.is_empty()).unwrap_or("-".into());
-    let cpus = |cpus: Option<&CpuSet>| show(cpus.map(CpuSet::to_string));
-    let row = |queue: &shortwire_model::snapshot::Queue| {
-        let aimed = queue.rx_irq.and_then(|irq| host.irq(irq)?.cpus());
-        let [rx_irq, tx_irq] =
-            [queue.rx_irq, queue.tx_irq].map(|irq| show(irq.map(|irq| irq.to_string())));
-        let [received, sent] =
-            [queue.rx_packets, queue.tx_packets].map(|count| show(count.map(show_count)));
-        vec![
-            queue.index.to_string(),
-            rx_irq,
-            cpus(aimed),
-            tx_irq,
-            received,
-            sent,
-            cpus(queue.rps_cpus.as_ref()),
-            cpus(queue.xps_cpus.as_ref()),
-        ]
-    };
-    let headings = [
-        "Queue", "RX IRQ", "on CPU", "TX IRQ", "Received", "Sent", "RPS", "XPS",
-    ]
-    .map(String::from)
-    .to_vec();
-    if nic.kind.is_some() || nic.queues.is_empty() {
-        Vec::new()
-    } else {
-        rows(
-            [headings]
-                .into_iter()
-                .chain(nic.queues.iter().map(row))
-                .collect(),
-        )
+fn cpus(host: &Snapshot) -> Vec<String> {
+    let online = cpus_where(host, |_| true);
+    let mut parts = vec![format!("{} online ({online})", host.cpus.len())];
+    let nodes: CpuSet = host.cpus.iter().filter_map(|cpu| cpu.node).collect();
+    if nodes.len() > 1 {
+        for node in nodes.iter() {
+            let cpus = cpus_where(host, |cpu| cpu.node == Some(node));
+            parts.push(format!("node {node} has {cpus}"));
+        }
     }
+    let first = host.cpus.first();
+    if let Some(siblings) = first.and_then(|cpu| cpu.siblings.as_ref()) {
+        parts.push(format!("{} to a core", quantity(siblings.len(), "thread")));
+    }
+    let isolated = cpus_where(host, |cpu| cpu.is_isolated == Some(true));
+    if !isolated.is_empty() {
+        parts.push(format!("{isolated} isolated"));
+    }
+    if let Some(offline) = &host.offline_cpus
+        && !offline.is_empty()
+    {
+        parts.push(format!("{offline} offline"));
+    }
+    if let Some(governor) = first.and_then(|cpu| cpu.governor.as_ref()) {
+        parts.push(format!("governor {governor}"));
+    }
+    list("CPUs", parts)
 }
 
-fn nic(host: &Snapshot, nic: &Nic) -> Vec<String> {
+/// An indented table of the headings and at most `MOST_ROWS` rows.
+fn short_table(rows: &[Vec<String>]) -> Vec<String> {
+    let (shown, hidden) = rows.split_at(rows.len().min(MOST_ROWS + 1));
+    let mut lines = table(shown);
+    if !hidden.is_empty() {
+        lines.push(format!("and {} more", hidden.len()));
+    }
+    lines.iter().map(|line| format!("  {line}")).collect()
+}
+
+fn queues(host: &Snapshot, nic: &Nic) -> Vec<String> {
+    if nic.kind.is_some() || nic.queues.is_empty() {
+        return Vec::new();
+    }
+    let show = |value: Option<String>| value.filter(|text| !text.is_empty()).unwrap_or("-".into());
+    let cpus = |cpus: Option<&CpuSet>| show(cpus.map(CpuSet::to_string));
+    let mut rows = vec![headings(&[
+        "Queue", "RX IRQ", "on CPU", "TX IRQ", "Received", "Sent", "RPS", "XPS",
+    ])];
+    for queue in &nic.queues {
+        let affinity = queue.rx_irq.and_then(|irq| host.irq(irq)?.cpus());
+        rows.push(vec![
+            queue.index.to_string(),
+            show(queue.rx_irq.map(|irq| irq.to_string())),
+            cpus(affinity),
+            show(queue.tx_irq.map(|irq| irq.to_string())),
+            show(queue.rx_packets.map(show_count)),
+            show(queue.tx_packets.map(show_count)),
+            cpus(queue.rps_cpus.as_ref()),
+            cpus(queue.xps_cpus.as_ref()),
+        ]);
+    }
+    short_table(&rows)
+}
+
+fn nic_device(nic: &Nic) -> Vec<String> {
+    let mut parts = Vec::new();
+    parts.extend(nic.kind.clone().or(nic.driver.clone()));
+    parts.extend(nic.bus_address.clone());
+    if nic.is_up == Some(false) {
+        parts.push("down".into());
+    }
+    if !nic.lower.is_empty() {
+        parts.push(format!("over {}", nic.lower.join(" ")));
+    }
+    if let Some(node) = nic.node {
+        parts.push(format!("node {node}"));
+    }
+    if let Some(speed) = nic.speed_bits_per_s {
+        parts.push(format!("{} Gbit/s", speed as f64 / 1e9));
+    }
+    if let Some(link) = &nic.pcie {
+        let gigatransfers = link.transfers_per_s / 1e9;
+        parts.push(format!("PCIe x{} at {gigatransfers} GT/s", link.lanes));
+    }
+    parts
+}
+
+fn nic_settings(nic: &Nic) -> Vec<String> {
     let value = |values: &Option<Values>, name: &str| values.as_ref()?.get(name).copied();
-    let parts = [
-        nic.kind.clone().or(nic.driver.clone()),
-        nic.bus_address.clone(),
-        nic.is_up.filter(|is_up| !is_up).map(|_| "down".into()),
-        (!nic.lower.is_empty()).then(|| format!("over {}", nic.lower.join(" "))),
-        nic.node.map(|node| format!("node {node}")),
-        nic.speed_bits_per_s
-            .map(|speed| format!("{} Gbit/s", speed as f64 / 1e9)),
-        nic.pcie.as_ref().map(|link| {
-            format!(
-                "PCIe x{} at {} GT/s",
-                link.lanes,
-                link.transfers_per_s / 1e9
-            )
-        }),
-        value(&nic.rings, "rx")
-            .zip(value(&nic.rings, "max_rx"))
-            .map(|(size, most)| format!("RX ring {size} of {most}")),
-        value(&nic.coalescing, "rx_usecs").map(|usecs| format!("rx-usecs {usecs}")),
-        nic.offload("rx-gro")
-            .map(|is_on| format!("GRO {}", if is_on { "on" } else { "off" })),
-        nic.rss_table.as_ref().map(|table| {
-            format!(
-                "RSS to queues {}",
-                table.iter().copied().collect::<CpuSet>()
-            )
-        }),
-        nic.hash_fields
-            .as_ref()
-            .and_then(|fields| fields.get("udp4"))
-            .filter(|letters| !letters.is_empty())
-            .map(|letters| format!("UDP hash {letters}")),
-        nic.flow_rules
-            .as_ref()
-            .filter(|rules| !rules.is_empty())
-            .map(|rules| quantity(rules.len(), "ntuple rule")),
-        nic.qdiscs
-            .iter()
-            .flatten()
-            .find(|qdisc| qdisc.is_root)
-            .map(|qdisc| format!("qdisc {}", qdisc.kind)),
-    ];
-    let drops = nic
-        .driver_drops
-        .iter()
-        .map(|(name, &count)| format!("{} lost so far ({name})", show_count(count)));
-    let parts: Vec<String> = parts.into_iter().flatten().chain(drops).collect();
-    [
-        labelled(&format!("{} ", nic.name), parts.join(", ")),
-        queues(host, nic),
-    ]
-    .concat()
+    let mut parts = Vec::new();
+    if let (Some(size), Some(most)) = (value(&nic.rings, "rx"), value(&nic.rings, "max_rx")) {
+        parts.push(format!("RX ring {size} of {most}"));
+    }
+    if let Some(usecs) = value(&nic.coalescing, "rx_usecs") {
+        parts.push(format!("rx-usecs {usecs}"));
+    }
+    if let Some(is_on) = nic.offload("rx-gro") {
+        parts.push(format!("GRO {}", if is_on { "on" } else { "off" }));
+    }
+    if let Some(table) = &nic.rss_table {
+        let queues: CpuSet = table.iter().copied().collect();
+        parts.push(format!("RSS to queues {queues}"));
+    }
+    if let Some(fields) = &nic.hash_fields
+        && let Some(letters) = fields.get("udp4")
+        && !letters.is_empty()
+    {
+        parts.push(format!("UDP hash {letters}"));
+    }
+    if let Some(rules) = &nic.flow_rules
+        && !rules.is_empty()
+    {
+        parts.push(quantity(rules.len(), "ntuple rule"));
+    }
+    if let Some(root) = nic.qdiscs.iter().flatten().find(|qdisc| qdisc.is_root) {
+        parts.push(format!("qdisc {}", root.kind));
+    }
+    parts
+}
+
+fn nics(host: &Snapshot) -> Vec<String> {
+    let mut lines = Vec::new();
+    for nic in &host.nics {
+        let mut parts = nic_device(nic);
+        parts.extend(nic_settings(nic));
+        for (name, &count) in &nic.driver_drops {
+            parts.push(format!("{} lost so far ({name})", show_count(count)));
+        }
+        lines.extend(labelled(&format!("{} ", nic.name), parts.join(", ")));
+        lines.extend(queues(host, nic));
+    }
+    lines
 }
 
 fn listeners(host: &Snapshot) -> Vec<String> {
     let mut groups: BTreeMap<String, Vec<&Socket>> = BTreeMap::new();
-    for socket in host
-        .sockets
-        .iter()
-        .flatten()
-        .filter(|socket| !socket.is_connected)
-    {
-        let address = socket
-            .address
-            .map(|address| address.to_string())
-            .unwrap_or_default();
-        groups
-            .entry(format!(
-                "{} {address}",
-                socket.transport.to_string().to_uppercase()
-            ))
-            .or_default()
-            .push(socket);
+    for socket in host.sockets.iter().flatten() {
+        if socket.is_connected {
+            continue;
+        }
+        let transport = socket.transport.to_string().to_uppercase();
+        let address = socket.address.map(|address| address.to_string());
+        let name = format!("{transport} {}", address.unwrap_or_default());
+        groups.entry(name).or_default().push(socket);
     }
-    let row = |(name, sockets): (String, Vec<&Socket>)| {
-        let owner = sockets[0]
-            .owners
-            .last()
-            .and_then(|&pid| host.process(pid))
-            .map_or("-".into(), |process| {
-                format!("{} ({})", super::printable(&process.name), process.pid)
-            });
+    if groups.is_empty() {
+        return Vec::new();
+    }
+    let mut rows = vec![headings(&["Listener", "Sockets", "Drops", "Process"])];
+    for (name, sockets) in groups {
+        let owner = match sockets[0].owners.last().and_then(|&pid| host.process(pid)) {
+            Some(process) => format!("{} ({})", super::printable(&process.name), process.pid),
+            None => "-".into(),
+        };
         let drops = sockets
             .iter()
             .filter_map(|socket| socket.drops)
             .reduce(u64::saturating_add);
-        vec![
-            name,
-            sockets.len().to_string(),
-            drops.map_or("-".into(), show_count),
-            owner,
-        ]
-    };
-    let headings = ["Listener", "Sockets", "Drops", "Process"]
-        .map(String::from)
-        .to_vec();
-    if groups.is_empty() {
-        Vec::new()
-    } else {
-        [
-            vec![String::new()],
-            rows(
-                [headings]
-                    .into_iter()
-                    .chain(groups.into_iter().map(row))
-                    .collect(),
-            ),
-        ]
-        .concat()
+        let drops = drops.map_or("-".into(), show_count);
+        rows.push(vec![name, sockets.len().to_string(), drops, owner]);
     }
+    [vec![String::new()], short_table(&rows)].concat()
+}
+
+fn system(host: &Snapshot) -> Vec<String> {
+    let mut parts = Vec::new();
+    if let Some(firewall) = &host.firewall {
+        let rules = firewall.chains.iter().map(|chain| chain.rules);
+        parts.push(quantity(
+            rules.fold(0, usize::saturating_add),
+            "nftables rule",
+        ));
+    }
+    if let Some(entries) = host.conntrack.as_ref().and_then(|table| table.entries) {
+        parts.push(format!("{} conntrack entries", show_count(entries)));
+    }
+    if let Some(audit) = &host.audit {
+        let state = if audit.is_enabled { "on" } else { "off" };
+        parts.push(format!("audit {state}"));
+    }
+    match host.runs_irqbalance {
+        Some(true) => parts.push("irqbalance runs".into()),
+        Some(false) => parts.push("no irqbalance".into()),
+        None => {}
+    }
+    list("System", parts)
+}
+
+/// What could not be read, with a line for each reason.
+fn absent(host: &Snapshot) -> Vec<String> {
+    let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for gap in &host.absent {
+        by_reason.entry(&gap.reason).or_default().push(&gap.what);
+    }
+    let texts: Vec<String> = by_reason
+        .into_iter()
+        .map(|(reason, what)| format!("{} ({reason})", what.join(", ")))
+        .collect();
+    labelled_list("Absent", &texts)
 }
 
 pub fn lines(host: &Snapshot) -> Vec<String> {
@@ -224,61 +233,20 @@ pub fn lines(host: &Snapshot) -> Vec<String> {
         host.kernel.as_ref().map(|kernel| format!("Linux {kernel}")),
         host.taken_at.clone(),
     ];
-    let mut lines = [
-        list("Host", about.into_iter().flatten().collect()),
-        cpus(host),
-    ]
-    .concat();
-    let services = [
-        host.firewall.as_ref().map(|firewall| {
-            quantity(
-                firewall
-                    .chains
-                    .iter()
-                    .fold(0, |sum: usize, chain| sum.saturating_add(chain.rules)),
-                "nftables rule",
-            )
-        }),
-        host.conntrack
-            .as_ref()
-            .and_then(|table| table.entries)
-            .map(|entries| format!("{} conntrack entries", show_count(entries))),
-        host.audit
-            .as_ref()
-            .map(|audit| format!("audit {}", if audit.is_enabled { "on" } else { "off" })),
-        host.runs_irqbalance.map(|runs| {
-            if runs {
-                "irqbalance runs"
-            } else {
-                "no irqbalance"
-            }
-            .into()
-        }),
-    ];
-    lines.extend(list("System", services.into_iter().flatten().collect()));
+    let mut lines = list("Host", about.into_iter().flatten().collect());
+    lines.extend(cpus(host));
+    lines.extend(system(host));
     lines.push(String::new());
-    lines.extend(host.nics.iter().flat_map(|one| nic(host, one)));
+    lines.extend(nics(host));
     if let Some(outer) = &host.outer {
-        lines.extend(
-            [String::new(), "On the host:".into()]
-                .into_iter()
-                .chain(outer.nics.iter().flat_map(|one| nic(outer, one))),
-        );
+        lines.push(String::new());
+        lines.push("On the host:".into());
+        lines.extend(nics(outer));
     }
     lines.extend(listeners(host));
-    let mut absent: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    host.absent
-        .iter()
-        .for_each(|gap| absent.entry(&gap.reason).or_default().push(&gap.what));
-    lines.extend((!absent.is_empty()).then(String::new));
-    for (index, (reason, what)) in absent.into_iter().enumerate() {
-        lines.extend(wrap(
-            &fact(
-                if index == 0 { "Absent" } else { "" },
-                format!("{} ({reason})", what.join(", ")),
-            ),
-            INDENT,
-        ));
+    if !host.absent.is_empty() {
+        lines.push(String::new());
+        lines.extend(absent(host));
     }
     lines
 }

@@ -1,6 +1,6 @@
 //! A frame of `top`, fitted to a screen.
 
-use shortwire_model::top::{Cpu, DriverDrop, Top};
+use shortwire_model::top::{Cpu, Top};
 use shortwire_model::units::{show_count, show_rate};
 
 use super::{printable, table};
@@ -24,13 +24,11 @@ fn section<const N: usize>(
     headings: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> Vec<String> {
-    table(
-        &[headings.map(String::from)]
-            .into_iter()
-            .chain(rows)
-            .map(|row| row.map(|cell| printable(&cell)).to_vec())
-            .collect::<Vec<_>>(),
-    )
+    let mut cells = vec![super::headings(&headings)];
+    for row in rows {
+        cells.push(row.iter().map(|cell| printable(cell)).collect());
+    }
+    table(&cells)
 }
 
 /// Every CPU's softirq share in at most four lines. Where they don't fit, a cell shows the busiest
@@ -55,36 +53,34 @@ fn strip(cpus: &[Cpu], width: usize) -> Vec<String> {
         .collect()
 }
 
-fn sections(top: &Top) -> [Vec<String>; 4] {
-    let queues = top.queues.iter().map(|queue| {
-        let [received, sent, interrupts] = [
-            queue.received_per_s,
-            queue.sent_per_s,
-            queue.interrupts_per_s,
-        ]
-        .map(rate);
+fn queues(top: &Top) -> Vec<String> {
+    let rows = top.queues.iter().map(|queue| {
         [
             queue.interface.clone(),
             queue.index.map_or("all".into(), |index| index.to_string()),
-            received,
-            sent,
+            rate(queue.received_per_s),
+            rate(queue.sent_per_s),
             number(queue.irq),
-            interrupts,
+            rate(queue.interrupts_per_s),
             number(queue.cpu),
         ]
     });
+    section(
+        ["INTERFACE", "QUEUE", "RX/s", "TX/s", "IRQ", "IRQS/s", "CPU"],
+        rows,
+    )
+}
+
+/// What CPUs are sorted by: drops, then the softirq share in steps of 5%, then packets.
+fn load(cpu: &Cpu) -> [u64; 3] {
+    let softirq_steps = cpu.softirq.map(|share| share * 20.0);
+    [cpu.drops_per_s, softirq_steps, cpu.packets_per_s].map(|value| value.unwrap_or(0.0) as u64)
+}
+
+fn cpus(top: &Top) -> Vec<String> {
     let mut cpus: Vec<&Cpu> = top.cpus.iter().collect();
-    cpus.sort_by_key(|cpu| {
-        std::cmp::Reverse(
-            [
-                cpu.drops_per_s,
-                cpu.softirq.map(|share| share * 20.0),
-                cpu.packets_per_s,
-            ]
-            .map(|value| value.unwrap_or(0.0) as u64),
-        )
-    });
-    let cpus = cpus.into_iter().map(|cpu| {
+    cpus.sort_by_key(|cpu| std::cmp::Reverse(load(cpu)));
+    let rows = cpus.into_iter().map(|cpu| {
         [
             cpu.id.to_string(),
             rate(cpu.packets_per_s),
@@ -94,7 +90,14 @@ fn sections(top: &Top) -> [Vec<String>; 4] {
             share(cpu.steal),
         ]
     });
-    let sockets = top.sockets.iter().map(|socket| {
+    section(
+        ["CPU", "PACKETS/s", "DROPS/s", "SOFTIRQ", "BUSY", "STEAL"],
+        rows,
+    )
+}
+
+fn sockets(top: &Top) -> Vec<String> {
+    let rows = top.sockets.iter().map(|socket| {
         [
             socket.name.clone(),
             show_count(socket.queued),
@@ -103,122 +106,98 @@ fn sections(top: &Top) -> [Vec<String>; 4] {
             number(socket.process.as_ref()),
         ]
     });
-    let findings = top.findings.iter().map(|finding| {
-        printable(&format!(
-            "{} {}: {}",
-            finding.severity.to_string().to_uppercase(),
-            finding.id,
-            finding.summary
-        ))
-    });
-    [
-        section(
-            ["INTERFACE", "QUEUE", "RX/s", "TX/s", "IRQ", "IRQS/s", "CPU"],
-            queues,
-        ),
-        section(
-            ["CPU", "PACKETS/s", "DROPS/s", "SOFTIRQ", "BUSY", "STEAL"],
-            cpus,
-        ),
-        section(["SOCKET", "QUEUED", "DROPS/s", "CPU", "PROCESS"], sockets),
-        [if top.findings.is_empty() {
-            "FINDINGS: none"
-        } else {
-            "FINDINGS (`shortwire doctor` has the fixes)"
+    section(["SOCKET", "QUEUED", "DROPS/s", "CPU", "PROCESS"], rows)
+}
+
+fn findings(top: &Top) -> Vec<String> {
+    if top.findings.is_empty() {
+        return vec!["FINDINGS: none".into()];
+    }
+    let mut lines = vec!["FINDINGS (`shortwire doctor` has the fixes)".into()];
+    for finding in &top.findings {
+        let severity = finding.severity.to_string().to_uppercase();
+        let line = format!("{severity} {}: {}", finding.id, finding.summary);
+        lines.push(printable(&line));
+    }
+    lines
+}
+
+/// The packets lost in a second, by place.
+fn losses(top: &Top) -> String {
+    let mut places = Vec::new();
+    for (name, count) in top.lost.places() {
+        if let Some(count @ 1..) = count {
+            let per_s = count as f64 * 1e9 / top.duration_ns.unwrap_or(1) as f64;
+            places.push(format!("{} {}", name.replace('_', " "), show_rate(per_s)));
         }
-        .into()]
-        .into_iter()
-        .chain(findings)
-        .collect(),
-    ]
+    }
+    if places.is_empty() {
+        "none seen".into()
+    } else {
+        places.join(", ")
+    }
+}
+
+/// The lines above the sections.
+fn header(top: &Top, width: usize) -> Vec<String> {
+    let time = match top.taken_at.as_deref().and_then(|time| time.get(11..19)) {
+        Some(time) => format!("  {time} UTC"),
+        None => String::new(),
+    };
+    let traffic = format!(
+        "{}{time}  in {}/s  out {}/s",
+        top.hostname.as_deref().unwrap_or_default(),
+        rate(top.received_per_s),
+        rate(top.sent_per_s)
+    );
+    let mut lines = vec![printable(&traffic), format!("lost/s: {}", losses(top))];
+    let mut drops = Vec::new();
+    for drop in &top.driver_drops {
+        let per_s = rate(drop.drops_per_s);
+        drops.push(format!("{} {} {per_s}", drop.interface, drop.counter));
+    }
+    if !drops.is_empty() {
+        lines.push(printable(&format!("in the NICs: {}", drops.join(", "))));
+    }
+    if top.cpus.len() > 4 {
+        lines.extend(strip(&top.cpus, width));
+    }
+    lines
+}
+
+/// How many lines each section gets. They take one each in turn, until `room` is used up.
+fn share_height(sections: &[Vec<String>], mut room: usize) -> Vec<usize> {
+    let mut heights = vec![0; sections.len()];
+    let longest = sections.iter().map(Vec::len).max().unwrap_or(0);
+    for _ in 0..longest {
+        for (height, section) in heights.iter_mut().zip(sections) {
+            if room > 0 && *height < section.len() {
+                *height += 1;
+                room -= 1;
+            }
+        }
+    }
+    heights
 }
 
 /// Each line, and whether it is a heading. The sections share the height, and the quietest rows are
 /// left out.
 pub fn screen(top: &Top, width: usize, height: usize) -> Vec<(String, bool)> {
-    let time = top
-        .taken_at
-        .as_deref()
-        .and_then(|time| time.get(11..19))
-        .map(|time| format!("  {time} UTC"))
-        .unwrap_or_default();
-    let per_s = |count: u64| show_rate(count as f64 * 1e9 / top.duration_ns.unwrap_or(1) as f64);
-    let places: Vec<String> = top
-        .lost
-        .places()
+    let mut lines: Vec<(String, bool)> = header(top, width)
         .into_iter()
-        .filter_map(|(name, count)| {
-            Some(format!(
-                "{} {}",
-                name.replace('_', " "),
-                per_s(count.filter(|&count| count > 0)?)
-            ))
-        })
+        .map(|line| (line, false))
         .collect();
-    let mut head = vec![
-        printable(&format!(
-            "{}{time}  in {}/s  out {}/s",
-            top.hostname.as_deref().unwrap_or_default(),
-            rate(top.received_per_s),
-            rate(top.sent_per_s)
-        )),
-        format!(
-            "lost/s: {}",
-            if places.is_empty() {
-                "none seen".into()
-            } else {
-                places.join(", ")
+    let sections = [queues(top), cpus(top), sockets(top), findings(top)];
+    let heights = share_height(&sections, height.saturating_sub(lines.len()));
+    for (section, shown) in sections.into_iter().zip(heights) {
+        let hidden = section.len() - shown;
+        for (row, mut line) in section.into_iter().take(shown).enumerate() {
+            let is_heading = row == 0;
+            if is_heading && hidden > 0 {
+                line += &format!("  (+{hidden} more)");
             }
-        ),
-    ];
-    let drop = |drop: &DriverDrop| {
-        format!(
-            "{} {} {}",
-            drop.interface,
-            drop.counter,
-            rate(drop.drops_per_s)
-        )
-    };
-    let drops: Vec<String> = top.driver_drops.iter().map(drop).collect();
-    head.extend(
-        (!drops.is_empty()).then(|| printable(&format!("in the NICs: {}", drops.join(", ")))),
-    );
-    head.extend(
-        strip(&top.cpus, width)
-            .into_iter()
-            .filter(|_| top.cpus.len() > 4),
-    );
-    let sections = sections(top);
-    let (mut shown, mut room) = ([0; 4], height.saturating_sub(head.len()));
-    while room > 0
-        && shown
-            .iter()
-            .zip(&sections)
-            .any(|(shown, lines)| *shown < lines.len())
-    {
-        for (shown, _) in shown
-            .iter_mut()
-            .zip(&sections)
-            .filter(|(shown, lines)| **shown < lines.len())
-            .take(room)
-        {
-            (*shown, room) = (*shown + 1, room - 1);
+            lines.push((line, is_heading));
         }
-    }
-    let mut lines: Vec<(String, bool)> = head.into_iter().map(|line| (line, false)).collect();
-    for (section, shown) in sections.into_iter().zip(shown) {
-        let hidden = if shown < section.len() {
-            format!("  (+{} more)", section.len() - shown)
-        } else {
-            String::new()
-        };
-        lines.extend(
-            section
-                .into_iter()
-                .take(shown)
-                .enumerate()
-                .map(|(row, line)| (if row == 0 { line + &hidden } else { line }, row == 0)),
-        );
     }
     lines
         .into_iter()

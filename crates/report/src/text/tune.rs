@@ -2,12 +2,12 @@
 
 use shortwire_model::compare::Contrast;
 use shortwire_model::condition::Metric;
-use shortwire_model::tune::{Plan, Steered, Tuning};
+use shortwire_model::tune::{Evidence, Plan, Steered, Tuning};
 
-use super::{INDENT, duration, fact, labelled, quantity, table, wrap};
+use super::{duration, fact, headings, labelled, labelled_list, quantity, table};
 use crate::words::change;
 
-/// A value for each of a thousand queues is for the JSON.
+/// Cuts a long value short, such as one for each of a thousand queues. The JSON has all of it.
 fn short(value: &str) -> String {
     if value.chars().count() > 40 {
         value.chars().take(37).collect::<String>() + "..."
@@ -47,27 +47,21 @@ pub fn plan(plan: &Plan) -> Vec<String> {
                 change.value
             ));
         }
-        for (label, text) in [("  Reason", &alike[0].reason), ("  Risk", &alike[0].risk)] {
-            lines.extend(text.iter().flat_map(|text| labelled(label, text)));
+        if let Some(reason) = &alike[0].reason {
+            lines.extend(labelled("  Reason", reason));
+        }
+        if let Some(risk) = &alike[0].risk {
+            lines.extend(labelled("  Risk", risk));
         }
     }
-    for (index, alike) in plan
-        .skipped
-        .chunk_by(|a, b| a.reason == b.reason)
-        .enumerate()
-    {
-        let keys: Vec<String> = alike
-            .iter()
-            .map(|skipped| skipped.key.to_string())
-            .collect();
-        lines.extend((index == 0).then(String::new));
-        lines.extend(wrap(
-            &fact(
-                if index == 0 { "Skipped" } else { "" },
-                format!("{} ({})", keys.join(", "), alike[0].reason),
-            ),
-            INDENT,
-        ));
+    let mut skipped = Vec::new();
+    for alike in plan.skipped.chunk_by(|a, b| a.reason == b.reason) {
+        let keys: Vec<String> = alike.iter().map(|one| one.key.to_string()).collect();
+        skipped.push(format!("{} ({})", keys.join(", "), alike[0].reason));
+    }
+    if !skipped.is_empty() {
+        lines.push(String::new());
+        lines.extend(labelled_list("Skipped", &skipped));
     }
     lines
 }
@@ -76,41 +70,25 @@ pub fn plan(plan: &Plan) -> Vec<String> {
 pub fn proof(plan: &Plan) -> Vec<String> {
     let metric = Metric::named(plan.proof.as_ref().map_or("", |proof| &proof.metric));
     let cell = |contrast: &Option<Contrast>| {
-        contrast
-            .as_ref()
-            .map_or("can't be tried".into(), |contrast| {
-                let [change, interval] = change(contrast, &metric);
-                format!(
-                    "{change} ({interval}) {:<7}",
-                    contrast.verdict.unwrap_or_default()
-                )
-            })
+        let Some(contrast) = contrast else {
+            return "can't be tried".into();
+        };
+        let [change, interval] = change(contrast, &metric);
+        let verdict = contrast.verdict.unwrap_or_default();
+        format!("{change} ({interval}) {verdict:<7}")
     };
-    let kept = plan
-        .changes
-        .iter()
-        .map(|change| (&change.key, &change.evidence, "yes"));
-    let all = kept.chain(
-        plan.skipped
-            .iter()
-            .map(|skipped| (&skipped.key, &skipped.evidence, "no")),
-    );
-    let rows = all.filter_map(|(key, evidence, is_kept)| {
-        evidence.as_ref().map(|found| {
-            vec![
-                key.to_string(),
-                cell(&found.alone),
-                cell(&found.together),
-                is_kept.into(),
-            ]
-        })
-    });
-    let rows: Vec<Vec<String>> = [["Change", "Alone", "Beside the others", "Kept"]
-        .map(String::from)
-        .into()]
-    .into_iter()
-    .chain(rows)
-    .collect();
+    let mut rows = vec![headings(&["Change", "Alone", "Beside the others", "Kept"])];
+    let mut add_row = |key: String, evidence: &Option<Evidence>, kept: &str| {
+        if let Some(Evidence { alone, together }) = evidence {
+            rows.push(vec![key, cell(alone), cell(together), kept.into()]);
+        }
+    };
+    for change in &plan.changes {
+        add_row(change.key.to_string(), &change.evidence, "yes");
+    }
+    for skipped in &plan.skipped {
+        add_row(skipped.key.to_string(), &skipped.evidence, "no");
+    }
     [vec![String::new()], table(&rows), vec![String::new()]].concat()
 }
 
@@ -132,75 +110,56 @@ pub fn tuning(tuning: &Tuning) -> Vec<String> {
 
 fn settings(tuning: &Tuning) -> Vec<String> {
     if tuning.settings.is_empty() {
-        return vec![
-            match tuning.command.as_str() {
-                "apply" => "Nothing to change.",
-                "revert" if tuning.changed => "Restored.",
-                "revert" => "Nothing to revert.",
-                _ if tuning.steering.iter().flatten().any(|group| group.is_ours) => {
-                    "No setting is applied."
-                }
-                _ => "Nothing is applied.",
-            }
-            .into(),
-        ];
+        let is_steering = tuning.steering.iter().flatten().any(|group| group.is_ours);
+        let text = match tuning.command.as_str() {
+            "apply" => "Nothing to change.",
+            "revert" if tuning.changed => "Restored.",
+            "revert" => "Nothing to revert.",
+            _ if is_steering => "No setting is applied.",
+            _ => "Nothing is applied.",
+        };
+        return vec![text.into()];
     }
-    let mut rows = vec![
-        ["Setting", "Before", "Applied", "Now", "State"]
-            .map(String::from)
-            .to_vec(),
-    ];
+    let mut rows = vec![headings(&["Setting", "Before", "Applied", "Now", "State"])];
     for setting in &tuning.settings {
-        let name = setting
-            .interface
-            .as_ref()
-            .map_or(setting.key.to_string(), |interface| {
-                format!("{interface} {}", setting.key)
-            });
-        let [old, applied, now] = [
-            Some(&setting.old),
-            setting.applied.as_ref(),
-            setting.current.as_ref(),
-        ]
-        .map(|value| value.map_or("-".into(), |value| short(value)));
+        let name = match &setting.interface {
+            Some(interface) => format!("{interface} {}", setting.key),
+            None => setting.key.to_string(),
+        };
         rows.push(vec![
             name,
-            old,
-            applied,
-            now,
+            short(&setting.old),
+            setting.applied.as_deref().map_or("-".into(), short),
+            setting.current.as_deref().map_or("-".into(), short),
             format!("{:?}", setting.state).to_lowercase(),
         ]);
     }
-    let deadline = tuning.reverts_in_ns.map(|ns| {
-        format!(
+    let mut lines = table(&rows);
+    if let Some(ns) = tuning.reverts_in_ns {
+        lines.push(format!(
             "This is undone in {} unless you run `shortwire tune confirm`.",
             duration(ns)
-        )
-    });
-    table(&rows)
-        .into_iter()
-        .chain(deadline)
-        .chain((tuning.command == "confirm").then(|| "These are kept.".into()))
-        .collect()
+        ));
+    }
+    if tuning.command == "confirm" {
+        lines.push("These are kept.".into());
+    }
+    lines
 }
 
 pub fn steered(steered: &Steered) -> Vec<String> {
     if steered.sockets.is_empty() {
+        let state = if steered.changed {
+            "is no longer"
+        } else {
+            "was not"
+        };
         return vec![format!(
-            "Port {} {} steered by shortwire.",
-            steered.port,
-            if steered.changed {
-                "is no longer"
-            } else {
-                "was not"
-            }
+            "Port {} {state} steered by shortwire.",
+            steered.port
         )];
     }
-    let mut rows = vec![
-        ["Socket", "Inode", "Gets CPU", "Pinned threads"]
-            .map(String::from)
-            .to_vec(),
-    ];
+    let mut rows = vec![headings(&["Socket", "Inode", "Gets CPU", "Pinned threads"])];
     for socket in &steered.sockets {
         rows.push(vec![
             socket.name.clone(),
