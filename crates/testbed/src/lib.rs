@@ -26,7 +26,7 @@ pub use process::{Finished, Process, command, words};
 pub use rustix::process::Signal;
 pub use services::{RADIUS_PASSWORD, RADIUS_SECRET, SNMP_COMMUNITY, Service};
 pub use sshd::Sshd;
-pub use steal::despite_steal;
+pub use steal::{despite_steal, fail_timing};
 pub use unbound::Unbound;
 
 /// The longest that anything is waited for.

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::wait_for;
+use crate::{assert_timing, wait_for};
 
 /// PATH, with the folders that an ordinary user's lacks.
 pub(crate) fn search_path() -> OsString {
@@ -203,6 +203,23 @@ impl Finished {
             self.stderr
         );
         self
+    }
+
+    /// Like [`Self::expect_status`], for a status that follows from a measured time. A signal, a
+    /// panic or a mistake in the arguments never does, so those are plain failures.
+    #[track_caller]
+    pub fn expect_timing_status(self, status: i32) -> Self {
+        // Success, a run that failed, and a condition of `--fail-if` that held.
+        if let Some(actual @ (0 | 1 | 3)) = self.status {
+            assert_timing!(
+                actual == status,
+                "status {actual}, not {status}: {}\n{}\n{}",
+                self.line,
+                self.stdout,
+                self.stderr
+            );
+        }
+        self.expect_status(status)
     }
 
     /// The one JSON document that must be all of stdout.

@@ -217,7 +217,7 @@ fn the_servers_time_needs_no_common_clock() {
         );
         let [rtt, server, delay] =
             ["rtt_ns", "server_time_ns", "receive_delay_ns"].map(|name| number(&run[name]["min"]));
-        assert!((300_000..345_000).contains(&server), "{server}");
+        assert_timing!((300_000..345_000).contains(&server), "{server}");
         assert!(
             delay > 0 && server + delay < rtt,
             "{server} + {delay} against {rtt}"
@@ -240,7 +240,7 @@ fn memory_is_small_and_the_same_for_a_run_ten_times_as_long() {
                 finished.expect_status(0);
                 peak_kib
             });
-            assert!(
+            assert_timing!(
                 long < MAX_DATA_KIB && long < short + 1024,
                 "{mode}: {short} KiB, then {long} KiB"
             );

@@ -84,24 +84,21 @@ fn a_planted_delay_is_found_in_its_stage_and_a_lossy_winner_is_flagged() {
         );
         let found = run(&file.compare("--lab --stages"));
         let (slow, lossy) = (variant(&found, "slow"), variant(&found, "lossy"));
-        assert!(
-            found["variants"][0]["verdict"].is_null()
-                && slow["verdict"] == "worse"
-                && slow["values"].as_array().unwrap().len() == 6,
-            "{found}"
-        );
+        assert!(found["variants"][0]["verdict"].is_null(), "{found}");
+        assert_eq!(slow["values"].as_array().unwrap().len(), 6, "{found}");
+        assert_timing_eq!(slow["verdict"], "worse", "{found}");
         let stages = slow["stages"].as_array().unwrap();
         let work = stages
             .iter()
             .find(|stage| stage["side"] == "server" && stage["name"] == "application")
             .unwrap();
         for difference in [&slow["difference"], &work["difference_ns"]] {
-            assert!(
+            assert_timing!(
                 (540e3..690e3).contains(&difference.as_f64().unwrap()) && work["changed"] == true,
                 "{slow}"
             );
         }
-        assert_eq!(
+        assert_timing_eq!(
             (&lossy["verdict"], &lossy["flags"]),
             (&json!("better"), &json!(["loses_packets", "worsens_tail"]))
         );
@@ -122,7 +119,7 @@ fn the_ladder_finds_spinning_and_bypass_and_never_touches_the_host() {
         );
         let ladder = run(&file.compare("--lab --rounds 14"));
         for name in ["spinning", "bypass: AF_XDP"] {
-            assert!(
+            assert_timing!(
                 variant(&ladder, name)["verdict"] == "better"
                     && variant(&ladder, name)["step"]["verdict"] == "better",
                 "{ladder}"
@@ -150,7 +147,7 @@ fn head_of_queue_shows_the_delay_and_its_cure_and_the_other_built_ins_run() {
         let queue = run("compare head-of-queue --lab --rounds 4");
         let [bulk, priority] =
             ["behind bulk traffic", "with priority"].map(|name| &variant(&queue, name)["step"]);
-        assert!(
+        assert_timing!(
             bulk["verdict"] == "worse"
                 && bulk["difference"].as_f64() > Some(2e6)
                 && priority["verdict"] == "better",
@@ -163,17 +160,11 @@ fn head_of_queue_shows_the_delay_and_its_cure_and_the_other_built_ins_run() {
                     .replace("200ms", "10ms")
                     .replace("50ms", "5ms"),
             );
-            let found = run(&file.compare("--lab --rounds 2"));
-            assert_eq!(
-                found["variants"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .filter(|variant| variant["value"].is_number())
-                    .count(),
-                variants,
-                "{found}"
-            );
+            // One stall can take up the whole of a trial this short.
+            let found = run_timed(&file.compare("--lab --rounds 2"));
+            let all = found["variants"].as_array().unwrap();
+            let measured = all.iter().filter(|variant| variant["value"].is_number());
+            assert_timing_eq!(measured.count(), variants, "{found}");
         }
         assert_eq!(
             run("compare --list")["experiments"]
@@ -271,14 +262,9 @@ fn an_nsd_beside_a_cpu_hog_is_judged_by_load_and_on_live_traffic() {
         };
         let load = format!("load --protocol dns --queries {folder}/queries --rate 2k");
         let check = |found: Value, file: &File| {
-            assert!(
-                variant(&found, "real-time")["verdict"] == "better",
-                "{found}"
-            );
-            assert!(
-                file.read("log").matches("real-time").count() == 5
-                    && bed.server.must("ss -Huln").is_empty()
-            );
+            assert_eq!(file.read("log").matches("real-time").count(), 5);
+            assert!(bed.server.must("ss -Huln").is_empty());
+            assert_timing_eq!(variant(&found, "real-time")["verdict"], "better", "{found}");
         };
         // The setup runs where the server is: here through a real sshd.
         let (sshd, file) = (
@@ -509,12 +495,9 @@ fn saved_runs_are_compared_with_a_warning() {
             file.path("after")
         ))
         .expect_status(0);
-        assert!(
-            finished.json()["interleaved"] == false
-                && finished.json()["variants"][1]["verdict"] == "better",
-            "{}",
-            finished.stdout
-        );
+        let compared = finished.json();
+        assert_eq!(compared["interleaved"], false, "{compared}");
+        assert_timing_eq!(compared["variants"][1]["verdict"], "better", "{compared}");
         assert_mentions(
             &finished.stderr,
             &["not interleaved", "datapath: io (socket against io-uring)"],
@@ -524,12 +507,13 @@ fn saved_runs_are_compared_with_a_warning() {
             file.path("before/0.json"),
             file.path("after/0.json")
         ));
-        assert!(
-            single["variants"][1]["verdict"] == "unclear"
-                && single["variants"][1]["ratio"].as_f64() < Some(0.6)
+        assert_eq!(single["variants"][1]["verdict"], "unclear");
+        assert_timing!(
+            single["variants"][1]["ratio"].as_f64() < Some(0.6),
+            "{single}"
         );
         let mut search: Value = serde_json::from_str(&file.read("before/0.json")).unwrap();
-        search["search"] = run(
+        search["search"] = run_timed(
             "load --lab --find-max --duration 20ms --warmup 0 --server-args '--work 1ms'",
         )["search"]
             .take();
@@ -545,56 +529,54 @@ fn saved_runs_are_compared_with_a_warning() {
 
 #[test]
 fn prove_keeps_the_helpful_change_and_leaves_the_host_as_it_was() {
-    despite_steal(|| {
-        let Some(bed) = Bed::new() else { return };
-        let file = File::new(
-            "q=/sys/class/net/eth0; score=$((1000 + $(od -An -N1 -tu1 /dev/urandom) / 8))\nif \
+    let Some(bed) = Bed::new() else { return };
+    let file = File::new(
+        "q=/sys/class/net/eth0; score=$((1000 + $(od -An -N1 -tu1 /dev/urandom) / 8))\nif \
              ethtool -k eth0 | grep -q 'generic-receive-offload: on'; then score=$((score - \
              300)); fi\nif [ $(cat $q/napi_defer_hard_irqs) != 0 ]; then score=$((score + 400)); \
              fi\necho $score",
-        );
-        let changes = [("gro", "on"), ("rps", "0"), ("defer-irqs", "2")]
-            .map(|(key, value)| json!({"key": key, "value": value}));
-        fs::write(
+    );
+    let changes = [("gro", "on"), ("rps", "0"), ("defer-irqs", "2")]
+        .map(|(key, value)| json!({"key": key, "value": value}));
+    fs::write(
             file.path("plan.json"),
             json!({"kind": "plan", "version": 1, "interface": "eth0", "goal": "latency", "changes": changes})
                 .to_string(),
         )
         .unwrap();
-        let tune = format!("tune --state-dir {}", file.path("state"));
-        let state = || {
-            bed.server.must(
-                "sh -c 'ethtool -k eth0; cat /sys/class/net/eth0/napi_defer_hard_irqs \
+    let tune = format!("tune --state-dir {}", file.path("state"));
+    let state = || {
+        bed.server.must(
+            "sh -c 'ethtool -k eth0; cat /sys/class/net/eth0/napi_defer_hard_irqs \
                  /sys/class/net/eth0/queues/rx-0/rps_cpus'",
-            )
-        };
-        let before = state();
-        let [plan, workload, out] =
-            ["plan.json", "experiment.toml", "proven.json"].map(|name| file.path(name));
-        let proven = run_in(
-            &bed.server,
-            &format!("{tune} prove {plan} --workload 'sh {workload}' --out {out}"),
-        );
-        let [kept] = &proven["changes"].as_array().unwrap()[..] else {
-            panic!("{proven}")
-        };
-        assert!(
-            kept["key"] == "gro"
-                && (0.65..0.76).contains(&kept["evidence"]["alone"]["ratio"].as_f64().unwrap()),
-            "{kept}"
-        );
-        assert!(
-            proven["skipped"][1]["key"] == "defer-irqs"
-                && proven["skipped"][1]["evidence"]["alone"]["verdict"] == "worse",
-            "{proven}"
-        );
-        assert!(
-            state() == before
-                && run_in(&bed.server, &format!("{tune} status"))["settings"] == json!([])
-        );
-        run_in(&bed.server, &format!("{tune} apply {out} --yes"));
-        assert!(has_gro(&bed.server));
-    });
+        )
+    };
+    let before = state();
+    let [plan, workload, out] =
+        ["plan.json", "experiment.toml", "proven.json"].map(|name| file.path(name));
+    let proven = run_in(
+        &bed.server,
+        &format!("{tune} prove {plan} --workload 'sh {workload}' --out {out}"),
+    );
+    let [kept] = &proven["changes"].as_array().unwrap()[..] else {
+        panic!("{proven}")
+    };
+    assert!(
+        kept["key"] == "gro"
+            && (0.65..0.76).contains(&kept["evidence"]["alone"]["ratio"].as_f64().unwrap()),
+        "{kept}"
+    );
+    assert!(
+        proven["skipped"][1]["key"] == "defer-irqs"
+            && proven["skipped"][1]["evidence"]["alone"]["verdict"] == "worse",
+        "{proven}"
+    );
+    assert!(
+        state() == before
+            && run_in(&bed.server, &format!("{tune} status"))["settings"] == json!([])
+    );
+    run_in(&bed.server, &format!("{tune} apply {out} --yes"));
+    assert!(has_gro(&bed.server));
 }
 
 #[test]
@@ -641,7 +623,7 @@ fn prove_on_a_server_that_drops_asks_for_the_metric_that_shows_it() {
         );
         let proven = run_in(&bed.server, &format!("{prove} --metric failure"));
         let failure = proven["proof"]["variants"][0]["value"].as_f64().unwrap();
-        assert!((0.23..0.27).contains(&failure), "{failure}");
+        assert_timing!((0.23..0.27).contains(&failure), "{failure}");
     });
 }
 

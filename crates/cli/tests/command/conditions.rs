@@ -82,17 +82,18 @@ fn find_max_finds_what_a_busy_server_can_serve() {
         };
         let (before, found) = (
             serve(),
-            run(&format!("load {server} --find-max --duration 700ms")),
+            run_timed(&format!("load {server} --find-max --duration 700ms")),
         );
         // The machine's speed drifts during the search.
         let served = f64::midpoint(before, serve());
         let (rate, search) = (found["max_rate_per_s"].as_f64().unwrap(), &found["search"]);
-        assert!(
-            (rate / served - 1.0).abs() < 0.1 && rate < 10_200.0 && found["limited_by"] == "server",
+        assert!(rate < 10_200.0, "{found}");
+        assert_timing!(
+            (rate / served - 1.0).abs() < 0.1 && found["limited_by"] == "server",
             "{served} {found}"
         );
         let trials = search["trials"].as_array().unwrap();
-        assert!(
+        assert_timing!(
             trials
                 .iter()
                 .rev()
@@ -108,11 +109,11 @@ fn find_max_finds_what_a_busy_server_can_serve() {
 fn find_max_counts_unsent_requests_and_useless_answers_and_names_the_limit() {
     despite_steal(|| {
         // 1,000 frames of 1,042 bytes a second fit the link, whose queue then refuses the rest.
-        let shaped = run(
+        let shaped = run_timed(
             "load --lab --lab-rate 8.336M --size 1000 --find-max --duration 300ms --warmup 0 \
              --slo rtt.p50<5ms",
         );
-        assert!(
+        assert_timing!(
             (900.0..1040.0).contains(&shaped["max_rate_per_s"].as_f64().unwrap()),
             "{shaped}"
         );
@@ -125,14 +126,14 @@ fn find_max_counts_unsent_requests_and_useless_answers_and_names_the_limit() {
             "nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }; add \
              rule ip t c udp dport 4321 limit rate over 2000/second burst 20 packets drop'",
         );
-        let limited = run_in(
+        let limited = run_timed_in(
             &bed.client,
             &format!(
                 "load {SERVER_IP} --find-max --duration 200ms --warmup 50ms --gso off --slo \
                  loss<5%"
             ),
         );
-        assert!(
+        assert_timing!(
             (1700.0..2400.0).contains(&limited["max_rate_per_s"].as_f64().unwrap())
                 && limited["limited_by"] == "generator",
             "{limited}"
@@ -155,17 +156,20 @@ fn find_max_counts_unsent_requests_and_useless_answers_and_names_the_limit() {
 #[test]
 fn find_max_blames_a_server_that_pushes_back_and_names_one_that_dies() {
     despite_steal(|| {
-        let pushed = run(
+        let pushed = run_timed(
             "load --lab --tcp --size 200000 --find-max --duration 200ms --warmup 50ms --timeout \
              200ms --server-args '--work 5ms'",
         );
-        assert_eq!(pushed["limited_by"], "server", "{pushed}");
+        assert_timing_eq!(pushed["limited_by"], "server", "{pushed}");
         let peer = Peer::dropping(|number| number > 30_000);
         let died = shortwire(&format!(
             "load {} --protocol echo --find-max --duration 50ms --warmup 0 --timeout 20ms",
             peer.address
         ));
-        assert_mentions(&died.expect_status(1).stderr, &["stopped answering at"]);
+        assert_timing_mentions(
+            &died.expect_timing_status(1).stderr,
+            &["stopped answering at"],
+        );
     });
 }
 
@@ -173,11 +177,11 @@ fn find_max_blames_a_server_that_pushes_back_and_names_one_that_dies() {
 fn find_max_copes_with_a_server_too_slow_for_a_full_window() {
     despite_steal(|| {
         // 128 requests take 256 ms.
-        let found = run(
+        let found = run_timed(
             "load --lab --find-max --duration 200ms --warmup 50ms --timeout 100ms --server-args \
              '--work 2ms'",
         );
-        assert!(
+        assert_timing!(
             (300.0..550.0).contains(&found["max_rate_per_s"].as_f64().unwrap())
                 && found["search"]["trials"][0]["rate_per_s"] == 50.0
                 && found["limited_by"] == "server",
@@ -217,12 +221,14 @@ fn bulk_traffic_delays_a_probe_and_priority_cures_it() {
         };
         let (behind, ahead) = (median("--background"), median("--background --priority 6"));
         // A frame takes 0.6 ms, and a socket's buffer holds dozens.
-        assert!(
+        assert_timing!(
             behind.0 > 10_000_000 && ahead.0 < 3_000_000,
             "{behind:?} {ahead:?}"
         );
-        assert!((18e6..23e6).contains(&behind.1.unwrap()), "{behind:?}");
-        assert!((4.5e6..5.5e6).contains(&median("--background --background-rate 5M").1.unwrap()));
+        assert_timing!((18e6..23e6).contains(&behind.1.unwrap()), "{behind:?}");
+        assert_timing!(
+            (4.5e6..5.5e6).contains(&median("--background --background-rate 5M").1.unwrap())
+        );
     });
 }
 

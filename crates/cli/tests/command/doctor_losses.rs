@@ -310,7 +310,8 @@ fn the_all_clear_needs_books_that_balance() {
         garden.send_healthy_traffic(500);
         doctor.interrupt().stdout
     };
-    despite_steal(|| assert_mentions(&text(SHORTWIRE), &["No problem found."]));
+    // Much stolen time is itself a problem, which `busy-hypervisor` warns of.
+    despite_steal(|| assert_timing_mentions(&text(SHORTWIRE), &["No problem found."]));
     assert!(!text(&as_nobody).contains("No problem found"));
     let snapshot = tempfile::NamedTempFile::new().unwrap();
     server.must(&format!(

@@ -247,10 +247,8 @@ fn without_root_it_uses_timestamps_and_says_what_root_would_add() {
                     &["send", "qdisc", "network", "application", "receive"][..]
                 )
             );
-            assert!(
-                number(&stage(&explained, "server", "application")["typical_ns"]).abs_diff(500_000)
-                    < 75_000
-            );
+            let work_ns = number(&stage(&explained, "server", "application")["typical_ns"]);
+            assert_timing!(work_ns.abs_diff(500_000) < 75_000, "{work_ns}");
             assert_adds_up(&explained);
             assert_mentions(&finished.stderr, &["With root"]);
         }

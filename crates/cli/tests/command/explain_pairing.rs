@@ -16,7 +16,7 @@ fn client(bed: &Bed, body: &str) {
 #[track_caller]
 fn assert_true_or_unpaired(explained: &Value, true_ns: u64) {
     match explained["port"]["time_ns"]["p50"].as_u64() {
-        Some(p50) => assert!(p50.abs_diff(true_ns) < true_ns / 4, "{p50} for {true_ns}"),
+        Some(p50) => assert_timing!(p50.abs_diff(true_ns) < true_ns / 4, "{p50} for {true_ns}"),
         None => assert!(
             explained["port"]["is_paired"] == false
                 && explained["notes"].to_string().contains("can't be paired")
@@ -79,7 +79,7 @@ fn a_server_without_ids_that_takes_its_time_is_paired() {
                   s.sendto(b'well?', SERVER); s.recv(9)";
     despite_steal(|| {
         let (explained, ()) = watch(&bed, "--port 7000", || client(&bed, asking));
-        assert_eq!(explained["port"]["is_paired"], true);
+        assert_timing_eq!(explained["port"]["is_paired"], true);
         assert_true_or_unpaired(&explained, 5_300_000);
     });
 }

@@ -142,7 +142,7 @@ fn waiting_behind_other_requests_shows_in_the_socket() {
         let waited = ["socket_queue", "wakeup"]
             .map(|name| number(&stage(&explained, "server", name)["typical_ns"]));
         let rtt = number(&run["rtt_ns"]["p50"]);
-        assert!(
+        assert_timing!(
             waited[0] > 4 * waited[1] && (waited[0] + waited[1]).abs_diff(rtt * 19 / 20) < rtt / 10,
             "{rtt}:\n{}",
             stage_table(&explained)
@@ -183,7 +183,7 @@ while True:
             names,
             ["receive", "socket_queue", "wakeup", "send", "qdisc"]
         );
-        assert!(
+        assert_timing!(
             number(&stage(&explained, "server", "socket_queue")["typical_ns"]).abs_diff(10_000_000)
                 < 3_000_000,
             "{}",

@@ -24,7 +24,7 @@ fn assert_worst_stall(explained: &Value, cause: &str, planted_ms: u64, says: &st
     let is_as_long = worst["duration_ns"]
         .as_u64()
         .is_some_and(|ns| (ns / 1_000_000).abs_diff(planted_ms) <= planted_ms / 4);
-    assert!(
+    assert_timing!(
         worst["cause"] == cause && is_as_long,
         "{:#}",
         explained["stalls"]
@@ -66,8 +66,12 @@ fn redis_under_debug_sleep_slept() {
         });
         assert_worst_stall(&explained, "sleeping", 200, "redis-server");
         assert_eq!(explained["port"]["is_paired"], true);
-        assert_ne!(explained["tail"]["stage"], "wakeup");
-        assert_mentions(explained["tail"]["summary"].as_str().unwrap(), &["slept"]);
+        assert_timing!(
+            explained["tail"]["stage"] != "wakeup",
+            "{}",
+            explained["tail"]
+        );
+        assert_timing_mentions(explained["tail"]["summary"].as_str().unwrap(), &["slept"]);
     });
 }
 
@@ -89,13 +93,13 @@ while True:
             "load {SERVER_IP}:7000 --protocol echo --flows 32 --window 32 --duration 3s --warmup 0"
         );
         let (explained, _) = watch(&bed, "--port 7000", || run_in(&bed.client, &load));
-        assert!(
+        assert_timing!(
             explained["port"]["sampled"].as_f64().unwrap() < 0.5,
             "{}",
             explained["port"]["sampled"]
         );
         assert_worst_stall(&explained, "running", 53, "running");
-        assert!(explained["stalls"].as_array().unwrap().len() >= 2);
+        assert_timing!(explained["stalls"].as_array().unwrap().len() >= 2);
         assert!(number(&explained["port"]["time_ns"]["max"]) >= 53_000_000);
     });
 }
@@ -114,7 +118,7 @@ fn a_steady_server_has_no_stall_however_seldom_it_is_asked() {
             "load --rate 20 --timeout 100ms",
             "load --rate 5k --timeout 100ms",
         ] {
-            assert_eq!(
+            assert_timing_eq!(
                 watch_during(&bed, pace, || ())["stalls"],
                 serde_json::json!([])
             );
@@ -135,7 +139,7 @@ fn a_stopped_server_was_stopped_and_not_busy() {
         for pace in ["ping", "load --rate 500"] {
             let explained = watch_during(&bed, pace, freeze);
             assert_worst_stall(&explained, "stopped", 300, "python3");
-            assert_mentions(
+            assert_timing_mentions(
                 explained["tail"]["summary"].as_str().unwrap(),
                 &["was stopped"],
             );
@@ -182,8 +186,8 @@ while True:
             queries.path().display()
         );
         let (explained, _) = watch(&bed, "--port 5353", || bed.client.must(&ask));
-        assert_eq!(explained["tail"]["stage"], "application");
-        assert_mentions(
+        assert_timing_eq!(explained["tail"]["stage"], "application");
+        assert_timing_mentions(
             &explained["tail"].to_string(),
             &["slept, waiting", "upstream"],
         );
@@ -222,7 +226,7 @@ for n in range(1 << 30):
             let explained = watch_during(&bed, "load --rate 500", || ());
             assert_worst_stall(&explained, cause, 160, "its own threads");
             assert_eq!(explained["stalls"][0]["holder"]["pid"], server.pid());
-            assert_mentions(
+            assert_timing_mentions(
                 explained["tail"]["summary"].as_str().unwrap(),
                 &["its own threads"],
             );
@@ -254,12 +258,9 @@ hog(b'long', 0.12) if os.fork() else hog(b'short', 0.03)"
             drop(Process::spawn(&python(&hogs)).finish())
         });
         assert_worst_stall(&explained, "preempted", 155, "long");
-        assert!(
-            explained["stalls"][0]["holder"]["name"] == "long"
-                && explained["tail"]["holder"]["name"] == "long",
-            "{}",
-            explained["tail"]
-        );
+        assert_eq!(explained["stalls"][0]["holder"]["name"], "long");
+        let tail = &explained["tail"];
+        assert_timing_eq!(tail["holder"]["name"], "long", "{tail}");
     });
 }
 
@@ -272,11 +273,11 @@ fn a_server_over_its_quota_was_throttled() {
         let server = python_server(&bed, ECHO);
         fs::write(quota.0.join("cgroup.procs"), server.pid().to_string()).unwrap();
         let explained = watch_during(&bed, "load --window 8", || ());
-        assert!(
+        assert_timing!(
             explained["stalls"][0]["cause"] == "throttled",
             "{:#}",
             explained["stalls"]
         );
-        assert_mentions(explained["tail"]["summary"].as_str().unwrap(), &["quota"]);
+        assert_timing_mentions(explained["tail"]["summary"].as_str().unwrap(), &["quota"]);
     });
 }

@@ -56,13 +56,13 @@ fn a_server_that_is_killed_fails_the_run_by_the_time_that_it_was_gone() {
             let run = killed_in_mid_run(transport, &format!("{client} {conditions}"))
                 .expect_status(3)
                 .json();
-            assert!(
+            assert_timing!(
                 (0.55..0.7).contains(&share(&run["outage"])),
                 "{client}: {}",
                 run["outage"]
             );
             let holds: Vec<&Value> = (0..4).map(|at| &run["conditions"][at]["holds"]).collect();
-            assert_eq!(holds, [true, true, true, false], "{}", run["conditions"]);
+            assert_timing_eq!(holds, [true, true, true, false], "{}", run["conditions"]);
             let counts =
                 ["lost", "send_errors", "sent"].map(|name| number(&run["counts"][name]) as f64);
             assert_eq!(
@@ -70,11 +70,11 @@ fn a_server_that_is_killed_fails_the_run_by_the_time_that_it_was_gone() {
                 (counts[0] + counts[1]) / (counts[2] + counts[1])
             );
             let stall = &run["stalls"][0];
-            assert!(
+            assert_timing!(
                 number(&stall["start_ns"]).abs_diff(1500 * MS) < 200 * MS,
                 "{stall}"
             );
-            assert!(
+            assert_timing!(
                 number(&stall["duration_ns"]).abs_diff(2500 * MS) < 200 * MS,
                 "{stall}"
             );
@@ -125,10 +125,8 @@ fn one_lost_ping_is_no_outage_and_nor_is_random_loss() {
     });
     let flags = "--protocol echo --count 1500 --warmup 0 --timeout 10ms --fail-if failure>15%";
     despite_steal(|| {
-        assert_eq!(
-            run(&format!("ping {} {flags}", peer.address))["outage"],
-            0.0
-        )
+        let run = run_timed(&format!("ping {} {flags}", peer.address));
+        assert_timing_eq!(run["outage"], 0.0);
     });
 }
 
@@ -149,17 +147,17 @@ fn a_frozen_server_shows_in_the_text_and_in_the_report() {
             ));
             freeze(&server.process, 300);
             let text = client.finish().expect_status(0).stdout;
-            assert_mentions(
+            assert_timing_mentions(
                 &text,
                 &[
                     "Worst stall nothing was answered for 3",
                     "the server or the network",
-                    "p99.9",
                 ],
             );
+            assert_mentions(&text, &["p99.9"]);
             let run: Value = serde_json::from_slice(&std::fs::read(&saved).unwrap()).unwrap();
             let stall = &run["stalls"][0];
-            assert!(
+            assert_timing!(
                 (295 * MS..340 * MS).contains(&number(&stall["duration_ns"])),
                 "{stall}"
             );
@@ -176,7 +174,7 @@ fn a_frozen_server_shows_in_the_text_and_in_the_report() {
 fn a_slow_path_has_no_stalls() {
     despite_steal(|| {
         let server = Server::start("--work 30ms");
-        assert_eq!(
+        assert_timing_eq!(
             run(&format!("ping {} --count 10", server.address))["stalls"],
             serde_json::json!([])
         );
@@ -273,7 +271,7 @@ fn a_tcp_server_that_restarts_is_an_outage_and_the_run_goes_on() {
         sleep(Duration::from_millis(600));
         let _second = Server::start(&format!("--tcp --listen {address}"));
         let run = client.finish().expect_status(0).json();
-        assert!(
+        assert_timing!(
             (0.18..0.3).contains(&share(&run["outage"])),
             "{}",
             run["outage"]

@@ -21,7 +21,7 @@ fn the_rate_is_kept_within_one_percent_or_the_generator_is_blamed() {
             let address = tcp_server.as_ref().unwrap_or(&server).address;
             let run = run(&format!("load {address} --rate 20k --duration 1s {mode}"));
             let error = run["offered_per_s"].as_f64().unwrap() / 20_000.0 - 1.0;
-            assert!(
+            assert_timing!(
                 error.abs() <= tolerance
                     || (error < 0.0 && run["generator"]["is_bottleneck"] == true),
                 "{run}"
@@ -65,10 +65,10 @@ fn a_slow_server_is_not_blamed_on_the_generator() {
             server.address
         ));
         assert!(
-            run["generator"]["is_bottleneck"] == false
-                && run["transactions_per_s"].as_f64().unwrap() <= 5100.0,
+            run["transactions_per_s"].as_f64().unwrap() <= 5100.0,
             "{run}"
         );
+        assert_timing_eq!(run["generator"]["is_bottleneck"], false, "{run}");
     });
 }
 
@@ -86,11 +86,8 @@ fn a_stalled_sender_shows_in_the_response_time_and_not_in_the_round_trip() {
         client.signal(Signal::CONT);
         let run = client.finish().expect_status(0).json();
         assert_all_answered(&run, 3000);
-        assert!(
-            number(&run["response_ns"]["p99"]) > 300_000_000
-                && number(&run["rtt_ns"]["p99"]) < 100_000_000,
-            "{run}"
-        );
+        assert!(number(&run["response_ns"]["p99"]) > 300_000_000, "{run}");
+        assert_timing!(number(&run["rtt_ns"]["p99"]) < 100_000_000, "{run}");
         assert_mentions(&run["notes"].to_string(), &["after they were due"]);
     });
 }
@@ -118,7 +115,7 @@ fn several_workers_at_a_low_rate_are_timed_as_one_run() {
                 "load {} --rate 5 --count {count} --workers 4 --warmup 0",
                 server.address
             ));
-            assert!(
+            assert_timing!(
                 (4.5..=5.01).contains(&run["offered_per_s"].as_f64().unwrap())
                     && run["generator"]["is_bottleneck"] == false,
                 "{run}"

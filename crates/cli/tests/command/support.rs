@@ -5,8 +5,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use serde_json::Value;
-pub use shortwire_testbed::despite_steal;
 use shortwire_testbed::{Finished, Host, Process};
+pub use shortwire_testbed::{assert_timing, assert_timing_eq, despite_steal};
 
 pub const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
 /// What a limit of 20 MB leaves beside the code of a release build.
@@ -31,6 +31,19 @@ pub fn run_in(host: &Host, args: &str) -> Value {
     host.run(&format!("{SHORTWIRE} {args} --json"))
         .expect_status(0)
         .json()
+}
+
+/// Like [`run`], for a run that a delay of the whole machine could make fail.
+#[track_caller]
+pub fn run_timed(args: &str) -> Value {
+    let finished = shortwire(&format!("{args} --json"));
+    finished.expect_timing_status(0).json()
+}
+
+#[track_caller]
+pub fn run_timed_in(host: &Host, args: &str) -> Value {
+    let finished = host.run(&format!("{SHORTWIRE} {args} --json"));
+    finished.expect_timing_status(0).json()
 }
 
 #[track_caller]
@@ -61,6 +74,14 @@ pub fn assert_all_answered(run: &Value, count: u64) {
 pub fn assert_mentions(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in: {text}");
+    }
+}
+
+/// Like [`assert_mentions`], for words that follow from a measured time.
+#[track_caller]
+pub fn assert_timing_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert_timing!(text.contains(part), "{part:?} is not in: {text}");
     }
 }
 
@@ -267,24 +288,21 @@ pub fn planted_in(
 }
 
 fn assert_planted(explained: &Value, (column, side, name): (&str, &str, &str), planted_ns: u64) {
-    let (planted, table) = (stage(explained, side, name), stage_table(explained));
-    assert!(
+    let planted = stage(explained, side, name);
+    let table = stage_table(explained);
+    assert_timing!(
         number(&planted[column]).abs_diff(planted_ns) <= planted_ns * 15 / 100,
         "{side} {name}, {column}:\n{table}"
     );
-    for other in explained["stages"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|other| *other != planted)
-    {
+    let stages = explained["stages"].as_array().unwrap();
+    for other in stages.iter().filter(|other| *other != planted) {
         // A virtual CPU that the delay leaves idle is really slower to wake.
         let limit = if other["group"] == "wakeup" {
             planted_ns / 2
         } else {
             planted_ns * 15 / 100
         };
-        assert!(
+        assert_timing!(
             number(&other[column]) < limit,
             "{column} of {}:\n{table}",
             other["name"]

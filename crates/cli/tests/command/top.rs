@@ -63,11 +63,9 @@ fn a_pipe_gets_plain_lines_with_true_rates() {
         ));
         load.wait_for_progress();
         let top = run_in(&bed.server, "top");
-        assert!(
-            top["queues"][0]["interface"] == "eth0"
-                && (4500.0..5500.0).contains(&top["queues"][0]["received_per_s"].as_f64().unwrap()),
-            "{top}"
-        );
+        assert_eq!(top["queues"][0]["interface"], "eth0", "{top}");
+        let rate = top["queues"][0]["received_per_s"].as_f64().unwrap();
+        assert_timing!((4500.0..5500.0).contains(&rate), "{top}");
         let text = bed
             .server
             .must(&format!("{SHORTWIRE} top --interval 100ms --count 3"));
