@@ -4,6 +4,7 @@
 use std::fs;
 use std::io::Write;
 use std::net::{TcpStream, UdpSocket};
+use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -19,228 +20,213 @@ const MEMORY_SLACK_KIB: u64 = 1024;
 /// The connections that are open at one moment vary.
 const DESCRIPTOR_SLACK: u64 = 8;
 
-/// The flags of a server and of its load, and whether that server is restarted.
-const PAIRS: [(&str, &str, bool); 6] = [
-    ("", "--flows 16", false),
-    ("", "--flows 16", true),
-    ("--io io-uring", "--io io-uring --flows 4", false),
-    (
-        "--io af-packet --interface eth0",
-        "--io af-xdp --flows 4",
-        false,
-    ),
-    ("--tcp", "--tcp --flows 4", false),
-    ("--tcp", "--tcp --connection-per-request", true),
+/// The start of a message of the native protocol.
+const MAGIC: [u8; 3] = [0xf5, 0x57, 1];
+
+/// A server and the load on it.
+struct Scenario {
+    port: u16,
+    server_flags: &'static str,
+    load_flags: &'static str,
+    restarts_server: bool,
+}
+
+const SCENARIOS: [Scenario; 6] = [
+    Scenario {
+        port: 5000,
+        server_flags: "",
+        load_flags: "--flows 16",
+        restarts_server: false,
+    },
+    Scenario {
+        port: 5001,
+        server_flags: "",
+        load_flags: "--flows 16",
+        restarts_server: true,
+    },
+    Scenario {
+        port: 5002,
+        server_flags: "--io io-uring",
+        load_flags: "--io io-uring --flows 4",
+        restarts_server: false,
+    },
+    Scenario {
+        port: 5003,
+        server_flags: "--io af-packet --interface eth0",
+        load_flags: "--io af-xdp --flows 4",
+        restarts_server: false,
+    },
+    Scenario {
+        port: 5004,
+        server_flags: "--tcp",
+        load_flags: "--tcp --flows 4",
+        restarts_server: false,
+    },
+    Scenario {
+        port: 5005,
+        server_flags: "--tcp",
+        load_flags: "--tcp --connection-per-request",
+        restarts_server: true,
+    },
 ];
 
-/// A process, with its memory in KiB and its descriptors at each calm moment.
-struct Watched(Process, Vec<[u64; 2]>);
-
-impl Watched {
-    fn look(&mut self) {
-        let descriptors =
-            fs::read_dir(format!("/proc/{}/fd", self.0.pid())).map_or(0, Iterator::count);
-        self.1.push([
-            self.0.status_field("VmRSS").expect("it is still running"),
-            descriptors as u64,
-        ]);
+impl Scenario {
+    /// A connection costs each end about ten times what a datagram does.
+    fn rate(&self) -> u64 {
+        if self.load_flags.contains("--connection-per-request") {
+            500
+        } else {
+            5000
+        }
     }
 
-    /// The medians of the second and the last quarter, and whether they are flat.
-    fn trend(&self) -> (String, bool) {
-        let quarter = |which: usize, column: usize| {
-            let mut values: Vec<u64> = self.1
-                [which * self.1.len() / 4..(which + 1) * self.1.len() / 4]
-                .iter()
-                .map(|look| look[column])
-                .collect();
+    fn address(&self) -> String {
+        format!("{SERVER_IP}:{}", self.port)
+    }
+
+    fn log(&self, folder: &Path) -> PathBuf {
+        folder.join(self.port.to_string())
+    }
+
+    fn serve(&self, bed: &Bed) -> Process {
+        let mut server = bed.server.spawn(&format!(
+            "{SHORTWIRE} serve --json --listen {} {}",
+            self.address(),
+            self.server_flags
+        ));
+        server.wait_for_output("listening on");
+        server
+    }
+
+    fn load(&self, bed: &Bed, minutes: u64, folder: &Path) -> Process {
+        bed.client.spawn(&format!(
+            "{SHORTWIRE} load {} --rate {} --duration {minutes}m --cpus none --json --quiet \
+             --jsonl {} {}",
+            self.address(),
+            self.rate(),
+            self.log(folder).display(),
+            self.load_flags
+        ))
+    }
+}
+
+/// A process, and what it held at each calm moment.
+struct Watched {
+    process: Process,
+    memory_kib: Vec<u64>,
+    descriptors: Vec<u64>,
+}
+
+impl Watched {
+    fn new(process: Process) -> Self {
+        Self {
+            process,
+            memory_kib: Vec::new(),
+            descriptors: Vec::new(),
+        }
+    }
+
+    fn sample(&mut self) {
+        let folder = format!("/proc/{}/fd", self.process.pid());
+        let descriptors = fs::read_dir(folder).map_or(0, Iterator::count);
+        let memory = self.process.status_field("VmRSS");
+        self.memory_kib.push(memory.expect("it is still running"));
+        self.descriptors.push(descriptors as u64);
+    }
+
+    fn is_flat(&self) -> bool {
+        Trend::of(&self.memory_kib).is_within(MEMORY_SLACK_KIB)
+            && Trend::of(&self.descriptors).is_within(DESCRIPTOR_SLACK)
+    }
+
+    /// The table's cells for its memory and its descriptors.
+    fn cells(&self) -> String {
+        let memory = Trend::of(&self.memory_kib);
+        let descriptors = Trend::of(&self.descriptors);
+        format!(
+            "{:.1} to {:.1} MiB | {} to {}",
+            memory.early as f64 / 1024.0,
+            memory.late as f64 / 1024.0,
+            descriptors.early,
+            descriptors.late
+        )
+    }
+}
+
+/// The medians of the second and the last quarter of some samples.
+struct Trend {
+    early: u64,
+    late: u64,
+}
+
+impl Trend {
+    fn of(samples: &[u64]) -> Self {
+        let median_of_quarter = |quarter: usize| {
+            let start = quarter * samples.len() / 4;
+            let end = (quarter + 1) * samples.len() / 4;
+            let mut values = samples[start..end].to_vec();
             values.sort_unstable();
             values[values.len() / 2]
         };
-        let [memory, descriptors] = [0, 1].map(|column| [quarter(1, column), quarter(3, column)]);
-        let text = format!(
-            "{:.1} to {:.1} MiB | {} to {}",
-            memory[0] as f64 / 1024.0,
-            memory[1] as f64 / 1024.0,
-            descriptors[0],
-            descriptors[1]
-        );
-        (
-            text,
-            memory[1] <= memory[0] + MEMORY_SLACK_KIB
-                && descriptors[1] <= descriptors[0] + DESCRIPTOR_SLACK,
-        )
-    }
-}
-
-/// A connection costs each end about ten times what a datagram does.
-fn rate(pair: usize) -> u64 {
-    if PAIRS[pair].1.contains("--connection-per-request") {
-        500
-    } else {
-        5000
-    }
-}
-
-fn port(pair: usize) -> usize {
-    5000 + pair
-}
-
-fn serve(bed: &Bed, pair: usize) -> Process {
-    let mut server = bed.server.spawn(&format!(
-        "{SHORTWIRE} serve --json --listen {SERVER_IP}:{} {}",
-        port(pair),
-        PAIRS[pair].0
-    ));
-    server.wait_for_output("listening on");
-    server
-}
-
-fn send_garbage(bed: &Bed, rng: &mut fastrand::Rng) {
-    bed.client.enter(|| {
-        let socket = UdpSocket::bind("0.0.0.0:0").expect("a socket");
-        for (pair, _) in (0..PAIRS.len()).cycle().zip(0..600) {
-            let mut bytes: Vec<u8> = (0..rng.usize(..2000)).map(|_| rng.u8(..)).collect();
-            bytes
-                .iter_mut()
-                .zip([0xf5, 0x57, 1])
-                .take(rng.usize(..4))
-                .for_each(|(byte, magic)| *byte = magic);
-            let target = format!("{SERVER_IP}:{}", port(pair));
-            // A server may well have hung up already.
-            let _ = match PAIRS[pair].0 {
-                "--tcp" => TcpStream::connect(target).and_then(|mut stream| stream.write(&bytes)),
-                _ => socket.send_to(&bytes, target),
-            };
+        Self {
+            early: median_of_quarter(1),
+            late: median_of_quarter(3),
         }
-    });
-}
-
-fn balances(run: &Value, intervals: &[Value], replies: u64, requests: u64) -> bool {
-    let count = |document: &Value, name: &str| document["counts"][name].as_u64().expect(name);
-    let [sent, received, lost, late, unsent] =
-        ["sent", "received", "lost", "late", "send_errors"].map(|name| count(run, name));
-    let mut names = run["counts"].as_object().expect("counts").keys();
-    names.all(|name| {
-        intervals
-            .iter()
-            .map(|interval| count(interval, name))
-            .sum::<u64>()
-            == count(run, name)
-    }) && sent == received + lost
-        && (sent + unsent + run["generator"]["missed"].as_u64().expect("missed")).abs_diff(requests)
-            <= 1
-        && received + late <= replies
-        && count(run, "duplicated") == 0
-}
-
-fn main() {
-    let minutes: u64 = std::env::args()
-        .skip(1)
-        .find(|arg| arg != "--bench")
-        .map_or(20, |text| text.parse().expect("a number of minutes"));
-    let (bed, folder) = (
-        Bed::new().expect("the soak needs root"),
-        tempfile::tempdir().expect("a temporary folder"),
-    );
-    [&bed.client, &bed.server]
-        .iter()
-        .for_each(|host| _ = host.must("ethtool -K eth0 tx off"));
-    let log = |pair: usize| folder.path().join(pair.to_string());
-    let mut servers: Vec<Watched> = (0..PAIRS.len())
-        .map(|pair| Watched(serve(&bed, pair), Vec::new()))
-        .collect();
-    let load = |pair: usize| {
-        let flags = format!(
-            "--rate {} --duration {minutes}m --cpus none --json --quiet --jsonl {} {}",
-            rate(pair),
-            log(pair).display(),
-            PAIRS[pair].1
-        );
-        Watched(
-            bed.client.spawn(&format!(
-                "{SHORTWIRE} load {SERVER_IP}:{} {flags}",
-                port(pair)
-            )),
-            Vec::new(),
-        )
-    };
-    let mut clients: Vec<Watched> = (0..PAIRS.len()).map(load).collect();
-    let (began, mut rng, mut replies, mut faults) = (
-        Instant::now(),
-        fastrand::Rng::with_seed(1),
-        [0; PAIRS.len()],
-        0,
-    );
-    let mut stop_server = |pair: usize, server: Process| {
-        replies[pair] += server.interrupt().expect_status(0).json()["replies"]
-            .as_u64()
-            .expect("replies")
-    };
-    let pause = |all: &[Watched]| {
-        all.iter()
-            .for_each(|watched| watched.0.signal(Signal::STOP));
-        sleep(OUTAGE);
-        all.iter()
-            .for_each(|watched| watched.0.signal(Signal::CONT));
-    };
-    while began.elapsed() + 5 * CALM < Duration::from_secs(60 * minutes) {
-        sleep(CALM);
-        servers
-            .iter_mut()
-            .chain(&mut clients)
-            .for_each(Watched::look);
-        match faults % 5 {
-            0 => {
-                let host = if rng.bool() { &bed.client } else { &bed.server };
-                host.must("ip link set eth0 down");
-                sleep(OUTAGE);
-                host.must("ip link set eth0 up");
-            }
-            1 => {
-                for pair in (0..PAIRS.len()).filter(|&pair| PAIRS[pair].2) {
-                    let Watched(old, looks) = servers.remove(pair);
-                    stop_server(pair, old);
-                    servers.insert(pair, Watched(serve(&bed, pair), looks));
-                }
-            }
-            2 => pause(&servers),
-            3 => pause(&clients),
-            _ => send_garbage(&bed, &mut rng),
-        }
-        faults += 1;
     }
 
-    println!(
-        "{minutes} minutes, {faults} faults.\n\n| Load | Requests due | Answered | Its memory | \
-         Its descriptors | Server's memory | Server's descriptors |\n|---|--:|--:|---|---|---|---|"
-    );
-    let mut is_sound = true;
-    for (pair, (client, server)) in clients.into_iter().zip(servers).enumerate() {
-        let ((ours, is_client_flat), (theirs, is_server_flat)) = (client.trend(), server.trend());
-        let is_small = client.1.iter().all(|[kib, _]| *kib <= MAX_CLIENT_KIB);
-        let run = client.0.finish_undisturbed().expect_status(0).json();
-        let last = server.0.interrupt().expect_status(0).json()["replies"]
-            .as_u64()
-            .expect("replies");
-        let lines = fs::read_to_string(log(pair)).expect("its log");
-        let intervals: Vec<Value> = lines
-            .lines()
-            .filter_map(|line| serde_json::from_str::<Value>(line).ok())
-            .filter(|line| line["kind"] == "interval")
-            .collect();
-        let due = rate(pair) * 60 * minutes;
-        let is_balanced = balances(&run, &intervals, replies[pair] + last, due);
-        let restarted = if PAIRS[pair].2 {
+    fn is_within(&self, slack: u64) -> bool {
+        self.late <= self.early + slack
+    }
+}
+
+/// A scenario that is running.
+struct Pair {
+    scenario: &'static Scenario,
+    server: Watched,
+    client: Watched,
+    /// The replies of the servers that have been stopped.
+    earlier_replies: u64,
+}
+
+/// Stops a server, and returns how many replies it sent.
+fn stop_server(server: Process) -> u64 {
+    let totals = server.interrupt().expect_status(0).json();
+    totals["replies"].as_u64().expect("replies")
+}
+
+impl Pair {
+    fn restart_server(mut self, bed: &Bed) -> Self {
+        self.earlier_replies += stop_server(self.server.process);
+        self.server.process = self.scenario.serve(bed);
+        self
+    }
+
+    /// Waits for the load to end, prints the table's row, and returns whether all is well.
+    fn finish(self, minutes: u64, folder: &Path) -> bool {
+        let Self {
+            scenario,
+            server,
+            client,
+            earlier_replies,
+        } = self;
+        let trends = format!("{} | {}", client.cells(), server.cells());
+        let is_flat = client.is_flat() && server.is_flat();
+        let is_small = client.memory_kib.iter().all(|&kib| kib <= MAX_CLIENT_KIB);
+
+        let run = client.process.finish_undisturbed().expect_status(0).json();
+        let replies = earlier_replies + stop_server(server.process);
+        let due = scenario.rate() * 60 * minutes;
+        let is_balanced =
+            intervals_add_up(&run, &scenario.log(folder)) && balances(&run, replies, due);
+        let answered = 100.0 * count(&run, "received") as f64 / due as f64;
+
+        let flags = scenario.load_flags;
+        let restarted = if scenario.restarts_server {
             ", server restarted"
         } else {
             ""
         };
-        let answered = 100.0 * run["counts"]["received"].as_f64().expect("received") / due as f64;
-        println!(
-            "| `{}`{restarted} | {due} | {answered:.1}% | {ours} | {theirs} |",
-            PAIRS[pair].1
-        );
+        println!("| `{flags}`{restarted} | {due} | {answered:.1}% | {trends} |");
         if !is_small {
             eprintln!("That client held more than 20 MB.");
         }
@@ -250,7 +236,141 @@ fn main() {
                 run["counts"], run["generator"]
             );
         }
-        is_sound &= is_client_flat && is_server_flat && is_balanced && is_small && answered > 50.0;
+        is_flat && is_balanced && is_small && answered > 50.0
+    }
+}
+
+fn count(document: &Value, name: &str) -> u64 {
+    document["counts"][name].as_u64().expect(name)
+}
+
+/// Whether each count of the run is the sum of that count over the intervals in its log.
+fn intervals_add_up(run: &Value, log: &Path) -> bool {
+    let lines = fs::read_to_string(log).expect("its log");
+    let intervals: Vec<Value> = lines
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .filter(|line| line["kind"] == "interval")
+        .collect();
+    let mut names = run["counts"].as_object().expect("counts").keys();
+    names.all(|name| {
+        let sum: u64 = intervals.iter().map(|interval| count(interval, name)).sum();
+        sum == count(run, name)
+    })
+}
+
+/// Whether the run accounts for every request that was due, and for no more than was replied.
+fn balances(run: &Value, replies: u64, due: u64) -> bool {
+    let sent = count(run, "sent");
+    let received = count(run, "received");
+    let missed = run["generator"]["missed"].as_u64().expect("missed");
+    let accounted = sent + count(run, "send_errors") + missed;
+    sent == received + count(run, "lost")
+        && accounted.abs_diff(due) <= 1
+        && received + count(run, "late") <= replies
+        && count(run, "duplicated") == 0
+}
+
+fn take_link_down(bed: &Bed, rng: &mut fastrand::Rng) {
+    let host = if rng.bool() { &bed.client } else { &bed.server };
+    host.must("ip link set eth0 down");
+    sleep(OUTAGE);
+    host.must("ip link set eth0 up");
+}
+
+fn restart_servers(bed: &Bed, pairs: &mut Vec<Pair>) {
+    for mut pair in std::mem::take(pairs) {
+        if pair.scenario.restarts_server {
+            pair = pair.restart_server(bed);
+        }
+        pairs.push(pair);
+    }
+}
+
+/// Stops one end of each pair for the length of an outage.
+fn pause(pairs: &[Pair], end: fn(&Pair) -> &Watched) {
+    for pair in pairs {
+        end(pair).process.signal(Signal::STOP);
+    }
+    sleep(OUTAGE);
+    for pair in pairs {
+        end(pair).process.signal(Signal::CONT);
+    }
+}
+
+/// Sends each server random bytes, which may begin as a real message does.
+fn send_garbage(bed: &Bed, rng: &mut fastrand::Rng) {
+    bed.client.enter(|| {
+        let socket = UdpSocket::bind("0.0.0.0:0").expect("a socket");
+        for scenario in SCENARIOS.iter().cycle().take(600) {
+            let mut bytes: Vec<u8> = (0..rng.usize(..2000)).map(|_| rng.u8(..)).collect();
+            let prefix = rng.usize(..4).min(bytes.len());
+            bytes[..prefix].copy_from_slice(&MAGIC[..prefix]);
+            let target = scenario.address();
+            // A server may well have hung up already.
+            let _ = match scenario.server_flags {
+                "--tcp" => TcpStream::connect(target).and_then(|mut stream| stream.write(&bytes)),
+                _ => socket.send_to(&bytes, target),
+            };
+        }
+    });
+}
+
+/// Causes each kind of fault in turn until shortly before the loads end, and returns how many.
+fn inject_faults(bed: &Bed, pairs: &mut Vec<Pair>, minutes: u64) -> usize {
+    let began = Instant::now();
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut faults = 0;
+    while began.elapsed() + 5 * CALM < Duration::from_secs(60 * minutes) {
+        sleep(CALM);
+        for pair in pairs.iter_mut() {
+            pair.server.sample();
+            pair.client.sample();
+        }
+        match faults % 5 {
+            0 => take_link_down(bed, &mut rng),
+            1 => restart_servers(bed, pairs),
+            2 => pause(pairs, |pair| &pair.server),
+            3 => pause(pairs, |pair| &pair.client),
+            _ => send_garbage(bed, &mut rng),
+        }
+        faults += 1;
+    }
+    faults
+}
+
+fn main() {
+    let minutes: u64 = match std::env::args().skip(1).find(|arg| arg != "--bench") {
+        Some(text) => text.parse().expect("a number of minutes"),
+        None => 20,
+    };
+    let bed = Bed::new().expect("the soak needs root");
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    bed.client.must("ethtool -K eth0 tx off");
+    bed.server.must("ethtool -K eth0 tx off");
+
+    // The servers start first, so that the loads begin and end together.
+    let servers = SCENARIOS.map(|scenario| scenario.serve(&bed));
+    let mut pairs = Vec::new();
+    for (scenario, server) in SCENARIOS.iter().zip(servers) {
+        pairs.push(Pair {
+            scenario,
+            server: Watched::new(server),
+            client: Watched::new(scenario.load(&bed, minutes, folder.path())),
+            earlier_replies: 0,
+        });
+    }
+    let faults = inject_faults(&bed, &mut pairs, minutes);
+
+    println!("{minutes} minutes, {faults} faults.\n");
+    println!(
+        "| Load | Requests due | Answered | Its memory | Its descriptors | Server's memory \
+         | Server's descriptors |"
+    );
+    println!("|---|--:|--:|---|---|---|---|");
+    let mut is_sound = true;
+    for pair in pairs {
+        is_sound &= pair.finish(minutes, folder.path());
     }
     assert!(is_sound, "the soak failed");
 }

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::{Finished, Process, command, require, skip, wait_for};
+use crate::{Finished, Process, command, named_number, require, skip, wait_until};
 
 pub const CLIENT_IP: &str = "198.18.1.1";
 pub const SERVER_IP: &str = "198.18.1.2";
@@ -22,16 +22,15 @@ pub struct Host {
 
 impl Host {
     pub(crate) fn new() -> Option<Self> {
-        let mut holder =
-            command("unshare --net --mount sh -c 'mount -t sysfs sysfs /sys && echo && exec cat'");
-        let mut host = Self {
-            holder: holder
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::null())
-                .spawn()
-                .ok()?,
-        };
+        let script = "mount -t sysfs sysfs /sys && echo && exec cat";
+        let holder = command(&format!("unshare --net --mount sh -c '{script}'"))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .ok()?;
+        let mut host = Self { holder };
+        // The script prints an empty line once the namespace is ready.
         host.holder.stdout.as_mut()?.read_exact(&mut [0]).ok()?;
         Some(host)
     }
@@ -80,7 +79,8 @@ impl Host {
 
     /// A new host at 198.18.`subnet`.2, whose default route leads to this one.
     pub fn attach(&self, subnet: u8) -> Host {
-        let (other, network) = (Host::new().unwrap(), format!("198.18.{subnet}"));
+        let other = Host::new().unwrap();
+        let network = format!("198.18.{subnet}");
         self.must(&format!(
             "sh -ec 'ip link add to{subnet} up type veth peer name eth0 netns {}
              ip address add {network}.1/24 dev to{subnet}'",
@@ -92,14 +92,14 @@ impl Host {
              ip address add {network}.2/24 dev eth0
              ip route add default via {network}.1'"
         ));
-        for (host, link) in [(self, format!("to{subnet}")), (&other, "eth0".into())] {
-            wait_for("the link", || {
-                host.must(&format!("ip link show {link}"))
-                    .contains("state UP")
-                    .then_some(())
-            });
-        }
+        self.wait_for_link(&format!("to{subnet}"));
+        other.wait_for_link("eth0");
         other
+    }
+
+    fn wait_for_link(&self, link: &str) {
+        let show = format!("ip link show {link}");
+        wait_until("the link", || self.must(&show).contains("state UP"));
     }
 
     /// One of `eth0`'s counters, such as `tx_packets`.
@@ -113,23 +113,13 @@ impl Host {
     /// One of the kernel's protocol counters by its `nstat` name, such as `UdpNoPorts`.
     pub fn protocol_counter(&self, name: &str) -> u64 {
         let output = self.must(&format!("nstat --ignore --noupdate --zeros {name}"));
-        output
-            .lines()
-            .find_map(|line| {
-                line.strip_prefix(name)?
-                    .split_whitespace()
-                    .next()?
-                    .parse()
-                    .ok()
-            })
-            .expect(name)
+        named_number(&output, name, "").expect(name)
     }
 
     /// Waits until a UDP or TCP socket listens on `port`.
     pub fn wait_for_port(&self, port: u16) {
-        wait_for(&format!("port {port}"), || {
-            (!self.must(&format!("ss -Htuln sport = {port}")).is_empty()).then_some(())
-        });
+        let list = format!("ss -Htuln sport = {port}");
+        wait_until(&format!("port {port}"), || !self.must(&list).is_empty());
     }
 }
 
@@ -167,9 +157,9 @@ impl Bed {
             (&client, CLIENT_IP, CLIENT_IPV6),
             (&server, SERVER_IP, SERVER_IPV6),
         ] {
-            // With no link-local address, IPv6 sends no router solicitations to blur the packet
-            // counters. Its multicast reports would, for a second, unless they are
-            // repeated at once.
+            // IPv6 must not blur the packet counters. With no link-local address it sends no router
+            // solicitations. Its multicast reports would go on for a second, so the interval
+            // between them is cut to 1 ms.
             host.must(&format!(
                 "sh -ec 'ethtool -K eth0 tso off tx-udp-segmentation off
                  ip link set eth0 addrgenmode none
@@ -186,12 +176,7 @@ impl Bed {
     }
 
     pub fn wait_for_link(&self) {
-        for host in [&self.client, &self.server] {
-            wait_for("the link", || {
-                host.must("ip link show eth0")
-                    .contains("state UP")
-                    .then_some(())
-            });
-        }
+        self.client.wait_for_link("eth0");
+        self.server.wait_for_link("eth0");
     }
 }

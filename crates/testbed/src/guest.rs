@@ -19,16 +19,20 @@ pub const E1000E_IP: &str = "198.18.3.2";
 /// In a guest that has one, the igb `eth1` takes the place of the e1000e.
 pub const IGB_IP: &str = E1000E_IP;
 
-/// It answers each line, a command in hexadecimal, with its status and the lengths and bytes of its
-/// two outputs.
+/// The guest's first process. It reads commands from the second serial port, one a line and in
+/// hexadecimal. It answers each with a line that has the exit status and the lengths of stdout and
+/// stderr, followed by the bytes of both.
 const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
 export PATH=/opt:/bin
-mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev; mount -t cgroup2 cgroup /sys/fs/cgroup
+mount -t proc proc /proc; mount -t sysfs sysfs /sys
+mount -t devtmpfs dev /dev; mount -t cgroup2 cgroup /sys/fs/cgroup
 mkdir -p /tmp /run /var/run /etc /lib/modules; mv /modules "/lib/modules/$(uname -r)"; depmod
 for module in crc32c_generic virtio_pci virtio_net e1000e igb; do modprobe $module; done
 ip link set lo up
-for number in 0 1; do ip address add 198.18.$((number + 2)).2/24 dev eth$number; ip link set eth$number up; done
+for number in 0 1; do
+  ip address add 198.18.$((number + 2)).2/24 dev eth$number; ip link set eth$number up
+done
 # The kernel may take a second to note that a link has its carrier.
 while grep -q down /sys/class/net/eth0/operstate; do sleep 0.1; done
 exec </dev/ttyS1 >/dev/ttyS1
@@ -49,7 +53,7 @@ pub struct Guest {
     /// The namespace at the other end of its NICs.
     pub outside: Host,
     qemu: Child,
-    line: BufReader<UnixStream>,
+    serial: BufReader<UnixStream>,
     folder: TempDir,
 }
 
@@ -57,6 +61,7 @@ fn must(line: &str) -> String {
     Process::spawn(line).finish().expect_status(0).stdout
 }
 
+/// A path among what scripts/fetch-guest unpacks.
 fn fetched(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("../../target/guest")
@@ -69,65 +74,65 @@ fn copy_into(root: &Path, from: &Path, to: &str) {
     fs::copy(from, to).unwrap_or_else(|error| panic!("cannot copy {from:?}: {error}"));
 }
 
+fn find_program(name: &str) -> PathBuf {
+    let path = must(&format!("sh -c 'command -v {name}'"));
+    PathBuf::from(path.trim())
+}
+
 fn build_initramfs(folder: &Path, kernel: &Path, programs: &[&str]) {
     let root = folder.join("root");
-    ["proc", "sys", "dev"]
-        .iter()
-        .for_each(|name| fs::create_dir_all(root.join(name)).unwrap());
-    let find = |program: &str| PathBuf::from(must(&format!("sh -c 'command -v {program}'")).trim());
-    copy_into(&root, &find("busybox"), "bin/busybox");
-    for program in programs.iter().map(|program| find(program)) {
+    for name in ["proc", "sys", "dev"] {
+        fs::create_dir_all(root.join(name)).unwrap();
+    }
+    copy_into(&root, &find_program("busybox"), "bin/busybox");
+    for program in programs {
+        let program = find_program(program);
         // Busybox's shell prefers its own applets, whatever the PATH says, so `ip` has to be called
         // as /opt/ip.
-        copy_into(
-            &root,
-            &program,
-            &format!("opt/{}", program.file_name().unwrap().display()),
-        );
-        for library in must(&format!("ldd {}", program.display()))
-            .split_whitespace()
-            .filter(|word| word.starts_with('/'))
-        {
+        let name = program.file_name().unwrap().display();
+        copy_into(&root, &program, &format!("opt/{name}"));
+        let ldd = must(&format!("ldd {}", program.display()));
+        for library in ldd.split_whitespace().filter(|word| word.starts_with('/')) {
             copy_into(&root, Path::new(library), library);
         }
     }
     fs::write(root.join("init"), INIT).unwrap();
     must(&format!(
-        "sh -ec 'cd {}; chmod +x init; strip opt/*; cp -r {}/modules .; find . | cpio --quiet -o \
-         -H newc >../initramfs'",
+        "sh -ec 'cd {}; chmod +x init; strip opt/*; cp -r {}/modules .; \
+         find . | cpio --quiet -o -H newc >../initramfs'",
         root.display(),
         kernel.display()
     ));
 }
 
-/// Two nodes, with the virtio NIC on the second.
-fn machine(cpus: usize, second_nic: &str) -> String {
+/// QEMU's command for a machine with two NUMA nodes, and the virtio NIC on the second.
+fn qemu_command(cpus: usize, second_nic: &str) -> String {
     // Debian 12's own QEMU has no igb.
     let qemu = match second_nic {
         "igb" => format!(
-            "env QEMU_MODULE_DIR={0}/lib/x86_64-linux-gnu/qemu {0}/bin/qemu-system-x86_64 -L \
-             {0}/share/qemu -L {0}/share/seabios",
+            "env QEMU_MODULE_DIR={0}/lib/x86_64-linux-gnu/qemu {0}/bin/qemu-system-x86_64 \
+             -L {0}/share/qemu -L {0}/share/seabios",
             fetched("qemu/usr").display()
         ),
         _ => "qemu-system-x86_64".into(),
     };
-    let nodes: String = (0..2)
-        .map(|node| {
-            format!(
-                "-object memory-backend-ram,id=m{node},size=512M -numa \
-                 node,nodeid={node},memdev=m{node} -numa cpu,node-id={node},socket-id={node} "
-            )
-        })
-        .collect();
+    let mut nodes = String::new();
+    for node in 0..2 {
+        nodes += &format!(
+            "-object memory-backend-ram,id=m{node},size=512M \
+             -numa node,nodeid={node},memdev=m{node} \
+             -numa cpu,node-id={node},socket-id={node} "
+        );
+    }
     format!(
         "{qemu} -nodefaults -display none -no-reboot -accel tcg,thread=single -M q35 -cpu Nehalem \
-         -m 1024 -smp {cpus},sockets=2,cores={},threads=2 {nodes} -device \
-         pxb-pcie,id=pxb,bus=pcie.0,bus_nr=128,numa_node=1 -device \
-         pcie-root-port,id=rp0,bus=pxb,chassis=1 -netdev \
-         tap,id=n0,ifname=tap0,script=no,downscript=no,vhost=off,queues=8 -device \
-         virtio-net-pci,netdev=n0,bus=rp0,mq=on,vectors=18,rss=on,hash=on,romfile= -netdev \
-         tap,id=n1,ifname=tap1,script=no,downscript=no,vhost=off -device \
-         {second_nic},netdev=n1,bus=pcie.0,romfile=",
+         -m 1024 -smp {cpus},sockets=2,cores={},threads=2 {nodes} \
+         -device pxb-pcie,id=pxb,bus=pcie.0,bus_nr=128,numa_node=1 \
+         -device pcie-root-port,id=rp0,bus=pxb,chassis=1 \
+         -netdev tap,id=n0,ifname=tap0,script=no,downscript=no,vhost=off,queues=8 \
+         -device virtio-net-pci,netdev=n0,bus=rp0,mq=on,vectors=18,rss=on,hash=on,romfile= \
+         -netdev tap,id=n1,ifname=tap1,script=no,downscript=no,vhost=off \
+         -device {second_nic},netdev=n1,bus=pcie.0,romfile=",
         cpus / 4
     )
 }
@@ -162,33 +167,37 @@ impl Guest {
             skip("the guest's tap devices need root");
             return None;
         };
-        let (folder, (ours, theirs)) = (tempfile::tempdir().unwrap(), UnixStream::pair().unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let (ours, theirs) = UnixStream::pair().unwrap();
         build_initramfs(folder.path(), &kernel, programs);
-        let (kernel, files) = (kernel.display(), folder.path().display());
-        // At fixed addresses a program is translated once, not on each start.
+        let kernel = kernel.display();
+        let files = folder.path().display();
+        // `norandmaps` keeps a program at one address, so that QEMU translates it only once.
         let options = "console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests";
-        // It is killed with this thread, should the test itself be killed.
+        // `--pdeathsig` kills QEMU with this thread, even if the test itself is killed.
         let mut qemu = outside.command(&format!(
             "setpriv --pdeathsig KILL {} -kernel {kernel}/vmlinux -initrd {files}/initramfs \
              -append '{options}' -serial file:{files}/console -chardev socket,id=line,fd=0 \
              -serial chardev:line",
-            machine(cpus, second_nic)
+            qemu_command(cpus, second_nic)
         ));
         qemu.stdin(Stdio::from(OwnedFd::from(theirs)))
             .stderr(File::create(folder.path().join("qemu")).unwrap());
         ours.set_read_timeout(Some(3 * PATIENCE)).unwrap();
         let mut guest = Self {
             qemu: qemu.spawn().unwrap(),
-            line: BufReader::new(ours),
+            serial: BufReader::new(ours),
             outside,
             folder,
         };
+        // The command holds QEMU's end of the socket, which would hide QEMU's exit from a read.
         drop(qemu);
         assert_eq!(guest.read_line().trim(), "ready");
         for number in 0..2 {
             guest.outside.must(&format!(
-                "sh -ec 'ip link set tap{number} addrgenmode none; ip address add 198.18.{}.1/24 \
-                 dev tap{number}; ip link set tap{number} up'",
+                "sh -ec 'ip link set tap{number} addrgenmode none
+                 ip address add 198.18.{}.1/24 dev tap{number}
+                 ip link set tap{number} up'",
                 number + 2
             ));
         }
@@ -197,7 +206,7 @@ impl Guest {
 
     fn read_line(&mut self) -> String {
         let mut line = String::new();
-        if !matches!(self.line.read_line(&mut line), Ok(1..)) {
+        if !matches!(self.serial.read_line(&mut line), Ok(1..)) {
             let log =
                 |name: &str| fs::read_to_string(self.folder.path().join(name)).unwrap_or_default();
             panic!(
@@ -212,20 +221,23 @@ impl Guest {
     /// Runs a shell script in the guest. What it leaves in the background goes on.
     pub fn run(&mut self, script: &str) -> Finished {
         let hexadecimal: String = script.bytes().map(|byte| format!("{byte:02x}")).collect();
-        writeln!(self.line.get_mut(), "{hexadecimal}").unwrap();
+        writeln!(self.serial.get_mut(), "{hexadecimal}").unwrap();
         let header: Vec<usize> = self
             .read_line()
             .split_whitespace()
             .map(|number| number.parse().unwrap())
             .collect();
-        let [stdout, stderr] = [header[1], header[2]].map(|len| {
+        let [status, stdout_len, stderr_len] = header[..] else {
+            panic!("the guest answered with {header:?}")
+        };
+        let [stdout, stderr] = [stdout_len, stderr_len].map(|len| {
             let mut bytes = vec![0; len];
-            self.line.read_exact(&mut bytes).unwrap();
+            self.serial.read_exact(&mut bytes).unwrap();
             String::from_utf8_lossy(&bytes).into_owned()
         });
         Finished {
             line: script.into(),
-            status: Some(header[0] as i32),
+            status: Some(status as i32),
             stdout,
             stderr,
         }

@@ -16,6 +16,7 @@ mod sshd;
 mod steal;
 mod unbound;
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use bed::{Bed, CLIENT_IP, CLIENT_IPV6, Host, SERVER_IP, SERVER_IPV6};
@@ -40,10 +41,8 @@ pub fn skip(reason: &str) {
         "{test} would be skipped: {reason}"
     );
     // Written past the test harness, which hides what a passing test prints.
-    let _ = std::io::Write::write_all(
-        &mut std::io::stderr(),
-        format!("SKIPPED {test}: {reason}\n").as_bytes(),
-    );
+    let line = format!("SKIPPED {test}: {reason}\n");
+    let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
 pub fn is_installed(program: &str) -> bool {
@@ -52,10 +51,13 @@ pub fn is_installed(program: &str) -> bool {
 
 /// Whether all `programs` are installed. If not, the test is reported as skipped.
 pub fn require(programs: &[&str]) -> bool {
-    let missing = programs.iter().find(|program| !is_installed(program));
-    missing
-        .inspect(|program| skip(&format!("{program} is not installed")))
-        .is_none()
+    for program in programs {
+        if !is_installed(program) {
+            skip(&format!("{program} is not installed"));
+            return false;
+        }
+    }
+    true
 }
 
 /// Polls until `probe` gives something.
@@ -68,4 +70,19 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// Polls until `is_done`.
+fn wait_until(what: &str, mut is_done: impl FnMut() -> bool) {
+    wait_for(what, || is_done().then_some(()));
+}
+
+/// The number that comes next on the line of `text` that starts with `name` and then `separator`.
+/// Blanks around each part are ignored.
+fn named_number(text: &str, name: &str, separator: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let after_name = line.trim_start().strip_prefix(name)?;
+        let value = after_name.trim_start().strip_prefix(separator)?;
+        value.split_whitespace().next()?.parse().ok()
+    })
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 
-use crate::{Host, Process, SERVER_IP, Signal};
+use crate::{Host, Process, SERVER_IP, Signal, named_number};
 
 pub struct Nsd {
     process: Process,
@@ -46,15 +46,34 @@ impl Nsd {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
         let zone = format!(
-            "$ORIGIN example.test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\nns A \
-             {SERVER_IP}\n{records}\n"
+            "$ORIGIN example.test.\n\
+             $TTL 60\n\
+             @ SOA ns admin 1 60 60 60 60\n\
+             @ NS ns\n\
+             ns A {SERVER_IP}\n\
+             {records}\n"
         );
         let config = format!(
-            "server:\n ip-address: {SERVER_IP}@{port}\n server-count: 1\n username: \"\"\n \
-             database: \"\"\n pidfile: \"\"\n zonesdir: {path}\n zonelistfile: {path}/zones\n \
-             xfrdfile: \"\"\n xfrdir: {path}\n rrl-ratelimit: 0\n minimal-responses: yes\n \
-             {settings}\nremote-control:\n control-enable: yes\n control-interface: \
-             {path}/control\nzone:\n name: example.test\n zonefile: zone\n"
+            "server:
+ ip-address: {SERVER_IP}@{port}
+ server-count: 1
+ username: \"\"
+ database: \"\"
+ pidfile: \"\"
+ zonesdir: {path}
+ zonelistfile: {path}/zones
+ xfrdfile: \"\"
+ xfrdir: {path}
+ rrl-ratelimit: 0
+ minimal-responses: yes
+ {settings}
+remote-control:
+ control-enable: yes
+ control-interface: {path}/control
+zone:
+ name: example.test
+ zonefile: zone
+"
         );
         fs::write(folder.path().join("zone"), zone).unwrap();
         fs::write(folder.path().join("nsd.conf"), config).unwrap();
@@ -64,15 +83,9 @@ impl Nsd {
     /// Adds records and reloads the zone, which replaces the workers.
     pub fn reload(&self, records: &str) {
         let path = self.folder.path().join("zone");
-        fs::write(
-            &path,
-            fs::read_to_string(&path)
-                .unwrap()
-                .replace("admin 1 ", "admin 2 ")
-                + records
-                + "\n",
-        )
-        .unwrap();
+        let zone = fs::read_to_string(&path).unwrap();
+        let with_next_serial = zone.replace("admin 1 ", "admin 2 ");
+        fs::write(&path, format!("{with_next_serial}{records}\n")).unwrap();
         self.process.signal(Signal::HUP);
     }
 
@@ -82,12 +95,7 @@ impl Nsd {
             "nsd-control -c {}/nsd.conf stats_noreset",
             self.folder.path().display()
         ));
-        names.map(|name| {
-            output
-                .lines()
-                .find_map(|line| line.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
-                .expect(name)
-        })
+        names.map(|name| named_number(&output, name, "=").expect(name))
     }
 
     /// Writes a file that lasts as long as the server.

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::{assert_timing, wait_for};
+use crate::{assert_timing, named_number, wait_for};
 
 /// PATH, with the folders that an ordinary user's lacks.
 pub(crate) fn search_path() -> OsString {
@@ -51,7 +51,8 @@ fn read(file: &NamedTempFile) -> String {
 
 impl Process {
     pub fn spawn(line: &str) -> Self {
-        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let stdout = NamedTempFile::new().unwrap();
+        let stderr = NamedTempFile::new().unwrap();
         let mut command = command(line);
         command
             .stdin(Stdio::null())
@@ -97,35 +98,31 @@ impl Process {
     /// Waits until the process prints `text`, and returns the rest of that line.
     pub fn wait_for_output(&mut self, text: &str) -> String {
         self.wait_to_find(&format!("{text:?}"), |output| {
-            Some(output.split_once(text)?.1.split_once('\n')?.0)
+            let (_, after) = output.split_once(text)?;
+            let (rest_of_line, _) = after.split_once('\n')?;
+            Some(rest_of_line)
         })
     }
 
     /// Waits for a client's first line of progress. Its time is 1.0s, or later after a stall.
     pub fn wait_for_progress(&mut self) {
         self.wait_to_find("progress", |output| {
-            output.split_once("trans/s")?.1.lines().nth(1)
+            let (_, after_heading) = output.split_once("trans/s")?;
+            after_heading.lines().nth(1)
         });
     }
 
     /// A number from `/proc/PID/status`, such as `VmHWM` in KiB. `None` once the process has ended.
     pub fn status_field(&self, name: &str) -> Option<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).ok()?;
-        status.lines().find_map(|line| {
-            line.strip_prefix(name)?
-                .split_whitespace()
-                .nth(1)?
-                .parse()
-                .ok()
-        })
+        named_number(&status, name, ":")
     }
 
     /// The peak memory in KiB without the program's code, whose size depends on the build.
     pub fn peak_data(&self) -> Option<u64> {
-        Some(
-            self.status_field("VmHWM")?
-                .saturating_sub(self.status_field("RssFile")?),
-        )
+        let peak = self.status_field("VmHWM")?;
+        let mapped_files = self.status_field("RssFile")?;
+        Some(peak.saturating_sub(mapped_files))
     }
 
     /// Waits for the end, and returns the most memory that the process held, in KiB.
@@ -152,7 +149,7 @@ impl Process {
         self.finished(status.code())
     }
 
-    /// Like [`Self::finish`], for a benchmark: it has no time limit, but never wakes up to look.
+    /// Like [`Self::finish`], for a benchmark: it blocks with no time limit and does not poll.
     pub fn finish_undisturbed(mut self) -> Finished {
         let status = self.child.wait().unwrap();
         self.finished(status.code())

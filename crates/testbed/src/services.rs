@@ -6,10 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 
 use tempfile::TempDir;
 
-use crate::{CLIENT_IP, Host, Process, SERVER_IP};
+use crate::{CLIENT_IP, Host, Process, SERVER_IP, named_number, wait_until};
 
 pub const RADIUS_SECRET: &str = "s3cret with spaces";
-/// Longer than one block of the hiding.
+/// Longer than one of the 16-byte blocks in which RADIUS hides a password.
 pub const RADIUS_PASSWORD: &str = "correct horse battery staple";
 pub const SNMP_COMMUNITY: &str = "n0t-public";
 
@@ -19,19 +19,20 @@ pub struct Service {
 }
 
 impl Service {
-    /// `FOLDER` stands for its folder, in `line` and in the `config` that is written to the file
-    /// `name` there.
+    /// Writes `config` to the file `name` in a new folder, runs `line`, and waits for the UDP port.
+    /// In `config` and `line`, `FOLDER` stands for that folder.
     fn start(host: &Host, name: &str, config: &str, line: &str, port: u16) -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o700)).unwrap();
         let fill = |text: &str| text.replace("FOLDER", folder.path().to_str().unwrap());
         fs::write(folder.path().join(name), fill(config)).unwrap();
         let mut process = host.spawn(&fill(line));
-        crate::wait_for(line, || {
+        wait_until(line, || {
             if !process.is_running() {
+                // This panics, and shows what the process printed.
                 process.wait_for_output("a port");
             }
-            (!host.must(&format!("ss -Huln sport = {port}")).is_empty()).then_some(())
+            !host.must(&format!("ss -Huln sport = {port}")).is_empty()
         });
         Self {
             _process: process,
@@ -42,8 +43,12 @@ impl Service {
     /// It never sets the clock. `settings` are further lines of chrony.conf.
     pub fn chrony(host: &Host, settings: &str) -> Self {
         let config = format!(
-            "allow {CLIENT_IP}\nbindaddress {SERVER_IP}\ncmdport 0\nbindcmdaddress \
-             FOLDER/socket\npidfile FOLDER/pid\n{settings}\n"
+            "allow {CLIENT_IP}\n\
+             bindaddress {SERVER_IP}\n\
+             cmdport 0\n\
+             bindcmdaddress FOLDER/socket\n\
+             pidfile FOLDER/pid\n\
+             {settings}\n"
         );
         Self::start(
             host,
@@ -60,32 +65,65 @@ impl Service {
             "chronyc -h {}/socket serverstats",
             self.folder.path().display()
         ));
-        output
-            .lines()
-            .find_map(|line| {
-                line.strip_prefix(name)?
-                    .split(':')
-                    .nth(1)?
-                    .trim()
-                    .parse()
-                    .ok()
-            })
-            .expect(name)
+        named_number(&output, name, ":").expect(name)
     }
 
     /// It accepts the user `alice`, and gives its counters on port 18121.
     pub fn freeradius(host: &Host) -> Self {
         let config = format!(
-            "libdir = /usr/lib/freeradius\nrun_dir = FOLDER\nlogdir = FOLDER\npidfile = \
-             FOLDER/pid\ncleanup_delay = 0\nsecurity {{\n reject_delay = 0\n status_server = \
-             yes\n}}\nclient ours {{\n ipaddr = {CLIENT_IP}\n secret = \"{RADIUS_SECRET}\"\n \
-             require_message_authenticator = yes\n}}\nmodules {{\n pap {{\n }}\n always ok {{\n \
-             rcode = ok\n }}\n}}\nserver default {{\n listen {{\n type = auth\n ipaddr = \
-             {SERVER_IP}\n port = 1812\n }}\nlisten {{\n type = status\n ipaddr = {SERVER_IP}\n \
-             port = 18121\n }}\nauthorize {{\n if (&User-Name == \"alice\") {{\n update control \
-             {{\n &Cleartext-Password := \"{RADIUS_PASSWORD}\"\n }}\n }}\n pap\nAutz-Type \
-             Status-Server {{\n ok\n }}\n }}\nauthenticate {{\n pap\n }}\n post-auth {{\n update \
-             reply {{\n &Message-Authenticator := 0x00\n }}\n }}\n}}\n"
+            r#"libdir = /usr/lib/freeradius
+run_dir = FOLDER
+logdir = FOLDER
+pidfile = FOLDER/pid
+cleanup_delay = 0
+security {{
+    reject_delay = 0
+    status_server = yes
+}}
+client ours {{
+    ipaddr = {CLIENT_IP}
+    secret = "{RADIUS_SECRET}"
+    require_message_authenticator = yes
+}}
+modules {{
+    pap {{
+    }}
+    always ok {{
+        rcode = ok
+    }}
+}}
+server default {{
+    listen {{
+        type = auth
+        ipaddr = {SERVER_IP}
+        port = 1812
+    }}
+    listen {{
+        type = status
+        ipaddr = {SERVER_IP}
+        port = 18121
+    }}
+    authorize {{
+        if (&User-Name == "alice") {{
+            update control {{
+                &Cleartext-Password := "{RADIUS_PASSWORD}"
+            }}
+        }}
+        pap
+        Autz-Type Status-Server {{
+            ok
+        }}
+    }}
+    authenticate {{
+        pap
+    }}
+    post-auth {{
+        update reply {{
+            &Message-Authenticator := 0x00
+        }}
+    }}
+}}
+"#
         );
         Self::start(
             host,
@@ -102,14 +140,8 @@ impl Service {
             "echo Message-Authenticator=0x00,FreeRADIUS-Statistics-Type=1 | radclient -x \
              {SERVER_IP}:18121 status \"{RADIUS_SECRET}\""
         );
-        let (output, name) = (
-            client.must(&format!("sh -c '{ask}'")),
-            format!("FreeRADIUS-Total-{name} = "),
-        );
-        output
-            .lines()
-            .find_map(|line| line.trim().strip_prefix(&name)?.parse().ok())
-            .expect(&output)
+        let output = client.must(&format!("sh -c '{ask}'"));
+        named_number(&output, &format!("FreeRADIUS-Total-{name}"), "=").expect(&output)
     }
 
     pub fn snmpd(host: &Host) -> Self {
@@ -126,7 +158,7 @@ impl Service {
         )
     }
 
-    /// A counter of the group `snmp` by its number. The question counts too.
+    /// A counter of the MIB's group `snmp`, by its number. The request for it is counted too.
     pub fn snmpd_counter(&self, client: &Host, number: u32) -> u64 {
         let folder = self.folder.path().display();
         let line = format!(

@@ -17,9 +17,9 @@ impl Sshd {
     fn prepare<'a>(aliases: impl Iterator<Item = (&'a str, &'a str)>) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
-        ["bin", "tmp"]
-            .iter()
-            .for_each(|name| fs::create_dir(folder.path().join(name)).unwrap());
+        for name in ["bin", "tmp"] {
+            fs::create_dir(folder.path().join(name)).unwrap();
+        }
         Process::spawn(&format!("ssh-keygen -q -t ed25519 -N '' -f {path}/key"))
             .finish()
             .expect_status(0);
@@ -27,9 +27,14 @@ impl Sshd {
             .map(|(alias, ip)| format!("Host {alias}\n HostName {ip}\n"))
             .collect();
         let common = format!(
-            "Host *\n IdentityFile {path}/key\n UserKnownHostsFile {path}/known\n \
-             StrictHostKeyChecking no\n BatchMode yes\n LogLevel ERROR\n KexAlgorithms \
-             curve25519-sha256\n"
+            "Host *
+ IdentityFile {path}/key
+ UserKnownHostsFile {path}/known
+ StrictHostKeyChecking no
+ BatchMode yes
+ LogLevel ERROR
+ KexAlgorithms curve25519-sha256
+"
         );
         fs::write(format!("{path}/ssh_config"), hosts + &common).unwrap();
         Self {
@@ -40,9 +45,13 @@ impl Sshd {
 
     fn settings(path: &str) -> String {
         format!(
-            "HostKey {path}/key\nAuthorizedKeysFile {path}/key.pub\nPidFile none\nStrictModes \
-             no\nUsePAM no\nPasswordAuthentication no\nSetEnv \
-             PATH={path}/bin:/opt:/usr/bin:/bin:/usr/sbin HOME={path} TMPDIR={path}/tmp\n"
+            "HostKey {path}/key\n\
+             AuthorizedKeysFile {path}/key.pub\n\
+             PidFile none\n\
+             StrictModes no\n\
+             UsePAM no\n\
+             PasswordAuthentication no\n\
+             SetEnv PATH={path}/bin:/opt:/usr/bin:/bin:/usr/sbin HOME={path} TMPDIR={path}/tmp\n"
         )
     }
 
@@ -53,7 +62,7 @@ impl Sshd {
         let path = sshd.folder.path().display().to_string();
         fs::write(format!("{path}/sshd_config"), Self::settings(&path)).unwrap();
         for (_, host, ip) in hosts {
-            // It wants /run/sshd, which this way exists only in the host's own mount namespace.
+            // sshd needs /run/sshd. The tmpfs keeps that inside the host's own mount namespace.
             let mut process = host.spawn(&format!(
                 "sh -ec 'mount -t tmpfs run /run; mkdir /run/sshd; exec /usr/sbin/sshd -D -e -f \
                  {path}/sshd_config -o ListenAddress={ip}'"
@@ -70,10 +79,10 @@ impl Sshd {
         let [key, public] = ["key", "key.pub"]
             .map(|name| fs::read_to_string(sshd.folder.path().join(name)).unwrap());
         guest.must(&format!(
-            "mkdir -p /run/sshd /root/tmp; cd /root; umask 077; echo '{key}' >key; echo \
-             '{public}' >key.pub; echo '{}' >config\nprintf \
-             'root:*:0:0::/root:/bin/sh\\nsshd:*:9:9::/:/bin/false\\n' >/etc/passwd; /opt/sshd -f \
-             /root/config",
+            "mkdir -p /run/sshd /root/tmp; cd /root; umask 077
+             echo '{key}' >key; echo '{public}' >key.pub; echo '{}' >config
+             printf 'root:*:0:0::/root:/bin/sh\\nsshd:*:9:9::/:/bin/false\\n' >/etc/passwd
+             /opt/sshd -f /root/config",
             Self::settings("/root")
         ));
         sshd

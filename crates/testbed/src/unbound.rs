@@ -5,7 +5,7 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use crate::{Host, Process, SERVER_IP};
+use crate::{Host, Process, SERVER_IP, named_number};
 
 pub struct Unbound {
     _process: Process,
@@ -24,12 +24,27 @@ impl Unbound {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
         let config = format!(
-            "server:\n {settings}\n interface: {SERVER_IP}@{port}\n access-control: 198.18.0.0/15 \
-             allow\n username: \"\"\n chroot: \"\"\n pidfile: \"\"\n directory: {path}\n \
-             use-syslog: no\n do-ip6: no\n module-config: iterator\n local-zone: test. \
-             nodefault\n msg-cache-size: 64m\n rrset-cache-size: 64m\nremote-control:\n \
-             control-enable: yes\n control-interface: {path}/control\nforward-zone:\n name: .\n \
-             forward-addr: {SERVER_IP}\n",
+            "server:
+ {settings}
+ interface: {SERVER_IP}@{port}
+ access-control: 198.18.0.0/15 allow
+ username: \"\"
+ chroot: \"\"
+ pidfile: \"\"
+ directory: {path}
+ use-syslog: no
+ do-ip6: no
+ module-config: iterator
+ local-zone: test. nodefault
+ msg-cache-size: 64m
+ rrset-cache-size: 64m
+remote-control:
+ control-enable: yes
+ control-interface: {path}/control
+forward-zone:
+ name: .
+ forward-addr: {SERVER_IP}
+",
             port = Self::PORT
         );
         fs::write(folder.path().join("unbound.conf"), config).unwrap();
@@ -48,9 +63,6 @@ impl Unbound {
             "unbound-control -c {} stats_noreset",
             config.display()
         ));
-        output
-            .lines()
-            .find_map(|line| line.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
-            .expect(name)
+        named_number(&output, name, "=").expect(name)
     }
 }

@@ -36,6 +36,7 @@ pub struct Contestant {
     /// Whether the server's end of the veth pair receives on a NAPI thread, pinned to the server's
     /// CPU.
     pub threaded_napi: bool,
+    /// Command lines. `FOLDER` stands for the folder of DNS files, and `SECONDS` for the duration.
     pub server: String,
     pub client: String,
     pub read: fn(&Finished) -> Option<Reading>,
@@ -44,21 +45,18 @@ pub struct Contestant {
 /// The number that follows the first `label` in `text`.
 pub fn number_after(text: &str, label: &str) -> Option<f64> {
     let rest = text.split_once(label)?.1.trim_start();
-    rest[..rest
-        .find(|c: char| !c.is_ascii_digit() && c != '.')
-        .unwrap_or(rest.len())]
-        .parse()
-        .ok()
+    let mut numbers = rest.split(|c: char| !c.is_ascii_digit() && c != '.');
+    numbers.next()?.parse().ok()
 }
 
 fn read_shortwire(finished: &Finished) -> Option<Reading> {
     let run: serde_json::Value = serde_json::from_str(&finished.stdout).ok()?;
-    let (counts, number) = (&run["counts"], serde_json::Value::as_f64);
+    let count = |name: &str| run["counts"][name].as_f64();
     Some(Reading {
-        p50_ns: number(&run["rtt_ns"]["p50"])?,
-        per_s: number(&run["transactions_per_s"])?,
-        sent: number(&counts["sent"])? + number(&counts["send_errors"])?,
-        received: number(&counts["received"])? - number(&counts["refused"])?,
+        p50_ns: run["rtt_ns"]["p50"].as_f64()?,
+        per_s: run["transactions_per_s"].as_f64()?,
+        sent: count("sent")? + count("send_errors")?,
+        received: count("received")? - count("refused")?,
     })
 }
 
@@ -92,9 +90,9 @@ pub fn thread_napi(bed: &Bed) {
         .server
         .enter(|| napi_threads(Netlink::open()?.link_named("eth0")?.index))
         .expect("it needs Linux 6.8");
-    threads
-        .into_iter()
-        .for_each(|thread| cpu::pin_thread(thread, 1).expect("CPU 1 exists"));
+    for thread in threads {
+        cpu::pin_thread(thread, 1).expect("CPU 1 exists");
+    }
 }
 
 /// The example's hosts file, and a query for each name in it.
@@ -117,8 +115,8 @@ impl Contestant {
             threaded_napi: false,
             server: format!("{SHORTWIRE} serve --listen {SERVER_IP}:{PORT} --cpus 1 {server}"),
             client: format!(
-                "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration SECONDSs --warmup \
-                 400ms --json --quiet"
+                "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration SECONDSs \
+                 --warmup 400ms --json --quiet"
             ),
             read: read_shortwire,
         }
@@ -126,14 +124,10 @@ impl Contestant {
 
     /// `flags` go to both ends, and `client` only to that one.
     pub fn sockperf(flags: &str, client: &str, size: usize) -> Self {
+        let args = format!("pp {flags} {client}");
+        let words: Vec<&str> = args.split_whitespace().collect();
         Self {
-            name: format!(
-                "sockperf `{}`",
-                format!("pp {flags} {client}")
-                    .split_whitespace()
-                    .collect::<Vec<_>>()
-                    .join(" ")
-            ),
+            name: format!("sockperf `{}`", words.join(" ")),
             is_reference: true,
             threaded_napi: false,
             server: format!("sockperf sr -i {SERVER_IP} -p {PORT} {flags}"),
@@ -159,65 +153,75 @@ impl Contestant {
         }
     }
 
-    /// NSD with one worker, or our DNS example on a datapath. Both get the same client.
-    pub fn dns(example_io: Option<&str>) -> Self {
-        let example = Path::new(SHORTWIRE).with_file_name("examples").join("dns");
+    /// The client that every DNS server gets.
+    fn dns_load() -> Self {
         let client = "load --protocol dns --queries FOLDER/queries --io af-xdp --xdp-mode generic \
                       --spin --flows 256";
+        Self::shortwire("", client, "")
+    }
+
+    pub fn nsd() -> Self {
         Self {
-            name: example_io.map_or("NSD, one worker".into(), |io| {
-                format!("DNS example, `{io}`, spinning")
-            }),
-            is_reference: example_io.is_none(),
-            server: example_io.map_or(NSD.into(), |io| {
-                format!(
-                    "{} {SERVER_IP}:{PORT} {io} FOLDER/hosts spin",
-                    example.display()
-                )
-            }),
-            ..Self::shortwire("", client, "")
+            name: "NSD, one worker".into(),
+            is_reference: true,
+            server: NSD.into(),
+            ..Self::dns_load()
+        }
+    }
+
+    pub fn dns_example(io: &str) -> Self {
+        let example = Path::new(SHORTWIRE).with_file_name("examples").join("dns");
+        let example = example.display();
+        Self {
+            name: format!("DNS example, `{io}`, spinning"),
+            server: format!("{example} {SERVER_IP}:{PORT} {io} FOLDER/hosts spin"),
+            ..Self::dns_load()
         }
     }
 
     /// How long its client idles before it sends.
     pub fn delay(&self) -> Duration {
-        Duration::from_secs(if self.client.starts_with("sockperf") {
-            2
+        if self.client.starts_with("sockperf") {
+            Duration::from_secs(2)
         } else {
-            0
-        })
+            Duration::ZERO
+        }
+    }
+
+    fn start_server(&self, bed: &Bed, folder: &Path) -> Process {
+        let line = self.server.replace("FOLDER", &folder.display().to_string());
+        let mut server = bed.server.spawn(&format!("taskset -c 1 {line}"));
+        if line.starts_with("sockperf") || line.starts_with("netserver") {
+            bed.server.wait_for_port(PORT);
+        } else {
+            server.wait_for_output("listening on");
+        }
+        server
     }
 
     /// Starts its server on a fresh bed.
-    pub fn prepare(&self) -> Heat<'_> {
-        let (bed, folder) = (Bed::new().expect("the benchmark needs root"), dns_files());
+    pub fn prepare(&self) -> Trial<'_> {
+        let bed = Bed::new().expect("the benchmark needs root");
+        let folder = dns_files();
         if self.threaded_napi {
             // GRO gives each end a NAPI instance, as an XDP program does.
-            [&bed.client, &bed.server]
-                .into_iter()
-                .for_each(|host| _ = host.must("ethtool -K eth0 gro on"));
+            bed.client.must("ethtool -K eth0 gro on");
+            bed.server.must("ethtool -K eth0 gro on");
         }
-        let (mut nsd, mut server) = (None, None);
+        let mut nsd = None;
+        let mut server = None;
         if self.server == NSD {
             let records: String = (0..DNS_NAMES)
                 .map(|name| format!("host{name} A 192.0.2.1\n"))
                 .collect();
             nsd = Some(Nsd::start_on(&bed.server, "taskset -c 1", PORT, &records));
         } else {
-            let line = self
-                .server
-                .replace("FOLDER", &folder.path().display().to_string());
-            let server = server.insert(bed.server.spawn(&format!("taskset -c 1 {line}")));
-            if line.starts_with("sockperf") || line.starts_with("netserver") {
-                bed.server.wait_for_port(PORT);
-            } else {
-                server.wait_for_output("listening on");
-            }
+            server = Some(self.start_server(&bed, folder.path()));
         }
         if self.threaded_napi {
             thread_napi(&bed);
         }
-        Heat {
+        Trial {
             contestant: self,
             client: None,
             server,
@@ -229,7 +233,7 @@ impl Contestant {
 }
 
 /// One contestant in one round.
-pub struct Heat<'a> {
+pub struct Trial<'a> {
     pub contestant: &'a Contestant,
     client: Option<Process>,
     server: Option<Process>,
@@ -238,7 +242,7 @@ pub struct Heat<'a> {
     bed: Bed,
 }
 
-impl Heat<'_> {
+impl Trial<'_> {
     pub fn start(&mut self, seconds: u32) {
         let line = self
             .contestant
@@ -285,10 +289,9 @@ impl Heat<'_> {
                 reading.received
             ));
         }
-        Ok(if metric == Metric::RoundTrip {
-            reading.p50_ns
-        } else {
-            reading.per_s
+        Ok(match metric {
+            Metric::RoundTrip => reading.p50_ns,
+            Metric::Transactions => reading.per_s,
         })
     }
 }

@@ -1,17 +1,76 @@
 //! The client's CPU time for each DNS query, against dnsperf's. It is the whole process's, start-up
 //! included.
 
-use shortwire_experiment::statistics::{median, range};
-use shortwire_model::units::{show_duration, show_rate};
+use shortwire_experiment::statistics::median;
+use shortwire_model::units::show_duration;
 use shortwire_testbed::{Bed, Nsd, SERVER_IP};
 
 use crate::contestant::{SHORTWIRE, number_after, thread_napi};
+use crate::summary::{Summary, show_rounded_rate};
 
 const NAMES: usize = 1000;
 const QUERIES: usize = 300_000;
 
-/// The CPU time for each query, and the queries a second.
-fn cost(bed: &Bed, client: &str) -> [f64; 2] {
+struct Cost {
+    cpu_ns_per_query: f64,
+    queries_per_s: f64,
+}
+
+struct Client {
+    name: String,
+    line: String,
+    /// One for each round so far.
+    costs: Vec<Cost>,
+}
+
+impl Client {
+    fn dnsperf(queries: &str, window: usize) -> Self {
+        let passes = QUERIES / NAMES;
+        Self {
+            name: format!("dnsperf `-q {window}`"),
+            line: format!("dnsperf -s {SERVER_IP} -d {queries} -n {passes} -q {window}"),
+            costs: Vec::new(),
+        }
+    }
+
+    fn shortwire(queries: &str, io: &str) -> Self {
+        let line = format!(
+            "{SHORTWIRE} load {SERVER_IP} --io {io} --protocol dns --queries {queries} \
+             --count {QUERIES} --warmup 0 --json --quiet"
+        );
+        Self {
+            name: format!("shortwire, `{io}`"),
+            line,
+            costs: Vec::new(),
+        }
+    }
+
+    fn median(&self, figure: fn(&Cost) -> f64) -> f64 {
+        let values: Vec<f64> = self.costs.iter().map(figure).collect();
+        median(&values).unwrap_or(f64::NAN)
+    }
+
+    fn cpu_ns_per_query(&self) -> f64 {
+        self.median(|cost| cost.cpu_ns_per_query)
+    }
+
+    fn print_row(&self, reference: &Client) {
+        let mut ratios = Vec::new();
+        for (ours, theirs) in self.costs.iter().zip(&reference.costs) {
+            ratios.push(ours.cpu_ns_per_query / theirs.cpu_ns_per_query);
+        }
+        let ratio = Summary::of(&ratios).expect("there was a round");
+        let rate = show_rounded_rate(self.median(|cost| cost.queries_per_s));
+        let cpu = show_duration(self.cpu_ns_per_query());
+        println!(
+            "| {} | {rate} | {cpu} | {} |",
+            self.name,
+            ratio.ratio_cells()
+        );
+    }
+}
+
+fn measure(bed: &Bed, client: &str) -> Cost {
     let line = format!(
         "bash -c 'TIMEFORMAT=\"user %3U system %3S real %3R\"; time taskset -c 0 {client}'"
     );
@@ -25,27 +84,28 @@ fn cost(bed: &Bed, client: &str) -> [f64; 2] {
     assert_eq!(answered, Some(QUERIES as f64), "{}", finished.stdout);
     let [user, system, real] =
         ["user ", "system ", "real "].map(|name| number_after(&finished.stderr, name).expect(name));
-    [
-        1e9 * (user + system) / QUERIES as f64,
-        QUERIES as f64 / real,
-    ]
+    Cost {
+        cpu_ns_per_query: 1e9 * (user + system) / QUERIES as f64,
+        queries_per_s: QUERIES as f64 / real,
+    }
 }
 
 pub fn run(rounds: usize) {
-    for (is_threaded, title) in [
-        (
-            false,
-            "The server's kernel work on the client's CPU, as veth has it",
-        ),
-        (
-            true,
-            "The server's kernel work on its own CPU (threaded NAPI)",
-        ),
-    ] {
-        println!("{title}:\n");
-        table(rounds, is_threaded);
-        println!();
+    println!("The server's kernel work on the client's CPU, as veth has it:\n");
+    table(rounds, false);
+    println!("\nThe server's kernel work on its own CPU (threaded NAPI):\n");
+    table(rounds, true);
+    println!();
+}
+
+/// Names of mixed length, as real ones are, so that GSO finds few to join.
+fn queries() -> String {
+    let mut queries = String::new();
+    for line in 0..NAMES {
+        let limit = [10, NAMES, 100][line % 3];
+        queries += &format!("host{}.example.test A\n", line * 7 % limit);
     }
+    queries
 }
 
 fn table(rounds: usize, is_threaded: bool) {
@@ -55,76 +115,30 @@ fn table(rounds: usize, is_threaded: bool) {
         bed.server.must("ethtool -K eth0 gro on");
         thread_napi(&bed);
     }
-    let nsd = Nsd::start_on(
-        &bed.server,
-        "taskset -c 1",
-        53,
-        &(0..NAMES)
-            .map(|name| format!("host{name} A 192.0.2.1\n"))
-            .collect::<String>(),
-    );
-    // Names of mixed length, as real ones are, so that GSO finds few to join.
-    let queries: String = (0..NAMES)
-        .map(|line| {
-            format!(
-                "host{}.example.test A\n",
-                line * 7 % [10, NAMES, 100][line % 3]
-            )
-        })
+    let records: String = (0..NAMES)
+        .map(|name| format!("host{name} A 192.0.2.1\n"))
         .collect();
-    let path = nsd.file("queries", &queries).display().to_string();
-    let dnsperf = |window| {
-        (
-            format!("dnsperf `-q {window}`"),
-            format!(
-                "dnsperf -s {SERVER_IP} -d {path} -n {} -q {window}",
-                QUERIES / NAMES
-            ),
-        )
+    let nsd = Nsd::start_on(&bed.server, "taskset -c 1", 53, &records);
+    let path = nsd.file("queries", &queries()).display().to_string();
+
+    let mut dnsperfs = [100, 200].map(|window| Client::dnsperf(&path, window));
+    let datapaths = ["socket", "mmsg", "io-uring", "af-packet", "af-xdp"];
+    let mut ours = datapaths.map(|io| Client::shortwire(&path, io));
+    for _ in 0..rounds {
+        for client in dnsperfs.iter_mut().chain(&mut ours) {
+            client.costs.push(measure(&bed, &client.line));
+        }
+    }
+
+    let [narrow, wide] = &dnsperfs;
+    let reference = if wide.cpu_ns_per_query() < narrow.cpu_ns_per_query() {
+        wide
+    } else {
+        narrow
     };
-    let ours = |io| {
-        let flags =
-            format!("--protocol dns --queries {path} --count {QUERIES} --warmup 0 --json --quiet");
-        (
-            format!("shortwire, `{io}`"),
-            format!("{SHORTWIRE} load {SERVER_IP} --io {io} {flags}"),
-        )
-    };
-    let clients = [
-        &[100, 200].map(dnsperf)[..],
-        &["socket", "mmsg", "io-uring", "af-packet", "af-xdp"].map(ours),
-    ]
-    .concat();
-    let costs: Vec<Vec<[f64; 2]>> = (0..rounds)
-        .map(|_| clients.iter().map(|(_, line)| cost(&bed, line)).collect())
-        .collect();
-    let middle = |client: usize, column: usize| {
-        median(
-            &costs
-                .iter()
-                .map(|round| round[client][column])
-                .collect::<Vec<_>>(),
-        )
-        .unwrap_or(f64::NAN)
-    };
-    let best = usize::from(middle(1, 0) < middle(0, 0));
     println!("| Client | Queries/s | CPU for each | Ratio | Range |\n|---|--:|--:|--:|--:|");
-    for (client, (name, _)) in clients
-        .iter()
-        .enumerate()
-        .filter(|(client, _)| *client != 1 - best)
-    {
-        let ratios: Vec<f64> = costs
-            .iter()
-            .map(|round| round[client][0] / round[best][0])
-            .collect();
-        let (ratio, [low, high]) = median(&ratios)
-            .zip(range(&ratios))
-            .expect("there was a round");
-        let rate = show_rate((middle(client, 1) / 1e3).round() * 1e3);
-        println!(
-            "| {name} | {rate} | {} | {ratio:.2} | {low:.2}-{high:.2} |",
-            show_duration(middle(client, 0))
-        );
+    reference.print_row(reference);
+    for client in &ours {
+        client.print_row(reference);
     }
 }

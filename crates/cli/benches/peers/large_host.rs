@@ -15,29 +15,30 @@ pub fn run(rounds: usize) {
         root.display().to_string()
     });
     println!("| 1,152 CPUs and 4,000 IRQs | Time | Peak memory |\n|---|--:|--:|");
-    for (name, args) in [
-        (
-            "snapshot --from DIR --json",
-            format!("snapshot --from {first}"),
-        ),
-        (
-            "doctor --from DIR LATER",
-            format!("doctor --from {first} {second}"),
-        ),
-    ] {
-        let round = |_| {
-            let started = Instant::now();
-            let (finished, peak_kib) =
-                Process::spawn(&format!("{SHORTWIRE} {args} --json")).finish_with_peak_memory();
-            finished.expect_status(0);
-            (
-                started.elapsed().as_secs_f64(),
-                peak_kib as f64 * 1024.0 / 1e6,
-            )
-        };
-        let (seconds, megabytes): (Vec<f64>, Vec<f64>) = (0..rounds).map(round).unzip();
-        let [seconds, megabytes] =
-            [seconds, megabytes].map(|values| median(&values).unwrap_or(f64::NAN));
-        println!("| `{name}` | {seconds:.2} s | {megabytes:.0} MB |");
+    print_row(
+        "snapshot --from DIR --json",
+        &format!("snapshot --from {first}"),
+        rounds,
+    );
+    print_row(
+        "doctor --from DIR LATER",
+        &format!("doctor --from {first} {second}"),
+        rounds,
+    );
+}
+
+fn print_row(name: &str, args: &str, rounds: usize) {
+    let mut seconds = Vec::new();
+    let mut megabytes = Vec::new();
+    for _ in 0..rounds {
+        let started = Instant::now();
+        let process = Process::spawn(&format!("{SHORTWIRE} {args} --json"));
+        let (finished, peak_kib) = process.finish_with_peak_memory();
+        finished.expect_status(0);
+        seconds.push(started.elapsed().as_secs_f64());
+        megabytes.push(peak_kib as f64 * 1024.0 / 1e6);
     }
+    let seconds = median(&seconds).unwrap_or(f64::NAN);
+    let megabytes = median(&megabytes).unwrap_or(f64::NAN);
+    println!("| `{name}` | {seconds:.2} s | {megabytes:.0} MB |");
 }

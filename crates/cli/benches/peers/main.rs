@@ -10,13 +10,15 @@ mod large_host;
 mod probes;
 mod rounds;
 mod sections;
+mod summary;
 mod verdicts;
 
-use shortwire_experiment::statistics::{median, range};
-use shortwire_model::units::{show_duration, show_rate};
+use shortwire_experiment::statistics::median;
+use shortwire_model::units::show_duration;
 
 use contestant::Metric;
 use sections::Section;
+use summary::{Summary, show_rounded_rate};
 
 const DEFAULT_ROUNDS: usize = 7;
 
@@ -30,122 +32,137 @@ const SOLOS: [Solo; 5] = [
     ("A large host", large_host::run),
 ];
 
-/// For each contestant, its figure in each round. A round that lost packets has none.
-fn play(section: &Section, rounds: usize) -> Vec<Vec<Option<f64>>> {
-    let count = section.contestants.len();
-    let mut figures = vec![Vec::new(); count];
+/// One contestant's figure in each round. A round that lost packets is void, and has none.
+type Figures = Vec<Option<f64>>;
+
+/// The figures of each contestant, in the section's order.
+fn play(section: &Section, rounds: usize) -> Vec<Figures> {
+    let mut figures = vec![Figures::new(); section.contestants.len()];
     for round in 0..rounds {
         eprintln!("{}: round {} of {rounds}", section.title, round + 1);
         let results = rounds::play(&section.contestants, section.metric);
-        for ((figures, result), contestant) in
-            figures.iter_mut().zip(results).zip(&section.contestants)
-        {
-            figures.push(
-                result
-                    .inspect_err(|why| eprintln!("  {}: {why}", contestant.name))
-                    .ok(),
-            );
+        for (index, result) in results.into_iter().enumerate() {
+            if let Err(why) = &result {
+                eprintln!("  {}: {why}", section.contestants[index].name);
+            }
+            figures[index].push(result.ok());
         }
     }
     figures
 }
 
-fn print(section: &Section, figures: &[Vec<Option<f64>>]) {
-    let middle =
-        |index: usize| median(&figures[index].iter().flatten().copied().collect::<Vec<_>>());
-    let merit = |index: usize| {
-        middle(index).map_or(f64::MIN, |value| {
-            if section.metric == Metric::RoundTrip {
-                -value
-            } else {
-                value
-            }
-        })
+fn median_figure(figures: &Figures) -> Option<f64> {
+    let valid: Vec<f64> = figures.iter().flatten().copied().collect();
+    median(&valid)
+}
+
+/// The index of the reference with the best median.
+fn best_reference(section: &Section, figures: &[Figures]) -> usize {
+    let merit = |index: usize| match (median_figure(&figures[index]), section.metric) {
+        (None, _) => f64::MIN,
+        (Some(time), Metric::RoundTrip) => -time,
+        (Some(rate), Metric::Transactions) => rate,
     };
-    let references = (0..figures.len()).filter(|&index| section.contestants[index].is_reference);
-    let best = references
+    (0..figures.len())
+        .filter(|&index| section.contestants[index].is_reference)
         .max_by(|a, b| merit(*a).total_cmp(&merit(*b)))
-        .expect("each section has a reference");
-    let heading = if section.metric == Metric::RoundTrip {
-        "p50"
-    } else {
-        "Per second"
+        .expect("each section has a reference")
+}
+
+/// The ratio in each round that is valid for both.
+fn ratios(figures: &Figures, reference: &Figures) -> Vec<f64> {
+    let mut ratios = Vec::new();
+    for pair in figures.iter().zip(reference) {
+        if let (Some(ours), Some(theirs)) = pair {
+            ratios.push(ours / theirs);
+        }
+    }
+    ratios
+}
+
+fn print_table(section: &Section, figures: &[Figures]) {
+    let best = best_reference(section, figures);
+    let heading = match section.metric {
+        Metric::RoundTrip => "p50",
+        Metric::Transactions => "Per second",
     };
-    println!(
-        "\n### {}\n\n| Contestant | {heading} | Ratio | Range |\n|---|--:|--:|--:|",
-        section.title
-    );
-    for (index, contestant) in section
-        .contestants
-        .iter()
-        .enumerate()
-        .filter(|(index, contestant)| *index == best || !contestant.is_reference)
-    {
-        let ratios: Vec<f64> = figures[index]
-            .iter()
-            .zip(&figures[best])
-            .filter_map(|(ours, theirs)| Some((*ours)? / (*theirs)?))
-            .collect();
-        let Some(((value, ratio), [low, high])) =
-            middle(index).zip(median(&ratios)).zip(range(&ratios))
-        else {
+    println!("\n### {}\n", section.title);
+    println!("| Contestant | {heading} | Ratio | Range |");
+    println!("|---|--:|--:|--:|");
+    for (index, contestant) in section.contestants.iter().enumerate() {
+        if contestant.is_reference && index != best {
+            continue;
+        }
+        let own = &figures[index];
+        let ratio = Summary::of(&ratios(own, &figures[best]));
+        let (Some(value), Some(ratio)) = (median_figure(own), ratio) else {
             println!("| {} | failed | | |", contestant.name);
             continue;
         };
-        let value = if section.metric == Metric::RoundTrip {
-            show_duration(value)
-        } else {
-            show_rate((value / 1e3).round() * 1e3)
+        let value = match section.metric {
+            Metric::RoundTrip => show_duration(value),
+            Metric::Transactions => show_rounded_rate(value),
         };
-        let void = figures[index]
-            .iter()
-            .filter(|figure| figure.is_none())
-            .count();
-        let void = if void > 0 {
-            format!(" (void rounds: {void})")
-        } else {
-            String::new()
+        let void = match own.iter().filter(|figure| figure.is_none()).count() {
+            0 => String::new(),
+            count => format!(" (void rounds: {count})"),
         };
         let comparison = if index == best {
             "1 |".into()
         } else {
-            format!("{ratio:.2} | {low:.2}-{high:.2}")
+            ratio.ratio_cells()
         };
         println!("| {}{void} | {value} | {comparison} |", contestant.name);
     }
 }
 
-fn main() {
-    let (mut rounds, mut filters, mut only) = (DEFAULT_ROUNDS, Vec::new(), String::new());
-    let mut args = std::env::args().skip(1);
-    while let Some(arg) = args.next() {
-        match arg.as_str() {
-            "--rounds" => {
-                rounds = args
-                    .next()
-                    .and_then(|text| text.parse().ok())
-                    .expect("--rounds takes a number")
+struct Options {
+    rounds: usize,
+    /// What the name of a contestant must contain, unless it is a reference.
+    only: String,
+    /// What the title of a section must contain, in lower case.
+    words: Vec<String>,
+}
+
+impl Options {
+    fn parse() -> Self {
+        let mut options = Self {
+            rounds: DEFAULT_ROUNDS,
+            only: String::new(),
+            words: Vec::new(),
+        };
+        let mut args = std::env::args().skip(1);
+        while let Some(arg) = args.next() {
+            match arg.as_str() {
+                "--rounds" => {
+                    let rounds = args.next().and_then(|text| text.parse().ok());
+                    options.rounds = rounds.expect("--rounds takes a number");
+                }
+                "--only" => options.only = args.next().expect("--only takes a part of a name"),
+                "--bench" => {}
+                _ => options.words.push(arg.to_lowercase()),
             }
-            "--only" => only = args.next().expect("--only takes a part of a name"),
-            "--bench" => {}
-            _ => filters.push(arg.to_lowercase()),
         }
+        options
     }
+}
+
+fn main() {
+    let Options {
+        rounds,
+        only,
+        words,
+    } = Options::parse();
+    let is_wanted = |title: &str| words.iter().all(|word| title.to_lowercase().contains(word));
     let mut sections = sections::all();
-    let is_wanted = |title: &str| {
-        filters
-            .iter()
-            .all(|word| title.to_lowercase().contains(word))
-    };
     sections.retain(|section| is_wanted(section.title));
-    let solos: Vec<Solo> = SOLOS
-        .into_iter()
-        .filter(|(title, _)| is_wanted(title))
-        .collect();
+    let mut solos = SOLOS.to_vec();
+    solos.retain(|(title, _)| is_wanted(title));
     assert!(
         sections.len() + solos.len() > 0,
-        "no section's title contains {filters:?}"
+        "no section's title contains {words:?}"
     );
+
     println!(
         "Linux {}, {rounds} rounds.",
         shortwire_sys::kernel_release()
@@ -154,7 +171,7 @@ fn main() {
         section
             .contestants
             .retain(|contestant| contestant.is_reference || contestant.name.contains(&only));
-        print(section, &play(section, rounds));
+        print_table(section, &play(section, rounds));
     }
     for (title, run) in solos {
         println!("\n### {title}\n");

@@ -10,56 +10,69 @@ use std::time::{Duration, Instant};
 
 use shortwire_testbed::Signal;
 
-use crate::contestant::{Contestant, Heat, Metric};
+use crate::contestant::{Contestant, Metric, Trial};
 
 const SLICE: Duration = Duration::from_millis(10);
 
+/// A trial, and what it has had of the round.
+struct Slot<'a> {
+    trial: Trial<'a>,
+    has_started: bool,
+    /// The sum of its slices since all clients were started.
+    run_time: Duration,
+}
+
 /// The contestants' figures, in their order.
 pub fn play(contestants: &[Contestant], metric: Metric) -> Vec<Result<f64, String>> {
-    let prepare = |contestant| {
-        let mut heat = Contestant::prepare(contestant);
-        heat.signal(Signal::STOP);
-        heat
+    let mut slots = Vec::new();
+    for contestant in contestants {
+        let mut trial = contestant.prepare();
+        trial.signal(Signal::STOP);
+        slots.push(Slot {
+            trial,
+            has_started: false,
+            run_time: Duration::ZERO,
+        });
+    }
+    take_turns(&mut slots);
+
+    let total: Duration = slots.iter().map(|slot| slot.run_time).sum();
+    let figure = |slot: Slot<'_>| {
+        let figure = slot.trial.finish(metric)?;
+        Ok(match metric {
+            Metric::RoundTrip => figure,
+            Metric::Transactions => figure * total.div_duration_f64(slot.run_time),
+        })
     };
-    let mut heats: Vec<Heat<'_>> = contestants.iter().map(prepare).collect();
-    let longest_delay = contestants
-        .iter()
-        .map(Contestant::delay)
-        .max()
-        .unwrap_or_default();
-    let seconds = heats.len().div_ceil(2).max(4) as u32;
-    let (began, mut waiting, mut had) = (
-        Instant::now(),
-        vec![true; heats.len()],
-        vec![Duration::ZERO; heats.len()],
-    );
-    while waiting.contains(&true) || heats.iter_mut().any(Heat::is_running) {
-        let is_under_way = !waiting.contains(&true);
-        for ((heat, is_waiting), had) in heats.iter_mut().zip(&mut waiting).zip(&mut had) {
-            if *is_waiting && began.elapsed() + heat.contestant.delay() >= longest_delay {
-                *is_waiting = false;
-                heat.start(seconds);
+    slots.into_iter().map(figure).collect()
+}
+
+/// Gives each trial a slice in turn, until all clients have finished.
+fn take_turns(slots: &mut [Slot<'_>]) {
+    let delays = slots.iter().map(|slot| slot.trial.contestant.delay());
+    let longest_delay = delays.max().unwrap_or_default();
+    let seconds = slots.len().div_ceil(2).max(4) as u32;
+    let began = Instant::now();
+    loop {
+        let all_started = slots.iter().all(|slot| slot.has_started);
+        if all_started && !slots.iter_mut().any(|slot| slot.trial.is_running()) {
+            return;
+        }
+        for slot in slots.iter_mut() {
+            // A client that idles at first starts earlier, so that all begin to send together.
+            let delay = slot.trial.contestant.delay();
+            if !slot.has_started && began.elapsed() + delay >= longest_delay {
+                slot.has_started = true;
+                slot.trial.start(seconds);
             }
             // One that has finished keeps its slice, so that the others' shares stay the same.
             let slice = Instant::now();
-            heat.signal(Signal::CONT);
+            slot.trial.signal(Signal::CONT);
             sleep(SLICE);
-            heat.signal(Signal::STOP);
-            *had += if is_under_way {
-                slice.elapsed()
-            } else {
-                Duration::ZERO
-            };
+            slot.trial.signal(Signal::STOP);
+            if all_started {
+                slot.run_time += slice.elapsed();
+            }
         }
     }
-    let total: Duration = had.iter().sum();
-    let figure = |(heat, had): (Heat<'_>, Duration)| {
-        Ok(heat.finish(metric)?
-            * if metric == Metric::Transactions {
-                total.div_duration_f64(had)
-            } else {
-                1.0
-            })
-    };
-    heats.into_iter().zip(had).map(figure).collect()
 }

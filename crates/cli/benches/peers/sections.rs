@@ -11,8 +11,10 @@ pub struct Section {
 }
 
 fn netperf(test: &str, options: &str, size: usize) -> Option<Contestant> {
-    (is_installed("netperf") && is_installed("netserver"))
-        .then(|| Contestant::netperf(test, options, size))
+    if !is_installed("netperf") || !is_installed("netserver") {
+        return None;
+    }
+    Some(Contestant::netperf(test, options, size))
 }
 
 /// The same flags at both ends.
@@ -35,7 +37,8 @@ fn round_trip(
         Contestant::sockperf(&format!("{transport} --nonblocked"), "", 32),
         ours("spinning", "ping", &format!("{transport} --spin")),
     ];
-    contestants.extend(others.into_iter().chain(netperf(netperf_test, "", 32)));
+    contestants.extend(others);
+    contestants.extend(netperf(netperf_test, "", 32));
     Section {
         title,
         metric: Metric::RoundTrip,
@@ -49,13 +52,10 @@ fn udp_round_trip() -> Section {
         "ping --spin",
         "--spin --peer-socket off",
     )];
-    others.extend(["io-uring", "af-packet", "af-xdp"].map(|io| {
-        ours(
-            &format!("`{io}`, spinning"),
-            "ping",
-            &format!("--spin --io {io}"),
-        )
-    }));
+    for io in ["io-uring", "af-packet", "af-xdp"] {
+        let name = format!("`{io}`, spinning");
+        others.push(ours(&name, "ping", &format!("--spin --io {io}")));
+    }
     others.push(Contestant::shortwire(
         "`af-xdp` to `xdp`",
         "ping --spin --io af-xdp",
@@ -73,10 +73,17 @@ fn tcp_round_trip() -> Section {
     round_trip("TCP round trip, 32 bytes", "--tcp", "TCP_RR", vec![system])
 }
 
+fn show_flows(count: usize) -> String {
+    match count {
+        1 => "1 flow".into(),
+        _ => format!("{count} flows"),
+    }
+}
+
 fn transactions() -> Section {
     let sockperf = |burst| Contestant::sockperf("--nonblocked", &format!("--burst {burst}"), 100);
     let spinning = |io: &str, flows: usize| {
-        let name = format!("`{io}`, {flows} flow{}", if flows == 1 { "" } else { "s" });
+        let name = format!("`{io}`, {}", show_flows(flows));
         ours(
             &name,
             &format!("load --size 100 --flows {flows}"),
@@ -85,10 +92,7 @@ fn transactions() -> Section {
     };
     let to_xdp = |flows: usize| {
         let client = format!("load --size 100 --spin --io af-xdp --flows {flows}");
-        let name = format!(
-            "`af-xdp` to `xdp`, threaded NAPI, {flows} flow{}",
-            if flows == 1 { "" } else { "s" }
-        );
+        let name = format!("`af-xdp` to `xdp`, threaded NAPI, {}", show_flows(flows));
         Contestant {
             threaded_napi: true,
             ..Contestant::shortwire(&name, &client, "--io xdp --xdp-mode native")
@@ -101,11 +105,9 @@ fn transactions() -> Section {
         spinning("mmsg", 256),
         sockperf(128),
     ];
-    contestants.extend(
-        ["io-uring", "af-packet", "af-xdp"]
-            .into_iter()
-            .flat_map(|io| [spinning(io, 1), spinning(io, 256)]),
-    );
+    for io in ["io-uring", "af-packet", "af-xdp"] {
+        contestants.extend([spinning(io, 1), spinning(io, 256)]);
+    }
     contestants.extend([to_xdp(1), to_xdp(256)]);
     contestants.push(Contestant {
         threaded_napi: true,
@@ -121,9 +123,11 @@ fn transactions() -> Section {
 }
 
 fn dns() -> Section {
-    let contestants = [None, Some("mmsg"), Some("af-xdp")]
-        .map(Contestant::dns)
-        .into();
+    let contestants = vec![
+        Contestant::nsd(),
+        Contestant::dns_example("mmsg"),
+        Contestant::dns_example("af-xdp"),
+    ];
     Section {
         title: "DNS queries, 256 flows",
         metric: Metric::Transactions,

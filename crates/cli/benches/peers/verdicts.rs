@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use shortwire_experiment::statistics::{median, range};
 use shortwire_testbed::Process;
 
 use crate::contestant::SHORTWIRE;
+use crate::summary::Summary;
 
 fn run(args: &str) -> Value {
     Process::spawn(&format!("{SHORTWIRE} {args} --lab --json --quiet"))
@@ -18,10 +18,8 @@ fn run(args: &str) -> Value {
 pub fn compare(_rounds: usize) {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let path = folder.path().join("experiment.toml");
-    println!(
-        "| Variants | Rounds | Experiments | better | worse | same | unclear \
-         |\n|---|--:|--:|--:|--:|--:|--:|"
-    );
+    println!("| Variants | Rounds | Experiments | better | worse | same | unclear |");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
     for (name, [first, second], rounds, repeats) in [
         ("identical", ["0", "0"], 10, 40),
         ("identical", ["100us", "100us"], 100, 3),
@@ -39,14 +37,8 @@ pub fn compare(_rounds: usize) {
         let mut counts = BTreeMap::<String, usize>::new();
         for _ in 0..repeats {
             let found = run(&format!("compare {}", path.display()));
-            *counts
-                .entry(
-                    found["variants"][1]["verdict"]
-                        .as_str()
-                        .expect("a verdict")
-                        .into(),
-                )
-                .or_default() += 1;
+            let verdict = found["variants"][1]["verdict"].as_str().expect("a verdict");
+            *counts.entry(verdict.into()).or_default() += 1;
         }
         let cells = ["better", "worse", "same", "unclear"]
             .map(|verdict| counts.get(verdict).unwrap_or(&0).to_string());
@@ -55,22 +47,19 @@ pub fn compare(_rounds: usize) {
 }
 
 pub fn find_max(rounds: usize) {
-    let ratio = |_| {
-        let rate = |flags: &str, field: &str| {
-            run(&format!(
-                "load --server-args '--work 100us' --duration 1s {flags}"
-            ))[field]
-                .as_f64()
-                .expect("a rate")
-        };
-        rate("--find-max", "max_rate_per_s") / rate("", "transactions_per_s")
+    let rate = |flags: &str, field: &str| {
+        let load = format!("load --server-args '--work 100us' --duration 1s {flags}");
+        run(&load)[field].as_f64().expect("a rate")
     };
-    let ratios: Vec<f64> = (0..rounds).map(ratio).collect();
-    let (ratio, [low, high]) = median(&ratios)
-        .zip(range(&ratios))
-        .expect("there was a round");
+    let mut ratios = Vec::new();
+    for _ in 0..rounds {
+        let found = rate("--find-max", "max_rate_per_s");
+        let with_full_window = rate("", "transactions_per_s");
+        ratios.push(found / with_full_window);
+    }
+    let Summary { median, low, high } = Summary::of(&ratios).expect("there was a round");
     println!(
-        "With `--work 100us`, `--find-max` gives {ratio:.2} ({low:.2}-{high:.2}) of what a full \
+        "With `--work 100us`, `--find-max` gives {median:.2} ({low:.2}-{high:.2}) of what a full \
          window gets."
     );
 }

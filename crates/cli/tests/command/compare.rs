@@ -1,11 +1,10 @@
-//! `compare` and `tune prove`.
+//! `compare`: its verdicts and its built-in experiments.
 
 use std::fs;
 
 use serde_json::{Value, json};
 use shortwire_testbed::{
-    Bed, E1000E_IP, Guest, Host, Nsd, Process, SERVER_IP, Signal, Sshd, VIRTIO_IP, require,
-    wait_for,
+    Bed, E1000E_IP, Guest, Nsd, Process, SERVER_IP, Signal, Sshd, VIRTIO_IP, require, wait_for,
 };
 use tempfile::TempDir;
 
@@ -34,7 +33,7 @@ impl File {
         format!("compare {} {flags}", self.path("experiment.toml"))
     }
 
-    fn read(&self, name: &str) -> String {
+    pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 }
@@ -64,11 +63,6 @@ fn assert_skipped(comparison: &Value, name: &str, reason: &str) {
     );
 }
 
-fn has_gro(host: &Host) -> bool {
-    host.must("ethtool -k eth0")
-        .contains("generic-receive-offload: on")
-}
-
 #[test]
 fn a_planted_delay_is_found_in_its_stage_and_a_lossy_winner_is_flagged() {
     despite_steal(|| {
@@ -76,11 +70,21 @@ fn a_planted_delay_is_found_in_its_stage_and_a_lossy_winner_is_flagged() {
             return;
         }
         let file = File::new(
-            "rounds = 6\nclient = 'ping --count 200 --warmup 0 --timeout 20ms'\nserver = 'serve \
-             --work 300us'\n[[variant]]\nname = 'base'\n[[variant]]\nname = 'slow'\nserver = \
-             '--work 900us'\n[[variant]]\nname = 'lossy'\nserver = '--work 0'\nteardown = 'nft \
-             flush ruleset'\nsetup = \"nft 'add table ip t; add chain ip t c { type filter hook \
-             input priority 0; }; add rule ip t c numgen inc mod 50 == 49 drop'\"",
+            "rounds = 6\n\
+             client = 'ping --count 200 --warmup 0 --timeout 20ms'\n\
+             server = 'serve --work 300us'\n\
+             [[variant]]\n\
+             name = 'base'\n\
+             [[variant]]\n\
+             name = 'slow'\n\
+             server = '--work 900us'\n\
+             [[variant]]\n\
+             name = 'lossy'\n\
+             server = '--work 0'\n\
+             teardown = 'nft flush ruleset'\n\
+             setup = \"nft 'add table ip t; \
+             add chain ip t c { type filter hook input priority 0; }; \
+             add rule ip t c numgen inc mod 50 == 49 drop'\"",
         );
         let found = run(&file.compare("--lab --stages"));
         let (slow, lossy) = (variant(&found, "slow"), variant(&found, "lossy"));
@@ -185,10 +189,10 @@ fn the_experiments_for_real_nics_run_in_the_guest_and_restore_it() {
         return;
     };
     let sshd = Sshd::start_in_guest(&mut guest, &[("virtio", VIRTIO_IP), ("e1000e", E1000E_IP)]);
-    let state = "ethtool -k eth0; ethtool -n eth0 rx-flow-hash udp4; ethtool -c eth1; ls \
-                 /var/lib/shortwire/journal* 2>/dev/null || true\ngrep . /proc/irq/*/smp_affinity \
-                 /sys/class/net/eth0/queues/*/xps_cpus /proc/sys/net/ipv4/tcp_low_latency \
-                 /proc/sys/net/ipv4/conf/eth0/rp_filter";
+    let state = "ethtool -k eth0; ethtool -n eth0 rx-flow-hash udp4; ethtool -c eth1; \
+                 ls /var/lib/shortwire/journal* 2>/dev/null || true\n\
+                 grep . /proc/irq/*/smp_affinity /sys/class/net/eth0/queues/*/xps_cpus \
+                 /proc/sys/net/ipv4/tcp_low_latency /proc/sys/net/ipv4/conf/eth0/rp_filter";
     guest.must("echo 1 > /proc/sys/net/ipv4/conf/eth0/rp_filter");
     let before = guest.must(state);
     for (name, host, steps) in [
@@ -252,10 +256,17 @@ fn an_nsd_beside_a_cpu_hog_is_judged_by_load_and_on_live_traffic() {
         };
         let experiment = |client: &str| {
             File::new(&format!(
-                "rounds = 5\nmetric = 'rtt.p90'\nclient = '{client}'\nready = 'dig +time=1 \
-                 +tries=1 @{SERVER_IP} ns.example.test'\nteardown = 'kill $(cat FOLDER/pid); echo \
-                 $SHORTWIRE_VARIANT >> FOLDER/log'\n[[variant]]\nname = \
-                 'batch'\n{}\n[[variant]]\nname = 'real-time'\n{}",
+                "rounds = 5\n\
+                 metric = 'rtt.p90'\n\
+                 client = '{client}'\n\
+                 ready = 'dig +time=1 +tries=1 @{SERVER_IP} ns.example.test'\n\
+                 teardown = 'kill $(cat FOLDER/pid); echo $SHORTWIRE_VARIANT >> FOLDER/log'\n\
+                 [[variant]]\n\
+                 name = 'batch'\n\
+                 {}\n\
+                 [[variant]]\n\
+                 name = 'real-time'\n\
+                 {}",
                 start("chrt -b 0"),
                 start("chrt -f 10"),
             ))
@@ -296,9 +307,16 @@ fn any_exit_restores_the_experiments_settings_and_no_others() {
     let (client, server) = (&hosts.bed.client, &hosts.bed.server);
     let file = File::new(
         "command = '[ $SHORTWIRE_ROUND$SHORTWIRE_VARIANT != 3b ] || { echo x > FOLDER/waiting; \
-         sleep 50; }; echo score: $SHORTWIRE_ROUND'\nbetter = 'lower'\n[[variant]]\nname = \
-         'a'\n[[variant]]\nname = 'b'\nsettings = { gro = 'on' }\nclient_settings = { gro = true \
-         }\nsetup = 'sleep 50 & echo $! > FOLDER/left'\nteardown = 'echo >> FOLDER/log'",
+         sleep 50; }; echo score: $SHORTWIRE_ROUND'\n\
+         better = 'lower'\n\
+         [[variant]]\n\
+         name = 'a'\n\
+         [[variant]]\n\
+         name = 'b'\n\
+         settings = { gro = 'on' }\n\
+         client_settings = { gro = true }\n\
+         setup = 'sleep 50 & echo $! > FOLDER/left'\n\
+         teardown = 'echo >> FOLDER/log'",
     );
     let tune = format!("tune --state-dir {}", file.path("state"));
     run_in(
@@ -336,141 +354,14 @@ fn any_exit_restores_the_experiments_settings_and_no_others() {
                 .is_empty()
         );
         let status = run_in(server, &format!("{tune} status"));
+        let [only] = &status["settings"].as_array().unwrap()[..] else {
+            panic!("{status}")
+        };
         assert!(
-            matches!(&status["settings"].as_array().unwrap()[..], [one] if one["state"] == "applied" && one["key"] == "rps.0"),
+            only["state"] == "applied" && only["key"] == "rps.0",
             "{status}"
         );
     }
-}
-
-#[test]
-fn a_mistake_is_named_by_line_and_key_before_anything_runs() {
-    let good = "metric = 'rtt.p50'\nclient = 'ping --count 5'\nsetup = 'echo x > \
-                FOLDER/ran'\n[[variant]]\nname = 'a'\n[[variant]]\nname = 'b'\nclient = \
-                '--spin'\nserver = '--work 1us'\nsettings = { gro = 'on' }\n";
-    for (from, to, place, expected) in [
-        (
-            "rtt.p50",
-            "rtt.median",
-            "line 1, key `metric`",
-            "rtt_ns.p50",
-        ),
-        (
-            "ping",
-            "pnig",
-            "line 2, key `client`",
-            "ping, load or explain",
-        ),
-        ("count 5", "count five", "line 2, key `client`", "--count"),
-        ("--spin", "--spinn", "line 8, key `client`", "--spin"),
-        (
-            "--spin",
-            "--tcp --io af-xdp",
-            "line 8, key `client`",
-            "only UDP",
-        ),
-        ("--spin", "--out x", "line 8, key `client`", "output flags"),
-        ("1us", "1", "line 9, key `server`", "add a unit"),
-        (
-            "gro = 'on'",
-            "gro = 'maybe'",
-            "line 10, key `settings.gro`",
-            "on or off",
-        ),
-        (
-            "gro = 'on'",
-            "gro = 'on', sysctl.net.core.busy_read = 50",
-            "line 10, key `settings.sysctl.net.core.busy_read`",
-            "never touches",
-        ),
-        (
-            "gro = 'on'",
-            "rps = 8000, gro = 'on'",
-            "line 10, key `settings.rps`",
-            "8000",
-        ),
-        ("settings", "setings", "line 10, key `setings`", "settings"),
-    ] {
-        let file = File::new(&good.replace(from, to));
-        assert_mentions(
-            &shortwire(&file.compare("--lab")).expect_status(2).stderr,
-            &[place, expected],
-        );
-        assert!(file.read("ran").is_empty());
-    }
-    let file = File::new(good);
-    assert_mentions(
-        &shortwire(&file.compare("--target 127.0.0.1"))
-            .expect_status(2)
-            .stderr,
-        &["line 9, key `server`", "--lab"],
-    );
-    let forbid = "echo 0 | tee /proc/sys/user/max_net_namespaces \
-                  /proc/sys/user/max_user_namespaces >/dev/null";
-    let on_loopback = Process::spawn(&format!(
-        "unshare --user --map-root-user sh -ec '{forbid}; exec {SHORTWIRE} {}'",
-        file.compare("--lab")
-    ));
-    assert_mentions(
-        &on_loopback.finish().expect_status(1).stderr,
-        &["a setting needs the lab's veth pair"],
-    );
-    assert!(file.read("ran").is_empty() && run(&file.compare("--lab --rounds 2"))["rounds"] == 2);
-
-    let failing = File::new(&good.replace(
-        "settings = { gro = 'on' }",
-        "setup = 'echo no licence >&2; false'",
-    ));
-    assert_mentions(
-        &shortwire(&failing.compare("--lab")).expect_status(1).stderr,
-        &["in \"b\"", "no licence"],
-    );
-}
-
-#[test]
-fn what_would_make_a_verdict_wrong_ends_the_experiment() {
-    for (top, second, expected) in [
-        (
-            "better = 'lower'\ncommand = 'echo 950us'",
-            "command = 'echo 1.2ms'",
-            "one unit",
-        ),
-        (
-            "metric = 'response.p99'\nclient = 'load --count 9'",
-            "client = '--rate 1k'",
-            "doesn't measure response_ns.p99",
-        ),
-        (
-            "optional = true\nclient = 'ping --count 9'",
-            "teardown = 'false'\n[[variant]]\nname = 'c'",
-            "the teardown `false` failed",
-        ),
-    ] {
-        let file = File::new(&format!(
-            "{top}\n[[variant]]\nname = 'a'\n[[variant]]\nname = 'b'\n{second}"
-        ));
-        assert_mentions(
-            &shortwire(&file.compare("--lab --rounds 2"))
-                .expect_status(1)
-                .stderr,
-            &[expected],
-        );
-    }
-    let server = Server::start("--tcp --protocol echo");
-    let file = File::new(
-        &shortwire("compare --print message-size")
-            .stdout
-            .replace("200ms", "5ms")
-            .replace("50ms", "0"),
-    );
-    assert_eq!(
-        run(&file.compare(&format!("--target {} --rounds 2", server.address)))["rounds"],
-        2
-    );
-    assert_mentions(
-        &shortwire("compare send-cost").expect_status(2).stderr,
-        &["--lab, --ssh DEST or --target"],
-    );
 }
 
 #[test]
@@ -528,58 +419,6 @@ fn saved_runs_are_compared_with_a_warning() {
 }
 
 #[test]
-fn prove_keeps_the_helpful_change_and_leaves_the_host_as_it_was() {
-    let Some(bed) = Bed::new() else { return };
-    let file = File::new(
-        "q=/sys/class/net/eth0; score=$((1000 + $(od -An -N1 -tu1 /dev/urandom) / 8))\nif \
-             ethtool -k eth0 | grep -q 'generic-receive-offload: on'; then score=$((score - \
-             300)); fi\nif [ $(cat $q/napi_defer_hard_irqs) != 0 ]; then score=$((score + 400)); \
-             fi\necho $score",
-    );
-    let changes = [("gro", "on"), ("rps", "0"), ("defer-irqs", "2")]
-        .map(|(key, value)| json!({"key": key, "value": value}));
-    fs::write(
-            file.path("plan.json"),
-            json!({"kind": "plan", "version": 1, "interface": "eth0", "goal": "latency", "changes": changes})
-                .to_string(),
-        )
-        .unwrap();
-    let tune = format!("tune --state-dir {}", file.path("state"));
-    let state = || {
-        bed.server.must(
-            "sh -c 'ethtool -k eth0; cat /sys/class/net/eth0/napi_defer_hard_irqs \
-                 /sys/class/net/eth0/queues/rx-0/rps_cpus'",
-        )
-    };
-    let before = state();
-    let [plan, workload, out] =
-        ["plan.json", "experiment.toml", "proven.json"].map(|name| file.path(name));
-    let proven = run_in(
-        &bed.server,
-        &format!("{tune} prove {plan} --workload 'sh {workload}' --out {out}"),
-    );
-    let [kept] = &proven["changes"].as_array().unwrap()[..] else {
-        panic!("{proven}")
-    };
-    assert!(
-        kept["key"] == "gro"
-            && (0.65..0.76).contains(&kept["evidence"]["alone"]["ratio"].as_f64().unwrap()),
-        "{kept}"
-    );
-    assert!(
-        proven["skipped"][1]["key"] == "defer-irqs"
-            && proven["skipped"][1]["evidence"]["alone"]["verdict"] == "worse",
-        "{proven}"
-    );
-    assert!(
-        state() == before
-            && run_in(&bed.server, &format!("{tune} status"))["settings"] == json!([])
-    );
-    run_in(&bed.server, &format!("{tune} apply {out} --yes"));
-    assert!(has_gro(&bed.server));
-}
-
-#[test]
 fn the_runs_of_a_sweep_are_not_taken_for_repeats() {
     let file = File::new("");
     let sweep = file.path("sweep.jsonl");
@@ -595,44 +434,20 @@ fn the_runs_of_a_sweep_are_not_taken_for_repeats() {
 }
 
 #[test]
-fn prove_on_a_server_that_drops_asks_for_the_metric_that_shows_it() {
-    despite_steal(|| {
-        let Some(bed) = Bed::new() else { return };
-        let _server = Server::start_in(&bed.server, "--workers 1");
-        bed.server.must(
-            "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; add \
-             rule ip t c udp dport 4321 numgen inc mod 4 == 0 drop'",
-        );
-        let _users = bed.client.spawn(&format!(
-            "{SHORTWIRE} load {SERVER_IP} --rate 2k --duration 60s"
-        ));
-        let file = File::new("");
-        let prove = format!(
-            "tune prove {}/tests/samples/1/plan.json --state-dir {} --rounds 3 --workload \
-             'explain --port 4321 --duration 200ms --timeout 50ms'",
-            env!("CARGO_MANIFEST_DIR"),
-            file.path("state")
-        );
-        let refused = bed
-            .server
-            .run(&format!("{SHORTWIRE} {prove}"))
-            .expect_status(1);
-        assert_mentions(
-            &refused.stderr,
-            &["of the requests failed", "--metric failure"],
-        );
-        let proven = run_in(&bed.server, &format!("{prove} --metric failure"));
-        let failure = proven["proof"]["variants"][0]["value"].as_f64().unwrap();
-        assert_timing!((0.23..0.27).contains(&failure), "{failure}");
-    });
-}
-
-#[test]
 fn only_a_step_that_has_nothing_new_is_said_to_change_nothing() {
     let file = File::new(
-        "ladder = true\nrounds = 2\nclient = 'ping --count 5 --warmup 0'\n[[variant]]\nname = \
-         'a'\n[[variant]]\nname = 'idle'\nsettings = { defer-irqs = '0' }\n[[variant]]\nname = \
-         'larger'\nsettings = { gro = 'off' }\nclient = '--size 100'",
+        "ladder = true\n\
+         rounds = 2\n\
+         client = 'ping --count 5 --warmup 0'\n\
+         [[variant]]\n\
+         name = 'a'\n\
+         [[variant]]\n\
+         name = 'idle'\n\
+         settings = { defer-irqs = '0' }\n\
+         [[variant]]\n\
+         name = 'larger'\n\
+         settings = { gro = 'off' }\n\
+         client = '--size 100'",
     );
     let notes = run(&file.compare("--lab"))["notes"].to_string();
     assert!(

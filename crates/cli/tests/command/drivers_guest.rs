@@ -325,8 +325,8 @@ fn on_linux_5_10_each_command_works_or_names_the_kernel_that_it_needs() {
 
     guest.must("shortwire snapshot --out /tmp/before");
     let send = format!(
-        "import socket\nfor _ in range(100): socket.socket(type=2).sendto(b'x', ('{VIRTIO_IP}', \
-         9))"
+        "import socket\n\
+         for _ in range(100): socket.socket(type=2).sendto(b'x', ('{VIRTIO_IP}', 9))"
     );
     guest.outside.must(&python(&send));
     guest.must("sleep 1; shortwire snapshot --out /tmp/after");

@@ -11,8 +11,11 @@ const RISE: u64 = 5000;
 const RING: &str = "larger ring";
 const PORT: &str = "PCIe";
 
-/// Each capture, its driver, and each counter of lost packets with a word of its fix.
-const LOSSES: [(&str, &str, &[(&str, &str)]); 14] = [
+/// A counter of lost packets, and a word of its fix.
+type Loss = (&'static str, &'static str);
+
+/// Each capture, its driver, and its counters.
+const LOSSES: [(&str, &str, &[Loss]); 14] = [
     (
         "bnx2",
         "bnx2",

@@ -44,9 +44,14 @@ fn a_second_experiment_on_an_interface_is_refused() {
 #[test]
 fn every_failure_to_restore_is_in_the_result_however_the_experiment_ends() {
     let folder = Folder::new();
-    let teardowns = "teardown = 'echo outer; false'\nbetter = 'lower'\n[[variant]]\nname = \
-                     'a'\nteardown = 'echo inner; false'\n[[variant]]\nname = 'b'\nteardown = \
-                     'echo inner; false'";
+    let teardowns = "teardown = 'echo outer; false'\n\
+                     better = 'lower'\n\
+                     [[variant]]\n\
+                     name = 'a'\n\
+                     teardown = 'echo inner; false'\n\
+                     [[variant]]\n\
+                     name = 'b'\n\
+                     teardown = 'echo inner; false'";
     for (start, ended) in [
         ("command = 'echo 1'", "failed"),
         ("command = 'echo 1'\nsetup = 'false'", "failed"),

@@ -27,8 +27,8 @@ fn assert_true_or_unpaired(explained: &Value, true_ns: u64) {
 #[test]
 fn a_game_whose_sides_count_their_own_packets_is_not_paired() {
     let Some(bed) = python_bed() else { return };
-    let on_tick = "time.sleep(max(0, due - time.monotonic()))\n    while select.select([s], [], \
-                   [], 0)[0]: s.recv(99)";
+    let on_tick = "time.sleep(max(0, due - time.monotonic()))
+    while select.select([s], [], [], 0)[0]: s.recv(99)";
     let at_once = "while select.select([s], [], [], max(0, due - time.monotonic()))[0]: s.recv(99)";
     let spinning =
         "while time.monotonic() < due:\n        if select.select([s], [], [], 0)[0]: s.recv(99)";
@@ -72,11 +72,13 @@ fn a_server_without_ids_that_takes_its_time_is_paired() {
     let Some(bed) = python_bed() else { return };
     let _server = python_server(
         &bed,
-        "while True:\n    _, peer = s.recvfrom(99)\n    time.sleep(5e-3)\n    s.sendto(b'yes', \
-         peer)",
+        "while True:
+    _, peer = s.recvfrom(99)
+    time.sleep(5e-3)
+    s.sendto(b'yes', peer)",
     );
-    let asking = "s = socket.socket(type=socket.SOCK_DGRAM)\nfor n in range(100): \
-                  s.sendto(b'well?', SERVER); s.recv(9)";
+    let asking = "s = socket.socket(type=socket.SOCK_DGRAM)\n\
+                  for n in range(100): s.sendto(b'well?', SERVER); s.recv(9)";
     despite_steal(|| {
         let (explained, ()) = watch(&bed, "--port 7000", || client(&bed, asking));
         assert_timing_eq!(explained["port"]["is_paired"], true);
@@ -93,8 +95,10 @@ const CONNECT: &str =
 fn pipelined_tcp_requests_wait_their_turn_in_the_socket() {
     despite_steal(|| {
         let Some(bed) = python_bed() else { return };
-        let serve = "while data := c.recv(32):\n    end = time.monotonic() + 1e-3\n    while \
-                     time.monotonic() < end: pass\n    c.send(data)";
+        let serve = "while data := c.recv(32):
+    end = time.monotonic() + 1e-3
+    while time.monotonic() < end: pass
+    c.send(data)";
         let _server = python_server(&bed, &format!("{ACCEPT}{serve}"));
         let load = format!(
             "load {SERVER_IP}:7000 --tcp --protocol echo --size 32 --window 40 --count 1000 \
@@ -121,8 +125,10 @@ while True:
     while due and due[0][0] <= time.monotonic(): c.send(due.pop(0)[1])";
     let buffered = "for line in c.makefile('rb'):\n    time.sleep(2e-3)\n    c.send(line)";
     let steady = "for n in range(300): s.send(b'ask\\n'); time.sleep(5e-3)";
-    let bursts = "f = s.makefile('rb')\nfor n in range(10):\n    s.send(b'ask\\n' * 44)\n    for \
-                  n in range(44): f.readline()";
+    let bursts = "f = s.makefile('rb')
+for n in range(10):
+    s.send(b'ask\\n' * 44)
+    for n in range(44): f.readline()";
     for (serve, ask) in [(delayed, steady), (buffered, bursts)] {
         let _server = python_server(&bed, &format!("{ACCEPT}{serve}"));
         let (explained, ()) = watch(&bed, "--port 7000 --tcp", || {
@@ -177,8 +183,9 @@ fn a_server_that_drops_three_quarters_has_them_as_unanswered() {
         ("data", "--batch 16 --rate 20k"),
     ] {
         let serve = format!(
-            "for n in range(1 << 30):\n    data, peer = s.recvfrom(99)\n    if n % 4 == 0: \
-             s.sendto({reply}, peer)"
+            "for n in range(1 << 30):
+    data, peer = s.recvfrom(99)
+    if n % 4 == 0: s.sendto({reply}, peer)"
         );
         let _server = python_server(&bed, &serve);
         let load = format!(

@@ -21,8 +21,11 @@ pub fn watch<T>(bed: &Bed, args: &str, traffic: impl FnOnce() -> T) -> (Value, T
 
 pub fn python_server(bed: &Bed, body: &str) -> Process {
     let program = format!(
-        "import os, select, socket, time\ns = socket.socket(type=socket.SOCK_DGRAM)\ns.bind(('', \
-         7000))\nprint('ready')\n{body}"
+        "import os, select, socket, time\n\
+         s = socket.socket(type=socket.SOCK_DGRAM)\n\
+         s.bind(('', 7000))\n\
+         print('ready')\n\
+         {body}"
     );
     let mut server = bed.server.spawn(&python(&program));
     server.wait_for_output("ready");
@@ -88,12 +91,15 @@ fn a_delay_in_a_python_server_shows_in_the_application() {
     let Some(bed) = python_bed() else { return };
     let wait = "    end = time.monotonic() + 2e-3\n    while time.monotonic() < end: pass\n";
     let udp = format!(
-        "p = select.epoll(); p.register(s)\nwhile p.poll():\n    data, peer = \
-         s.recvfrom(999)\n{wait}    s.sendto(data, peer)"
+        "p = select.epoll(); p.register(s)
+while p.poll():
+    data, peer = s.recvfrom(999)
+{wait}    s.sendto(data, peer)"
     );
     let tcp = format!(
-        "c, _ = socket.create_server(('', 7000)).accept()\nwhile data := c.recv(999):\n{wait}    \
-         c.send(data)"
+        "c, _ = socket.create_server(('', 7000)).accept()\n\
+         while data := c.recv(999):\n\
+         {wait}    c.send(data)"
     );
     for (transport, body) in [("", udp), ("--tcp", tcp)] {
         let ping =
@@ -132,8 +138,10 @@ fn waiting_behind_other_requests_shows_in_the_socket() {
         let Some(bed) = python_bed() else { return };
         let _server = python_server(
             &bed,
-            "while True:\n    data, peer = s.recvfrom(999)\n    time.sleep(1e-3)\n    \
-             s.sendto(data, peer)",
+            "while True:
+    data, peer = s.recvfrom(999)
+    time.sleep(1e-3)
+    s.sendto(data, peer)",
         );
         let load = format!(
             "load {SERVER_IP}:7000 --protocol echo --window 20 --flows 20 --count 600 --warmup 0"
@@ -297,8 +305,9 @@ fn other_peoples_drops_on_the_same_port_are_not_the_servers() {
     // It exits with its replies unread.
     let send = |to: &str| {
         python(&format!(
-            "import socket, time\ns = socket.socket(type=socket.SOCK_DGRAM)\nfor n in range(100): \
-             s.sendto(b'%d' % n, ('{to}', 7000)); time.sleep(1e-3)"
+            "import socket, time\n\
+             s = socket.socket(type=socket.SOCK_DGRAM)\n\
+             for n in range(100): s.sendto(b'%d' % n, ('{to}', 7000)); time.sleep(1e-3)"
         ))
     };
     let (explained, _) = watch(&bed, "--port 7000", || {

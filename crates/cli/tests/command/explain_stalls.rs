@@ -111,8 +111,9 @@ fn a_steady_server_has_no_stall_however_seldom_it_is_asked() {
         // It ignores some requests, which then wait for nothing.
         let _server = python_server(
             &bed,
-            "for n in range(1 << 30):\n    got = s.recvfrom(999)\n    if n % 5 != 3: \
-             s.sendto(*got)",
+            "for n in range(1 << 30):
+    got = s.recvfrom(999)
+    if n % 5 != 3: s.sendto(*got)",
         );
         for pace in [
             "load --rate 20 --timeout 100ms",
@@ -170,8 +171,8 @@ s.bind(('', 53))
 while True:
     query, peer = s.recvfrom(999)
     end = query.index(0, 12) + 5
-    threading.Timer(0.04, s.sendto, (query[:2] + bytes([0x85, 0x83, 0, 1, 0, 0, 0, 0, 0, 0]) + \
-             query[12:end], peer)).start()",
+    reply = query[:2] + bytes([0x85, 0x83, 0, 1, 0, 0, 0, 0, 0, 0]) + query[12:end]
+    threading.Timer(0.04, s.sendto, (reply, peer)).start()",
         );
         let resolver = Unbound::start(&bed.server);
         let names: String = (0..400)
@@ -200,8 +201,10 @@ fn a_pause_for_garbage_collection_is_the_servers_own_threads() {
     let Some([_, cpu]) = two_cpus() else { return };
     // The collector takes the reader's CPU, or else a lock that the reader needs.
     let on_its_cpu = format!(
-        "os.sched_setaffinity(0, [{cpu}])\ndef collect():\n    os.sched_setscheduler(0, \
-         os.SCHED_FIFO, os.sched_param(1))\n    work()"
+        "os.sched_setaffinity(0, [{cpu}])
+def collect():
+    os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    work()"
     );
     let with_a_lock = "def collect():\n    with lock: work()";
     for (collect, cause) in [

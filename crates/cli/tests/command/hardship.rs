@@ -9,8 +9,12 @@ use crate::compare::File;
 use crate::lab::unprivileged;
 use crate::support::*;
 
-const EXPERIMENT: &str = "rounds = 2\nclient = 'ping --count 5 --warmup 0'\n[[variant]]\nname = \
-                          'a'\n[[variant]]\nname = 'b'";
+const EXPERIMENT: &str = "rounds = 2\n\
+                          client = 'ping --count 5 --warmup 0'\n\
+                          [[variant]]\n\
+                          name = 'a'\n\
+                          [[variant]]\n\
+                          name = 'b'";
 
 /// Each with whether it must still succeed for an ordinary user on a small host.
 fn commands(file: &File) -> Vec<(String, bool)> {
@@ -85,8 +89,8 @@ fn with_a_closed_pipe_a_full_disk_or_few_descriptors() {
     ));
     for (line, must_succeed) in commands(&file) {
         let closed = python(
-            "import os, sys\nr, w = os.pipe(); os.close(r); os.dup2(w, 1); os.execv(sys.argv[1], \
-             sys.argv[1:])",
+            "import os, sys\n\
+             r, w = os.pipe(); os.close(r); os.dup2(w, 1); os.execv(sys.argv[1], sys.argv[1:])",
         );
         assert_civil(
             &bed.server.run(&format!("{closed} {SHORTWIRE} {line}")),

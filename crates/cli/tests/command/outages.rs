@@ -246,10 +246,16 @@ fn a_variant_that_dies_in_each_trial_is_worse_however_quick_it_was() {
     let port = free_port();
     let serve = format!("{SHORTWIRE} serve --listen 127.0.0.1:{port} --workers 1 --quiet");
     let file = File::new(&format!(
-        "rounds = 3\nserver = 'none'\nclient = 'ping --duration 1500ms --warmup 0 --timeout \
-         300ms'\nready = 'ss -Huln sport = {port} | grep -q .'\n[[variant]]\nname = \
-         'steady'\nsetup = '{serve} --work 300us >/dev/null 2>&1 &'\n[[variant]]\nname = \
-         'dies'\nsetup = '{serve} --duration 1s >/dev/null 2>&1 &'"
+        "rounds = 3\n\
+         server = 'none'\n\
+         client = 'ping --duration 1500ms --warmup 0 --timeout 300ms'\n\
+         ready = 'ss -Huln sport = {port} | grep -q .'\n\
+         [[variant]]\n\
+         name = 'steady'\n\
+         setup = '{serve} --work 300us >/dev/null 2>&1 &'\n\
+         [[variant]]\n\
+         name = 'dies'\n\
+         setup = '{serve} --duration 1s >/dev/null 2>&1 &'"
     ));
     let compared = run(&file.compare(&format!("--target 127.0.0.1:{port}")));
     assert_eq!(compared["variants"][1]["verdict"], "worse", "{compared}");

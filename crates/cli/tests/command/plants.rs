@@ -20,13 +20,17 @@ def udp(port, payload=b'ping', check=0):
     return struct.pack('!4H', 40000, port, 8 + len(payload), check) + payload
 def syn(port, n):
     header = struct.pack('!HHIIBBHHH', 20000 + n % 20000, port, 1, 0, 0x50, 2, 1000, 0, 0)
-    pseudo = socket.inet_aton('198.18.1.1') + socket.inet_aton('198.18.1.2') + struct.pack('!HH', 6, 20)
+    addresses = socket.inet_aton('198.18.1.1') + socket.inet_aton('198.18.1.2')
+    pseudo = addresses + struct.pack('!HH', 6, 20)
     return header[:16] + struct.pack('!H', checksum(pseudo + header)) + header[18:]
 link = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
-def frame(body, to='198.18.1.2', source='198.18.1.1', mac='02:00:00:00:00:02', protocol=17, id=0, flags=0, longer=0, damage=0):
-    header = struct.pack('!BBHHHBBH', 0x45, 0, 20 + len(body) + longer, id, flags, 64, protocol, 0) + socket.inet_aton(source) + socket.inet_aton(to)
+def frame(body, to='198.18.1.2', source='198.18.1.1', mac='02:00:00:00:00:02',
+          protocol=17, id=0, flags=0, longer=0, damage=0):
+    header = struct.pack('!BBHHHBBH', 0x45, 0, 20 + len(body) + longer, id, flags, 64, protocol, 0)
+    header += socket.inet_aton(source) + socket.inet_aton(to)
     header = header[:10] + struct.pack('!H', checksum(header) ^ damage) + header[12:]
-    try: link.sendto(bytes.fromhex(mac.replace(':', '') + '020000000001' + '0800') + header + body, ('eth0', 0))
+    ethernet = bytes.fromhex(mac.replace(':', '') + '020000000001' + '0800')
+    try: link.sendto(ethernet + header + body, ('eth0', 0))
     except OSError: pass
 shared = socket.socket(type=socket.SOCK_DGRAM)
 shared.setblocking(False)
@@ -108,35 +112,207 @@ impl Plant {
 
 const UNEXPLAINED: Option<&str> = Some("unexplained-loss");
 
-#[rustfmt::skip]
 pub const PLANTS: [Plant; 27] = [
-    plant("a rule without a counter", "nft add rule inet t input udp dport 5001 drop", "frame(udp(5001))", "firewall-drop", "port 5001").without_root(UNEXPLAINED),
-    plant("a rule with a counter", "nft add rule inet t prerouting udp dport 5002 counter drop", "frame(udp(5002))", "firewall-drop", "inet t prerouting").without_root(UNEXPLAINED),
-    plant("an older iptables rule", "iptables-legacy -A INPUT -p udp --dport 5003 -j DROP", "frame(udp(5003))", "firewall-drop", "iptable_filter").without_root(UNEXPLAINED),
-    plant("a rule on the way out", "nft add rule inet t output udp dport 7001 drop", "send('198.18.1.1', 7001)", "firewall-drop", "inet t output").without_root(UNEXPLAINED),
-    plant("a queue with no reader", "iptables-nft -A INPUT -p udp --dport 5004 -j NFQUEUE --queue-num 7", "frame(udp(5004))", "nfqueue-drop", "NFQUEUE 7 has no reader").without_root(UNEXPLAINED),
-    plant("the same in older iptables", "iptables-legacy -A INPUT -p udp --dport 5005 -j NFQUEUE --queue-num 8", "frame(udp(5005))", "nfqueue-drop", "NFQUEUE 8 has no reader").without_root(UNEXPLAINED),
-    plant("NAT onto one port", "nft add rule ip nat out udp dport 7002 snat to 198.18.1.2:30000", "send('198.18.1.1', 7002, from_port(10000 + n))", "nat-exhausted", "NAT has run out of ports"),
-    plant("a closed UDP port", "", "frame(udp(6001))", "no-listener", "port 6001"),
-    plant("a closed TCP port", "", "frame(syn(6002, n), protocol=6)", "no-listener", "port 6002").without_root(None),
-    plant("a full receive buffer", "", "frame(udp(5100))", "socket-buffer-overflow", "0.0.0.0:5100 of python3"),
-    plant("a socket filter", "", "frame(udp(5101))", "kernel-drop", "a filter on it"),
-    plant("a bad UDP checksum", "", "frame(udp(5006, check=1))", "kernel-drop", "bad checksum"),
-    plant("a bad IP checksum", "", "frame(udp(5006), damage=1)", "kernel-drop", "damaged"),
-    plant("a packet that is cut short", "", "frame(udp(5006), longer=200)", "kernel-drop", "cut short"),
-    plant("a stale MAC address", "", "frame(udp(5006), mac='02:00:00:00:00:99')", "wrong-mac", "another host's MAC"),
-    plant("forwarding off", "", "frame(udp(53), to='198.18.9.9')", "forwarding-off", "forwarding is off"),
-    plant("first fragments alone", "", "frame(udp(5006, bytes(8)), id=n, flags=0x2000)", "reassembly-failed", "Reassembly failed"),
-    plant("source validation", "echo 1 > /proc/sys/net/ipv4/conf/eth0/rp_filter", "frame(udp(5006), source='198.19.0.1')", "kernel-drop", "rp_filter"),
-    plant("our own address as the source", "", "frame(udp(5006), source='198.18.1.2')", "kernel-drop", "").without_root(UNEXPLAINED),
-    plant("an unknown protocol", "", "frame(bytes(20), protocol=253)", "kernel-drop", "IP protocol"),
-    plant("an IPsec policy", "ip xfrm policy add dir in src 0.0.0.0/0 dst 0.0.0.0/0 proto udp dport 5007 action block", "frame(udp(5007))", "kernel-drop", "IPsec"),
-    plant("a tc filter", "tc qdisc add dev eth0 clsact; tc filter add dev eth0 ingress protocol ip bpf da bytecode '4,40 0 0 36,21 0 1 5008,6 0 0 2,6 0 0 0'", "frame(udp(5008))", "kernel-drop", "tc filter"),
-    plant("a frame beyond the MTU", "", "frame(udp(5006, bytes(2000)))", "nic-drop", "eth0"),
-    plant("no route", "", "send('203.0.113.1', 53)", "kernel-drop", "no route"),
-    plant("a dead neighbour", "echo 0 > /proc/sys/net/ipv4/neigh/eth0/unres_qlen_bytes", "send('198.18.1.77', 53)", "dead-neighbour", "198.18.1.77").without_root(None),
-    plant("a qdisc with no room", "tc qdisc add dev full root pfifo limit 0", "send('198.18.3.2', 53)", "qdisc-drop", "pfifo qdisc of full"),
-    plant("a send buffer behind a shaper", "tc qdisc add dev slow root tbf rate 8bit burst 100 limit 10m", "send('198.18.4.2', 53, small)", "send-buffer-full", "send buffer"),
+    plant(
+        "a rule without a counter",
+        "nft add rule inet t input udp dport 5001 drop",
+        "frame(udp(5001))",
+        "firewall-drop",
+        "port 5001",
+    )
+    .without_root(UNEXPLAINED),
+    plant(
+        "a rule with a counter",
+        "nft add rule inet t prerouting udp dport 5002 counter drop",
+        "frame(udp(5002))",
+        "firewall-drop",
+        "inet t prerouting",
+    )
+    .without_root(UNEXPLAINED),
+    plant(
+        "an older iptables rule",
+        "iptables-legacy -A INPUT -p udp --dport 5003 -j DROP",
+        "frame(udp(5003))",
+        "firewall-drop",
+        "iptable_filter",
+    )
+    .without_root(UNEXPLAINED),
+    plant(
+        "a rule on the way out",
+        "nft add rule inet t output udp dport 7001 drop",
+        "send('198.18.1.1', 7001)",
+        "firewall-drop",
+        "inet t output",
+    )
+    .without_root(UNEXPLAINED),
+    plant(
+        "a queue with no reader",
+        "iptables-nft -A INPUT -p udp --dport 5004 -j NFQUEUE --queue-num 7",
+        "frame(udp(5004))",
+        "nfqueue-drop",
+        "NFQUEUE 7 has no reader",
+    )
+    .without_root(UNEXPLAINED),
+    plant(
+        "the same in older iptables",
+        "iptables-legacy -A INPUT -p udp --dport 5005 -j NFQUEUE --queue-num 8",
+        "frame(udp(5005))",
+        "nfqueue-drop",
+        "NFQUEUE 8 has no reader",
+    )
+    .without_root(UNEXPLAINED),
+    plant(
+        "NAT onto one port",
+        "nft add rule ip nat out udp dport 7002 snat to 198.18.1.2:30000",
+        "send('198.18.1.1', 7002, from_port(10000 + n))",
+        "nat-exhausted",
+        "NAT has run out of ports",
+    ),
+    plant(
+        "a closed UDP port",
+        "",
+        "frame(udp(6001))",
+        "no-listener",
+        "port 6001",
+    ),
+    plant(
+        "a closed TCP port",
+        "",
+        "frame(syn(6002, n), protocol=6)",
+        "no-listener",
+        "port 6002",
+    )
+    .without_root(None),
+    plant(
+        "a full receive buffer",
+        "",
+        "frame(udp(5100))",
+        "socket-buffer-overflow",
+        "0.0.0.0:5100 of python3",
+    ),
+    plant(
+        "a socket filter",
+        "",
+        "frame(udp(5101))",
+        "kernel-drop",
+        "a filter on it",
+    ),
+    plant(
+        "a bad UDP checksum",
+        "",
+        "frame(udp(5006, check=1))",
+        "kernel-drop",
+        "bad checksum",
+    ),
+    plant(
+        "a bad IP checksum",
+        "",
+        "frame(udp(5006), damage=1)",
+        "kernel-drop",
+        "damaged",
+    ),
+    plant(
+        "a packet that is cut short",
+        "",
+        "frame(udp(5006), longer=200)",
+        "kernel-drop",
+        "cut short",
+    ),
+    plant(
+        "a stale MAC address",
+        "",
+        "frame(udp(5006), mac='02:00:00:00:00:99')",
+        "wrong-mac",
+        "another host's MAC",
+    ),
+    plant(
+        "forwarding off",
+        "",
+        "frame(udp(53), to='198.18.9.9')",
+        "forwarding-off",
+        "forwarding is off",
+    ),
+    plant(
+        "first fragments alone",
+        "",
+        "frame(udp(5006, bytes(8)), id=n, flags=0x2000)",
+        "reassembly-failed",
+        "Reassembly failed",
+    ),
+    plant(
+        "source validation",
+        "echo 1 > /proc/sys/net/ipv4/conf/eth0/rp_filter",
+        "frame(udp(5006), source='198.19.0.1')",
+        "kernel-drop",
+        "rp_filter",
+    ),
+    plant(
+        "our own address as the source",
+        "",
+        "frame(udp(5006), source='198.18.1.2')",
+        "kernel-drop",
+        "",
+    )
+    .without_root(UNEXPLAINED),
+    plant(
+        "an unknown protocol",
+        "",
+        "frame(bytes(20), protocol=253)",
+        "kernel-drop",
+        "IP protocol",
+    ),
+    plant(
+        "an IPsec policy",
+        "ip xfrm policy add dir in src 0.0.0.0/0 dst 0.0.0.0/0 \
+         proto udp dport 5007 action block",
+        "frame(udp(5007))",
+        "kernel-drop",
+        "IPsec",
+    ),
+    plant(
+        "a tc filter",
+        "tc qdisc add dev eth0 clsact; tc filter add dev eth0 ingress protocol ip bpf \
+         da bytecode '4,40 0 0 36,21 0 1 5008,6 0 0 2,6 0 0 0'",
+        "frame(udp(5008))",
+        "kernel-drop",
+        "tc filter",
+    ),
+    plant(
+        "a frame beyond the MTU",
+        "",
+        "frame(udp(5006, bytes(2000)))",
+        "nic-drop",
+        "eth0",
+    ),
+    plant(
+        "no route",
+        "",
+        "send('203.0.113.1', 53)",
+        "kernel-drop",
+        "no route",
+    ),
+    plant(
+        "a dead neighbour",
+        "echo 0 > /proc/sys/net/ipv4/neigh/eth0/unres_qlen_bytes",
+        "send('198.18.1.77', 53)",
+        "dead-neighbour",
+        "198.18.1.77",
+    )
+    .without_root(None),
+    plant(
+        "a qdisc with no room",
+        "tc qdisc add dev full root pfifo limit 0",
+        "send('198.18.3.2', 53)",
+        "qdisc-drop",
+        "pfifo qdisc of full",
+    ),
+    plant(
+        "a send buffer behind a shaper",
+        "tc qdisc add dev slow root tbf rate 8bit burst 100 limit 10m",
+        "send('198.18.4.2', 53, small)",
+        "send-buffer-full",
+        "send buffer",
+    ),
 ];
 
 /// Reads ports 5001 to 5008, never reads 5100, and filters everything out at 5101.

@@ -36,8 +36,12 @@ fn every_chart_opens_with_no_error_and_no_request_and_names_stay_text() {
         return;
     };
     let file = File::new(&format!(
-        "rounds = 2\nclient = 'ping --count 100 --warmup 0'\n[[variant]]\nname = \
-         'a'\n[[variant]]\nname = '{VARIANT}'"
+        "rounds = 2\n\
+         client = 'ping --count 100 --warmup 0'\n\
+         [[variant]]\n\
+         name = 'a'\n\
+         [[variant]]\n\
+         name = '{VARIANT}'"
     ));
     let program = file.path("=<b>srv");
     fs::copy(SHORTWIRE, &program).unwrap();

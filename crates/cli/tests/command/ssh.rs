@@ -191,8 +191,10 @@ fn a_host_without_shortwire_or_with_another_version_is_named_and_gets_a_copy() {
     let other = hosts.sshd.bin().join("shortwire");
     fs::write(
         &other,
-        "#!/bin/sh\necho Welcome\necho '{\"agent_protocol\":99,\"shortwire\":\"9.8.7\"}'\nexec \
-         cat\n",
+        "#!/bin/sh\n\
+         echo Welcome\n\
+         echo '{\"agent_protocol\":99,\"shortwire\":\"9.8.7\"}'\n\
+         exec cat\n",
     )
     .unwrap();
     fs::set_permissions(&other, fs::Permissions::from_mode(0o755)).unwrap();

@@ -142,15 +142,24 @@ fn pin_finds_the_threads_of_unbound_and_of_knot() {
     folder.write(
         "knot.conf",
         format!(
-            "server:\n  listen: {SERVER_IP}@5354\n  udp-workers: 2\n  tcp-workers: 1\n  rundir: \
-             {path}\ndatabase:\n  storage: {path}\nzone:\n  - domain: localhost\n    file: \
-             {path}/zone\n"
+            "server:
+  listen: {SERVER_IP}@5354
+  udp-workers: 2
+  tcp-workers: 1
+  rundir: {path}
+database:
+  storage: {path}
+zone:
+  - domain: localhost
+    file: {path}/zone
+"
         ),
     );
     folder.write(
         "zone",
-        "localhost. 60 SOA localhost. localhost. 1 60 60 60 60\nlocalhost. 60 NS \
-         localhost.\nlocalhost. 60 A 127.0.0.1\n",
+        "localhost. 60 SOA localhost. localhost. 1 60 60 60 60\n\
+         localhost. 60 NS localhost.\n\
+         localhost. 60 A 127.0.0.1\n",
     );
     let _unbound = Unbound::start_with(&bed.server, "num-threads: 2\n so-reuseport: yes");
     let mut knot = bed.server.spawn(&format!("knotd -c {path}/knot.conf"));

@@ -23,10 +23,11 @@ fn files(folder: impl AsRef<Path>) -> Vec<PathBuf> {
 
 /// Checks saved documents against the published schemas, with a validator that we didn't write.
 pub fn assert_valid(paths: &[String]) {
-    let program = "import json, sys, jsonschema\nfor path in sys.argv[2:]:\n document = \
-                   json.load(open(path))\n \
-                   jsonschema.Draft202012Validator(json.load(open(f'{sys.argv[1]}/{document[\"\
-                   kind\"]}.json'))).validate(document)";
+    let program = "import json, sys, jsonschema
+for path in sys.argv[2:]:
+    document = json.load(open(path))
+    schema = json.load(open(f'{sys.argv[1]}/{document[\"kind\"]}.json'))
+    jsonschema.Draft202012Validator(schema).validate(document)";
     Process::spawn(&format!(
         "/usr/bin/{} {SCHEMAS} {}",
         python(program),
@@ -89,11 +90,8 @@ fn a_sample_of_every_kind_opens_whole_and_fits_its_schema() {
         run(&format!("doctor --from {SAMPLES}/1/snapshot.json"))["hostname"],
         "example"
     );
-    assert_eq!(
-        run(&format!("compare {SAMPLES}/experiment-1.toml --lab"))["variants"][1]["recipe"]["settings"]
-            ["gro"],
-        "on"
-    );
+    let compared = run(&format!("compare {SAMPLES}/experiment-1.toml --lab"));
+    assert_eq!(compared["variants"][1]["recipe"]["settings"]["gro"], "on");
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! What the tests share: running the command, scripted peers, and reading its documents.
+
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -103,13 +105,8 @@ impl Server {
     }
 
     pub fn await_port(mut process: Process) -> Self {
-        let address = process
-            .wait_for_output("listening on ")
-            .split(' ')
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap();
+        let rest = process.wait_for_output("listening on ");
+        let address = rest.split(' ').next().unwrap().parse().unwrap();
         Self { process, address }
     }
 
@@ -149,13 +146,12 @@ impl Peer {
         socket
             .set_read_timeout(Some(Duration::from_millis(20)))
             .unwrap();
-        let (address, done) = (
-            socket.local_addr().unwrap(),
-            Arc::new(AtomicBool::new(false)),
-        );
+        let address = socket.local_addr().unwrap();
+        let done = Arc::new(AtomicBool::new(false));
         let stop = Arc::clone(&done);
         let thread = thread::spawn(move || {
-            let (mut buffer, mut number) = (vec![0; 65_536], 0);
+            let mut buffer = vec![0; 65_536];
+            let mut number = 0;
             while !stop.load(Ordering::Relaxed) {
                 if let Ok((len, from)) = socket.recv_from(&mut buffer) {
                     behave(&Arrival {
@@ -194,12 +190,12 @@ impl Drop for Peer {
 
 /// A socket that talks to `server`, and doesn't wait for ever.
 pub fn udp_to(server: SocketAddr) -> UdpSocket {
-    let socket = UdpSocket::bind(if server.is_ipv4() {
+    let any = if server.is_ipv4() {
         "0.0.0.0:0"
     } else {
         "[::]:0"
-    })
-    .unwrap();
+    };
+    let socket = UdpSocket::bind(any).unwrap();
     socket.connect(server).unwrap();
     socket
         .set_read_timeout(Some(Duration::from_secs(10)))
@@ -226,14 +222,10 @@ pub fn native_request(len: u32, reply_len: u32) -> Vec<u8> {
 /// The user and system time that a process has used, in clock ticks.
 pub fn cpu_ticks(process: &Process) -> u64 {
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
-    stat.rsplit_once(')')
-        .unwrap()
-        .1
-        .split_whitespace()
-        .skip(11)
-        .take(2)
-        .map(|ticks| ticks.parse::<u64>().unwrap())
-        .sum()
+    // The name in brackets may have spaces. After it, utime and stime are the 12th and 13th fields.
+    let (_, after_name) = stat.rsplit_once(')').unwrap();
+    let times = after_name.split_whitespace().skip(11).take(2);
+    times.map(|ticks| ticks.parse::<u64>().unwrap()).sum()
 }
 
 /// The first two CPUs that we may use. With only one, the test is reported as skipped.
@@ -273,8 +265,8 @@ pub fn stage_table(explained: &Value) -> String {
         .collect()
 }
 
-/// What `explain` gives, once checked: one stage has a planted delay to within 15%, and no other
-/// has taken it.
+/// Runs `explain` under the steal guard, and returns its document. The stage at `place` (column,
+/// side and name) must show the planted delay to within 15%, and no other stage may show it.
 pub fn planted_in(
     place: (&str, &str, &str),
     planted_ns: u64,
@@ -399,4 +391,9 @@ pub fn free_port() -> u16 {
         .local_addr()
         .unwrap()
         .port()
+}
+
+pub fn has_gro(host: &Host) -> bool {
+    host.must("ethtool -k eth0")
+        .contains("generic-receive-offload: on")
 }

@@ -91,8 +91,8 @@ fn it_ends_when_its_terminal_closes() {
         let program = format!(
             "import os, pty
 pid, terminal = pty.fork()
-if pid == 0: os.execve('{SHORTWIRE}', ['shortwire', 'top', '--interval', '100ms', '--duration', \
-             '100s'], {{}})
+args = ['shortwire', 'top', '--interval', '100ms', '--duration', '100s']
+if pid == 0: os.execve('{SHORTWIRE}', args, {{}})
 while b'FINDINGS' not in os.read(terminal, 99999): pass
 os.close(terminal)
 os.waitpid(pid, 0)"

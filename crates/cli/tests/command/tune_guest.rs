@@ -144,7 +144,8 @@ fn every_setting_shows_in_ethtool_and_reverts_on_both_drivers() {
 
     // The link is away for half a second after a reset, and the driver negotiates pause frames when
     // it is back.
-    let script = r#"echo '{"kind":"plan","version":1,"interface":"eth1","changes":[{"key":"rx-ring","value":"512"}]}' >/tmp/ring
+    let script = r#"echo '{"kind":"plan","version":1,"interface":"eth1",
+        "changes":[{"key":"rx-ring","value":"512"}]}' >/tmp/ring
         shortwire tune export /tmp/ring --format shell >/tmp/ring.sh; sh /tmp/ring.sh"#;
     for reset in [
         "shortwire tune apply --yes --interface eth1 --set rx-ring=512",
