@@ -7,15 +7,16 @@ mod texts;
 
 use std::sync::LazyLock;
 
-static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| match std::env::var("FUZZ_TARGET").as_deref() {
-    Ok("frames") => packets::frames,
-    Ok("protocols") => packets::protocols,
-    Ok("arguments") => texts::arguments,
-    Ok("queries") => texts::queries,
-    Ok("experiments") => texts::experiments,
-    Ok("host") => texts::host,
-    Ok("documents") => texts::documents,
-    other => panic!("{other:?} is no target"),
-});
+static TARGET: LazyLock<fn(&[u8])> =
+    LazyLock::new(|| match std::env::var("FUZZ_TARGET").as_deref() {
+        Ok("frames") => packets::frames,
+        Ok("protocols") => packets::protocols,
+        Ok("arguments") => texts::arguments,
+        Ok("queries") => texts::queries,
+        Ok("experiments") => texts::experiments,
+        Ok("host") => texts::host,
+        Ok("documents") => texts::documents,
+        other => panic!("{other:?} is no target"),
+    });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| TARGET(bytes));

@@ -7,10 +7,12 @@ use etherparse::checksum::Sum16BitWords;
 use shortwire_datapath::frame::{Address, Datagram, Frame, Visitor};
 use shortwire_datapath::stream::Framing;
 use shortwire_engine::{Handler, Request, Verdict};
-use shortwire_measure::protocol::{
-    self, Protocol, Reply, dns, echo, native, ntp, payload, radius, snmp, sockperf,
+use shortwire_measure::serve;
+use shortwire_protocols::dns::Queries;
+use shortwire_protocols::payload::Payload;
+use shortwire_protocols::{
+    self as protocol, Codec, Reply, Secret, dns, echo, native, ntp, payload, radius, snmp, sockperf,
 };
-use shortwire_measure::{Payload, Queries, Secret, serve};
 
 struct Echo<'a>(&'a mut Vec<u8>);
 
@@ -26,14 +28,19 @@ impl Visitor for Echo<'_> {
     }
 }
 
-/// Flips the bits of `valid` that `changes` names, and appends the rest. Random bytes would pass no first check.
+/// Flips the bits of `valid` that `changes` names, and appends the rest. Random bytes would pass no
+/// first check.
 fn damaged(mut valid: Vec<u8>, changes: &[u8]) -> Vec<u8> {
     valid.resize(valid.len().max(changes.len()), 0);
-    valid.iter_mut().zip(changes).for_each(|(byte, change)| *byte ^= change);
+    valid
+        .iter_mut()
+        .zip(changes)
+        .for_each(|(byte, change)| *byte ^= change);
     valid
 }
 
-/// `choices` picks IPv6, a VLAN, a payload's length, and whether the checksums are mended after the damage.
+/// `choices` picks IPv6, a VLAN, a payload's length, and whether the checksums are mended after the
+/// damage.
 fn frame(choices: u8, changes: &[u8]) -> Vec<u8> {
     let [is_ipv6, has_vlan, mends] = [1, 2, 4].map(|bit| choices & bit != 0);
     let link = PacketBuilder::ethernet2([2; 6], [4; 6]);
@@ -42,7 +49,9 @@ fn frame(choices: u8, changes: &[u8]) -> Vec<u8> {
         false => link.ipv4([192, 0, 2, 1], [192, 0, 2, 2], 64),
     };
     let mut valid = Vec::new();
-    ip.udp(5000, 4321).write(&mut valid, &vec![7; usize::from(choices >> 3) * 11]).expect("it fits");
+    ip.udp(5000, 4321)
+        .write(&mut valid, &vec![7; usize::from(choices >> 3) * 11])
+        .expect("it fits");
     if has_vlan {
         valid.splice(12..12, [0x81, 0, 0, 5]);
     }
@@ -50,7 +59,9 @@ fn frame(choices: u8, changes: &[u8]) -> Vec<u8> {
     if mends && !is_ipv6 {
         let header = &mut frame[if has_vlan { 18 } else { 14 }..];
         header[10..12].fill(0);
-        let sum = Sum16BitWords::new().add_slice(&header[..20]).ones_complement();
+        let sum = Sum16BitWords::new()
+            .add_slice(&header[..20])
+            .ones_complement();
         header[10..12].copy_from_slice(&sum.to_ne_bytes());
         header[26..28].fill(0);
     }
@@ -59,7 +70,9 @@ fn frame(choices: u8, changes: &[u8]) -> Vec<u8> {
 
 /// A frame that is accepted must get a reply whose own checksums are right.
 pub fn frames(bytes: &[u8]) {
-    let Some((&choices, changes)) = bytes.split_first() else { return };
+    let Some((&choices, changes)) = bytes.split_first() else {
+        return;
+    };
     let frame = frame(choices, changes);
     for bytes in [changes, &frame, &frame[..changes.len()]] {
         let mut reply = vec![0; bytes.len() + 2048];
@@ -70,7 +83,7 @@ pub fn frames(bytes: &[u8]) {
     }
 }
 
-fn clients() -> Vec<Box<dyn Protocol + Send + Sync>> {
+fn clients() -> Vec<Box<dyn Codec + Send + Sync>> {
     let queries = Arc::new(Queries::parse(&b"a.test A"[..]).expect("it is a query"));
     vec![
         Box::new(native::Client::new(32, 40, 1)),
@@ -82,18 +95,32 @@ fn clients() -> Vec<Box<dyn Protocol + Send + Sync>> {
         Box::new(radius::Client::new(&Secret(b"secret".into()), None)),
         Box::new(snmp::Client::new(None, &[])),
         Box::new(payload::Client::new(
-            Payload { bytes: vec![0; 8], id_offset: 0, id_size: 2, reply_id_offset: 3 },
+            Payload {
+                bytes: vec![0; 8],
+                id_offset: 0,
+                id_size: 2,
+                reply_id_offset: 3,
+            },
             None,
         )),
     ]
 }
 
-static CLIENTS: LazyLock<Vec<Box<dyn Protocol + Send + Sync>>> = LazyLock::new(clients);
+static CLIENTS: LazyLock<Vec<Box<dyn Codec + Send + Sync>>> = LazyLock::new(clients);
 
 static REQUESTS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
-    let write = |mut client: Box<dyn Protocol + Send + Sync>| {
+    let write = |client: Box<dyn Codec + Send + Sync>| {
         let mut bytes = vec![0; client.request_len(0)];
-        client.write(protocol::Request { id: 0, seq: 0, ordinal: 0, counted: true }, &mut bytes);
+        client.write(
+            protocol::Request {
+                id: 0,
+                seq: 0,
+                ordinal: 0,
+                counted: true,
+                wants_reply: true,
+            },
+            &mut bytes,
+        );
         bytes
     };
     clients().into_iter().map(write).collect()
@@ -105,15 +132,18 @@ static SERVER: LazyLock<Mutex<Box<dyn Handler>>> =
 /// A reply is much like its request, so the bytes also serve as changes to each client's request.
 pub fn protocols(bytes: &[u8]) {
     message(bytes);
-    REQUESTS.iter().for_each(|request| message(&damaged(request.clone(), bytes)));
+    REQUESTS
+        .iter()
+        .for_each(|request| message(&damaged(request.clone(), bytes)));
 }
 
-/// The bytes as a reply to each client, and as a request to the server, which must never send more than it got.
+/// The bytes as a reply to each client, and as a request to the server, which must never send more
+/// than it got.
 fn message(bytes: &[u8]) {
     for client in CLIENTS.iter() {
         if let Reply::Answer(answer) = client.read(bytes) {
             assert!(answer.kind < client.answer_kinds().len().max(1));
-            client.misfit(bytes, 0, 0);
+            client.mismatch(bytes, 0, 0);
         }
         client.explain(bytes);
         if let Framing::Header(frame) = client.framing() {

@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 
 use shortwire_host::doctor::{Extras, diagnose};
 use shortwire_host::{read, tune};
-use shortwire_measure::{Oid, Queries};
 use shortwire_model::condition::Condition;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::endpoint::Endpoint;
@@ -13,6 +12,8 @@ use shortwire_model::names::Goal;
 use shortwire_model::setting::Key;
 use shortwire_model::snapshot::Snapshot;
 use shortwire_model::{Document, units};
+use shortwire_protocols::dns::Queries;
+use shortwire_protocols::snmp::Oid;
 use shortwire_report::{csv, html, text};
 use tempfile::TempDir;
 
@@ -39,7 +40,10 @@ pub fn arguments(bytes: &[u8]) {
     if text.contains(['<', '>']) {
         let _ = text.parse::<Condition>();
     }
-    if let Some((Ok(key), value)) = text.split_once('=').map(|(key, value)| (key.parse::<Key>(), value)) {
+    if let Some((Ok(key), value)) = text
+        .split_once('=')
+        .map(|(key, value)| (key.parse::<Key>(), value))
+    {
         // A plan holds values in this form, and is checked again when it is applied.
         if let Ok(value) = key.value(value) {
             assert_eq!(key.value(&value), Ok(value));
@@ -52,7 +56,8 @@ pub fn queries(bytes: &[u8]) {
 }
 
 pub fn experiments(bytes: &[u8]) {
-    let _ = shortwire_experiment::compare::file::parse(&String::from_utf8_lossy(bytes), "file", "name");
+    let _ =
+        shortwire_experiment::compare::file::parse(&String::from_utf8_lossy(bytes), "file", "name");
 }
 
 fn judge(snapshot: &Snapshot) {
@@ -74,20 +79,41 @@ fn judge(snapshot: &Snapshot) {
 
 /// A small host. Each input is added to one of its files.
 const TREE: [(&str, &str); 14] = [
-    ("proc/interrupts", "  CPU0 CPU1\n 24: 1 2 PCI-MSI eth0-TxRx-0\n"),
+    (
+        "proc/interrupts",
+        "  CPU0 CPU1\n 24: 1 2 PCI-MSI eth0-TxRx-0\n",
+    ),
     ("proc/softirqs", "  CPU0 CPU1\nNET_RX: 1 2\n"),
     ("proc/stat", "cpu 1 2 3 4 5 6 7 8\ncpu0 1 2 3 4 5 6 7 8\n"),
     ("proc/net/softnet_stat", "00000001 00000000 00000000\n"),
     ("proc/net/snmp", "Udp: InDatagrams NoPorts\nUdp: 1 2\n"),
-    ("proc/net/dev", "a\nb\n eth0: 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16\n"),
-    ("proc/net/udp", "sl\n 1: 00000000:0035 00000000:0000 07 00000000:00000000 00:0 0 0 0 99 2 0 5\n"),
+    (
+        "proc/net/dev",
+        "a\nb\n eth0: 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16\n",
+    ),
+    (
+        "proc/net/udp",
+        "sl\n 1: 00000000:0035 00000000:0000 07 00000000:00000000 00:0 0 0 0 99 2 0 5\n",
+    ),
     ("proc/net/udp6", "sl\n"),
-    ("proc/net/stat/nf_conntrack", "entries drop\n00000001 00000002\n"),
+    (
+        "proc/net/stat/nf_conntrack",
+        "entries drop\n00000001 00000002\n",
+    ),
     ("sys/devices/system/cpu/online", "0-1"),
     ("sys/class/net/eth0/queues/rx-0/rps_cpus", "0"),
-    ("sos_commands/networking/ethtool_-S_eth0", "NIC statistics:\n rx_queue_0_packets: 1\n"),
-    ("sos_commands/networking/ethtool_-l_eth0", "Pre-set maximums:\nCombined: 4\n"),
-    ("sos_commands/networking/ethtool_-x_eth0", "RX flow hash indirection table\n 0: 0 1\n"),
+    (
+        "sos_commands/networking/ethtool_-S_eth0",
+        "NIC statistics:\n rx_queue_0_packets: 1\n",
+    ),
+    (
+        "sos_commands/networking/ethtool_-l_eth0",
+        "Pre-set maximums:\nCombined: 4\n",
+    ),
+    (
+        "sos_commands/networking/ethtool_-x_eth0",
+        "RX flow hash indirection table\n 0: 0 1\n",
+    ),
 ];
 
 static ROOT: LazyLock<TempDir> = LazyLock::new(|| {
@@ -102,16 +128,29 @@ static ROOT: LazyLock<TempDir> = LazyLock::new(|| {
 });
 
 pub fn host(bytes: &[u8]) {
-    let [file, kept, more @ ..] = bytes else { return };
+    let [file, kept, more @ ..] = bytes else {
+        return;
+    };
     let (name, contents) = TREE[usize::from(*file) % TREE.len()];
-    let write = |bytes: &[u8]| fs::write(ROOT.path().join(name), bytes).expect("room for a small file");
-    write(&[&contents.as_bytes()[..contents.len().min((*kept).into())], more].concat());
-    read::from_folder(ROOT.path(), ROOT.path(), None).iter().for_each(judge);
+    let write =
+        |bytes: &[u8]| fs::write(ROOT.path().join(name), bytes).expect("room for a small file");
+    write(
+        &[
+            &contents.as_bytes()[..contents.len().min((*kept).into())],
+            more,
+        ]
+        .concat(),
+    );
+    read::from_folder(ROOT.path(), ROOT.path(), None)
+        .iter()
+        .for_each(judge);
     write(contents.as_bytes());
 }
 
 pub fn documents(bytes: &[u8]) {
-    let Ok(document) = serde_json::from_slice::<Document>(bytes) else { return };
+    let Ok(document) = serde_json::from_slice::<Document>(bytes) else {
+        return;
+    };
     assert!(!text::document(&document).contains('\x1b'));
     let documents = std::slice::from_ref(&document);
     assert!(!html::page(documents).contains("<script"));

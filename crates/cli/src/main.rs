@@ -27,7 +27,9 @@ enum Status {
 
 /// A stop that SIGINT, SIGTERM and SIGHUP raise, so that the command still gives its result.
 fn stop_on_signals() -> Result<Stop> {
-    Stop::new().and_then(|stop| stop.raise_on_signals().map(|()| stop)).doing("handle signals")
+    Stop::new()
+        .and_then(|stop| stop.raise_on_signals().map(|()| stop))
+        .doing("handle signals")
 }
 
 fn run(command: Command) -> Result<Status> {
@@ -53,13 +55,18 @@ fn run(command: Command) -> Result<Status> {
         Command::Report(args) => commands::report::run(&args),
         Command::Demo(args) => commands::demo::run(&args),
         Command::WriteManuals { share } => commands::manuals::run(&share),
-        Command::Agent => Ok(shortwire_experiment::agent::run().map_or(Status::Failed, |()| Status::Done)),
+        Command::Agent => {
+            Ok(shortwire_remote::agent::run().map_or(Status::Failed, |()| Status::Done))
+        }
     }
 }
 
 fn main() -> ExitCode {
     parameter::spell_with(args::flag);
-    let cli = match args::definition().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)) {
+    let cli = match args::definition()
+        .try_get_matches()
+        .and_then(|matches| Cli::from_arg_matches(&matches))
+    {
         Ok(cli) => cli,
         // It quotes the bad argument, which must stay text.
         Err(error) if error.use_stderr() => {
@@ -70,7 +77,11 @@ fn main() -> ExitCode {
     };
     let status = run(cli.command).unwrap_or_else(|error| {
         output::say(&format!("error: {error}"));
-        if error.kind == ErrorKind::Invalid { Status::BadInput } else { Status::Failed }
+        if error.kind == ErrorKind::Invalid {
+            Status::BadInput
+        } else {
+            Status::Failed
+        }
     });
     ExitCode::from(status as u8)
 }

@@ -19,7 +19,9 @@ pub fn say(line: &str) {
 }
 
 fn encode(document: &Document) -> Result<Vec<u8>> {
-    let json = serde_json::to_string_pretty(document).map_err(io::Error::from).doing("encode the result")?;
+    let json = serde_json::to_string_pretty(document)
+        .map_err(io::Error::from)
+        .doing("encode the result")?;
     Ok((printable_json(&json) + "\n").into_bytes())
 }
 
@@ -38,7 +40,11 @@ impl Output {
             (_, true) => Some(Saved::prepare("--out", Path::new("-"))?),
             _ => None,
         };
-        Ok(Self { quiet: args.quiet, printed, saved: Saved::prepare_if_given("--out", &file)? })
+        Ok(Self {
+            quiet: args.quiet,
+            printed,
+            saved: Saved::prepare_if_given("--out", &file)?,
+        })
     }
 
     pub fn prints_json(&self) -> bool {
@@ -53,7 +59,9 @@ impl Output {
 
     /// Only saves the document, if that was asked for.
     pub fn save(&mut self, document: &Document) -> Result<()> {
-        let Some(saved) = self.saved.take() else { return Ok(()) };
+        let Some(saved) = self.saved.take() else {
+            return Ok(());
+        };
         saved.write_result(&encode(document)?, document.measured_nothing())
     }
 
@@ -66,12 +74,15 @@ impl Output {
         let printed = if registry::is_stdout_taken() {
             io::stderr().write_all(summary.as_bytes())
         } else {
-            io::stdout().write_all(summary.as_bytes()).and_then(|()| io::stdout().flush())
+            io::stdout()
+                .write_all(summary.as_bytes())
+                .and_then(|()| io::stdout().flush())
         };
         unless_pipe_closed(printed).doing("print the result")
     }
 
-    /// Saves and prints the document, then gives its `notes`. One failing doesn't prevent the other.
+    /// Saves and prints the document, then gives its `notes`. One failing doesn't prevent the
+    /// other.
     pub fn deliver(mut self, document: &Document, notes: &[String]) -> Result<()> {
         let saved = self.save(document);
         let printed = self.print(document);
@@ -83,7 +94,10 @@ impl Output {
 /// Names the `--fail-if` conditions that hold. Any that does wins over `status`.
 pub fn judge(conditions: &[Checked], mut status: Status) -> Status {
     for checked in conditions.iter().filter(|checked| checked.holds) {
-        say(&format!("failed: {}: {}", checked.condition, checked.explanation));
+        say(&format!(
+            "failed: {}: {}",
+            checked.condition, checked.explanation
+        ));
         status = Status::ConditionHolds;
     }
     status

@@ -47,7 +47,11 @@ impl Streams {
         let mut streams = Vec::new();
         for (flag, path, format) in named {
             if let Some(path) = path {
-                streams.push(Stream { file: Deferred::prepare(flag, path)?, format, state: Ok(()) });
+                streams.push(Stream {
+                    file: Deferred::prepare(flag, path)?,
+                    format,
+                    state: Ok(()),
+                });
             }
         }
         Ok(Self(streams))
@@ -61,7 +65,9 @@ impl Streams {
             file.start().doing(&action)?;
             match format {
                 Format::Csv(table) => {
-                    *table = Some(Box::new(Table::new(file.clone(), &args.percentiles).doing(&action)?));
+                    *table = Some(Box::new(
+                        Table::new(file.clone(), &args.percentiles).doing(&action)?,
+                    ));
                 }
                 Format::RawLog => raw_log = Some(Box::new(file.clone())),
                 Format::JsonLines | Format::HdrLog => {}
@@ -85,8 +91,17 @@ impl Streams {
         figures: &Figures,
         write: impl Fn(&mut Format, &mut Deferred) -> io::Result<()>,
     ) -> bool {
-        for Stream { file, format, state } in self.0.iter_mut().filter(|stream| stream.state.is_ok()) {
-            let replaced = if figures.counts.sent > 0 { file.replace() } else { Ok(()) };
+        for Stream {
+            file,
+            format,
+            state,
+        } in self.0.iter_mut().filter(|stream| stream.state.is_ok())
+        {
+            let replaced = if figures.counts.sent > 0 {
+                file.replace()
+            } else {
+                Ok(())
+            };
             *state = replaced.and_then(|()| write(format, file));
         }
         self.0.iter().all(|stream| stream.state.is_ok())

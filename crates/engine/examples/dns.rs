@@ -1,7 +1,9 @@
-//! A static DNS responder: `cargo run --release --example dns -- 127.0.0.1:5353 auto hosts.txt [spin]`.
+//! A static DNS responder: `cargo run --release --example dns -- 127.0.0.1:5353 auto hosts.txt
+//! [spin]`.
 //!
-//! It answers A and AAAA queries from a file in the format of /etc/hosts, and calls every other name nonexistent.
-//! It has no zones, no other record types, no EDNS, no TCP and no rate limit, so keep it off the open Internet.
+//! It answers A and AAAA queries from a file in the format of /etc/hosts, and calls every other
+//! name nonexistent. It has no zones, no other record types, no EDNS, no TCP and no rate limit, so
+//! keep it off the open Internet.
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -38,8 +40,14 @@ impl Hosts {
     fn parse(text: &str) -> Result<Self, String> {
         let mut hosts = Self::default();
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-            let mut fields = line.split('#').next().unwrap_or_default().split_whitespace();
-            let Some(address) = fields.next() else { continue };
+            let mut fields = line
+                .split('#')
+                .next()
+                .unwrap_or_default()
+                .split_whitespace();
+            let Some(address) = fields.next() else {
+                continue;
+            };
             let (type_and_class, data) = match address.parse() {
                 Ok(IpAddr::V4(ip)) => ([0, 1, 0, 1], ip.octets().to_vec()),
                 Ok(IpAddr::V6(ip)) => ([0, 28, 0, 1], ip.octets().to_vec()),
@@ -55,9 +63,12 @@ impl Hosts {
             ]
             .concat();
             for name in fields {
-                let name =
-                    encode(name).ok_or_else(|| format!("line {number}: {name:?} is not a DNS name"))?;
-                hosts.0.entry(name).or_default().push(Record { type_and_class, wire: wire.clone() });
+                let name = encode(name)
+                    .ok_or_else(|| format!("line {number}: {name:?} is not a DNS name"))?;
+                hosts.0.entry(name).or_default().push(Record {
+                    type_and_class,
+                    wire: wire.clone(),
+                });
             }
         }
         Ok(hosts)
@@ -67,7 +78,11 @@ impl Hosts {
 fn encode(name: &str) -> Option<Vec<u8>> {
     let mut wire = Vec::new();
     for label in name.trim_end_matches('.').split('.') {
-        wire.push(u8::try_from(label.len()).ok().filter(|len| (1..64).contains(len))?);
+        wire.push(
+            u8::try_from(label.len())
+                .ok()
+                .filter(|len| (1..64).contains(len))?,
+        );
         wire.extend(label.to_ascii_lowercase().bytes());
     }
     wire.push(0);
@@ -88,7 +103,9 @@ fn question(query: &[u8]) -> Option<(&[u8], [u8; 4])> {
 impl Handler for Hosts {
     fn handle(&mut self, request: &Request<'_>, reply: &mut [u8]) -> Verdict {
         let query = request.payload();
-        let Some((name, type_and_class)) = question(query) else { return Verdict::Drop("not_a_query") };
+        let Some((name, type_and_class)) = question(query) else {
+            return Verdict::Drop("not_a_query");
+        };
         let key = &mut [0; MAX_NAME][..name.len()];
         key.copy_from_slice(name);
         key.make_ascii_lowercase();
@@ -99,7 +116,11 @@ impl Handler for Hosts {
         reply[2] = RESPONSE | AUTHORITATIVE | (query[2] & RECURSION_DESIRED);
         reply[3] = if records.is_some() { 0 } else { NXDOMAIN };
         reply[6..HEADER].fill(0);
-        for record in records.into_iter().flatten().filter(|record| record.type_and_class == type_and_class) {
+        for record in records
+            .into_iter()
+            .flatten()
+            .filter(|record| record.type_and_class == type_and_class)
+        {
             let end = len + record.wire.len();
             if end > MAX_REPLY.min(reply.len()) {
                 reply[2] |= TRUNCATED;

@@ -12,7 +12,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let [_, address, io] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: echo ADDRESS:PORT DATAPATH".into());
     };
-    let server = Server::builder(address.parse()?).io(io.parse()?).start(|_worker| echo)?;
+    let server = Server::builder(address.parse()?)
+        .io(io.parse()?)
+        .start(|_worker| echo)?;
     println!("listening on {}", server.local_addr());
     server.wait()?;
     Ok(())

@@ -2,11 +2,12 @@
 
 use std::net::SocketAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use shortwire_datapath as datapath;
 
-use crate::internal::{Pinning, Settings};
+use crate::settings::{OnExit, Pinning, Settings};
 use crate::{Error, Handler, Server};
 
 /// How datagrams move between the network and the workers.
@@ -23,8 +24,8 @@ pub enum Io {
     IoUring,
     /// A packet socket with mapped rings. It needs `CAP_NET_RAW`, and bypasses the firewall.
     AfPacket,
-    /// An AF_XDP socket on each queue, with at most one worker for each. It needs `CAP_NET_RAW`, `CAP_NET_ADMIN` and
-    /// `CAP_BPF`, and bypasses the firewall.
+    /// An AF_XDP socket on each queue, with at most one worker for each. It needs `CAP_NET_RAW`,
+    /// `CAP_NET_ADMIN` and `CAP_BPF`, and bypasses the firewall.
     AfXdp,
 }
 
@@ -46,9 +47,18 @@ impl FromStr for Io {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let all = [Self::Auto, Self::Socket, Self::Mmsg, Self::IoUring, Self::AfPacket, Self::AfXdp];
+        let all = [
+            Self::Auto,
+            Self::Socket,
+            Self::Mmsg,
+            Self::IoUring,
+            Self::AfPacket,
+            Self::AfXdp,
+        ];
         let names = all.map(|io| io.datapath().name());
-        let found = names.iter().position(|name| name.eq_ignore_ascii_case(&text.trim().replace('_', "-")));
+        let found = names
+            .iter()
+            .position(|name| name.eq_ignore_ascii_case(&text.trim().replace('_', "-")));
         let unknown = || {
             Error(shortwire_base::Error::invalid(format!(
                 "{text:?} is no datapath: choose one of {}.",
@@ -83,6 +93,18 @@ pub enum Steer {
     Cpu,
 }
 
+/// When a worker takes a run of datagrams from one peer as one buffer (UDP GRO).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Gro {
+    /// Once requests queue up. Until then it would only make each read dearer.
+    WhenBusy,
+    /// From the start.
+    Always,
+    /// Never.
+    Off,
+}
+
 /// A server's settings, from [`Server::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
@@ -103,7 +125,11 @@ impl Builder {
     /// An empty list leaves the workers unpinned.
     pub fn cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
         let cpus: Vec<usize> = cpus.into_iter().collect();
-        self.0.pinning = if cpus.is_empty() { Pinning::None } else { Pinning::To(cpus) };
+        self.0.pinning = if cpus.is_empty() {
+            Pinning::None
+        } else {
+            Pinning::To(cpus)
+        };
         self
     }
 
@@ -133,8 +159,8 @@ impl Builder {
         self
     }
 
-    /// Takes requests from this network interface only. [`Io::AfPacket`] and [`Io::AfXdp`] need it unless the
-    /// address belongs to one interface.
+    /// Takes requests from this network interface only. [`Io::AfPacket`] and [`Io::AfXdp`] need it
+    /// unless the address belongs to one interface.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.0.options.interface = Some(name.into());
         self
@@ -152,8 +178,8 @@ impl Builder {
         self
     }
 
-    /// The most requests that a worker handles before it sends their replies. The default of 64 suits a handler
-    /// that takes a microsecond or less; a slow one should use fewer.
+    /// The most requests that a worker handles before it sends their replies. The default of 64
+    /// suits a handler that takes a microsecond or less; a slow one should use fewer.
     pub fn batch(mut self, requests: usize) -> Self {
         self.0.options.batch = requests;
         self
@@ -161,11 +187,82 @@ impl Builder {
 
     /// Allows replies of up to this many bytes even to shorter requests.
     ///
-    /// By default a reply longer than its request is dropped as `reply_too_large`, because a server that sends more
-    /// than it receives can be used to flood a forged sender.
+    /// By default a reply longer than its request is dropped as `reply_too_large`, because a server
+    /// that sends more than it receives can be used to flood a forged sender.
     pub fn max_reply(mut self, bytes: usize) -> Self {
         self.0.max_reply = bytes;
         self
+    }
+
+    /// Whether a run of replies to one peer is sent as one buffer (UDP GSO). The default is to do
+    /// so where the kernel can.
+    pub fn gso(mut self, is_on: bool) -> Self {
+        self.0.options.gso = is_on;
+        self
+    }
+
+    /// The default is [`Gro::WhenBusy`].
+    pub fn gro(mut self, gro: Gro) -> Self {
+        self.0.options.gro = gro != Gro::Off;
+        self.0.options.defers_gro = gro != Gro::Always;
+        self
+    }
+
+    /// Whether [`Io::AfXdp`] lets the device use its frames directly. The default is to do so where
+    /// the driver can.
+    pub fn zero_copy(mut self, is_on: bool) -> Self {
+        self.0.options.zero_copy = is_on;
+        self
+    }
+
+    /// Whether [`Io::AfPacket`] hands frames straight to the driver, which is the default.
+    pub fn qdisc_bypass(mut self, is_on: bool) -> Self {
+        self.0.options.qdisc_bypass = is_on;
+        self
+    }
+
+    /// Whether IPv4 replies are sent with don't-fragment, which skips a counter that all CPUs
+    /// share. That is the default.
+    pub fn ip_id_shortcut(mut self, is_on: bool) -> Self {
+        self.0.options.ip_id_shortcut = is_on;
+        self
+    }
+
+    /// Lets a sole worker that spins connect a second socket to a client that sends alone, which
+    /// saves a route look-up for each reply. It is off by default.
+    pub fn peer_socket(mut self, is_on: bool) -> Self {
+        self.0.options.peer_socket = is_on;
+        self
+    }
+
+    /// The replies' `SO_PRIORITY`, which picks the band or class of this host's qdisc.
+    pub fn priority(mut self, priority: u32) -> Self {
+        self.0.options.priority = Some(priority);
+        self
+    }
+
+    /// Gives each reply the DSCP of its request. It is off by default.
+    pub fn keep_dscp(mut self, is_on: bool) -> Self {
+        self.0.options.tos = is_on;
+        self
+    }
+
+    /// Marks each reply, and drops what arrives with that mark. One forged datagram then can't keep
+    /// two such servers answering each other. It is off by default.
+    pub fn break_echo_loops(mut self, is_on: bool) -> Self {
+        self.0.options.breaks_echo_loops = is_on;
+        self
+    }
+
+    /// Calls `notify` as each worker ends, whether it was stopped or has failed.
+    pub fn on_exit(mut self, notify: impl Fn() + Send + Sync + 'static) -> Self {
+        self.0.on_exit = Some(OnExit(Arc::new(notify)));
+        self
+    }
+
+    /// One entry for each worker that [`Self::start`] would start: the CPU that it is pinned to.
+    pub fn planned_cpus(&self) -> Result<Vec<Option<usize>>, Error> {
+        self.0.cpus().map_err(Error)
     }
 
     /// Starts the workers, each with the handler that `make_handler` returns for its number.

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// Why a server could not start or had to stop. The text names the cause and, where there is one, the fix.
+/// Why a server could not start or had to stop. The text names the cause and, where there is one,
+/// the fix.
 #[derive(Debug)]
 pub struct Error(pub(crate) shortwire_base::Error);
 

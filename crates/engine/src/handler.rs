@@ -1,6 +1,7 @@
 //! What a server's author implements.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use shortwire_datapath::seam::Message;
 
@@ -10,9 +11,10 @@ use shortwire_datapath::seam::Message;
 pub trait Handler: Send + 'static {
     /// Writes the reply to `request` at the start of `reply`, or declines.
     ///
-    /// `reply` is at least as long as the request, and holds leftovers of earlier replies: write every byte that
-    /// you send. A reply longer than its request is sent only within [`crate::Builder::max_reply`]. On the datapaths
-    /// that can't fragment, `reply` ends where the MTU does.
+    /// `reply` is at least as long as the request, and holds leftovers of earlier replies: write
+    /// every byte that you send. A reply longer than its request is sent only within
+    /// [`crate::Builder::max_reply`]. On the datapaths that can't fragment, `reply` ends where
+    /// the MTU does.
     fn handle(&mut self, request: &Request<'_>, reply: &mut [u8]) -> Verdict;
 }
 
@@ -45,18 +47,34 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     /// Makes a request, to test a handler without a network.
     pub fn new(payload: &'a [u8], peer: SocketAddr, local: SocketAddr) -> Self {
-        Self { payload, peer, local, received_ns: shortwire_sys::clock::now_ns() }
+        Self {
+            payload,
+            peer,
+            local,
+            received_ns: shortwire_sys::clock::now_ns(),
+        }
     }
 
     #[inline]
     pub(crate) fn from_message(message: &Message<'a>, received_ns: u64) -> Self {
-        Self { payload: message.payload, peer: message.peer, local: message.local, received_ns }
+        Self {
+            payload: message.payload,
+            peer: message.peer,
+            local: message.local,
+            received_ns,
+        }
     }
 
     /// The UDP payload.
     #[inline]
     pub fn payload(&self) -> &'a [u8] {
         self.payload
+    }
+
+    /// The time since the worker fetched the batch that this request is in. It reads the clock.
+    #[inline]
+    pub fn age(&self) -> Duration {
+        Duration::from_nanos(shortwire_sys::clock::now_ns() - self.received_ns)
     }
 
     /// The sender. An IPv4 client of a dual-stack server has an IPv4 address here.

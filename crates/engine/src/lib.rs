@@ -1,8 +1,8 @@
 //! A thread-per-core UDP server engine for Linux.
 //!
-//! A server is a [`Handler`], which turns a request's bytes into a reply's and does no I/O. The engine pins a
-//! worker to each CPU, gives each its own socket and its own handler, and moves datagrams in batches without
-//! allocating or locking.
+//! A server is a [`Handler`], which turns a request's bytes into a reply's and does no I/O. The
+//! engine pins a worker to each CPU, gives each its own socket and its own handler, and moves
+//! datagrams in batches without allocating or locking.
 //!
 //! ```
 //! use shortwire_engine::{Request, Server, Verdict};
@@ -34,9 +34,10 @@ mod handler;
 #[doc(hidden)]
 pub mod internal;
 mod server;
+mod settings;
 mod worker;
 
-pub use builder::{Builder, Io, Steer, XdpMode};
+pub use builder::{Builder, Gro, Io, Steer, XdpMode};
 pub use error::Error;
 pub use handler::{Handler, Request, Verdict};
 pub use server::Server;

@@ -9,8 +9,8 @@ use shortwire_base::{Context, Error, Result};
 use shortwire_datapath::{Listen, open};
 use shortwire_sys::{cpu, stop::Stop};
 
-use crate::internal::{Details, Settings};
-use crate::worker::Worker;
+use crate::settings::{OnExit, Settings};
+use crate::worker::{Details, Worker};
 use crate::{Builder, Handler, WorkerStats};
 
 /// A running server. Dropping it stops it.
@@ -22,23 +22,36 @@ pub struct Server {
     workers: Vec<JoinHandle<Result<WorkerStats>>>,
 }
 
-/// Stops the whole server when one worker ends, however it ends: the port's share of a dead worker would go
-/// unanswered without a sign.
-struct StopOnExit(Stop);
+/// Stops the whole server when one worker ends, however it ends: the port's share of a dead worker
+/// would go unanswered without a sign.
+struct StopOnExit {
+    stop: Stop,
+    on_exit: Option<OnExit>,
+}
 
 impl Drop for StopOnExit {
     fn drop(&mut self) {
-        self.0.raise();
+        self.stop.raise();
+        if let Some(OnExit(notify)) = &self.on_exit {
+            notify();
+        }
     }
 }
 
 fn panic_error(worker: usize, panic: &(dyn Any + Send)) -> Error {
-    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-    Error::failed(format!("worker {worker} panicked: {}", text.unwrap_or("no message")))
+    let text = panic
+        .downcast_ref::<&str>()
+        .copied()
+        .or(panic.downcast_ref::<String>().map(String::as_str));
+    Error::failed(format!(
+        "worker {worker} panicked: {}",
+        text.unwrap_or("no message")
+    ))
 }
 
 impl Server {
-    /// Begins to set up a server on `address`. `[::]` takes IPv4 too, and port 0 takes any free port.
+    /// Begins to set up a server on `address`. `[::]` takes IPv4 too, and port 0 takes any free
+    /// port.
     pub fn builder(address: SocketAddr) -> Builder {
         Builder::new(address)
     }
@@ -47,29 +60,56 @@ impl Server {
         settings: &Settings,
         mut make_handler: impl FnMut(usize) -> H,
     ) -> Result<Self> {
-        let stop = settings.stop.clone().map_or_else(Stop::new, Ok).doing("create the stop signal")?;
+        let stop = Stop::new().doing("create the stop signal")?;
         let cpus = settings.cpus()?;
-        let listen = Listen { address: settings.address, cpus, steer: settings.steer };
-        let (address, openers) = open::listen(&listen, &settings.options, &stop)?;
-        let mut server = Self { address, stop, workers: Vec::new() };
+        let listen = Listen {
+            address: settings.address,
+            cpus,
+            steer: settings.steer,
+        };
+        let mut options = settings.options.clone();
+        // A worker that sleeps waits on one socket only.
+        options.peer_socket &= settings.spin;
+        let (address, openers) = open::listen(&listen, &options, &stop)?;
+        let mut server = Self {
+            address,
+            stop,
+            workers: Vec::new(),
+        };
 
         let (ready, readiness) = mpsc::channel();
         for (index, (open, cpu)) in openers.into_iter().zip(listen.cpus).enumerate() {
-            let (handler, ready, stop) = (make_handler(index), ready.clone(), server.stop.clone());
-            let Settings { spin, max_reply, .. } = *settings;
+            let handler = make_handler(index);
+            let ready = ready.clone();
+            let guard = StopOnExit {
+                stop: server.stop.clone(),
+                on_exit: settings.on_exit.clone(),
+            };
+            let Settings {
+                spin, max_reply, ..
+            } = *settings;
             let work = move || {
-                let guard = StopOnExit(stop);
+                let guard = guard;
                 if let Some(cpu) = cpu {
                     cpu::pin(cpu).doing(format_args!("pin worker {index} to CPU {cpu}"))?;
                 }
                 let datapath = open()?;
-                let worker = Worker { handler, max_reply, counts: Details { cpu, ..Details::default() } };
+                let worker = Worker {
+                    handler,
+                    max_reply,
+                    counts: Details {
+                        cpu,
+                        ..Details::default()
+                    },
+                };
                 // Nobody listens if another worker failed to start.
                 let _ = ready.send(());
                 drop(ready);
-                worker.run(datapath, spin, &guard.0)
+                worker.run(datapath, spin, &guard.stop)
             };
-            let thread = thread::Builder::new().name(format!("sw-serve-{index}")).spawn(work);
+            let thread = thread::Builder::new()
+                .name(format!("sw-serve-{index}"))
+                .spawn(work);
             server.workers.push(thread.doing("start a worker thread")?);
         }
         drop(ready);
@@ -90,14 +130,17 @@ impl Server {
         self.wait()
     }
 
-    /// Serves until the process ends, or until a worker fails or its handler panics, which stops them all.
+    /// Serves until the process ends, or until a worker fails or its handler panics, which stops
+    /// them all.
     pub fn wait(mut self) -> std::result::Result<Vec<WorkerStats>, crate::Error> {
         self.join().map_err(crate::Error)
     }
 
     fn join(&mut self) -> Result<Vec<WorkerStats>> {
         let join = |(index, worker): (usize, JoinHandle<_>)| {
-            worker.join().unwrap_or_else(|panic| Err(panic_error(index, &*panic)))
+            worker
+                .join()
+                .unwrap_or_else(|panic| Err(panic_error(index, &*panic)))
         };
         // All are joined before the first error is returned, so that none still holds the port.
         let results: Vec<_> = self.workers.drain(..).enumerate().map(join).collect();

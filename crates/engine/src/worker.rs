@@ -1,11 +1,25 @@
 //! The loop that each worker runs.
 
 use shortwire_base::Result;
+use shortwire_datapath::Report;
 use shortwire_datapath::seam::{Message, Responder, Wait};
 use shortwire_sys::{clock, stop::Stop};
 
-use crate::internal::Details;
 use crate::{Handler, Request, Verdict};
+
+/// A worker's counts in full.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default)]
+pub struct Details {
+    pub cpu: Option<usize>,
+    pub requests: u64,
+    pub request_bytes: u64,
+    /// Replies that the handler gave, whether or not they left.
+    pub answered: u64,
+    pub declined: shortwire_datapath::Reasons,
+    pub cpu_ns: Option<u64>,
+    pub report: Report,
+}
 
 /// What one worker did. Each request that reached it is a reply or a drop.
 #[derive(Clone, Debug)]
@@ -27,8 +41,9 @@ impl WorkerStats {
         self.0.answered - self.0.report.send_failures.total()
     }
 
-    /// Counts by reason of the packets that got no reply: those that the kernel dropped before the handler saw
-    /// them, those that the handler declined, and those whose reply could not be sent.
+    /// Counts by reason of the packets that got no reply: those that the kernel dropped before the
+    /// handler saw them, those that the handler declined, and those whose reply could not be
+    /// sent.
     pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         let mut drops = self.0.report.receive_drops.clone();
         drops.merge(&self.0.declined);
@@ -47,12 +62,21 @@ pub struct Worker<H> {
 impl<H: Handler> Worker<H> {
     /// Gives one request its outcome, and returns the length of the reply to send.
     #[inline(always)]
-    fn respond(&mut self, message: &Message<'_>, received_ns: u64, reply: &mut [u8]) -> Option<usize> {
+    fn respond(
+        &mut self,
+        message: &Message<'_>,
+        received_ns: u64,
+        reply: &mut [u8],
+    ) -> Option<usize> {
         self.counts.requests += 1;
         self.counts.request_bytes += message.payload.len() as u64;
-        let reason = match self.handler.handle(&Request::from_message(message, received_ns), reply) {
+        let reason = match self
+            .handler
+            .handle(&Request::from_message(message, received_ns), reply)
+        {
             Verdict::Reply(len)
-                if (len <= message.payload.len() || len <= self.max_reply) && len <= reply.len() =>
+                if (len <= message.payload.len() || len <= self.max_reply)
+                    && len <= reply.len() =>
             {
                 self.counts.answered += 1;
                 return Some(len);
@@ -89,6 +113,10 @@ impl<H: Handler> Worker<H> {
             }
         }
         let cpu_ns = Some(clock::thread_cpu_ns() - cpu_at_start);
-        Ok(WorkerStats(Details { cpu_ns, report: datapath.report(), ..self.counts }))
+        Ok(WorkerStats(Details {
+            cpu_ns,
+            report: datapath.report(),
+            ..self.counts
+        }))
     }
 }

@@ -1,21 +1,15 @@
-//! Internal to shortwire: the lab, other hosts, the agent that acts there, and series of runs.
+//! Internal to shortwire: runs, series of runs, and experiments.
+//!
+//! A [`topology::RunSpec`] says what to run, and a [`topology::Topology`] where. All else here
+//! makes many such runs, and judges them.
 
 #![forbid(unsafe_code)]
 
-pub mod agent;
+pub mod budget;
 pub mod capacity;
-pub mod claims;
 pub mod compare;
-pub mod conditions;
-pub mod generators;
-pub mod jobs;
-pub mod lab;
-pub mod launch;
-pub mod lockout;
-mod login;
 pub mod prove;
-pub mod remote;
 pub mod selftest;
-pub mod shell;
 pub mod statistics;
+pub mod sweep;
 pub mod topology;

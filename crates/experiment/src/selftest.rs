@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use shortwire_base::parameter::TARGET;
 use shortwire_base::{Context, Error, Result};
 use shortwire_host::tune::selftest::{KNOBS, Tester};
 use shortwire_measure::client::{self, Client, Mode};
@@ -12,6 +13,7 @@ use shortwire_model::endpoint::Endpoint;
 use shortwire_model::names::{Io, XdpMode};
 use shortwire_model::selftest::{DatapathTrial, Outcome, Selftest};
 use shortwire_model::{DOCUMENT_VERSION, DatapathSetup};
+use shortwire_protocols::{ProtocolSpec, Sizes, native};
 use shortwire_sys::stop::Stop;
 
 const DATAPATHS: [(Io, Option<XdpMode>); 5] = [
@@ -36,9 +38,16 @@ pub struct Request<'a> {
 
 /// Starts a server on a free port, and stops it.
 fn open(common: Common) -> Result<DatapathSetup> {
-    let listen = Endpoint { host: String::new(), port: Some(0) };
+    let listen = Endpoint {
+        host: String::new(),
+        port: Some(0),
+    };
     let workers = (common.io != Io::Xdp).then_some(1);
-    let config = serve::Config { common: Common { workers, ..common }, listen, ..serve::Config::default() };
+    let config = serve::Config {
+        common: Common { workers, ..common },
+        listen,
+        ..serve::Config::default()
+    };
     let stop = Stop::new().doing("start a server")?;
     Ok(serve::start(&config, &stop)?.finish()?.setup.datapath)
 }
@@ -52,7 +61,10 @@ fn exchange(
     let config = client::Config {
         common,
         mode: Mode::Window(Some(8)),
-        content: client::Content { size: Some(SIZE), ..client::Content::default() },
+        protocol: ProtocolSpec::Native(native::Spec(Sizes {
+            request: SIZE,
+            reply: SIZE,
+        })),
         flows: Some(FLOWS),
         count: Some(REQUESTS),
         duration: Some(Duration::from_secs(10)),
@@ -65,9 +77,10 @@ fn exchange(
     (trial.sent, trial.received) = (Some(counts.sent), Some(counts.received));
     match run.error {
         Some(error) => Err(Error::failed(error)),
-        None if counts.failures() > 0 => {
-            Err(Error::failed(format!("{} requests failed.", counts.failures())))
-        }
+        None if counts.failures() > 0 => Err(Error::failed(format!(
+            "{} requests failed.",
+            counts.failures()
+        ))),
         None => Ok(run.setup.datapath),
     }
 }
@@ -85,17 +98,27 @@ impl Request<'_> {
             received: None,
         };
         let interface = Some(self.interface.into());
-        let common = Common { io, interface, xdp_mode: xdp_mode.unwrap_or_default(), ..Common::default() };
+        let common = Common {
+            io,
+            interface,
+            xdp_mode: xdp_mode.unwrap_or_default(),
+            ..Common::default()
+        };
         // `xdp` is only a server.
         let setup = match self.target.filter(|_| io != Io::Xdp) {
             Some(target) => exchange(common, target, &mut trial, stop),
             None => open(common),
         };
         match setup {
-            Ok(setup) => DatapathTrial { zero_copy: setup.zero_copy, ..trial },
-            Err(error) => {
-                DatapathTrial { outcome: Outcome::Refused, error: Some(error.to_string()), ..trial }
-            }
+            Ok(setup) => DatapathTrial {
+                zero_copy: setup.zero_copy,
+                ..trial
+            },
+            Err(error) => DatapathTrial {
+                outcome: Outcome::Refused,
+                error: Some(error.to_string()),
+                ..trial
+            },
         }
     }
 
@@ -109,18 +132,25 @@ impl Request<'_> {
         for knob in KNOBS.into_iter().take_while(|_| !stop.is_raised()) {
             begin(&knob.to_string());
             let trial = tester.try_setting(knob);
-            let stuck = trial.error.clone().filter(|_| trial.outcome == Outcome::NotRestored);
+            let stuck = trial
+                .error
+                .clone()
+                .filter(|_| trial.outcome == Outcome::NotRestored);
             test.settings.push(trial);
             stuck.map_or(Ok(()), |error| Err(Error::failed(error)))?;
         }
         for (io, mode) in DATAPATHS.into_iter().take_while(|_| !stop.is_raised()) {
             begin(&io.to_string());
-            let (trial, reset_link) =
-                tester.watching_link(|tester| tester.guarding(|| self.try_datapath(io, mode, stop)));
-            test.datapaths.push(DatapathTrial { reset_link, ..trial? });
+            let (trial, reset_link) = tester
+                .watching_link(|tester| tester.guarding(|| self.try_datapath(io, mode, stop)));
+            test.datapaths.push(DatapathTrial {
+                reset_link,
+                ..trial?
+            });
         }
         if stop.is_raised() {
-            test.notes.push("It was interrupted, so not everything was tried.".into());
+            test.notes
+                .push("It was interrupted, so not everything was tried.".into());
         }
         test.left_changed = tester.differences()?;
         match test.left_changed.first() {
@@ -133,8 +163,13 @@ impl Request<'_> {
     }
 
     /// `ask` comes before any change, and `begin` is told the name of each trial.
-    pub fn run(&self, ask: impl FnOnce() -> Result<Stop>, begin: impl Fn(&str)) -> Result<Selftest> {
-        // Whatever would refuse it is known before the question, and the journal is free while that is open.
+    pub fn run(
+        &self,
+        ask: impl FnOnce() -> Result<Stop>,
+        begin: impl Fn(&str),
+    ) -> Result<Selftest> {
+        // Whatever would refuse it is known before the question, and the journal is free while that
+        // is open.
         drop(Tester::new(self.state_dir, self.interface)?);
         let stop = ask()?;
         let mut tester = Tester::new(self.state_dir, self.interface)?;
@@ -148,9 +183,14 @@ impl Request<'_> {
             ..Selftest::default()
         };
         if self.target.is_none() {
-            test.notes.push("The datapaths were only opened. With --target they carry packets too.".into());
+            test.notes.push(format!(
+                "The datapaths were only opened. With {TARGET} they carry packets too."
+            ));
         }
-        test.error = self.try_all(&mut tester, &mut test, &stop, begin).err().map(|error| error.to_string());
+        test.error = self
+            .try_all(&mut tester, &mut test, &stop, begin)
+            .err()
+            .map(|error| error.to_string());
         Ok(test)
     }
 }

@@ -19,13 +19,18 @@ impl Estimate {
     pub fn of(values: &[f64]) -> Option<Self> {
         let (mean, count) = (mean(values)?, values.len() as f64);
         let squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
-        Some(Self { mean, standard_error: (squares / (count - 1.0) / count).sqrt(), freedom: count - 1.0 })
+        Some(Self {
+            mean,
+            standard_error: (squares / (count - 1.0) / count).sqrt(),
+            freedom: count - 1.0,
+        })
     }
 
     /// The difference of two independent means, by Welch's method.
     pub fn minus(self, other: Self) -> Self {
         let [ours, theirs] = [self, other].map(|estimate| estimate.standard_error.powi(2));
-        let welch = (ours + theirs).powi(2) / (ours.powi(2) / self.freedom + theirs.powi(2) / other.freedom);
+        let welch = (ours + theirs).powi(2)
+            / (ours.powi(2) / self.freedom + theirs.powi(2) / other.freedom);
         let least = self.freedom.min(other.freedom);
         Self {
             mean: self.mean - other.mean,
@@ -36,9 +41,12 @@ impl Estimate {
 
     /// Student's, which misses the true mean with the probability `risk`.
     pub fn interval(self, risk: f64) -> Option<[f64; 2]> {
-        let half =
-            StudentsT::new(0.0, 1.0, self.freedom).ok()?.inverse_cdf(1.0 - risk / 2.0) * self.standard_error;
-        half.is_finite().then_some([self.mean - half, self.mean + half])
+        let half = StudentsT::new(0.0, 1.0, self.freedom)
+            .ok()?
+            .inverse_cdf(1.0 - risk / 2.0)
+            * self.standard_error;
+        half.is_finite()
+            .then_some([self.mean - half, self.mean + half])
     }
 
     /// What it would be from `factor` times as many values of the same kind.
@@ -60,7 +68,10 @@ pub fn median(values: &[f64]) -> Option<f64> {
 
 /// The lowest and the highest, or `None` of nothing.
 pub fn range(values: &[f64]) -> Option<[f64; 2]> {
-    Some([values.iter().copied().reduce(f64::min)?, values.iter().copied().reduce(f64::max)?])
+    Some([
+        values.iter().copied().reduce(f64::min)?,
+        values.iter().copied().reduce(f64::max)?,
+    ])
 }
 
 #[cfg(test)]
@@ -70,7 +81,11 @@ mod tests {
     #[test]
     fn medians_of_odd_even_and_empty_lists() {
         assert_eq!(
-            (median(&[9.0, 1.0, 2.0]), median(&[4.0, 1.0, 2.0, 9.0]), median(&[])),
+            (
+                median(&[9.0, 1.0, 2.0]),
+                median(&[4.0, 1.0, 2.0, 9.0]),
+                median(&[])
+            ),
             (Some(2.0), Some(3.0), None)
         );
         assert_eq!(range(&[2.0, 9.0, 1.0]), Some([1.0, 9.0]));

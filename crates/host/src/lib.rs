@@ -13,11 +13,6 @@ mod services;
 pub mod top;
 pub mod tune;
 
-/// The old names, which `tune::steer` still imports.
-mod case {
-    pub use crate::delta::{Extras, HostDelta as Case, socket_name};
-}
-
 /// An error of the system, as part of a sentence.
 fn cause(error: &std::io::Error) -> String {
     shortwire_base::describe(error).to_lowercase()

@@ -1,5 +1,6 @@
-//! The engine's own work for one packet on `af-xdp`: parse and verify, count, run the handler, write the reply's
-//! headers and checksums. It runs the real server over a wire that is only memory.
+//! The engine's own work for one packet on `af-xdp`: parse and verify, count, run the handler,
+//! write the reply's headers and checksums. It runs the real server over a wire that is only
+//! memory.
 
 use std::hint::black_box;
 use std::net::SocketAddr;
@@ -53,7 +54,9 @@ impl Wire for Memory {
     }
 
     fn visit(&mut self, mut visit: impl FnMut(Frame<'_>, &mut Replies)) {
-        black_box(&self.requests).iter().for_each(|bytes| visit(Frame::new(bytes), &mut self.replies));
+        black_box(&self.requests)
+            .iter()
+            .for_each(|bytes| visit(Frame::new(bytes), &mut self.replies));
     }
 
     fn outlet(&mut self, _: usize) -> &mut Replies {
@@ -92,21 +95,41 @@ fn echo(request: &Request<'_>, reply: &mut [u8]) -> Verdict {
     Verdict::Reply(request.payload().len())
 }
 
-fn measure(criterion: &mut Criterion, name: &str, [client, server]: [SocketAddr; 2], handler: impl Handler) {
-    let replies = Replies { frames: vec![Buffer([0; FRAME]); BATCH], count: 0 };
-    let wire = Memory { requests: requests(client, server), replies };
+fn measure(
+    criterion: &mut Criterion,
+    name: &str,
+    [client, server]: [SocketAddr; 2],
+    handler: impl Handler,
+) {
+    let replies = Replies {
+        frames: vec![Buffer([0; FRAME]); BATCH],
+        count: 0,
+    };
+    let wire = Memory {
+        requests: requests(client, server),
+        replies,
+    };
     let mut datapath = FrameServer::new(wire, [server.ip()].into(), &Options::default());
-    let mut worker = Worker { handler, max_reply: 0, counts: Details::default() };
+    let mut worker = Worker {
+        handler,
+        max_reply: 0,
+        counts: Details::default(),
+    };
     criterion.bench_function(name, |bencher| {
         bencher.iter_custom(|packets| {
             let (batches, started) = (packets.div_ceil(BATCH as u64), Instant::now());
             for _ in 0..batches {
                 worker.answer(&mut datapath);
             }
-            started.elapsed().mul_f64(packets as f64 / (batches * BATCH as u64) as f64)
+            started
+                .elapsed()
+                .mul_f64(packets as f64 / (batches * BATCH as u64) as f64)
         });
     });
-    assert_eq!(worker.counts.answered, worker.counts.requests, "every request must get its reply");
+    assert_eq!(
+        worker.counts.answered, worker.counts.requests,
+        "every request must get its reply"
+    );
 }
 
 fn packet(criterion: &mut Criterion) {
@@ -116,7 +139,12 @@ fn packet(criterion: &mut Criterion) {
     ] {
         let ends = ends.map(|end| end.parse().unwrap());
         measure(criterion, &format!("echo {version}"), ends, echo);
-        measure(criterion, &format!("native {version}"), ends, native_handlers(1, 0, 0)(0));
+        measure(
+            criterion,
+            &format!("native {version}"),
+            ends,
+            native_handlers(1, 0, 0)(0),
+        );
     }
 }
 

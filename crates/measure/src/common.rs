@@ -1,19 +1,24 @@
-//! What the server and the client have in common: their settings, and how those reach the datapath and documents.
+//! What the server and the client have in common: their settings, and how those reach the datapath
+//! and documents.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shortwire_base::{Error, Result};
+use shortwire_base::parameter::{
+    BATCH, BUSY_POLL, CONGESTION, GRO, GSO, IO, QDISC_BYPASS, TCP, XDP_MODE, ZERO_COPY,
+};
+use shortwire_base::{Error, Result, require};
 use shortwire_datapath::stream::Framing;
 use shortwire_datapath::{self as datapath, Options, Reasons, Report, open};
 use shortwire_engine::internal::Pinning;
-use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
+use shortwire_model::names::{Io, Switch, Transport, XdpMode};
 use shortwire_model::units::Cpus;
 use shortwire_model::{Breakdown, DatapathSetup};
 
-use crate::{nanos, refuse};
+use crate::nanos;
 
-/// The documents and the datapath crate each have their own type for these, since neither knows the other.
+/// The documents and the datapath crate each have their own type for these, since neither knows the
+/// other.
 const DATAPATHS: [(Io, datapath::Io); 7] = [
     (Io::Auto, datapath::Io::Auto),
     (Io::Socket, datapath::Io::Socket),
@@ -30,13 +35,16 @@ const XDP_MODES: [(XdpMode, datapath::XdpMode); 3] = [
 ];
 
 fn paired<A: PartialEq, B: Copy>(pairs: &[(A, B)], key: A) -> B {
-    pairs.iter().find(|pair| pair.0 == key).expect("every variant is listed").1
+    pairs
+        .iter()
+        .find(|pair| pair.0 == key)
+        .expect("every variant is listed")
+        .1
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Common {
     pub transport: Transport,
-    pub protocol: Protocol,
     pub io: Io,
     pub interface: Option<String>,
     pub cpus: Cpus,
@@ -55,10 +63,10 @@ pub struct Common {
 }
 
 impl Common {
-    /// The datapath's options, checked. `framing` applies over TCP, and `batch` unless the user chose one.
+    /// The datapath's options, checked. `framing` applies over TCP, and `batch` unless the user
+    /// chose one.
     pub(crate) fn options(&self, framing: Framing, batch: usize) -> Result<Options> {
         let batch = self.batch.unwrap_or(batch);
-        let wants_offload = self.gso == Switch::On || self.gro == Switch::On;
         let mut options = open::resolve(&Options {
             io: paired(&DATAPATHS, self.io),
             xdp_mode: paired(&XDP_MODES, self.xdp_mode),
@@ -75,36 +83,54 @@ impl Common {
             ..Options::default()
         })?;
         if options.io == datapath::Io::Socket && self.transport == Transport::Udp {
-            if self.batch.is_some_and(|batch| batch > 1) {
-                return Err(Error::invalid(
-                    "--io socket moves one datagram at a time. Drop --batch, or use --io mmsg.",
-                ));
-            }
+            require!(
+                self.batch.is_none_or(|batch| batch <= 1),
+                "{IO} socket moves one datagram at a time. Drop {BATCH}, or use {IO} mmsg."
+            );
             options.batch = 1;
         }
-        let has_offloads =
-            matches!(options.io, datapath::Io::Mmsg | datapath::Io::IoUring) && options.batch > 1;
-        refuse(&[
-            (
-                wants_offload && !has_offloads,
-                "--gso on and --gro on need UDP, --io mmsg or io-uring, and a --batch of more than 1.",
-            ),
-            (self.xdp_mode != XdpMode::Auto && !self.io.uses_xdp(), "--xdp-mode needs --io af-xdp or xdp."),
-            (self.zero_copy == Switch::On && self.io != Io::AfXdp, "--zero-copy needs --io af-xdp."),
-            (self.qdisc_bypass == Switch::On && !self.io.is_bypass(), "--qdisc-bypass needs --io af-packet."),
-            (
-                self.qdisc_bypass == Switch::Off && self.io.uses_xdp(),
-                "XDP has no way through the qdisc: use --io af-packet.",
-            ),
-        ])?;
+        self.check_switches(&options)?;
         Ok(options)
+    }
+
+    /// Refuses a switch that the datapath doesn't have.
+    fn check_switches(&self, options: &Options) -> Result<()> {
+        if self.gso == Switch::On || self.gro == Switch::On {
+            require!(
+                matches!(options.io, datapath::Io::Mmsg | datapath::Io::IoUring)
+                    && options.batch > 1,
+                "{GSO} on and {GRO} on need UDP, {IO} mmsg or io-uring, and a {BATCH} of more \
+                 than 1."
+            );
+        }
+        require!(
+            self.xdp_mode == XdpMode::Auto || self.io.uses_xdp(),
+            "{XDP_MODE} needs {IO} af-xdp or xdp."
+        );
+        require!(
+            self.zero_copy != Switch::On || self.io == Io::AfXdp,
+            "{ZERO_COPY} needs {IO} af-xdp."
+        );
+        match self.qdisc_bypass {
+            Switch::On => require!(self.io.is_bypass(), "{QDISC_BYPASS} needs {IO} af-packet."),
+            Switch::Off => require!(
+                !self.io.uses_xdp(),
+                "XDP has no way through the qdisc: use {IO} af-packet."
+            ),
+            Switch::Auto => {}
+        }
+        Ok(())
     }
 
     /// Whoever spins wants the last microsecond, and Reno does the least work for each ACK.
     fn congestion(&self) -> Result<Option<String>> {
-        match (self.transport, self.congestion.as_deref().map(|name| name.trim().to_lowercase()).as_deref()) {
+        let name = self
+            .congestion
+            .as_deref()
+            .map(|name| name.trim().to_lowercase());
+        match (self.transport, name.as_deref()) {
             (Transport::Udp, None) | (Transport::Tcp, Some("system")) => Ok(None),
-            (Transport::Udp, Some(_)) => Err(Error::invalid("--congestion needs --tcp.")),
+            (Transport::Udp, Some(_)) => Err(Error::invalid(format!("{CONGESTION} needs {TCP}."))),
             (Transport::Tcp, None | Some("auto")) => Ok(self.spin.then(|| "reno".into())),
             (Transport::Tcp, Some(name)) => Ok(Some(name.into())),
         }
@@ -129,7 +155,9 @@ impl Common {
             interface: options.interface.clone(),
             receive_buffer_bytes: report.receive_buffer_bytes,
             congestion: report.congestion.clone(),
-            xdp_mode: report.xdp_mode.map(|mode| paired(&XDP_MODES.map(|(name, mode)| (mode, name)), mode)),
+            xdp_mode: report
+                .xdp_mode
+                .map(|mode| paired(&XDP_MODES.map(|(name, mode)| (mode, name)), mode)),
             zero_copy: report.zero_copy,
             qdisc_bypass: report.qdisc_bypass,
             queues: report.queues,
@@ -140,9 +168,14 @@ impl Common {
     /// Says where something that the user asked for had no effect.
     pub(crate) fn notes(&self, report: &Report, had_traffic: bool) -> Vec<String> {
         let mut notes = Vec::new();
-        if self.busy_poll.is_some_and(|duration| !duration.is_zero()) && had_traffic && !report.can_busy_poll
+        if self.busy_poll.is_some_and(|duration| !duration.is_zero())
+            && had_traffic
+            && !report.can_busy_poll
         {
-            notes.push("--busy-poll had no effect: the packets came from a device with no queue to poll, such as loopback or a plain veth.".into());
+            notes.push(format!(
+                "{BUSY_POLL} had no effect: the packets came from a device with no queue to poll, \
+                 such as loopback or a plain veth."
+            ));
         }
         for (name, wanted, ran) in [
             ("UDP GSO", self.gso, report.gso),
@@ -163,8 +196,13 @@ pub(crate) fn io_name(io: datapath::Io) -> Io {
 
 /// `None` on a datapath that has no rings.
 pub(crate) fn rings(report: &Report) -> Option<Breakdown> {
-    (!report.rings.is_empty())
-        .then(|| report.rings.iter().map(|(name, count)| (name.to_string(), *count)).collect())
+    (!report.rings.is_empty()).then(|| {
+        report
+            .rings
+            .iter()
+            .map(|(name, count)| (name.to_string(), *count))
+            .collect()
+    })
 }
 
 /// The reports of all workers as one.
@@ -175,5 +213,8 @@ pub(crate) fn merged<'a>(mut reports: impl Iterator<Item = &'a Report>) -> Optio
 }
 
 pub(crate) fn breakdown(reasons: &Reasons) -> Breakdown {
-    reasons.iter().map(|(reason, count)| (reason.to_owned(), count)).collect()
+    reasons
+        .iter()
+        .map(|(reason, count)| (reason.to_owned(), count))
+        .collect()
 }

@@ -48,11 +48,25 @@ impl From<Distribution> for Packed {
 
 impl From<Packed> for Distribution {
     fn from(
-        Packed { highest_ns, buckets, extremes: [min, max], sums: [sum, sum_of_squares] }: Packed,
+        Packed {
+            highest_ns,
+            buckets,
+            extremes: [min, max],
+            sums: [sum, sum_of_squares],
+        }: Packed,
     ) -> Self {
         let mut histogram = histogram_up_to(highest_ns);
-        buckets.into_iter().for_each(|(ns, count)| histogram.saturating_record_n(ns, count));
-        Self { histogram, unallocated_ns: None, min, max, sum, sum_of_squares }
+        buckets
+            .into_iter()
+            .for_each(|(ns, count)| histogram.saturating_record_n(ns, count));
+        Self {
+            histogram,
+            unallocated_ns: None,
+            min,
+            max,
+            sum,
+            sum_of_squares,
+        }
     }
 }
 
@@ -61,7 +75,8 @@ fn histogram_up_to(highest_ns: u64) -> Histogram<u64> {
 }
 
 impl Distribution {
-    /// Samples above `highest_ns` keep the mean and the maximum exact, but count as `highest_ns` in percentiles.
+    /// Samples above `highest_ns` keep the mean and the maximum exact, but count as `highest_ns` in
+    /// percentiles.
     pub fn new(highest_ns: u64) -> Self {
         Self {
             histogram: histogram_up_to(0),
@@ -73,7 +88,8 @@ impl Distribution {
         }
     }
 
-    /// Takes its memory, and touches every page. The first sample does that otherwise, in the middle of the run.
+    /// Takes its memory, and touches every page. The first sample does that otherwise, in the
+    /// middle of the run.
     #[cold]
     pub fn allocate(&mut self) {
         if let Some(highest_ns) = self.unallocated_ns.take() {
@@ -92,14 +108,18 @@ impl Distribution {
         self.max = self.max.max(ns);
         let total = u128::from(ns) * u128::from(times);
         self.sum += total;
-        self.sum_of_squares = self.sum_of_squares.saturating_add(total.saturating_mul(ns.into()));
+        self.sum_of_squares = self
+            .sum_of_squares
+            .saturating_add(total.saturating_mul(ns.into()));
     }
 
     /// Adds a distribution that was made with the same `highest_ns`.
     pub fn add(&mut self, other: &Self) {
         if !other.histogram.is_empty() {
             self.allocate();
-            self.histogram.add(&other.histogram).expect("both have the same bounds");
+            self.histogram
+                .add(&other.histogram)
+                .expect("both have the same bounds");
             self.min = self.min.min(other.min);
             self.max = self.max.max(other.max);
             self.sum += other.sum;
@@ -122,10 +142,16 @@ impl Distribution {
         &self.histogram
     }
 
-    /// The value of each bucket that has samples, and their number. A value is never below its samples.
+    /// The value of each bucket that has samples, and their number. A value is never below its
+    /// samples.
     fn buckets(&self) -> impl Iterator<Item = (u64, u64)> {
         let buckets = self.histogram.iter_recorded();
-        buckets.map(|bucket| (bucket.value_iterated_to().clamp(self.min, self.max), bucket.count_at_value()))
+        buckets.map(|bucket| {
+            (
+                bucket.value_iterated_to().clamp(self.min, self.max),
+                bucket.count_at_value(),
+            )
+        })
     }
 
     /// The `rank`th smallest sample, from 1.
@@ -139,13 +165,21 @@ impl Distribution {
 
     pub fn summary(&self, extra: &[Percentile]) -> Option<Latency> {
         let count = u128::from(self.count());
-        let at = |percentile: Percentile| self.at_rank(percentile.rank(self.count())).unwrap_or(self.max);
+        let at = |percentile: Percentile| {
+            self.at_rank(percentile.rank(self.count()))
+                .unwrap_or(self.max)
+        };
         let (floor, remainder) = (self.sum.checked_div(count)?, self.sum % count);
-        // Centred in integers first: in floating point, two huge and nearly equal sums would cancel.
-        let centred = self.sum_of_squares.saturating_sub(floor.saturating_mul(self.sum + remainder));
+        // Centred in integers first: in floating point, two huge and nearly equal sums would
+        // cancel.
+        let centred = self
+            .sum_of_squares
+            .saturating_sub(floor.saturating_mul(self.sum + remainder));
         let variance = centred as f64 / count as f64 - (remainder as f64 / count as f64).powi(2);
         let [p50, p90, p99, p99_9] = Percentile::FIXED.map(at);
-        let extra = extra.iter().filter(|percentile| !Percentile::FIXED.contains(percentile));
+        let extra = extra
+            .iter()
+            .filter(|percentile| !Percentile::FIXED.contains(percentile));
         Some(Latency {
             min: self.min,
             mean: ((self.sum + count / 2) / count) as u64,
@@ -155,21 +189,30 @@ impl Distribution {
             p99,
             p99_9,
             max: self.max,
-            extra: extra.map(|&percentile| (percentile.field(), at(percentile))).collect(),
+            extra: extra
+                .map(|&percentile| (percentile.field(), at(percentile)))
+                .collect(),
         })
     }
 
-    /// Points from the minimum on, each with a smaller share of slower samples, for as long as there are any.
+    /// Points from the minimum on, each with a smaller share of slower samples, for as long as
+    /// there are any.
     pub fn curve(&self) -> Vec<Quantile> {
         let count = self.count();
-        let tail = (1..10)
-            .flat_map(|decade| [100, 70, 50, 30, 20, 15].map(|slower| (slower, 100 * 10u64.pow(decade))));
-        let shares =
-            [100, 90, 75, 60, 50, 40, 30, 20, 15].map(|slower| (slower, 100)).into_iter().chain(tail);
+        let tail = (1..10).flat_map(|decade| {
+            [100, 70, 50, 30, 20, 15].map(|slower| (slower, 100 * 10u64.pow(decade)))
+        });
+        let shares = [100, 90, 75, 60, 50, 40, 30, 20, 15]
+            .map(|slower| (slower, 100))
+            .into_iter()
+            .chain(tail);
         let point = |(slower, of): (u64, u64)| {
             let above = (u128::from(count) * u128::from(slower) / u128::from(of)) as u64;
             let ns = self.at_rank((count - above).max(1)).filter(|_| above > 0)?;
-            Some(Quantile { percentile: (100 * (of - slower)) as f64 / of as f64, ns })
+            Some(Quantile {
+                percentile: (100 * (of - slower)) as f64 / of as f64,
+                ns,
+            })
         };
         shares.map_while(point).collect()
     }
@@ -179,8 +222,14 @@ impl Distribution {
         let bounds: Vec<u64> = std::iter::once(0)
             .chain((0..17).flat_map(|decade| STEPS.map(|step| step * 10u64.pow(decade))))
             .collect();
-        let all = bounds.windows(2).map(|pair| Bin { from_ns: pair[0], to_ns: pair[1], count: 0 });
-        let mut bins: Vec<Bin> = all.filter(|bin| bin.to_ns > self.min && bin.from_ns <= self.max).collect();
+        let all = bounds.windows(2).map(|pair| Bin {
+            from_ns: pair[0],
+            to_ns: pair[1],
+            count: 0,
+        });
+        let mut bins: Vec<Bin> = all
+            .filter(|bin| bin.to_ns > self.min && bin.from_ns <= self.max)
+            .collect();
         for (value, count) in self.buckets() {
             let index = bins.partition_point(|bin| bin.to_ns <= value);
             bins[index].count += count;
@@ -197,7 +246,10 @@ mod tests {
 
     #[test]
     fn figures_are_right_after_a_hundred_billion_samples() {
-        let (mut total, mut part) = (Distribution::new(1_000_000_000), Distribution::new(1_000_000_000));
+        let (mut total, mut part) = (
+            Distribution::new(1_000_000_000),
+            Distribution::new(1_000_000_000),
+        );
         part.record(900_000_000, 980_000_000);
         part.record(900_000_100, 10_000_000);
         part.record(1_000_000_000, 10_000_000);

@@ -5,23 +5,31 @@ use std::net::{IpAddr, SocketAddr};
 use shortwire_sys::ethtool::Device;
 use shortwire_sys::netlink::{Link, Netlink};
 
-/// These cut up a GSO train and report success if any piece fits, so their drops would look like network loss.
+/// These cut up a GSO train and report success if any piece fits, so their drops would look like
+/// network loss.
 const SEGMENTING_QDISCS: [&str; 4] = ["tbf", "cake", "netem", "taprio"];
 
 fn keeps_trains_whole(link: &Link) -> bool {
-    let offloads =
-        || Device::open(&link.name).and_then(|device| device.feature("tx-udp-segmentation")).unwrap_or(true);
-    (link.is_loopback || matches!(link.kind.as_deref(), Some("veth" | "netkit" | "bridge"))) && offloads()
+    let offloads = || {
+        Device::open(&link.name)
+            .and_then(|device| device.feature("tx-udp-segmentation"))
+            .unwrap_or(true)
+    };
+    (link.is_loopback || matches!(link.kind.as_deref(), Some("veth" | "netkit" | "bridge")))
+        && offloads()
 }
 
-/// Whether a server's replies may leave by a veth that keeps GSO trains whole. A bypass client at its other end would
-/// take such a train for one datagram.
+/// Whether a server's replies may leave by a veth that keeps GSO trains whole. A bypass client at
+/// its other end would take such a train for one datagram.
 pub fn replies_may_stay_joined(listen: IpAddr, interface: Option<&str>) -> bool {
-    let Ok(netlink) = Netlink::open() else { return false };
+    let Ok(netlink) = Netlink::open() else {
+        return false;
+    };
     // A host's end of a container's veth has only a link-local address, and carries few replies.
     let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     let addresses = netlink.addresses().unwrap_or_default().into_iter();
-    let served = addresses.filter(|(_, ip)| *ip == listen || (listen.is_unspecified() && !is_link_local(ip)));
+    let served = addresses
+        .filter(|(_, ip)| *ip == listen || (listen.is_unspecified() && !is_link_local(ip)));
     let mut links = served.filter_map(|(index, _)| netlink.link(index).ok());
     links.any(|link| {
         link.kind.as_deref() == Some("veth")
@@ -41,9 +49,19 @@ impl Egress {
     /// `None` where the kernel won't say. The run then goes without these checks.
     pub fn find(target: SocketAddr, interface: Option<&str>) -> Option<Self> {
         let netlink = Netlink::open().ok()?;
-        let through = interface.map(|name| netlink.link_named(name)).transpose().ok()?.map(|link| link.index);
-        let link = netlink.link(netlink.route_to(target, through).ok()?.link_index).ok()?;
-        let mut egress = Self { netlink, link, drops_at_start: 0 };
+        let through = interface
+            .map(|name| netlink.link_named(name))
+            .transpose()
+            .ok()?
+            .map(|link| link.index);
+        let link = netlink
+            .link(netlink.route_to(target, through).ok()?.link_index)
+            .ok()?;
+        let mut egress = Self {
+            netlink,
+            link,
+            drops_at_start: 0,
+        };
         egress.drops_at_start = egress.qdisc_drops() as u32;
         Some(egress)
     }
@@ -52,20 +70,25 @@ impl Egress {
         &self.link.name
     }
 
-    /// Whether the device hands a GSO train to its peer in one piece, so that its datagrams never become packets.
+    /// Whether the device hands a GSO train to its peer in one piece, so that its datagrams never
+    /// become packets.
     pub fn keeps_trains_whole(&self) -> bool {
         keeps_trains_whole(&self.link)
     }
 
     pub fn splits_trains_in_qdisc(&self) -> bool {
         let qdiscs = self.netlink.qdiscs(self.link.index).unwrap_or_default();
-        qdiscs.iter().any(|qdisc| SEGMENTING_QDISCS.contains(&qdisc.kind.as_str()))
+        qdiscs
+            .iter()
+            .any(|qdisc| SEGMENTING_QDISCS.contains(&qdisc.kind.as_str()))
     }
 
     /// Packets of any sender that the qdisc has dropped since [`Self::find`].
     pub fn qdisc_drops(&self) -> u64 {
         let qdiscs = self.netlink.qdiscs(self.link.index).unwrap_or_default();
         let root = qdiscs.iter().find(|qdisc| qdisc.is_root);
-        root.and_then(|qdisc| qdisc.drops.checked_sub(self.drops_at_start)).unwrap_or(0).into()
+        root.and_then(|qdisc| qdisc.drops.checked_sub(self.drops_at_start))
+            .unwrap_or(0)
+            .into()
     }
 }

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 
-use crate::protocol::IdSpace;
+use shortwire_protocols::{IdSpace, Matching};
 
-/// The most recycled ids that a worker tracks, at 8 bytes each. Past it, several flows draw on one set of ids.
+/// The most recycled ids that a worker tracks, at 8 bytes each. Past it, several flows draw on one
+/// set of ids.
 const MAX_TRACKED: usize = 1 << 19;
 /// How many ids to try before letting the worker get on with its replies.
 const MAX_PROBES: usize = 1024;
@@ -20,7 +21,8 @@ struct Port {
     next_id: usize,
 }
 
-/// Ids that rest for a time after their request, answered or not. Memory follows the rate, at 4 bytes a request.
+/// Ids that rest for a time after their request, answered or not. Memory follows the rate, at 4
+/// bytes a request.
 pub struct Resting {
     per_port: usize,
     ports: Vec<Port>,
@@ -42,7 +44,10 @@ impl Resting {
     fn mark(&mut self, seq: u64, now: u64) {
         self.marks.push_back((seq, now));
         self.next_mark_ns = now + self.hold_ns / RELEASE_STEPS;
-        while let Some((below, _)) = self.marks.pop_front_if(|(_, time)| *time + self.hold_ns <= now) {
+        while let Some((below, _)) = self
+            .marks
+            .pop_front_if(|(_, time)| *time + self.hold_ns <= now)
+        {
             self.released_below = below;
         }
     }
@@ -51,7 +56,10 @@ impl Resting {
     #[inline]
     fn release(&mut self, port: usize, seq: u64) -> usize {
         let holders = &mut self.ports[port].holders;
-        while holders.pop_front_if(|low| widen(*low, seq) < self.released_below).is_some() {}
+        while holders
+            .pop_front_if(|low| widen(*low, seq) < self.released_below)
+            .is_some()
+        {}
         self.per_port - holders.len()
     }
 
@@ -60,18 +68,24 @@ impl Resting {
         if now >= self.next_mark_ns {
             self.mark(seq, now);
         }
-        (self.release(port, seq) > 0).then(|| {
-            let Port { holders, next_id } = &mut self.ports[port];
-            holders.push_back(seq as u32);
-            std::mem::replace(next_id, (*next_id + 1) & (self.per_port - 1)) as u64
-        })
+        if self.release(port, seq) == 0 {
+            return None;
+        }
+        let Port { holders, next_id } = &mut self.ports[port];
+        holders.push_back(seq as u32);
+        let id = *next_id;
+        *next_id = (id + 1) & (self.per_port - 1);
+        Some(id as u64)
     }
 
     #[inline]
     fn find(&self, port: usize, id: u64, next_seq: u64) -> u64 {
         let Port { holders, next_id } = &self.ports[port];
         let age = next_id.wrapping_sub(1).wrapping_sub(id as usize) & (self.per_port - 1);
-        holders.len().checked_sub(age + 1).map_or(UNUSED, |at| widen(holders[at], next_seq))
+        holders
+            .len()
+            .checked_sub(age + 1)
+            .map_or(UNUSED, |at| widen(holders[at], next_seq))
     }
 }
 
@@ -87,36 +101,59 @@ pub enum Ids {
         cursors: Vec<usize>,
         holders: Vec<u64>,
     },
+    /// No ids. For each connection, the requests that have had no reply, oldest first.
+    InOrder(Vec<VecDeque<u64>>),
 }
 
 impl Ids {
     /// `flows` are the datapath's: a source port or a connection each.
-    pub fn new(space: IdSpace, flows: usize, hold_ns: u64) -> Self {
+    pub fn new(matching: Matching, flows: usize, hold_ns: u64) -> Self {
+        let Matching::ById(space) = matching else {
+            return Self::InOrder(vec![VecDeque::new(); flows]);
+        };
         match space {
-            IdSpace::From(first) => Self::Counted { first, mask: u64::MAX },
-            IdSpace::Wrapping(bits) => Self::Counted { first: fastrand::u64(..), mask: (1 << bits) - 1 },
+            IdSpace::From(first) => Self::Counted {
+                first,
+                mask: u64::MAX,
+            },
+            IdSpace::Wrapping(bits) => Self::Counted {
+                first: fastrand::u64(..),
+                mask: (1 << bits) - 1,
+            },
             IdSpace::Scarce(bits) => Self::Resting(Resting {
                 per_port: 1 << bits,
                 // From a fixed port, the run before this one may still have replies on their way.
-                ports: vec![Port { next_id: fastrand::usize(..1 << bits), ..Port::default() }; flows],
+                ports: vec![
+                    Port {
+                        next_id: fastrand::usize(..1 << bits),
+                        ..Port::default()
+                    };
+                    flows
+                ],
                 hold_ns,
                 marks: VecDeque::with_capacity(RELEASE_STEPS as usize + 2),
                 next_mark_ns: 0,
                 released_below: 0,
             }),
             IdSpace::Bits(bits) => {
-                let total = Self::capacity(space, flows);
-                Self::Recycled { bits, cursors: vec![0; total >> bits], holders: vec![UNUSED; total] }
+                let total = Self::capacity(matching, flows);
+                Self::Recycled {
+                    bits,
+                    cursors: vec![0; total >> bits],
+                    holders: vec![UNUSED; total],
+                }
             }
         }
     }
 
     /// How many requests can be told apart at once.
-    pub fn capacity(space: IdSpace, flows: usize) -> usize {
-        match space {
-            IdSpace::From(_) | IdSpace::Wrapping(_) => usize::MAX,
-            IdSpace::Scarce(bits) => flows << bits,
-            IdSpace::Bits(bits) => (flows << bits).min(MAX_TRACKED),
+    pub fn capacity(matching: Matching, flows: usize) -> usize {
+        match matching {
+            Matching::InOrder | Matching::ById(IdSpace::From(_) | IdSpace::Wrapping(_)) => {
+                usize::MAX
+            }
+            Matching::ById(IdSpace::Scarce(bits)) => flows << bits,
+            Matching::ById(IdSpace::Bits(bits)) => (flows << bits).min(MAX_TRACKED),
         }
     }
 
@@ -132,18 +169,34 @@ impl Ids {
         match self {
             Self::Counted { first, mask } => Some(first.wrapping_add(seq) & *mask),
             Self::Resting(resting) => resting.assign(flow, seq, now),
-            Self::Recycled { bits, cursors, holders } => {
+            Self::Recycled {
+                bits,
+                cursors,
+                holders,
+            } => {
                 let set = flow % cursors.len();
-                (0..MAX_PROBES).find_map(|_| {
+                for _ in 0..MAX_PROBES {
                     let id = cursors[set];
                     cursors[set] = (id + 1) & ((1 << *bits) - 1);
                     let holder = &mut holders[set << *bits | id];
-                    (*holder == UNUSED || !is_awaited(*holder)).then(|| {
+                    if *holder == UNUSED || !is_awaited(*holder) {
                         *holder = seq;
-                        id as u64
-                    })
-                })
+                        return Some(id as u64);
+                    }
+                }
+                None
             }
+            Self::InOrder(open) => {
+                open[flow].push_back(seq);
+                Some(0)
+            }
+        }
+    }
+
+    /// The connection of `flow` has ended, so its next reply answers none of the earlier requests.
+    pub fn forget_flow(&mut self, flow: usize) {
+        if let Self::InOrder(open) = self {
+            open[flow].clear();
         }
     }
 
@@ -152,29 +205,36 @@ impl Ids {
         matches!(self, Self::Resting(resting) if resting.ports[flow].holders.len() == resting.per_port)
     }
 
-    /// The first of `count` neighbouring ports to move to. It prefers early ones, so that few are ever used.
+    /// The first of `count` neighbouring ports to move to. It prefers early ones, so that few are
+    /// ever used.
     #[cold]
     pub fn rested_ports(&mut self, count: usize, seq: u64) -> Option<usize> {
-        let Self::Resting(resting) = self else { return None };
+        let Self::Resting(resting) = self else {
+            return None;
+        };
         [resting.per_port / 2, 1].into_iter().find_map(|least| {
-            (0..resting.ports.len())
-                .step_by(count)
-                .find(|&first| (first..first + count).all(|port| resting.release(port, seq) >= least))
+            (0..resting.ports.len()).step_by(count).find(|&first| {
+                (first..first + count).all(|port| resting.release(port, seq) >= least)
+            })
         })
     }
 
-    /// The sequence number behind `id`. An id that was never given out yields one that the ledger doesn't know.
+    /// The sequence number behind `id`. An id that was never given out yields one that the ledger
+    /// doesn't know.
     #[inline]
-    pub fn find(&self, flow: usize, id: u64, next_seq: u64) -> u64 {
+    pub fn find(&mut self, flow: usize, id: u64, next_seq: u64) -> u64 {
         match self {
             Self::Counted { first, mask } => {
                 let last = next_seq.wrapping_sub(1);
-                last.wrapping_sub(first.wrapping_add(last).wrapping_sub(id) & mask)
+                last.wrapping_sub(first.wrapping_add(last).wrapping_sub(id) & *mask)
             }
             Self::Resting(resting) => resting.find(flow, id, next_seq),
-            Self::Recycled { bits, cursors, holders } => {
-                holders[(flow % cursors.len()) << bits | id as usize]
-            }
+            Self::Recycled {
+                bits,
+                cursors,
+                holders,
+            } => holders[(flow % cursors.len()) << *bits | id as usize],
+            Self::InOrder(open) => open[flow].pop_front().unwrap_or(UNUSED),
         }
     }
 }
@@ -187,21 +247,30 @@ mod tests {
 
     #[test]
     fn an_id_that_awaits_its_reply_is_never_reused() {
-        let mut ids = Ids::new(IdSpace::Bits(8), 1, 0);
+        let mut ids = Ids::new(Matching::ById(IdSpace::Bits(8)), 1, 0);
         let held = ids.assign(0, 0, 0, |_| false).unwrap();
         for seq in 1..2000 {
             let id = ids.assign(0, seq, 0, |holder| holder == 0).unwrap();
-            assert_eq!((ids.find(0, id, seq + 1), ids.find(0, held, seq + 1)), (seq, 0));
+            assert_eq!(
+                (ids.find(0, id, seq + 1), ids.find(0, held, seq + 1)),
+                (seq, 0)
+            );
         }
         assert_eq!(ids.assign(0, 2000, 0, |_| true), None);
     }
 
     #[test]
     fn counted_ids_wrap_around() {
-        let mut ids = Ids::new(IdSpace::From(u64::MAX), 1, 0);
-        assert_eq!((ids.assign(0, 5, 0, |_| true), ids.find(0, 4, 6)), (Some(4), 5));
+        let mut ids = Ids::new(Matching::ById(IdSpace::From(u64::MAX)), 1, 0);
+        assert_eq!(
+            (ids.assign(0, 5, 0, |_| true), ids.find(0, 4, 6)),
+            (Some(4), 5)
+        );
         assert!(ids.find(0, 5, 6) >= 6);
-        let (mut ids, seq) = (Ids::new(IdSpace::Wrapping(30), 1, 0), 5 << 30);
+        let (mut ids, seq) = (
+            Ids::new(Matching::ById(IdSpace::Wrapping(30)), 1, 0),
+            5 << 30,
+        );
         let id = ids.assign(0, seq, 0, |_| true).unwrap();
         assert!(id < 1 << 30 && ids.find(0, id, seq + 1000) == seq);
     }
@@ -209,20 +278,28 @@ mod tests {
     #[test]
     fn a_scarce_id_rests_for_the_whole_hold_and_nearly_all_are_used() {
         const HOLD: u64 = 6400;
-        let (mut ids, mut used) = (Ids::new(IdSpace::Scarce(8), 5, HOLD), HashMap::new());
+        let (mut ids, mut used) = (
+            Ids::new(Matching::ById(IdSpace::Scarce(8)), 5, HOLD),
+            HashMap::new(),
+        );
         let (first_seq, mut port) = (u64::from(u32::MAX) - 5000, 0);
         let mut seq = first_seq;
         for now in 0..20 * HOLD {
             match ids.assign(port, seq, now, |_| false) {
                 Some(id) => {
-                    assert!(used.insert((port, id), (now, seq)).is_none_or(|(then, _)| now - then >= HOLD));
+                    assert!(
+                        used.insert((port, id), (now, seq))
+                            .is_none_or(|(then, _)| now - then >= HOLD)
+                    );
                     seq += 1;
                 }
                 None => port = ids.rested_ports(1, seq).unwrap_or(port),
             }
             if now % 1000 == 0 {
                 let mut recent = used.iter().filter(|(_, (then, _))| now - then < HOLD);
-                assert!(recent.all(|(&(port, id), &(_, holder))| ids.find(port, id, seq) == holder));
+                assert!(
+                    recent.all(|(&(port, id), &(_, holder))| ids.find(port, id, seq) == holder)
+                );
             }
         }
         assert!(seq - first_seq > 19 * 5 * 256, "{}", seq - first_seq);

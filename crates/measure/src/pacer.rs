@@ -1,7 +1,8 @@
 //! Decides when each request of an open loop is due, from times alone.
 //!
-//! The schedule never waits for the sender. A sender that falls behind keeps the old due times, so its delay shows
-//! in the response times, and it catches up at a bounded rate rather than in one burst.
+//! The schedule never waits for the sender. A sender that falls behind keeps the old due times, so
+//! its delay shows in the response times, and it catches up at a bounded rate rather than in one
+//! burst.
 
 use shortwire_model::names::Pacing;
 
@@ -15,7 +16,8 @@ pub struct Pacer {
     gap_ns: f64,
     /// Set for Poisson arrivals.
     rng: Option<fastrand::Rng>,
-    /// Moves up to the last due time, so that the offsets below stay small and keep their fractions.
+    /// Moves up to the last due time, so that the offsets below stay small and keep their
+    /// fractions.
     origin: u64,
     due: f64,
     /// The catch-up limit lets nothing leave before this.
@@ -56,7 +58,10 @@ impl Pacer {
     pub fn advance(&mut self, now: u64) {
         let now = now.saturating_sub(self.origin) as f64;
         let spacing = self.gap_ns / CATCH_UP;
-        self.allowed = self.allowed.max(now - BURST_NS.max(BURST_REQUESTS * spacing)) + spacing;
+        self.allowed = self
+            .allowed
+            .max(now - BURST_NS.max(BURST_REQUESTS * spacing))
+            + spacing;
         self.due += match &mut self.rng {
             Some(rng) => -(1.0 - rng.f64()).ln() * self.gap_ns,
             None => self.gap_ns,
@@ -73,7 +78,8 @@ impl Pacer {
         self.allowed -= whole as f64;
     }
 
-    /// The requests that were due before `end` and never attempted. With Poisson arrivals, their expected number.
+    /// The requests that were due before `end` and never attempted. With Poisson arrivals, their
+    /// expected number.
     pub fn missed(&self, end: u64) -> u64 {
         self.skipped + (end.saturating_sub(self.due()) as f64 / self.gap_ns).ceil() as u64
     }
@@ -114,9 +120,16 @@ mod tests {
     #[test]
     fn poisson_gaps_are_exponential() {
         fastrand::seed(1);
-        let sends = drive(&mut Pacer::new(1e5, Pacing::Poisson, 0, SECOND), 0, 10 * SECOND);
+        let sends = drive(
+            &mut Pacer::new(1e5, Pacing::Poisson, 0, SECOND),
+            0,
+            10 * SECOND,
+        );
         assert!(sends.len().abs_diff(1_000_000) < 5000);
-        let longer_than_mean = sends.windows(2).filter(|pair| pair[1].1 - pair[0].1 > 10_000).count();
+        let longer_than_mean = sends
+            .windows(2)
+            .filter(|pair| pair[1].1 - pair[0].1 > 10_000)
+            .count();
         assert!((longer_than_mean as f64 / 1e6 - (-1f64).exp()).abs() < 0.005);
     }
 
@@ -126,7 +139,13 @@ mod tests {
         let sends = drive(&mut pacer, SECOND, 3 * SECOND);
         assert_eq!((sends[0], sends.len()), ((0, SECOND), 3000));
         assert_eq!(sends.iter().filter(|(_, sent)| *sent == SECOND).count(), 33);
-        assert_eq!(sends.iter().filter(|(_, sent)| *sent < SECOND + SECOND / 10).count(), 232);
+        assert_eq!(
+            sends
+                .iter()
+                .filter(|(_, sent)| *sent < SECOND + SECOND / 10)
+                .count(),
+            232
+        );
     }
 
     #[test]

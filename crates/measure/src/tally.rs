@@ -2,14 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 use shortwire_model::condition::Reading;
-use shortwire_model::latency::Percentile;
-use shortwire_model::run::{Figures};
 use shortwire_model::counts::Counts;
+use shortwire_model::latency::Percentile;
+use shortwire_model::run::Figures;
+use shortwire_protocols::MAX_ANSWER_KINDS;
 
 use crate::distribution::Distribution;
-use crate::protocol::MAX_ANSWER_KINDS;
 
-/// Nearly 5 hours. The limit on lag doesn't bound it: one request is later, the one that shows that we are behind.
+/// Nearly 5 hours. The limit on lag doesn't bound it: one request is later, the one that shows that
+/// we are behind.
 const HIGHEST_RESPONSE_NS: u64 = 1 << 44;
 
 /// What a run measures, which decides what its tallies hold.
@@ -28,7 +29,8 @@ pub fn per_s(count: u64, ns: u64) -> Option<f64> {
     (ns > 0).then(|| count as f64 * 1e9 / ns as f64)
 }
 
-/// The times of received requests. Refused ones are kept apart, because a condition counts them as unanswered.
+/// The times of received requests. Refused ones are kept apart, because a condition counts them as
+/// unanswered.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Times {
     useful: Distribution,
@@ -37,12 +39,20 @@ pub struct Times {
 
 impl Times {
     fn new(highest_ns: u64) -> Self {
-        Self { useful: Distribution::new(highest_ns), refused: Distribution::new(highest_ns) }
+        Self {
+            useful: Distribution::new(highest_ns),
+            refused: Distribution::new(highest_ns),
+        }
     }
 
     #[inline]
     pub fn record(&mut self, ns: u64, refused: bool) {
-        if refused { &mut self.refused } else { &mut self.useful }.record(ns, 1);
+        if refused {
+            &mut self.refused
+        } else {
+            &mut self.useful
+        }
+        .record(ns, 1);
     }
 
     pub fn add_to(&self, total: &mut Distribution) {
@@ -60,14 +70,22 @@ impl Times {
         look(&all)
     }
 
-    /// A field of the summary as a condition sees it: with `unanswered` more samples, each slower than any limit.
+    /// A field of the summary as a condition sees it: with `unanswered` more samples, each slower
+    /// than any limit.
     pub fn reading(&self, field: &str, unanswered: u64) -> Reading {
-        let no_answer = Reading::Unanswered(unanswered as f64 / (self.useful.count() + unanswered) as f64);
+        let no_answer =
+            Reading::Unanswered(unanswered as f64 / (self.useful.count() + unanswered) as f64);
         let Some(summary) = self.useful.summary(&[]) else {
-            return if unanswered > 0 { no_answer } else { Reading::Missing };
+            return if unanswered > 0 {
+                no_answer
+            } else {
+                Reading::Missing
+            };
         };
         let value = match (field, field.parse::<Percentile>()) {
-            (_, Ok(percentile)) => self.useful.at_rank(percentile.rank(self.useful.count() + unanswered)),
+            (_, Ok(percentile)) => self
+                .useful
+                .at_rank(percentile.rank(self.useful.count() + unanswered)),
             ("min", _) => Some(summary.min),
             _ if unanswered > 0 => None,
             ("mean", _) => Some(summary.mean),
@@ -117,7 +135,13 @@ impl Tally {
     }
 
     fn distributions(&mut self) -> [&mut Distribution; 6] {
-        let Self { rtt, response, server_time, receive_delay, .. } = self;
+        let Self {
+            rtt,
+            response,
+            server_time,
+            receive_delay,
+            ..
+        } = self;
         [
             &mut rtt.useful,
             &mut rtt.refused,
@@ -143,20 +167,28 @@ impl Tally {
     /// `sending_ns` is the part of `duration_ns` in which requests were sent.
     pub fn figures(&self, shape: &Shape, duration_ns: u64, sending_ns: u64) -> Figures {
         let summary = |times: &Distribution| times.summary(&shape.percentiles);
-        let answers = shape.answer_kinds.iter().zip(self.answers).filter(|(_, count)| *count > 0);
+        let answers = shape
+            .answer_kinds
+            .iter()
+            .zip(self.answers)
+            .filter(|(_, count)| *count > 0);
         Figures {
             duration_ns,
             counts: self.counts,
             loss: self.counts.loss(),
             failure: self.counts.failure(),
             offered_per_s: per_s(self.counts.sent, sending_ns),
-            transactions_per_s: per_s(self.counts.received, duration_ns).filter(|_| self.counts.is_settled()),
+            transactions_per_s: per_s(self.counts.received, duration_ns)
+                .filter(|_| self.counts.is_settled()),
             rtt_ns: self.rtt.with_all(summary),
             response_ns: self.response.with_all(summary),
             server_time_ns: summary(&self.server_time),
             receive_delay_ns: summary(&self.receive_delay),
-            answers: (!shape.answer_kinds.is_empty())
-                .then(|| answers.map(|(kind, count)| (kind.to_string(), count)).collect()),
+            answers: (!shape.answer_kinds.is_empty()).then(|| {
+                answers
+                    .map(|(kind, count)| (kind.to_string(), count))
+                    .collect()
+            }),
         }
     }
 }

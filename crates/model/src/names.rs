@@ -42,8 +42,6 @@ macro_rules! named {
     };
 }
 
-named!(Protocol { #[default] Native = "native", Echo = "echo", Sockperf = "sockperf", Dns = "dns", Ntp = "ntp", Radius = "radius", Snmp = "snmp", Payload = "payload" });
-
 named! {
     StallCause {
         #[default]
@@ -253,27 +251,5 @@ impl Io {
     /// Whether it goes past the kernel's UDP stack.
     pub fn is_bypass(self) -> bool {
         self.uses_xdp() || self == Self::AfPacket
-    }
-}
-
-impl Protocol {
-    /// The protocol in which `serve` can answer this one's requests, if there is one.
-    pub fn served_as(self) -> Option<Self> {
-        match self {
-            Self::Native | Self::Echo | Self::Sockperf => Some(self),
-            Self::Payload => Some(Self::Echo),
-            Self::Dns | Self::Ntp | Self::Radius | Self::Snmp => None,
-        }
-    }
-
-    pub fn default_port(self) -> u16 {
-        match self {
-            Self::Native | Self::Echo | Self::Payload => 4321,
-            Self::Ntp => 123,
-            Self::Radius => 1812,
-            Self::Snmp => 161,
-            Self::Sockperf => 11111,
-            Self::Dns => 53,
-        }
     }
 }

@@ -7,7 +7,7 @@ use crate::checked::Checked;
 use crate::counts::Counts;
 use crate::doctor::{Finding, Lost};
 use crate::latency::{Bin, Latency, Quantile};
-use crate::names::{Io, Limiter, Pacing, Protocol, Transport};
+use crate::names::{Io, Limiter, Pacing, Transport};
 use crate::search::Search;
 use crate::serve::Serve;
 use crate::snapshot::Snapshot;
@@ -203,7 +203,7 @@ pub struct Run {
     pub command: String,
     pub target: String,
     pub transport: Transport,
-    pub protocol: Protocol,
+    pub protocol: String,
     pub io: Io,
     pub started_at: String,
     pub ended: Ending,

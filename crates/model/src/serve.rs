@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::names::{Io, Protocol, Steer, Transport};
+use crate::names::{Io, Steer, Transport};
 use crate::{Breakdown, DatapathSetup, Host};
 
 /// The counts of one worker, or of all.
@@ -49,7 +49,7 @@ pub struct Serve {
     pub version: u32,
     pub listen: String,
     pub transport: Transport,
-    pub protocol: Protocol,
+    pub protocol: String,
     pub io: Io,
     pub started_at: String,
     pub duration_ns: u64,

@@ -34,11 +34,15 @@ fn is_macro_or_attribute(before: &[TokenTree]) -> bool {
 /// Collects each `(` and `{` that has code after it on its line.
 fn find_openings(stream: TokenStream, openings: &mut Vec<LineColumn>) {
     let tokens: Vec<TokenTree> = stream.into_iter().collect();
+    // A table that is laid out by hand says so, and ends with its semicolon.
+    let mut is_skipped = false;
     for (index, token) in tokens.iter().enumerate() {
         let TokenTree::Group(group) = token else {
+            is_skipped &= !is_punct(token, ';');
             continue;
         };
-        if is_macro_or_attribute(&tokens[..index]) {
+        is_skipped |= group.stream().to_string().replace(' ', "") == "rustfmt::skip";
+        if is_skipped || is_macro_or_attribute(&tokens[..index]) {
             continue;
         }
         let opening = group.span_open().start();

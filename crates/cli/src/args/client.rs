@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::Args;
 use shortwire_base::{Error, Result};
 use shortwire_experiment::topology::{RunSpec, Search};
-use shortwire_measure::client::{Background, Config, DEFAULT_SIZE, Mode};
-use shortwire_measure::{Common, Family, refuse, serve};
+use shortwire_measure::client::{Background, Config, Exchange, Mode};
+use shortwire_measure::{Common, Family, serve};
 use shortwire_model::ParseError;
 use shortwire_model::condition::Condition;
 use shortwire_model::endpoint::Endpoint;
@@ -17,8 +17,10 @@ use shortwire_model::names::{Napi, Pacing};
 use shortwire_model::units::{
     parse_count, parse_dscp, parse_duration, parse_link_speed, parse_ports, parse_rate, parse_sizes,
 };
+use shortwire_protocols::ProtocolSpec;
 
 use super::content::ContentArgs;
+use super::refuse;
 use super::server::ServerArgs;
 use super::{BatchArgs, CommonArgs, EXIT_STATUS, FarArgs, OutputArgs, parse_quantity};
 
@@ -26,7 +28,8 @@ const PING_EXAMPLES: &str = "Examples:
   shortwire ping server1                                  10 s of back-to-back round trips
   shortwire ping server1 --spin --cpus 2 --timestamps
   shortwire ping server1 --count 1000 --fail-if 'rtt.p99>200us'
-  shortwire ping --ssh server1 --sizes 32-8192            start the server there, and sweep the size
+  shortwire ping --ssh server1 --sizes 32-8192            start the server there, and sweep the \
+                             size
   shortwire ping time1 --protocol ntp --interval 100ms
   shortwire ping --lab --tcp --server-args '--work 50us'  no second host needed";
 
@@ -47,11 +50,18 @@ pub struct PingArgs {
     /// Also time each reply from the kernel's receive stamp to the application
     #[arg(long)]
     timestamps: bool,
-    /// Run once for each size, for 1s by default: a list such as 32,100, a range that doubles (64-8192), or one with a step (100-1500:200)
+    /// Run once for each size, for 1s by default: a list such as 32,100, a range that doubles
+    /// (64-8192), or one with a step (100-1500:200)
     #[arg(long, value_name = "LIST", value_parser = parse_sizes, conflicts_with_all = ["size", "hdr_log", "raw_log"])]
     pub sizes: Option<std::vec::Vec<usize>>,
-    /// With --sizes, write NetPIPE's three columns: bytes, Mbit/s and half the round trip in seconds
-    #[arg(long, value_name = "FILE", conflicts_with = "reply_size", help_heading = "Output")]
+    /// With --sizes, write NetPIPE's three columns: bytes, Mbit/s and half the round trip in
+    /// seconds
+    #[arg(
+        long,
+        value_name = "FILE",
+        conflicts_with = "reply_size",
+        help_heading = "Output"
+    )]
     pub netpipe: Option<PathBuf>,
     #[command(flatten)]
     pub client: ClientArgs,
@@ -66,10 +76,12 @@ pub struct LoadArgs {
     /// Send this many requests a second whatever the replies do, as in 10k or 1.5M
     #[arg(long, value_name = "R", value_parser = parse_rate)]
     rate: Option<f64>,
-    /// Search for the highest rate that meets every --slo. --duration is then one trial's, 2s by default
+    /// Search for the highest rate that meets every --slo. --duration is then one trial's, 2s by
+    /// default
     #[arg(long, conflicts_with_all = ["window", "rate", "count", "one_way", "hdr_log", "raw_log"])]
     pub find_max: bool,
-    /// What a rate must meet, as in 'response.p99<1ms'. May be repeated. 'failure<0.1%' applies unless replaced
+    /// What a rate must meet, as in 'response.p99<1ms'. May be repeated. 'failure<0.1%' applies
+    /// unless replaced
     #[arg(long, value_name = "COND", conflicts_with_all = ["window", "rate"])]
     pub slo: Vec<Condition>,
     /// The spacing of --rate and --find-max: even or poisson [default: even]
@@ -104,11 +116,12 @@ pub struct ClientArgs {
     /// Flags for the server of --lab or --ssh, as in '--spin --work 50us'
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     pub server_args: Option<String>,
-    /// With --ssh, start no server: one is running there already. That is so anyway for dns, ntp, radius and snmp
+    /// With --ssh, start no server: one is running there already. That is so anyway for dns, ntp,
+    /// radius and snmp
     #[arg(long = "no-server", conflicts_with = "server_args")]
     pub uses_own_server: bool,
-    /// Where the lab's server end receives: inline (on the client's CPU) or threaded (on the server's) [default:
-    /// threaded for a window against xdp, otherwise inline]
+    /// Where the lab's server end receives: inline (on the client's CPU) or threaded (on the
+    /// server's) [default: threaded for a window against xdp, otherwise inline]
     #[arg(long, value_name = "HOW", conflicts_with_all = ["target", "ssh", "exec"], help_heading = "Surroundings")]
     pub lab_napi: Option<Napi>,
     /// Slow the lab's link from the client to this many bits a second, as in 100M
@@ -138,7 +151,8 @@ pub struct ClientArgs {
     /// Limit the bulk traffic to this many bits a second, as in 500M
     #[arg(long, value_name = "SPEED", value_parser = parse_link_speed, help_heading = "Surroundings")]
     background_rate: Option<f64>,
-    /// The `shortwire serve` that takes the bulk traffic [default: one that --lab or --ssh starts, or else the TARGET]
+    /// The `shortwire serve` that takes the bulk traffic [default: one that --lab or --ssh starts,
+    /// or else the TARGET]
     #[arg(long, value_name = "TARGET", help_heading = "Surroundings")]
     pub background_to: Option<Endpoint>,
     #[command(flatten)]
@@ -155,7 +169,12 @@ pub struct ClientArgs {
     #[arg(long, value_name = "PORTS", value_parser = parse_ports, help_heading = "Network and CPU")]
     source_port: Option<RangeInclusive<u16>>,
     /// Use IPv4
-    #[arg(long, short = '4', overrides_with = "ipv6", help_heading = "Network and CPU")]
+    #[arg(
+        long,
+        short = '4',
+        overrides_with = "ipv6",
+        help_heading = "Network and CPU"
+    )]
     ipv4: bool,
     /// Use IPv6, also in the lab
     #[arg(long, short = '6', help_heading = "Network and CPU")]
@@ -182,24 +201,39 @@ pub struct ClientArgs {
 }
 
 fn parse_lab_rate(text: &str) -> std::result::Result<f64, ParseError> {
-    shortwire_experiment::lab::check_rate(parse_link_speed(text)?)
+    shortwire_remote::lab::check_rate(parse_link_speed(text)?)
         .map_err(|problem| ParseError(problem.into()))
 }
 
-// What one flag needs of another is checked by hand: clap waives `requires` when a conflicting flag is given.
+// What one flag needs of another is checked by hand: clap waives `requires` when a conflicting flag
+// is given.
 impl PingArgs {
     pub fn config(&self) -> Result<Config> {
-        refuse(&[(self.netpipe.is_some() && self.sizes.is_none(), "--netpipe needs --sizes.")])?;
+        self.config_with_size(self.client.content.size)
+    }
+
+    pub fn config_with_size(&self, size: Option<usize>) -> Result<Config> {
+        refuse(&[(
+            self.netpipe.is_some() && self.sizes.is_none(),
+            "--netpipe needs --sizes.",
+        )])?;
         let common = self.client.common.config(None, &BatchArgs::default());
-        let mode = Mode::Ping { interval: self.interval.unwrap_or_default() };
-        Ok(Config { timestamps: self.timestamps, ..self.client.config(common, mode)? })
+        let mode = Mode::Ping {
+            interval: self.interval.unwrap_or_default(),
+        };
+        Ok(Config {
+            timestamps: self.timestamps,
+            ..self.client.config(common, mode, size)?
+        })
     }
 }
 
 impl LoadArgs {
     pub fn search(&self) -> Option<Search> {
-        self.find_max
-            .then(|| Search { objectives: self.slo.clone(), pacing: self.pacing.unwrap_or_default() })
+        self.find_max.then(|| Search {
+            objectives: self.slo.clone(),
+            pacing: self.pacing.unwrap_or_default(),
+        })
     }
 
     pub fn config(&self) -> Result<Config> {
@@ -215,10 +249,29 @@ impl LoadArgs {
             ),
         ])?;
         let mode = match self.rate {
-            Some(per_s) => Mode::Rate { per_s, pacing: self.pacing.unwrap_or_default() },
+            Some(per_s) => Mode::Rate {
+                per_s,
+                pacing: self.pacing.unwrap_or_default(),
+            },
             None => Mode::Window(self.window),
         };
-        Ok(Config { flows: self.flows, one_way: self.one_way, ..self.client.config(common, mode)? })
+        let content = &self.client.content;
+        let mut config = self.client.config(common, mode, content.size)?;
+        config.flows = self.flows;
+        if self.one_way {
+            refuse(&[
+                (
+                    config.has_connection_per_request(),
+                    "--one-way sends datagrams: drop --connection-per-request.",
+                ),
+                (
+                    content.reply_size.is_some(),
+                    "--one-way gets no replies: drop --reply-size.",
+                ),
+            ])?;
+            config.exchange = Exchange::OneWay;
+        }
+        Ok(config)
     }
 }
 
@@ -226,23 +279,34 @@ impl ClientArgs {
     /// Refuses a run that has no server to go to.
     pub fn check_place(&self) -> Result<()> {
         let has_far_end = self.lab || self.far.is_given();
-        let has_target = self.target.as_ref().is_some_and(|target| !target.host.is_empty());
+        let has_target = self
+            .target
+            .as_ref()
+            .is_some_and(|target| !target.host.is_empty());
         refuse(&[
             (
                 !has_far_end && !has_target,
-                "give a TARGET, such as server1 or 127.0.0.1:4321, or use --lab or --ssh to start a server too.",
+                "give a TARGET, such as server1 or 127.0.0.1:4321, or use --lab or --ssh to start \
+                 a server too.",
             ),
             (
                 self.far.exec.is_some() && !has_target,
                 "with --exec, give the far side's address as the TARGET.",
             ),
-            (self.uses_own_server && !self.far.is_given(), "--no-server needs --ssh."),
-            (!has_far_end && self.server_args.is_some(), "--server-args needs --lab or --ssh."),
+            (
+                self.uses_own_server && !self.far.is_given(),
+                "--no-server needs --ssh.",
+            ),
+            (
+                !has_far_end && self.server_args.is_some(),
+                "--server-args needs --lab or --ssh.",
+            ),
         ])?;
         let protocol = self.common.protocol;
-        if protocol.served_as().is_none() && (self.lab || self.server_args.is_some()) {
+        if protocol.facts().served_as.is_none() && (self.lab || self.server_args.is_some()) {
             return Err(Error::invalid(format!(
-                "shortwire has no {} server: --protocol {protocol} is for measuring yours. Give its TARGET, and no --lab or --server-args.",
+                "shortwire has no {} server: --protocol {protocol} is for measuring yours. Give \
+                 its TARGET, and no --lab or --server-args.",
                 protocol.to_string().to_uppercase()
             )));
         }
@@ -261,14 +325,22 @@ impl ClientArgs {
         })
     }
 
-    fn config(&self, common: Common, mode: Mode) -> Result<Config> {
+    fn config(&self, common: Common, mode: Mode, size: Option<usize>) -> Result<Config> {
         let shapes_background = self.background_rate.is_some() || self.background_to.is_some();
         refuse(&[(
             shapes_background && !self.background,
             "--background-rate and --background-to need --background.",
         )])?;
+        let mut inputs = self.content.load(self.common.protocol, common.transport)?;
+        inputs.size = size;
+        let exchange = if self.connection_per_request {
+            Exchange::ConnectionPerRequest
+        } else {
+            Exchange::RoundTrip
+        };
         Ok(Config {
-            content: self.content.load(common.protocol)?,
+            protocol: ProtocolSpec::new(self.common.protocol, inputs)?,
+            exchange,
             common,
             mode,
             source_ports: self.source_port.clone(),
@@ -279,8 +351,10 @@ impl ClientArgs {
             percentiles: self.percentiles.clone(),
             dscp: self.dscp,
             multicast_ttl: self.multicast_ttl,
-            connection_per_request: self.connection_per_request,
-            background: self.background.then_some(Background { to: None, bits_per_s: self.background_rate }),
+            background: self.background.then_some(Background {
+                to: None,
+                bits_per_s: self.background_rate,
+            }),
             ..Config::default()
         })
     }
@@ -293,18 +367,29 @@ impl ClientArgs {
         }
     }
 
-    /// The settings of the server that `--lab` or `--ssh` starts for a run. `None` where that is the user's own.
+    /// The settings of the server that `--lab` or `--ssh` starts for a run. `None` where that is
+    /// the user's own.
     fn server_config(&self, run: &Config) -> Result<Option<serve::Config>> {
-        let Some(protocol) = self.common.protocol.served_as().filter(|_| !self.uses_own_server) else {
+        let Some(protocol) = self
+            .common
+            .protocol
+            .facts()
+            .served_as
+            .filter(|_| !self.uses_own_server)
+        else {
             return Ok(None);
         };
         let mut inherited = vec![format!("--protocol={protocol}")];
-        inherited.extend(self.common.tcp.then(|| "--tcp".into()));
-        let larger_reply = run
-            .content
-            .reply_size
-            .filter(|&size| size > run.content.size.unwrap_or(DEFAULT_SIZE) && run.content.payload.is_none());
-        inherited.extend(larger_reply.map(|size| format!("--max-reply={size}")));
+        if self.common.tcp {
+            inherited.push("--tcp".into());
+        }
+        if let Some(sizes) = run
+            .protocol
+            .sizes()
+            .filter(|sizes| sizes.reply > sizes.request)
+        {
+            inherited.push(format!("--max-reply={}", sizes.reply));
+        }
         ServerArgs::parse_after(inherited, self.server_args.as_deref().unwrap_or_default())?
             .config()
             .map(Some)

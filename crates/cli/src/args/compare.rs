@@ -18,11 +18,13 @@ const COMPARE_EXAMPLES: &str = "Examples:
   shortwire compare mine.toml --ssh server1 --ssh-sudo --out result.json
   shortwire compare before/ after/ --metric rtt.p99        saved runs, a folder for each variant
 
-Exit status: 0 done, whatever the verdicts; 1 could not do it; 2 bad arguments or a mistake in the file.";
+Exit status: 0 done, whatever the verdicts; 1 could not do it; 2 bad arguments or a mistake in the \
+                                file.";
 
 const PROVE_EXAMPLES: &str = "Examples:
   shortwire tune prove plan.json --workload 'ping server1' --out proven.json
-  shortwire tune prove plan.json --ssh ns1 --ssh-sudo --workload 'load --protocol dns --queries queries.txt'
+  shortwire tune prove plan.json --ssh ns1 --ssh-sudo --workload 'load --protocol dns --queries \
+                              queries.txt'
   shortwire tune prove plan.json --workload 'explain --port 53 --duration 10s'
   shortwire tune prove plan.json --workload ./score.sh --better higher";
 
@@ -60,7 +62,8 @@ pub struct JudgeArgs {
     /// How often each variant runs [default: 10]
     #[arg(long, value_name = "N", value_parser = parse_rounds)]
     pub rounds: Option<usize>,
-    /// A field of the client's result, as in rtt.p99, transactions or loss [default: rtt.p50, or what a load is for]
+    /// A field of the client's result, as in rtt.p99, transactions or loss [default: rtt.p50, or
+    /// what a load is for]
     #[arg(long, value_name = "NAME")]
     pub metric: Option<String>,
     /// lower or higher, for a metric whose name doesn't say
@@ -88,7 +91,8 @@ impl JudgeArgs {
 #[derive(Debug, Args)]
 #[command(after_help = COMPARE_EXAMPLES)]
 pub struct CompareArgs {
-    /// An experiment's file or a built-in's name. Or else saved runs: a file or a folder for each variant
+    /// An experiment's file or a built-in's name. Or else saved runs: a file or a folder for each
+    /// variant
     #[arg(value_name = "EXPERIMENT", required_unless_present_any = ["list", "print"])]
     pub inputs: Vec<PathBuf>,
     /// Run both ends in a private network on this machine
@@ -131,7 +135,8 @@ pub struct CompareArgs {
 pub struct ProveArgs {
     /// A file that `tune plan --out` saved
     pub plan: PathBuf,
-    /// A ping, a load or an `explain --port` with its arguments, or any shell command that prints a number
+    /// A ping, a load or an `explain --port` with its arguments, or any shell command that prints
+    /// a number
     #[arg(long, value_name = "COMMAND")]
     pub workload: String,
     #[command(flatten)]

@@ -5,11 +5,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
+use shortwire_base::parameter::SECRET_FILE;
 use shortwire_base::{Error, Result};
-use shortwire_measure::client::Content;
-use shortwire_measure::{Edns, Login, Oid, Payload, Queries, Secret};
-use shortwire_model::names::Protocol;
+use shortwire_model::names::Transport;
 use shortwire_model::units::parse_bytes;
+use shortwire_protocols::dns::{Edns, Queries};
+use shortwire_protocols::payload::Payload;
+use shortwire_protocols::radius::Login;
+use shortwire_protocols::snmp::Oid;
+use shortwire_protocols::{Inputs, Protocol, Secret};
 
 use crate::files::input;
 
@@ -25,8 +29,9 @@ pub struct ContentArgs {
     pub size: Option<usize>,
     /// The payload of a reply, for native, and for payload over TCP [default: as --size]
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
-    reply_size: Option<usize>,
-    /// dns: a name and a type on each line, as dnsperf reads them. It may be compressed (- for stdin)
+    pub reply_size: Option<usize>,
+    /// dns: a name and a type on each line, as dnsperf reads them. It may be compressed (- for
+    /// stdin)
     #[arg(long, value_name = "FILE")]
     queries: Option<PathBuf>,
     /// dns: add an EDNS record
@@ -38,7 +43,8 @@ pub struct ContentArgs {
     /// dns: set the DO bit. It implies --edns
     #[arg(long)]
     dnssec: bool,
-    /// radius, snmp: the shared secret or the community [default: $SHORTWIRE_SECRET, or `public` for snmp]
+    /// radius, snmp: the shared secret or the community [default: $SHORTWIRE_SECRET, or `public`
+    /// for snmp]
     #[arg(long, value_name = "FILE")]
     secret_file: Option<PathBuf>,
     /// radius: send Access-Request for this user [default: send Status-Server]
@@ -69,7 +75,10 @@ fn read_secret(flag: &str, file: Option<&Path>, variable: &str) -> Result<Option
     let (text, place) = match (file, std::env::var_os(variable)) {
         (Some(path), _) => {
             let reader = input::decoded(input::open_again(flag, path, MAX_SECRET_FILE)?);
-            (input::read_up_to(reader, path, MAX_SECRET_FILE)?, format!("{path:?}"))
+            (
+                input::read_up_to(reader, path, MAX_SECRET_FILE)?,
+                format!("{path:?}"),
+            )
         }
         (None, Some(value)) => (value.into_vec(), variable.into()),
         (None, None) => return Ok(None),
@@ -86,51 +95,76 @@ fn read_secret(flag: &str, file: Option<&Path>, variable: &str) -> Result<Option
 
 fn read_queries(path: &Path) -> Result<Arc<Queries>> {
     let file = input::open_again("--queries", path, Queries::MAX_FILE_BYTES)?;
-    let queries = Queries::parse(input::decoded(input::uncompressed(file, path)?))
-        .map_err(|cause| Error::invalid(format!("cannot read the queries in {path:?}: {cause}.")))?;
+    let queries =
+        Queries::parse(input::decoded(input::uncompressed(file, path)?)).map_err(|cause| {
+            Error::invalid(format!("cannot read the queries in {path:?}: {cause}."))
+        })?;
     Ok(Arc::new(queries))
 }
 
 impl ContentArgs {
-    pub fn load(&self, protocol: Protocol) -> Result<Content> {
-        let login = |user: &String| {
-            let missing = || {
-                Error::invalid("--user needs a password, in --password-file FILE or in SHORTWIRE_PASSWORD.")
-            };
-            Ok(Login {
-                user: user.clone(),
-                password: read_secret(
-                    "--password-file",
-                    self.password_file.as_deref(),
-                    "SHORTWIRE_PASSWORD",
-                )?
-                .ok_or_else(missing)?,
-            })
+    fn login(&self) -> Result<Option<Login>> {
+        let Some(user) = self.user.clone() else {
+            return Ok(None);
         };
-        let payload = |(path, id_offset)| {
-            let (id_size, reply_id_offset) =
-                (self.id_size.unwrap_or(4), self.reply_id_offset.unwrap_or(id_offset));
-            let bytes =
-                input::read_up_to(input::open_again("--payload", path, MAX_PAYLOAD)?, path, MAX_PAYLOAD)?;
-            Ok(Payload { bytes, id_offset, id_size, reply_id_offset })
+        match read_secret(
+            "--password-file",
+            self.password_file.as_deref(),
+            "SHORTWIRE_PASSWORD",
+        )? {
+            Some(password) => Ok(Some(Login { user, password })),
+            None => Err(Error::invalid(
+                "--user needs a password, in --password-file FILE or in SHORTWIRE_PASSWORD.",
+            )),
+        }
+    }
+
+    fn secret(&self, protocol: Protocol) -> Result<Option<Secret>> {
+        // A variable that is set for another protocol is no mistake.
+        if self.secret_file.is_none() && !protocol.facts().takes.contains(&SECRET_FILE) {
+            return Ok(None);
+        }
+        read_secret(
+            "--secret-file",
+            self.secret_file.as_deref(),
+            "SHORTWIRE_SECRET",
+        )
+    }
+
+    fn payload(&self) -> Result<Option<Payload>> {
+        let (Some(path), Some(id_offset)) = (&self.payload, self.id_offset) else {
+            return Ok(None);
         };
-        let wants_secret =
-            self.secret_file.is_some() || matches!(protocol, Protocol::Radius | Protocol::Snmp);
-        let edns =
-            Edns { udp_size: self.edns_size.unwrap_or(Edns::DEFAULT_UDP_SIZE), wants_dnssec: self.dnssec };
-        Ok(Content {
+        let file = input::open_again("--payload", path, MAX_PAYLOAD)?;
+        Ok(Some(Payload {
+            bytes: input::read_up_to(file, path, MAX_PAYLOAD)?,
+            id_offset,
+            id_size: self.id_size.unwrap_or(4),
+            reply_id_offset: self.reply_id_offset.unwrap_or(id_offset),
+        }))
+    }
+
+    fn edns(&self) -> Option<Edns> {
+        let is_wanted = self.edns || self.dnssec || self.edns_size.is_some();
+        let udp_size = self.edns_size.unwrap_or(Edns::DEFAULT_UDP_SIZE);
+        is_wanted.then_some(Edns {
+            udp_size,
+            wants_dnssec: self.dnssec,
+        })
+    }
+
+    /// Reads the files that the flags name.
+    pub fn load(&self, protocol: Protocol, transport: Transport) -> Result<Inputs> {
+        Ok(Inputs {
+            transport,
             size: self.size,
             reply_size: self.reply_size,
             queries: self.queries.as_deref().map(read_queries).transpose()?,
-            edns: (self.edns || self.dnssec || self.edns_size.is_some()).then_some(edns),
-            secret: if wants_secret {
-                read_secret("--secret-file", self.secret_file.as_deref(), "SHORTWIRE_SECRET")?
-            } else {
-                None
-            },
-            login: self.user.as_ref().map(login).transpose()?,
+            edns: self.edns(),
+            secret: self.secret(protocol)?,
+            login: self.login()?,
             oids: self.oid.clone(),
-            payload: self.payload.as_deref().zip(self.id_offset).map(payload).transpose()?,
+            payload: self.payload()?,
         })
     }
 }

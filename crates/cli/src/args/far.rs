@@ -2,8 +2,8 @@
 
 use clap::Args;
 use shortwire_base::{Error, Result};
-use shortwire_experiment::agent::Agent;
-use shortwire_experiment::launch::{Exec, FarHost, Launcher, Program, Ssh};
+use shortwire_remote::launch::{Exec, FarHost, Launcher, Program, Ssh};
+use shortwire_remote::{Here, Host};
 
 use crate::files::registry;
 
@@ -52,15 +52,22 @@ impl FarArgs {
             None if self.ssh_copy => Program::Copied,
             None => Program::Installed,
         };
-        FarHost { launcher: Box::new(launcher), program, uses_sudo: self.ssh_sudo }
+        FarHost {
+            launcher: Box::new(launcher),
+            program,
+            uses_sudo: self.ssh_sudo,
+        }
     }
 
     pub fn over_ssh(&self, destination: &str) -> Result<FarHost> {
-        let command =
-            self.ssh_command.clone().or_else(|| std::env::var("SHORTWIRE_SSH").ok()).unwrap_or_default();
+        let command = self
+            .ssh_command
+            .clone()
+            .or_else(|| std::env::var("SHORTWIRE_SSH").ok())
+            .unwrap_or_default();
         registry::reads_words("--ssh-command", &command)?;
-        let words =
-            shlex::split(&command).ok_or_else(|| Error::invalid("--ssh-command has an unfinished quote."))?;
+        let words = shlex::split(&command)
+            .ok_or_else(|| Error::invalid("--ssh-command has an unfinished quote."))?;
         Ok(self.through(Ssh::new(words, destination)?))
     }
 
@@ -71,10 +78,17 @@ impl FarArgs {
             registry::reads_words("--exec", line)?;
             return Ok(Some(self.through(Exec::new(line)?)));
         }
-        self.ssh.as_deref().map(|destination| self.over_ssh(destination)).transpose()
+        self.ssh
+            .as_deref()
+            .map(|destination| self.over_ssh(destination))
+            .transpose()
     }
 
-    pub fn connect(&self) -> Result<Option<Agent>> {
-        self.host()?.as_ref().map(FarHost::connect).transpose()
+    /// The host that the command works on.
+    pub fn connect(&self) -> Result<Box<dyn Host>> {
+        Ok(match self.host()? {
+            Some(far) => Box::new(far.connect()?),
+            None => Box::new(Here),
+        })
     }
 }

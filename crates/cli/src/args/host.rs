@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use shortwire_experiment::jobs::Scope;
 use shortwire_model::ParseError;
 use shortwire_model::condition::Condition;
 use shortwire_model::doctor::Doctor;
 use shortwire_model::names::Goal;
 use shortwire_model::units::{parse_count, parse_duration};
+use shortwire_remote::jobs::Scope;
 
 use super::trace::PlaceArgs;
 use super::{FarArgs, OutputArgs};
@@ -26,7 +26,8 @@ const DOCTOR_EXAMPLES: &str = "Examples:
   shortwire doctor --from before.json after.json
   shortwire doctor --fail-if 'counts.problems>0' --prometheus /var/lib/node_exporter/shortwire.prom
 
-Exit status: 0 done, whatever was found; 1 could not do it; 2 bad arguments; 3 a --fail-if condition holds.";
+Exit status: 0 done, whatever was found; 1 could not do it; 2 bad arguments; 3 a --fail-if \
+                               condition holds.";
 
 const TOP_EXAMPLES: &str = "Examples:
   shortwire top                                 q or Ctrl-C leaves
@@ -43,14 +44,18 @@ pub struct ScopeArgs {
 
 impl ScopeArgs {
     pub fn scope(&self) -> Scope {
-        Scope { interface: self.interface.clone(), ..self.place.scope() }
+        Scope {
+            interface: self.interface.clone(),
+            ..self.place.scope()
+        }
     }
 }
 
 #[derive(Debug, Args)]
 #[command(after_help = SNAPSHOT_EXAMPLES)]
 pub struct SnapshotArgs {
-    /// Read a sosreport, packed or not, a folder with a copy of /proc and /sys, or a saved snapshot
+    /// Read a sosreport, packed or not, a folder with a copy of /proc and /sys, or a saved
+    /// snapshot
     #[arg(long, value_name = "DIR|FILE", conflicts_with_all = ["pid", "netns", "ssh", "exec"])]
     pub from: Option<PathBuf>,
     #[command(flatten)]
@@ -90,13 +95,15 @@ pub struct DoctorArgs {
     pub goal: Goal,
     #[command(flatten)]
     pub scope: ScopeArgs,
-    /// Read a sosreport, a saved folder or a snapshot instead. Rates and losses need a later one too
+    /// Read a sosreport, a saved folder or a snapshot instead. Rates and losses need a later one
+    /// too
     #[arg(long, value_names = ["DIR|FILE", "LATER"], num_args = 1..=2, action = clap::ArgAction::Set, conflicts_with_all = ["pid", "netns", "duration", "profile", "ssh", "exec"])]
     pub from: Vec<PathBuf>,
     /// Also sample kernel stacks, and use their shares as evidence
     #[arg(long)]
     pub profile: bool,
-    /// Exit with status 3 if this holds, as in 'counts.problems>0' or 'lost.total>100'. May be repeated
+    /// Exit with status 3 if this holds, as in 'counts.problems>0' or 'lost.total>100'. May be
+    /// repeated
     #[arg(long, value_name = "COND", value_parser = parse_condition)]
     pub fail_if: Vec<Condition>,
     #[command(flatten)]

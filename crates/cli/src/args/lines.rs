@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use clap::Parser;
 use shortwire_base::{Error, Result};
-use shortwire_experiment::compare::variant::{Method, Syntax, Workload};
-use shortwire_measure::{refuse, serve};
+use shortwire_experiment::compare::variant::{Measurement, Method, Syntax};
+use shortwire_measure::serve;
 use shortwire_trace::trips;
 
+use super::refuse;
 use super::{Cli, ClientArgs, Command, ServerArgs, clap_cause};
 
 const TRIAL_DURATION: Duration = Duration::from_secs(1);
@@ -15,7 +16,13 @@ const TRIAL_DURATION: Duration = Duration::from_secs(1);
 pub struct CommandLines;
 
 fn check_fits_a_trial(args: &ClientArgs, is_series: bool) -> Result<()> {
-    let files = [&args.output.out, &args.csv, &args.jsonl, &args.hdr_log, &args.raw_log];
+    let files = [
+        &args.output.out,
+        &args.csv,
+        &args.jsonl,
+        &args.hdr_log,
+        &args.raw_log,
+    ];
     let has_output = args.output.json || files.iter().any(|path| path.is_some());
     refuse(&[
         (
@@ -26,40 +33,65 @@ fn check_fits_a_trial(args: &ClientArgs, is_series: bool) -> Result<()> {
             has_output || !args.fail_if.is_empty(),
             "the experiment takes this client's result, so drop its output flags and --fail-if",
         ),
-        (is_series, "--sizes and --generators can't be part of a trial"),
+        (
+            is_series,
+            "--sizes and --generators can't be part of a trial",
+        ),
     ])?;
     args.far.refuse_if_unused()
 }
 
 impl Syntax for CommandLines {
-    fn client(&self, line: &str, server: Option<&str>) -> Result<Workload> {
-        let words = shlex::split(line).ok_or_else(|| Error::invalid("it has an unfinished quote"))?;
+    fn client(&self, line: &str, server: Option<&str>) -> Result<Measurement> {
+        let words =
+            shlex::split(line).ok_or_else(|| Error::invalid("it has an unfinished quote"))?;
         let parsed = Cli::try_parse_from(["shortwire".into()].into_iter().chain(words));
         let mut watching = None;
-        let (mut config, method, is_series, mut args) =
-            match parsed.map_err(|error| Error::invalid(clap_cause(&error)))?.command {
-                Command::Ping(ping) => (ping.config()?, Method::Plain, ping.sizes.is_some(), ping.client),
-                Command::Load(load) => {
-                    let method = load.search().map_or(Method::Plain, Method::Search);
-                    (load.config()?, method, !load.generators.is_empty(), load.client)
-                }
-                Command::Explain(explain) => {
-                    watching = explain.watching(TRIAL_DURATION)?;
-                    let method = Method::Explain { is_detailed: explain.detail };
-                    (explain.ping.config()?, method, explain.ping.sizes.is_some(), explain.ping.client)
-                }
-                _ => return Err(Error::invalid("start it with ping, load or explain")),
-            };
+        let (mut config, method, is_series, mut args) = match parsed
+            .map_err(|error| Error::invalid(clap_cause(&error)))?
+            .command
+        {
+            Command::Ping(ping) => (
+                ping.config()?,
+                Method::Plain,
+                ping.sizes.is_some(),
+                ping.client,
+            ),
+            Command::Load(load) => {
+                let method = load.search().map_or(Method::Plain, Method::Search);
+                (
+                    load.config()?,
+                    method,
+                    !load.generators.is_empty(),
+                    load.client,
+                )
+            }
+            Command::Explain(explain) => {
+                watching = explain.watching(TRIAL_DURATION)?;
+                let method = Method::Explain {
+                    is_detailed: explain.detail,
+                };
+                (
+                    explain.ping.config()?,
+                    method,
+                    explain.ping.sizes.is_some(),
+                    explain.ping.client,
+                )
+            }
+            _ => return Err(Error::invalid("start it with ping, load or explain")),
+        };
         check_fits_a_trial(&args, is_series)?;
         if let Some(watching) = watching {
-            return Ok(Workload::Watch(watching));
+            return Ok(Measurement::Watch(watching));
         }
 
         if config.count.is_none() {
             config.duration.get_or_insert(TRIAL_DURATION);
         }
         match server {
-            Some(more) => args.server_args = Some(format!("{} {more}", args.server_args.unwrap_or_default())),
+            Some(more) => {
+                args.server_args = Some(format!("{} {more}", args.server_args.unwrap_or_default()))
+            }
             None => args.uses_own_server = true,
         }
         let spec = args.spec(config)?;
@@ -67,7 +99,7 @@ impl Syntax for CommandLines {
         if matches!(method, Method::Explain { .. }) {
             trips::check(&spec.client)?;
         }
-        Ok(Workload::Traffic(Box::new(spec), method))
+        Ok(Measurement::Traffic(Box::new(spec), method))
     }
 
     fn server(&self, arguments: &str) -> Result<serve::Config> {

@@ -19,8 +19,9 @@ use shortwire_base::Error;
 use shortwire_base::parameter::Parameter;
 use shortwire_measure::Common;
 use shortwire_model::ParseError;
-use shortwire_model::names::{Io, Protocol, Switch, Transport, XdpMode};
+use shortwire_model::names::{Io, Switch, Transport, XdpMode};
 use shortwire_model::units::{Cpus, parse_count, parse_duration};
+use shortwire_protocols::Protocol;
 
 pub use client::{ClientArgs, LoadArgs, PingArgs};
 pub use compare::{CompareArgs, ProveArgs, ReportArgs};
@@ -33,8 +34,8 @@ pub use trace::{BudgetArgs, ExplainArgs, ProfileArgs};
 
 pub const STATE_DIR: &str = "/var/lib/shortwire";
 
-const EXIT_STATUS: &str =
-    "Exit status: 0 done, 1 could not do it or got no reply, 2 bad arguments, 3 a --fail-if condition holds.";
+const EXIT_STATUS: &str = "Exit status: 0 done, 1 could not do it or got no reply, 2 bad \
+                           arguments, 3 a --fail-if condition holds.";
 
 /// Measures, explains, tunes and proves the performance of small UDP and TCP messages.
 #[derive(Debug, Parser)]
@@ -74,7 +75,8 @@ pub enum Command {
     Report(ReportArgs),
     /// Measure, plant a fault, find it, fix it and prove that, with no root and no set-up
     #[command(
-        after_help = "Examples:\n  shortwire demo            takes 30 s, and writes its report in the current folder"
+        after_help = "Examples:\n  shortwire demo            takes 30 s, and writes its report in \
+                      the current folder"
     )]
     Demo(OutputArgs),
     #[command(hide = true)]
@@ -96,7 +98,19 @@ pub fn clap_cause(error: &clap::Error) -> String {
         .take_while(|line| !line.starts_with("Usage") && !line.starts_with("For more"))
         .map(str::trim)
         .filter(|line| !line.is_empty());
-    lines.collect::<Vec<_>>().join("; ").trim_start_matches("error: ").into()
+    lines
+        .collect::<Vec<_>>()
+        .join("; ")
+        .trim_start_matches("error: ")
+        .into()
+}
+
+/// Fails with the first of `problems` that applies.
+fn refuse(problems: &[(bool, &str)]) -> Result<(), Error> {
+    match problems.iter().find(|(applies, _)| *applies) {
+        Some((_, problem)) => Err(Error::invalid(*problem)),
+        None => Ok(()),
+    }
 }
 
 fn parse_quantity(text: &str) -> Result<usize, ParseError> {
@@ -150,20 +164,32 @@ pub struct CommonArgs {
     /// Have the kernel poll the device for this long before sleeping, as in 50us
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     busy_poll: Option<Duration>,
-    /// The priority in this host's own queues (SO_PRIORITY). It doesn't travel, so give it to each end
+    /// The priority in this host's own queues (SO_PRIORITY). It doesn't travel, so give it to each
+    /// end
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=i64::from(i32::MAX)))]
     priority: Option<u32>,
-    /// TCP's congestion control: a name such as cubic, or `system` [default: reno with --spin, otherwise system]
+    /// TCP's congestion control: a name such as cubic, or `system` [default: reno with --spin,
+    /// otherwise system]
     #[arg(long, value_name = "NAME")]
     congestion: Option<String>,
     /// Where the program of af-xdp and xdp runs: auto, native (in the driver) or generic
     #[arg(long, value_name = "MODE", default_value_t)]
     xdp_mode: XdpMode,
     /// With af-xdp, let the device use our frames directly: auto, on or off
-    #[arg(long, value_name = "STATE", default_value_t, help_heading = "Optimisations")]
+    #[arg(
+        long,
+        value_name = "STATE",
+        default_value_t,
+        help_heading = "Optimisations"
+    )]
     zero_copy: Switch,
     /// With af-packet, hand frames straight to the driver: auto, on or off
-    #[arg(long, value_name = "STATE", default_value_t, help_heading = "Optimisations")]
+    #[arg(
+        long,
+        value_name = "STATE",
+        default_value_t,
+        help_heading = "Optimisations"
+    )]
     qdisc_bypass: Switch,
 }
 
@@ -184,13 +210,16 @@ pub struct BatchArgs {
 
 impl CommonArgs {
     pub fn transport(&self) -> Transport {
-        if self.tcp { Transport::Tcp } else { Transport::Udp }
+        if self.tcp {
+            Transport::Tcp
+        } else {
+            Transport::Udp
+        }
     }
 
     fn config(&self, workers: Option<usize>, batching: &BatchArgs) -> Common {
         Common {
             transport: self.transport(),
-            protocol: self.protocol,
             io: self.io,
             interface: self.interface.clone(),
             cpus: self.cpus.clone(),
@@ -216,7 +245,8 @@ mod tests {
     fn flags_of(command: &clap::Command) -> Vec<String> {
         let names = command.get_arguments().filter_map(clap::Arg::get_long);
         let own = names.map(|name| format!("--{name}"));
-        own.chain(command.get_subcommands().flat_map(flags_of)).collect()
+        own.chain(command.get_subcommands().flat_map(flags_of))
+            .collect()
     }
 
     #[test]

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args};
 use shortwire_base::{Error, Result};
-use shortwire_experiment::jobs::{Scope, Watching};
 use shortwire_model::ParseError;
 use shortwire_model::units::{Cpus, parse_bytes, parse_duration, parse_link_speed, parse_rate};
-
+use shortwire_remote::jobs::{Scope, Watching};
 use shortwire_trace::budget::Size;
 use shortwire_trace::profile;
 
@@ -19,12 +18,14 @@ const EXPLAIN_EXAMPLES: &str = "Examples:
   shortwire explain --ssh server1 --ssh-sudo           both hosts, each on its own clock
   shortwire explain --lab --detail                     both ends, on this machine
   shortwire explain --lab --tcp --server-args '--work 200us'
-  shortwire explain --port 53 --duration 30s           inside a running server, under its real traffic
+  shortwire explain --port 53 --duration 30s           inside a running server, under its real \
+                                traffic
   shortwire explain --port 6379 --tcp --pid 4242       the same, in the container of that process";
 
 const PROFILE_EXAMPLES: &str = "Examples:
   shortwire profile                                    the whole host, for 10 s
-  shortwire profile --pid 4242 --svg server.svg        one server and its workers, with a flame graph";
+  shortwire profile --pid 4242 --svg server.svg        one server and its workers, with a flame \
+                                graph";
 
 const BUDGET_EXAMPLES: &str = "Examples:
   shortwire budget --link 10G --frame 64
@@ -98,14 +99,19 @@ pub struct PlaceArgs {
 
 impl PlaceArgs {
     pub fn scope(&self) -> Scope {
-        Scope { pid: self.pid, netns: self.netns.clone(), interface: None }
+        Scope {
+            pid: self.pid,
+            netns: self.netns.clone(),
+            interface: None,
+        }
     }
 }
 
 #[derive(Debug, Args)]
 #[command(after_help = format!("{EXPLAIN_EXAMPLES}\n\n{EXIT_STATUS}"))]
 pub struct ExplainArgs {
-    /// Watch the server that runs on this port, and send nothing. It takes --tcp, --duration and --timeout
+    /// Watch the server that runs on this port, and send nothing. It takes --tcp, --duration and
+    /// --timeout
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..), conflicts_with_all = PING_ONLY, conflicts_with_all = ["csv", "jsonl", "hdr_log"])]
     pub port: Option<u16>,
     #[command(flatten)]
@@ -124,7 +130,8 @@ impl ExplainArgs {
         let Some(port) = self.port else {
             return match self.place.pid.is_some() || self.place.netns.is_some() {
                 true => Err(Error::invalid(
-                    "--pid and --netns need --port. To send from a namespace, use `ip netns exec` or `nsenter`.",
+                    "--pid and --netns need --port. To send from a namespace, use `ip netns exec` \
+                     or `nsenter`.",
                 )),
                 false => Ok(None),
             };
@@ -177,7 +184,9 @@ impl ProfileArgs {
         let cpus = match &self.cpus {
             Some(Cpus::List(cpus)) => Some(cpus.clone()),
             Some(Cpus::None) => {
-                return Err(Error::invalid("--cpus none leaves nothing to sample. Give a list, or drop it."));
+                return Err(Error::invalid(
+                    "--cpus none leaves nothing to sample. Give a list, or drop it.",
+                ));
             }
             Some(Cpus::Auto) | None => None,
         };
@@ -223,8 +232,13 @@ pub struct BudgetArgs {
 
 impl BudgetArgs {
     pub fn size(&self) -> Size {
-        let payload =
-            |bytes| Size::Payload { bytes, is_ipv6: self.ipv6, is_tcp: self.tcp, has_vlan: self.vlan };
-        self.frame.map_or_else(|| payload(self.payload.unwrap_or(0)), Size::Frame)
+        let payload = |bytes| Size::Payload {
+            bytes,
+            is_ipv6: self.ipv6,
+            is_tcp: self.tcp,
+            has_vlan: self.vlan,
+        };
+        self.frame
+            .map_or_else(|| payload(self.payload.unwrap_or(0)), Size::Frame)
     }
 }

@@ -108,7 +108,8 @@ pub struct PlanArgs {
     /// Also change sysctls and CPU settings, which affect the whole host
     #[arg(long)]
     pub host_wide: bool,
-    /// Also plan these, which weaken security: no-source-validation, conntrack-bypass, module-unload
+    /// Also plan these, which weaken security: no-source-validation, conntrack-bypass,
+    /// module-unload
     #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set)]
     pub allow: Vec<Weakening>,
     /// Plan for a sosreport, a saved folder or a snapshot
@@ -119,8 +120,9 @@ pub struct PlanArgs {
 }
 
 fn parse_change(text: &str) -> Result<Change, ParseError> {
-    let (key, value) =
-        text.split_once('=').ok_or_else(|| ParseError("write KEY=VALUE, as in gro=off".into()))?;
+    let (key, value) = text
+        .split_once('=')
+        .ok_or_else(|| ParseError("write KEY=VALUE, as in gro=off".into()))?;
     let key: Key = key.parse()?;
     key.value(value).map(|value| Change::new(key, value))
 }
@@ -133,13 +135,15 @@ pub struct ApplyArgs {
     /// The interface that --set is about
     #[arg(long, value_name = "IF")]
     pub interface: Option<String>,
-    /// One change, as in gro=off, rps=0-3, channels=8 or sysctl.net.core.rmem_max=8388608. May be repeated
+    /// One change, as in gro=off, rps=0-3, channels=8 or sysctl.net.core.rmem_max=8388608. May be
+    /// repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_change)]
     pub set: Vec<Change>,
     /// Don't ask first
     #[arg(long, short)]
     pub yes: bool,
-    /// Undo it after this long, unless `tune confirm` is run [default: over SSH, undo it if the host can't be reached within 30s]
+    /// Undo it after this long, unless `tune confirm` is run [default: over SSH, undo it if the
+    /// host can't be reached within 30s]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     pub revert_after: Option<Duration>,
     /// Allow these, which weaken security: no-source-validation, conntrack-bypass, module-unload
@@ -197,7 +201,9 @@ pub struct ExportArgs {
 }
 
 #[derive(Debug, Args)]
-#[command(after_help = "Examples:\n  shortwire steer --port 53 --pin\n  shortwire steer --port 53 --undo")]
+#[command(
+    after_help = "Examples:\n  shortwire steer --port 53 --pin\n  shortwire steer --port 53 --undo"
+)]
 pub struct SteerArgs {
     /// The port of a running server that uses SO_REUSEPORT
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
@@ -211,7 +217,8 @@ pub struct SteerArgs {
     /// Remove our steering program, and our pinning
     #[arg(long)]
     pub undo: bool,
-    /// Also take the place of a program that isn't ours, or with --undo remove it. That can't be undone
+    /// Also take the place of a program that isn't ours, or with --undo remove it. That can't be
+    /// undone
     #[arg(long)]
     pub replace: bool,
     #[command(flatten)]

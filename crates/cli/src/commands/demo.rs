@@ -3,21 +3,23 @@
 use std::path::Path;
 use std::time::Duration;
 
+use clap::Parser;
 use shortwire_base::{Error, Result};
-use shortwire_experiment::compare::{Comparing, Options, Overrides, Rules, TrialRunner, builtin, file};
-use shortwire_experiment::jobs::{Sampling, Scope};
-use shortwire_experiment::topology::Topology;
+use shortwire_experiment::compare::{
+    Comparing, Options, Overrides, Rules, TrialRunner, builtin, file,
+};
+use shortwire_experiment::topology::{RunSpec, Topology};
 use shortwire_host::doctor::diagnose;
 use shortwire_measure::Family;
 use shortwire_model::names::Goal;
 use shortwire_model::run::LabKind;
 use shortwire_model::{Chapter, DOCUMENT_VERSION, Demo, Document};
+use shortwire_remote::jobs::{Sampling, Scope};
 use shortwire_report::html;
 use shortwire_sys::cpu;
 
-use super::trial;
 use crate::Status;
-use crate::args::{CommandLines, OutputArgs};
+use crate::args::{Cli, Command, CommandLines, OutputArgs};
 use crate::files::Saved;
 use crate::output::Output;
 
@@ -39,12 +41,17 @@ impl Story<'_> {
         command: &str,
         make: impl FnOnce(&mut TrialRunner) -> Result<Document>,
     ) -> Result<()> {
-        self.output.progress(&format!("{}. {title} ...", self.chapters.len() + 1));
+        self.output
+            .progress(&format!("{}. {title} ...", self.chapters.len() + 1));
         let document = make(&mut self.runner);
         if self.runner.stop.is_interrupted() {
             return Err(Error::interrupted("the demo was interrupted."));
         }
-        self.chapters.push(Chapter { title: title.into(), command: command.into(), document: document? });
+        self.chapters.push(Chapter {
+            title: title.into(),
+            command: command.into(),
+            document: document?,
+        });
         Ok(())
     }
 
@@ -55,7 +62,7 @@ impl Story<'_> {
 
     fn explain(&mut self, title: &str, flags: &str) -> Result<()> {
         self.tell(title, &format!("shortwire explain {flags}"), |runner| {
-            let spec = trial::parse(&format!("shortwire ping {flags}"))?;
+            let spec = parse(&format!("shortwire ping {flags}"))?;
             let (_, explained) = runner.topology.explain(&spec, false, &runner.stop)?;
             Ok(Document::Explain(Box::new(explained)))
         })
@@ -63,58 +70,110 @@ impl Story<'_> {
 
     /// A built-in experiment, with those of its steps that `keeps` picks.
     fn compare(&mut self, title: &str, name: &str, keeps: impl Fn(&str) -> bool) -> Result<()> {
-        let mut experiment =
-            file::parse(&builtin::find(name).map(|listed| listed.toml).unwrap_or_default(), name, name)?;
+        let mut experiment = file::parse(
+            &builtin::find(name)
+                .map(|listed| listed.toml)
+                .unwrap_or_default(),
+            name,
+            name,
+        )?;
         let all = experiment.variants.len();
-        experiment.variants.retain(|variant| keeps(&variant.name.value));
-        let part =
-            if experiment.variants.len() < all { "  # runs more steps than are shown here" } else { "" };
-        let overrides = Overrides { rounds: Some(ROUNDS), ..Overrides::default() };
+        experiment
+            .variants
+            .retain(|variant| keeps(&variant.name.value));
+        let part = if experiment.variants.len() < all {
+            "  # runs more steps than are shown here"
+        } else {
+            ""
+        };
+        let overrides = Overrides {
+            rounds: Some(ROUNDS),
+            ..Overrides::default()
+        };
         let rules = Rules::of(&experiment, &overrides, false, &CommandLines)?;
-        self.tell(title, &format!("shortwire compare {name} --lab --rounds {ROUNDS}{part}"), |runner| {
-            runner.topology.lab_rate = experiment.lab_rate;
-            let comparing =
-                Comparing { experiment: &experiment, rules: &rules, syntax: &CommandLines, hosts: runner };
-            let mut comparison = comparing.run(|_| {})?;
-            comparison
-                .error
-                .take()
-                .map_or(Ok(Document::Compare(Box::new(comparison))), |error| Err(Error::failed(error)))
-        })
+        self.tell(
+            title,
+            &format!("shortwire compare {name} --lab --rounds {ROUNDS}{part}"),
+            |runner| {
+                runner.topology.lab_rate = experiment.lab_rate;
+                let comparing = Comparing {
+                    experiment: &experiment,
+                    rules: &rules,
+                    syntax: &CommandLines,
+                    hosts: runner,
+                };
+                let mut comparison = comparing.run(|_| {})?;
+                comparison
+                    .error
+                    .take()
+                    .map_or(Ok(Document::Compare(Box::new(comparison))), |error| {
+                        Err(Error::failed(error))
+                    })
+            },
+        )
     }
 
     fn find_and_fix_a_fault(&mut self) -> Result<()> {
         let (faulty, mut sampled) = (format!("{LINK} --background"), None);
         self.ping("Measure a 100 Mbit/s link", LINK)?;
         let command = format!("shortwire ping {faulty}");
-        self.tell("Plant a fault: bulk traffic on that link", &command, |runner| {
-            let (sampling, stop) = (
-                Sampling { scope: Scope::default(), duration: SETTLING, profiles: false },
-                runner.stop.clone(),
-            );
-            std::thread::scope(|scope| {
-                scope.spawn(|| {
-                    std::thread::sleep(SETTLING);
-                    sampled = Some(sampling.run(&stop, || {}));
-                });
-                ping(runner, &command)
-            })
-        })?;
+        self.tell(
+            "Plant a fault: bulk traffic on that link",
+            &command,
+            |runner| {
+                let (sampling, stop) = (
+                    Sampling {
+                        scope: Scope::default(),
+                        duration: SETTLING,
+                        profiles: false,
+                    },
+                    runner.stop.clone(),
+                );
+                std::thread::scope(|scope| {
+                    scope.spawn(|| {
+                        std::thread::sleep(SETTLING);
+                        sampled = Some(sampling.run(&stop, || {}));
+                    });
+                    ping(runner, &command)
+                })
+            },
+        )?;
         self.explain("Find the stage", &faulty)?;
-        self.tell("Diagnose the host, as it was during the fault", "shortwire doctor", |_| {
-            let sampled = sampled.transpose()?.unwrap_or_default();
-            let mut snapshots = sampled.snapshots.into_iter();
-            let (before, now) = (snapshots.next(), snapshots.next().unwrap_or_default());
-            Ok(Document::Doctor(Box::new(diagnose(before.as_ref(), &now, Goal::Throughput, sampled.extras)?)))
-        })?;
+        self.tell(
+            "Diagnose the host, as it was during the fault",
+            "shortwire doctor",
+            |_| {
+                let sampled = sampled.transpose()?.unwrap_or_default();
+                let mut snapshots = sampled.snapshots.into_iter();
+                let (before, now) = (snapshots.next(), snapshots.next().unwrap_or_default());
+                Ok(Document::Doctor(Box::new(diagnose(
+                    before.as_ref(),
+                    &now,
+                    Goal::Throughput,
+                    sampled.extras,
+                )?)))
+            },
+        )?;
         self.ping("Fix it with a priority", &format!("{faulty} --priority 6"))?;
         self.compare("Prove the fix", "head-of-queue", |_| true)
     }
 }
 
+/// One of the demo's own command lines.
+fn parse(command: &str) -> Result<RunSpec> {
+    match Cli::parse_from(command.split(' ')).command {
+        Command::Ping(ping) => ping.client.spec(ping.config()?),
+        _ => unreachable!("the demo's runs are pings"),
+    }
+}
+
 fn ping(runner: &mut TrialRunner, command: &str) -> Result<Document> {
-    let mut run = runner.topology.run(&trial::parse(command)?, &runner.stop)?.run;
-    run.error.take().map_or(Ok(Document::Run(Box::new(run))), |error| Err(Error::failed(error)))
+    let mut run = runner.topology.run(&parse(command)?, &runner.stop)?.run;
+    run.error
+        .take()
+        .map_or(Ok(Document::Run(Box::new(run))), |error| {
+            Err(Error::failed(error))
+        })
 }
 
 /// Returns the page's name: the first that no file of the user's has.
@@ -124,18 +183,28 @@ fn save_page(page: &str) -> Result<String> {
         number += 1;
         name = format!("shortwire-demo-{number}.html");
     }
-    Saved::prepare("the page", Path::new(&name))?.write(page.as_bytes()).map(|()| name)
+    Saved::prepare("the page", Path::new(&name))?
+        .write(page.as_bytes())
+        .map(|()| name)
 }
 
 pub fn run(args: &OutputArgs) -> Result<Status> {
     let (output, is_root) = (Output::prepare(args)?, shortwire_sys::capability::is_root());
     let mut story = Story {
-        runner: TrialRunner::new(Topology::lab(Family::Any)?, Options::default(), crate::stop_on_signals()?),
+        runner: TrialRunner::new(
+            Topology::lab(Family::Any)?,
+            Options::default(),
+            crate::stop_on_signals()?,
+        ),
         chapters: Vec::new(),
         output: &output,
     };
     let mut notes: Vec<String> = story.runner.topology.fallback_note().into_iter().collect();
-    let lab = if notes.is_empty() { LabKind::Namespaces } else { LabKind::Loopback };
+    let lab = if notes.is_empty() {
+        LabKind::Namespaces
+    } else {
+        LabKind::Loopback
+    };
     match story.runner.topology.can_shape() {
         Ok(()) => story.find_and_fix_a_fault()?,
         Err(error) => {
@@ -147,21 +216,36 @@ pub fn run(args: &OutputArgs) -> Result<Status> {
     // Two ends that spin on one CPU only wait for each other's time slices.
     if cpu::allowed().is_ok_and(|cpus| cpus.len() > 1) {
         let keeps = |step: &str| {
-            matches!(step, "blocking" | "spinning" | "pinned") || (is_root && step.starts_with("bypass"))
+            matches!(step, "blocking" | "spinning" | "pinned")
+                || (is_root && step.starts_with("bypass"))
         };
         story.compare("Go faster", "latency-ladder", keeps)?;
     } else {
         notes.push(
-            "Spinning was left out: it needs a CPU for each end, and this process may use only one.".into(),
+            "Spinning was left out: it needs a CPU for each end, and this process may use only \
+             one."
+                .into(),
         );
     }
-    notes.extend((!is_root).then(|| "With root, the demo adds the datapaths that bypass the kernel, and every stage of the round trip.".into()));
-    let mut demo = Demo { version: DOCUMENT_VERSION, lab, chapters: story.chapters, report: None, notes };
+    notes.extend((!is_root).then(|| {
+        "With root, the demo adds the datapaths that bypass the kernel, and every stage of the \
+         round trip."
+            .into()
+    }));
+    let mut demo = Demo {
+        version: DOCUMENT_VERSION,
+        lab,
+        chapters: story.chapters,
+        report: None,
+        notes,
+    };
     let page = html::page(&[Document::Demo(Box::new(demo.clone()))]);
     match save_page(&page) {
         Ok(name) => demo.report = Some(name),
         Err(error) => demo.notes.push(format!("There is no report: {error}")),
     }
     let notes = demo.notes.clone();
-    output.deliver(&Document::Demo(Box::new(demo)), &notes).map(|()| Status::Done)
+    output
+        .deliver(&Document::Demo(Box::new(demo)), &notes)
+        .map(|()| Status::Done)
 }

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use shortwire_base::{Error, Result};
-use shortwire_experiment::agent::Site;
-use shortwire_experiment::jobs::Watching;
 use shortwire_experiment::topology::Probing;
 use shortwire_model::Document;
 use shortwire_model::units::show_duration;
+use shortwire_remote::jobs::Watching;
 use shortwire_trace::trips;
 
 use super::measure::Session;
@@ -19,13 +18,15 @@ const WATCH_DURATION: Duration = Duration::from_secs(10);
 
 fn round_trips(args: &ExplainArgs) -> Result<Status> {
     if args.ping.sizes.is_some() {
-        return Err(Error::invalid("explain takes one --size. `shortwire ping --sizes` sweeps them."));
+        return Err(Error::invalid(
+            "explain takes one --size. `shortwire ping --sizes` sweeps them.",
+        ));
     }
     let (config, client) = (args.ping.config()?, &args.ping.client);
     trips::check(&config)?;
     client.check_place()?;
     let spec = client.spec(config)?;
-    let mut session = Session::open(client, &[&spec], &[])?;
+    let mut session = Session::open(client, &spec, &[])?;
     let ready = session.topology.prepare(&spec)?;
     let mut probing = Probing::begin(&mut session.topology, &ready, args.detail)?;
     let measured = session.measure(ready, Some(&mut probing.explainer));
@@ -34,24 +35,33 @@ fn round_trips(args: &ExplainArgs) -> Result<Status> {
     let (error, conditions) = (outcome.run.error.clone(), outcome.run.conditions.clone());
     let document = probing.into_document(outcome.run);
     let notes = document.notes.clone();
-    Ok(session.deliver(&Document::Explain(Box::new(document)), &notes, error, &conditions))
+    Ok(session.deliver(
+        &Document::Explain(Box::new(document)),
+        &notes,
+        error,
+        &conditions,
+    ))
 }
 
 fn server(client: &ClientArgs, watching: Watching) -> Result<Status> {
-    let (output, mut far) = (Output::prepare(&client.output)?, client.far.connect()?);
+    let output = Output::prepare(&client.output)?;
+    let mut host = client.far.connect()?;
     let line = format!(
         "watching port {} for {} ...",
         watching.port,
         show_duration(watching.duration.as_nanos() as f64)
     );
-    let document =
-        Site(far.as_mut()).watch(watching, &crate::stop_on_signals()?, || output.progress(&line))?;
+    let document = host.watch(watching, &crate::stop_on_signals()?, &|| {
+        output.progress(&line)
+    })?;
     let (notes, error) = (document.notes.clone(), document.error.clone());
     output.deliver(&Document::Explain(Box::new(document)), &notes)?;
     error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))
 }
 
 pub fn run(args: &ExplainArgs) -> Result<Status> {
-    args.watching(WATCH_DURATION)?
-        .map_or_else(|| round_trips(args), |watching| server(&args.ping.client, watching))
+    args.watching(WATCH_DURATION)?.map_or_else(
+        || round_trips(args),
+        |watching| server(&args.ping.client, watching),
+    )
 }

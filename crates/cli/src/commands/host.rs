@@ -1,11 +1,10 @@
 //! `shortwire snapshot` and `shortwire doctor`.
 
 use shortwire_base::Result;
-use shortwire_experiment::agent::Site;
-use shortwire_experiment::jobs::{Sampled, Sampling};
 use shortwire_host::doctor::diagnose;
 use shortwire_model::Document;
 use shortwire_model::units::show_duration;
+use shortwire_remote::jobs::{Sampled, Sampling};
 use shortwire_report::prometheus;
 
 use crate::Status;
@@ -15,33 +14,48 @@ use crate::output::{Output, judge, say};
 
 pub fn snapshot(args: &SnapshotArgs) -> Result<Status> {
     let output = Output::prepare(&args.output)?;
-    let mut far = args.far.connect()?;
+    let mut host = args.far.connect()?;
     let snapshot = match &args.from {
         Some(path) => documents::host(path, args.scope.interface.as_deref()),
-        None => Site(far.as_mut()).snapshot(args.scope.scope()),
+        None => host.snapshot(args.scope.scope()),
     };
-    output.deliver(&Document::Snapshot(Box::new(snapshot?)), &[]).map(|()| Status::Done)
+    output
+        .deliver(&Document::Snapshot(Box::new(snapshot?)), &[])
+        .map(|()| Status::Done)
 }
 
 fn sample(args: &DoctorArgs, output: &Output) -> Result<Sampled> {
-    let mut far = args.far.connect()?;
+    let mut host = args.far.connect()?;
     if !args.from.is_empty() {
-        let open = |path: &std::path::PathBuf| documents::host(path, args.scope.interface.as_deref());
+        let open =
+            |path: &std::path::PathBuf| documents::host(path, args.scope.interface.as_deref());
         return Ok(Sampled {
             snapshots: args.from.iter().map(open).collect::<Result<_>>()?,
             ..Sampled::default()
         });
     }
-    let sampling = Sampling { scope: args.scope.scope(), duration: args.duration, profiles: args.profile };
-    let begun =
-        || output.progress(&format!("sampling for {} ...", show_duration(args.duration.as_nanos() as f64)));
-    Site(far.as_mut()).sample(sampling, &crate::stop_on_signals()?, begun)
+    let sampling = Sampling {
+        scope: args.scope.scope(),
+        duration: args.duration,
+        profiles: args.profile,
+    };
+    let begun = || {
+        output.progress(&format!(
+            "sampling for {} ...",
+            show_duration(args.duration.as_nanos() as f64)
+        ))
+    };
+    host.sample(sampling, &crate::stop_on_signals()?, &begun)
 }
 
 pub fn doctor(args: &DoctorArgs) -> Result<Status> {
     let output = Output::prepare(&args.output)?;
     let metrics = Saved::prepare_if_given("--prometheus", &args.prometheus)?;
-    let Sampled { snapshots: mut samples, extras, notes } = sample(args, &output)?;
+    let Sampled {
+        snapshots: mut samples,
+        extras,
+        notes,
+    } = sample(args, &output)?;
     let now = samples.pop().unwrap_or_default();
     let mut doctor = diagnose(samples.first(), &now, args.goal, extras)?;
     doctor.notes.extend(notes);
@@ -52,9 +66,13 @@ pub fn doctor(args: &DoctorArgs) -> Result<Status> {
         .map(|condition| condition.check_as_failure(condition.metric.read(&figures)))
         .collect();
 
-    let written = metrics.map_or(Ok(()), |file| file.write(prometheus::metrics(&doctor, &now).as_bytes()));
+    let written = metrics.map_or(Ok(()), |file| {
+        file.write(prometheus::metrics(&doctor, &now).as_bytes())
+    });
     let (notes, conditions) = (doctor.notes.clone(), doctor.conditions.clone());
-    let delivered = output.deliver(&Document::Doctor(Box::new(doctor)), &notes).and(written);
+    let delivered = output
+        .deliver(&Document::Doctor(Box::new(doctor)), &notes)
+        .and(written);
     let status = delivered.map_or_else(
         |error| {
             say(&format!("error: {error}"));

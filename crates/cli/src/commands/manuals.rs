@@ -18,8 +18,10 @@ const COMPLETIONS: [(Shell, &str, &str); 3] = [
 ];
 
 fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
-    let (man, mut page) =
-        (Man::new(command.clone()).source(concat!("shortwire ", env!("CARGO_PKG_VERSION"))), Vec::new());
+    let (man, mut page) = (
+        Man::new(command.clone()).source(concat!("shortwire ", env!("CARGO_PKG_VERSION"))),
+        Vec::new(),
+    );
     man.render(&mut page)?;
     // That section is the text after the help, whose columns must not be refilled.
     let page = String::from_utf8_lossy(&page)
@@ -39,11 +41,15 @@ pub fn run(share: &Path) -> Result<Status> {
         let mut command = definition().disable_help_subcommand(true);
         command.build();
         write_pages(&command, &folder("man/man1")?)?;
-        COMPLETIONS.into_iter().try_for_each(|(shell, place, name)| {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut definition(), "shortwire", &mut script);
-            fs::write(folder(place)?.join(name), script)
-        })
+        COMPLETIONS
+            .into_iter()
+            .try_for_each(|(shell, place, name)| {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut definition(), "shortwire", &mut script);
+                fs::write(folder(place)?.join(name), script)
+            })
     };
-    write().doing(format_args!("write into {share:?}")).map(|()| Status::Done)
+    write()
+        .doing(format_args!("write into {share:?}"))
+        .map(|()| Status::Done)
 }

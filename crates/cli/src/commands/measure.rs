@@ -1,15 +1,14 @@
 //! `shortwire ping` and `shortwire load`: what every kind of run shares, and the single run.
 
 use shortwire_base::Result;
-use shortwire_experiment::agent::Site;
-use shortwire_experiment::jobs::Scope;
-use shortwire_experiment::remote;
 use shortwire_experiment::topology::{Ready, RunSpec, Topology};
-use shortwire_measure::client::{Config, Hooks, Mode, Observer, Outcome};
+use shortwire_measure::client::{Config, Hooks, Observer, Outcome};
 use shortwire_model::Document;
-use shortwire_model::run::{Remote};
 use shortwire_model::checked::Checked;
+use shortwire_model::run::Remote;
 use shortwire_model::snapshot::Snapshot;
+use shortwire_remote::jobs::Scope;
+use shortwire_remote::{Host, server};
 use shortwire_report::text;
 use shortwire_sys::stop::Stop;
 
@@ -30,35 +29,65 @@ pub struct Session<'a> {
 
 fn open_topology(args: &ClientArgs, generators: &[String]) -> Result<Topology> {
     // The flags for a far host are for the generators too.
-    let host = if args.far.is_given() || generators.is_empty() { args.far.host()? } else { None };
+    let host = if args.far.is_given() || generators.is_empty() {
+        args.far.host()?
+    } else {
+        None
+    };
     if args.lab {
         return Topology::lab(args.family());
     }
-    let generators: Vec<_> = generators.iter().map(|name| args.far.over_ssh(name)).collect::<Result<_>>()?;
+    let generators: Vec<_> = generators
+        .iter()
+        .map(|name| args.far.over_ssh(name))
+        .collect::<Result<_>>()?;
     Topology::open(args.target.as_ref(), host.as_ref(), &generators)
 }
 
 impl<'a> Session<'a> {
-    /// `specs` are the runs to check before anything is started.
-    pub fn open(args: &'a ClientArgs, specs: &[&RunSpec], generators: &[String]) -> Result<Self> {
-        for spec in specs {
-            let client = if generators.is_empty() { spec.check() } else { spec.check_for_generators() }?;
-            args.fail_if.iter().try_for_each(|condition| client.check_metric(&condition.metric))?;
-            spec.client.part(0, generators.len().max(1))?;
+    /// Checks `spec` before anything is started.
+    pub fn open(args: &'a ClientArgs, spec: &RunSpec, generators: &[String]) -> Result<Self> {
+        let client = if generators.is_empty() {
+            spec.check()
+        } else {
+            spec.check_for_generators()
+        }?;
+        for condition in &args.fail_if {
+            client.check_metric(&condition.metric)?;
         }
+        spec.client.part(0, generators.len().max(1))?;
         let output = Output::prepare(&args.output)?;
         let streams = Streams::prepare(args)?;
         let mut topology = open_topology(args, generators)?;
-        let far_before =
-            topology.host().map(|agent| Site(Some(agent)).snapshot(Scope::default())).transpose()?;
-        Ok(Self { args, topology, output, streams, stop: crate::stop_on_signals()?, far_before })
+        let far_before = topology
+            .host()
+            .map(|agent| agent.snapshot(Scope::default()))
+            .transpose()?;
+        Ok(Self {
+            args,
+            topology,
+            output,
+            streams,
+            stop: crate::stop_on_signals()?,
+            far_before,
+        })
     }
 
     /// One run with its progress. Follow it with [`Self::conclude`].
-    pub fn measure(&mut self, ready: Ready, observer: Option<&mut dyn Observer>) -> Result<Outcome> {
-        let Self { topology, output, streams, stop, .. } = self;
-        let (has_response, is_timed) =
-            (matches!(ready.client.config().mode, Mode::Rate { .. }), !ready.client.config().one_way);
+    pub fn measure(
+        &mut self,
+        ready: Ready,
+        observer: Option<&mut dyn Observer>,
+    ) -> Result<Outcome> {
+        let Self {
+            topology,
+            output,
+            streams,
+            stop,
+            ..
+        } = self;
+        let has_response = ready.client.config().is_paced();
+        let is_timed = !ready.client.config().is_one_way();
         let hooks = Hooks {
             observer: observer.map(|observer| observer as _),
             raw_log: streams.start(self.args)?,
@@ -67,7 +96,10 @@ impl<'a> Session<'a> {
         let mut header = Some(text::interval_header(has_response));
         topology.measure(ready, stop, hooks, |interval, samples| {
             if is_timed {
-                header.take().iter().for_each(|header| output.progress(header));
+                header
+                    .take()
+                    .iter()
+                    .for_each(|header| output.progress(header));
                 output.progress(&text::interval_line(interval, has_response));
             }
             if !streams.interval(interval, samples) {
@@ -76,10 +108,11 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// What the host of `--ssh` has counted since the start. A failure becomes `error`, unless there is one.
+    /// What the host of `--ssh` has counted since the start. A failure becomes `error`, unless
+    /// there is one.
     pub fn far_changes(&mut self, error: &mut Option<String>) -> Option<Remote> {
         let (agent, before) = self.topology.host().zip(self.far_before.as_ref())?;
-        remote::changes_since(agent, before)
+        server::changes_since(agent, before)
             .inspect_err(|failure| _ = error.get_or_insert(failure.to_string()))
             .ok()
     }
@@ -101,26 +134,42 @@ impl<'a> Session<'a> {
         let results = [self.streams.finish(), self.output.deliver(document, notes)];
         let errors: Vec<String> = error
             .into_iter()
-            .chain(results.into_iter().filter_map(|result| Some(result.err()?.to_string())))
+            .chain(
+                results
+                    .into_iter()
+                    .filter_map(|result| Some(result.err()?.to_string())),
+            )
             .collect();
-        errors.iter().for_each(|error| say(&format!("error: {error}")));
-        judge(conditions, if errors.is_empty() { Status::Done } else { Status::Failed })
+        errors
+            .iter()
+            .for_each(|error| say(&format!("error: {error}")));
+        judge(
+            conditions,
+            if errors.is_empty() {
+                Status::Done
+            } else {
+                Status::Failed
+            },
+        )
     }
 
     pub fn deliver_run(self, Outcome { run, .. }: Outcome) -> Status {
-        let (notes, error, conditions) = (run.notes.clone(), run.error.clone(), run.conditions.clone());
+        let (notes, error, conditions) =
+            (run.notes.clone(), run.error.clone(), run.conditions.clone());
         self.deliver(&Document::Run(Box::new(run)), &notes, error, &conditions)
     }
 }
 
 pub fn run(args: &ClientArgs, config: Config, generators: &[String]) -> Result<Status> {
     args.check_place()?;
-    let is_silent = config.one_way || !generators.is_empty();
+    let is_silent = config.is_one_way() || !generators.is_empty();
     let spec = args.spec(config)?;
-    let mut session = Session::open(args, &[&spec], generators)?;
+    let mut session = Session::open(args, &spec, generators)?;
     let ready = session.topology.prepare(&spec)?;
     if is_silent {
-        session.output.progress(&format!("sending to {} ...", ready.target));
+        session
+            .output
+            .progress(&format!("sending to {} ...", ready.target));
     }
     let mut outcome = session.measure(ready, None)?;
     session.topology.finish(&mut outcome.run);

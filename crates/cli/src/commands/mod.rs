@@ -13,5 +13,4 @@ pub mod report;
 pub mod series;
 pub mod serve;
 pub mod top;
-mod trial;
 pub mod tune;

@@ -16,13 +16,19 @@ pub fn run(args: &ProfileArgs) -> Result<Status> {
     let svg = Saved::prepare_if_given("--svg", &args.svg)?;
     let folded = Saved::prepare_if_given("--folded", &args.folded)?;
     let stop = crate::stop_on_signals()?;
-    let begun =
-        || output.progress(&format!("sampling for {} ...", show_duration(config.duration.as_nanos() as f64)));
+    let begun = || {
+        output.progress(&format!(
+            "sampling for {} ...",
+            show_duration(config.duration.as_nanos() as f64)
+        ))
+    };
     let (profile, stacks) = profile::run(&config, &stop, begun)?;
 
     let title = config
         .pid
-        .map_or("Kernel stacks of the host".into(), |pid| format!("Kernel stacks of process {pid}"));
+        .map_or("Kernel stacks of the host".into(), |pid| {
+            format!("Kernel stacks of process {pid}")
+        });
     let draw = |file: Saved| match stacks.samples() {
         0 => Err(Error::failed(
             "there is no flame graph, because no sample found a CPU busy. Profile under load.",
@@ -30,8 +36,13 @@ pub fn run(args: &ProfileArgs) -> Result<Status> {
         _ => file.write(&stacks.flame_graph(&title).doing("draw the flame graph")?),
     };
     let files = folded
-        .map_or(Ok(()), |file| file.write_result(stacks.folded().as_bytes(), stacks.samples() == 0))
+        .map_or(Ok(()), |file| {
+            file.write_result(stacks.folded().as_bytes(), stacks.samples() == 0)
+        })
         .and(svg.map_or(Ok(()), draw));
     let notes = profile.notes.clone();
-    output.deliver(&Document::Profile(Box::new(profile)), &notes).and(files).map(|()| Status::Done)
+    output
+        .deliver(&Document::Profile(Box::new(profile)), &notes)
+        .and(files)
+        .map(|()| Status::Done)
 }

@@ -1,7 +1,7 @@
 //! `shortwire tune prove`.
 
 use shortwire_base::Result;
-use shortwire_experiment::compare::file::Written;
+use shortwire_experiment::compare::experiment::Written;
 use shortwire_experiment::compare::{Options, TrialRunner};
 use shortwire_experiment::prove::Proving;
 use shortwire_experiment::topology::Topology;
@@ -26,12 +26,17 @@ pub fn run(tune: &TuneArgs, args: &ProveArgs) -> Result<Status> {
         allow: plan.allow.clone(),
         wants_stages: false,
     };
-    let workload = Written { value: args.workload.clone(), place: "--workload".into() };
+    let workload = Written {
+        value: args.workload.clone(),
+        place: "--workload".into(),
+    };
     let proving = Proving::new(plan, workload, &args.judge.overrides(), &CommandLines)?;
 
     let topology = Topology::open(None, tune.far.host()?.as_ref(), &[])?;
     let runner = TrialRunner::new(topology, options, crate::stop_on_signals()?);
     let proven = proving.run(runner, &|line| output.progress(line))?;
     let notes = proven.notes.clone();
-    output.deliver(&Document::Plan(Box::new(proven)), &notes).map(|()| Status::Done)
+    output
+        .deliver(&Document::Plan(Box::new(proven)), &notes)
+        .map(|()| Status::Done)
 }

@@ -27,7 +27,11 @@ fn page_path(args: &ReportArgs) -> Result<Option<PathBuf>> {
 }
 
 pub fn run(args: &ReportArgs) -> Result<Status> {
-    let output = Output::prepare(&OutputArgs { json: args.json, out: None, quiet: true })?;
+    let output = Output::prepare(&OutputArgs {
+        json: args.json,
+        out: None,
+        quiet: true,
+    })?;
     let page = page_path(args)?;
     let page_file = Saved::prepare_if_given("--out", &page)?;
     let table_file = Saved::prepare_if_given("--csv", &args.csv)?;
@@ -46,7 +50,12 @@ pub fn run(args: &ReportArgs) -> Result<Status> {
         version: DOCUMENT_VERSION,
         html: page.map(text::from_os),
         csv: args.csv.as_ref().map(text::from_os),
-        verdicts: documents.iter().map(|document| verdict::of(document).text).collect(),
+        verdicts: documents
+            .iter()
+            .map(|document| verdict::of(document).text)
+            .collect(),
     };
-    output.deliver(&Document::Report(Box::new(report)), &[]).map(|()| Status::Done)
+    output
+        .deliver(&Document::Report(Box::new(report)), &[])
+        .map(|()| Status::Done)
 }

@@ -22,7 +22,7 @@ pub fn run(args: &ServeArgs) -> Result<Status> {
     output.progress(&format!(
         "listening on {} ({} over {}, {}, {})",
         serving.address(),
-        config.common.protocol,
+        config.protocol,
         config.common.transport.to_string().to_uppercase(),
         serving.io(),
         if serving.cpus().is_empty() {
@@ -34,8 +34,9 @@ pub fn run(args: &ServeArgs) -> Result<Status> {
 
     let started = Instant::now();
     loop {
-        let left_ns =
-            args.duration.map(|duration| duration.saturating_sub(started.elapsed()).as_nanos() as u64);
+        let left_ns = args
+            .duration
+            .map(|duration| duration.saturating_sub(started.elapsed()).as_nanos() as u64);
         if stop.is_raised() || left_ns == Some(0) {
             break;
         }

@@ -6,10 +6,10 @@ use std::os::fd::AsFd;
 use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::{cursor, execute, queue, terminal};
 use shortwire_base::{Context, Result};
-use shortwire_experiment::jobs::{DropReasons, sleep_until};
 use shortwire_measure::nanos;
 use shortwire_model::Document;
 use shortwire_model::top::Top;
+use shortwire_remote::jobs::{DropReasons, sleep_until};
 use shortwire_report::text;
 use shortwire_sys::{clock, poll, stop::Stop};
 
@@ -29,7 +29,9 @@ struct Screen {
 
 impl Screen {
     fn enter() -> io::Result<Self> {
-        let screen = Self { has_keys: io::stdin().is_terminal() };
+        let screen = Self {
+            has_keys: io::stdin().is_terminal(),
+        };
         if screen.has_keys {
             terminal::enable_raw_mode()?;
         }
@@ -46,13 +48,18 @@ impl Screen {
 
     fn draw(&self, top: &Top) -> io::Result<()> {
         // A serial console may not know its size.
-        let (width, height) =
-            terminal::size().ok().filter(|&(width, height)| width > 0 && height > 0).unwrap_or((80, 24));
+        let (width, height) = terminal::size()
+            .ok()
+            .filter(|&(width, height)| width > 0 && height > 0)
+            .unwrap_or((80, 24));
         let (mut frame, lines) = (Vec::new(), text::screen(top, width.into(), height.into()));
         for row in 0..height {
             let (line, is_heading) = lines.get(usize::from(row)).cloned().unwrap_or_default();
-            let (style, padding) =
-                if is_heading { (Attribute::Reverse, usize::from(width)) } else { (Attribute::Reset, 0) };
+            let (style, padding) = if is_heading {
+                (Attribute::Reverse, usize::from(width))
+            } else {
+                (Attribute::Reset, 0)
+            };
             queue!(
                 frame,
                 cursor::MoveTo(0, row),
@@ -62,13 +69,19 @@ impl Screen {
                 SetAttribute(Attribute::Reset)
             )?;
         }
-        io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())
+        io::stdout()
+            .write_all(&frame)
+            .and_then(|()| io::stdout().flush())
     }
 
-    /// The keys are read here, because crossterm's own reader spins for ever on a terminal that has closed.
+    /// The keys are read here, because crossterm's own reader spins for ever on a terminal that has
+    /// closed.
     fn wait(&self, deadline_ns: u64, shown: Option<&Top>, stop: &Stop) -> io::Result<()> {
         let (size, keyboard) = (terminal::size().ok(), io::stdin());
-        while let Some(ns @ 1..) = deadline_ns.checked_sub(clock::now_ns()).filter(|_| !stop.is_raised()) {
+        while let Some(ns @ 1..) = deadline_ns
+            .checked_sub(clock::now_ns())
+            .filter(|_| !stop.is_raised())
+        {
             let sources = [self.has_keys.then(|| keyboard.as_fd()), Some(stop.as_fd())];
             if let [true, _] = poll::wait_readable(sources, Some(ns.min(GLANCE_NS)))? {
                 let mut keys = [0; 64];
@@ -77,8 +90,11 @@ impl Screen {
                     stop.raise();
                 }
             }
-            if let Some(top) = shown.filter(|_| terminal::size().ok() != size && !stop.is_raised()) {
-                return self.draw(top).and_then(|()| self.wait(deadline_ns, shown, stop));
+            if let Some(top) = shown.filter(|_| terminal::size().ok() != size && !stop.is_raised())
+            {
+                return self
+                    .draw(top)
+                    .and_then(|()| self.wait(deadline_ns, shown, stop));
             }
         }
         Ok(())
@@ -88,29 +104,47 @@ impl Screen {
 impl Drop for Screen {
     fn drop(&mut self) {
         // These fail only if the terminal has gone.
-        let _ =
-            execute!(io::stdout(), cursor::Show, terminal::EnableLineWrap, terminal::LeaveAlternateScreen);
+        let _ = execute!(
+            io::stdout(),
+            cursor::Show,
+            terminal::EnableLineWrap,
+            terminal::LeaveAlternateScreen
+        );
         let _ = terminal::disable_raw_mode();
     }
 }
 
 pub fn run(args: &TopArgs) -> Result<Status> {
-    let (mut output, place, stop) =
-        (Output::prepare(&args.output)?, args.scope.scope().place()?, crate::stop_on_signals()?);
+    let (mut output, place, stop) = (
+        Output::prepare(&args.output)?,
+        args.scope.scope().place()?,
+        crate::stop_on_signals()?,
+    );
     stop.raise_on_quit().doing("handle signals")?;
     let is_json = output.prints_json();
-    let frames = args.count.unwrap_or(if is_json && args.duration.is_none() { 1 } else { u64::MAX });
+    let frames = args.count.unwrap_or(if is_json && args.duration.is_none() {
+        1
+    } else {
+        u64::MAX
+    });
     let mut drops = DropReasons::start(&place);
     let mut before = place.snapshot()?;
-    let is_interactive =
-        !is_json && io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
+    let is_interactive = !is_json
+        && io::stdout().is_terminal()
+        && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
     let screen = is_interactive.then(Screen::enter).and_then(io::Result::ok);
-    let end_ns = args.duration.map_or(u64::MAX, |duration| clock::now_ns().saturating_add(nanos(duration)));
+    let end_ns = args.duration.map_or(u64::MAX, |duration| {
+        clock::now_ns().saturating_add(nanos(duration))
+    });
     let mut last: Option<Top> = None;
     for _ in 0..frames {
-        let deadline_ns = clock::now_ns().saturating_add(nanos(args.interval)).min(end_ns);
+        let deadline_ns = clock::now_ns()
+            .saturating_add(nanos(args.interval))
+            .min(end_ns);
         match &screen {
-            Some(screen) => screen.wait(deadline_ns, last.as_ref(), &stop).doing("use the terminal")?,
+            Some(screen) => screen
+                .wait(deadline_ns, last.as_ref(), &stop)
+                .doing("use the terminal")?,
             None => sleep_until(deadline_ns, &stop)?,
         }
         if stop.is_raised() && last.is_some() {
@@ -118,12 +152,18 @@ pub fn run(args: &TopArgs) -> Result<Status> {
         }
         let extras = drops.take();
         let now = place.snapshot()?;
-        let top = last.insert(shortwire_host::top::frame(&before, &now, args.goal, extras)?);
+        let top = last.insert(shortwire_host::top::frame(
+            &before, &now, args.goal, extras,
+        )?);
         before = now;
         let shown = match &screen {
             Some(screen) => screen.draw(top),
             None if is_json => Ok(()),
-            None => writeln!(io::stdout(), "{}", text::document(&Document::Top(Box::new(top.clone())))),
+            None => writeln!(
+                io::stdout(),
+                "{}",
+                text::document(&Document::Top(Box::new(top.clone())))
+            ),
         };
         match shown {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
@@ -136,5 +176,10 @@ pub fn run(args: &TopArgs) -> Result<Status> {
     }
     drop(screen);
     let document = Document::Top(Box::new(last.unwrap_or_default()));
-    if is_json { output.deliver(&document, &[]) } else { output.save(&document) }.map(|()| Status::Done)
+    if is_json {
+        output.deliver(&document, &[])
+    } else {
+        output.save(&document)
+    }
+    .map(|()| Status::Done)
 }

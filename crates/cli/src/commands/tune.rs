@@ -4,40 +4,64 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use shortwire_base::{Context, Error, Result};
-use shortwire_experiment::agent::Site;
-use shortwire_experiment::jobs::{Change, Scope, hold_signals};
-use shortwire_experiment::launch::FarHost;
-use shortwire_experiment::{lockout, selftest};
+use shortwire_experiment::selftest;
 use shortwire_host::read;
 use shortwire_host::tune::{self, Request, Steering, Watchdog};
 use shortwire_measure::{Family, resolve};
 use shortwire_model::endpoint::Endpoint;
-use shortwire_model::names::{Protocol, Transport};
+use shortwire_model::names::Transport;
 use shortwire_model::snapshot::Snapshot;
 use shortwire_model::tune::{Plan, Tuning};
 use shortwire_model::{DOCUMENT_VERSION, Document};
+use shortwire_protocols::Protocol;
+use shortwire_remote::jobs::{Scope, TuneAction, hold_signals};
+use shortwire_remote::launch::FarHost;
+use shortwire_remote::{Here, Host, lockout};
 use shortwire_report::text;
 
 use crate::Status;
-use crate::args::tune::{Action, ApplyArgs, ExportArgs, Format, PlanArgs, SelftestArgs, SteerArgs, TuneArgs};
+use crate::args::tune::{
+    Action, ApplyArgs, ExportArgs, Format, PlanArgs, SelftestArgs, SteerArgs, TuneArgs,
+};
 use crate::args::{OutputArgs, not_zero};
 use crate::files::{Saved, documents, is_descriptor, registry};
 use crate::output::{Output, say};
 
-fn snapshot(site: &mut Site<'_>, from: Option<&Path>, interface: Option<&str>) -> Result<Snapshot> {
-    match from {
-        Some(_) if site.0.is_some() => Err(Error::invalid("give --from or --ssh, not both.")),
-        Some(path) => documents::host(path, interface),
-        None => site.snapshot(Scope { interface: interface.map(Into::into), ..Scope::default() }),
+/// The host to tune, and the way to reach it anew if it is not this one.
+struct Place {
+    host: Box<dyn Host>,
+    far: Option<FarHost>,
+}
+
+impl Place {
+    fn connect(far: Option<FarHost>) -> Result<Self> {
+        let host: Box<dyn Host> = match &far {
+            Some(far) => Box::new(far.connect()?),
+            None => Box::new(Here),
+        };
+        Ok(Self { host, far })
     }
 }
 
-fn export(site: &mut Site<'_>, args: &ExportArgs, folder: &Path) -> Result<Status> {
+fn snapshot(place: &mut Place, from: Option<&Path>, interface: Option<&str>) -> Result<Snapshot> {
+    match from {
+        Some(_) if place.far.is_some() => Err(Error::invalid("give --from or --ssh, not both.")),
+        Some(path) => documents::host(path, interface),
+        None => place.host.snapshot(Scope {
+            interface: interface.map(Into::into),
+            ..Scope::default()
+        }),
+    }
+}
+
+fn export(place: &mut Place, args: &ExportArgs, folder: &Path) -> Result<Status> {
     let plan = documents::plan(&args.plan)?;
     let absolute = |path: &Path| std::path::absolute(path).doing("find the current folder");
     let text = match (args.format, args.from.as_deref()) {
-        (Format::Shell, from) => tune::shell_script(&plan, &snapshot(site, from, plan.interface.as_deref())?),
-        (Format::Systemd, from) if from.is_some() || site.0.is_some() => {
+        (Format::Shell, from) => {
+            tune::shell_script(&plan, &snapshot(place, from, plan.interface.as_deref())?)
+        }
+        (Format::Systemd, from) if from.is_some() || place.far.is_some() => {
             return Err(Error::invalid(
                 "--from and --ssh are for --format shell: a unit looks at its host when it runs.",
             ));
@@ -49,15 +73,25 @@ fn export(site: &mut Site<'_>, args: &ExportArgs, folder: &Path) -> Result<Statu
             tune::systemd_unit(&plan, file.as_deref(), &program, &absolute(folder)?)
         }
     };
-    Saved::prepare("the export", Path::new("-"))?.write(text?.as_bytes()).map(|()| Status::Done)
+    Saved::prepare("the export", Path::new("-"))?
+        .write(text?.as_bytes())
+        .map(|()| Status::Done)
 }
 
 pub fn steer(args: &SteerArgs) -> Result<Status> {
     registry::reads_journals(&args.state_dir)?;
     let output = Output::prepare(&args.output)?;
-    let host =
-        read::Place { network: args.place.scope().network()?, pid: None, interface: None }.snapshot()?;
-    let transport = if args.tcp { Transport::Tcp } else { Transport::Udp };
+    let host = read::Place {
+        network: args.place.scope().network()?,
+        pid: None,
+        interface: None,
+    }
+    .snapshot()?;
+    let transport = if args.tcp {
+        Transport::Tcp
+    } else {
+        Transport::Udp
+    };
     let steering = Steering {
         port: args.port,
         transport,
@@ -65,14 +99,20 @@ pub fn steer(args: &SteerArgs) -> Result<Status> {
         replaces: args.replace,
         state_dir: &args.state_dir,
     };
-    let steered = if args.undo { steering.undo(&host) } else { steering.steer(&host) }?;
+    let steered = if args.undo {
+        steering.undo(&host)
+    } else {
+        steering.steer(&host)
+    }?;
     let notes = steered.notes.clone();
-    output.deliver(&Document::Steer(Box::new(steered)), &notes).map(|()| Status::Done)
+    output
+        .deliver(&Document::Steer(Box::new(steered)), &notes)
+        .map(|()| Status::Done)
 }
 
-fn plan(site: &mut Site<'_>, args: &PlanArgs) -> Result<Status> {
+fn plan(place: &mut Place, args: &PlanArgs) -> Result<Status> {
     let output = Output::prepare(&args.output)?;
-    let snapshot = snapshot(site, args.from.as_deref(), Some(&args.interface))?;
+    let snapshot = snapshot(place, args.from.as_deref(), Some(&args.interface))?;
     let request = Request {
         interface: args.interface.clone(),
         goal: args.goal,
@@ -83,12 +123,19 @@ fn plan(site: &mut Site<'_>, args: &PlanArgs) -> Result<Status> {
     };
     let plan = tune::plan(&snapshot, &request)?;
     let notes = plan.notes.clone();
-    output.deliver(&Document::Plan(Box::new(plan)), &notes).map(|()| Status::Done)
+    output
+        .deliver(&Document::Plan(Box::new(plan)), &notes)
+        .map(|()| Status::Done)
 }
 
 fn ask(preview: &Plan) -> Result<()> {
-    text::document(&Document::Plan(Box::new(preview.clone()))).lines().for_each(say);
-    preview.notes.iter().for_each(|note| say(&format!("note: {note}")));
+    text::document(&Document::Plan(Box::new(preview.clone())))
+        .lines()
+        .for_each(say);
+    preview
+        .notes
+        .iter()
+        .for_each(|note| say(&format!("note: {note}")));
     confirm("Apply this?")
 }
 
@@ -100,7 +147,9 @@ fn confirm(question: &str) -> Result<()> {
     }
     say(&format!("{question} [y/N]"));
     let mut answer = String::new();
-    io::stdin().read_line(&mut answer).doing("read the answer")?;
+    io::stdin()
+        .read_line(&mut answer)
+        .doing("read the answer")?;
     if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
         Ok(())
     } else {
@@ -108,8 +157,11 @@ fn confirm(question: &str) -> Result<()> {
     }
 }
 
-fn apply(site: &mut Site<'_>, args: &ApplyArgs, host: Option<&FarHost>, folder: &Path) -> Result<Tuning> {
-    let revert_after = args.revert_after.map(|after| not_zero(after, "--revert-after")).transpose()?;
+fn apply(place: &mut Place, args: &ApplyArgs, folder: &Path) -> Result<Tuning> {
+    let revert_after = args
+        .revert_after
+        .map(|after| not_zero(after, "--revert-after"))
+        .transpose()?;
     let mut plan = match &args.plan {
         Some(path) => documents::plan(path)?,
         None => Plan {
@@ -120,16 +172,25 @@ fn apply(site: &mut Site<'_>, args: &ApplyArgs, host: Option<&FarHost>, folder: 
         },
     };
     plan.allow.extend(&args.allow);
-    let preview = site.tune(folder, Change::Preview(plan.clone()))?.preview;
+    let preview = place
+        .host
+        .tune(folder, TuneAction::Preview(plan.clone()))?
+        .preview;
     if !args.yes && !preview.changes.is_empty() {
         ask(&preview)?;
     }
-    match (revert_after, host.zip(site.0.as_deref_mut())) {
+    match (revert_after, &place.far) {
         (Some(after), _) => {
-            let watchdog = Some(Watchdog { after, confirms_itself: false });
-            Ok(site.tune(folder, Change::Apply { plan, watchdog })?.tuning)
+            let watchdog = Some(Watchdog {
+                after,
+                confirms_itself: false,
+            });
+            Ok(place
+                .host
+                .tune(folder, TuneAction::Apply { plan, watchdog })?
+                .tuning)
         }
-        (None, Some((host, agent))) => lockout::apply_there(host, agent, folder, plan),
+        (None, Some(far)) => lockout::apply_there(far, &mut *place.host, folder, plan),
         (None, None) => lockout::apply_here(folder, plan),
     }
 }
@@ -137,12 +198,14 @@ fn apply(site: &mut Site<'_>, args: &ApplyArgs, host: Option<&FarHost>, folder: 
 fn selftest(args: &SelftestArgs, folder: &Path) -> Result<Status> {
     registry::reads_journals(folder)?;
     let output = Output::prepare(&args.output)?;
-    let port = Protocol::Native.default_port();
-    let find = |target: &Endpoint| resolve(&target.host, target.port.unwrap_or(port), Family::default());
+    let port = Protocol::Native.facts().port;
+    let find =
+        |target: &Endpoint| resolve(&target.host, target.port.unwrap_or(port), Family::default());
     let target = args.target.as_ref().map(find).transpose()?;
     let ask = || {
         say(&format!(
-            "This changes each setting of {} in turn, and puts it back. Its link may go down many times, for seconds each, so use a port that nothing depends on.",
+            "This changes each setting of {} in turn, and puts it back. Its link may go down many \
+             times, for seconds each, so use a port that nothing depends on.",
             args.interface
         ));
         if !args.yes {
@@ -150,22 +213,34 @@ fn selftest(args: &SelftestArgs, folder: &Path) -> Result<Status> {
         }
         hold_signals()
     };
-    let request = selftest::Request { interface: &args.interface, target, state_dir: folder };
+    let request = selftest::Request {
+        interface: &args.interface,
+        target,
+        state_dir: folder,
+    };
     let test = request.run(ask, |name| say(&format!("trying {name}")))?;
     let (notes, error) = (test.notes.clone(), test.error.clone());
     output.deliver(&Document::Selftest(Box::new(test)), &notes)?;
     error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))
 }
 
-fn report(args: &OutputArgs, far_host: Option<&str>, act: impl FnOnce() -> Result<Tuning>) -> Result<Status> {
+fn report(
+    args: &OutputArgs,
+    far_host: Option<&str>,
+    act: impl FnOnce() -> Result<Tuning>,
+) -> Result<Status> {
     let (output, mut tuning) = (Output::prepare(args)?, act()?);
-    if let Some(host) = far_host.filter(|_| tuning.command != "revert" && !tuning.settings.is_empty()) {
+    if let Some(host) =
+        far_host.filter(|_| tuning.command != "revert" && !tuning.settings.is_empty())
+    {
         let commands = if tuning.reverts_in_ns.is_some() {
             "`tune confirm` and `tune revert` need"
         } else {
             "`tune revert` needs"
         };
-        tuning.notes.push(format!("This is on {host}, so {commands} the same --ssh or --exec flags."));
+        tuning.notes.push(format!(
+            "This is on {host}, so {commands} the same --ssh or --exec flags."
+        ));
     }
     let (notes, error) = (tuning.notes.clone(), tuning.error.clone());
     output.deliver(&Document::Tuning(Box::new(tuning)), &notes)?;
@@ -183,21 +258,33 @@ pub fn run(args: &TuneArgs) -> Result<Status> {
         Action::Selftest(own) => return selftest(own, &args.state_dir),
         _ => {}
     }
-    let (folder, host) = (&args.state_dir, args.far.host()?);
-    let mut far = host.as_ref().map(FarHost::connect).transpose()?;
+    let folder = &args.state_dir;
+    let place = &mut Place::connect(args.far.host()?)?;
     registry::reads_journals(folder)?;
-    let (site, far_host) = (&mut Site(far.as_mut()), host.as_ref().map(FarHost::name));
+    let far_name = place.far.as_ref().map(|far| far.name().to_owned());
+    let far_host = far_name.as_deref();
     match &args.action {
-        Action::Plan(args) => plan(site, args),
+        Action::Plan(args) => plan(place, args),
         Action::Prove(_) | Action::Selftest(_) => unreachable!("they have returned above"),
-        Action::Export(args) => export(site, args, folder),
-        Action::Apply(own) => report(&own.output, far_host, || apply(site, own, host.as_ref(), folder)),
-        Action::Confirm(output) => {
-            report(output, far_host, || Ok(site.tune(folder, Change::Confirm)?.tuning))
-        }
-        Action::Status(output) => report(output, far_host, || Ok(site.tune(folder, Change::Status)?.tuning)),
+        Action::Export(args) => export(place, args, folder),
+        Action::Apply(own) => report(&own.output, far_host, || apply(place, own, folder)),
+        Action::Confirm(output) => report(output, far_host, || {
+            Ok(place.host.tune(folder, TuneAction::Confirm)?.tuning)
+        }),
+        Action::Status(output) => report(output, far_host, || {
+            Ok(place.host.tune(folder, TuneAction::Status)?.tuning)
+        }),
         Action::Revert(args) => report(&args.output, far_host, || {
-            Ok(site.tune(folder, Change::Revert { overrides: args.force, forgets: args.forget })?.tuning)
+            Ok(place
+                .host
+                .tune(
+                    folder,
+                    TuneAction::Revert {
+                        overrides: args.force,
+                        forgets: args.forget,
+                    },
+                )?
+                .tuning)
         }),
         Action::Watch { transaction } => {
             shortwire_sys::stop::leave_session().doing("leave the terminal's session")?;

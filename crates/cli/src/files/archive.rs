@@ -4,9 +4,9 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use shortwire_host::read::SAVED_PARTS;
-use tar::{Archive, EntryType};
 
 use super::input::Reader;
+use tar::{Archive, EntryType};
 
 /// The first header of a tar file says `ustar` here.
 const MAGIC_AT: usize = 257;
@@ -17,17 +17,25 @@ const MOST_UNPACKED_BYTES: u64 = 1 << 30;
 const MOST_ENTRIES: usize = 1_000_000;
 
 pub fn is_tar(start: &[u8]) -> bool {
-    start.get(MAGIC_AT..).is_some_and(|rest| rest.starts_with(b"ustar"))
+    start
+        .get(MAGIC_AT..)
+        .is_some_and(|rest| rest.starts_with(b"ustar"))
 }
 
-/// The folder that has proc/ and sys/ in it, if this entry is one that we read. A sosreport has one folder at its top.
+/// The folder that has proc/ and sys/ in it, if this entry is one that we read. A sosreport has one
+/// folder at its top.
 fn root_of(entry: &Path) -> Option<PathBuf> {
     if entry.components().any(|part| part == Component::ParentDir) {
         return None;
     }
-    let names: Vec<Component<'_>> =
-        entry.components().filter(|part| matches!(part, Component::Normal(_))).take(2).collect();
-    let depth = names.iter().position(|name| SAVED_PARTS.iter().any(|part| name.as_os_str() == *part))?;
+    let names: Vec<Component<'_>> = entry
+        .components()
+        .filter(|part| matches!(part, Component::Normal(_)))
+        .take(2)
+        .collect();
+    let depth = names
+        .iter()
+        .position(|name| SAVED_PARTS.iter().any(|part| name.as_os_str() == *part))?;
     Some(names[..depth].iter().collect())
 }
 
@@ -40,15 +48,24 @@ pub fn unpack(reader: Reader, into: &Path) -> io::Result<PathBuf> {
         let mut entry = entry?;
         bytes = bytes.saturating_add(entry.size());
         if bytes > MOST_BYTES || number >= MOST_ENTRIES {
-            return Err(io::Error::other("it holds more than 16 GiB, or a million files"));
+            return Err(io::Error::other(
+                "it holds more than 16 GiB, or a million files",
+            ));
         }
-        // Folders come with their files. Their own entries would make them read-only, as they are in /proc.
-        let is_file =
-            matches!(entry.header().entry_type(), EntryType::Regular | EntryType::Symlink | EntryType::Link);
-        let Some(found) = root_of(&entry.path()?).filter(|_| is_file) else { continue };
+        // Folders come with their files. Their own entries would make them read-only, as they are
+        // in /proc.
+        let is_file = matches!(
+            entry.header().entry_type(),
+            EntryType::Regular | EntryType::Symlink | EntryType::Link
+        );
+        let Some(found) = root_of(&entry.path()?).filter(|_| is_file) else {
+            continue;
+        };
         unpacked_bytes += entry.size();
         if unpacked_bytes > MOST_UNPACKED_BYTES {
-            return Err(io::Error::other("its proc, sys and sos_commands hold more than 1 GiB"));
+            return Err(io::Error::other(
+                "its proc, sys and sos_commands hold more than 1 GiB",
+            ));
         }
         // This refuses an entry that a link would take out of the folder.
         let is_hard_link = entry.header().entry_type() == EntryType::Link;

@@ -1,4 +1,5 @@
-//! A file that grows during a run, and keeps its earlier contents until that run has sent something.
+//! A file that grows during a run, and keeps its earlier contents until that run has sent
+//! something.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -35,7 +36,11 @@ impl Deferred {
             Destination::Appended(file) => State::Writing(Box::new(file)),
             Destination::Stdout => State::Writing(Box::new(io::stdout())),
         };
-        Ok(Self { path: path.into(), has_earlier_contents, state: Arc::new(Mutex::new(state)) })
+        Ok(Self {
+            path: path.into(),
+            has_earlier_contents,
+            state: Arc::new(Mutex::new(state)),
+        })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -44,7 +49,11 @@ impl Deferred {
 
     /// Call it once the run is sure to start. A file with nothing to lose is written from then on.
     pub fn start(&self) -> io::Result<()> {
-        if self.has_earlier_contents { Ok(()) } else { self.replace() }
+        if self.has_earlier_contents {
+            Ok(())
+        } else {
+            self.replace()
+        }
     }
 
     /// Gives up the earlier contents.

@@ -46,22 +46,33 @@ impl Found {
     }
 }
 
-/// One document, or several as in JSON lines. `refusal` makes the error from what is wrong with the text.
+/// One document, or several as in JSON lines. `refusal` makes the error from what is wrong with the
+/// text.
 fn parse(reader: Reader, path: &Path, refusal: impl Fn(&str) -> Error) -> Result<Vec<Document>> {
     let mut reader = input::decoded(reader);
     let mut found = Found::default();
     let (mut text, mut lines, mut kept_bytes) = (Vec::new(), 0, 0);
-    // The JSON lines of a long run are larger than memory, so lines are taken one by one for as long as that works.
+    // The JSON lines of a long run are larger than memory, so lines are taken one by one for as
+    // long as that works.
     loop {
         text.clear();
-        let read = reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut text);
+        let read = reader
+            .by_ref()
+            .take(LONGEST_LINE)
+            .read_until(b'\n', &mut text);
         let len = read.map_err(|cause| unreadable(path, &cause))? as u64;
         if len == 0 || is_too_dense(&text) {
             break;
         }
         if !text.trim_ascii().is_empty() {
-            let Ok(document) = serde_json::from_slice(&text) else { break };
-            kept_bytes += if matches!(document, Document::Interval(_)) { 0 } else { len };
+            let Ok(document) = serde_json::from_slice(&text) else {
+                break;
+            };
+            kept_bytes += if matches!(document, Document::Interval(_)) {
+                0
+            } else {
+                len
+            };
             found.add(document);
         }
         if kept_bytes > MAX_BYTES {
@@ -76,25 +87,38 @@ fn parse(reader: Reader, path: &Path, refusal: impl Fn(&str) -> Error) -> Result
     let is_last_line_cut = found.is_any && !text.is_empty() && !text.ends_with(b"\n");
     // With these, an error still names the file's own line.
     let earlier_lines = std::io::repeat(b'\n').take(lines);
-    let rest = input::read_up_to(earlier_lines.chain(&text[..]).chain(reader), path, MAX_BYTES)?;
+    let rest = input::read_up_to(
+        earlier_lines.chain(&text[..]).chain(reader),
+        path,
+        MAX_BYTES,
+    )?;
     if rest.len() as u64 > MAX_BYTES {
         return Err(input::too_large(path, MAX_BYTES));
     }
     if is_too_dense(&rest) {
         return Err(refusal("it has far more values than a result of its size"));
     }
-    for document in serde_json::Deserializer::from_str(&String::from_utf8_lossy(&rest)).into_iter() {
+    for document in serde_json::Deserializer::from_str(&String::from_utf8_lossy(&rest)).into_iter()
+    {
         match document {
             Ok(document) => found.add(document),
             Err(error) if error.is_eof() && is_last_line_cut => {
-                say(&format!("note: The last line of {path:?} was cut short, and is left out."));
+                say(&format!(
+                    "note: The last line of {path:?} was cut short, and is left out."
+                ));
             }
             Err(error) => return Err(refusal(&error.to_string())),
         }
     }
     let unfinished = found.intervals.finish();
-    found.documents.extend(unfinished.map(|intervals| Document::Intervals(Box::new(intervals))));
-    if found.documents.is_empty() { Err(refusal("it holds nothing")) } else { Ok(found.documents) }
+    found
+        .documents
+        .extend(unfinished.map(|intervals| Document::Intervals(Box::new(intervals))));
+    if found.documents.is_empty() {
+        Err(refusal("it holds nothing"))
+    } else {
+        Ok(found.documents)
+    }
 }
 
 fn open(role: &str, path: &Path) -> Result<Reader> {
@@ -104,7 +128,8 @@ fn open(role: &str, path: &Path) -> Result<Reader> {
 pub fn results(role: &str, path: &Path) -> Result<Vec<Document>> {
     parse(open(role, path)?, path, |problem| {
         Error::invalid(format!(
-            "{path:?} is no result that can be opened: {problem}. Save one with any command's --out."
+            "{path:?} is no result that can be opened: {problem}. Save one with any command's \
+             --out."
         ))
     })
 }
@@ -117,23 +142,39 @@ fn only<T>(
     pick: fn(Document) -> Option<T>,
 ) -> Result<T> {
     let refusal = |problem: &str| {
-        Error::invalid(format!("{path:?} is not a {kind}: {problem}. Save one with `{command}`."))
+        Error::invalid(format!(
+            "{path:?} is not a {kind}: {problem}. Save one with `{command}`."
+        ))
     };
-    let [document] =
-        parse(reader, path, refusal)?.try_into().map_err(|_| refusal("it holds several documents"))?;
+    let [document] = parse(reader, path, refusal)?
+        .try_into()
+        .map_err(|_| refusal("it holds several documents"))?;
     let found = document.kind();
     pick(document).ok_or_else(|| refusal(&format!("its kind is {found:?}")))
 }
 
 pub fn plan(path: &Path) -> Result<Plan> {
-    let pick = |document| if let Document::Plan(plan) = document { Some(*plan) } else { None };
-    only(open("the plan", path)?, path, ["plan", "shortwire tune plan --out FILE"], pick)
+    let pick = |document| {
+        if let Document::Plan(plan) = document {
+            Some(*plan)
+        } else {
+            None
+        }
+    };
+    only(
+        open("the plan", path)?,
+        path,
+        ["plan", "shortwire tune plan --out FILE"],
+        pick,
+    )
 }
 
 /// A saved snapshot, a folder with a copy of /proc and /sys, or an archive of such a folder.
 pub fn host(path: &Path, interface: Option<&str>) -> Result<Snapshot> {
     if path.is_dir() {
-        SAVED_PARTS.iter().try_for_each(|part| registry::reads_tree("--from", &path.join(part)))?;
+        SAVED_PARTS
+            .iter()
+            .try_for_each(|part| registry::reads_tree("--from", &path.join(part)))?;
         return read::from_folder(path, path, interface);
     }
     let peeked = input::peek(open("--from", path)?, archive::HEADER_BYTES);
@@ -142,11 +183,23 @@ pub fn host(path: &Path, interface: Option<&str>) -> Result<Snapshot> {
         let folder = tempfile::tempdir().doing("make a temporary folder")?;
         let root = archive::unpack(reader, folder.path()).map_err(|cause| {
             let fix = "Unpack it yourself, and give the folder.";
-            Error::cannot(format_args!("unpack {path:?}"), &cause, fix).with_kind(ErrorKind::Invalid)
+            Error::cannot(format_args!("unpack {path:?}"), &cause, fix)
+                .with_kind(ErrorKind::Invalid)
         })?;
         return read::from_folder(&root, path, interface);
     }
-    let pick = |document| if let Document::Snapshot(snapshot) = document { Some(*snapshot) } else { None };
-    let snapshot = only(reader, path, ["snapshot", "shortwire snapshot --out FILE"], pick)?;
+    let pick = |document| {
+        if let Document::Snapshot(snapshot) = document {
+            Some(*snapshot)
+        } else {
+            None
+        }
+    };
+    let snapshot = only(
+        reader,
+        path,
+        ["snapshot", "shortwire snapshot --out FILE"],
+        pick,
+    )?;
     read::from_document(snapshot, interface)
 }

@@ -22,10 +22,13 @@ pub fn open(role: &str, path: &Path) -> Result<Reader> {
     if is_stdin(path) {
         return Ok(Box::new(io::stdin()));
     }
-    Ok(Box::new(File::open(path).map_err(|cause| unreadable(path, &cause))?))
+    Ok(Box::new(
+        File::open(path).map_err(|cause| unreadable(path, &cause))?,
+    ))
 }
 
-/// For a file that an experiment reads once for each variant, which stdin can't give. It ends one byte past `limit`.
+/// For a file that an experiment reads once for each variant, which stdin can't give. It ends one
+/// byte past `limit`.
 pub fn open_again(role: &str, path: &Path, limit: u64) -> Result<Reader> {
     static STDIN: OnceLock<Vec<u8>> = OnceLock::new();
     let mut reader = open(role, path)?.take(limit + 1);
@@ -34,7 +37,9 @@ pub fn open_again(role: &str, path: &Path, limit: u64) -> Result<Reader> {
     }
     let mut bytes = Vec::new();
     if STDIN.get().is_none() {
-        reader.read_to_end(&mut bytes).map_err(|cause| unreadable(path, &cause))?;
+        reader
+            .read_to_end(&mut bytes)
+            .map_err(|cause| unreadable(path, &cause))?;
     }
     Ok(Box::new(&STDIN.get_or_init(|| bytes)[..]))
 }
@@ -47,7 +52,8 @@ pub(super) fn peek(mut reader: Reader, len: u64) -> io::Result<(Vec<u8>, Reader)
 }
 
 pub fn uncompressed(reader: Reader, path: &Path) -> Result<Reader> {
-    let (start, reader) = peek(reader, XZ_MAGIC.len() as u64).map_err(|cause| unreadable(path, &cause))?;
+    let (start, reader) =
+        peek(reader, XZ_MAGIC.len() as u64).map_err(|cause| unreadable(path, &cause))?;
     Ok(if start.starts_with(GZIP_MAGIC) {
         Box::new(MultiGzDecoder::new(reader))
     } else if start.starts_with(XZ_MAGIC) {
@@ -59,19 +65,28 @@ pub fn uncompressed(reader: Reader, path: &Path) -> Result<Reader> {
 
 /// A byte order mark is taken off, and UTF-16 becomes UTF-8. Other bytes pass as they are.
 pub fn decoded(reader: Reader) -> impl BufRead {
-    let decoder = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);
+    let decoder = DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(reader);
     BufReader::with_capacity(1 << 16, decoder)
 }
 
 /// Reads one byte past `limit`, so that the caller can tell.
 pub fn read_up_to(reader: impl Read, path: &Path, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    reader.take(limit + 1).read_to_end(&mut bytes).map_err(|cause| unreadable(path, &cause))?;
+    reader
+        .take(limit + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|cause| unreadable(path, &cause))?;
     Ok(bytes)
 }
 
 pub(super) fn too_large(path: &Path, limit: u64) -> Error {
-    Error::invalid(format!("{path:?} is larger than {} MiB, so it is not the right file.", limit >> 20))
+    Error::invalid(format!(
+        "{path:?} is larger than {} MiB, so it is not the right file.",
+        limit >> 20
+    ))
 }
 
 pub fn text(role: &str, path: &Path, limit: u64) -> Result<String> {

@@ -1,6 +1,7 @@
 //! What this command uses each file for. An output may be no input, and no other output.
 //!
-//! A command names all its files before it writes any, so the order in which it names them doesn't matter.
+//! A command names all its files before it writes any, so the order in which it names them doesn't
+//! matter.
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
@@ -49,14 +50,24 @@ fn inode(metadata: &Metadata) -> Inode {
 
 /// The file that the shell has redirected a descriptor to.
 fn redirection(descriptor: BorrowedFd<'_>) -> Option<Target> {
-    let metadata = File::from(descriptor.try_clone_to_owned().ok()?).metadata().ok()?;
-    metadata.is_file().then(|| Target::Existing(inode(&metadata)))
+    let metadata = File::from(descriptor.try_clone_to_owned().ok()?)
+        .metadata()
+        .ok()?;
+    metadata
+        .is_file()
+        .then(|| Target::Existing(inode(&metadata)))
 }
 
 impl Use {
     fn lies_in(&self, other: &Self) -> bool {
-        let Target::Tree(root) = &other.target else { return false };
-        self.is_output && self.path.canonicalize().is_ok_and(|real| real.starts_with(root))
+        let Target::Tree(root) = &other.target else {
+            return false;
+        };
+        self.is_output
+            && self
+                .path
+                .canonicalize()
+                .is_ok_and(|real| real.starts_with(root))
     }
 
     fn clashes_with(&self, other: &Self) -> bool {
@@ -69,11 +80,20 @@ impl Use {
 }
 
 fn add(role: &str, is_output: bool, path: &Path, target: Target) -> Result<()> {
-    let new = Use { role: role.into(), is_output, path: path.into(), target };
+    let new = Use {
+        role: role.into(),
+        is_output,
+        path: path.into(),
+        target,
+    };
     let mut uses = uses();
     // Inputs can be thousands, and need no comparing with each other.
     let may_clash = |earlier: &&Use| is_output || earlier.is_output || new.target == Target::Stdin;
-    if let Some(earlier) = uses.iter().filter(may_clash).find(|earlier| earlier.clashes_with(&new)) {
+    if let Some(earlier) = uses
+        .iter()
+        .filter(may_clash)
+        .find(|earlier| earlier.clashes_with(&new))
+    {
         let place = match &new.target {
             Target::Stdin => "stdin".into(),
             Target::Stdout => "stdout".into(),
@@ -94,27 +114,41 @@ pub fn reads(role: &str, path: &Path) -> Result<()> {
         add(role, false, path, Target::Stdin)?;
         redirection(io::stdin().as_fd())
     } else {
-        fs::metadata(path).ok().filter(Metadata::is_file).map(|found| Target::Existing(inode(&found)))
+        fs::metadata(path)
+            .ok()
+            .filter(Metadata::is_file)
+            .map(|found| Target::Existing(inode(&found)))
     };
     target.map_or(Ok(()), |target| add(role, false, path, target))
 }
 
 pub fn reads_tree(role: &str, path: &Path) -> Result<()> {
-    path.canonicalize().map_or(Ok(()), |root| add(role, false, path, Target::Tree(root)))
+    path.canonicalize()
+        .map_or(Ok(()), |root| add(role, false, path, Target::Tree(root)))
 }
 
 /// Takes each word of a shell command that names a file as an input.
 pub fn reads_words(role: &str, command: &str) -> Result<()> {
     let words = shlex::split(command).unwrap_or_default();
     let pieces = command.split(|c: char| c.is_whitespace() || "=<>;&|()`'\"".contains(c));
-    let names = words.iter().map(String::as_str).chain(pieces).map(Path::new);
-    names.filter(|name| !is_stdin(name) && !is_stdout(name)).try_for_each(|name| reads(role, name))
+    let names = words
+        .iter()
+        .map(String::as_str)
+        .chain(pieces)
+        .map(Path::new);
+    names
+        .filter(|name| !is_stdin(name) && !is_stdout(name))
+        .try_for_each(|name| reads(role, name))
 }
 
 /// The journals in a state folder are all that can undo a tuning.
 pub fn reads_journals(folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        if entry.file_name().as_encoded_bytes().starts_with(b"journal-") {
+        if entry
+            .file_name()
+            .as_encoded_bytes()
+            .starts_with(b"journal-")
+        {
             reads("the journal", &entry.path())?;
         }
     }
@@ -132,7 +166,9 @@ pub(super) fn writes(role: &str, path: &Path) -> Result<()> {
             Ok(found) => Some(Target::Existing(inode(&found))),
             Err(_) => {
                 let folder = fs::metadata(folder_of(path)).ok();
-                folder.zip(path.file_name()).map(|(folder, name)| Target::New(inode(&folder), name.into()))
+                folder
+                    .zip(path.file_name())
+                    .map(|(folder, name)| Target::New(inode(&folder), name.into()))
             }
         }
     };

@@ -23,9 +23,13 @@ pub(super) enum Destination {
 fn draft_beside(path: &Path, mode: u32) -> io::Result<NamedTempFile> {
     fs::metadata(folder_of(path))?;
     let mut builder = tempfile::Builder::new();
-    let draft = builder.prefix(".shortwire").permissions(Permissions::from_mode(mode));
+    let draft = builder
+        .prefix(".shortwire")
+        .permissions(Permissions::from_mode(mode));
     // Its errors name the draft, which means nothing to the user.
-    draft.tempfile_in(folder_of(path)).map_err(|error| error.kind().into())
+    draft
+        .tempfile_in(folder_of(path))
+        .map_err(|error| error.kind().into())
 }
 
 /// Writes beside the file and then renames, so that an earlier result is never half replaced.
@@ -69,7 +73,8 @@ impl Destination {
         if path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return Err(io::ErrorKind::IsADirectory.into());
         }
-        // `canonicalize` reads links itself, so the kernel must first agree to follow them (fs.protected_symlinks).
+        // `canonicalize` reads links itself, so the kernel must first agree to follow them
+        // (fs.protected_symlinks).
         match fs::metadata(path) {
             Ok(found) if is_descriptor(path) || !found.is_file() => {
                 File::options().append(true).open(path).map(Self::Appended)
@@ -99,7 +104,9 @@ impl Destination {
 }
 
 pub(super) fn say_kept(path: &Path) {
-    say(&format!("note: Nothing was measured, so {path:?} is left as it was."));
+    say(&format!(
+        "note: Nothing was measured, so {path:?} is left as it was."
+    ));
 }
 
 pub struct Saved {
@@ -109,14 +116,20 @@ pub struct Saved {
 
 impl Saved {
     pub fn prepare(role: &str, path: &Path) -> Result<Self> {
-        Ok(Self { path: path.to_owned(), destination: Destination::prepare(role, path)? })
+        Ok(Self {
+            path: path.to_owned(),
+            destination: Destination::prepare(role, path)?,
+        })
     }
 
     pub fn prepare_if_given(role: &str, path: &Option<PathBuf>) -> Result<Option<Self>> {
-        path.as_deref().map(|path| Self::prepare(role, path)).transpose()
+        path.as_deref()
+            .map(|path| Self::prepare(role, path))
+            .transpose()
     }
 
-    /// Whether a page may go to a name that the user didn't give: it is free, or holds one of our pages.
+    /// Whether a page may go to a name that the user didn't give: it is free, or holds one of our
+    /// pages.
     pub fn is_free_for_a_page(path: &Path) -> bool {
         let holds_our_page = || {
             let mut start = Vec::new();
@@ -128,9 +141,11 @@ impl Saved {
 
     pub fn write(self, bytes: &[u8]) -> Result<()> {
         let written = match self.destination {
-            Destination::Stdout => {
-                unless_pipe_closed(io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()))
-            }
+            Destination::Stdout => unless_pipe_closed(
+                io::stdout()
+                    .write_all(bytes)
+                    .and_then(|()| io::stdout().flush()),
+            ),
             Destination::Appended(mut file) => file.write_all(bytes),
             Destination::File(path) => write_file(&path, bytes),
         };

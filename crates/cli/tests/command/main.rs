@@ -16,6 +16,7 @@ mod doctor_saved;
 mod drivers_guest;
 mod drivers_saved;
 mod echo_loop;
+mod exec;
 mod experiment_safety;
 mod explain;
 mod explain_pairing;

@@ -10,7 +10,7 @@ const HIGHEST_RATE: f64 = 1e9;
 const CURVE: [f64; 3] = [0.25, 0.5, 0.9];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Grade {
     Passed,
     /// One stall could explain it.
     Failed,
@@ -26,38 +26,46 @@ fn round(rate: f64) -> f64 {
 pub struct Search<F> {
     lowest: f64,
     try_rate: F,
-    trials: Vec<(f64, Verdict)>,
+    trials: Vec<(f64, Grade)>,
     /// The highest rate that has passed its confirmations and that no later trial has overturned.
     confirmed: Option<f64>,
 }
 
-impl<F: FnMut(f64) -> Result<Verdict>> Search<F> {
+impl<F: FnMut(f64) -> Result<Grade>> Search<F> {
     pub fn new(lowest: f64, try_rate: F) -> Self {
-        Self { lowest: round(lowest), try_rate, trials: Vec::new(), confirmed: None }
+        Self {
+            lowest: round(lowest),
+            try_rate,
+            trials: Vec::new(),
+            confirmed: None,
+        }
     }
 
-    fn attempt(&mut self, rate: f64) -> Result<Verdict> {
-        let verdict = (self.try_rate)(rate)?;
-        self.trials.push((rate, verdict));
-        Ok(verdict)
+    fn attempt(&mut self, rate: f64) -> Result<Grade> {
+        let grade = (self.try_rate)(rate)?;
+        self.trials.push((rate, grade));
+        Ok(grade)
     }
 
-    /// Closes in on the limit, and returns the highest rate that passed. `None` if even the lowest fails.
+    /// Closes in on the limit, and returns the highest rate that passed. `None` if even the lowest
+    /// fails.
     fn bracket(&mut self, start: f64) -> Result<Option<f64>> {
         let (mut low, mut high) = (None, None);
         let mut rate = round(start.max(self.lowest));
         loop {
-            let verdict = match self.attempt(rate)? {
-                Verdict::Failed => self.attempt(rate)?,
+            let grade = match self.attempt(rate)? {
+                Grade::Failed => self.attempt(rate)?,
                 other => other,
             };
-            if verdict == Verdict::Passed {
+            if grade == Grade::Passed {
                 low = Some(rate);
             } else {
                 high = Some(rate);
             }
             rate = round(match (low, high) {
-                (Some(low), Some(high)) if high <= low * (1.0 + RESOLUTION) => return Ok(Some(low)),
+                (Some(low), Some(high)) if high <= low * (1.0 + RESOLUTION) => {
+                    return Ok(Some(low));
+                }
                 (Some(low), Some(high)) => f64::sqrt(low * high),
                 (Some(_), None) if rate >= HIGHEST_RATE => return Ok(low),
                 (Some(_), None) => 2.0 * rate,
@@ -69,7 +77,7 @@ impl<F: FnMut(f64) -> Result<Verdict>> Search<F> {
 
     fn passes_in_a_row(&mut self, rate: f64) -> Result<bool> {
         for _ in 0..CONFIRMATIONS {
-            if self.attempt(rate)? != Verdict::Passed {
+            if self.attempt(rate)? != Grade::Passed {
                 return Ok(false);
             }
         }
@@ -93,10 +101,14 @@ impl<F: FnMut(f64) -> Result<Verdict>> Search<F> {
     fn lowest_in_doubt(&self, limit: f64) -> Option<f64> {
         let is_in_doubt = |rate: f64| {
             let latest_first = self.trials.iter().rev().filter(|(tried, _)| *tried == rate);
-            latest_first.take(CONFIRMATIONS).any(|(_, verdict)| *verdict != Verdict::Passed)
+            latest_first
+                .take(CONFIRMATIONS)
+                .any(|(_, grade)| *grade != Grade::Passed)
         };
         let rates = self.trials.iter().map(|(rate, _)| *rate);
-        rates.filter(|&rate| rate < limit && is_in_doubt(rate)).reduce(f64::min)
+        rates
+            .filter(|&rate| rate < limit && is_in_doubt(rate))
+            .reduce(f64::min)
     }
 
     /// Tries again each lower rate that failed, and returns the first that doesn't hold up.
@@ -111,9 +123,13 @@ impl<F: FnMut(f64) -> Result<Verdict>> Search<F> {
 
     /// After an error, [`Self::range`] still has what was confirmed until then.
     pub fn run(&mut self, start: f64) -> Result<()> {
-        let Some(candidate) = self.bracket(start)? else { return Ok(()) };
+        let Some(candidate) = self.bracket(start)? else {
+            return Ok(());
+        };
         self.confirmed = self.confirm(candidate)?;
-        let Some(first_result) = self.confirmed else { return Ok(()) };
+        let Some(first_result) = self.confirmed else {
+            return Ok(());
+        };
         for rate in CURVE.map(|share| round(share * first_result)) {
             if rate >= self.lowest {
                 self.attempt(rate)?;
@@ -132,8 +148,17 @@ impl<F: FnMut(f64) -> Result<Verdict>> Search<F> {
     /// The confirmed rate, and the lowest above it at which any trial failed.
     pub fn range(&self) -> Option<[f64; 2]> {
         let low = self.confirmed?;
-        let failed = self.trials.iter().filter(|(rate, verdict)| *rate > low && *verdict != Verdict::Passed);
-        Some([low, failed.map(|(rate, _)| *rate).reduce(f64::min).unwrap_or(low)])
+        let failed = self
+            .trials
+            .iter()
+            .filter(|(rate, grade)| *rate > low && *grade != Grade::Passed);
+        Some([
+            low,
+            failed
+                .map(|(rate, _)| *rate)
+                .reduce(f64::min)
+                .unwrap_or(low),
+        ])
     }
 }
 
@@ -141,7 +166,7 @@ impl<F: FnMut(f64) -> Result<Verdict>> Search<F> {
 mod tests {
     use super::*;
 
-    type Trials = Vec<(f64, Verdict)>;
+    type Trials = Vec<(f64, Grade)>;
 
     /// `fails` gets the rate and the trial's number, for failures below the capacity.
     fn against(
@@ -153,9 +178,9 @@ mod tests {
         let mut search = Search::new(5.0, |rate| {
             number += 1;
             Ok(match rate / capacity {
-                1.1.. => Verdict::Overloaded,
-                load if load > 1.0 || fails(rate, number) => Verdict::Failed,
-                _ => Verdict::Passed,
+                1.1.. => Grade::Overloaded,
+                load if load > 1.0 || fails(rate, number) => Grade::Failed,
+                _ => Grade::Passed,
             })
         });
         search.run(start).unwrap();
@@ -167,7 +192,10 @@ mod tests {
         for (capacity, start) in [(9876.0, 7000.0), (6.0, 1e6), (3e6, 1.0), (101.0, 100.0)] {
             let (found, trials) = against(capacity, start, |_, _| false);
             let [low, high] = found.unwrap();
-            assert!(low <= capacity && capacity < high && high <= 1.02 * low, "{low} {high}");
+            assert!(
+                low <= capacity && capacity < high && high <= 1.02 * low,
+                "{low} {high}"
+            );
             assert!(trials.len() < 43);
         }
         assert_eq!(against(4.0, 1e6, |_, _| false).0, None);
@@ -176,14 +204,21 @@ mod tests {
     #[test]
     fn one_stall_costs_little_wherever_it_falls() {
         for stall in 1..25 {
-            let [low, _] = against(9876.0, 7000.0, |_, number| number == stall).0.unwrap();
-            assert!((9400.0..=9876.0).contains(&low), "{low} after a stall in trial {stall}");
+            let [low, _] = against(9876.0, 7000.0, |_, number| number == stall)
+                .0
+                .unwrap();
+            assert!(
+                (9400.0..=9876.0).contains(&low),
+                "{low} after a stall in trial {stall}"
+            );
         }
     }
 
     #[test]
     fn a_rate_that_always_fails_is_never_inside_the_result() {
-        let [low, high] = against(9876.0, 7000.0, |rate, _| (4500.0..5500.0).contains(&rate)).0.unwrap();
+        let [low, high] = against(9876.0, 7000.0, |rate, _| (4500.0..5500.0).contains(&rate))
+            .0
+            .unwrap();
         assert!(low < 4500.0 && high < 5500.0, "{low} {high}");
     }
 
@@ -194,12 +229,20 @@ mod tests {
             let (found, trials) = against(9876.0, 7000.0, |rate, _| random.f64() < rate / 30_000.0);
             let [low, high] = found.unwrap();
             assert!(trials.len() < 200);
-            for &(rate, _) in
-                trials.iter().filter(|(rate, verdict)| *verdict != Verdict::Passed && *rate < high)
+            for &(rate, _) in trials
+                .iter()
+                .filter(|(rate, grade)| *grade != Grade::Passed && *rate < high)
             {
-                let last = trials.iter().rev().filter(|trial| trial.0 == rate).take(CONFIRMATIONS);
-                let passes = last.filter(|trial| trial.1 == Verdict::Passed).count();
-                assert!(rate <= low && passes == CONFIRMATIONS, "{rate} against {low} to {high}");
+                let last = trials
+                    .iter()
+                    .rev()
+                    .filter(|trial| trial.0 == rate)
+                    .take(CONFIRMATIONS);
+                let passes = last.filter(|trial| trial.1 == Grade::Passed).count();
+                assert!(
+                    rate <= low && passes == CONFIRMATIONS,
+                    "{rate} against {low} to {high}"
+                );
             }
         }
     }

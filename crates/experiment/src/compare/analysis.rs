@@ -17,9 +17,11 @@ const NOTABLE_SHARE: f64 = 0.01;
 /// A tail is flagged if it surely is worse, and by more than this.
 const TAIL_MARGIN: f64 = 0.1;
 
-/// Loss that comes in bursts passes no test, so it is also flagged at twice the other's and this much more.
+/// Loss that comes in bursts passes no test, so it is also flagged at twice the other's and this
+/// much more.
 const NOTABLE_FAILURE: f64 = 0.001;
-/// Failures may take this share of the room above a stored percentile, which moves p99 to p99.1 at most.
+/// Failures may take this share of the room above a stored percentile, which moves p99 to p99.1 at
+/// most.
 const TOLERATED: f64 = 0.1;
 
 /// One trial of one variant.
@@ -39,16 +41,24 @@ pub struct Sample {
     pub notes: Vec<String>,
 }
 
-/// A stored percentile covers the answered requests, so it stands only while the others are too few to reach it.
+/// A stored percentile covers the answered requests, so it stands only while the others are too few
+/// to reach it.
 fn stored(document: &impl serde::Serialize, metric: &Metric, failure: Option<f64>) -> Option<f64> {
     let path = metric.path();
-    let percentile = path.last().and_then(|field| field.parse::<Percentile>().ok());
+    let percentile = path
+        .last()
+        .and_then(|field| field.parse::<Percentile>().ok());
     let room = match (percentile, &path[..]) {
-        (Some(percentile), _) => TOLERATED * (1.0 - percentile.rank(1 << 40) as f64 / (1u64 << 40) as f64),
+        (Some(percentile), _) => {
+            TOLERATED * (1.0 - percentile.rank(1 << 40) as f64 / (1u64 << 40) as f64)
+        }
         (None, [.., "mean" | "stddev" | "max"]) => 0.0,
         _ => 1.0,
     };
-    metric.read(&serde_json::to_value(document).ok()?).value().filter(|_| failure.unwrap_or(0.0) <= room)
+    metric
+        .read(&serde_json::to_value(document).ok()?)
+        .value()
+        .filter(|_| failure.unwrap_or(0.0) <= room)
 }
 
 impl Sample {
@@ -67,20 +77,28 @@ impl Sample {
 
     fn tail_metric(run: &Run) -> Option<Metric> {
         (!run.setup.one_way).then(|| {
-            Metric::named(if run.setup.rate_per_s.is_some() { "response_ns.p99" } else { "rtt_ns.p99" })
+            Metric::named(if run.setup.rate_per_s.is_some() {
+                "response_ns.p99"
+            } else {
+                "rtt_ns.p99"
+            })
         })
     }
 
     pub fn of_outcome(outcome: &Outcome, metric: &Metric) -> Self {
         let tail_ns = Self::tail_metric(&outcome.run).map(|tail| outcome.reading(&tail).value());
-        let mut sample =
-            Self { value: outcome.reading(metric).value(), tail_ns, ..Self::about(&outcome.run) };
+        let mut sample = Self {
+            value: outcome.reading(metric).value(),
+            tail_ns,
+            ..Self::about(&outcome.run)
+        };
         if outcome.ends_in_outage {
             // However quick it was until then, a server that stops answering has lost the round.
             sample.value = sample.value.filter(|_| metric.is_share());
             sample.error = None;
             sample.notes.push(
-                "Some rounds ended in an outage: the server answered at first, and not at the end.".into(),
+                "Some rounds ended in an outage: the server answered at first, and not at the end."
+                    .into(),
             );
         }
         sample
@@ -94,7 +112,11 @@ impl Sample {
             "response_ns" => stored(run, metric, run.weighted_failure_of_due()),
             _ => stored(run, metric, run.weighted_failure()),
         };
-        Self { value: read(metric), tail_ns: Self::tail_metric(run).as_ref().map(read), ..Self::about(run) }
+        Self {
+            value: read(metric),
+            tail_ns: Self::tail_metric(run).as_ref().map(read),
+            ..Self::about(run)
+        }
     }
 
     /// Of `explain --port`.
@@ -105,7 +127,11 @@ impl Sample {
             ((port.unanswered.unwrap_or(0) + dropped) as f64 / port.arrived.max(1) as f64).min(1.0)
         });
         Self {
-            value: if metric.path() == ["failure"] { failure } else { stored(explain, metric, failure) },
+            value: if metric.path() == ["failure"] {
+                failure
+            } else {
+                stored(explain, metric, failure)
+            },
             failure,
             tail_ns: Some(stored(explain, &Metric::named("port.time_ns.p99"), failure)),
             server_host: Some(explain.host.clone()),
@@ -160,20 +186,30 @@ impl Column {
                 ..*judge
             };
             let failures = |column: &Self| column.all(|sample| sample.failure.map(Some));
-            let loses = Judge { is_share: true, ..strict }.contrast(&failures(base), &failures(self)).verdict
+            let loses = Judge {
+                is_share: true,
+                ..strict
+            }
+            .contrast(&failures(base), &failures(self))
+            .verdict
                 == Some(Verdict::Worse)
                 || self
                     .failure()
                     .zip(base.failure())
                     .is_some_and(|(ours, theirs)| ours > 2.0 * theirs + NOTABLE_FAILURE);
-            let tail =
-                strict.contrast(&base.all(|sample| sample.tail_ns), &self.all(|sample| sample.tail_ns));
+            let tail = strict.contrast(
+                &base.all(|sample| sample.tail_ns),
+                &self.all(|sample| sample.tail_ns),
+            );
             let worsens = tail.verdict == Some(Verdict::Worse)
                 && tail.ratio.is_none_or(|ratio| ratio > 1.0 + TAIL_MARGIN);
             contrast.flags.extend(
-                [loses.then_some(Flag::LosesPackets), worsens.then_some(Flag::WorsensTail)]
-                    .into_iter()
-                    .flatten(),
+                [
+                    loses.then_some(Flag::LosesPackets),
+                    worsens.then_some(Flag::WorsensTail),
+                ]
+                .into_iter()
+                .flatten(),
             );
         }
         contrast
@@ -182,10 +218,18 @@ impl Column {
     /// The percentiles that every round reached.
     fn curve(&self) -> Vec<Quantile> {
         let point = |at: usize| {
-            let points: Vec<Quantile> =
-                self.samples.iter().map(|sample| sample.curve.get(at).copied()).collect::<Option<_>>()?;
+            let points: Vec<Quantile> = self
+                .samples
+                .iter()
+                .map(|sample| sample.curve.get(at).copied())
+                .collect::<Option<_>>()?;
             Some(Quantile {
-                ns: centre(&points.iter().map(|point| point.ns as f64).collect::<Vec<_>>())? as u64,
+                ns: centre(
+                    &points
+                        .iter()
+                        .map(|point| point.ns as f64)
+                        .collect::<Vec<_>>(),
+                )? as u64,
                 ..points[0]
             })
         };
@@ -204,16 +248,28 @@ impl Column {
         self.all(|sample| Some((!sample.stages.is_empty()).then(|| time(sample))))
     }
 
-    fn stages(&self, base: Option<&Self>, names: &[(Side, &str)], judge: &Judge) -> Vec<StageChange> {
-        let whole =
-            mean(&self.all(|sample| Some(sample.stages.iter().map(|stage| stage.2).sum()))).unwrap_or(0.0);
+    fn stages(
+        &self,
+        base: Option<&Self>,
+        names: &[(Side, &str)],
+        judge: &Judge,
+    ) -> Vec<StageChange> {
+        let whole = mean(&self.all(|sample| Some(sample.stages.iter().map(|stage| stage.2).sum())))
+            .unwrap_or(0.0);
         let change = |&name: &(Side, &str)| {
             let ours = self.stage(name);
-            let pairs = base.map(|base| base.stage(name)).into_iter().flatten().zip(&ours);
+            let pairs = base
+                .map(|base| base.stage(name))
+                .into_iter()
+                .flatten()
+                .zip(&ours);
             let estimate = Estimate::of(
-                &pairs.filter_map(|(theirs, ours)| Some((*ours)? - theirs?)).collect::<Vec<_>>(),
+                &pairs
+                    .filter_map(|(theirs, ours)| Some((*ours)? - theirs?))
+                    .collect::<Vec<_>>(),
             );
-            let interval = estimate.and_then(|estimate| estimate.interval(judge.risk() / names.len() as f64));
+            let interval =
+                estimate.and_then(|estimate| estimate.interval(judge.risk() / names.len() as f64));
             Some(StageChange {
                 name: name.1.into(),
                 side: name.0,
@@ -234,11 +290,18 @@ fn stage_names(columns: &[Column]) -> Vec<(Side, &str)> {
     let mut names = Vec::new();
     for sample in columns.iter().flat_map(|column| &column.samples) {
         let mut next = 0;
-        for name in sample.stages.iter().map(|stage| (stage.0, stage.1.as_str())) {
-            let at = names.iter().position(|known| *known == name).unwrap_or_else(|| {
-                names.insert(next, name);
-                next
-            });
+        for name in sample
+            .stages
+            .iter()
+            .map(|stage| (stage.0, stage.1.as_str()))
+        {
+            let at = names
+                .iter()
+                .position(|known| *known == name)
+                .unwrap_or_else(|| {
+                    names.insert(next, name);
+                    next
+                });
             next = next.max(at + 1);
         }
     }
@@ -252,14 +315,22 @@ pub fn analyse(columns: &[Column], judge: Judge) -> Vec<Variant> {
             .iter()
             .flat_map(|column| &column.samples)
             .any(|sample| sample.value.is_some_and(|value| value <= 0.0));
-    let (judge, names) =
-        (Judge { family: columns.len().saturating_sub(1), is_linear, ..judge }, stage_names(columns));
+    let (judge, names) = (
+        Judge {
+            family: columns.len().saturating_sub(1),
+            is_linear,
+            ..judge
+        },
+        stage_names(columns),
+    );
     let variant = |(index, column): (usize, &Column)| {
         let base = (index > 0).then(|| &columns[0]);
         Variant {
             name: column.name.clone(),
             value: (if is_linear { mean } else { centre })(&column.all(|sample| sample.value)),
-            contrast: base.map(|base| column.against(base, &judge)).unwrap_or_default(),
+            contrast: base
+                .map(|base| column.against(base, &judge))
+                .unwrap_or_default(),
             step: column.versus.map(|at| Step {
                 versus: columns[at].name.clone(),
                 contrast: column.against(&columns[at], &judge),
@@ -273,7 +344,11 @@ pub fn analyse(columns: &[Column], judge: Judge) -> Vec<Variant> {
                 .and_then(|tails| centre(&tails)),
             rtt_curve: column.curve(),
             stages: if judge.is_paired {
-                column.stages(column.versus.map(|at| &columns[at]).or(base), &names, &judge)
+                column.stages(
+                    column.versus.map(|at| &columns[at]).or(base),
+                    &names,
+                    &judge,
+                )
             } else {
                 Vec::new()
             },

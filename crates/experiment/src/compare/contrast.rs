@@ -1,4 +1,5 @@
-//! One variant against another. A round is the sample, never a packet: packets of one round share its conditions.
+//! One variant against another. A round is the sample, never a packet: packets of one round share
+//! its conditions.
 
 use std::cmp::Ordering;
 
@@ -19,7 +20,8 @@ pub struct Judge {
     pub margin: f64,
     pub is_share: bool,
     pub is_paired: bool,
-    /// Whether to work on differences, as where some value is zero. Otherwise it takes ratios wherever it can.
+    /// Whether to work on differences, as where some value is zero. Otherwise it takes ratios
+    /// wherever it can.
     pub is_linear: bool,
     /// How many contrasts share the risk of a wrong verdict (Bonferroni's correction).
     pub family: usize,
@@ -29,8 +31,13 @@ pub struct Judge {
 pub fn centre(values: &[f64]) -> Option<f64> {
     let first = *values.first()?;
     match values.iter().all(|&value| value > 0.0) {
-        true => mean(&values.iter().map(|value| (value / first).ln()).collect::<Vec<_>>())
-            .map(|log| first * log.exp()),
+        true => mean(
+            &values
+                .iter()
+                .map(|value| (value / first).ln())
+                .collect::<Vec<_>>(),
+        )
+        .map(|log| first * log.exp()),
         false => mean(values),
     }
 }
@@ -51,19 +58,34 @@ impl Judge {
     }
 
     fn of_values(&self, base: &[f64], other: &[f64]) -> Option<Contrast> {
-        // Drift multiplies both sides of a round alike, so ratios are steady where differences are not.
+        // Drift multiplies both sides of a round alike, so ratios are steady where differences are
+        // not.
         let uses_ratios =
             !self.is_linear && !self.is_share && base.iter().chain(other).all(|&value| value > 0.0);
         let [xs, ys] = [base, other].map(|values| {
-            values.iter().map(|&value| if uses_ratios { value.ln() } else { value }).collect::<Vec<_>>()
+            values
+                .iter()
+                .map(|&value| if uses_ratios { value.ln() } else { value })
+                .collect::<Vec<_>>()
         });
         let estimate = match self.is_paired {
             true => Estimate::of(&ys.iter().zip(&xs).map(|(y, x)| y - x).collect::<Vec<_>>())?,
             false => Estimate::of(&ys)?.minus(Estimate::of(&xs)?),
         };
-        let level = if uses_ratios { centre(base) } else { mean(base) }?;
-        let to_difference = |change: f64| if uses_ratios { level * change.exp_m1() } else { change };
-        let slack = (self.margin * level.abs()).max(if self.is_share { NEGLIGIBLE_SHARE } else { 0.0 });
+        let level = if uses_ratios {
+            centre(base)
+        } else {
+            mean(base)
+        }?;
+        let to_difference = |change: f64| {
+            if uses_ratios {
+                level * change.exp_m1()
+            } else {
+                change
+            }
+        };
+        let slack =
+            (self.margin * level.abs()).max(if self.is_share { NEGLIGIBLE_SHARE } else { 0.0 });
         let interval_of = |estimate: Estimate| {
             estimate
                 .interval(self.risk())
@@ -71,22 +93,35 @@ impl Judge {
                 .filter(|ends| ends[1].is_finite())
         };
         let judge = |estimate| {
-            interval_of(estimate).map_or(Verdict::Unclear, |interval| self.verdict(interval, [-slack, slack]))
+            interval_of(estimate).map_or(Verdict::Unclear, |interval| {
+                self.verdict(interval, [-slack, slack])
+            })
         };
         // An interval of differences can reach further down than a count or a share can.
-        let floor = if other.iter().all(|&value| value >= 0.0) { 0.0 } else { f64::MIN };
+        let floor = if other.iter().all(|&value| value >= 0.0) {
+            0.0
+        } else {
+            f64::MIN
+        };
         let to_ratio = |difference: f64| (1.0 + difference / level).max(floor);
-        let (difference, verdict, rounds) =
-            (to_difference(estimate.mean), judge(estimate), base.len().min(other.len()));
-        let mut totals = std::iter::successors(Some(rounds + 1), |total| Some(total + 1 + total / 20))
-            .take_while(|&total| total < MOST_ROUNDS);
-        let settles =
-            |total: &usize| judge(estimate.scaled(*total as f64 / rounds as f64)) != Verdict::Unclear;
+        let (difference, verdict, rounds) = (
+            to_difference(estimate.mean),
+            judge(estimate),
+            base.len().min(other.len()),
+        );
+        let mut totals =
+            std::iter::successors(Some(rounds + 1), |total| Some(total + 1 + total / 20))
+                .take_while(|&total| total < MOST_ROUNDS);
+        let settles = |total: &usize| {
+            judge(estimate.scaled(*total as f64 / rounds as f64)) != Verdict::Unclear
+        };
         Some(Contrast {
             difference: Some(difference),
             difference_interval: interval_of(estimate),
             ratio: (level > 0.0).then(|| to_ratio(difference)),
-            ratio_interval: interval_of(estimate).filter(|_| level > 0.0).map(|ends| ends.map(to_ratio)),
+            ratio_interval: interval_of(estimate)
+                .filter(|_| level > 0.0)
+                .map(|ends| ends.map(to_ratio)),
             verdict: Some(verdict),
             more_rounds: (verdict == Verdict::Unclear && rounds > 1)
                 .then(|| totals.find(settles))
@@ -96,34 +131,61 @@ impl Judge {
         })
     }
 
-    /// Whether one side wins more rounds than chance would let it. It needs no figure for a round that was lost.
+    /// Whether one side wins more rounds than chance would let it. It needs no figure for a round
+    /// that was lost.
     fn sign_test(&self, base: &[Option<f64>], other: &[Option<f64>]) -> Verdict {
         let merit = |value: &Option<f64>| {
-            value.map(|value| if self.better == Better::Lower { -value } else { value })
+            value.map(|value| {
+                if self.better == Better::Lower {
+                    -value
+                } else {
+                    value
+                }
+            })
         };
         let count = |wanted| {
-            base.iter().zip(other).filter(|(x, y)| merit(y).partial_cmp(&merit(x)) == Some(wanted)).count()
-                as u64
+            base.iter()
+                .zip(other)
+                .filter(|(x, y)| merit(y).partial_cmp(&merit(x)) == Some(wanted))
+                .count() as u64
         };
         let [wins, losses] = [Ordering::Greater, Ordering::Less].map(count);
         match Binomial::new(0.5, wins + losses) {
             Ok(chance) if self.is_paired && 2.0 * chance.cdf(wins.min(losses)) <= self.risk() => {
-                if wins > losses { Verdict::Better } else { Verdict::Worse }
+                if wins > losses {
+                    Verdict::Better
+                } else {
+                    Verdict::Worse
+                }
             }
             _ => Verdict::Unclear,
         }
     }
 
-    /// A round with no value is worse than any that has one. Such rounds are left out of the figures, but not of the verdict.
+    /// A round with no value is worse than any that has one. Such rounds are left out of the
+    /// figures, but not of the verdict.
     pub fn contrast(&self, base: &[Option<f64>], other: &[Option<f64>]) -> Contrast {
         let (xs, ys): (Vec<f64>, Vec<f64>) = match self.is_paired {
-            true => base.iter().zip(other).filter_map(|(x, y)| x.zip(*y)).unzip(),
-            false => (base.iter().flatten().copied().collect(), other.iter().flatten().copied().collect()),
+            true => base
+                .iter()
+                .zip(other)
+                .filter_map(|(x, y)| x.zip(*y))
+                .unzip(),
+            false => (
+                base.iter().flatten().copied().collect(),
+                other.iter().flatten().copied().collect(),
+            ),
         };
         let mut contrast = self.of_values(&xs, &ys).unwrap_or_default();
-        let missing = |values: &[Option<f64>]| values.iter().filter(|value| value.is_none()).count();
-        let (theirs, ours, verdict) = (missing(base), missing(other), contrast.verdict.unwrap_or_default());
-        let is_empty = |gaps: usize, values: &[Option<f64>]| values.len() > 2 && gaps == values.len();
+        let missing =
+            |values: &[Option<f64>]| values.iter().filter(|value| value.is_none()).count();
+        let (theirs, ours, verdict) = (
+            missing(base),
+            missing(other),
+            contrast.verdict.unwrap_or_default(),
+        );
+        let is_empty =
+            |gaps: usize, values: &[Option<f64>]| values.len() > 2 && gaps == values.len();
         let by_signs = self.sign_test(base, other);
         contrast.verdict = Some(match (theirs, ours) {
             (0, 0) => verdict,
@@ -133,7 +195,11 @@ impl Judge {
             {
                 Verdict::Worse
             }
-            (_, 0) if by_signs == Verdict::Better || verdict == Verdict::Better || is_empty(theirs, base) => {
+            (_, 0)
+                if by_signs == Verdict::Better
+                    || verdict == Verdict::Better
+                    || is_empty(theirs, base) =>
+            {
                 Verdict::Better
             }
             _ => Verdict::Unclear,

@@ -3,6 +3,7 @@
 mod analysis;
 pub mod builtin;
 mod contrast;
+pub mod experiment;
 pub mod file;
 pub mod rounds;
 mod rules;

@@ -9,7 +9,9 @@ use shortwire_model::run::Ending;
 use shortwire_model::tune::Plan;
 use shortwire_sys::stop::Stop;
 
-use super::file::{Experiment, Recipe, Variant};
+use super::experiment::Experiment;
+use super::experiment::Recipe;
+use super::experiment::Variant;
 use super::rules::Rules;
 use super::variant::{Syntax, VariantSpec};
 use super::{Column, Sample, rounds};
@@ -32,8 +34,15 @@ pub trait Hosts {
     /// Fails for what no other host would do better, and if another experiment is in the way.
     fn reserve(&mut self, spec: &VariantSpec) -> Result<()>;
     fn admit(&mut self, spec: VariantSpec) -> Result<Admitted>;
-    /// Brings about the variant's conditions, measures once, and undoes them. Round 0 is a rehearsal.
-    fn trial(&mut self, variant: &Admitted, name: &str, round: usize, metric: &Metric) -> Result<Sample>;
+    /// Brings about the variant's conditions, measures once, and undoes them. Round 0 is a
+    /// rehearsal.
+    fn trial(
+        &mut self,
+        variant: &Admitted,
+        name: &str,
+        round: usize,
+        metric: &Metric,
+    ) -> Result<Sample>;
     /// What could not be undone. After that, no trial would mean anything.
     fn restore_failures(&self) -> &[String];
 
@@ -42,7 +51,9 @@ pub trait Hosts {
         if self.restore_failures().is_empty() {
             return result;
         }
-        let mut message = result.err().map_or("it was interrupted.".into(), |error| error.to_string());
+        let mut message = result
+            .err()
+            .map_or("it was interrupted.".into(), |error| error.to_string());
         for failure in self.restore_failures() {
             message += &format!(" Not restored: {failure}");
         }
@@ -63,14 +74,25 @@ struct Lineup {
     failure: Option<Error>,
 }
 
-/// Whether a step has only settings that the hosts had anyway, and that no step below it has changed.
+/// Whether a step has only settings that the hosts had anyway, and that no step below it has
+/// changed.
 fn is_idle(step: &Recipe, below: &Recipe, admitted: &Admitted) -> bool {
-    let earlier: Vec<_> =
-        below.settings.iter().chain(&below.client_settings).map(|each| &each.value.key).collect();
-    let mut own = step.settings.iter().chain(&step.client_settings).map(|each| &each.value);
+    let earlier: Vec<_> = below
+        .settings
+        .iter()
+        .chain(&below.client_settings)
+        .map(|each| &each.value.key)
+        .collect();
+    let mut own = step
+        .settings
+        .iter()
+        .chain(&step.client_settings)
+        .map(|each| &each.value);
     step.is_only_settings()
         && own.all(|change| {
-            admitted.in_force.contains(&format!("{}={}", change.key, change.value))
+            admitted
+                .in_force
+                .contains(&format!("{}={}", change.key, change.value))
                 && !earlier.contains(&&change.key)
         })
 }
@@ -81,25 +103,37 @@ impl Lineup {
     }
 
     fn skip(&mut self, variant: &Variant, reason: String) {
-        self.skipped.push(Skipped { name: variant.name.value.clone(), reason });
+        self.skipped.push(Skipped {
+            name: variant.name.value.clone(),
+            reason,
+        });
     }
 
     /// `below` is what the step builds on, if it is part of a ladder.
     fn add(&mut self, variant: &Variant, admitted: Admitted, below: Option<&Recipe>) {
         let name = &variant.name.value;
         if self.columns.is_empty() && !self.skipped.is_empty() {
-            self.notes.push(format!("The first variant can't run, so {name:?} is the baseline."));
+            self.notes.push(format!(
+                "The first variant can't run, so {name:?} is the baseline."
+            ));
         }
         if below.is_some_and(|below| is_idle(&variant.recipe, below, &admitted)) {
             self.idle.push(self.columns.len());
-            self.notes.push(format!("{name:?} changes nothing, since the host is set that way already."));
+            self.notes.push(format!(
+                "{name:?} changes nothing, since the host is set that way already."
+            ));
         }
         let versus = match &variant.versus {
             Some(versus) => self.position(&versus.value),
             None => below.and(self.columns.len().checked_sub(1)),
         };
         let recipe = admitted.spec.described.clone();
-        self.columns.push(Column { name: name.clone(), recipe, versus, samples: Vec::new() });
+        self.columns.push(Column {
+            name: name.clone(),
+            recipe,
+            versus,
+            samples: Vec::new(),
+        });
         self.variants.push(admitted);
     }
 }
@@ -121,7 +155,10 @@ impl<H: Hosts> Comparing<'_, H> {
     fn try_out(&mut self, spec: VariantSpec, name: &str) -> Result<Admitted> {
         let admitted = self.hosts.admit(spec)?;
         if self.experiment.is_optional
-            && let Some(error) = self.hosts.trial(&admitted, name, 0, &self.rules.metric)?.error
+            && let Some(error) = self
+                .hosts
+                .trial(&admitted, name, 0, &self.rules.metric)?
+                .error
         {
             return Err(Error::failed(error));
         }
@@ -134,17 +171,24 @@ impl<H: Hosts> Comparing<'_, H> {
         if experiment.is_optional && !self.hosts.can_start_servers() && !below.server.is_empty() {
             below.server.clear();
             lineup.notes.push(
-                "The server was running already, so the experiment's own `server` line was not used.".into(),
+                "The server was running already, so the experiment's own `server` line was not \
+                 used."
+                    .into(),
             );
         }
         for variant in &experiment.variants {
             let recipe = below.then(&variant.recipe);
             let spec = VariantSpec::new(recipe.clone(), &variant.name, self.syntax)?;
             self.hosts.reserve(&spec)?;
-            if let Some(versus) =
-                variant.versus.as_ref().filter(|versus| lineup.position(&versus.value).is_none())
+            if let Some(versus) = variant
+                .versus
+                .as_ref()
+                .filter(|versus| lineup.position(&versus.value).is_none())
             {
-                lineup.skip(variant, format!("it is judged against {:?}, which can't run.", versus.value));
+                lineup.skip(
+                    variant,
+                    format!("it is judged against {:?}, which can't run.", versus.value),
+                );
                 continue;
             }
             let tried = self.try_out(spec, &variant.name.value);
@@ -180,10 +224,22 @@ impl<H: Hosts> Comparing<'_, H> {
             ));
         }
         let stop = self.hosts.stop().clone();
-        let names: Vec<String> = lineup.columns.iter().map(|column| column.name.clone()).collect();
-        let trial =
-            |at: usize, round| self.hosts.trial(&lineup.variants[at], &names[at], round, &self.rules.metric);
-        rounds::play(&mut lineup.columns, self.rules.rounds, &stop, trial, progress)
+        let names: Vec<String> = lineup
+            .columns
+            .iter()
+            .map(|column| column.name.clone())
+            .collect();
+        let trial = |at: usize, round| {
+            self.hosts
+                .trial(&lineup.variants[at], &names[at], round, &self.rules.metric)
+        };
+        rounds::play(
+            &mut lineup.columns,
+            self.rules.rounds,
+            &stop,
+            trial,
+            progress,
+        )
     }
 
     /// An error after the first trial is in the document, with the rounds that were finished.
@@ -195,10 +251,16 @@ impl<H: Hosts> Comparing<'_, H> {
         let mut lineup = self.line_up()?;
         let played = self.play(&mut lineup, progress);
 
-        let mut document = self.rules.document(&self.experiment.name, &lineup.columns, started);
+        let mut document = self
+            .rules
+            .document(&self.experiment.name, &lineup.columns, started);
         // No number of rounds would show what isn't there.
         for at in lineup.idle {
-            if let Some(step) = document.variants.get_mut(at).and_then(|variant| variant.step.as_mut()) {
+            if let Some(step) = document
+                .variants
+                .get_mut(at)
+                .and_then(|variant| variant.step.as_mut())
+            {
                 step.contrast.more_rounds = None;
             }
         }
@@ -212,11 +274,17 @@ impl<H: Hosts> Comparing<'_, H> {
         }
         document.error = match self.hosts.with_restore_failures(played) {
             Err(error) => Some(error.to_string()),
-            Ok(()) if document.rounds == 0 => Some("it was interrupted before a round was finished.".into()),
+            Ok(()) if document.rounds == 0 => {
+                Some("it was interrupted before a round was finished.".into())
+            }
             Ok(()) => None,
         };
         if document.error.is_some() {
-            document.ended = if was_interrupted { Ending::Interrupted } else { Ending::Failed };
+            document.ended = if was_interrupted {
+                Ending::Interrupted
+            } else {
+                Ending::Failed
+            };
         }
         document.notes.splice(0..0, lineup.notes);
         Ok(Comparison {
@@ -236,13 +304,13 @@ mod tests {
 
     use super::super::file;
     use super::super::rules::Overrides;
-    use super::super::variant::Workload;
+    use super::super::variant::Measurement;
     use super::*;
 
     struct NoLines;
 
     impl Syntax for NoLines {
-        fn client(&self, _: &str, _: Option<&str>) -> Result<Workload> {
+        fn client(&self, _: &str, _: Option<&str>) -> Result<Measurement> {
             unreachable!("the variants are commands")
         }
 
@@ -286,7 +354,13 @@ mod tests {
             })
         }
 
-        fn trial(&mut self, variant: &Admitted, _: &str, round: usize, _: &Metric) -> Result<Sample> {
+        fn trial(
+            &mut self,
+            variant: &Admitted,
+            _: &str,
+            round: usize,
+            _: &Metric,
+        ) -> Result<Sample> {
             match variant.spec.described.command.as_deref().unwrap() {
                 "lost" => {
                     self.stop.raise();
@@ -296,9 +370,17 @@ mod tests {
                 "ctrl-c" if round == 3 => self.stop.interrupt(),
                 _ => {}
             }
-            let number =
-                variant.spec.described.command.as_ref().and_then(|text| text.parse().ok()).unwrap_or(1.0);
-            Ok(Sample { value: Some(number + round as f64 / 1e3), ..Sample::default() })
+            let number = variant
+                .spec
+                .described
+                .command
+                .as_ref()
+                .and_then(|text| text.parse().ok())
+                .unwrap_or(1.0);
+            Ok(Sample {
+                value: Some(number + round as f64 / 1e3),
+                ..Sample::default()
+            })
         }
 
         fn restore_failures(&self) -> &[String] {
@@ -313,22 +395,35 @@ mod tests {
         }
         let experiment = file::parse(&text, "f", "f").unwrap();
         let rules = Rules::of(&experiment, &Overrides::default(), false, &NoLines).unwrap();
-        let mut hosts = MadeUp { stop: Stop::new().unwrap(), restore_failures: Vec::new() };
-        Comparing { experiment: &experiment, rules: &rules, syntax: &NoLines, hosts: &mut hosts }
-            .run(|_| {})
-            .unwrap()
+        let mut hosts = MadeUp {
+            stop: Stop::new().unwrap(),
+            restore_failures: Vec::new(),
+        };
+        Comparing {
+            experiment: &experiment,
+            rules: &rules,
+            syntax: &NoLines,
+            hosts: &mut hosts,
+        }
+        .run(|_| {})
+        .unwrap()
     }
 
     #[test]
     fn a_ladder_goes_on_without_a_step_that_cannot_run() {
-        let compared =
-            compare("ladder = true\noptional = true", &["", "settings.gro = 'off'", "command = '5'"]);
+        let compared = compare(
+            "ladder = true\noptional = true",
+            &["", "settings.gro = 'off'", "command = '5'"],
+        );
         assert_eq!(
             (&*compared.skipped[0].name, &*compared.skipped[0].reason),
             ("v1", "the driver doesn't have it.")
         );
         assert!(compared.variants[1].recipe.settings.is_empty());
-        assert_eq!((compared.rounds, compared.variants[1].contrast.verdict), (10, Some(Verdict::Better)));
+        assert_eq!(
+            (compared.rounds, compared.variants[1].contrast.verdict),
+            (10, Some(Verdict::Better))
+        );
     }
 
     #[test]
@@ -337,7 +432,8 @@ mod tests {
             let compared = compare(top, &["", "command = 'lost'"]);
             assert_eq!(compared.ended, Ending::Failed, "{top}");
             assert!(
-                compared.error.unwrap().ends_with("the connection ended.") && compared.notes.is_empty(),
+                compared.error.unwrap().ends_with("the connection ended.")
+                    && compared.notes.is_empty(),
                 "{top}"
             );
         }
@@ -346,13 +442,21 @@ mod tests {
     #[test]
     fn ctrl_c_keeps_the_rounds_that_were_finished() {
         let compared = compare("", &["", "command = 'ctrl-c'"]);
-        assert_eq!((compared.ended, compared.rounds, compared.error), (Ending::Interrupted, 2, None));
+        assert_eq!(
+            (compared.ended, compared.rounds, compared.error),
+            (Ending::Interrupted, 2, None)
+        );
     }
 
     #[test]
     fn what_was_not_restored_fails_the_experiment() {
         let compared = compare("optional = true", &["", "command = 'stuck'", ""]);
         assert_eq!((compared.ended, compared.rounds), (Ending::Failed, 0));
-        assert!(compared.error.unwrap().ends_with("Not restored: gro stayed off."));
+        assert!(
+            compared
+                .error
+                .unwrap()
+                .ends_with("Not restored: gro stayed off.")
+        );
     }
 }

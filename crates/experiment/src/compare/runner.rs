@@ -3,24 +3,27 @@
 use std::net::{IpAddr, UdpSocket};
 use std::path::PathBuf;
 
+use shortwire_base::parameter::{CLIENT_INTERFACE, INTERFACE};
+use shortwire_base::parameter::{LAB, LAB_NAPI, LAB_RATE, PORT, SSH, TARGET};
 use shortwire_base::{Error, ErrorKind, Result};
 use shortwire_model::condition::{Metric, Reading};
 use shortwire_model::names::{Knob, Napi, Weakening};
 use shortwire_model::run::Ending;
 use shortwire_model::tune::{Change, Plan};
+use shortwire_remote::claims::Claim;
+use shortwire_remote::conditions::{Conditions, Left};
+use shortwire_remote::jobs::TuneAction;
+use shortwire_remote::lab::Lab;
+use shortwire_remote::server as far_server;
+use shortwire_remote::shell::Script;
+use shortwire_remote::{Agent, Host};
 use shortwire_sys::stop::Stop;
 
 use super::Sample;
-use super::file::{Text, Written};
+use super::experiment::Text;
+use super::experiment::Written;
 use super::run::{Admitted, Hosts};
-use super::variant::{Method, VariantSpec, Workload, blaming};
-use crate::agent::{Agent, Site};
-use crate::claims::Claim;
-use crate::conditions::{Conditions, Left};
-use crate::jobs::Change as Job;
-use crate::lab::Lab;
-use crate::remote;
-use crate::shell::Script;
+use super::variant::{Measurement, Method, VariantSpec, blaming};
 use crate::topology::{Far, RunSpec, Topology};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,11 +77,18 @@ struct Environment(Vec<(String, String)>);
 
 impl Environment {
     fn script(&self, role: &str, text: &str) -> Script {
-        Script { role: role.into(), text: text.into(), environment: self.0.clone() }
+        Script {
+            role: role.into(),
+            text: text.into(),
+            environment: self.0.clone(),
+        }
     }
 
     fn scripts(&self, role: &str, texts: &[Text]) -> Vec<Script> {
-        texts.iter().map(|text| self.script(role, &text.value)).collect()
+        texts
+            .iter()
+            .map(|text| self.script(role, &text.value))
+            .collect()
     }
 }
 
@@ -86,11 +96,26 @@ impl TrialRunner {
     pub fn new(topology: Topology, options: Options, stop: Stop) -> Self {
         let interfaces = match topology.is_lab() {
             true => Lab::interfaces().map(|name| Some(name.into())),
-            false => [options.server_interface.clone(), options.client_interface.clone()],
+            false => [
+                options.server_interface.clone(),
+                options.client_interface.clone(),
+            ],
         };
-        let [server, client] = interfaces.map(|interface| End { interface, local_agent: None });
+        let [server, client] = interfaces.map(|interface| End {
+            interface,
+            local_agent: None,
+        });
         let id = fastrand::u32(..);
-        Self { topology, stop, options, server, client, restore_failures: Vec::new(), id, unit: None }
+        Self {
+            topology,
+            stop,
+            options,
+            server,
+            client,
+            restore_failures: Vec::new(),
+            id,
+            unit: None,
+        }
     }
 
     fn end(&mut self, side: Side) -> &mut End {
@@ -113,10 +138,6 @@ impl TrialRunner {
         }
     }
 
-    fn site(&mut self, side: Side) -> Result<Site<'_>> {
-        self.agent(side).map(|agent| Site(Some(agent)))
-    }
-
     fn target_ip(&self, spec: &VariantSpec) -> Result<Option<IpAddr>> {
         self.topology.target_ip(spec.traffic())
     }
@@ -126,12 +147,16 @@ impl TrialRunner {
             return Ok(name.clone());
         }
         let Some(ip) = self.target_ip(spec)? else {
-            let flag = if side == Side::Server { "--interface" } else { "--client-interface" };
+            let parameter = if side == Side::Server {
+                INTERFACE
+            } else {
+                CLIENT_INTERFACE
+            };
             return Err(Error::invalid(format!(
-                "name the interface that the settings are about with {flag}."
+                "name the interface that the settings are about with {parameter}."
             )));
         };
-        let name = self.site(side)?.find_interface(ip)?;
+        let name = self.agent(side)?.find_interface(ip)?;
         Ok(self.end(side).interface.insert(name).clone())
     }
 
@@ -145,12 +170,15 @@ impl TrialRunner {
     fn check_reach(&self, side: Side, spec: &VariantSpec, setting: &Written<Change>) -> Result<()> {
         let key = &setting.value.key;
         match &self.topology.far {
-            Far::Lab(_) if !key.stays_in_namespace() => Err(setting
-                .blame(format_args!("{key} affects the whole host, which --lab never touches. Use --ssh"))),
+            Far::Lab(_) if !key.stays_in_namespace() => Err(setting.blame(format_args!(
+                "{key} affects the whole host, which {LAB} never touches. Use {SSH}"
+            ))),
             Far::Lab(lab) => lab.require_veth("a setting"),
-            Far::Nothing if side == Side::Server && self.is_out_of_reach(spec)? => Err(setting.blame(
-                "the server is on another host. Reach it with --ssh, or use `client_settings` for this one",
-            )),
+            Far::Nothing if side == Side::Server && self.is_out_of_reach(spec)? => Err(setting
+                .blame(format!(
+                    "the server is on another host. Reach it with {SSH}, or use `client_settings` \
+                     for this one"
+                ))),
             _ => Ok(()),
         }
     }
@@ -164,23 +192,40 @@ impl TrialRunner {
         for setting in settings {
             self.check_reach(side, spec, setting)?;
         }
-        let needs_interface = settings.iter().any(|setting| setting.value.key.knob.needs_interface());
-        let interface = if needs_interface { Some(self.interface(side, spec)?) } else { None };
-        let Options { allow, state_dir, .. } = self.options.clone();
+        let needs_interface = settings
+            .iter()
+            .any(|setting| setting.value.key.knob.needs_interface());
+        let interface = if needs_interface {
+            Some(self.interface(side, spec)?)
+        } else {
+            None
+        };
+        let Options {
+            allow, state_dir, ..
+        } = self.options.clone();
         let plan_of = |settings: &[Written<Change>]| Plan {
             interface: interface.clone(),
             allow: allow.clone(),
-            changes: settings.iter().map(|setting| setting.value.clone()).collect(),
+            changes: settings
+                .iter()
+                .map(|setting| setting.value.clone())
+                .collect(),
             ..Plan::default()
         };
 
-        let mut site = self.site(side)?;
-        let preview =
-            blaming(settings, |settings| site.tune(&state_dir, Job::Preview(plan_of(settings))))?.preview;
+        let agent = self.agent(side)?;
+        let preview = blaming(settings, |settings| {
+            agent.tune(&state_dir, TuneAction::Preview(plan_of(settings)))
+        })?
+        .preview;
         let plan = plan_of(settings);
-        let is_in_force = |change: &&Change| preview.changes.iter().all(|other| other.key != change.key);
-        let in_force =
-            plan.changes.iter().filter(is_in_force).map(|change| format!("{}={}", change.key, change.value));
+        let is_in_force =
+            |change: &&Change| preview.changes.iter().all(|other| other.key != change.key);
+        let in_force = plan
+            .changes
+            .iter()
+            .filter(is_in_force)
+            .map(|change| format!("{}={}", change.key, change.value));
         let in_force = in_force.collect();
         Ok((plan, in_force))
     }
@@ -188,27 +233,40 @@ impl TrialRunner {
     fn check_traffic_place(&self, spec: &VariantSpec, run: &RunSpec, line: &Text) -> Result<()> {
         let is_lab = self.topology.is_lab();
         if is_lab && !run.target.host.is_empty() {
-            return Err(line.blame("with --lab it takes no TARGET, except for a port, as in :5353"));
+            return Err(line.blame(format!(
+                "with {LAB} it takes no TARGET, except for a port, as in :5353"
+            )));
         }
         if !is_lab && (run.lab_rate.is_some() || run.lab_napi.is_some()) {
-            return Err(line.blame("--lab-rate and --lab-napi need --lab"));
+            return Err(line.blame(format!("{LAB_RATE} and {LAB_NAPI} need {LAB}")));
         }
-        let sets_gro = spec.recipe.settings.iter().any(|setting| setting.value.key.knob == Knob::Gro);
+        let sets_gro = spec
+            .recipe
+            .settings
+            .iter()
+            .any(|setting| setting.value.key.knob == Knob::Gro);
         if sets_gro && run.lab_napi == Some(Napi::Threaded) {
-            return Err(line.blame("--lab-napi threaded turns GRO on, so the setting `gro` would do nothing"));
+            return Err(line.blame(format!(
+                "{LAB_NAPI} threaded turns GRO on, so the setting `gro` would do nothing"
+            )));
         }
         if self.target_ip(spec)?.is_none() {
-            return Err(Error::invalid(
-                "say where the server is, with --lab, --ssh DEST or --target TARGET.",
-            ));
+            return Err(Error::invalid(format!(
+                "say where the server is, with {LAB}, {SSH} DEST or {TARGET} TARGET."
+            )));
         }
         Ok(())
     }
 
-    /// The interfaces that a variant's settings or traffic are on. What can't be found out is left for `admit` to say.
+    /// The interfaces that a variant's settings or traffic are on. What can't be found out is left
+    /// for `admit` to say.
     fn claims(&mut self, side: Side, spec: &VariantSpec) -> Vec<Claim> {
         let experiment = self.id;
-        let claim = |interface, changes_settings| Claim { experiment, interface, changes_settings };
+        let claim = |interface, changes_settings| Claim {
+            experiment,
+            interface,
+            changes_settings,
+        };
         let mut claims = Vec::new();
         for setting in side.settings(spec) {
             if !setting.value.key.knob.needs_interface() {
@@ -219,8 +277,10 @@ impl TrialRunner {
         }
         let has_own_host = side == Side::Client || matches!(self.topology.far, Far::Host(_));
         let target = self.target_ip(spec).ok().flatten().filter(|_| has_own_host);
-        let on_the_way = target.and_then(|ip| self.site(side).ok()?.find_interface(ip).ok());
-        let used = [self.end(side).interface.clone(), on_the_way].into_iter().flatten();
+        let on_the_way = target.and_then(|ip| self.agent(side).ok()?.find_interface(ip).ok());
+        let used = [self.end(side).interface.clone(), on_the_way]
+            .into_iter()
+            .flatten();
         claims.extend(used.map(|interface| claim(Some(interface), false)));
         claims
     }
@@ -240,7 +300,9 @@ impl TrialRunner {
             Some(error) if stop.is_raised() || run.ended == Ending::Disconnected => {
                 return Err(Error::failed(error));
             }
-            None if run.figures.counts.received > 0 && outcome.reading(metric) == Reading::Missing => {
+            None if run.figures.counts.received > 0
+                && outcome.reading(metric) == Reading::Missing =>
+            {
                 let name = metric.name();
                 return Err(Error::failed(format!(
                     "this client doesn't measure {name}. Choose another metric."
@@ -255,51 +317,72 @@ impl TrialRunner {
         {
             explained = Some(topology.explain(spec, false, stop)?.1);
         }
-        let stages = explained.map(|explained| explained.stages).unwrap_or_default();
+        let stages = explained
+            .map(|explained| explained.stages)
+            .unwrap_or_default();
         Ok(Sample::of_outcome(&outcome, metric).with_stages(&stages))
     }
 
     fn run_command(&mut self, script: Script) -> Result<Sample> {
         let stop = self.stop.clone();
-        let output = self.agent(Side::Client)?.run_script(script.clone(), &stop)?;
+        let output = self
+            .agent(Side::Client)?
+            .run_script(script.clone(), &stop)?;
         let (value, unit) = script.score(&output)?;
         let first = self.unit.get_or_insert(unit.clone());
         if *first != unit {
             return Err(Error::failed(format!(
-                "the command printed a number of {first:?} and then one of {unit:?}. Have it keep to one unit."
+                "the command printed a number of {first:?} and then one of {unit:?}. Have it keep \
+                 to one unit."
             )));
         }
-        Ok(Sample { value: Some(value), ..Sample::default() })
+        Ok(Sample {
+            value: Some(value),
+            ..Sample::default()
+        })
     }
 
     /// For a workload that doesn't start its own.
     fn start_server(&mut self, spec: &VariantSpec) -> Result<()> {
-        let Some(mut server) = spec.server.clone() else { return Ok(()) };
+        let Some(mut server) = spec.server.clone() else {
+            return Ok(());
+        };
         match (self.target_ip(spec)?, &mut self.topology.far) {
             (_, Far::Lab(lab)) => lab.confine(&mut server),
-            (Some(target), Far::Host(agent)) => remote::confine(agent, &mut server, target)?,
+            (Some(target), Far::Host(agent)) => far_server::confine(agent, &mut server, target)?,
             (None, Far::Host(_)) if server.listen.host.is_empty() => {
-                return Err(Error::invalid(
-                    "say which address the server is to listen on, with --target TARGET.",
-                ));
+                return Err(Error::invalid(format!(
+                    "say which address the server is to listen on, with {TARGET} TARGET."
+                )));
             }
             _ => {}
         }
-        remote::serve(self.agent(Side::Server)?, server).map(drop)
+        far_server::serve(self.agent(Side::Server)?, server).map(drop)
     }
 
-    fn measure(&mut self, spec: &VariantSpec, metric: &Metric, environment: &Environment) -> Result<Sample> {
+    fn measure(
+        &mut self,
+        spec: &VariantSpec,
+        metric: &Metric,
+        environment: &Environment,
+    ) -> Result<Sample> {
         if let (rate, Far::Lab(lab)) = (self.topology.lab_rate, &mut self.topology.far) {
             lab.shape(rate)?;
         }
         self.start_server(spec)?;
-        match &spec.workload {
-            Workload::Traffic(run, method) => self.send_traffic(run, method, metric),
-            Workload::Command(text) => self.run_command(environment.script("command", text)),
-            Workload::Watch(watching) => {
+        match &spec.measurement {
+            Measurement::Traffic(run, method) => self.send_traffic(run, method, metric),
+            Measurement::Command(text) => self.run_command(environment.script("command", text)),
+            Measurement::Watch(watching) => {
                 let stop = self.stop.clone();
-                let explained = self.site(Side::Server)?.watch(watching.clone(), &stop, || {})?;
-                let stages = if self.options.wants_stages { &explained.stages[..] } else { &[] };
+                let explained = self
+                    .agent(Side::Server)?
+                    .watch(watching.clone(), &stop, &|| {})?;
+                let stages = if self.options.wants_stages {
+                    &explained.stages[..]
+                } else {
+                    &[]
+                };
                 Ok(Sample::of_watch(&explained, metric).with_stages(stages))
             }
         }
@@ -307,7 +390,11 @@ impl TrialRunner {
 
     fn conditions(&self, plan: &Plan) -> Conditions {
         let state_dir = (!self.topology.is_lab()).then(|| self.options.state_dir.clone());
-        Conditions { plan: plan.clone(), state_dir, ..Conditions::default() }
+        Conditions {
+            plan: plan.clone(),
+            state_dir,
+            ..Conditions::default()
+        }
     }
 
     fn enter(&mut self, side: Side, conditions: Conditions) -> Result<()> {
@@ -317,10 +404,15 @@ impl TrialRunner {
 
     /// Returns what the user should know of the settings.
     fn leave(&mut self, side: Side) -> Vec<String> {
-        let left = self.agent(side).and_then(Agent::leave).unwrap_or_else(|error| Left {
-            failures: vec![format!("there is no word that the host was restored: {error}")],
-            ..Left::default()
-        });
+        let left = self
+            .agent(side)
+            .and_then(Agent::leave)
+            .unwrap_or_else(|error| Left {
+                failures: vec![format!(
+                    "there is no word that the host was restored: {error}"
+                )],
+                ..Left::default()
+            });
         self.restore_failures.extend(left.failures);
         left.notes
     }
@@ -335,7 +427,10 @@ impl TrialRunner {
 
     /// Makes a variant's settings and undoes them, since a driver may refuse what looked fine.
     pub fn rehearse_settings(&mut self, variant: &Admitted) -> Result<()> {
-        for (side, plan) in [(Side::Server, &variant.server_plan), (Side::Client, &variant.client_plan)] {
+        for (side, plan) in [
+            (Side::Server, &variant.server_plan),
+            (Side::Client, &variant.client_plan),
+        ] {
             if !plan.changes.is_empty() {
                 let entered = self.enter(side, self.conditions(plan));
                 self.leave(side);
@@ -363,10 +458,10 @@ impl Hosts for TrialRunner {
         if let Some((run, line)) = spec.traffic().zip(spec.recipe.client.last()) {
             self.check_traffic_place(spec, run, line)?;
         }
-        if matches!(spec.workload, Workload::Watch(_)) && self.is_out_of_reach(spec)? {
-            return Err(Error::invalid(
-                "explain --port must run on the server's host. Use --ssh instead of --target.",
-            ));
+        if matches!(spec.measurement, Measurement::Watch(_)) && self.is_out_of_reach(spec)? {
+            return Err(Error::invalid(format!(
+                "explain {PORT} must run on the server's host. Use {SSH} instead of {TARGET}."
+            )));
         }
         // Each lab has its own interfaces.
         if self.topology.is_lab() {
@@ -382,25 +477,50 @@ impl Hosts for TrialRunner {
 
     fn admit(&mut self, mut spec: VariantSpec) -> Result<Admitted> {
         if !self.can_start_servers() {
-            let has_arguments = spec.described.server.take().is_some_and(|line| line != "serve");
+            let has_arguments = spec
+                .described
+                .server
+                .take()
+                .is_some_and(|line| line != "serve");
             if let Some(line) = spec.recipe.server.last().filter(|_| has_arguments) {
-                return Err(
-                    line.blame("only --lab and --ssh start a server, so its arguments would do nothing")
-                );
+                return Err(line.blame(format!(
+                    "only {LAB} and {SSH} start a server, so its arguments would do nothing"
+                )));
             }
             spec.server = None;
         }
         let (server_plan, on_server) = self.plan(Side::Server, &spec)?;
         let (client_plan, on_client) = self.plan(Side::Client, &spec)?;
-        Ok(Admitted { spec, server_plan, client_plan, in_force: [on_server, on_client].concat() })
+        Ok(Admitted {
+            spec,
+            server_plan,
+            client_plan,
+            in_force: [on_server, on_client].concat(),
+        })
     }
 
-    fn trial(&mut self, variant: &Admitted, name: &str, round: usize, metric: &Metric) -> Result<Sample> {
+    fn trial(
+        &mut self,
+        variant: &Admitted,
+        name: &str,
+        round: usize,
+        metric: &Metric,
+    ) -> Result<Sample> {
         let spec = &variant.spec;
-        let target = self.target_ip(spec)?.map(|ip| ip.to_string()).unwrap_or_default();
-        let variables = [("VARIANT", name.into()), ("ROUND", round.to_string()), ("TARGET", target)];
-        let environment =
-            Environment(variables.map(|(name, value)| (format!("SHORTWIRE_{name}"), value)).into());
+        let target = self
+            .target_ip(spec)?
+            .map(|ip| ip.to_string())
+            .unwrap_or_default();
+        let variables = [
+            ("VARIANT", name.into()),
+            ("ROUND", round.to_string()),
+            ("TARGET", target),
+        ];
+        let environment = Environment(
+            variables
+                .map(|(name, value)| (format!("SHORTWIRE_{name}"), value))
+                .into(),
+        );
         let on_server = Conditions {
             setup: environment.scripts("setup", &spec.recipe.setup),
             ready: environment.scripts("ready command", &spec.recipe.ready),
@@ -422,9 +542,14 @@ impl Hosts for TrialRunner {
         };
         let sample = enter_and_measure();
         if let (Err(_), Far::Lab(lab)) = (&sample, &mut self.topology.far) {
-            self.restore_failures.extend(lab.abandon().err().map(|error| error.to_string()));
+            self.restore_failures
+                .extend(lab.abandon().err().map(|error| error.to_string()));
         }
-        let mut notes: Vec<String> = entered.into_iter().rev().flat_map(|side| self.leave(side)).collect();
+        let mut notes: Vec<String> = entered
+            .into_iter()
+            .rev()
+            .flat_map(|side| self.leave(side))
+            .collect();
         // Whatever the user's interruption made fail is no fault of the variant.
         let mut sample = sample.map_err(|error| match self.stop.is_interrupted() {
             true => error.with_kind(ErrorKind::Interrupted),

@@ -1,30 +1,33 @@
 //! A variant's recipe as typed specs, made before anything of it runs.
 
 use shortwire_base::{Error, Result};
-use shortwire_measure::client::{Config, Mode};
 use shortwire_measure::serve;
 use shortwire_model::compare;
 use shortwire_model::condition::Metric;
 use shortwire_model::explain::{Explain, Port};
 use shortwire_model::latency::Latency;
 use shortwire_model::tune::Change;
+use shortwire_remote::jobs::Watching;
 
-use super::file::{Recipe, Text, Written};
-use crate::jobs::Watching;
+use super::experiment::Recipe;
+use super::experiment::Text;
+use super::experiment::Written;
 use crate::topology::{RunSpec, Search};
 
 const COMMANDS: [&str; 3] = ["ping", "load", "explain"];
 
-/// Reads the command lines in an experiment's file. A ladder's lines depend on the steps that could run, so they
-/// can't all be read beforehand.
+/// Reads the command lines in an experiment's file. A ladder's lines depend on the steps that could
+/// run, so they can't all be read beforehand.
 pub trait Syntax {
-    /// `server` has further arguments for the server that the client brings along, or is `None` for no server.
-    fn client(&self, line: &str, server: Option<&str>) -> Result<Workload>;
+    /// `server` has further arguments for the server that the client brings along, or is `None` for
+    /// no server.
+    fn client(&self, line: &str, server: Option<&str>) -> Result<Measurement>;
     fn server(&self, arguments: &str) -> Result<serve::Config>;
 }
 
 /// What a trial measures.
-pub enum Workload {
+#[derive(Clone)]
+pub enum Measurement {
     Traffic(Box<RunSpec>, Method),
     /// A running server's own traffic.
     Watch(Watching),
@@ -32,14 +35,16 @@ pub enum Workload {
     Command(String),
 }
 
+#[derive(Clone)]
 pub enum Method {
     Plain,
     Search(Search),
     Explain { is_detailed: bool },
 }
 
+#[derive(Clone)]
 pub struct VariantSpec {
-    pub workload: Workload,
+    pub measurement: Measurement,
     /// For a workload that is not our traffic, and so doesn't bring a server along.
     pub server: Option<serve::Config>,
     pub recipe: Recipe,
@@ -57,13 +62,22 @@ fn without_program(text: &str) -> &str {
 }
 
 pub fn is_ours(line: &str) -> bool {
-    COMMANDS.iter().any(|command| strip_word(without_program(line), command).is_some())
+    COMMANDS
+        .iter()
+        .any(|command| strip_word(without_program(line), command).is_some())
 }
 
 /// The pieces as one line. One that names a command starts afresh.
 fn client_line(pieces: &[Text]) -> String {
-    let first = pieces.iter().rposition(|piece| is_ours(&piece.value)).unwrap_or(0);
-    pieces[first..].iter().map(|piece| without_program(&piece.value)).collect::<Vec<_>>().join(" ")
+    let first = pieces
+        .iter()
+        .rposition(|piece| is_ours(&piece.value))
+        .unwrap_or(0);
+    pieces[first..]
+        .iter()
+        .map(|piece| without_program(&piece.value))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// The arguments of `serve`, or `None` for "none", which also cancels those before it.
@@ -84,8 +98,11 @@ pub(super) fn blaming<P, T>(
     mut read: impl FnMut(&[Written<P>]) -> Result<T>,
 ) -> Result<T> {
     read(pieces).map_err(|error| {
-        let brings_it_about = |&count: &usize| read(&pieces[..count]).is_err_and(|again| again == error);
-        let count = (1..pieces.len()).find(brings_it_about).unwrap_or(pieces.len());
+        let brings_it_about =
+            |&count: &usize| read(&pieces[..count]).is_err_and(|again| again == error);
+        let count = (1..pieces.len())
+            .find(brings_it_about)
+            .unwrap_or(pieces.len());
         match pieces[..count].last() {
             Some(piece) => error.at(&piece.place),
             None => error,
@@ -93,43 +110,65 @@ pub(super) fn blaming<P, T>(
     })
 }
 
-/// What a run of this kind is for.
-pub fn usual_metric(is_search: bool, is_ping: bool, is_paced: bool, is_one_way: bool) -> &'static str {
-    match is_paced {
-        _ if is_search => "max_rate",
-        _ if is_ping => "rtt.p50",
-        true if is_one_way => "loss",
-        true => "response.p99",
-        false => "transactions",
+pub(super) struct RunKind {
+    pub is_search: bool,
+    pub is_ping: bool,
+    pub is_paced: bool,
+    pub is_one_way: bool,
+}
+
+impl RunKind {
+    /// What a run of this kind is for.
+    pub fn usual_metric(&self) -> &'static str {
+        match self {
+            Self {
+                is_search: true, ..
+            } => "max_rate",
+            Self { is_ping: true, .. } => "rtt.p50",
+            Self {
+                is_paced: true,
+                is_one_way: true,
+                ..
+            } => "loss",
+            Self { is_paced: true, .. } => "response.p99",
+            _ => "transactions",
+        }
     }
 }
 
-fn read_client(recipe: &Recipe, syntax: &dyn Syntax) -> Result<Workload> {
+fn read_client(recipe: &Recipe, syntax: &dyn Syntax) -> Result<Measurement> {
     blaming(&recipe.client, |pieces| {
         let line = client_line(pieces);
         if !is_ours(&line) {
             return Err(Error::invalid(
-                "start it with ping, load or explain. For a program of your own, use the key `command`",
+                "start it with ping, load or explain. For a program of your own, use the key \
+                 `command`",
             ));
         }
         syntax.client(&line, server_line(&recipe.server).map(|_| ""))
     })?;
     let line = client_line(&recipe.client);
-    let workload = blaming(&recipe.server, |pieces| syntax.client(&line, server_line(pieces).as_deref()))?;
+    let measurement = blaming(&recipe.server, |pieces| {
+        syntax.client(&line, server_line(pieces).as_deref())
+    })?;
 
     let has_arguments = server_line(&recipe.server).is_some_and(|line| !line.is_empty());
-    match (&workload, recipe.server.last()) {
-        (Workload::Traffic(spec, _), Some(piece)) if has_arguments && spec.server.is_none() => {
-            let protocol = spec.client.common.protocol;
-            Err(piece.blame(format_args!("shortwire has no server for {protocol}. Start yours in `setup`")))
+    match (&measurement, recipe.server.last()) {
+        (Measurement::Traffic(spec, _), Some(piece)) if has_arguments && spec.server.is_none() => {
+            let protocol = spec.client.protocol.protocol();
+            Err(piece.blame(format_args!(
+                "shortwire has no server for {protocol}. Start yours in `setup`"
+            )))
         }
-        _ => Ok(workload),
+        _ => Ok(measurement),
     }
 }
 
 fn describe(recipe: &Recipe, has_server: bool) -> compare::Recipe {
     let settings = |list: &[Written<Change>]| {
-        list.iter().map(|change| (change.value.key.to_string(), change.value.value.clone())).collect()
+        list.iter()
+            .map(|change| (change.value.key.to_string(), change.value.value.clone()))
+            .collect()
     };
     let texts = |list: &[Text]| list.iter().map(|text| text.value.clone()).collect();
     let server = server_line(&recipe.server).filter(|_| has_server);
@@ -151,54 +190,97 @@ fn metric_of_a_watch(name: &str) -> std::result::Result<Metric, shortwire_model:
     if name == "failure" || name == "loss" {
         return Ok(Metric::named("failure"));
     }
-    let name = name.strip_prefix("rtt.").map_or(name.clone(), |field| format!("port.time.{field}"));
-    let port = Port { time_ns: Some(Latency::default()), ..Port::default() };
-    let specimen = Explain { port: Some(port), ..Explain::default() };
+    let name = name
+        .strip_prefix("rtt.")
+        .map_or(name.clone(), |field| format!("port.time.{field}"));
+    let port = Port {
+        time_ns: Some(Latency::default()),
+        ..Port::default()
+    };
+    let specimen = Explain {
+        port: Some(port),
+        ..Explain::default()
+    };
     Metric::find(&name, &specimen, "port.time.p50, port.time.p99, failure")
 }
 
 impl VariantSpec {
     pub fn new(recipe: Recipe, name: &Text, syntax: &dyn Syntax) -> Result<Self> {
-        let workload = match (&recipe.command, recipe.client.last()) {
-            (Some(command), None) => Workload::Command(command.value.clone()),
+        let measurement = match (&recipe.command, recipe.client.last()) {
+            (Some(command), None) => Measurement::Command(command.value.clone()),
             (None, Some(_)) => read_client(&recipe, syntax)?,
             (Some(command), Some(_)) => {
                 return Err(command.blame("a variant has a `client` or a `command`, not both"));
             }
             (None, None) => {
                 return Err(name.blame(
-                    "this variant has nothing to run. Give a `client`, such as \"ping\", or a `command`",
+                    "this variant has nothing to run. Give a `client`, such as \"ping\", or a \
+                     `command`",
                 ));
             }
         };
         let mut server = None;
-        let has_server = match &workload {
-            Workload::Traffic(spec, _) => spec.server.is_some(),
+        let has_server = match &measurement {
+            Measurement::Traffic(spec, _) => spec.server.is_some(),
             _ if recipe.server.is_empty() => false,
             _ => {
-                let read = |pieces: &[Text]| server_line(pieces).map(|line| syntax.server(&line)).transpose();
+                let read = |pieces: &[Text]| {
+                    server_line(pieces)
+                        .map(|line| syntax.server(&line))
+                        .transpose()
+                };
                 server = blaming(&recipe.server, read)?;
                 server.is_some()
             }
         };
-        Ok(Self { workload, server, described: describe(&recipe, has_server), recipe })
+        Ok(Self {
+            measurement,
+            server,
+            described: describe(&recipe, has_server),
+            recipe,
+        })
+    }
+
+    /// The same variant with other settings, for the server's host and for the client's.
+    pub fn with_settings(
+        &self,
+        settings: Vec<Written<Change>>,
+        client_settings: Vec<Written<Change>>,
+    ) -> Self {
+        let recipe = Recipe {
+            settings,
+            client_settings,
+            ..self.recipe.clone()
+        };
+        let described = describe(&recipe, self.described.server.is_some());
+        Self {
+            recipe,
+            described,
+            ..self.clone()
+        }
     }
 
     pub fn traffic(&self) -> Option<&RunSpec> {
-        if let Workload::Traffic(spec, _) = &self.workload { Some(spec) } else { None }
+        if let Measurement::Traffic(spec, _) = &self.measurement {
+            Some(spec)
+        } else {
+            None
+        }
     }
 
     /// The metric that `name` stands for with this workload, or else its usual one.
     pub fn metric(&self, name: Option<&str>) -> Result<Metric> {
-        let found = match &self.workload {
-            Workload::Command(_) => Ok(Metric::named(name.unwrap_or("value"))),
-            Workload::Watch(_) => metric_of_a_watch(name.unwrap_or("port.time.p50")),
-            Workload::Traffic(spec, method) => {
-                let Config { mode, one_way, .. } = &spec.client;
-                let is_search = matches!(method, Method::Search(_));
-                let is_ping = matches!(mode, Mode::Ping { .. });
-                let is_paced = matches!(mode, Mode::Rate { .. });
-                name.unwrap_or(usual_metric(is_search, is_ping, is_paced, *one_way)).parse()
+        let found = match &self.measurement {
+            Measurement::Command(_) => Ok(Metric::named(name.unwrap_or("value"))),
+            Measurement::Watch(_) => metric_of_a_watch(name.unwrap_or("port.time.p50")),
+            Measurement::Traffic(spec, method) => {
+                let kind = RunKind {
+                    is_search: matches!(method, Method::Search(_)),
+                    is_ping: spec.client.is_ping(),
+                    is_paced: spec.client.is_paced(),
+                    is_one_way: spec.client.is_one_way(),
+                };
+                name.unwrap_or(kind.usual_metric()).parse()
             }
         };
         let metric = found.map_err(|error| Error::invalid(error.0))?;

@@ -1,7 +1,8 @@
 //! Which of a plan's changes earn their place. It sees only sets of changes and their rounds.
 //!
-//! A first experiment tries each change alone, and leaves each out of the whole. Whatever helped in either way is a
-//! candidate. Fresh experiments then drop the weakest candidate until each that is left helps the others.
+//! A first experiment tries each change alone, and leaves each out of the whole. Whatever helped in
+//! either way is a candidate. Fresh experiments then drop the weakest candidate until each that is
+//! left helps the others.
 
 use shortwire_base::Result;
 use shortwire_model::compare::Contrast;
@@ -41,18 +42,28 @@ impl Played {
                 sets.push(set);
             }
         }
-        Ok(Self { columns: trials.play(&sets)?, sets })
+        Ok(Self {
+            columns: trials.play(&sets)?,
+            sets,
+        })
     }
 
     fn contrast(&self, with: &Set, without: &Set, judge: &Judge) -> Option<Contrast> {
-        let column =
-            |wanted: &Set| self.sets.iter().position(|set| set == wanted).map(|at| &self.columns[at]);
+        let column = |wanted: &Set| {
+            self.sets
+                .iter()
+                .position(|set| set == wanted)
+                .map(|at| &self.columns[at])
+        };
         Some(column(with)?.against(column(without)?, judge))
     }
 }
 
 fn without(set: &Set, change: usize) -> Set {
-    set.iter().copied().filter(|&other| other != change).collect()
+    set.iter()
+        .copied()
+        .filter(|&other| other != change)
+        .collect()
 }
 
 pub fn helps(contrast: &Contrast) -> bool {
@@ -77,31 +88,62 @@ pub fn prove(changes: usize, judge: Judge, trials: &mut impl Trials) -> Result<P
     let is_candidate = |Evidence { alone, together }: &Evidence| {
         together.as_ref().is_none_or(helps) || alone.as_ref().is_some_and(helps)
     };
-    let mut kept: Set = all.iter().copied().filter(|&change| is_candidate(&evidence[change])).collect();
+    let mut kept: Set = all
+        .iter()
+        .copied()
+        .filter(|&change| is_candidate(&evidence[change]))
+        .collect();
     while !kept.is_empty() {
         played = Played::new(
             trials,
-            [kept.clone()].into_iter().chain(kept.iter().map(|&change| without(&kept, change))),
+            [kept.clone()]
+                .into_iter()
+                .chain(kept.iter().map(|&change| without(&kept, change))),
         )?;
-        let strict = Judge { family: kept.len(), ..judge };
+        let strict = Judge {
+            family: kept.len(),
+            ..judge
+        };
         for &change in &kept {
             evidence[change].together = played.contrast(&kept, &without(&kept, change), &strict);
         }
         let gain = |contrast: &Contrast| {
             contrast.difference.map_or(f64::MIN, |difference| {
-                if judge.better == Better::Lower { -difference } else { difference }
+                if judge.better == Better::Lower {
+                    -difference
+                } else {
+                    difference
+                }
             })
         };
         let doubtful = kept.iter().filter_map(|&change| {
-            Some((change, gain(evidence[change].together.as_ref().filter(|found| !helps(found))?)))
+            Some((
+                change,
+                gain(
+                    evidence[change]
+                        .together
+                        .as_ref()
+                        .filter(|found| !helps(found))?,
+                ),
+            ))
         });
         match doubtful.min_by(|a, b| a.1.total_cmp(&b.1)) {
             Some((weakest, _)) => kept = without(&kept, weakest),
-            None if played.contrast(&kept, &nothing, &lenient).as_ref().is_some_and(helps) => break,
+            None if played
+                .contrast(&kept, &nothing, &lenient)
+                .as_ref()
+                .is_some_and(helps) =>
+            {
+                break;
+            }
             None => kept.clear(),
         }
     }
-    Ok(Proof { kept, evidence, columns: played.columns })
+    Ok(Proof {
+        kept,
+        evidence,
+        columns: played.columns,
+    })
 }
 
 #[cfg(test)]
@@ -109,7 +151,8 @@ mod tests {
     use super::*;
     use crate::compare::Sample;
 
-    /// A host whose round trip follows from the changes, with 3% of noise. `None` if they can't be made.
+    /// A host whose round trip follows from the changes, with 3% of noise. `None` if they can't be
+    /// made.
     struct Model(fn(&dyn Fn(usize) -> bool) -> Option<f64>, fastrand::Rng);
 
     impl Trials for Model {
@@ -120,9 +163,14 @@ mod tests {
         fn play(&mut self, sets: &[Set]) -> Result<Vec<Column>> {
             let column = |set: &Set| {
                 let level = self.0(&|change| set.contains(&change)).unwrap();
-                let samples = (0..10)
-                    .map(|_| Sample { value: Some(level * (1.0 + 0.1 * self.1.f64())), ..Sample::default() });
-                Column { samples: samples.collect(), ..Column::default() }
+                let samples = (0..10).map(|_| Sample {
+                    value: Some(level * (1.0 + 0.1 * self.1.f64())),
+                    ..Sample::default()
+                });
+                Column {
+                    samples: samples.collect(),
+                    ..Column::default()
+                }
             };
             Ok(sets.iter().map(column).collect())
         }
@@ -137,7 +185,13 @@ mod tests {
             is_linear: false,
             family: 1,
         };
-        prove(changes, judge, &mut Model(host, fastrand::Rng::with_seed(3))).unwrap().kept
+        prove(
+            changes,
+            judge,
+            &mut Model(host, fastrand::Rng::with_seed(3)),
+        )
+        .unwrap()
+        .kept
     }
 
     fn by(applies: bool, factor: f64) -> f64 {
@@ -152,7 +206,14 @@ mod tests {
 
     #[test]
     fn a_change_that_harms_alone_is_kept_with_the_one_that_it_needs() {
-        assert_eq!(kept(3, |has| Some(if has(0) && has(2) { 0.5 } else { by(has(0), 16.0) })), [0, 2]);
+        assert_eq!(
+            kept(3, |has| Some(if has(0) && has(2) {
+                0.5
+            } else {
+                by(has(0), 16.0)
+            })),
+            [0, 2]
+        );
     }
 
     #[test]
@@ -162,7 +223,10 @@ mod tests {
 
     #[test]
     fn a_change_that_another_needs_stays_only_with_that_one() {
-        assert_eq!(kept(2, |has| (has(0) || !has(1)).then(|| by(has(1), 0.7))), [0, 1]);
+        assert_eq!(
+            kept(2, |has| (has(0) || !has(1)).then(|| by(has(1), 0.7))),
+            [0, 1]
+        );
         assert_eq!(kept(2, |has| (has(0) || !has(1)).then_some(1.0)), [0; 0]);
     }
 }

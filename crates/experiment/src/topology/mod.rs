@@ -6,21 +6,22 @@ mod spec;
 
 use std::net::{IpAddr, SocketAddr};
 
+use shortwire_base::parameter::{BACKGROUND_TO, SSH};
 use shortwire_base::{Error, Result};
 use shortwire_measure::client::{Client, Config, Hooks, Outcome, Samples};
 use shortwire_measure::{Family, resolve};
 use shortwire_model::endpoint::Endpoint;
-use shortwire_model::names::Protocol;
 use shortwire_model::run::{Interval, Run};
 use shortwire_model::units::Cpus;
+use shortwire_protocols::Protocol;
 use shortwire_sys::stop::Stop;
 
-use crate::agent::{Agent, Site};
-use crate::lab::{self, Lab};
-use crate::launch::FarHost;
-use crate::{generators, remote};
 pub use probing::Probing;
 pub use search::{Search, TRIAL_DURATION};
+use shortwire_remote::lab::{self, Lab};
+use shortwire_remote::launch::FarHost;
+use shortwire_remote::{Agent, Host};
+use shortwire_remote::{generators, server as far_server};
 pub use spec::RunSpec;
 
 /// The server's side.
@@ -65,21 +66,27 @@ fn start_in_lab(lab: &mut Lab, spec: &mut RunSpec, port: Option<u16>) -> Result<
 }
 
 fn start_on_host(agent: &mut Agent, spec: &mut RunSpec, target: SocketAddr) -> Result<()> {
-    let Some(server) = &mut spec.server else { return Ok(()) };
+    let Some(server) = &mut spec.server else {
+        return Ok(());
+    };
     server.listen.port.get_or_insert(target.port());
     if target.ip().is_multicast() {
         server.listen.host = target.ip().to_string();
     }
-    remote::confine(agent, server, target.ip())?;
+    far_server::confine(agent, server, target.ip())?;
     if server.common.io.is_bypass() && server.common.interface.is_none() {
-        server.common.interface = Site(Some(agent)).find_interface(target.ip()).ok();
+        server.common.interface = agent.find_interface(target.ip()).ok();
     }
-    remote::serve(agent, server.clone()).map(drop)
+    far_server::serve(agent, server.clone()).map(drop)
 }
 
 impl Topology {
     /// Without a `target`, each run brings its own.
-    pub fn open(target: Option<&Endpoint>, host: Option<&FarHost>, generators: &[FarHost]) -> Result<Self> {
+    pub fn open(
+        target: Option<&Endpoint>,
+        host: Option<&FarHost>,
+        generators: &[FarHost],
+    ) -> Result<Self> {
         let mut target = target.cloned().unwrap_or_default();
         let mut far = Far::Nothing;
         if let Some(host) = host {
@@ -88,15 +95,31 @@ impl Topology {
             }
             far = Far::Host(host.connect()?);
         }
-        let generators = generators.iter().map(FarHost::connect).collect::<Result<_>>()?;
-        Ok(Self { far, target, generators, lab_rate: None })
+        let generators = generators
+            .iter()
+            .map(FarHost::connect)
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            far,
+            target,
+            generators,
+            lab_rate: None,
+        })
     }
 
     /// Moves this process into the lab.
     pub fn lab(family: Family) -> Result<Self> {
         let lab = Lab::enter(family == Family::V6)?;
-        let target = Endpoint { host: lab.server_ip().to_string(), port: None };
-        Ok(Self { far: Far::Lab(lab), target, generators: Vec::new(), lab_rate: None })
+        let target = Endpoint {
+            host: lab.server_ip().to_string(),
+            port: None,
+        };
+        Ok(Self {
+            far: Far::Lab(lab),
+            target,
+            generators: Vec::new(),
+            lab_rate: None,
+        })
     }
 
     pub fn is_lab(&self) -> bool {
@@ -106,9 +129,14 @@ impl Topology {
     /// For a document.
     pub fn place(&self) -> Option<String> {
         match &self.far {
-            Far::Lab(lab) => {
-                Some(if lab.fallback_note().is_some() { "lab on loopback" } else { "lab" }.into())
-            }
+            Far::Lab(lab) => Some(
+                if lab.fallback_note().is_some() {
+                    "lab on loopback"
+                } else {
+                    "lab"
+                }
+                .into(),
+            ),
             Far::Host(agent) => agent.host().map(Into::into),
             Far::Nothing => Some(self.target.host.clone()).filter(|host| !host.is_empty()),
         }
@@ -125,7 +153,11 @@ impl Topology {
     fn endpoint(&self, spec: Option<&RunSpec>) -> Endpoint {
         let own = spec.map(|spec| spec.target.clone()).unwrap_or_default();
         Endpoint {
-            host: if own.host.is_empty() { self.target.host.clone() } else { own.host },
+            host: if own.host.is_empty() {
+                self.target.host.clone()
+            } else {
+                own.host
+            },
             port: own.port.or(self.target.port),
         }
     }
@@ -140,11 +172,19 @@ impl Topology {
     }
 
     pub fn fallback_note(&self) -> Option<String> {
-        if let Far::Lab(lab) = &self.far { lab.fallback_note() } else { None }
+        if let Far::Lab(lab) = &self.far {
+            lab.fallback_note()
+        } else {
+            None
+        }
     }
 
     pub fn host(&mut self) -> Option<&mut Agent> {
-        if let Far::Host(agent) = &mut self.far { Some(agent) } else { None }
+        if let Far::Host(agent) = &mut self.far {
+            Some(agent)
+        } else {
+            None
+        }
     }
 
     /// Starts the server, where that is our job, and returns the address to measure.
@@ -158,7 +198,7 @@ impl Topology {
             spec.lab_rate = spec.lab_rate.or(self.lab_rate);
             return start_in_lab(lab, spec, port);
         }
-        let port = port.unwrap_or(spec.client.common.protocol.default_port());
+        let port = port.unwrap_or(spec.client.protocol.protocol().facts().port);
         let target = resolve(&host, port, spec.family)?;
         if let Some(agent) = self.host() {
             start_on_host(agent, spec, target)?;
@@ -169,8 +209,9 @@ impl Topology {
     /// Returns where the bulk traffic goes. `None` stands for the measured server.
     fn start_sink(&mut self, spec: &RunSpec, mut target: SocketAddr) -> Result<Option<SocketAddr>> {
         let common = &spec.client.common;
+        let protocol = spec.client.protocol.protocol();
         if let Some(to) = &spec.background_to {
-            let port = to.port.unwrap_or(Protocol::Native.default_port());
+            let port = to.port.unwrap_or(Protocol::Native.facts().port);
             return resolve(&to.host, port, spec.family).map(Some);
         }
         match &mut self.far {
@@ -178,15 +219,20 @@ impl Topology {
             Far::Host(agent) => {
                 let host = match &spec.server {
                     Some(server) => server.listen.host.clone(),
-                    None => remote::listening_host(agent, target.ip())?,
+                    None => far_server::listening_host(agent, target.ip())?,
                 };
-                target.set_port(remote::start_sink(agent, host, remote::SINK_PORT, common.transport)?);
+                target.set_port(far_server::start_sink(
+                    agent,
+                    host,
+                    far_server::SINK_PORT,
+                    common.transport,
+                )?);
                 Ok(Some(target))
             }
-            Far::Nothing if common.protocol == Protocol::Native => Ok(None),
+            Far::Nothing if protocol == Protocol::Native => Ok(None),
             Far::Nothing => Err(Error::invalid(format!(
-                "bulk traffic would swamp a {} server. Name a `shortwire serve` with --background-to, or use --ssh.",
-                common.protocol
+                "bulk traffic would swamp a {protocol} server. Name a `shortwire serve` with \
+                 {BACKGROUND_TO}, or use {SSH}."
             ))),
         }
     }
@@ -194,16 +240,28 @@ impl Topology {
     /// Starts what the run needs at the far end.
     pub fn prepare(&mut self, spec: &RunSpec) -> Result<Ready> {
         let mut spec = spec.clone();
-        let is_on_sockets = spec.server.as_ref().is_some_and(|server| !server.common.io.is_bypass());
+        let is_on_sockets = spec
+            .server
+            .as_ref()
+            .is_some_and(|server| !server.common.io.is_bypass());
         let has_socket_server = is_on_sockets && !matches!(self.far, Far::Nothing);
         let target = self.start_server(&mut spec)?;
         if let Some(mut background) = spec.client.background {
             background.to = self.start_sink(&spec, target)?;
             spec.client.background = Some(background);
         }
-        let client = if self.generators.is_empty() { spec.check() } else { spec.check_for_generators() }?;
+        let client = if self.generators.is_empty() {
+            spec.check()
+        } else {
+            spec.check_for_generators()
+        }?;
         client.check_target(target)?;
-        Ok(Ready { client, config: spec.client, target, has_socket_server })
+        Ok(Ready {
+            client,
+            config: spec.client,
+            target,
+            has_socket_server,
+        })
     }
 
     /// Follow it with [`Self::finish`].
@@ -219,7 +277,13 @@ impl Topology {
         }
         match self.generators.is_empty() {
             true => ready.client.run_with(ready.target, stop, hooks, observe),
-            false => generators::run(&mut self.generators, &ready.config, &ready.client, ready.target, stop),
+            false => generators::run(
+                &mut self.generators,
+                &ready.config,
+                &ready.client,
+                ready.target,
+                stop,
+            ),
         }
     }
 
@@ -228,7 +292,7 @@ impl Topology {
         match &mut self.far {
             Far::Nothing => {}
             Far::Lab(lab) => lab.finish(run),
-            Far::Host(agent) => remote::stop_serving(agent, run),
+            Far::Host(agent) => far_server::stop_serving(agent, run),
         }
     }
 

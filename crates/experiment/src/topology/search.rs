@@ -9,11 +9,12 @@ use shortwire_model::condition::Condition;
 use shortwire_model::names::Pacing;
 use shortwire_model::search::Trial;
 use shortwire_model::units::show_count;
+use shortwire_protocols::ProtocolSpec;
+use shortwire_remote::jobs::sleep_until;
 use shortwire_sys::{clock, stop::Stop};
 
 use super::{RunSpec, Topology};
 use crate::capacity::{self, Trials};
-use crate::jobs::sleep_until;
 
 pub const TRIAL_DURATION: Duration = Duration::from_secs(2);
 const SETTLE_TRIES: usize = 20;
@@ -26,12 +27,20 @@ pub struct Search {
     pub pacing: Pacing,
 }
 
+fn queries_in_file(spec: &RunSpec) -> Option<u64> {
+    match &spec.client.protocol {
+        ProtocolSpec::Dns(dns) => Some(dns.queries.count()),
+        _ => None,
+    }
+}
+
 struct SearchTrials<'a, F> {
     topology: &'a mut Topology,
     spec: &'a RunSpec,
     pacing: Pacing,
     stop: &'a Stop,
-    /// Each trial goes on in the query file where the last one ended, or a resolver would answer from its cache.
+    /// Each trial goes on in the query file where the last one ended, or a resolver would answer
+    /// from its cache.
     next_query: u64,
     trials: usize,
     /// The trial that reached the end of the query file, where 0 is the one with a full window.
@@ -41,12 +50,20 @@ struct SearchTrials<'a, F> {
 
 impl<F: FnMut(&Trial, &Outcome)> Trials for SearchTrials<'_, F> {
     fn run(&mut self, rate_per_s: Option<f64>) -> Result<Outcome> {
-        let mode = rate_per_s.map_or(Mode::Window(None), |per_s| Mode::Rate { per_s, pacing: self.pacing });
-        let client = Config { mode, first_query: self.next_query, ..self.spec.client.clone() };
-        let outcome = self.topology.run(&self.spec.with_client(client), self.stop)?;
+        let mode = rate_per_s.map_or(Mode::Window(None), |per_s| Mode::Rate {
+            per_s,
+            pacing: self.pacing,
+        });
+        let client = Config {
+            mode,
+            first_query: self.next_query,
+            ..self.spec.client.clone()
+        };
+        let outcome = self
+            .topology
+            .run(&self.spec.with_client(client), self.stop)?;
         self.next_query = self.next_query.max(outcome.next_query);
-        if self.spec.client.content.queries.as_ref().is_some_and(|queries| self.next_query > queries.count())
-        {
+        if queries_in_file(self.spec).is_some_and(|queries| self.next_query > queries) {
             self.wrapped_in.get_or_insert(self.trials);
         }
         self.trials += 1;
@@ -66,11 +83,17 @@ impl<F: FnMut(&Trial, &Outcome)> Trials for SearchTrials<'_, F> {
         };
         if self.spec.client.source_ports.is_some() {
             // The next trial has the same ports, and knows nothing of the ids that this one used.
-            sleep_until(clock::now_ns() + HORIZON_TIMEOUTS * nanos(self.spec.client.timeout), self.stop)?;
+            sleep_until(
+                clock::now_ns() + HORIZON_TIMEOUTS * nanos(self.spec.client.timeout),
+                self.stop,
+            )?;
         }
         let mut error = None;
         for _ in 0..SETTLE_TRIES {
-            let run = self.topology.run(&self.spec.with_client(probe.clone()), self.stop)?.run;
+            let run = self
+                .topology
+                .run(&self.spec.with_client(probe.clone()), self.stop)?
+                .run;
             if self.stop.is_raised() || run.figures.counts.received > 0 {
                 return Ok(());
             }
@@ -107,11 +130,17 @@ impl Topology {
         };
         let duration = spec.client.duration.unwrap_or(TRIAL_DURATION);
         let mut outcome = capacity::find_max(&search.objectives, duration, &mut trials)?;
-        if let Some((trial, queries)) = trials.wrapped_in.zip(spec.client.content.queries.as_ref()) {
-            let when = if trial == 0 { "before the first trial".into() } else { format!("in trial {trial}") };
+        if let Some((trial, queries)) = trials.wrapped_in.zip(queries_in_file(spec)) {
+            let when = if trial == 0 {
+                "before the first trial".into()
+            } else {
+                format!("in trial {trial}")
+            };
             outcome.run.notes.push(format!(
-                "The query file wrapped {when}: its {} queries were used up and repeated, so a caching resolver may have answered from its cache, which overstates the rate. The search used {} queries.",
-                show_count(queries.count()),
+                "The query file wrapped {when}: its {} queries were used up and repeated, so a \
+                 caching resolver may have answered from its cache, which overstates the rate. \
+                 The search used {} queries.",
+                show_count(queries),
                 show_count(trials.next_query)
             ));
         }

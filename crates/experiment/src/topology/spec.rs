@@ -23,7 +23,10 @@ pub struct RunSpec {
 
 impl RunSpec {
     pub fn with_client(&self, client: Config) -> Self {
-        Self { client, ..self.clone() }
+        Self {
+            client,
+            ..self.clone()
+        }
     }
 
     /// Checks it as far as that needs no server, for a client on this host.

@@ -31,7 +31,7 @@ pub fn expand(machine: &Machine, key: &Key, value: &str) -> Result<Vec<(Key, Str
         return Ok(vec![(key.clone(), value.into())]);
     }
     let keys = covered_keys(machine, key)?;
-    if value == "auto" {
+    if key.knob == Knob::Xps && value == "auto" {
         let sets = transmit_cpus(&machine.host.cpus, keys.len());
         return Ok(keys.into_iter().zip(sets.iter().map(show_cpus)).collect());
     }
@@ -43,7 +43,7 @@ pub fn expand(machine: &Machine, key: &Key, value: &str) -> Result<Vec<(Key, Str
     for one in keys {
         let value = if let Some(cpus) = &cpus_in_turn {
             cpus[one.index.unwrap_or(0) % cpus.len()].to_string()
-        } else if value == "hint" {
+        } else if matches!(key.knob, Knob::Irq | Knob::TxIrq) && value == "hint" {
             affinity_hint(machine, &one)?.to_string()
         } else {
             value.into()

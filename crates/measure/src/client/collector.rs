@@ -1,7 +1,9 @@
-//! Gathers the workers' tallies into intervals. The total is the sum of the intervals, so the two always agree.
+//! Gathers the workers' tallies into intervals. The total is the sum of the intervals, so the two
+//! always agree.
 //!
-//! Each worker has two tallies. Once a second it swaps them and sends the full one here, and never waits: while the
-//! collector is held up, say by a full pipe, the worker's interval just grows longer.
+//! Each worker has two tallies. Once a second it swaps them and sends the full one here, and never
+//! waits: while the collector is held up, say by a full pipe, the worker's interval just grows
+//! longer.
 
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
@@ -27,7 +29,7 @@ struct Slice {
 }
 
 /// A worker's link to the collector.
-pub struct Courier {
+pub struct Reporter {
     worker: usize,
     slices: SyncSender<Slice>,
     spares: Receiver<Box<Tally>>,
@@ -36,10 +38,12 @@ pub struct Courier {
     deadline: u64,
 }
 
-impl Courier {
+impl Reporter {
     /// Starts the intervals of a run that will send until `deadline`.
     pub fn begin(&mut self, now: u64, deadline: u64) {
-        (self.start, self.next_cut, self.deadline) = (now, now, deadline);
+        self.start = now;
+        self.next_cut = now;
+        self.deadline = deadline;
         self.plan_cut(now);
     }
 
@@ -59,7 +63,9 @@ impl Courier {
     #[cold]
     pub fn cut(&mut self, tally: &mut Box<Tally>, now: u64) -> bool {
         self.plan_cut(now);
-        let Ok(spare) = self.spares.try_recv() else { return false };
+        let Ok(spare) = self.spares.try_recv() else {
+            return false;
+        };
         self.send(std::mem::replace(tally, spare), now, false);
         true
     }
@@ -70,7 +76,13 @@ impl Courier {
 
     fn send(&self, tally: Box<Tally>, end: u64, is_last: bool) {
         // The channel has room for every tally there is, and its receiver outlives the workers.
-        let _ = self.slices.send(Slice { worker: self.worker, tally, start: self.start, end, is_last });
+        let _ = self.slices.send(Slice {
+            worker: self.worker,
+            tally,
+            start: self.start,
+            end,
+            is_last,
+        });
     }
 }
 
@@ -80,18 +92,25 @@ pub struct Collector {
 }
 
 impl Collector {
-    pub fn new(workers: usize, shape: &Shape) -> (Self, Vec<Courier>) {
+    pub fn new(workers: usize, shape: &Shape) -> (Self, Vec<Reporter>) {
         let (sender, slices) = sync_channel(2 * workers);
         let link = |worker| {
             let (spare_sender, spares) = sync_channel(1);
             let _ = spare_sender.send(Box::new(Tally::new(shape)));
             (
                 spare_sender,
-                Courier { worker, slices: sender.clone(), spares, start: 0, next_cut: u64::MAX, deadline: 0 },
+                Reporter {
+                    worker,
+                    slices: sender.clone(),
+                    spares,
+                    start: 0,
+                    next_cut: u64::MAX,
+                    deadline: 0,
+                },
             )
         };
-        let (spares, couriers) = (0..workers).map(link).unzip();
-        (Self { slices, spares }, couriers)
+        let (spares, reporters) = (0..workers).map(link).unzip();
+        (Self { slices, spares }, reporters)
     }
 
     /// Shows each interval to `observe` until every worker has ended, and returns the total.
@@ -101,14 +120,18 @@ impl Collector {
         mut observe: impl FnMut(&Interval, &Samples<'_>),
     ) -> (Tally, Vec<Moment>) {
         let mut timeline = Timeline::new(shape);
-        let (mut total, mut current) = (Tally::new(shape), Tally::new(shape));
+        let mut total = Tally::new(shape);
+        let mut current = Tally::new(shape);
         let mut running = self.spares.len();
         // The emptied tallies of the workers that have reported for this interval.
         let mut held: Vec<(usize, Box<Tally>)> = Vec::with_capacity(running);
-        let (mut origin, mut from, mut to) = (None, 0, 0);
+        let mut origin = None;
+        // The present interval, from the origin.
+        let (mut from, mut to) = (0, 0);
         for mut slice in self.slices {
             current.absorb(&mut slice.tally);
-            to = slice.end.saturating_sub(*origin.get_or_insert(slice.start)).max(to);
+            let origin = *origin.get_or_insert(slice.start);
+            to = to.max(slice.end.saturating_sub(origin));
             if slice.is_last {
                 running -= 1;
                 held.retain(|(worker, _)| *worker != slice.worker);
@@ -116,10 +139,16 @@ impl Collector {
                 held.push((slice.worker, slice.tally));
             }
             if held.len() == running {
-                // A worker that has ended no longer wants its spare.
-                held.drain(..).for_each(|(worker, spare)| _ = self.spares[worker].send(spare));
+                for (worker, spare) in held.drain(..) {
+                    // A worker that has ended no longer wants its spare.
+                    let _ = self.spares[worker].send(spare);
+                }
                 let figures = current.figures(shape, to - from, to - from);
-                let interval = Interval { version: DOCUMENT_VERSION, start_ns: from, figures };
+                let interval = Interval {
+                    version: DOCUMENT_VERSION,
+                    start_ns: from,
+                    figures,
+                };
                 observe(&interval, &Samples(&current));
                 timeline.add(&interval, &current, running == 0);
                 total.absorb(&mut current);

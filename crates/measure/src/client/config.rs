@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shortwire_model::latency::Percentile;
 use shortwire_model::names::Pacing;
+use shortwire_protocols::ProtocolSpec;
 
-use super::Content;
 use crate::Common;
 
 /// When requests are sent.
@@ -28,6 +28,17 @@ impl Default for Mode {
     }
 }
 
+/// What one transaction is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exchange {
+    #[default]
+    RoundTrip,
+    /// A round trip on a TCP connection of its own, handshake included.
+    ConnectionPerRequest,
+    /// A request that wants no reply. The server counts those that arrive.
+    OneWay,
+}
+
 /// Bulk traffic beside the requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Background {
@@ -41,7 +52,8 @@ pub struct Background {
 pub struct Config {
     pub common: Common,
     pub mode: Mode,
-    pub content: Content,
+    pub protocol: ProtocolSpec,
+    pub exchange: Exchange,
     pub flows: Option<usize>,
     pub source_ports: Option<RangeInclusive<u16>>,
     /// The run ends at whichever of these two comes first. With neither it lasts 10 s.
@@ -53,12 +65,29 @@ pub struct Config {
     pub percentiles: Vec<Percentile>,
     pub dscp: Option<u8>,
     pub multicast_ttl: Option<u8>,
-    pub connection_per_request: bool,
-    pub one_way: bool,
     pub background: Option<Background>,
-    /// Where in the query file to start, and how many lines to leave to other generators after each of ours.
+    /// Where in the query file to start, and how many lines to leave to other generators after
+    /// each of ours.
     pub first_query: u64,
     pub queries_between: u64,
     /// The run only asks whether the server answers, so its requests are those of a warm-up.
     pub is_probe: bool,
+}
+
+impl Config {
+    pub fn is_one_way(&self) -> bool {
+        self.exchange == Exchange::OneWay
+    }
+
+    pub fn has_connection_per_request(&self) -> bool {
+        self.exchange == Exchange::ConnectionPerRequest
+    }
+
+    pub fn is_ping(&self) -> bool {
+        matches!(self.mode, Mode::Ping { .. })
+    }
+
+    pub fn is_paced(&self) -> bool {
+        matches!(self.mode, Mode::Rate { .. })
+    }
 }

@@ -3,22 +3,20 @@
 mod background;
 mod collector;
 mod config;
-mod content;
-mod diagnosis;
-mod exchange;
-mod flood;
+mod failure;
+mod machine;
 mod merge;
+mod notes;
 mod observer;
 mod outcome;
 mod plan;
 mod raw_log;
-mod schedule;
 mod stalls;
 mod threads;
 mod timeline;
 mod worker;
+mod workload;
 
-use std::io::Write;
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
@@ -28,25 +26,15 @@ use shortwire_model::run::{Ending, Interval};
 use shortwire_sys::{limits, stop::Stop};
 
 pub use collector::Samples;
-pub use config::{Background, Config, Mode};
-pub use content::{Content, DEFAULT_SIZE};
+pub use config::{Background, Config, Exchange, Mode};
 pub use observer::{Observer, Trip};
 pub use outcome::Outcome;
+pub use threads::Hooks;
 
 use crate::egress::Egress;
 use crate::tally::Tally;
 use plan::Plan;
 use threads::Finished;
-
-/// What a caller can attach to a run.
-#[derive(Default)]
-pub struct Hooks<'a> {
-    /// For a ping, which has one request in flight.
-    pub observer: Option<&'a mut dyn Observer>,
-    pub raw_log: Option<Box<dyn Write + Send>>,
-    /// Called once every flow is open. The run starts when it returns, unless that is with an error.
-    pub start: Option<&'a mut dyn FnMut() -> Result<()>>,
-}
 
 /// A run that has been checked, as far as it can be without its target.
 pub struct Client {
@@ -55,7 +43,9 @@ pub struct Client {
 
 impl Client {
     pub fn new(config: &Config) -> Result<Self> {
-        Ok(Self { plan: Plan::new(config)? })
+        Ok(Self {
+            plan: Plan::new(config)?,
+        })
     }
 
     pub fn config(&self) -> &Config {
@@ -71,20 +61,24 @@ impl Client {
     pub fn check_metric(&self, metric: &Metric) -> Result<()> {
         let kinds = self.plan.shape.answer_kinds;
         match metric.path()[..] {
-            ["answers", kind] if !kinds.is_empty() && !kinds.contains(&kind) => Err(Error::invalid(format!(
-                "{kind:?} is no kind of answer. Choose from {}.",
-                kinds.join(", ")
-            ))),
+            ["answers", kind] if !kinds.is_empty() && !kinds.contains(&kind) => {
+                Err(Error::invalid(format!(
+                    "{kind:?} is no kind of answer. Choose from {}.",
+                    kinds.join(", ")
+                )))
+            }
             _ => Ok(()),
         }
     }
 
-    /// Checks what depends on the target. [`Self::run`] does so too, but a caller may want to know first.
+    /// Checks what depends on the target. [`Self::run`] does so too, but a caller may want to know
+    /// first.
     pub fn check_target(&self, target: SocketAddr) -> Result<()> {
         self.plan.check_target(target)
     }
 
-    /// Measures `target` until the run ends or `stop` is raised, and shows each interval to `observe`.
+    /// Measures `target` until the run ends or `stop` is raised, and shows each interval to
+    /// `observe`.
     pub fn run(
         self,
         target: SocketAddr,
@@ -104,23 +98,39 @@ impl Client {
         self.plan.check_target(target)?;
         limits::raise_descriptor_limit();
         let egress = Egress::find(target, self.plan.options.interface.as_deref());
-        if let Some(egress) =
-            egress.as_ref().filter(|_| self.plan.gso_is_automatic() && self.plan.options.batch > 1)
+        if let Some(egress) = &egress
+            && self.plan.gso_is_automatic()
+            && self.plan.options.batch > 1
         {
-            self.plan.options.gso = !egress.keeps_trains_whole() && !egress.splits_trains_in_qdisc();
+            self.plan.options.gso =
+                !egress.keeps_trains_whole() && !egress.splits_trains_in_qdisc();
         }
-        let (plan, started) = (&self.plan, SystemTime::now());
+        let plan = &self.plan;
+        let started = SystemTime::now();
         match threads::run(plan, target, stop, hooks, observe) {
-            Ok(Finished { accounts, tally, timeline, background, side_error }) => {
-                let mut outcome = Outcome::new(plan, target, started, &accounts, tally, egress.as_ref());
-                (outcome.run.timeline, outcome.run.background) = (timeline, background);
-                outcome.run.error = outcome.run.error.or(side_error.map(|error| error.to_string()));
+            Ok(Finished {
+                accounts,
+                tally,
+                timeline,
+                background,
+                side_error,
+            }) => {
+                let mut outcome =
+                    Outcome::new(plan, target, started, &accounts, tally, egress.as_ref());
+                let run = &mut outcome.run;
+                run.timeline = timeline;
+                run.background = background;
+                if let Some(error) = side_error {
+                    run.error.get_or_insert(error.to_string());
+                }
                 Ok(outcome)
             }
             Err(error) if error.kind == ErrorKind::Unreachable => {
-                let mut outcome = Outcome::new(plan, target, started, &[], Tally::new(&plan.shape), None);
-                (outcome.run.ended, outcome.run.error, outcome.run.notes) =
-                    (Ending::NoAnswer, Some(error.to_string()), Vec::new());
+                let mut outcome =
+                    Outcome::new(plan, target, started, &[], Tally::new(&plan.shape), None);
+                outcome.run.ended = Ending::NoAnswer;
+                outcome.run.error = Some(error.to_string());
+                outcome.run.notes.clear();
                 Ok(outcome)
             }
             Err(error) => Err(error),

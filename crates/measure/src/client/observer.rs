@@ -4,7 +4,7 @@ use shortwire_base::Result;
 use shortwire_datapath::Stamps;
 use shortwire_datapath::seam::Requester;
 
-use super::exchange::Observations;
+use super::machine::Observations;
 
 /// One counted request, on `CLOCK_MONOTONIC`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,7 +31,7 @@ pub trait Observer: Send {
 }
 
 /// The worker's side of it.
-pub(super) struct Observed<'a> {
+pub struct Observed<'a> {
     observer: &'a mut dyn Observer,
     flow: usize,
     /// It also changes when a connection is made again.
@@ -45,11 +45,19 @@ impl<'a> Observed<'a> {
     pub fn new(observer: &'a mut dyn Observer, datapath: &impl Requester) -> Result<Self> {
         let source_port = datapath.source_port(0);
         observer.connected(source_port)?;
-        Ok(Self { observer, flow: 0, source_port, is_stamping: false, is_prepared: false, sent_ns: None })
+        Ok(Self {
+            observer,
+            flow: 0,
+            source_port,
+            is_stamping: false,
+            is_prepared: false,
+            sent_ns: None,
+        })
     }
 
     pub fn note_departure(&mut self, sent_ns: u64) {
-        (self.sent_ns, self.is_prepared) = (Some(sent_ns), false);
+        self.sent_ns = Some(sent_ns);
+        self.is_prepared = false;
     }
 
     /// Hands over the last request, whose fate is known by now.
@@ -59,7 +67,11 @@ impl<'a> Observed<'a> {
                 sent_ns,
                 received_ns: seen.last_received_ns.filter(|&ns| ns > sent_ns),
                 server_time_ns: seen.last_server_time_ns,
-                stamps: if self.is_stamping { datapath.take_stamps(self.flow) } else { Stamps::default() },
+                stamps: if self.is_stamping {
+                    datapath.take_stamps(self.flow)
+                } else {
+                    Stamps::default()
+                },
             });
         }
     }
@@ -69,15 +81,22 @@ impl<'a> Observed<'a> {
         let source_port = datapath.source_port(flow);
         if source_port != self.source_port {
             if self.is_stamping {
-                datapath.set_stamping(self.flow, false).and(datapath.set_stamping(flow, true))?;
+                datapath
+                    .set_stamping(self.flow, false)
+                    .and(datapath.set_stamping(flow, true))?;
             }
             self.flow = flow;
             self.source_port = source_port;
             self.observer.moved(source_port)?;
         }
-        if !std::mem::replace(&mut self.is_prepared, true) && self.observer.before()? != self.is_stamping {
-            self.is_stamping = !self.is_stamping;
-            datapath.set_stamping(flow, self.is_stamping)?;
+        if self.is_prepared {
+            return Ok(());
+        }
+        self.is_prepared = true;
+        let wants_stamps = self.observer.before()?;
+        if wants_stamps != self.is_stamping {
+            self.is_stamping = wants_stamps;
+            datapath.set_stamping(flow, wants_stamps)?;
         }
         Ok(())
     }

@@ -5,14 +5,15 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use shortwire_datapath::{Reasons, Report};
+use shortwire_model::Breakdown;
 use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::condition::{Condition, Metric, Reading};
-use shortwire_model::run::{Generator, Run, Setup};
+use shortwire_model::counts::Counts;
+use shortwire_model::run::{Figures, Generator, Run, Setup};
 
-use super::exchange::Obstacle;
+use super::machine::{Account, LostByDirection, Obstacle};
 use super::plan::Plan;
-use super::worker::Account;
-use super::{Mode, diagnosis, stalls};
+use super::{Mode, failure, notes, stalls};
 use crate::common::{self, breakdown};
 use crate::distribution::Distribution;
 use crate::egress::Egress;
@@ -45,25 +46,156 @@ fn setup(plan: &Plan, report: &Report) -> Setup {
         Mode::Ping { interval } => (None, None, Some(nanos(interval))),
         Mode::Window(_) => (None, None, None),
     };
+    // A connection of its own is closed at the timeout, so no late reply can come.
+    let horizon_timeouts = if config.has_connection_per_request() {
+        1
+    } else {
+        HORIZON_TIMEOUTS
+    };
     Setup {
-        size_bytes: plan.sizes.map(|(size, _)| size),
-        reply_size_bytes: plan.sizes.map(|(_, reply_size)| reply_size),
+        size_bytes: config.protocol.sizes().map(|sizes| sizes.request),
+        reply_size_bytes: config.protocol.sizes().map(|sizes| sizes.reply),
         flows: plan.flows,
         source_ports: plan.flows * plan.ports_per_flow,
         dscp: config.dscp,
-        connection_per_request: config.connection_per_request,
-        one_way: config.one_way,
+        connection_per_request: config.has_connection_per_request(),
+        one_way: config.is_one_way(),
         workers: plan.cpus.len(),
-        window: plan.window.filter(|_| !config.one_way),
+        window: plan.window.filter(|_| !config.is_one_way()),
         rate_per_s,
         pacing,
         interval_ns,
         timeout_ns: plan.timeout_ns,
-        // A connection of its own is closed at the timeout, so no late reply can come.
-        horizon_ns: if config.connection_per_request { 1 } else { HORIZON_TIMEOUTS } * plan.timeout_ns,
+        horizon_ns: horizon_timeouts * plan.timeout_ns,
         warmup_ns: nanos(config.warmup),
         cpus: plan.cpus.iter().copied().collect(),
         datapath: config.common.setup(&plan.options, report),
+    }
+}
+
+/// The accounts of all workers. There are none if the run never started.
+struct Workers<'a>(&'a [Account]);
+
+impl Workers<'_> {
+    fn sum(&self, part: impl Fn(&Account) -> u64) -> u64 {
+        self.0.iter().map(part).sum()
+    }
+
+    fn max(&self, part: impl Fn(&Account) -> u64) -> u64 {
+        self.0.iter().map(part).max().unwrap_or(0)
+    }
+
+    fn any(&self, holds: impl Fn(&Account) -> bool) -> bool {
+        self.0.iter().any(holds)
+    }
+
+    fn start(&self) -> u64 {
+        self.0
+            .iter()
+            .map(|account| account.start)
+            .min()
+            .unwrap_or(0)
+    }
+
+    fn reasons(&self, part: impl Fn(&Account) -> &Reasons) -> Breakdown {
+        let mut all = Reasons::default();
+        for account in self.0 {
+            all.merge(part(account));
+        }
+        breakdown(&all)
+    }
+
+    fn figures(&self, plan: &Plan, tally: &Tally) -> Figures {
+        let duration_ns = self.max(|account| account.end) - self.start();
+        let sending_ns = self.max(|account| account.sending_end) - self.start();
+        let mut figures = tally.figures(&plan.shape, duration_ns, sending_ns);
+        if figures.counts.attempts() == 0 {
+            figures.offered_per_s = None;
+            figures.transactions_per_s = None;
+        }
+        figures
+    }
+
+    /// Known only if every worker knows its own.
+    fn lost_by_direction(&self) -> Option<LostByDirection> {
+        let mut total = LostByDirection::default();
+        for account in self.0 {
+            let own = account.lost_by_direction?;
+            total.outbound += own.outbound;
+            total.inbound += own.inbound;
+        }
+        Some(total)
+    }
+
+    /// The share of the sending time that was spent in outages.
+    fn outage(&self, counts: Counts) -> f64 {
+        if counts.received == 0 && counts.attempts() > 1 {
+            return 1.0;
+        }
+        let sending_ns = self.sum(|account| account.sending_end.saturating_sub(account.start));
+        let outage_ns = self.sum(|account| account.outages.total.duration_ns);
+        (outage_ns as f64 / sending_ns.max(1) as f64).min(1.0)
+    }
+
+    fn generator(&self, plan: &Plan, counts: Counts, report: &Report) -> Generator {
+        let busiest = self.0.iter().map(|account| account.busy).reduce(f64::max);
+        let missed = self.sum(|account| account.arrears.missed);
+        Generator {
+            is_bottleneck: false,
+            busy: busiest.filter(|_| counts.attempts() > 0),
+            missed: plan.config.is_paced().then_some(missed),
+            drops: breakdown(&report.receive_drops),
+            rings: common::rings(report),
+        }
+    }
+
+    /// All of the document but what is said in words, and where and when it ran.
+    fn describe(&self, plan: &Plan, tally: &Tally, report: &Report) -> Run {
+        let config = &plan.config;
+        let figures = self.figures(plan, tally);
+        let counts = figures.counts;
+        let lost = self.lost_by_direction().filter(|_| counts.sent > 0);
+        let can_have_outage = counts.attempts() > 0 && !config.is_one_way();
+        let typical_rtt_ns = figures.rtt_ns.as_ref().map_or(0, |rtt| rtt.p50);
+        let transactions = if config.is_one_way() {
+            counts.sent
+        } else {
+            counts.received
+        };
+        let cpu_ns = self.sum(|account| account.cpu_ns);
+        Run {
+            version: DOCUMENT_VERSION,
+            command: if config.is_ping() { "ping" } else { "load" }.into(),
+            transport: config.common.transport,
+            protocol: config.protocol.protocol().to_string(),
+            io: common::io_name(report.io),
+            ended: self
+                .0
+                .iter()
+                .map(|account| account.ended)
+                .max()
+                .unwrap_or_default(),
+            figures,
+            outage: can_have_outage.then(|| self.outage(counts)),
+            failed_in_outages: self.sum(|account| account.outages.total.requests),
+            stalls: stalls::of_workers(self.0, self.start(), typical_rtt_ns),
+            reconnects: report.reconnects,
+            resent: self.sum(|account| account.seen.resent),
+            lost_outbound: lost.map(|lost| lost.outbound),
+            lost_inbound: lost.map(|lost| lost.inbound),
+            abandoned: self.sum(|account| account.abandoned),
+            send_errors_by_reason: self.reasons(|account| &account.seen.send_errors),
+            invalid_by_reason: self.reasons(|account| &account.seen.invalid),
+            icmp_errors: breakdown(&report.icmp),
+            connections_closed: breakdown(&report.closed),
+            cpu_ns_per_transaction: (transactions > 0).then(|| cpu_ns as f64 / transactions as f64),
+            incoming_cpu: report.incoming_cpu.filter(|_| !config.is_one_way()),
+            generator: self.generator(plan, counts, report),
+            rtt_histogram: tally.rtt.with_all(Distribution::bins),
+            rtt_curve: tally.rtt.with_all(Distribution::curve),
+            setup: setup(plan, report),
+            ..Run::default()
+        }
     }
 }
 
@@ -77,94 +209,36 @@ impl Outcome {
         tally: Tally,
         egress: Option<&Egress>,
     ) -> Self {
-        let report = common::merged(accounts.iter().map(|account| &account.report))
-            .unwrap_or_else(|| Report { io: plan.options.io, ..Report::default() });
-        let sum = |part: fn(&Account) -> u64| accounts.iter().map(part).sum::<u64>();
-        let start = accounts.iter().map(|account| account.start).min().unwrap_or(0);
-        let span = |end: fn(&Account) -> u64| accounts.iter().map(end).max().unwrap_or(0) - start;
-        let mut figures =
-            tally.figures(&plan.shape, span(|account| account.end), span(|account| account.sending_end));
-        if figures.counts.attempts() == 0 {
-            (figures.offered_per_s, figures.transactions_per_s) = (None, None);
-        }
-        let counts = figures.counts;
-        let lost = accounts
-            .iter()
-            .map(|account| account.lost_by_direction)
-            .collect::<Option<Vec<_>>>()
-            .filter(|_| counts.sent > 0);
-        let (mut invalid, mut send_errors) = (Reasons::default(), Reasons::default());
-        for account in accounts {
-            invalid.merge(&account.seen.invalid);
-            send_errors.merge(&account.seen.send_errors);
-        }
-        let sending_ns = sum(|account| account.sending_end.saturating_sub(account.start));
-        let outage = (counts.attempts() > 0 && !plan.config.one_way).then(|| match counts.received {
-            0 if counts.attempts() > 1 => 1.0,
-            _ => {
-                (sum(|account| account.outages.total.duration_ns) as f64 / sending_ns.max(1) as f64).min(1.0)
-            }
-        });
-        let stalls = stalls::of_workers(accounts, start, figures.rtt_ns.as_ref().map_or(0, |rtt| rtt.p50));
+        let workers = Workers(accounts);
+        let report =
+            common::merged(accounts.iter().map(|account| &account.report)).unwrap_or_else(|| {
+                Report {
+                    io: plan.options.io,
+                    ..Report::default()
+                }
+            });
         let mut run = Run {
-            version: DOCUMENT_VERSION,
-            command: if matches!(plan.config.mode, Mode::Ping { .. }) { "ping" } else { "load" }.into(),
             target: target.to_string(),
-            transport: plan.config.common.transport,
-            protocol: plan.config.common.protocol,
-            io: common::io_name(report.io),
             started_at: crate::timestamp(started),
-            ended: accounts.iter().map(|account| account.ended).max().unwrap_or_default(),
-            figures,
-            outage,
-            failed_in_outages: sum(|account| account.outages.total.requests),
-            stalls,
-            reconnects: report.reconnects,
-            resent: sum(|account| account.seen.resent),
-            lost_outbound: lost.as_ref().map(|parts| parts.iter().map(|part| part.0).sum()),
-            lost_inbound: lost.as_ref().map(|parts| parts.iter().map(|part| part.1).sum()),
-            abandoned: sum(|account| account.abandoned),
-            send_errors_by_reason: breakdown(&send_errors),
-            invalid_by_reason: breakdown(&invalid),
-            icmp_errors: breakdown(&report.icmp),
-            connections_closed: breakdown(&report.closed),
-            cpu_ns_per_transaction: Some(if plan.config.one_way { counts.sent } else { counts.received })
-                .filter(|&count| count > 0)
-                .map(|count| sum(|account| account.cpu_ns) as f64 / count as f64),
-            incoming_cpu: report.incoming_cpu.filter(|_| !plan.config.one_way),
-            generator: Generator {
-                is_bottleneck: false,
-                busy: accounts
-                    .iter()
-                    .map(|account| account.busy)
-                    .reduce(f64::max)
-                    .filter(|_| counts.attempts() > 0),
-                missed: plan.shape.has_response.then(|| sum(|account| account.missed)),
-                drops: breakdown(&report.receive_drops),
-                rings: common::rings(&report),
-            },
-            rtt_histogram: tally.rtt.with_all(Distribution::bins),
-            rtt_curve: tally.rtt.with_all(Distribution::curve),
-            setup: setup(plan, &report),
             host: crate::this_host(),
-            ..Run::default()
+            ..workers.describe(plan, &tally, &report)
         };
-        run.error = diagnosis::error(&run, plan, accounts);
-        let limit = diagnosis::generator_limit(&run, accounts);
+        run.error = failure::describe(&run, plan, accounts);
+        let limit = notes::generator_limit(&run, accounts);
         run.generator.is_bottleneck = limit.is_some();
-        run.notes =
-            limit.into_iter().chain(diagnosis::notes(&run, plan, accounts, &report, egress)).collect();
-        let was_held_back =
-            accounts.iter().any(|account| account.seen.obstacle.is_some_and(Obstacle::is_remote));
-        let was_answered = accounts.iter().any(|account| account.seen.answered);
+        run.notes.extend(limit);
+        run.notes
+            .extend(notes::on_run(&run, plan, accounts, &report, egress));
+
+        let has_replies = run.figures.counts.received > 0;
         Self {
             run,
-            ends_in_outage: counts.received > 0
-                && accounts.iter().any(|account| account.outages.last.is_some()),
-            next_query: accounts.iter().map(|account| account.next_query).max().unwrap_or(0),
+            ends_in_outage: has_replies && workers.any(|account| account.outages.last.is_some()),
+            next_query: workers.max(|account| account.next_query),
             tally,
-            was_held_back,
-            was_answered,
+            was_held_back: workers
+                .any(|account| account.seen.obstacle.is_some_and(Obstacle::is_remote)),
+            was_answered: workers.any(|account| account.seen.answered),
             backlog: accounts.iter().map(|account| account.backlog).sum(),
         }
     }
@@ -188,17 +262,21 @@ impl Outcome {
         self.was_answered && counts.received == 0 && counts.lost > 0
     }
 
-    /// The share of the answered requests that the server fell behind by. Its buffers hide that from a short run's loss.
+    /// The share of the answered requests that the server fell behind by. Its buffers hide that
+    /// from a short run's loss.
     pub fn arrears(&self) -> f64 {
         let (figures, warmup_ns) = (&self.run.figures, self.run.setup.warmup_ns);
         // After a warm-up that is shorter than the path, the path's own delay is no queue.
-        let unfilled_ns = figures.rtt_ns.as_ref().map_or(0, |rtt| rtt.min.saturating_sub(warmup_ns));
+        let unfilled_ns = figures
+            .rtt_ns
+            .as_ref()
+            .map_or(0, |rtt| rtt.min.saturating_sub(warmup_ns));
         let on_the_path = figures.offered_per_s.unwrap_or(0.0) * unfilled_ns as f64 / 1e9;
         (self.backlog as f64 - on_the_path - QUEUE_NOISE) / figures.counts.received.max(1) as f64
     }
 
-    /// The requests with no useful answer that make up `share` of all: as many as would have been sent, had an outage
-    /// not held the client up.
+    /// The requests with no useful answer that make up `share` of all: as many as would have been
+    /// sent, had an outage not held the client up.
     fn unanswered(&self, share: Option<f64>, at_least: u64) -> u64 {
         let counts = self.run.figures.counts;
         let useful = (counts.received - counts.refused) as f64;
@@ -209,31 +287,40 @@ impl Outcome {
         by_time.max(at_least)
     }
 
-    /// A metric as a condition sees it. Round trips and response times then include the requests that got no useful
-    /// answer, as slower than any limit, and an outage is weighed by its time.
+    /// A metric as a condition sees it. Round trips and response times then include the requests
+    /// that got no useful answer, as slower than any limit, and an outage is weighed by its
+    /// time.
     pub fn reading(&self, metric: &Metric) -> Reading {
         let run = &self.run;
         let failures = run.figures.counts.failures();
         let at = |times: &Distribution, percentile| {
             let rank = shortwire_model::latency::Percentile::rank(percentile, times.count());
-            times.at_rank(rank).map_or(Reading::Missing, |ns| Reading::Value(ns as f64))
+            times
+                .at_rank(rank)
+                .map_or(Reading::Missing, |ns| Reading::Value(ns as f64))
         };
         let path = metric.path();
         let percentile = path.last().and_then(|field| field.parse().ok());
         match (path.as_slice(), percentile, run.generator.missed) {
-            (["counts", "received" | "lost"], ..) if !run.figures.counts.is_settled() => Reading::Missing,
+            (["counts", "received" | "lost"], ..) if !run.figures.counts.is_settled() => {
+                Reading::Missing
+            }
             (["failure"], ..) => Reading::of_share(run.figures.failure, run.weighted_failure()),
             (["loss"], ..) => Reading::of_share(run.figures.loss, run.weighted_loss()),
-            (["rtt_ns", field], ..) => {
-                self.tally.rtt.reading(field, self.unanswered(run.weighted_failure(), failures))
-            }
+            (["rtt_ns", field], ..) => self
+                .tally
+                .rtt
+                .reading(field, self.unanswered(run.weighted_failure(), failures)),
             (["response_ns", field], _, Some(missed)) => {
                 let unanswered = self.unanswered(run.weighted_failure_of_due(), failures + missed);
                 self.tally.response.reading(field, unanswered)
             }
             (["server_time_ns", _], Some(percentile), _) => at(&self.tally.server_time, percentile),
-            (["receive_delay_ns", _], Some(percentile), _) => at(&self.tally.receive_delay, percentile),
-            _ => serde_json::to_value(run).map_or(Reading::Missing, |document| metric.read(&document)),
+            (["receive_delay_ns", _], Some(percentile), _) => {
+                at(&self.tally.receive_delay, percentile)
+            }
+            _ => serde_json::to_value(run)
+                .map_or(Reading::Missing, |document| metric.read(&document)),
         }
     }
 

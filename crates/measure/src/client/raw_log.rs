@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use shortwire_sys::clock;
 
 use super::plan::Plan;
-use crate::ledger::{Record, Verdict};
+use crate::ledger::{Disposition, Record};
 
 /// A worker hands over this many records at once.
 pub const BATCH: usize = 2048;
@@ -32,16 +32,20 @@ pub struct Feed {
 
 impl Feed {
     pub fn buffer(&self) -> Vec<Record> {
-        self.spares.try_recv().unwrap_or_else(|_| Vec::with_capacity(2 * BATCH))
+        self.spares
+            .try_recv()
+            .unwrap_or_else(|_| Vec::with_capacity(2 * BATCH))
     }
 
     #[cold]
     pub fn send(&mut self, records: &mut Vec<Record>) {
         let records = std::mem::replace(records, self.buffer());
         // A writer that has failed has ended the run, and reports why.
-        if let Err(TrySendError::Full(batch)) =
-            self.batches.try_send(Batch { worker: self.worker, origin_ns: self.origin_ns, records })
-        {
+        if let Err(TrySendError::Full(batch)) = self.batches.try_send(Batch {
+            worker: self.worker,
+            origin_ns: self.origin_ns,
+            records,
+        }) {
             let began = clock::now_ns();
             let _ = self.batches.send(batch);
             self.longest_wait_ns = self.longest_wait_ns.max(clock::now_ns() - began);
@@ -59,7 +63,16 @@ impl Writer {
         let (sender, batches) = sync_channel(MAX_WAITING);
         let link = |worker| {
             let (spare_sender, spares) = sync_channel(4);
-            (spare_sender, Feed { worker, origin_ns: 0, longest_wait_ns: 0, batches: sender.clone(), spares })
+            (
+                spare_sender,
+                Feed {
+                    worker,
+                    origin_ns: 0,
+                    longest_wait_ns: 0,
+                    batches: sender.clone(),
+                    spares,
+                },
+            )
         };
         let (spares, feeds) = (0..workers).map(link).unzip();
         (Self { batches, spares }, feeds)
@@ -67,12 +80,27 @@ impl Writer {
 
     /// Returns once every feed has gone.
     pub fn run(self, plan: &Plan, out: impl Write) -> io::Result<()> {
-        let (mut out, workers) = (BufWriter::with_capacity(1 << 16, out), plan.cpus.len() as u64);
+        let (mut out, workers) = (
+            BufWriter::with_capacity(1 << 16, out),
+            plan.cpus.len() as u64,
+        );
         writeln!(out, "{HEADER}")?;
-        for Batch { worker, origin_ns, mut records } in self.batches {
+        for Batch {
+            worker,
+            origin_ns,
+            mut records,
+        } in self.batches
+        {
             let flows = plan.share(plan.flows as u64, worker);
             let first_flow = plan.flows_before(worker);
-            for Record { ordinal, flow, due_ns, sent_ns, verdict } in records.drain(..) {
+            for Record {
+                ordinal,
+                flow,
+                due_ns,
+                sent_ns,
+                disposition,
+            } in records.drain(..)
+            {
                 let [due_ns, sent_ns] = [due_ns, sent_ns].map(|ns| ns.saturating_sub(origin_ns));
                 write!(
                     out,
@@ -80,17 +108,25 @@ impl Writer {
                     ordinal * workers + worker as u64,
                     first_flow + u64::from(flow) % flows
                 )?;
-                match verdict {
-                    Verdict::Received { rtt_ns, kind, is_refused } => {
-                        let answer = plan.shape.answer_kinds.get(usize::from(kind)).unwrap_or(&"");
+                match disposition {
+                    Disposition::Received {
+                        rtt_ns,
+                        kind,
+                        is_refused,
+                    } => {
+                        let answer = plan
+                            .shape
+                            .answer_kinds
+                            .get(usize::from(kind))
+                            .unwrap_or(&"");
                         writeln!(
                             out,
                             "{sent_ns},{rtt_ns},{},{answer}",
                             if is_refused { "refused" } else { "received" }
                         )
                     }
-                    Verdict::Lost => writeln!(out, "{sent_ns},,lost,"),
-                    Verdict::Unsent => writeln!(out, ",,unsent,"),
+                    Disposition::Lost => writeln!(out, "{sent_ns},,lost,"),
+                    Disposition::Unsent => writeln!(out, ",,unsent,"),
                 }?;
             }
             out.flush()?;

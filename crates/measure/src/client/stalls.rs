@@ -2,21 +2,28 @@
 
 use shortwire_model::run::{MOST_STALLS, Stall};
 
-use super::worker::Account;
+use super::machine::Account;
 
-/// On a long path every round trip is a silence. A stall is this many times as long as a typical one.
+/// On a long path every round trip is a silence. A stall is this many times as long as a typical
+/// one.
 const ROUND_TRIPS: u64 = 4;
 
 /// The workers' stalls, with times from `start_ns`. `typical_ns` is the median round trip.
 pub fn of_workers(accounts: &[Account], start_ns: u64, typical_ns: u64) -> Vec<Stall> {
-    let seen = accounts.iter().flat_map(|account| &account.stalls).map(|stall| Stall {
-        start_ns: stall.start_ns.saturating_sub(start_ns),
-        duration_ns: stall.end_ns - stall.start_ns,
-        lost: stall.lost,
-        stalled: stall.stalled,
-        workers: 1,
-    });
-    join(seen.filter(|stall| stall.duration_ns >= ROUND_TRIPS * typical_ns || stall.lost > 0).collect())
+    let seen = accounts
+        .iter()
+        .flat_map(|account| &account.stalls)
+        .map(|stall| Stall {
+            start_ns: stall.start_ns.saturating_sub(start_ns),
+            duration_ns: stall.end_ns - stall.start_ns,
+            lost: stall.lost,
+            stalled: stall.stalled,
+            workers: 1,
+        });
+    join(
+        seen.filter(|stall| stall.duration_ns >= ROUND_TRIPS * typical_ns || stall.lost > 0)
+            .collect(),
+    )
 }
 
 /// Stalls that mostly overlap are one, with the times of the longest.

@@ -1,23 +1,35 @@
 //! The threads of a run: its workers, and beside them the bulk traffic and the raw log's writer.
 
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, Scope, ScopedJoinHandle};
 
 use shortwire_base::{Context, Error, Result};
-use shortwire_datapath::open;
+use shortwire_datapath::open::{self, AnyRequester};
 use shortwire_model::run::{Background, Interval, Moment};
+use shortwire_protocols::{Codec, WithCodec};
 use shortwire_sys::{clock, cpu, stop::Stop};
 
-use super::collector::{Collector, Courier};
-use super::content::{AnyProtocol, with_protocol};
-use super::flood::Flood;
-use super::observer::Observed;
+use super::collector::{Collector, Reporter, Samples};
+use super::machine::Account;
+use super::observer::{Observed, Observer};
 use super::plan::Plan;
-use super::worker::{Account, Shared, Worker};
-use super::{Hooks, Observer, Samples, background, raw_log};
+use super::worker::{SystemClock, Ties, Worker};
+use super::{background, raw_log};
 use crate::tally::Tally;
+
+/// What a caller can attach to a run.
+#[derive(Default)]
+pub struct Hooks<'a> {
+    /// For a ping, which has one request in flight.
+    pub observer: Option<&'a mut dyn Observer>,
+    pub raw_log: Option<Box<dyn Write + Send>>,
+    /// Called once every flow is open. The run starts when it returns, unless that is with an
+    /// error.
+    pub start: Option<&'a mut dyn FnMut() -> Result<()>>,
+}
 
 pub struct Finished {
     pub accounts: Vec<Account>,
@@ -42,39 +54,97 @@ impl Gate {
     }
 }
 
+/// What all threads of a run share.
+#[derive(Clone, Copy)]
+struct Shared<'a> {
+    plan: &'a Plan,
+    target: SocketAddr,
+    stop: &'a Stop,
+    any_answered: &'a AtomicBool,
+}
+
 /// What one worker gets to itself.
-struct Kit<'a> {
+struct Assignment<'a> {
     index: usize,
     gate: Gate,
-    courier: Courier,
+    reporter: Reporter,
     log: Option<raw_log::Feed>,
     observer: Option<&'a mut dyn Observer>,
 }
 
-fn work(
-    shared: &Shared<'_>,
-    target: SocketAddr,
-    Kit { index, gate, courier, log, observer }: Kit<'_>,
-) -> Result<Option<Account>> {
-    let plan = shared.plan;
+/// A worker that only lacks its codec.
+struct Connected<'a> {
+    plan: &'a Plan,
+    index: usize,
+    gate: Gate,
+    datapath: AnyRequester,
+    ties: Ties<'a>,
+}
+
+impl WithCodec for Connected<'_> {
+    /// `None` if the run was called off before it started.
+    type Output = Result<Option<Account>>;
+
+    fn call<C: Codec>(self, codec: C) -> Self::Output {
+        let stop = self.ties.stop;
+        let clock = SystemClock {
+            has_stamps: self.plan.options.timestamps,
+        };
+        let worker = Worker::prepare(
+            self.plan.workload(self.index),
+            self.datapath,
+            codec,
+            clock,
+            self.ties,
+        )?;
+        let Some(began) = self.gate.pass() else {
+            return Ok(None);
+        };
+        // One worker's failure ends the run for all.
+        worker.run(began).map(Some).inspect_err(|_| stop.raise())
+    }
+}
+
+fn work(shared: Shared<'_>, assignment: Assignment<'_>) -> Result<Option<Account>> {
+    let Shared {
+        plan,
+        target,
+        stop,
+        any_answered,
+    } = shared;
+    let Assignment {
+        index,
+        gate,
+        reporter,
+        log,
+        observer,
+    } = assignment;
     if let Some(cpu) = plan.cpus[index] {
         cpu::pin(cpu).doing(format_args!("pin worker {index} to CPU {cpu}"))?;
     }
     clock::sharpen_timers().doing("turn off timer slack")?;
-    let datapath = open::connect(&plan.flows_of(index, target), &plan.options, shared.stop)?;
-    let account = if plan.config.one_way {
-        let mut flood = Flood::new(shared, index, datapath);
-        let census = flood.greet()?;
-        gate.pass().map(|began| flood.run(began, census, courier))
-    } else {
-        let observed = observer.map(|observer| Observed::new(observer, &datapath)).transpose()?;
-        with_protocol!(plan.protocol(), protocol => {
-            let worker = Worker::new(shared, index, datapath, protocol, courier, observed, log);
-            gate.pass().map(|began| worker.run(began))
-        })
+    let datapath = open::connect(&plan.flows_of(index, target), &plan.options, stop)?;
+    let observed = match observer {
+        Some(observer) => Some(Observed::new(observer, &datapath)?),
+        None => None,
     };
-    // One worker's failure ends the run for all.
-    account.transpose().inspect_err(|_| shared.stop.raise())
+    let ties = Ties {
+        stop,
+        any_answered,
+        reporter,
+        observed,
+        log,
+    };
+    let connected = Connected {
+        plan,
+        index,
+        gate,
+        datapath,
+        ties,
+    };
+    plan.config
+        .protocol
+        .with_codec(plan.codec_context(), connected)
 }
 
 fn spawn<'scope, T: Send + 'scope>(
@@ -82,11 +152,16 @@ fn spawn<'scope, T: Send + 'scope>(
     name: String,
     job: impl FnOnce() -> T + Send + 'scope,
 ) -> Result<ScopedJoinHandle<'scope, T>> {
-    thread::Builder::new().name(name).spawn_scoped(scope, job).doing("start a thread")
+    thread::Builder::new()
+        .name(name)
+        .spawn_scoped(scope, job)
+        .doing("start a thread")
 }
 
 fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    thread
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// Ends the bulk traffic however the run ends.
@@ -98,73 +173,126 @@ impl Drop for Finisher<'_> {
     }
 }
 
+/// The workers' threads, each waiting at its gate.
+struct Workers<'scope> {
+    threads: Vec<ScopedJoinHandle<'scope, Result<Option<Account>>>>,
+    starters: Vec<Sender<u64>>,
+    /// False if one could not open its flows.
+    are_ready: bool,
+}
+
+fn spawn_workers<'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    shared: Shared<'scope>,
+    reporters: Vec<Reporter>,
+    feeds: Vec<raw_log::Feed>,
+    mut observer: Option<&'scope mut dyn Observer>,
+) -> Result<Workers<'scope>> {
+    let (ready, readiness) = channel();
+    let mut feeds = feeds.into_iter();
+    let mut starters = Vec::new();
+    let mut threads = Vec::new();
+    for (index, reporter) in reporters.into_iter().enumerate() {
+        let (starter, start) = channel();
+        let gate = Gate {
+            ready: ready.clone(),
+            start,
+        };
+        let assignment = Assignment {
+            index,
+            gate,
+            reporter,
+            log: feeds.next(),
+            observer: observer.take(),
+        };
+        threads.push(spawn(scope, format!("sw-client-{index}"), move || {
+            work(shared, assignment)
+        })?);
+        starters.push(starter);
+    }
+    drop(ready);
+    let are_ready = readiness.iter().count() == threads.len();
+    Ok(Workers {
+        threads,
+        starters,
+        are_ready,
+    })
+}
+
+fn log_failure(written: io::Result<()>) -> Option<Error> {
+    // A reader that has gone away, such as `head`, has all that it wanted.
+    let cause = written
+        .err()
+        .filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe)?;
+    Some(Error::cannot("write the raw log", &cause, ""))
+}
+
 pub fn run(
     plan: &Plan,
     target: SocketAddr,
     stop: &Stop,
-    mut hooks: Hooks<'_>,
+    hooks: Hooks<'_>,
     observe: impl FnMut(&Interval, &Samples<'_>),
 ) -> Result<Finished> {
-    let (shared, is_done) =
-        (&Shared { plan, stop, answered: AtomicBool::new(false) }, &AtomicBool::new(false));
-    let (collector, couriers) = Collector::new(plan.cpus.len(), &plan.shape);
-    let bulk = plan
-        .config
-        .background
-        .map(|bulk| Ok((background::Sender::connect(plan, bulk.to.unwrap_or(target))?, bulk.bits_per_s)))
-        .transpose()?;
+    let shared = Shared {
+        plan,
+        target,
+        stop,
+        any_answered: &AtomicBool::new(false),
+    };
+    let is_done = &AtomicBool::new(false);
+    let (collector, reporters) = Collector::new(plan.cpus.len(), &plan.shape);
+    let bulk = match plan.config.background {
+        Some(wanted) => Some(background::Sender::connect(
+            plan,
+            wanted.to.unwrap_or(target),
+        )?),
+        None => None,
+    };
     thread::scope(|scope| {
         let finisher = Finisher(is_done);
-        let (mut feeds, mut logger) = (Vec::new(), None);
+        let mut feeds = Vec::new();
+        let mut logger = None;
         if let Some(out) = hooks.raw_log {
             let writer;
             (writer, feeds) = raw_log::Writer::new(plan.cpus.len());
-            logger = Some(spawn(scope, "sw-log".into(), move || {
-                writer.run(plan, out).inspect_err(|_| stop.raise())
-            })?);
+            let write = move || writer.run(plan, out).inspect_err(|_| stop.raise());
+            logger = Some(spawn(scope, "sw-log".into(), write)?);
         }
-        let ((ready, readiness), mut feeds) = (channel(), feeds.into_iter());
-        let (mut starters, mut workers) = (Vec::new(), Vec::new());
-        for (index, courier) in couriers.into_iter().enumerate() {
-            let (starter, start) = channel();
-            let kit = Kit {
-                index,
-                gate: Gate { ready: ready.clone(), start },
-                courier,
-                log: feeds.next(),
-                observer: hooks.observer.take(),
-            };
-            workers.push(spawn(scope, format!("sw-client-{index}"), move || work(shared, target, kit))?);
-            starters.push(starter);
-        }
-        drop(ready);
-        let mut sender = None;
-        if readiness.iter().count() == workers.len() {
-            hooks.start.map_or(Ok(()), |start| start())?;
-            if let Some((bulk, bits_per_s)) = bulk {
-                sender = Some(spawn(scope, "sw-bulk".into(), move || {
-                    bulk.run(plan, bits_per_s, is_done).inspect_err(|_| stop.raise())
-                })?);
+        let observer = hooks.observer.map(|observer| observer as &mut dyn Observer);
+        let workers = spawn_workers(scope, shared, reporters, feeds, observer)?;
+
+        let mut bulk_thread = None;
+        if workers.are_ready {
+            if let Some(start) = hooks.start {
+                start()?;
+            }
+            if let Some(bulk) = bulk {
+                let send = move || bulk.run(plan, is_done).inspect_err(|_| stop.raise());
+                bulk_thread = Some(spawn(scope, "sw-bulk".into(), send)?);
             }
             let began = clock::now_ns();
-            starters.iter().for_each(|starter| _ = starter.send(began));
+            for starter in &workers.starters {
+                let _ = starter.send(began);
+            }
         }
-        drop(starters);
+        drop(workers.starters);
         let (tally, timeline) = collector.run(&plan.shape, observe);
         drop(finisher);
-        let accounts: Vec<Option<Account>> = workers.into_iter().map(join).collect::<Result<_>>()?;
-        // A reader that has gone away, such as `head`, has all that it wanted.
-        let logged = logger
-            .and_then(|logger| join(logger).err())
-            .filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe);
-        let (background, side_error) = match sender.map(join).transpose() {
-            Ok(background) => {
-                (background, logged.map(|cause| Error::cannot("write the raw log", &cause, "")))
-            }
-            Err(error) => (None, Some(error)),
-        };
+
+        let mut accounts = Vec::new();
+        for thread in workers.threads {
+            accounts.extend(join(thread)?);
+        }
+        let mut side_error = logger.map(join).and_then(log_failure);
+        let mut background = None;
+        match bulk_thread.map(join) {
+            Some(Ok(sent)) => background = Some(sent),
+            Some(Err(error)) => side_error = Some(error),
+            None => {}
+        }
         Ok(Finished {
-            accounts: accounts.into_iter().flatten().collect(),
+            accounts,
             tally,
             timeline,
             background,

@@ -1,7 +1,8 @@
-//! A run's figures over time, in a number of points that grows only with the logarithm of its length.
+//! A run's figures over time, in a number of points that grows only with the logarithm of its
+//! length.
 
-use shortwire_model::run::{Interval, Moment};
 use shortwire_model::counts::Counts;
+use shortwire_model::run::{Interval, Moment};
 
 use crate::distribution::Distribution;
 use crate::tally::{Shape, Tally, per_s};
@@ -21,7 +22,13 @@ pub struct Timeline {
 impl Timeline {
     pub fn new(shape: &Shape) -> Self {
         let rtt = Distribution::new(shape.highest_ns);
-        Self { moments: Vec::new(), intervals: 0, duration_ns: 0, counts: Counts::default(), rtt }
+        Self {
+            moments: Vec::new(),
+            intervals: 0,
+            duration_ns: 0,
+            counts: Counts::default(),
+            rtt,
+        }
     }
 
     pub fn add(&mut self, interval: &Interval, samples: &Tally, is_last: bool) {
@@ -35,7 +42,10 @@ impl Timeline {
     }
 
     fn close(&mut self, end_ns: u64) {
-        let (duration_ns, counts) = (std::mem::take(&mut self.duration_ns), std::mem::take(&mut self.counts));
+        let (duration_ns, counts) = (
+            std::mem::take(&mut self.duration_ns),
+            std::mem::take(&mut self.counts),
+        );
         let rtt = self.rtt.summary(&[]);
         self.moments.push(Moment {
             start_ns: end_ns - duration_ns,
@@ -57,17 +67,30 @@ mod tests {
 
     #[test]
     fn a_long_run_keeps_few_moments_that_cover_all_of_it() {
-        let shape = Shape { highest_ns: 4000, ..Shape::default() };
+        let shape = Shape {
+            highest_ns: 4000,
+            ..Shape::default()
+        };
         let mut timeline = Timeline::new(&shape);
         for second in 0..3001 {
             let mut tally = Tally::new(&shape);
             tally.rtt.record(second + 1, false);
-            let interval =
-                Interval { version: 1, start_ns: second * 10, figures: tally.figures(&shape, 10, 10) };
+            let interval = Interval {
+                version: 1,
+                start_ns: second * 10,
+                figures: tally.figures(&shape, 10, 10),
+            };
             timeline.add(&interval, &tally, second == 3000);
         }
         assert_eq!(timeline.moments.len(), 801);
-        assert_eq!(timeline.moments.iter().map(|moment| moment.duration_ns).sum::<u64>(), 30_010);
+        assert_eq!(
+            timeline
+                .moments
+                .iter()
+                .map(|moment| moment.duration_ns)
+                .sum::<u64>(),
+            30_010
+        );
         assert!(
             timeline
                 .moments

@@ -1,7 +1,7 @@
 //! Decides the fate of each request from ids and times alone.
 //!
-//! A request is counted when its fate is decided, so `sent` equals `received + lost` at every moment.
-//! Memory follows what is in flight or lost, never the length of the run.
+//! A request is counted when its fate is decided, so `sent` equals `received + lost` at every
+//! moment. Memory follows what is in flight or lost, never the length of the run.
 
 pub mod outages;
 mod overdue;
@@ -21,7 +21,8 @@ use stalls::Stalls;
 pub const HORIZON_TIMEOUTS: u64 = 5;
 /// Larger than any batch, and small enough to stay in the cache.
 const RING: usize = 4096;
-/// The most requests that a worker keeps track of at once: 128 MB, if they really are all in flight.
+/// The most requests that a worker keeps track of at once: 128 MB, if they really are all in
+/// flight.
 pub const MAX_IN_FLIGHT: usize = 4 << 20;
 /// The flow of a request whose connection has ended, until it is sent again on another.
 pub const NO_FLOW: usize = u16::MAX as usize;
@@ -62,8 +63,12 @@ pub enum Fate {
 
 /// How a counted request ended, for the raw log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Received { rtt_ns: u64, kind: u8, is_refused: bool },
+pub enum Disposition {
+    Received {
+        rtt_ns: u64,
+        kind: u8,
+        is_refused: bool,
+    },
     Lost,
     Unsent,
 }
@@ -74,11 +79,11 @@ pub struct Record {
     pub flow: u32,
     pub due_ns: u64,
     pub sent_ns: u64,
-    pub verdict: Verdict,
+    pub disposition: Disposition,
 }
 
 #[inline]
-fn note(log: &mut Option<Vec<Record>>, entry: Entry, first_counted: u64, verdict: Verdict) {
+fn note(log: &mut Option<Vec<Record>>, entry: Entry, first_counted: u64, disposition: Disposition) {
     if let Some(log) = log
         && let Some(ordinal) = entry.seq.checked_sub(first_counted)
     {
@@ -87,7 +92,7 @@ fn note(log: &mut Option<Vec<Record>>, entry: Entry, first_counted: u64, verdict
             flow: entry.flow.into(),
             due_ns: entry.due_ns,
             sent_ns: entry.sent_ns,
-            verdict,
+            disposition,
         });
     }
 }
@@ -98,7 +103,8 @@ pub struct Ledger {
     /// Requests that were still in flight when the ring came round to them, oldest first.
     stragglers: VecDeque<Entry>,
     overdue: Overdue,
-    /// The ring's first entry that may be in flight, its first without a send time, and its next free one.
+    /// The ring's first entry that may be in flight, its first without a send time, and its next
+    /// free one.
     oldest: u64,
     undeparted: u64,
     next: u64,
@@ -165,8 +171,12 @@ impl Ledger {
     }
 
     pub fn counted_in_flight(&self) -> u64 {
-        let all = self.stragglers.iter().chain(self.ring.iter().filter(|entry| entry.seq >= self.oldest));
-        all.filter(|entry| entry.state == State::InFlight && entry.seq >= self.first_counted).count() as u64
+        let all = self
+            .stragglers
+            .iter()
+            .chain(self.ring.iter().filter(|entry| entry.seq >= self.oldest));
+        all.filter(|entry| entry.state == State::InFlight && entry.seq >= self.first_counted)
+            .count() as u64
     }
 
     #[inline]
@@ -180,16 +190,23 @@ impl Ledger {
         let slot = &mut self.ring[self.next as usize % RING];
         if self.next - self.oldest == RING as u64 {
             if slot.state == State::InFlight {
-                // One lost request holds the front for a whole timeout, and the answered ones would pile up behind it.
+                // One lost request holds the front for a whole timeout, and the answered ones would
+                // pile up behind it.
                 if self.stragglers.len() > RING + 2 * self.in_flight {
-                    self.stragglers.retain(|entry| entry.state == State::InFlight);
+                    self.stragglers
+                        .retain(|entry| entry.state == State::InFlight);
                 }
                 self.stragglers.push_back(*slot);
             }
             self.oldest += 1;
         }
-        *slot =
-            Entry { seq: self.next, due_ns, flow: flow as u16, state: State::InFlight, ..Entry::default() };
+        *slot = Entry {
+            seq: self.next,
+            due_ns,
+            flow: flow as u16,
+            state: State::InFlight,
+            ..Entry::default()
+        };
         self.next += 1;
         self.in_flight += 1;
     }
@@ -199,7 +216,9 @@ impl Ledger {
     pub fn depart(&mut self, now: u64) {
         if let Some(previous) = self.undeparted.checked_sub(1) {
             let previous = &mut self.ring[previous as usize % RING];
-            previous.gap_us = (now.saturating_sub(previous.sent_ns) / 1000).try_into().unwrap_or(u32::MAX);
+            previous.gap_us = (now.saturating_sub(previous.sent_ns) / 1000)
+                .try_into()
+                .unwrap_or(u32::MAX);
         }
         self.outages.note_departure(now);
         self.stalls.note_departure(now);
@@ -214,11 +233,15 @@ impl Ledger {
         if seq < self.next && self.next - seq <= RING as u64 {
             return Some(&mut self.ring[seq as usize % RING]);
         }
-        let position = self.stragglers.binary_search_by_key(&seq, |entry| entry.seq).ok()?;
+        let position = self
+            .stragglers
+            .binary_search_by_key(&seq, |entry| entry.seq)
+            .ok()?;
         self.stragglers.get_mut(position)
     }
 
-    /// Whether a first reply to this request could still be recognised, so that its id must not be reused.
+    /// Whether a first reply to this request could still be recognised, so that its id must not be
+    /// reused.
     #[inline]
     pub fn awaits(&mut self, seq: u64) -> bool {
         self.is_in_flight(seq) || self.overdue.contains(seq)
@@ -226,10 +249,18 @@ impl Ledger {
 
     /// Records that a request never left.
     pub fn fail(&mut self, seq: u64, counts: &mut Counts) {
-        if let Some(entry) = self.entry(seq).filter(|entry| entry.state == State::InFlight) {
+        if let Some(entry) = self
+            .entry(seq)
+            .filter(|entry| entry.state == State::InFlight)
+        {
             entry.state = State::Unsent;
             let entry = *entry;
-            note(&mut self.log, entry, self.first_counted, Verdict::Unsent);
+            note(
+                &mut self.log,
+                entry,
+                self.first_counted,
+                Disposition::Unsent,
+            );
             self.in_flight -= 1;
             counts.send_errors += u64::from(seq >= self.first_counted);
         }
@@ -237,7 +268,10 @@ impl Ledger {
 
     fn in_flight_on(&mut self, flow: usize) -> impl Iterator<Item = &mut Entry> {
         let oldest = self.oldest;
-        let in_ring = self.ring.iter_mut().filter(move |entry| entry.seq >= oldest);
+        let in_ring = self
+            .ring
+            .iter_mut()
+            .filter(move |entry| entry.seq >= oldest);
         let all = self.stragglers.iter_mut().chain(in_ring);
         all.filter(move |entry| entry.state == State::InFlight && usize::from(entry.flow) == flow)
     }
@@ -268,10 +302,12 @@ impl Ledger {
 
     #[inline]
     pub fn is_in_flight(&mut self, seq: u64) -> bool {
-        self.entry(seq).is_some_and(|entry| entry.state == State::InFlight)
+        self.entry(seq)
+            .is_some_and(|entry| entry.state == State::InFlight)
     }
 
-    /// Records that a request goes out again on `flow`. Its round trip and its timeout still run from the first time.
+    /// Records that a request goes out again on `flow`. Its round trip and its timeout still run
+    /// from the first time.
     pub fn reissue(&mut self, seq: u64, flow: usize) {
         if let Some(entry) = self.entry(seq) {
             entry.flow = flow as u16;
@@ -281,7 +317,7 @@ impl Ledger {
 
     fn count_loss(&mut self, entry: Entry, counts: &mut Counts) {
         self.in_flight -= 1;
-        note(&mut self.log, entry, self.first_counted, Verdict::Lost);
+        note(&mut self.log, entry, self.first_counted, Disposition::Lost);
         if self.is_counted(entry.seq) {
             counts.sent += 1;
             counts.lost += 1;
@@ -289,7 +325,8 @@ impl Ledger {
         }
     }
 
-    /// The client was not running for `absent_ns`, until `now`. What times out because of that is no outage.
+    /// The client was not running for `absent_ns`, until `now`. What times out because of that is
+    /// no outage.
     #[inline]
     pub fn note_absence(&mut self, absent_ns: u64, now: u64) {
         if 2 * absent_ns >= self.timeout_ns {
@@ -301,17 +338,23 @@ impl Ledger {
     #[cold]
     fn retire_failure(&mut self, entry: Entry, counts: &mut Counts) {
         if entry.state == State::InFlight {
-            self.overdue.insert(entry.seq, entry.sent_ns + HORIZON_TIMEOUTS * self.timeout_ns);
+            self.overdue.insert(
+                entry.seq,
+                entry.sent_ns + HORIZON_TIMEOUTS * self.timeout_ns,
+            );
             self.count_loss(entry, counts);
         }
         if self.is_counted(entry.seq) && entry.sent_ns >= self.excused_before_ns {
             let has_successor = entry.seq + 1 < self.undeparted;
-            let next_sent_ns = has_successor.then(|| entry.sent_ns + 1000 * u64::from(entry.gap_us));
-            self.outages.note_failure(entry.seq, entry.sent_ns, next_sent_ns);
+            let next_sent_ns =
+                has_successor.then(|| entry.sent_ns + 1000 * u64::from(entry.gap_us));
+            self.outages
+                .note_failure(entry.seq, entry.sent_ns, next_sent_ns);
         }
     }
 
-    /// Gives up on the requests whose timeout has passed. Call it before [`Self::reply`], with the same time.
+    /// Gives up on the requests whose timeout has passed. Call it before [`Self::reply`], with the
+    /// same time.
     #[inline]
     pub fn expire(&mut self, now: u64, counts: &mut Counts) {
         loop {
@@ -349,8 +392,11 @@ impl Ledger {
     #[inline]
     pub fn next_expiry(&self) -> Option<u64> {
         let in_ring = (self.oldest..self.next).map(|seq| &self.ring[seq as usize % RING]);
-        let mut all =
-            self.stragglers.front().into_iter().chain(in_ring.filter(|entry| entry.state == State::InFlight));
+        let mut all = self
+            .stragglers
+            .front()
+            .into_iter()
+            .chain(in_ring.filter(|entry| entry.state == State::InFlight));
         all.next().map(|entry| entry.sent_ns + self.timeout_ns + 1)
     }
 
@@ -361,7 +407,9 @@ impl Ledger {
             return Fate::Unmatched("unknown_id");
         }
         let counted = seq >= self.first_counted;
-        let entry @ Entry { sent_ns, due_ns, .. } = match self.entry(seq) {
+        let entry @ Entry {
+            sent_ns, due_ns, ..
+        } = match self.entry(seq) {
             Some(entry) if entry.flow as usize != flow || entry.state == State::Unsent => {
                 return Fate::Unmatched("unknown_id");
             }
@@ -386,16 +434,27 @@ impl Ledger {
             &mut self.log,
             entry,
             self.first_counted,
-            Verdict::Received { rtt_ns: now - sent_ns, kind: 0, is_refused: false },
+            Disposition::Received {
+                rtt_ns: now - sent_ns,
+                kind: 0,
+                is_refused: false,
+            },
         );
-        Fate::Received { rtt_ns: now - sent_ns, response_ns: now - due_ns }
+        Fate::Received {
+            rtt_ns: now - sent_ns,
+            response_ns: now - due_ns,
+        }
     }
 
     /// Adds to the log what kind of answer the request got that was last received.
     #[inline]
     pub fn annotate(&mut self, answer_kind: usize, refused: bool) {
-        if let Some(Record { verdict: Verdict::Received { kind, is_refused, .. }, .. }) =
-            self.log.as_mut().and_then(|log| log.last_mut())
+        if let Some(Record {
+            disposition: Disposition::Received {
+                kind, is_refused, ..
+            },
+            ..
+        }) = self.log.as_mut().and_then(|log| log.last_mut())
         {
             (*kind, *is_refused) = (answer_kind as u8, refused);
         }

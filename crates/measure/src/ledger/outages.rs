@@ -1,11 +1,13 @@
 //! Finds outages: stretches in which requests went unanswered one after another.
 //!
-//! A streak of failures lasts from the departure of its first request to that of the next one that was answered.
-//! So it has its true length in a closed loop too, which sends almost nothing meanwhile.
+//! A streak of failures lasts from the departure of its first request to that of the next one that
+//! was answered. So it has its true length in a closed loop too, which sends almost nothing
+//! meanwhile.
 
 /// Streaks of this length or more are taken together, and are never put down to chance.
 const LONG_STREAK: usize = 64;
-/// A streak is an outage if independent losses would give one as long in fewer than this share of runs.
+/// A streak is an outage if independent losses would give one as long in fewer than this share of
+/// runs.
 const CHANCE: f64 = 0.01;
 /// To end in an outage, a run must be unanswered for this long.
 const SHORTEST_LAST_NS: u64 = 100_000_000;
@@ -42,7 +44,10 @@ struct Streak {
 
 impl Streak {
     fn until(self, end_ns: u64) -> Outage {
-        Outage { duration_ns: end_ns.saturating_sub(self.start_ns), requests: self.requests }
+        Outage {
+            duration_ns: end_ns.saturating_sub(self.start_ns),
+            requests: self.requests,
+        }
     }
 }
 
@@ -55,12 +60,17 @@ pub struct Outages {
 
 impl Default for Outages {
     fn default() -> Self {
-        Self { current: None, streaks: 0, by_length: Box::new([Outage::default(); _]) }
+        Self {
+            current: None,
+            streaks: 0,
+            by_length: Box::new([Outage::default(); _]),
+        }
     }
 }
 
 impl Outages {
-    /// Failures must come in the order of their requests. `next_sent_ns` is the departure of the one after.
+    /// Failures must come in the order of their requests. `next_sent_ns` is the departure of the
+    /// one after.
     pub fn note_failure(&mut self, seq: u64, sent_ns: u64, next_sent_ns: Option<u64>) {
         match &mut self.current {
             Some(streak) if streak.last_seq + 1 == seq => {
@@ -70,8 +80,12 @@ impl Outages {
             }
             _ => {
                 self.close(sent_ns);
-                self.current =
-                    Some(Streak { last_seq: seq, requests: 1, start_ns: sent_ns, end_ns: next_sent_ns });
+                self.current = Some(Streak {
+                    last_seq: seq,
+                    requests: 1,
+                    start_ns: sent_ns,
+                    end_ns: next_sent_ns,
+                });
             }
         }
     }
@@ -85,7 +99,9 @@ impl Outages {
 
     /// How many of the latest requests have all failed.
     pub fn trailing_failures(&self) -> u64 {
-        self.current.filter(|streak| streak.end_ns.is_none()).map_or(0, |streak| streak.requests)
+        self.current
+            .filter(|streak| streak.end_ns.is_none())
+            .map_or(0, |streak| streak.requests)
     }
 
     fn close(&mut self, latest_ns: u64) {
@@ -96,7 +112,8 @@ impl Outages {
         }
     }
 
-    /// The shortest streak that is no coincidence. Where requests are lost at random, some are lost in a row.
+    /// The shortest streak that is no coincidence. Where requests are lost at random, some are lost
+    /// in a row.
     fn shortest_outage(&self, answered: u64) -> usize {
         // The streak that is being judged is no evidence of random loss.
         let others = self.streaks.saturating_sub(1) as f64;
@@ -114,10 +131,11 @@ impl Outages {
         for outage in &self.by_length[shortest..] {
             total += *outage;
         }
-        // A full buffer takes the end of the last burst too, and that says nothing of the server being gone.
-        let last = trailing
-            .map(|streak| streak.until(end_ns))
-            .filter(|last| last.requests >= shortest as u64 && last.duration_ns >= SHORTEST_LAST_NS);
+        // A full buffer takes the end of the last burst too, and that says nothing of the server
+        // being gone.
+        let last = trailing.map(|streak| streak.until(end_ns)).filter(|last| {
+            last.requests >= shortest as u64 && last.duration_ns >= SHORTEST_LAST_NS
+        });
         Summary { total, last }
     }
 }

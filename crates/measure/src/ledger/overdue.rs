@@ -25,12 +25,19 @@ impl Overdue {
             Some(block) if block.index == index => {
                 (block.lost, block.forget_at) = (block.lost | lost, forget_at)
             }
-            _ => self.blocks.push_back(Block { index, lost, forget_at }),
+            _ => self.blocks.push_back(Block {
+                index,
+                lost,
+                forget_at,
+            }),
         }
     }
 
     fn position(&self, seq: u64) -> Option<usize> {
-        let position = self.blocks.binary_search_by_key(&(seq / 64), |block| block.index).ok()?;
+        let position = self
+            .blocks
+            .binary_search_by_key(&(seq / 64), |block| block.index)
+            .ok()?;
         (self.blocks[position].lost >> (seq % 64) & 1 == 1).then_some(position)
     }
 
@@ -41,12 +48,18 @@ impl Overdue {
 
     /// Returns whether `seq` was there.
     pub fn remove(&mut self, seq: u64) -> bool {
-        self.position(seq).inspect(|&position| self.blocks[position].lost &= !(1 << (seq % 64))).is_some()
+        self.position(seq)
+            .inspect(|&position| self.blocks[position].lost &= !(1 << (seq % 64)))
+            .is_some()
     }
 
     /// When the last request that is still missing will be forgotten.
     pub fn last_horizon_ns(&self) -> Option<u64> {
-        self.blocks.iter().rev().find(|block| block.lost != 0).map(|block| block.forget_at)
+        self.blocks
+            .iter()
+            .rev()
+            .find(|block| block.lost != 0)
+            .map(|block| block.forget_at)
     }
 
     pub fn is_forgotten(&self, seq: u64) -> bool {

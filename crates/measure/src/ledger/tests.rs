@@ -14,7 +14,10 @@ impl Run {
     fn new() -> Self {
         let mut ledger = Ledger::new(3, TIMEOUT);
         ledger.start_counting();
-        Self { ledger, counts: Counts::default() }
+        Self {
+            ledger,
+            counts: Counts::default(),
+        }
     }
 
     fn send(&mut self, flow: usize, now: u64) -> u64 {
@@ -35,13 +38,29 @@ fn a_reply_is_in_time_up_to_the_timeout_then_late_then_unknown() {
     let mut run = Run::new();
     (0..3).for_each(|_| _ = run.send(0, 0));
     assert_eq!(run.ledger.next_expiry(), Some(TIMEOUT + 1));
-    assert_eq!(run.reply(0, 0, TIMEOUT), Fate::Received { rtt_ns: TIMEOUT, response_ns: TIMEOUT });
+    assert_eq!(
+        run.reply(0, 0, TIMEOUT),
+        Fate::Received {
+            rtt_ns: TIMEOUT,
+            response_ns: TIMEOUT
+        }
+    );
     assert_eq!(run.reply(1, 0, 5 * TIMEOUT), Fate::Noted);
     assert_eq!(run.reply(1, 0, 5 * TIMEOUT), Fate::Noted);
-    assert_eq!(run.reply(2, 0, 5 * TIMEOUT + 1), Fate::Unmatched("past_horizon"));
+    assert_eq!(
+        run.reply(2, 0, 5 * TIMEOUT + 1),
+        Fate::Unmatched("past_horizon")
+    );
     assert_eq!(
         run.counts,
-        Counts { sent: 3, received: 1, lost: 2, late: 1, duplicated: 1, ..Counts::default() }
+        Counts {
+            sent: 3,
+            received: 1,
+            lost: 2,
+            late: 1,
+            duplicated: 1,
+            ..Counts::default()
+        }
     );
 }
 
@@ -50,7 +69,13 @@ fn the_response_time_starts_when_the_request_was_due() {
     let mut run = Run::new();
     run.ledger.issue(0, 100);
     run.ledger.depart(700);
-    assert_eq!(run.reply(0, 0, 750), Fate::Received { rtt_ns: 50, response_ns: 650 });
+    assert_eq!(
+        run.reply(0, 0, 750),
+        Fate::Received {
+            rtt_ns: 50,
+            response_ns: 650
+        }
+    );
 }
 
 #[test]
@@ -61,12 +86,24 @@ fn a_reply_must_come_on_its_own_flow_to_a_request_that_left() {
     for (seq, flow) in [(sent, 2), (unsent, 1), (99, 1), (u64::MAX, 1)] {
         assert_eq!(run.reply(seq, flow, 10), Fate::Unmatched("unknown_id"));
     }
-    assert_eq!((run.counts, run.ledger.in_flight()), (Counts { send_errors: 1, ..Counts::default() }, 1));
+    assert_eq!(
+        (run.counts, run.ledger.in_flight()),
+        (
+            Counts {
+                send_errors: 1,
+                ..Counts::default()
+            },
+            1
+        )
+    );
 }
 
 #[test]
 fn the_warm_up_leaves_no_trace() {
-    let mut run = Run { ledger: Ledger::new(1, TIMEOUT), counts: Counts::default() };
+    let mut run = Run {
+        ledger: Ledger::new(1, TIMEOUT),
+        counts: Counts::default(),
+    };
     (0..3).for_each(|_| _ = run.send(0, 0));
     run.ledger.start_counting();
     run.ledger.fail(2, &mut run.counts);
@@ -84,9 +121,18 @@ fn one_lost_request_costs_one_entry_however_many_follow() {
         let seq = run.send(0, 1);
         run.reply(seq, 0, 1);
     }
-    assert_eq!((run.ledger.stragglers.len(), run.ledger.counted_in_flight()), (1, 1));
+    assert_eq!(
+        (run.ledger.stragglers.len(), run.ledger.counted_in_flight()),
+        (1, 1)
+    );
     assert!(run.ledger.awaits(lost));
-    assert_eq!(run.reply(lost, 0, 2), Fate::Received { rtt_ns: 2, response_ns: 2 });
+    assert_eq!(
+        run.reply(lost, 0, 2),
+        Fate::Received {
+            rtt_ns: 2,
+            response_ns: 2
+        }
+    );
     assert_eq!((run.counts.received, run.counts.reordered), (1_000_001, 1));
 }
 
@@ -136,23 +182,37 @@ proptest! {
 
 #[test]
 fn answered_requests_do_not_pile_up_behind_a_lost_one() {
-    let (mut ledger, mut counts, window) = (Ledger::new(1, u64::MAX / 8), Counts::default(), 2 * RING as u64);
+    let (mut ledger, mut counts, window) = (
+        Ledger::new(1, u64::MAX / 8),
+        Counts::default(),
+        2 * RING as u64,
+    );
     ledger.start_counting();
     for seq in 0..50 * window {
         ledger.issue(0, seq);
         ledger.depart(seq);
         if seq > window {
-            assert!(matches!(ledger.reply(seq - window, 0, seq, &mut counts), Fate::Received { .. }));
+            assert!(matches!(
+                ledger.reply(seq - window, 0, seq, &mut counts),
+                Fate::Received { .. }
+            ));
         }
     }
-    assert!(ledger.stragglers.len() < 8 * RING, "{}", ledger.stragglers.len());
+    assert!(
+        ledger.stragglers.len() < 8 * RING,
+        "{}",
+        ledger.stragglers.len()
+    );
     assert!(ledger.awaits(0));
 }
 
 /// A ping on virtual time, whose answers take 10. Returns its outages and its length.
 fn ping(count: u64, is_lost: impl Fn(u64) -> bool) -> (outages::Summary, u64) {
     const LONG_TIMEOUT: u64 = 1_000_000_000;
-    let mut run = Run { ledger: Ledger::new(1, LONG_TIMEOUT), counts: Counts::default() };
+    let mut run = Run {
+        ledger: Ledger::new(1, LONG_TIMEOUT),
+        counts: Counts::default(),
+    };
     run.ledger.start_counting();
     let mut now = 0;
     for seq in 0..count {
@@ -170,10 +230,28 @@ fn ping(count: u64, is_lost: impl Fn(u64) -> bool) -> (outages::Summary, u64) {
 
 #[test]
 fn an_outage_lasts_until_the_next_request_that_is_answered() {
-    assert_eq!(ping(100, |seq| seq == 50 || seq == 99).0, outages::Summary::default());
-    let three = outages::Outage { duration_ns: 3_000_003_000, requests: 3 };
-    assert_eq!(ping(100, |seq| (50..53).contains(&seq)).0, outages::Summary { total: three, last: None });
-    assert_eq!(ping(100, |seq| seq >= 97).0, outages::Summary { total: three, last: Some(three) });
+    assert_eq!(
+        ping(100, |seq| seq == 50 || seq == 99).0,
+        outages::Summary::default()
+    );
+    let three = outages::Outage {
+        duration_ns: 3_000_003_000,
+        requests: 3,
+    };
+    assert_eq!(
+        ping(100, |seq| (50..53).contains(&seq)).0,
+        outages::Summary {
+            total: three,
+            last: None
+        }
+    );
+    assert_eq!(
+        ping(100, |seq| seq >= 97).0,
+        outages::Summary {
+            total: three,
+            last: Some(three)
+        }
+    );
 }
 
 #[test]
@@ -181,8 +259,15 @@ fn random_loss_is_no_outage_and_hides_none() {
     let mut random = fastrand::Rng::with_seed(1);
     for percent in [1, 10, 50] {
         let lost: Vec<bool> = (0..20_000).map(|_| random.u8(..100) < percent).collect();
-        assert_eq!(ping(20_000, |seq| lost[seq as usize]).0.total.requests, 0, "{percent}%");
-        let with_outage = ping(20_000, |seq| lost[seq as usize] || (900..930).contains(&seq)).0;
+        assert_eq!(
+            ping(20_000, |seq| lost[seq as usize]).0.total.requests,
+            0,
+            "{percent}%"
+        );
+        let with_outage = ping(20_000, |seq| {
+            lost[seq as usize] || (900..930).contains(&seq)
+        })
+        .0;
         assert!((30..40).contains(&with_outage.total.requests), "{percent}%");
     }
 }

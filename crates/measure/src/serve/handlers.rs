@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use shortwire_engine::{Handler, Request, Verdict, internal};
+use shortwire_engine::{Handler, Request, Verdict};
+use shortwire_protocols::native::{
+    self, CENSUS, COUNTED, HEADER, Header, ONE_WAY, PREFIX, REPLY, SHORTENED, TIMED,
+};
+use shortwire_protocols::sockperf;
 use shortwire_sys::clock;
 
 use super::sessions::Sessions;
-use crate::protocol::native::{
-    self, CENSUS, COUNTED, HEADER, Header, ONE_WAY, PREFIX, REPLY, SHORTENED, TIMED,
-};
-use crate::protocol::sockperf;
 
 /// Ports below this belong to services, which might answer an echo and start an endless exchange.
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
@@ -39,11 +39,16 @@ impl Handler for Native {
     fn handle(&mut self, request: &Request<'_>, reply: &mut [u8]) -> Verdict {
         let message = request.payload();
         let asked = match Header::parse(message) {
-            Ok(_) | Err("other_version") if message[3] & REPLY != 0 => return Verdict::Drop("is_reply"),
-            Ok(header) if (header.size_or_time as usize) < HEADER => return Verdict::Drop("malformed"),
+            Ok(_) | Err("other_version") if message[3] & REPLY != 0 => {
+                return Verdict::Drop("is_reply");
+            }
+            Ok(header) if (header.size_or_time as usize) < HEADER => {
+                return Verdict::Drop("malformed");
+            }
             Ok(header) => header,
             Err("other_version") => {
-                reply[..PREFIX].copy_from_slice(&native::prefix(REPLY, PREFIX as u32).to_be_bytes());
+                reply[..PREFIX]
+                    .copy_from_slice(&native::prefix(REPLY, PREFIX as u32).to_be_bytes());
                 return Verdict::Reply(PREFIX);
             }
             Err(reason) => return Verdict::Drop(reason),
@@ -71,7 +76,11 @@ impl Handler for Native {
         if len > shared {
             reply[shared..len].fill(0);
         }
-        let epoch = if asked.flags & COUNTED != 0 { self.sessions.count(self.worker, session) } else { 0 };
+        let epoch = if asked.flags & COUNTED != 0 {
+            self.sessions.count(self.worker, session)
+        } else {
+            0
+        };
         work_for(self.work_ns);
         if asked.flags & ONE_WAY != 0 {
             return Verdict::Drop("no_reply_wanted");
@@ -79,12 +88,18 @@ impl Handler for Native {
         let mut time_ns = 0;
         // A time too long for its field is left out rather than cut down.
         if asked.flags & TIMED != 0
-            && let Ok(spent) = u32::try_from(clock::now_ns() - internal::received_ns(request))
+            && let Ok(spent) = u32::try_from(request.age().as_nanos())
         {
             (time_ns, flags) = (spent, flags | TIMED);
         }
-        Header { flags, len: len as u32, session_or_epoch: epoch, size_or_time: time_ns, id: asked.id }
-            .write(reply);
+        Header {
+            flags,
+            len: len as u32,
+            session_or_epoch: epoch,
+            size_or_time: time_ns,
+            id: asked.id,
+        }
+        .write(reply);
         Verdict::Reply(len)
     }
 }
@@ -102,7 +117,9 @@ impl Handler for Echo {
             port if self.guards_against_loops && port == request.local().port() => {
                 Verdict::Drop("own_source_port")
             }
-            ..FIRST_UNPRIVILEGED_PORT if self.guards_against_loops => Verdict::Drop("well_known_source_port"),
+            ..FIRST_UNPRIVILEGED_PORT if self.guards_against_loops => {
+                Verdict::Drop("well_known_source_port")
+            }
             _ => {
                 let message = request.payload();
                 reply[..message.len()].copy_from_slice(message);
@@ -125,7 +142,9 @@ impl Handler for Sockperf {
         match sockperf::flags(message) {
             Err(reason) => Verdict::Drop(reason),
             Ok(flags) if flags & FROM_CLIENT == 0 => Verdict::Drop("is_reply"),
-            Ok(flags) if flags & (WANTS_REPLY | WARM_UP) != WANTS_REPLY => Verdict::Drop("no_reply_wanted"),
+            Ok(flags) if flags & (WANTS_REPLY | WARM_UP) != WANTS_REPLY => {
+                Verdict::Drop("no_reply_wanted")
+            }
             Ok(flags) => {
                 reply[..message.len()].copy_from_slice(message);
                 reply[FLAGS_AT] = flags & !FROM_CLIENT;
@@ -141,15 +160,24 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::protocol::{self, Answer, Protocol, Reply, echo};
+    use shortwire_protocols::{self as protocol, Answer, Codec, Reply, echo};
 
     fn native_server(max_reply: usize) -> Native {
-        Native { sessions: Arc::new(Sessions::new(1)), worker: 0, max_reply, work_ns: 0 }
+        Native {
+            sessions: Arc::new(Sessions::new(1)),
+            worker: 0,
+            max_reply,
+            work_ns: 0,
+        }
     }
 
     fn ask_from(port: u16, server: &mut impl Handler, message: &[u8]) -> Result<Vec<u8>, Verdict> {
         let mut reply = vec![0xee; 2000];
-        let request = Request::new(message, ([192, 0, 2, 1], port).into(), ([192, 0, 2, 2], 4321).into());
+        let request = Request::new(
+            message,
+            ([192, 0, 2, 1], port).into(),
+            ([192, 0, 2, 2], 4321).into(),
+        );
         match server.handle(&request, &mut reply) {
             Verdict::Reply(len) => Ok(reply[..len].to_vec()),
             dropped => Err(dropped),
@@ -160,9 +188,18 @@ mod tests {
         ask_from(40_000, server, message)
     }
 
-    fn request(client: &impl Protocol) -> Vec<u8> {
+    fn request(client: &impl Codec) -> Vec<u8> {
         let mut message = vec![0; client.request_len(0)];
-        client.write(protocol::Request { id: 77, seq: 0, ordinal: 0, counted: true }, &mut message);
+        client.write(
+            protocol::Request {
+                id: 77,
+                seq: 0,
+                ordinal: 0,
+                counted: true,
+                wants_reply: true,
+            },
+            &mut message,
+        );
         message
     }
 
@@ -171,7 +208,9 @@ mod tests {
         let client = native::Client::new(32, 1000, 1);
         for (max_reply, len, refused) in [(0, 32, true), (999, 32, true), (1000, 1000, false)] {
             let reply = ask(&mut native_server(max_reply), &request(&client)).unwrap();
-            let Reply::Answer(answer) = client.read(&reply) else { panic!("{reply:?}") };
+            let Reply::Answer(answer) = client.read(&reply) else {
+                panic!("{reply:?}")
+            };
             assert_eq!((reply.len(), answer.id, answer.refused), (len, 77, refused));
         }
     }
@@ -189,19 +228,41 @@ mod tests {
 
     #[test]
     fn echo_ignores_its_own_port_and_well_known_ones() {
-        let mut server = Echo { guards_against_loops: true, work_ns: 0 };
-        assert_eq!(ask_from(4321, &mut server, b"x"), Err(Verdict::Drop("own_source_port")));
-        assert_eq!(ask_from(1023, &mut server, b"x"), Err(Verdict::Drop("well_known_source_port")));
+        let mut server = Echo {
+            guards_against_loops: true,
+            work_ns: 0,
+        };
+        assert_eq!(
+            ask_from(4321, &mut server, b"x"),
+            Err(Verdict::Drop("own_source_port"))
+        );
+        assert_eq!(
+            ask_from(1023, &mut server, b"x"),
+            Err(Verdict::Drop("well_known_source_port"))
+        );
         assert_eq!(ask_from(1024, &mut server, b"x"), Ok(b"x".to_vec()));
     }
 
-    fn check_exchange(client: &impl Protocol, server: &mut impl Handler) -> Vec<u8> {
+    fn check_exchange(client: &impl Codec, server: &mut impl Handler) -> Vec<u8> {
         let mut reply = ask(server, &request(client)).unwrap();
-        assert!(matches!(client.read(&reply), Reply::Answer(Answer { id: 77, refused: false, .. })));
-        assert!(matches!(client.read(&reply[..reply.len() - 1]), Reply::Invalid(_)));
+        assert!(matches!(
+            client.read(&reply),
+            Reply::Answer(Answer {
+                id: 77,
+                refused: false,
+                ..
+            })
+        ));
+        assert!(matches!(
+            client.read(&reply[..reply.len() - 1]),
+            Reply::Invalid(_)
+        ));
         let intact = reply.clone();
         *reply.last_mut().unwrap() ^= 0x40;
-        assert!(!matches!(client.read(&reply), Reply::Answer(Answer { id: 77, .. })));
+        assert!(!matches!(
+            client.read(&reply),
+            Reply::Answer(Answer { id: 77, .. })
+        ));
         intact
     }
 

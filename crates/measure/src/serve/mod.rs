@@ -1,5 +1,7 @@
-//! `serve`: the engine with one of our protocols as its handler, or the same protocols inside the kernel.
+//! `serve`: the engine with one of our protocols as its handler, or the same protocols inside the
+//! kernel.
 
+mod builder;
 mod config;
 mod document;
 mod handlers;
@@ -9,18 +11,19 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use shortwire_base::{Error, Result};
-use shortwire_datapath::{self as datapath, CpuCounts, Options, Reflector, Report};
+use shortwire_base::parameter::{PEER_SOCKET, WORKERS};
+use shortwire_base::{Result, require};
+use shortwire_datapath::{CpuCounts, Options, Reflector, Report};
 use shortwire_engine::Server;
-use shortwire_engine::internal::{self, Details, Settings};
-use shortwire_model::names::{Io, Protocol, Steer, Switch, Transport};
+use shortwire_engine::internal::{self, Details};
+use shortwire_model::names::{Io, Switch, Transport};
 use shortwire_model::serve::Serve;
+use shortwire_protocols::Protocol;
 use shortwire_sys::{clock, limits, stop::Stop, xdp};
 
 pub use config::Config;
 
 use crate::common;
-use crate::egress;
 use crate::nanos;
 use sessions::Sessions;
 
@@ -35,69 +38,83 @@ pub struct Serving {
     config: Config,
     options: Options,
     cpus: Vec<Option<usize>>,
-    started: (SystemTime, u64),
+    started_at: SystemTime,
+    started_ns: u64,
 }
 
 /// The native protocol's handler for each of `workers`.
-pub fn native_handlers(workers: usize, max_reply: usize, work_ns: u64) -> impl Fn(usize) -> handlers::Native {
+pub fn native_handlers(
+    workers: usize,
+    max_reply: usize,
+    work_ns: u64,
+) -> impl Fn(usize) -> handlers::Native {
     let sessions = Arc::new(Sessions::new(workers));
-    move |worker| handlers::Native { sessions: Arc::clone(&sessions), worker, max_reply, work_ns }
+    move |worker| handlers::Native {
+        sessions: Arc::clone(&sessions),
+        worker,
+        max_reply,
+        work_ns,
+    }
 }
 
-fn start_workers(config: &Config, options: &Options, stop: &Stop) -> Result<(Server, Vec<Option<usize>>)> {
-    let common = &config.common;
-    let (work_ns, max_reply) = (nanos(config.work), config.max_reply.unwrap_or(0));
+fn start_workers(
+    config: &Config,
+    options: &Options,
+    stop: &Stop,
+) -> Result<(Server, Vec<Option<usize>>)> {
     let address = config.address()?;
-    let gso = match common.gso {
-        Switch::Auto => !egress::replies_may_stay_joined(address.ip(), common.interface.as_deref()),
-        _ => options.gso,
+    let stop = stop.clone();
+    let builder = builder::of(config, options, address).on_exit(move || stop.raise());
+    let cpus = builder.planned_cpus().map_err(internal::cause)?;
+    require!(
+        config.peer_socket != Switch::On || (cpus.len() == 1 && !address.ip().is_multicast()),
+        "{PEER_SOCKET} needs {WORKERS} 1, and no multicast group."
+    );
+
+    let builder = builder.workers(cpus.len());
+    let work_ns = nanos(config.work);
+    let guards_against_loops = config.common.transport == Transport::Udp;
+    let server = match config.protocol {
+        Protocol::Echo => builder.start(|_| handlers::Echo {
+            guards_against_loops,
+            work_ns,
+        }),
+        Protocol::Sockperf => builder.start(|_| handlers::Sockperf { work_ns }),
+        _ => builder.start(native_handlers(
+            cpus.len(),
+            config.max_reply.unwrap_or(0),
+            work_ns,
+        )),
     };
-    let settings = Settings {
-        workers: common.workers,
-        pinning: common.pinning(),
-        steer: match config.steer {
-            Steer::Shared => datapath::Steer::Shared,
-            Steer::Hash => datapath::Steer::Hash,
-            Steer::Cpu => datapath::Steer::Cpu,
-        },
-        spin: common.spin,
-        max_reply,
-        options: Options { gso, ..options.clone() },
-        stop: Some(stop.clone()),
-        ..Settings::new(address)
-    };
-    let cpus = settings.cpus()?;
-    crate::refuse(&[(
-        config.peer_socket == Switch::On && (cpus.len() > 1 || address.ip().is_multicast()),
-        "--peer-socket needs --workers 1, and no multicast group.",
-    )])?;
-    let settings = Settings { workers: Some(cpus.len()), ..settings };
-    let guards_against_loops = common.transport == Transport::Udp;
-    let server = match common.protocol {
-        Protocol::Echo => internal::start(&settings, |_| handlers::Echo { guards_against_loops, work_ns }),
-        Protocol::Sockperf => internal::start(&settings, |_| handlers::Sockperf { work_ns }),
-        _ => internal::start(&settings, native_handlers(cpus.len(), max_reply, work_ns)),
-    };
-    Ok((server?, cpus))
+    Ok((server.map_err(internal::cause)?, cpus))
 }
 
 fn start_in_kernel(config: &Config, options: &Options) -> Result<Reflector> {
-    let protocol = match config.common.protocol {
+    let protocol = match config.protocol {
         Protocol::Echo => xdp::Protocol::Echo,
         Protocol::Sockperf => xdp::Protocol::Sockperf,
         _ => xdp::Protocol::Native,
     };
-    Reflector::start(config.address()?, options, protocol, config.max_reply.unwrap_or(0))
+    Reflector::start(
+        config.address()?,
+        options,
+        protocol,
+        config.max_reply.unwrap_or(0),
+    )
 }
 
-/// Starts a server. Its workers run until `stop` is raised, and raise it if one of them fails.
+/// Starts a server. It runs until it is finished or dropped, and raises `stop` if a worker fails.
 pub fn start(config: &Config, stop: &Stop) -> Result<Serving> {
     limits::raise_descriptor_limit();
     let options = config.options()?;
     let (answering, cpus) = match config.common.io {
-        Io::Xdp => (Answering::Kernel(start_in_kernel(config, &options)?), Vec::new()),
+        Io::Xdp => (
+            Answering::Kernel(start_in_kernel(config, &options)?),
+            Vec::new(),
+        ),
         _ => {
-            start_workers(config, &options, stop).map(|(server, cpus)| (Answering::Workers(server), cpus))?
+            let (server, cpus) = start_workers(config, &options, stop)?;
+            (Answering::Workers(server), cpus)
         }
     };
     Ok(Serving {
@@ -105,7 +122,8 @@ pub fn start(config: &Config, stop: &Stop) -> Result<Serving> {
         config: config.clone(),
         options,
         cpus,
-        started: (SystemTime::now(), clock::now_ns()),
+        started_at: SystemTime::now(),
+        started_ns: clock::now_ns(),
     })
 }
 
@@ -131,13 +149,22 @@ impl Serving {
         let address = self.address();
         let (report, workers): (Report, Vec<Details>) = match self.answering {
             Answering::Workers(server) => {
-                let stats = server.stop().map_err(|error| Error::failed(error.to_string()))?;
+                let stats = server.stop().map_err(internal::cause)?;
                 let workers: Vec<Details> = stats.into_iter().map(internal::details).collect();
-                (common::merged(workers.iter().map(|worker| &worker.report)).unwrap_or_default(), workers)
+                (
+                    common::merged(workers.iter().map(|worker| &worker.report)).unwrap_or_default(),
+                    workers,
+                )
             }
             Answering::Kernel(reflector) => {
                 let (report, cpus) = reflector.finish()?;
-                let as_worker = |CpuCounts { cpu, requests, request_bytes, replies, drops }| Details {
+                let as_worker = |CpuCounts {
+                                     cpu,
+                                     requests,
+                                     request_bytes,
+                                     replies,
+                                     drops,
+                                 }| Details {
                     cpu: Some(cpu),
                     requests,
                     request_bytes,
@@ -150,8 +177,8 @@ impl Serving {
         };
         Ok(Serve {
             listen: address.to_string(),
-            started_at: crate::timestamp(self.started.0),
-            duration_ns: clock::now_ns() - self.started.1,
+            started_at: crate::timestamp(self.started_at),
+            duration_ns: clock::now_ns() - self.started_ns,
             ..document::describe(&self.config, &self.options, &report, &workers)
         })
     }

@@ -1,9 +1,10 @@
-//! Counts each native client's requests, so that it can tell loss on the way out from loss on the way back.
+//! Counts each native client's requests, so that it can tell loss on the way out from loss on the
+//! way back.
 //!
-//! A session's requests may reach any worker. A shared directory gives each session a slot and an epoch, and is
-//! written only when a new session appears. Each worker counts in its own row, and a census adds the rows up.
-//! The table has a fixed size. A session that is pushed out comes back with a new epoch, which tells its client
-//! that the count is incomplete.
+//! A session's requests may reach any worker. A shared directory gives each session a slot and an
+//! epoch, and is written only when a new session appears. Each worker counts in its own row, and a
+//! census adds the rows up. The table has a fixed size. A session that is pushed out comes back
+//! with a new epoch, which tells its client that the count is incomplete.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -34,7 +35,9 @@ impl Sessions {
         Self {
             directory: [const { AtomicU64::new(0) }; SLOTS],
             next_epoch: AtomicU32::new(fastrand::u32(..)),
-            rows: (0..workers).map(|_| Row(std::array::from_fn(|_| Counter::default()))).collect(),
+            rows: (0..workers)
+                .map(|_| Row(std::array::from_fn(|_| Counter::default())))
+                .collect(),
         }
     }
 
@@ -53,13 +56,24 @@ impl Sessions {
         Err(bucket)
     }
 
-    /// Replaces the bucket's oldest session. Workers that race pick the same victim, so only one succeeds.
+    /// Replaces the bucket's oldest session. Workers that race pick the same victim, so only one
+    /// succeeds.
     #[cold]
     fn try_insert(&self, session: u32, bucket: [(usize, u64); WAYS]) {
         let epoch = self.next_epoch.fetch_add(1, Relaxed);
-        let age = |entry: u64| if entry as u32 == 0 { u32::MAX } else { epoch.wrapping_sub(entry as u32) };
+        let age = |entry: u64| {
+            if entry as u32 == 0 {
+                u32::MAX
+            } else {
+                epoch.wrapping_sub(entry as u32)
+            }
+        };
         // Among free slots this takes the first, which is found soonest.
-        if let Some((slot, old)) = bucket.into_iter().rev().max_by_key(|(_, entry)| age(*entry)) {
+        if let Some((slot, old)) = bucket
+            .into_iter()
+            .rev()
+            .max_by_key(|(_, entry)| age(*entry))
+        {
             let _ = self.directory[slot].compare_exchange(
                 old,
                 u64::from(session) << 32 | u64::from(epoch),
@@ -80,7 +94,11 @@ impl Sessions {
         };
         // Only this worker writes here, so a load and a store do without a locked instruction.
         let counter = &self.rows[worker].0[slot];
-        let before = if counter.epoch.load(Relaxed) == epoch { counter.count.load(Relaxed) } else { 0 };
+        let before = if counter.epoch.load(Relaxed) == epoch {
+            counter.count.load(Relaxed)
+        } else {
+            0
+        };
         counter.count.store(before + 1, Relaxed);
         counter.epoch.store(epoch, Relaxed);
         epoch
@@ -88,10 +106,18 @@ impl Sessions {
 
     /// The session's epoch and its count over all workers. Both are 0 if the session is unknown.
     pub fn census(&self, session: u32) -> (u32, u64) {
-        let Ok((slot, epoch)) = self.find(session) else { return (0, 0) };
-        let counters =
-            self.rows.iter().map(|row| &row.0[slot]).filter(|counter| counter.epoch.load(Relaxed) == epoch);
-        (epoch, counters.map(|counter| counter.count.load(Relaxed)).sum())
+        let Ok((slot, epoch)) = self.find(session) else {
+            return (0, 0);
+        };
+        let counters = self
+            .rows
+            .iter()
+            .map(|row| &row.0[slot])
+            .filter(|counter| counter.epoch.load(Relaxed) == epoch);
+        (
+            epoch,
+            counters.map(|counter| counter.count.load(Relaxed)).sum(),
+        )
     }
 }
 
@@ -105,8 +131,9 @@ mod tests {
         std::thread::scope(|scope| {
             for worker in 0..3 {
                 let sessions = &sessions;
-                scope
-                    .spawn(move || (0..50_000).for_each(|request| _ = sessions.count(worker, request % 500)));
+                scope.spawn(move || {
+                    (0..50_000).for_each(|request| _ = sessions.count(worker, request % 500))
+                });
             }
         });
         assert!((0..500).all(|session| sessions.census(session).1 == 300));

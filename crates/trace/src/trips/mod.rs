@@ -60,7 +60,7 @@ pub struct Explainer {
 
 /// Refuses what has no stages, before anything is started.
 pub fn check(config: &Config) -> Result<()> {
-    if config.connection_per_request {
+    if config.has_connection_per_request() {
         return Err(Error::invalid(format!(
             "explain follows one connection: drop {CONNECTION_PER_REQUEST}."
         )));

@@ -214,7 +214,7 @@ impl Machine {
             self.host = self
                 .kernel
                 .snapshot(self.interface.as_deref())
-                .map_err(|error| error.to_string())?;
+                .map_err(|error| error.to_string().trim_end_matches('.').to_owned())?;
         }
         written.map_err(|error| self.refusal(key, value, &error))?;
         match self.read(key) {

@@ -11,8 +11,8 @@ use shortwire_model::tune::SteeredGroup;
 use shortwire_sys::reuseport;
 use shortwire_sys::trace::inspect::{Owner, ProgramInspector};
 
-use crate::case::socket_name;
 use crate::cause;
+use crate::delta::socket_name;
 
 pub struct Group<'a> {
     pub name: String,

@@ -19,8 +19,8 @@ use shortwire_sys::reuseport;
 use shortwire_sys::trace::inspect::{Owner, ProgramInspector};
 
 use super::{Journal, Prepared, revert, services};
-use crate::case::{Case, Extras};
 use crate::cause;
+use crate::delta::{Extras, HostDelta};
 pub use group::steered_groups;
 use group::{Group, borrow};
 
@@ -38,7 +38,7 @@ pub struct Steering<'a> {
 fn receiving_cpus(host: &Snapshot) -> CpuSet {
     let outermost = host.outer.as_deref().unwrap_or(host);
     let no_extras = Extras::default();
-    let case = Case::new(None, outermost, Goal::Throughput, &no_extras);
+    let delta = HostDelta::new(None, outermost, Goal::Throughput, &no_extras);
     let mut cpus = Vec::new();
     for nic in &outermost.nics {
         let is_hardware = nic.kind.is_none();
@@ -53,7 +53,7 @@ fn receiving_cpus(host: &Snapshot) -> CpuSet {
         for queue in nic.queues.iter().filter(|queue| is_used(queue.index)) {
             match queue.rps_cpus.as_ref().filter(|cpus| !cpus.is_empty()) {
                 Some(helpers) => cpus.extend(helpers.iter()),
-                None => cpus.extend(queue.rx_irq.and_then(|irq| case.irq_cpu(irq))),
+                None => cpus.extend(queue.rx_irq.and_then(|irq| delta.irq_cpu(irq))),
             }
         }
     }

@@ -1,0 +1,262 @@
+//! What a reader should know before trusting a run's figures.
+
+use shortwire_base::parameter::{FLOWS, IO, MAX_REPLY, SOURCE_PORT, TIMEOUT, WORKERS};
+use shortwire_datapath::Report;
+use shortwire_model::names::Io;
+use shortwire_model::run::{Ending, Run, Staller};
+use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
+use shortwire_protocols::{ProtocolSpec, native};
+
+use super::machine::{Account, Obstacle};
+use super::plan::Plan;
+use crate::egress::Egress;
+use crate::ledger::MAX_IN_FLIGHT;
+
+/// An open loop must keep within this share of its rate.
+const RATE_TOLERANCE: f64 = 0.01;
+/// A closed loop whose worker is this busy is waiting for itself rather than for the server.
+const SATURATED: f64 = 0.95;
+/// A delay in sending that is worth a mention.
+const NOTABLE_LAG_NS: u64 = 20_000_000;
+
+/// Says how far an open loop fell short of its rate, if it did.
+fn shortfall(run: &Run, accounts: &[Account]) -> Option<String> {
+    let asked = run.setup.rate_per_s?;
+    if run.ended > Ending::Interrupted || run.figures.counts.attempts() == 0 {
+        return None;
+    }
+    let shares = accounts
+        .iter()
+        .map(|account| account.arrears.shortfall.max(0.0));
+    let share = shares.sum::<f64>() / accounts.len() as f64;
+    let attempted = show_rate(asked * (1.0 - share));
+    let asked = show_rate(asked);
+    (share > RATE_TOLERANCE).then(|| {
+        format!("it attempted {attempted} of the {asked} requests a second that were asked for.")
+    })
+}
+
+/// What held the generator back, or how to make it faster.
+fn advice_for_generator(run: &Run, obstacle: Option<Obstacle>) -> String {
+    let own_stall = run
+        .stalls
+        .iter()
+        .find(|stall| stall.stalled == Staller::Client);
+    if let Some(stall) = own_stall.filter(|stall| 10 * stall.duration_ns >= run.figures.duration_ns)
+    {
+        return format!(
+            "It was not running for {}.",
+            show_duration(stall.duration_ns as f64)
+        );
+    }
+    match obstacle {
+        Some(Obstacle::Backpressure) if run.setup.connection_per_request => {
+            format!("Every flow had a connection open: add {FLOWS}.")
+        }
+        Some(Obstacle::NoFreeId) => format!(
+            "It ran out of request ids on {} source ports, since each id rests for 5 timeouts. \
+             Lower {TIMEOUT}. If `ulimit -n` or {SOURCE_PORT} allows no more ports, raise that.",
+            show_count(run.setup.source_ports as u64)
+        ),
+        Some(Obstacle::TooManyInFlight) => format!(
+            "A worker follows {} requests at most: add {WORKERS}, or lower {TIMEOUT}.",
+            show_count(MAX_IN_FLIGHT as u64)
+        ),
+        _ if run.io == Io::AfXdp => "Run several clients to go further.".into(),
+        _ => format!("Add {WORKERS}, or use a faster {IO}."),
+    }
+}
+
+/// Says why the client, and not the server or the network, limited the run, if it did.
+pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
+    let (setup, counts) = (&run.setup, run.figures.counts);
+    let obstacle = accounts.iter().find_map(|account| account.seen.obstacle);
+    let advice = advice_for_generator(run, obstacle);
+
+    let lacks_sockets = obstacle == Some(Obstacle::Backpressure) && setup.connection_per_request;
+    let was_held_back = obstacle.is_some_and(Obstacle::is_remote) && !lacks_sockets;
+    if let Some(shortfall) = shortfall(run, accounts).filter(|_| !was_held_back) {
+        return Some(format!(
+            "The generator is the bottleneck: {shortfall} {advice}"
+        ));
+    }
+    let own_drops =
+        ["socket_buffer_full", "rx_ring_full"].map(|reason| run.generator.drops.get(reason));
+    let dropped: u64 = own_drops.into_iter().flatten().sum();
+    if dropped > 0 && counts.lost > 0 {
+        return Some(format!(
+            "The generator is the bottleneck: it read too slowly, and its own buffers dropped {} \
+             replies, which count as lost. Lower the load, or on sockets add {WORKERS} or raise \
+             net.core.rmem_max.",
+            show_count(dropped)
+        ));
+    }
+    if counts.received == 0 {
+        return None;
+    }
+    if obstacle.is_some_and(|obstacle| !obstacle.is_remote()) && setup.window.is_some() {
+        return Some(format!("The generator is the bottleneck. {advice}"));
+    }
+    let is_flat_out = setup.window.is_some_and(|window| window > 1)
+        || (setup.one_way && setup.rate_per_s.is_none());
+    let busy = run
+        .generator
+        .busy
+        .filter(|&busy| is_flat_out && busy >= SATURATED)?;
+    Some(format!(
+        "The generator is the bottleneck, at {} busy, so the server may be able to do more. \
+         {advice}",
+        show_share(busy)
+    ))
+}
+
+fn on_delays(run: &Run, accounts: &[Account], notes: &mut Vec<String>) {
+    if let Some(shortfall) = shortfall(run, accounts) {
+        let met = |obstacle| {
+            accounts
+                .iter()
+                .any(|account| account.seen.obstacle == Some(obstacle))
+        };
+        if met(Obstacle::Backpressure) {
+            notes.push(format!(
+                "The server or the network held the client back by filling its buffers: \
+                 {shortfall}"
+            ));
+        }
+        if met(Obstacle::Reconnecting) {
+            notes.push(format!(
+                "The client had to wait for new connections, and {shortfall}"
+            ));
+        }
+    }
+    let own_stalls = run
+        .stalls
+        .iter()
+        .filter(|stall| stall.stalled == Staller::Client && stall.lost > 0);
+    if let Some(stall) = own_stalls.max_by_key(|stall| stall.lost) {
+        notes.push(format!(
+            "The client itself was stopped or had no CPU for {}. The {} requests that timed out \
+             meanwhile count as lost, but say nothing of the server or the network.",
+            show_duration(stall.duration_ns as f64),
+            show_count(stall.lost)
+        ));
+    }
+    if let Some(wait_ns @ 1..) = accounts.iter().map(|account| account.log_wait_ns).max() {
+        notes.push(format!(
+            "The raw log could not be written fast enough, and held the client up for as long as \
+             {}. That is in the round trips, and may be in the loss.",
+            show_duration(wait_ns as f64)
+        ));
+    }
+    if let Some(lag_ns @ NOTABLE_LAG_NS..) = accounts
+        .iter()
+        .map(|account| account.seen.longest_lag_ns)
+        .max()
+    {
+        notes.push(format!(
+            "Requests left up to {} after they were due. The response times include that wait.",
+            show_duration(lag_ns as f64)
+        ));
+    }
+}
+
+fn on_answers(run: &Run, plan: &Plan, notes: &mut Vec<String>) {
+    let counts = run.figures.counts;
+    if let ProtocolSpec::Native(native::Spec(sizes)) = &plan.config.protocol
+        && counts.refused > 0
+    {
+        notes.push(format!(
+            "The server refused to send replies longer than the requests. Start it with \
+             {MAX_REPLY} {}. With af-packet, af-xdp or xdp, a reply must also fit in one frame.",
+            sizes.reply
+        ));
+    }
+    if let Some(answers) = &run.figures.answers
+        && answers.get("ACCESS_REJECT") == Some(&counts.received)
+    {
+        notes.push("Every answer was an Access-Reject: check the user and the password.".into());
+    }
+}
+
+fn on_connections(run: &Run, plan: &Plan, notes: &mut Vec<String>) {
+    let counts = run.figures.counts;
+    let closed: u64 = run.connections_closed.values().sum();
+    // One that ends with the run's last reply has no time to be replaced.
+    let mattered = counts.failures() > 0 || closed < plan.flows as u64;
+    let stayed_closed = closed > 0 && run.reconnects == 0 && mattered;
+    if stayed_closed
+        && run.ended != Ending::Disconnected
+        && !plan.config.has_connection_per_request()
+    {
+        notes.push(format!(
+            "{} of {} connections ended early. If the server ran out of descriptors, raise its \
+             `ulimit -n`.",
+            show_count(closed),
+            show_count(plan.flows as u64)
+        ));
+    }
+    if run.resent > 0 {
+        notes.push(
+            "The server closed connections that had queries in flight. Those were asked again, \
+             and their round trips run from the first time."
+                .into(),
+        );
+    } else if run.reconnects > 0 && counts.lost > 0 {
+        notes.push(
+            "Connections ended and were made again. Requests that were in flight on them count as \
+             lost."
+                .into(),
+        );
+    }
+}
+
+fn on_egress(run: &Run, report: &Report, egress: &Egress, notes: &mut Vec<String>) {
+    let name = egress.name().escape_debug();
+    if run.setup.datapath.gso && egress.keeps_trains_whole() {
+        notes.push(format!(
+            "GSO is on, and {name} passes a train of datagrams whole: these transactions are not \
+             packets."
+        ));
+    }
+    let reported = report.send_failures.total() + report.send_retries;
+    let unreported = egress.qdisc_drops().saturating_sub(reported);
+    if unreported > 0 && run.figures.counts.lost > 0 {
+        notes.push(format!(
+            "The qdisc of {name} dropped {} packets without telling their sender, so up to that \
+             number of the lost requests never left this host.",
+            show_count(unreported)
+        ));
+    }
+}
+
+pub fn on_run(
+    run: &Run,
+    plan: &Plan,
+    accounts: &[Account],
+    report: &Report,
+    egress: Option<&Egress>,
+) -> Vec<String> {
+    let mut notes = plan
+        .config
+        .common
+        .notes(report, run.figures.counts.received > 0);
+    on_delays(run, accounts, &mut notes);
+    on_answers(run, plan, &mut notes);
+    on_connections(run, plan, &mut notes);
+    if run.generator.drops.contains_key("reached_kernel") {
+        notes.push(
+            "Some replies were fragmented, or came by another interface, so af-xdp never saw them."
+                .into(),
+        );
+    }
+    if run.abandoned > 0 {
+        notes.push(format!(
+            "{} requests were still in flight when the run was cut short, and are not counted.",
+            show_count(run.abandoned)
+        ));
+    }
+    if let Some(egress) = egress.filter(|_| !plan.is_tcp()) {
+        on_egress(run, report, egress, &mut notes);
+    }
+    notes
+}

@@ -1,0 +1,190 @@
+//! What a variant changes on one host for the length of a trial: settings, and the user's own
+//! commands.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use shortwire_base::{Context, Error, Result};
+use shortwire_host::tune::{self, Journal, Prepared};
+use shortwire_model::text::printable;
+use shortwire_model::tune::Plan;
+use shortwire_sys::netlink::Netlink;
+use shortwire_sys::stop::Stop;
+use tempfile::TempDir;
+
+use crate::shell::{Ended, Script};
+
+const COMMAND_LIMIT: Duration = Duration::from_secs(300);
+const READY_LIMIT: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Conditions {
+    pub plan: Plan,
+    /// `None` in the lab, whose devices end with it.
+    pub state_dir: Option<PathBuf>,
+    pub setup: Vec<Script>,
+    pub ready: Vec<Script>,
+    pub teardown: Vec<Script>,
+}
+
+/// Conditions that are in force, until this is left or dropped.
+#[derive(Default)]
+pub(crate) struct Entered {
+    transaction: Option<(PathBuf, u64)>,
+    _scratch: Option<TempDir>,
+    started: Vec<Ended>,
+    teardown: Vec<Script>,
+    /// The interface, if the settings reset its link.
+    reset: Option<String>,
+    notes: Vec<String>,
+}
+
+fn await_link(name: &str) {
+    let began = Instant::now();
+    let is_down = || {
+        Netlink::open()
+            .and_then(|netlink| netlink.link_named(name))
+            .is_ok_and(|link| !link.is_running)
+    };
+    // A link that stays down shows in the trial.
+    while is_down() && began.elapsed() < READY_LIMIT / 4 {
+        sleep(PAUSE);
+    }
+}
+
+fn await_ready(script: &Script, stop: &Stop) -> Result<()> {
+    let began = Instant::now();
+    loop {
+        let ended = script.run(READY_LIMIT, Some(stop))?;
+        if ended.succeeded {
+            return Ok(());
+        }
+        if stop.is_raised() {
+            return Err(Error::interrupted(format!(
+                "`{}` was interrupted.",
+                script.text
+            )));
+        }
+        if began.elapsed() > READY_LIMIT {
+            return Err(Error::failed(format!(
+                "`{}` did not say ready within {} s. {}",
+                script.text,
+                began.elapsed().as_secs(),
+                ended.complaint()
+            )));
+        }
+        sleep(PAUSE);
+    }
+}
+
+impl Conditions {
+    pub fn is_empty(&self) -> bool {
+        self.plan.changes.is_empty()
+            && self.setup.is_empty()
+            && self.ready.is_empty()
+            && self.teardown.is_empty()
+    }
+
+    pub(crate) fn enter(self, entered: &mut Entered, stop: &Stop) -> Result<()> {
+        if !self.plan.changes.is_empty() {
+            let folder = match self.state_dir {
+                Some(folder) => folder,
+                None => entered
+                    ._scratch
+                    .insert(tempfile::tempdir().doing("make a folder for the journal")?)
+                    .path()
+                    .into(),
+            };
+            let mut journal = Journal::lock_when_settled(&folder)?;
+            let prepared = Prepared::new(&self.plan)?;
+            entered.reset = self.plan.interface.filter(|_| {
+                prepared
+                    .preview
+                    .changes
+                    .iter()
+                    .any(|change| change.resets_link)
+            });
+            let earlier = journal.transactions.len();
+            let applied = prepared.apply(&mut journal, None, |_| Ok(()));
+            // An apply that failed is still in the journal if undoing it failed too.
+            entered.transaction = journal
+                .transactions
+                .get(earlier)
+                .map(|ours| (folder, ours.id));
+            entered.notes = applied?.notes;
+            entered.reset.as_deref().into_iter().for_each(await_link);
+        }
+        // From here on it is due, since a setup that fails may have done half of its work.
+        entered.teardown = self.teardown;
+        for script in &self.setup {
+            entered
+                .started
+                .push(script.must(COMMAND_LIMIT, Some(stop))?);
+        }
+        let readiness = self
+            .ready
+            .iter()
+            .try_for_each(|script| await_ready(script, stop));
+        match (readiness, entered.started.last()) {
+            (Err(error), Some(setup)) => Err(Error::failed(format!(
+                "{error} The setup had succeeded. {}",
+                setup.complaint()
+            ))),
+            (readiness, _) => readiness,
+        }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Left {
+    /// What the user should know of the settings.
+    pub notes: Vec<String>,
+    /// Each teardown that failed, and what could not be reverted.
+    pub failures: Vec<String>,
+}
+
+impl Entered {
+    /// Every step is tried, whatever fails.
+    pub fn leave(&mut self) -> Left {
+        let mut left = Left {
+            notes: std::mem::take(&mut self.notes),
+            failures: Vec::new(),
+        };
+        for script in self.teardown.drain(..).rev() {
+            match script.must(COMMAND_LIMIT, None) {
+                // A teardown may start the usual server again, which must stay.
+                Ok(ended) => ended.release(),
+                Err(error) => left.failures.push(error.to_string()),
+            }
+        }
+        self.started.clear();
+        match self
+            .transaction
+            .take()
+            .map(|(folder, id)| tune::revert_one(&folder, id))
+        {
+            Some(Ok(undone)) => left.notes.extend(undone.notes),
+            Some(Err(error)) => left.failures.push(error.to_string()),
+            None => {}
+        }
+        self.reset
+            .take()
+            .as_deref()
+            .into_iter()
+            .for_each(await_link);
+        left
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // Our client has gone, so there is nobody else to tell.
+        for failure in self.leave().failures {
+            let _ = writeln!(std::io::stderr(), "error: {}", printable(&failure));
+        }
+    }
+}

@@ -1,0 +1,386 @@
+//! Jobs on one host. Each is plain data, so that it runs the same here and through an agent.
+
+use std::io::{self, Read};
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use shortwire_base::parameter::{INTERFACE, SERVER_ARGS};
+use shortwire_base::{Context, Error, Result};
+use shortwire_host::doctor::Extras;
+use shortwire_host::read::Place;
+use shortwire_host::tune::{self, Journal, Prepared, Watchdog};
+use shortwire_measure::nanos;
+use shortwire_model::explain::Explain;
+use shortwire_model::names::Transport;
+use shortwire_model::snapshot::Snapshot;
+use shortwire_model::tune::{Plan, Tuning};
+use shortwire_sys::namespace::Network;
+use shortwire_sys::{clock, poll, stop::Stop};
+use shortwire_trace::port::{self, Watch};
+use shortwire_trace::{DropWatch, profile};
+
+use crate::login;
+
+const PROFILE_FREQUENCY: f64 = 997.0;
+
+/// Sleeps until a moment on the monotonic clock, or until `stop` is raised.
+pub fn sleep_until(deadline_ns: u64, stop: &Stop) -> Result<()> {
+    while let Some(ns @ 1..) = deadline_ns
+        .checked_sub(clock::now_ns())
+        .filter(|_| !stop.is_raised())
+    {
+        poll::wait_readable([Some(stop.as_fd())], Some(ns)).doing("wait")?;
+    }
+    Ok(())
+}
+
+/// The interface that has `ip`, or else the one that leads to it.
+pub fn find_interface(ip: IpAddr) -> Result<String> {
+    let find = || {
+        let netlink = shortwire_sys::netlink::Netlink::open()?;
+        let owner = netlink
+            .addresses()?
+            .into_iter()
+            .find(|(_, address)| *address == ip)
+            .map(|(index, _)| index);
+        netlink
+            .link(owner.map_or_else(|| netlink.route(ip, None).map(|route| route.link_index), Ok)?)
+    };
+    find().map(|link| link.name).map_err(|cause| {
+        Error::cannot(
+            format_args!("find the interface for {ip}"),
+            &cause,
+            &format!("Name it with {INTERFACE}."),
+        )
+    })
+}
+
+/// What a server here must listen on, to get what is sent to `target` and nothing else.
+pub fn listening_host(target: IpAddr) -> Result<String> {
+    let is_local = || -> io::Result<Option<u32>> {
+        let netlink = shortwire_sys::netlink::Netlink::open()?;
+        if let Some((index, _)) = netlink
+            .addresses()?
+            .into_iter()
+            .find(|(_, address)| *address == target)
+        {
+            return Ok(Some(index));
+        }
+        // A whole prefix can be local, as 127.0.0.0/8 is.
+        let link = netlink
+            .route(target, None)
+            .and_then(|route| netlink.link(route.link_index));
+        Ok(link
+            .ok()
+            .filter(|link| link.is_loopback)
+            .map(|link| link.index))
+    };
+    match (target, is_local().doing("list this host's addresses")?) {
+        (IpAddr::V6(ip), Some(link)) if ip.is_unicast_link_local() => {
+            return Ok(format!("{ip}%{link}"));
+        }
+        _ if target.is_multicast() => return Ok(target.to_string()),
+        (_, Some(_)) => return Ok(target.to_string()),
+        (_, None) => {}
+    }
+    // Behind a NAT, the requests arrive where the login did.
+    let arrival =
+        login::arrival_address().filter(|ip| ip.is_ipv4() == target.is_ipv4() && !ip.is_loopback());
+    arrival.map(|ip| ip.to_string()).ok_or_else(|| {
+        Error::failed(format!(
+            "{target} is no address of this host, and SSH did not arrive on one that could stand \
+             for it. Say where to listen, with {SERVER_ARGS} '--listen ADDRESS'."
+        ))
+    })
+}
+
+/// The part of a host to look at.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Scope {
+    pub pid: Option<u32>,
+    pub netns: Option<String>,
+    pub interface: Option<String>,
+}
+
+impl Scope {
+    pub fn network(&self) -> Result<Network> {
+        let (opened, name, missing) = match (self.pid, &self.netns) {
+            (Some(pid), _) => (
+                Network::of_process(pid),
+                format!("of process {pid}"),
+                "`ss -tuanp` names the process that holds a port.",
+            ),
+            (_, Some(name)) => (
+                Network::named(name),
+                format!("{name:?}"),
+                "`ip netns` lists the names.",
+            ),
+            _ => return Network::own().doing("open our network namespace"),
+        };
+        opened.map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound => {
+                Error::invalid(format!("there is no network namespace {name}. {missing}"))
+            }
+            _ => Error::cannot(
+                format_args!("open the network namespace {name}"),
+                &cause,
+                "That needs root.",
+            ),
+        })
+    }
+
+    pub fn place(&self) -> Result<Place> {
+        Ok(Place {
+            network: self.network()?,
+            pid: self.pid,
+            interface: self.interface.clone(),
+        })
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.place()?.snapshot()
+    }
+}
+
+/// The kernel's reasons for its drops, with conntrack's part in them.
+pub struct DropReasons<'a> {
+    place: &'a Place,
+    watch: std::result::Result<DropWatch, String>,
+    conntrack_drops: Option<u32>,
+}
+
+impl<'a> DropReasons<'a> {
+    pub fn start(place: &'a Place) -> Self {
+        let mut reasons = Self {
+            place,
+            watch: DropWatch::start(&place.network),
+            conntrack_drops: None,
+        };
+        // Starting takes a while, and no snapshot covers that time.
+        reasons.take();
+        reasons
+    }
+
+    fn watch(&mut self) -> std::result::Result<&mut DropWatch, String> {
+        self.watch.as_mut().map_err(|reason| reason.clone())
+    }
+
+    /// Those since the last call. Conntrack is read on both sides of them, so that none of its
+    /// drops is left over.
+    pub fn take(&mut self) -> Extras {
+        let earlier = std::mem::replace(&mut self.conntrack_drops, self.place.conntrack_drops());
+        let traced = Some(self.watch().and_then(DropWatch::take));
+        let conntrack_drops = self
+            .place
+            .conntrack_drops()
+            .map(|now| now.wrapping_sub(earlier.unwrap_or(0)).into());
+        Extras {
+            traced,
+            conntrack_drops,
+            ..Extras::default()
+        }
+    }
+}
+
+/// What `doctor` needs of a live host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sampling {
+    pub scope: Scope,
+    pub duration: Duration,
+    pub profiles: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Sampled {
+    pub snapshots: Vec<Snapshot>,
+    pub extras: Extras,
+    pub notes: Vec<String>,
+}
+
+impl Sampling {
+    pub fn run(&self, stop: &Stop, begun: impl FnOnce()) -> Result<Sampled> {
+        let place = self.scope.place()?;
+        let mut drops = DropReasons::start(&place);
+        let sampling_flows = drops.watch().and_then(DropWatch::sample_flows);
+        // Loading those probes took a while too.
+        drops.take();
+        let before = place.snapshot()?;
+        let deadline_ns = clock::now_ns().saturating_add(nanos(self.duration));
+        begun();
+        let config = profile::Config {
+            pid: None,
+            cpus: None,
+            duration: self.duration,
+            frequency: PROFILE_FREQUENCY,
+        };
+        let profiled = self
+            .profiles
+            .then(|| profile::run(&config, stop, || {}))
+            .transpose();
+        let notes = profiled
+            .as_ref()
+            .err()
+            .map(|error| format!("There is no profile: {error}"))
+            .into_iter()
+            .collect();
+        sleep_until(deadline_ns, stop)?;
+        let mut extras = drops.take();
+        let after = place.snapshot()?;
+        extras.profile = profiled.ok().flatten().map(|(profile, _)| profile);
+        extras.flows = Some(sampling_flows.and_then(|()| drops.watch()?.flows(&place.network)));
+        Ok(Sampled {
+            snapshots: vec![before, after],
+            extras,
+            notes,
+        })
+    }
+}
+
+/// `explain --port`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Watching {
+    pub scope: Scope,
+    pub port: u16,
+    pub transport: Transport,
+    pub duration: Duration,
+    pub timeout: Duration,
+}
+
+impl Watching {
+    pub fn run(&self, stop: &Stop, begun: impl FnOnce()) -> Result<Explain> {
+        let Self {
+            port,
+            transport,
+            duration,
+            timeout,
+            ..
+        } = *self;
+        Watch::attach(port::Config {
+            port,
+            transport,
+            network: self.scope.network()?,
+            duration,
+            timeout,
+        })?
+        .run(stop, begun)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum TuneAction {
+    /// Only says what applying the plan would change.
+    Preview(Plan),
+    Apply {
+        plan: Plan,
+        watchdog: Option<Watchdog>,
+    },
+    Confirm,
+    /// For an apply that confirms itself. `changed` says whether one was waiting.
+    ConfirmOwn,
+    Status,
+    Revert {
+        overrides: bool,
+        forgets: bool,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tune {
+    pub state_dir: PathBuf,
+    pub action: TuneAction,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Tuned {
+    pub preview: Plan,
+    pub tuning: Tuning,
+}
+
+/// Starts this program again in a session of its own, and waits until it is there.
+fn start_watchdog(folder: &Path, transaction: u64) -> io::Result<()> {
+    let mut command = Command::new("/proc/self/exe");
+    command
+        .args(["tune", "watch", &transaction.to_string(), "--state-dir"])
+        .arg(std::path::absolute(folder)?);
+    let mut child = command
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    child
+        .stdout
+        .take()
+        .ok_or(io::ErrorKind::BrokenPipe)?
+        .read_exact(&mut [0])
+}
+
+/// From here on a signal or a lost terminal must not leave the host half changed.
+pub fn hold_signals() -> Result<Stop> {
+    Stop::new()
+        .and_then(|stop| {
+            stop.raise_on_signals()
+                .and(stop.raise_on_quit())
+                .map(|()| stop)
+        })
+        .doing("handle signals")
+}
+
+fn with_steering(mut tuning: Tuning) -> Tuning {
+    let host = Scope::default()
+        .snapshot()
+        .map_err(|error| error.to_string());
+    match host.and_then(|host| tune::steered_groups(&host)) {
+        Ok(groups) => tuning.steering = Some(groups),
+        Err(why) => tuning.notes.push(format!(
+            "Steering can't be shown, which needs root and BTF: {why}."
+        )),
+    }
+    tuning
+}
+
+impl Tune {
+    pub fn run(&self) -> Result<Tuned> {
+        let folder = &self.state_dir;
+        let tuning = match &self.action {
+            TuneAction::Preview(plan) => {
+                return Ok(Tuned {
+                    preview: Prepared::new(plan)?.preview,
+                    ..Tuned::default()
+                });
+            }
+            TuneAction::Apply { plan, watchdog } => {
+                let mut journal = Journal::lock_when_settled(folder)?;
+                hold_signals()?;
+                let arm = |id| {
+                    start_watchdog(folder, id).map_err(|error| {
+                        Error::failed(format!("cannot start the watchdog: {error}."))
+                    })
+                };
+                // Checked again, since the host may have changed while we asked or waited.
+                Prepared::new(plan)
+                    .and_then(|prepared| prepared.apply(&mut journal, *watchdog, arm))
+            }
+            TuneAction::Confirm => tune::confirm(folder),
+            TuneAction::ConfirmOwn => tune::confirm_own(folder).and_then(|changed| {
+                Ok(Tuning {
+                    changed,
+                    ..tune::status(folder)?
+                })
+            }),
+            TuneAction::Status => tune::status(folder).map(with_steering),
+            TuneAction::Revert { overrides, forgets } => {
+                hold_signals()?;
+                tune::revert(folder, *overrides, *forgets)
+            }
+        };
+        Ok(Tuned {
+            tuning: tuning?,
+            ..Tuned::default()
+        })
+    }
+}

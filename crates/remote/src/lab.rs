@@ -1,0 +1,371 @@
+//! A private network on one machine: this process at one end of a veth pair, and an agent at the
+//! other.
+//!
+//! The namespaces have no names, so they vanish with their processes however those end.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use shortwire_base::parameter::LAB_RATE;
+use shortwire_base::{Context, Error, Result};
+use shortwire_measure::client::{self, Client, Mode};
+use shortwire_measure::{Common, serve};
+use shortwire_model::names::{Io, Napi, Transport, XdpMode};
+use shortwire_model::run::{self, LabKind, Run};
+use shortwire_model::units::Cpus;
+use shortwire_sys::{cpu, namespace};
+
+use crate::agent::{Agent, Greeted, Request};
+use crate::server;
+use crate::veth::{CLIENT, Preparation, SERVER};
+
+/// The thread that does the receive work of the server's end, once NAPI is threaded.
+#[derive(Clone, Copy)]
+struct NapiThread {
+    /// The CPU that it is pinned to.
+    cpu: Option<usize>,
+}
+
+pub struct Lab {
+    agent: Agent,
+    server_ip: IpAddr,
+    /// Why there are no namespaces, if the lab had to use loopback.
+    fallback: Option<String>,
+    /// The client interface's packet counters when the server started.
+    packets_at_start: Option<(u64, u64)>,
+    napi: Option<NapiThread>,
+    link_bits_per_s: Option<f64>,
+    /// Whether the client's end and the server's have GRO only for this run.
+    lent_gro: [bool; 2],
+}
+
+/// The agent goes first, because a refusal can leave a process in a namespace that is of no use.
+fn isolate_both() -> Result<Agent> {
+    let mut agent = Greeted::local()?;
+    let mut isolate = || {
+        if agent.hello(true)? {
+            namespace::join_user_of(agent.pid()).doing("join the lab's user namespace")?;
+        }
+        namespace::create_network().doing("create a second network namespace")
+    };
+    match isolate() {
+        Ok(()) => agent.start(),
+        Err(refusal) => {
+            agent.dismiss();
+            Err(refusal)
+        }
+    }
+}
+
+/// Refuses a speed that the lab's link can't be slowed to.
+pub fn check_rate(bits_per_s: f64) -> std::result::Result<f64, &'static str> {
+    Some(bits_per_s)
+        .filter(|rate| (1e5..=3e10).contains(rate))
+        .ok_or("write a speed from 100k to 30G")
+}
+
+/// The first `workers` CPUs that the process may use, so that runs in the lab are alike.
+pub fn client_cpus(workers: usize) -> Result<Cpus> {
+    Ok(Cpus::List(
+        cpu::allowed()
+            .doing("read the CPU affinity")?
+            .into_iter()
+            .take(workers)
+            .collect(),
+    ))
+}
+
+/// Unless told otherwise, the lab's server has one worker, and keeps off the client's CPUs while it
+/// can.
+fn place(common: &mut Common, client_cpus: &[Option<usize>]) -> Result<()> {
+    if !matches!(common.cpus, Cpus::List(_)) {
+        common.workers.get_or_insert(1);
+    }
+    if common.cpus == Cpus::Auto {
+        let mut cpus = cpu::allowed().doing("read the CPU affinity")?;
+        cpus.sort_by_key(|&cpu| client_cpus.contains(&Some(cpu)));
+        common.cpus = Cpus::List(cpus);
+    }
+    Ok(())
+}
+
+impl Lab {
+    fn new(agent: Agent, server_ip: IpAddr, fallback: Option<String>) -> Self {
+        Self {
+            agent,
+            server_ip,
+            fallback,
+            packets_at_start: None,
+            napi: None,
+            link_bits_per_s: None,
+            lent_gro: [false; 2],
+        }
+    }
+
+    /// Moves this process into the lab for the rest of its life. It must not have started a thread
+    /// yet.
+    pub fn enter(ipv6: bool) -> Result<Self> {
+        let mut agent = match isolate_both() {
+            Ok(agent) => agent,
+            Err(refusal) => {
+                let server_ip = if ipv6 {
+                    Ipv6Addr::LOCALHOST.into()
+                } else {
+                    Ipv4Addr::LOCALHOST.into()
+                };
+                return Ok(Self::new(
+                    Agent::here()?,
+                    server_ip,
+                    Some(refusal.to_string()),
+                ));
+            }
+        };
+        namespace::mount_own_sysfs().doing("mount a sysfs for the lab")?;
+        agent.ask::<()>(&Request::Connect {
+            client_pid: std::process::id(),
+            ipv6,
+        })?;
+        CLIENT.configure(&SERVER, ipv6)?;
+        CLIENT.await_link()?;
+        agent.ask::<()>(&Request::AwaitLink)?;
+        Ok(Self::new(agent, SERVER.ip(ipv6), None))
+    }
+
+    /// The process that the server runs in.
+    pub fn server_pid(&self) -> u32 {
+        self.agent.pid()
+    }
+
+    pub fn server_ip(&self) -> IpAddr {
+        self.server_ip
+    }
+
+    /// The names of the server's interface and the client's.
+    pub fn interfaces() -> [&'static str; 2] {
+        [SERVER.name, CLIENT.name]
+    }
+
+    pub fn agent(&mut self) -> &mut Agent {
+        &mut self.agent
+    }
+
+    /// Slows the client's end of the link, or gives it its full speed back.
+    pub fn shape(&mut self, bits_per_s: Option<f64>) -> Result<()> {
+        if bits_per_s != self.link_bits_per_s {
+            self.require_veth(&LAB_RATE.to_string())?;
+            CLIENT.shape(bits_per_s)?;
+            self.link_bits_per_s = bits_per_s;
+        }
+        Ok(())
+    }
+
+    pub fn require_veth(&self, what: &str) -> Result<()> {
+        self.fallback.as_ref().map_or(Ok(()), |cause| {
+            Err(Error::failed(format!(
+                "{what} needs the lab's veth pair, but {cause}"
+            )))
+        })
+    }
+
+    /// Returns the address for bulk traffic.
+    pub fn start_sink(&mut self, transport: Transport) -> Result<SocketAddr> {
+        let port = if self.fallback.is_some() {
+            0
+        } else {
+            server::SINK_PORT
+        };
+        Ok((
+            self.server_ip,
+            server::start_sink(&mut self.agent, self.server_ip.to_string(), port, transport)?,
+        )
+            .into())
+    }
+
+    pub fn kind(&self) -> LabKind {
+        if self.fallback.is_some() {
+            LabKind::Loopback
+        } else {
+            LabKind::Namespaces
+        }
+    }
+
+    /// Says that the lab fell back to loopback, and why, if it did.
+    pub fn fallback_note(&self) -> Option<String> {
+        self.fallback
+            .as_ref()
+            .map(|cause| format!("The lab used loopback instead of a veth pair: {cause}"))
+    }
+
+    fn packets(&self) -> Option<(u64, u64)> {
+        let link = self.fallback.is_none().then(|| CLIENT.link().ok())??;
+        Some((link.packets_sent, link.packets_received))
+    }
+
+    /// Sets the veth pair up for the datapaths of both ends, and says whether NAPI is to be
+    /// threaded.
+    fn prepare(
+        &mut self,
+        server: &mut Common,
+        client: &client::Config,
+        napi: Napi,
+    ) -> Result<bool> {
+        // An xdp server has no thread of its own, so the client's CPU would do its work too.
+        let is_threaded = napi == Napi::Threaded
+            || (napi == Napi::Auto
+                && server.io == Io::Xdp
+                && matches!(client.mode, Mode::Window(_)));
+        let finish_checksums = server.io.is_bypass() || client.common.io.is_bypass();
+        if self.fallback.is_some() {
+            return if is_threaded || finish_checksums {
+                self.require_veth("this run").map(|()| false)
+            } else {
+                Ok(false)
+            };
+        }
+        if is_threaded && server.io.uses_xdp() && server.xdp_mode == XdpMode::Auto {
+            server.xdp_mode = XdpMode::Native;
+        }
+        let is_native = server.xdp_mode == XdpMode::Native;
+        self.lent_gro = [is_native && server.io == Io::Xdp, is_threaded && !is_native];
+        self.set_offloads(finish_checksums, true)
+            .map(|()| is_threaded)
+    }
+
+    fn unthread(&mut self) -> Result<()> {
+        self.napi
+            .take()
+            .map_or(Ok(()), |_| self.agent.ask(&Request::UnthreadNapi))
+    }
+
+    fn take_gro_back(&mut self) -> Result<()> {
+        if self.lent_gro.contains(&true) {
+            self.set_offloads(false, false)?;
+            self.lent_gro = [false; 2];
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::serve`] for a run that failed before [`Self::finish`].
+    pub fn abandon(&mut self) -> Result<()> {
+        let unthreaded = self.unthread();
+        server::stop_serving(&mut self.agent, &mut Run::default());
+        unthreaded.and(self.take_gro_back())
+    }
+
+    fn set_offloads(&mut self, finish_checksums: bool, gro: bool) -> Result<()> {
+        let [client, server] = self.lent_gro.map(|is_lent| Preparation {
+            finish_checksums,
+            gro: is_lent.then_some(gro),
+        });
+        CLIENT.prepare(client)?;
+        self.agent.ask(&Request::Prepare(server))
+    }
+
+    /// Keeps a server to the lab's far end.
+    pub fn confine(&self, config: &mut serve::Config) {
+        if self.fallback.is_none() && config.common.io.is_bypass() {
+            config
+                .common
+                .interface
+                .get_or_insert_with(|| SERVER.name.into());
+        }
+        // On loopback we share the host's addresses and ports, so we take only what is ours alone.
+        if config.listen.host.is_empty() || self.fallback.is_some() {
+            config.listen.host = self.server_ip.to_string();
+        }
+    }
+
+    /// Starts a server for `client`, unless the user's own is there, and returns the address to
+    /// measure.
+    pub fn serve(
+        &mut self,
+        config: Option<serve::Config>,
+        client: &Client,
+        napi: Napi,
+        run: &mut client::Config,
+    ) -> Result<SocketAddr> {
+        let Some(mut config) = config else {
+            self.prepare(&mut Common::default(), client.config(), Napi::Inline)?;
+            self.packets_at_start = self.packets();
+            return Ok((self.server_ip, run.protocol.protocol().facts().port).into());
+        };
+        let group = config
+            .listen
+            .host
+            .parse::<IpAddr>()
+            .ok()
+            .filter(IpAddr::is_multicast);
+        if group.is_some() {
+            self.require_veth("multicast")?;
+            config
+                .common
+                .interface
+                .get_or_insert_with(|| SERVER.name.into());
+            run.common
+                .interface
+                .get_or_insert_with(|| CLIENT.name.into());
+        }
+        let is_threaded = self.prepare(&mut config.common, client.config(), napi)?;
+        let mut placed = config.common.clone();
+        place(&mut placed, client.cpus())?;
+        let server_cpu = if let Cpus::List(cpus) = &placed.cpus {
+            cpus.first().copied()
+        } else {
+            None
+        };
+        match config.common.io {
+            // It has no workers to place. With threaded NAPI, its CPU is that of the thread.
+            Io::Xdp if is_threaded => config.common.cpus = Cpus::Auto,
+            Io::Xdp => {}
+            _ => config.common = placed,
+        }
+        self.confine(&mut config);
+        if self.fallback.is_some() {
+            config.listen.port.get_or_insert(0);
+        }
+        let listening = server::serve(&mut self.agent, config)?;
+        self.napi = None;
+        if is_threaded {
+            let cpu = self.agent.ask(&Request::ThreadNapi { cpu: server_cpu })?;
+            self.napi = Some(NapiThread { cpu });
+        }
+        self.packets_at_start = self.packets();
+        Ok((group.unwrap_or(self.server_ip), listening.port()).into())
+    }
+
+    /// Stops the server, and adds its report and the lab's facts to `run`.
+    pub fn finish(&mut self, run: &mut Run) {
+        let packets = self.packets().zip(self.packets_at_start);
+        run.lab = Some(run::Lab {
+            network: self.kind(),
+            packets_sent: packets.map(|(now, then)| now.0 - then.0),
+            packets_received: packets.map(|(now, then)| now.1 - then.1),
+            threaded_napi: self.napi.is_some(),
+            napi_cpu: self.napi.and_then(|thread| thread.cpu),
+            link_bits_per_s: self.link_bits_per_s,
+        });
+        run.notes.extend(self.fallback_note());
+        let unthreaded = self.unthread();
+        server::stop_serving(&mut self.agent, run);
+        let restored = self.take_gro_back();
+        run.error = run.error.take().or(unthreaded
+            .and(restored)
+            .err()
+            .map(|error| error.to_string()));
+        let shares = |cpu: usize| run.setup.cpus.iter().flatten().any(|&ours| ours == cpu);
+        if let Some(server) = &run.server
+            && (run.setup.datapath.spin || server.setup.datapath.spin)
+            && server.io != Io::Xdp
+            && server
+                .workers
+                .iter()
+                .filter_map(|worker| worker.cpu)
+                .any(shares)
+        {
+            run.notes.push(
+                "Client and server share a CPU while one spins, so they mostly wait for each \
+                 other's time slices."
+                    .into(),
+            );
+        }
+    }
+}
