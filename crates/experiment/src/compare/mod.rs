@@ -17,7 +17,7 @@ pub mod variant;
 pub use analysis::{Column, Sample, analyse};
 pub use contrast::{CONFIDENCE, Judge};
 pub use rules::{Overrides, Rules};
-pub use run::{Admitted, Comparing, Hosts};
+pub use run::{Admitted, Comparing, Testbench};
 pub use runner::{Options, TrialRunner};
 
 pub const DEFAULT_MARGIN: f64 = 0.05;

@@ -26,7 +26,7 @@ pub struct Admitted {
 }
 
 /// The hosts that trials run on.
-pub trait Hosts {
+pub trait Testbench {
     fn stop(&self) -> &Stop;
     /// For the document.
     fn place(&self) -> Option<String>;
@@ -145,7 +145,7 @@ pub struct Comparing<'a, H> {
     pub hosts: &'a mut H,
 }
 
-impl<H: Hosts> Comparing<'_, H> {
+impl<H: Testbench> Comparing<'_, H> {
     /// Whether no further trial can run.
     fn is_over(&self) -> bool {
         self.hosts.stop().is_raised() || !self.hosts.restore_failures().is_empty()
@@ -325,7 +325,7 @@ mod tests {
         restore_failures: Vec<String>,
     }
 
-    impl Hosts for MadeUp {
+    impl Testbench for MadeUp {
         fn stop(&self) -> &Stop {
             &self.stop
         }

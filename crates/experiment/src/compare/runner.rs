@@ -22,7 +22,7 @@ use shortwire_sys::stop::Stop;
 use super::Sample;
 use super::experiment::Text;
 use super::experiment::Written;
-use super::run::{Admitted, Hosts};
+use super::run::{Admitted, Testbench};
 use super::variant::{Measurement, Method, VariantSpec, blaming};
 use crate::topology::{Far, RunSpec, Topology};
 
@@ -441,7 +441,7 @@ impl TrialRunner {
     }
 }
 
-impl Hosts for TrialRunner {
+impl Testbench for TrialRunner {
     fn stop(&self) -> &Stop {
         &self.stop
     }

@@ -17,7 +17,7 @@ use crate::compare::experiment::Recipe;
 use crate::compare::experiment::Text;
 use crate::compare::experiment::Written;
 use crate::compare::variant::{Syntax, VariantSpec, is_ours};
-use crate::compare::{Admitted, Column, Hosts, Overrides, Rules, TrialRunner, rounds};
+use crate::compare::{Admitted, Column, Overrides, Rules, Testbench, TrialRunner, rounds};
 use crate::statistics::mean;
 use select::Set;
 
