@@ -11,7 +11,7 @@ mod streams;
 use std::process::ExitCode;
 
 use clap::FromArgMatches;
-use shortwire_base::{Context, ErrorKind, Result, parameter};
+use shortwire_base::{Context, Error, ErrorKind, Result, parameter};
 use shortwire_sys::stop::Stop;
 
 use args::{Cli, Command};
@@ -25,11 +25,21 @@ enum Status {
     ConditionHolds = 3,
 }
 
+impl Status {
+    /// How a command ends once it has delivered a document that has this `error`.
+    fn done_unless(error: Option<String>) -> Result<Self> {
+        match error {
+            Some(error) => Err(Error::failed(error)),
+            None => Ok(Self::Done),
+        }
+    }
+}
+
 /// A stop that SIGINT, SIGTERM and SIGHUP raise, so that the command still gives its result.
 fn stop_on_signals() -> Result<Stop> {
-    Stop::new()
-        .and_then(|stop| stop.raise_on_signals().map(|()| stop))
-        .doing("handle signals")
+    let stop = Stop::new().doing("handle signals")?;
+    stop.raise_on_signals().doing("handle signals")?;
+    Ok(stop)
 }
 
 fn run(command: Command) -> Result<Status> {
@@ -68,7 +78,8 @@ fn main() -> ExitCode {
         .and_then(|matches| Cli::from_arg_matches(&matches))
     {
         Ok(cli) => cli,
-        // It quotes the bad argument, which must stay text.
+        // clap quotes the bad argument, so its message goes through `say`, which escapes control
+        // characters.
         Err(error) if error.use_stderr() => {
             error.to_string().lines().for_each(output::say);
             return ExitCode::from(Status::BadInput as u8);

@@ -35,10 +35,13 @@ pub struct Output {
 impl Output {
     pub fn prepare(args: &OutputArgs) -> Result<Self> {
         let file = args.out.clone().filter(|path| !is_stdout(path));
-        let printed = match (args.json, args.out.is_some() && file.is_none()) {
-            (true, _) => Some(Saved::prepare("--json", Path::new("-"))?),
-            (_, true) => Some(Saved::prepare("--out", Path::new("-"))?),
-            _ => None,
+        let stdout = Path::new("-");
+        let printed = if args.json {
+            Some(Saved::prepare("--json", stdout)?)
+        } else if args.out.as_deref().is_some_and(is_stdout) {
+            Some(Saved::prepare("--out", stdout)?)
+        } else {
+            None
         };
         Ok(Self {
             quiet: args.quiet,
@@ -81,18 +84,20 @@ impl Output {
         unless_pipe_closed(printed).doing("print the result")
     }
 
-    /// Saves and prints the document, then gives its `notes`. One failing doesn't prevent the
-    /// other.
+    /// Saves the document, prints it, and then writes its `notes` on stderr. It is printed even if
+    /// it can't be saved.
     pub fn deliver(mut self, document: &Document, notes: &[String]) -> Result<()> {
         let saved = self.save(document);
         let printed = self.print(document);
-        notes.iter().for_each(|note| say(&format!("note: {note}")));
+        for note in notes {
+            say(&format!("note: {note}"));
+        }
         saved.and(printed)
     }
 }
 
 /// Names the `--fail-if` conditions that hold. Any that does wins over `status`.
-pub fn judge(conditions: &[Checked], mut status: Status) -> Status {
+pub fn apply_fail_if(conditions: &[Checked], mut status: Status) -> Status {
     for checked in conditions.iter().filter(|checked| checked.holds) {
         say(&format!(
             "failed: {}: {}",

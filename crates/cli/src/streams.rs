@@ -15,7 +15,7 @@ use crate::args::ClientArgs;
 use crate::files::{Deferred, unless_pipe_closed};
 
 enum Format {
-    /// `None` once it takes no more rows.
+    /// `None` until the run starts, and once it takes no more rows.
     Csv(Option<Box<Table<Deferred>>>),
     JsonLines,
     HdrLog,
@@ -91,24 +91,20 @@ impl Streams {
         figures: &Figures,
         write: impl Fn(&mut Format, &mut Deferred) -> io::Result<()>,
     ) -> bool {
-        for Stream {
-            file,
-            format,
-            state,
-        } in self.0.iter_mut().filter(|stream| stream.state.is_ok())
-        {
-            let replaced = if figures.counts.sent > 0 {
-                file.replace()
-            } else {
-                Ok(())
-            };
-            *state = replaced.and_then(|()| write(format, file));
+        for stream in &mut self.0 {
+            // A file gives up its earlier contents only once something has been sent.
+            if stream.state.is_ok() && figures.counts.sent > 0 {
+                stream.state = stream.file.replace();
+            }
+            if stream.state.is_ok() {
+                stream.state = write(&mut stream.format, &mut stream.file);
+            }
         }
         self.0.iter().all(|stream| stream.state.is_ok())
     }
 
     /// Returns false once a stream has failed.
-    pub fn interval(&mut self, interval: &Interval, samples: &Samples<'_>) -> bool {
+    pub fn write_interval(&mut self, interval: &Interval, samples: &Samples<'_>) -> bool {
         self.write(&interval.figures, |format, file| match format {
             Format::Csv(Some(table)) => table.interval(interval),
             Format::JsonLines => write_line(file, &Document::Interval(Box::new(interval.clone()))),
@@ -118,7 +114,7 @@ impl Streams {
     }
 
     /// Returns false once a stream has failed.
-    pub fn run(&mut self, run: &Run) -> bool {
+    pub fn write_run(&mut self, run: &Run) -> bool {
         self.write(&run.figures, |format, file| match format {
             Format::Csv(Some(table)) => table.total(run),
             Format::JsonLines => write_line(file, &Document::Run(Box::new(run.clone()))),

@@ -74,7 +74,8 @@ fn exchange(
     };
     let run = Client::new(&config)?.run(target, stop, |_, _| {})?.run;
     let counts = run.figures.counts;
-    (trial.sent, trial.received) = (Some(counts.sent), Some(counts.received));
+    trial.sent = Some(counts.sent);
+    trial.received = Some(counts.received);
     match run.error {
         Some(error) => Err(Error::failed(error)),
         None if counts.failures() > 0 => Err(Error::failed(format!(
@@ -132,12 +133,12 @@ impl Request<'_> {
         for knob in KNOBS.into_iter().take_while(|_| !stop.is_raised()) {
             begin(&knob.to_string());
             let trial = tester.try_setting(knob);
-            let stuck = trial
-                .error
-                .clone()
-                .filter(|_| trial.outcome == Outcome::NotRestored);
+            let is_stuck = trial.outcome == Outcome::NotRestored;
+            let error = trial.error.clone();
             test.settings.push(trial);
-            stuck.map_or(Ok(()), |error| Err(Error::failed(error)))?;
+            if is_stuck && let Some(error) = error {
+                return Err(Error::failed(error));
+            }
         }
         for (io, mode) in DATAPATHS.into_iter().take_while(|_| !stop.is_raised()) {
             begin(&io.to_string());
@@ -168,8 +169,8 @@ impl Request<'_> {
         ask: impl FnOnce() -> Result<Stop>,
         begin: impl Fn(&str),
     ) -> Result<Selftest> {
-        // Whatever would refuse it is known before the question, and the journal is free while that
-        // is open.
+        // Find any reason to refuse before asking. The tester is dropped, so that the journal is
+        // not locked while the user thinks.
         drop(Tester::new(self.state_dir, self.interface)?);
         let stop = ask()?;
         let mut tester = Tester::new(self.state_dir, self.interface)?;
@@ -187,10 +188,9 @@ impl Request<'_> {
                 "The datapaths were only opened. With {TARGET} they carry packets too."
             ));
         }
-        test.error = self
-            .try_all(&mut tester, &mut test, &stop, begin)
-            .err()
-            .map(|error| error.to_string());
+        if let Err(error) = self.try_all(&mut tester, &mut test, &stop, begin) {
+            test.error = Some(error.to_string());
+        }
         Ok(test)
     }
 }

@@ -7,6 +7,7 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 pub struct Estimate {
     pub mean: f64,
     pub standard_error: f64,
+    /// The degrees of freedom.
     pub freedom: f64,
 }
 
@@ -17,7 +18,8 @@ pub fn mean(values: &[f64]) -> Option<f64> {
 impl Estimate {
     /// From fewer than two values it has no interval.
     pub fn of(values: &[f64]) -> Option<Self> {
-        let (mean, count) = (mean(values)?, values.len() as f64);
+        let mean = mean(values)?;
+        let count = values.len() as f64;
         let squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
         Some(Self {
             mean,
@@ -41,10 +43,8 @@ impl Estimate {
 
     /// Student's, which misses the true mean with the probability `risk`.
     pub fn interval(self, risk: f64) -> Option<[f64; 2]> {
-        let half = StudentsT::new(0.0, 1.0, self.freedom)
-            .ok()?
-            .inverse_cdf(1.0 - risk / 2.0)
-            * self.standard_error;
+        let student = StudentsT::new(0.0, 1.0, self.freedom).ok()?;
+        let half = student.inverse_cdf(1.0 - risk / 2.0) * self.standard_error;
         half.is_finite()
             .then_some([self.mean - half, self.mean + half])
     }

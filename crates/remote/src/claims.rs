@@ -48,11 +48,10 @@ impl Claim {
     }
 
     fn clashes_with(&self, other: &Self) -> bool {
-        let overlaps = self
-            .interface
-            .as_ref()
-            .zip(other.interface.as_ref())
-            .is_none_or(|(ours, theirs)| ours == theirs);
+        let overlaps = match (&self.interface, &other.interface) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            _ => true,
+        };
         self.experiment != other.experiment
             && overlaps
             && (self.changes_settings || other.changes_settings)
@@ -60,12 +59,14 @@ impl Claim {
 }
 
 fn await_turn() -> Option<Name> {
-    // Whoever keeps it for a second is stopped, and is not waited for.
-    (0..200).find_map(|_| {
-        Name::take(TURN)
-            .inspect_err(|_| std::thread::sleep(Duration::from_millis(5)))
-            .ok()
-    })
+    // A process that holds it for a whole second must be suspended, so we go on without it.
+    for _ in 0..200 {
+        if let Ok(turn) = Name::take(TURN) {
+            return Some(turn);
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    None
 }
 
 /// Those that an agent holds.

@@ -1,6 +1,7 @@
 //! One load from several hosts.
 
 use std::net::SocketAddr;
+use std::panic::resume_unwind;
 use std::thread;
 
 use shortwire_base::Result;
@@ -23,35 +24,28 @@ pub fn run(
             target,
         });
     }
-    // All have their flows open before any sends, so they start within their difference in delay
-    // from us.
+    // Wait until all have opened their flows. Their starts then differ only by their delay from us.
     let readiness: Vec<Result<()>> = agents.iter_mut().map(|agent| agent.receive(None)).collect();
-    agents
-        .iter()
-        .zip(&readiness)
-        .filter(|(_, ready)| ready.is_ok())
-        .for_each(|(agent, _)| agent.go());
+    for (agent, ready) in agents.iter().zip(&readiness) {
+        if ready.is_ok() {
+            agent.go();
+        }
+    }
+    // A thread for each, so that `stop` interrupts them all at once.
     let parts = thread::scope(|scope| {
-        let waiting: Vec<_> = agents
-            .iter_mut()
-            .zip(readiness)
-            .map(|(agent, ready)| {
-                scope.spawn(move || {
-                    (
-                        agent.host().unwrap_or_default().into(),
-                        ready.and_then(|()| agent.receive(Some(stop))),
-                    )
-                })
-            })
-            .collect();
-        waiting
-            .into_iter()
-            .map(|thread| {
-                thread
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-            .collect()
+        let mut threads = Vec::new();
+        for (agent, ready) in agents.iter_mut().zip(readiness) {
+            threads.push(scope.spawn(move || {
+                let name = agent.host().unwrap_or_default().to_owned();
+                let outcome = ready.and_then(|()| agent.receive(Some(stop)));
+                (name, outcome)
+            }));
+        }
+        let mut parts = Vec::new();
+        for thread in threads {
+            parts.push(thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        }
+        parts
     });
     Ok(merger.merge(target, parts, stop.is_raised()))
 }

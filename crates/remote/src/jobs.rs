@@ -19,6 +19,7 @@ use shortwire_model::names::Transport;
 use shortwire_model::snapshot::Snapshot;
 use shortwire_model::tune::{Plan, Tuning};
 use shortwire_sys::namespace::Network;
+use shortwire_sys::netlink::Netlink;
 use shortwire_sys::{clock, poll, stop::Stop};
 use shortwire_trace::port::{self, Watch};
 use shortwire_trace::{DropWatch, profile};
@@ -29,63 +30,61 @@ const PROFILE_FREQUENCY: f64 = 997.0;
 
 /// Sleeps until a moment on the monotonic clock, or until `stop` is raised.
 pub fn sleep_until(deadline_ns: u64, stop: &Stop) -> Result<()> {
-    while let Some(ns @ 1..) = deadline_ns
-        .checked_sub(clock::now_ns())
-        .filter(|_| !stop.is_raised())
+    while let Some(ns @ 1..) = deadline_ns.checked_sub(clock::now_ns())
+        && !stop.is_raised()
     {
         poll::wait_readable([Some(stop.as_fd())], Some(ns)).doing("wait")?;
     }
     Ok(())
 }
 
+/// The index of the interface that has `ip`.
+fn owner_of(netlink: &Netlink, ip: IpAddr) -> io::Result<Option<u32>> {
+    let addresses = netlink.addresses()?;
+    let found = addresses.into_iter().find(|(_, address)| *address == ip);
+    Ok(found.map(|(index, _)| index))
+}
+
 /// The interface that has `ip`, or else the one that leads to it.
 pub fn find_interface(ip: IpAddr) -> Result<String> {
-    let find = || {
-        let netlink = shortwire_sys::netlink::Netlink::open()?;
-        let owner = netlink
-            .addresses()?
-            .into_iter()
-            .find(|(_, address)| *address == ip)
-            .map(|(index, _)| index);
-        netlink
-            .link(owner.map_or_else(|| netlink.route(ip, None).map(|route| route.link_index), Ok)?)
+    let find = || -> io::Result<String> {
+        let netlink = Netlink::open()?;
+        let index = match owner_of(&netlink, ip)? {
+            Some(index) => index,
+            None => netlink.route(ip, None)?.link_index,
+        };
+        Ok(netlink.link(index)?.name)
     };
-    find().map(|link| link.name).map_err(|cause| {
-        Error::cannot(
-            format_args!("find the interface for {ip}"),
-            &cause,
-            &format!("Name it with {INTERFACE}."),
-        )
+    find().map_err(|cause| {
+        let fix = format!("Name it with {INTERFACE}.");
+        Error::cannot(format_args!("find the interface for {ip}"), &cause, &fix)
     })
+}
+
+/// The index of the interface on which `ip` is one of this host's own addresses.
+fn local_link(ip: IpAddr) -> io::Result<Option<u32>> {
+    let netlink = Netlink::open()?;
+    if let Some(index) = owner_of(&netlink, ip)? {
+        return Ok(Some(index));
+    }
+    // A whole prefix can be local, as 127.0.0.0/8 is.
+    let route = netlink.route(ip, None);
+    match route.and_then(|route| netlink.link(route.link_index)) {
+        Ok(link) if link.is_loopback => Ok(Some(link.index)),
+        _ => Ok(None),
+    }
 }
 
 /// What a server here must listen on, to get what is sent to `target` and nothing else.
 pub fn listening_host(target: IpAddr) -> Result<String> {
-    let is_local = || -> io::Result<Option<u32>> {
-        let netlink = shortwire_sys::netlink::Netlink::open()?;
-        if let Some((index, _)) = netlink
-            .addresses()?
-            .into_iter()
-            .find(|(_, address)| *address == target)
-        {
-            return Ok(Some(index));
-        }
-        // A whole prefix can be local, as 127.0.0.0/8 is.
-        let link = netlink
-            .route(target, None)
-            .and_then(|route| netlink.link(route.link_index));
-        Ok(link
-            .ok()
-            .filter(|link| link.is_loopback)
-            .map(|link| link.index))
-    };
-    match (target, is_local().doing("list this host's addresses")?) {
-        (IpAddr::V6(ip), Some(link)) if ip.is_unicast_link_local() => {
-            return Ok(format!("{ip}%{link}"));
-        }
-        _ if target.is_multicast() => return Ok(target.to_string()),
-        (_, Some(_)) => return Ok(target.to_string()),
-        (_, None) => {}
+    let link = local_link(target).doing("list this host's addresses")?;
+    if let (IpAddr::V6(ip), Some(link)) = (target, link)
+        && ip.is_unicast_link_local()
+    {
+        return Ok(format!("{ip}%{link}"));
+    }
+    if target.is_multicast() || link.is_some() {
+        return Ok(target.to_string());
     }
     // Behind a NAT, the requests arrive where the login did.
     let arrival =
@@ -160,7 +159,7 @@ impl<'a> DropReasons<'a> {
             watch: DropWatch::start(&place.network),
             conntrack_drops: None,
         };
-        // Starting takes a while, and no snapshot covers that time.
+        // Discard the drops from while the probes were loading, since no snapshot covers that time.
         reasons.take();
         reasons
     }
@@ -206,7 +205,7 @@ impl Sampling {
         let place = self.scope.place()?;
         let mut drops = DropReasons::start(&place);
         let sampling_flows = drops.watch().and_then(DropWatch::sample_flows);
-        // Loading those probes took a while too.
+        // Discard the drops from while those probes were loading too.
         drops.take();
         let before = place.snapshot()?;
         let deadline_ns = clock::now_ns().saturating_add(nanos(self.duration));
@@ -217,20 +216,18 @@ impl Sampling {
             duration: self.duration,
             frequency: PROFILE_FREQUENCY,
         };
-        let profiled = self
-            .profiles
-            .then(|| profile::run(&config, stop, || {}))
-            .transpose();
-        let notes = profiled
-            .as_ref()
-            .err()
-            .map(|error| format!("There is no profile: {error}"))
-            .into_iter()
-            .collect();
+        let mut profile = None;
+        let mut notes = Vec::new();
+        if self.profiles {
+            match profile::run(&config, stop, || {}) {
+                Ok((profiled, _)) => profile = Some(profiled),
+                Err(error) => notes.push(format!("There is no profile: {error}")),
+            }
+        }
         sleep_until(deadline_ns, stop)?;
         let mut extras = drops.take();
         let after = place.snapshot()?;
-        extras.profile = profiled.ok().flatten().map(|(profile, _)| profile);
+        extras.profile = profile;
         extras.flows = Some(sampling_flows.and_then(|()| drops.watch()?.flows(&place.network)));
         Ok(Sampled {
             snapshots: vec![before, after],
@@ -252,21 +249,14 @@ pub struct Watching {
 
 impl Watching {
     pub fn run(&self, stop: &Stop, begun: impl FnOnce()) -> Result<Explain> {
-        let Self {
-            port,
-            transport,
-            duration,
-            timeout,
-            ..
-        } = *self;
-        Watch::attach(port::Config {
-            port,
-            transport,
+        let config = port::Config {
+            port: self.port,
+            transport: self.transport,
             network: self.scope.network()?,
-            duration,
-            timeout,
-        })?
-        .run(stop, begun)
+            duration: self.duration,
+            timeout: self.timeout,
+        };
+        Watch::attach(config)?.run(stop, begun)
     }
 }
 
@@ -321,13 +311,10 @@ fn start_watchdog(folder: &Path, transaction: u64) -> io::Result<()> {
 
 /// From here on a signal or a lost terminal must not leave the host half changed.
 pub fn hold_signals() -> Result<Stop> {
-    Stop::new()
-        .and_then(|stop| {
-            stop.raise_on_signals()
-                .and(stop.raise_on_quit())
-                .map(|()| stop)
-        })
-        .doing("handle signals")
+    let stop = Stop::new().doing("handle signals")?;
+    let handled = stop.raise_on_signals().and(stop.raise_on_quit());
+    handled.doing("handle signals")?;
+    Ok(stop)
 }
 
 fn with_steering(mut tuning: Tuning) -> Tuning {

@@ -1,7 +1,9 @@
 //! A private network on one machine: this process at one end of a veth pair, and an agent at the
 //! other.
 //!
-//! The namespaces have no names, so they vanish with their processes however those end.
+//! The agent is a child process, and the server runs inside it. The namespaces have no names, so
+//! they vanish with their processes however those end. Where a host forbids namespaces, the lab
+//! falls back to loopback.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -25,24 +27,38 @@ struct NapiThread {
     cpu: Option<usize>,
 }
 
+/// The ends whose GRO was turned on for one run, because XDP or threaded NAPI needs it on veth.
+#[derive(Clone, Copy, Default)]
+struct TemporaryGro {
+    client: bool,
+    server: bool,
+}
+
+#[derive(Clone, Copy)]
+struct PacketCounts {
+    sent: u64,
+    received: u64,
+}
+
 pub struct Lab {
     agent: Agent,
     server_ip: IpAddr,
     /// Why there are no namespaces, if the lab had to use loopback.
     fallback: Option<String>,
     /// The client interface's packet counters when the server started.
-    packets_at_start: Option<(u64, u64)>,
+    packets_at_start: Option<PacketCounts>,
     napi: Option<NapiThread>,
     link_bits_per_s: Option<f64>,
-    /// Whether the client's end and the server's have GRO only for this run.
-    lent_gro: [bool; 2],
+    temporary_gro: TemporaryGro,
 }
 
-/// The agent goes first, because a refusal can leave a process in a namespace that is of no use.
+/// Starts the agent, and gives it and this process a network namespace each. The agent goes first,
+/// because a refusal can leave a process in a namespace that is of no use.
 fn isolate_both() -> Result<Agent> {
     let mut agent = Greeted::local()?;
     let mut isolate = || {
-        if agent.hello(true)? {
+        let has_user_namespace = agent.hello(true)?;
+        if has_user_namespace {
             namespace::join_user_of(agent.pid()).doing("join the lab's user namespace")?;
         }
         namespace::create_network().doing("create a second network namespace")
@@ -58,25 +74,23 @@ fn isolate_both() -> Result<Agent> {
 
 /// Refuses a speed that the lab's link can't be slowed to.
 pub fn check_rate(bits_per_s: f64) -> std::result::Result<f64, &'static str> {
-    Some(bits_per_s)
-        .filter(|rate| (1e5..=3e10).contains(rate))
-        .ok_or("write a speed from 100k to 30G")
+    if (1e5..=3e10).contains(&bits_per_s) {
+        Ok(bits_per_s)
+    } else {
+        Err("write a speed from 100k to 30G")
+    }
 }
 
 /// The first `workers` CPUs that the process may use, so that runs in the lab are alike.
 pub fn client_cpus(workers: usize) -> Result<Cpus> {
-    Ok(Cpus::List(
-        cpu::allowed()
-            .doing("read the CPU affinity")?
-            .into_iter()
-            .take(workers)
-            .collect(),
-    ))
+    let mut cpus = cpu::allowed().doing("read the CPU affinity")?;
+    cpus.truncate(workers);
+    Ok(Cpus::List(cpus))
 }
 
 /// Unless told otherwise, the lab's server has one worker, and keeps off the client's CPUs while it
 /// can.
-fn place(common: &mut Common, client_cpus: &[Option<usize>]) -> Result<()> {
+fn choose_server_cpus(common: &mut Common, client_cpus: &[Option<usize>]) -> Result<()> {
     if !matches!(common.cpus, Cpus::List(_)) {
         common.workers.get_or_insert(1);
     }
@@ -88,6 +102,15 @@ fn place(common: &mut Common, client_cpus: &[Option<usize>]) -> Result<()> {
     Ok(())
 }
 
+fn spins_on_shared_cpu(run: &Run) -> bool {
+    let (Some(server), Some(client_cpus)) = (&run.server, &run.setup.cpus) else {
+        return false;
+    };
+    let spins = run.setup.datapath.spin || server.setup.datapath.spin;
+    let mut server_cpus = server.workers.iter().filter_map(|worker| worker.cpu);
+    spins && server.io != Io::Xdp && server_cpus.any(|cpu| client_cpus.contains(&cpu))
+}
+
 impl Lab {
     fn new(agent: Agent, server_ip: IpAddr, fallback: Option<String>) -> Self {
         Self {
@@ -97,7 +120,7 @@ impl Lab {
             packets_at_start: None,
             napi: None,
             link_bits_per_s: None,
-            lent_gro: [false; 2],
+            temporary_gro: TemporaryGro::default(),
         }
     }
 
@@ -159,11 +182,12 @@ impl Lab {
     }
 
     pub fn require_veth(&self, what: &str) -> Result<()> {
-        self.fallback.as_ref().map_or(Ok(()), |cause| {
-            Err(Error::failed(format!(
+        match &self.fallback {
+            None => Ok(()),
+            Some(cause) => Err(Error::failed(format!(
                 "{what} needs the lab's veth pair, but {cause}"
-            )))
-        })
+            ))),
+        }
     }
 
     /// Returns the address for bulk traffic.
@@ -173,11 +197,9 @@ impl Lab {
         } else {
             server::SINK_PORT
         };
-        Ok((
-            self.server_ip,
-            server::start_sink(&mut self.agent, self.server_ip.to_string(), port, transport)?,
-        )
-            .into())
+        let host = self.server_ip.to_string();
+        let port = server::start_sink(&mut self.agent, host, port, transport)?;
+        Ok(SocketAddr::new(self.server_ip, port))
     }
 
     pub fn kind(&self) -> LabKind {
@@ -195,14 +217,20 @@ impl Lab {
             .map(|cause| format!("The lab used loopback instead of a veth pair: {cause}"))
     }
 
-    fn packets(&self) -> Option<(u64, u64)> {
-        let link = self.fallback.is_none().then(|| CLIENT.link().ok())??;
-        Some((link.packets_sent, link.packets_received))
+    fn packets(&self) -> Option<PacketCounts> {
+        if self.fallback.is_some() {
+            return None;
+        }
+        let link = CLIENT.link().ok()?;
+        Some(PacketCounts {
+            sent: link.packets_sent,
+            received: link.packets_received,
+        })
     }
 
     /// Sets the veth pair up for the datapaths of both ends, and says whether NAPI is to be
     /// threaded.
-    fn prepare(
+    fn prepare_veth(
         &mut self,
         server: &mut Common,
         client: &client::Config,
@@ -215,31 +243,34 @@ impl Lab {
                 && matches!(client.mode, Mode::Window(_)));
         let finish_checksums = server.io.is_bypass() || client.common.io.is_bypass();
         if self.fallback.is_some() {
-            return if is_threaded || finish_checksums {
-                self.require_veth("this run").map(|()| false)
-            } else {
-                Ok(false)
-            };
+            if is_threaded || finish_checksums {
+                self.require_veth("this run")?;
+            }
+            return Ok(false);
         }
         if is_threaded && server.io.uses_xdp() && server.xdp_mode == XdpMode::Auto {
             server.xdp_mode = XdpMode::Native;
         }
         let is_native = server.xdp_mode == XdpMode::Native;
-        self.lent_gro = [is_native && server.io == Io::Xdp, is_threaded && !is_native];
-        self.set_offloads(finish_checksums, true)
-            .map(|()| is_threaded)
+        self.temporary_gro = TemporaryGro {
+            client: is_native && server.io == Io::Xdp,
+            server: is_threaded && !is_native,
+        };
+        self.set_offloads(finish_checksums, true)?;
+        Ok(is_threaded)
     }
 
     fn unthread(&mut self) -> Result<()> {
-        self.napi
-            .take()
-            .map_or(Ok(()), |_| self.agent.ask(&Request::UnthreadNapi))
+        match self.napi.take() {
+            Some(_) => self.agent.ask(&Request::UnthreadNapi),
+            None => Ok(()),
+        }
     }
 
-    fn take_gro_back(&mut self) -> Result<()> {
-        if self.lent_gro.contains(&true) {
+    fn restore_gro(&mut self) -> Result<()> {
+        if self.temporary_gro.client || self.temporary_gro.server {
             self.set_offloads(false, false)?;
-            self.lent_gro = [false; 2];
+            self.temporary_gro = TemporaryGro::default();
         }
         Ok(())
     }
@@ -248,16 +279,17 @@ impl Lab {
     pub fn abandon(&mut self) -> Result<()> {
         let unthreaded = self.unthread();
         server::stop_serving(&mut self.agent, &mut Run::default());
-        unthreaded.and(self.take_gro_back())
+        unthreaded.and(self.restore_gro())
     }
 
     fn set_offloads(&mut self, finish_checksums: bool, gro: bool) -> Result<()> {
-        let [client, server] = self.lent_gro.map(|is_lent| Preparation {
+        let preparation = |sets_gro: bool| Preparation {
             finish_checksums,
-            gro: is_lent.then_some(gro),
-        });
-        CLIENT.prepare(client)?;
-        self.agent.ask(&Request::Prepare(server))
+            gro: sets_gro.then_some(gro),
+        };
+        let TemporaryGro { client, server } = self.temporary_gro;
+        CLIENT.prepare(preparation(client))?;
+        self.agent.ask(&Request::Prepare(preparation(server)))
     }
 
     /// Keeps a server to the lab's far end.
@@ -274,19 +306,21 @@ impl Lab {
         }
     }
 
-    /// Starts a server for `client`, unless the user's own is there, and returns the address to
-    /// measure.
+    /// Has the agent start a server for `client`, and returns the address to measure. `config` is
+    /// `None` where the user's `setup` starts one. For multicast, `client_config` gets its
+    /// interface.
     pub fn serve(
         &mut self,
         config: Option<serve::Config>,
         client: &Client,
         napi: Napi,
-        run: &mut client::Config,
+        client_config: &mut client::Config,
     ) -> Result<SocketAddr> {
         let Some(mut config) = config else {
-            self.prepare(&mut Common::default(), client.config(), Napi::Inline)?;
+            self.prepare_veth(&mut Common::default(), client.config(), Napi::Inline)?;
             self.packets_at_start = self.packets();
-            return Ok((self.server_ip, run.protocol.protocol().facts().port).into());
+            let port = client_config.protocol.protocol().facts().port;
+            return Ok(SocketAddr::new(self.server_ip, port));
         };
         let group = config
             .listen
@@ -300,13 +334,14 @@ impl Lab {
                 .common
                 .interface
                 .get_or_insert_with(|| SERVER.name.into());
-            run.common
+            client_config
+                .common
                 .interface
                 .get_or_insert_with(|| CLIENT.name.into());
         }
-        let is_threaded = self.prepare(&mut config.common, client.config(), napi)?;
+        let is_threaded = self.prepare_veth(&mut config.common, client.config(), napi)?;
         let mut placed = config.common.clone();
-        place(&mut placed, client.cpus())?;
+        choose_server_cpus(&mut placed, client.cpus())?;
         let server_cpu = if let Cpus::List(cpus) = &placed.cpus {
             cpus.first().copied()
         } else {
@@ -337,8 +372,8 @@ impl Lab {
         let packets = self.packets().zip(self.packets_at_start);
         run.lab = Some(run::Lab {
             network: self.kind(),
-            packets_sent: packets.map(|(now, then)| now.0 - then.0),
-            packets_received: packets.map(|(now, then)| now.1 - then.1),
+            packets_sent: packets.map(|(now, then)| now.sent - then.sent),
+            packets_received: packets.map(|(now, then)| now.received - then.received),
             threaded_napi: self.napi.is_some(),
             napi_cpu: self.napi.and_then(|thread| thread.cpu),
             link_bits_per_s: self.link_bits_per_s,
@@ -346,21 +381,11 @@ impl Lab {
         run.notes.extend(self.fallback_note());
         let unthreaded = self.unthread();
         server::stop_serving(&mut self.agent, run);
-        let restored = self.take_gro_back();
-        run.error = run.error.take().or(unthreaded
-            .and(restored)
-            .err()
-            .map(|error| error.to_string()));
-        let shares = |cpu: usize| run.setup.cpus.iter().flatten().any(|&ours| ours == cpu);
-        if let Some(server) = &run.server
-            && (run.setup.datapath.spin || server.setup.datapath.spin)
-            && server.io != Io::Xdp
-            && server
-                .workers
-                .iter()
-                .filter_map(|worker| worker.cpu)
-                .any(shares)
-        {
+        let restored = self.restore_gro();
+        if let Err(error) = unthreaded.and(restored) {
+            run.error.get_or_insert(error.to_string());
+        }
+        if spins_on_shared_cpu(run) {
             run.notes.push(
                 "Client and server share a CPU while one spins, so they mostly wait for each \
                  other's time slices."

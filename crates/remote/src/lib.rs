@@ -8,7 +8,6 @@
 
 pub mod agent;
 pub mod claims;
-pub mod conditions;
 pub mod generators;
 mod host;
 pub mod jobs;
@@ -18,6 +17,7 @@ pub mod lockout;
 mod login;
 pub mod server;
 pub mod shell;
+pub mod trial_setup;
 mod veth;
 
 pub use agent::Agent;

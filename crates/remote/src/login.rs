@@ -13,14 +13,10 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(3);
 
 fn parent(pid: u32) -> Option<u32> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The name before it may hold anything, a bracket too.
-    String::from_utf8_lossy(&stat)
-        .rsplit_once(')')?
-        .1
-        .split_whitespace()
-        .nth(1)?
-        .parse()
-        .ok()
+    let stat = String::from_utf8_lossy(&stat);
+    // The process's name may hold anything, a bracket too. The state and the parent follow it.
+    let (_, after_name) = stat.rsplit_once(')')?;
+    after_name.split_whitespace().nth(1)?.parse().ok()
 }
 
 /// This process, and then those above it.
@@ -132,8 +128,8 @@ impl Login {
                 .iter()
                 .any(|probe| probe.is_answered().unwrap_or(false));
         }
-        // Two processes may have one connection, and then only the first probe has its real
-        // options.
+        // Dropped last to first: two processes may share a connection, and then only the first
+        // probe has saved its real options.
         while probes.pop().is_some() {}
         is_heard
     }

@@ -65,12 +65,9 @@ pub fn start_sink(agent: &mut Agent, host: String, port: u16, transport: Transpo
 pub fn stop_serving(agent: &mut Agent, run: &mut Run) {
     match agent.ask::<Option<Serve>>(&Request::StopServing) {
         Ok(server) => {
-            run.notes.extend(
-                server
-                    .iter()
-                    .flat_map(|server| &server.notes)
-                    .map(|note| format!("On the server: {note}")),
-            );
+            for note in server.iter().flat_map(|server| &server.notes) {
+                run.notes.push(format!("On the server: {note}"));
+            }
             run.server = server;
         }
         Err(error) => run.error = Some(error.to_string()),
@@ -85,19 +82,12 @@ pub fn changes_since(agent: &mut Agent, before: &Snapshot) -> Result<Remote> {
         .findings
         .retain(|finding| finding.severity > Severity::Info);
     let growth = |(name, count): (&String, &u64)| {
-        Some((
-            name.clone(),
-            count.checked_sub(*before.counters.get(name)?)?,
-        ))
+        let growth = count.checked_sub(*before.counters.get(name)?)?;
+        (growth > 0).then(|| (name.clone(), growth))
     };
     Ok(Remote {
         destination: agent.host().unwrap_or_default().into(),
-        counters: now
-            .counters
-            .iter()
-            .filter_map(growth)
-            .filter(|(_, growth)| *growth > 0)
-            .collect(),
+        counters: now.counters.iter().filter_map(growth).collect(),
         lost: doctor.lost,
         findings: doctor.findings,
         snapshot: Some(now),

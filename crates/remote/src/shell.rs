@@ -1,6 +1,7 @@
 //! The user's own commands.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -12,6 +13,8 @@ use shortwire_sys::{child, stop::Stop};
 
 const KEPT_BYTES: u64 = 4096;
 const SHOWN_CHARS: usize = 400;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Script {
@@ -25,7 +28,8 @@ pub struct Script {
 pub struct Ended {
     child: Option<Child>,
     pub succeeded: bool,
-    outputs: [File; 2],
+    stdout: File,
+    stderr: File,
 }
 
 /// The end of a file.
@@ -39,25 +43,17 @@ fn tail(file: &File) -> String {
 impl Ended {
     /// Leaves what it started running.
     pub fn release(mut self) {
-        self.child
-            .take()
-            .iter_mut()
-            .for_each(|child| _ = child.wait());
+        if let Some(mut child) = self.child.take() {
+            let _ = child.wait();
+        }
     }
 
-    /// Its last words, to follow a sentence.
-    pub fn complaint(&self) -> String {
-        let words: Vec<char> = self
-            .outputs
-            .each_ref()
-            .map(tail)
-            .join(" ")
-            .split_whitespace()
-            .collect::<Vec<_>>()
-            .join(" ")
-            .chars()
-            .collect();
-        match &words[words.len().saturating_sub(SHOWN_CHARS)..] {
+    /// A sentence that quotes the end of what it printed.
+    pub fn describe_output(&self) -> String {
+        let printed = format!("{} {}", tail(&self.stdout), tail(&self.stderr));
+        let words: Vec<&str> = printed.split_whitespace().collect();
+        let chars: Vec<char> = words.join(" ").chars().collect();
+        match &chars[chars.len().saturating_sub(SHOWN_CHARS)..] {
             [] => "It printed nothing.".into(),
             last => format!("It printed: {}", last.iter().collect::<String>()),
         }
@@ -66,41 +62,39 @@ impl Ended {
 
 impl Drop for Ended {
     fn drop(&mut self) {
-        self.child.take().into_iter().for_each(child::end_group);
+        if let Some(child) = self.child.take() {
+            child::end_group(child);
+        }
     }
 }
 
 impl Script {
     /// Its output goes to files, since a server that it leaves running would hold a pipe open.
+    fn spawn(&self) -> io::Result<Ended> {
+        let stdout = tempfile::tempfile()?;
+        let stderr = tempfile::tempfile()?;
+        let child = Command::new("sh")
+            .args(["-c", &self.text])
+            .envs(self.environment.clone())
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(stdout.try_clone()?)
+            .stderr(stderr.try_clone()?)
+            .spawn()?;
+        Ok(Ended {
+            child: Some(child),
+            succeeded: false,
+            stdout,
+            stderr,
+        })
+    }
+
     pub fn run(&self, limit: Duration, stop: Option<&Stop>) -> Result<Ended> {
-        let start = || {
-            let outputs = [tempfile::tempfile()?, tempfile::tempfile()?];
-            let mut command = Command::new("sh");
-            command
-                .args(["-c", &self.text])
-                .envs(self.environment.clone())
-                .process_group(0);
-            let child = command
-                .stdin(Stdio::null())
-                .stdout(outputs[0].try_clone()?)
-                .stderr(outputs[1].try_clone()?)
-                .spawn()?;
-            Ok(Ended {
-                child: Some(child),
-                succeeded: false,
-                outputs,
-            })
-        };
-        let (mut ended, began) = (
-            start().doing(format_args!("run the {}", self.role))?,
-            Instant::now(),
-        );
+        let mut ended = self.spawn().doing(format_args!("run the {}", self.role))?;
+        let began = Instant::now();
         loop {
-            if let Some(succeeded) = ended
-                .child
-                .as_ref()
-                .map_or(Ok(None), child::peek)
-                .doing("wait for a command")?
+            if let Some(child) = &ended.child
+                && let Some(succeeded) = child::peek(child).doing("wait for a command")?
             {
                 ended.succeeded = succeeded;
                 return Ok(ended);
@@ -118,17 +112,16 @@ impl Script {
                     self.role,
                     self.text,
                     limit.as_secs(),
-                    ended.complaint()
+                    ended.describe_output()
                 )));
             }
-            // Seldom, once it is under way, so as not to disturb what it measures.
-            std::thread::sleep(
-                (began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)),
-            );
+            // Poll less often as it goes on, so as not to disturb what it measures.
+            std::thread::sleep((began.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         }
     }
 
-    pub fn must(&self, limit: Duration, stop: Option<&Stop>) -> Result<Ended> {
+    /// As [`Self::run`], but a command that fails is an error.
+    pub fn run_checked(&self, limit: Duration, stop: Option<&Stop>) -> Result<Ended> {
         let ended = self.run(limit, stop)?;
         if ended.succeeded {
             Ok(ended)
@@ -137,13 +130,14 @@ impl Script {
                 "the {} `{}` failed. {}",
                 self.role,
                 self.text,
-                ended.complaint()
+                ended.describe_output()
             )))
         }
     }
 
     pub(crate) fn output(&self, stop: &Stop) -> Result<String> {
-        Ok(tail(&self.must(Duration::MAX, Some(stop))?.outputs[0]))
+        let ended = self.run_checked(Duration::MAX, Some(stop))?;
+        Ok(tail(&ended.stdout))
     }
 
     /// The number in its `output`, and the word after that, which may be a unit.
@@ -168,28 +162,25 @@ fn last_number(output: &str) -> std::result::Result<(f64, String), String> {
         .split(|c: char| c.is_whitespace() || "=:".contains(c))
         .filter(|word| !word.is_empty())
         .collect();
-    let number = |at: usize| {
-        let word = words[at].trim_start_matches(['\u{feff}', '(', '"']);
-        let (digits, unit) =
-            word.split_at(word.trim_end_matches(|c: char| !c.is_ascii_digit()).len());
-        let unit = if unit.is_empty() {
-            words.get(at + 1).unwrap_or(&"")
-        } else {
-            unit
+    let mut numbers = Vec::new();
+    for (at, word) in words.iter().enumerate() {
+        let word = word.trim_start_matches(['\u{feff}', '(', '"']);
+        let digits = word.trim_end_matches(|c: char| !c.is_ascii_digit());
+        let unit = match &word[digits.len()..] {
+            "" => words.get(at + 1).copied().unwrap_or_default(),
+            attached => attached,
         };
-        digits
-            .parse::<f64>()
-            .ok()
-            .filter(|number| number.is_finite())
-            .map(|number| (number, unit.into()))
-    };
-    match &(0..words.len()).filter_map(number).collect::<Vec<_>>()[..] {
-        [score] => Ok(score.clone()),
-        _ => Err(format!(
-            "that line is {:?}",
-            line.chars().take(100).collect::<String>()
-        )),
+        if let Ok(number) = digits.parse::<f64>()
+            && number.is_finite()
+        {
+            numbers.push((number, unit));
+        }
     }
+    if let [(number, unit)] = numbers[..] {
+        return Ok((number, unit.into()));
+    }
+    let shown: String = line.chars().take(100).collect();
+    Err(format!("that line is {shown:?}"))
 }
 
 #[cfg(test)]

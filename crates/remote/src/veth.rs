@@ -19,16 +19,16 @@ const SEGMENTATION_OFFLOADS: [&str; 3] = [
 ];
 
 /// One end of the pair. Its addresses come from the ranges for benchmarks (RFC 2544 and RFC 5180).
-pub struct End {
+pub struct VethEnd {
     pub name: &'static str,
     number: u8,
 }
 
-pub const CLIENT: End = End {
+pub const CLIENT: VethEnd = VethEnd {
     name: "sw-client",
     number: 1,
 };
-pub const SERVER: End = End {
+pub const SERVER: VethEnd = VethEnd {
     name: "sw-server",
     number: 2,
 };
@@ -47,11 +47,12 @@ fn netlink() -> Result<Netlink> {
     Netlink::open().doing("open a netlink socket")
 }
 
-impl End {
+impl VethEnd {
     pub fn ip(&self, ipv6: bool) -> IpAddr {
-        match ipv6 {
-            false => Ipv4Addr::new(198, 18, 0, self.number).into(),
-            true => Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, self.number.into()).into(),
+        if ipv6 {
+            Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, self.number.into()).into()
+        } else {
+            Ipv4Addr::new(198, 18, 0, self.number).into()
         }
     }
 
@@ -66,12 +67,13 @@ impl End {
     }
 
     pub fn configure(&self, peer: &Self, ipv6: bool) -> Result<()> {
-        let (netlink, index) = (netlink()?, self.link()?.index);
+        let netlink = netlink()?;
+        let index = self.link()?.index;
         let configure = || -> io::Result<()> {
             let device = Device::open(self.name)?;
-            SEGMENTATION_OFFLOADS
-                .iter()
-                .try_for_each(|feature| device.set_feature(feature, false))?;
+            for feature in SEGMENTATION_OFFLOADS {
+                device.set_feature(feature, false)?;
+            }
             netlink.set_up(netlink.link_named("lo")?.index)?;
             netlink.set_up(index)?;
             netlink.add_address(index, self.ip(ipv6), if ipv6 { 64 } else { 24 })?;
@@ -85,19 +87,21 @@ impl End {
         let prepare = || {
             let device = Device::open(self.name)?;
             device.set_feature("tx-checksum-ip-generic", !preparation.finish_checksums)?;
-            preparation
-                .gro
-                .map_or(Ok(()), |gro| device.set_feature("rx-gro", gro))
+            match preparation.gro {
+                Some(gro) => device.set_feature("rx-gro", gro),
+                None => Ok(()),
+            }
         };
         prepare().doing(format_args!("set the offloads of {}", self.name))
     }
 
     pub fn shape(&self, bits_per_s: Option<f64>) -> Result<()> {
-        let (netlink, index) = (netlink()?, self.link()?.index);
-        let shaped = bits_per_s.map_or_else(
-            || netlink.unshape(index),
-            |rate| netlink.shape(index, (rate / 8.0) as u32),
-        );
+        let netlink = netlink()?;
+        let index = self.link()?.index;
+        let shaped = match bits_per_s {
+            Some(rate) => netlink.shape(index, (rate / 8.0) as u32),
+            None => netlink.unshape(index),
+        };
         shaped.map_err(|cause| {
             Error::cannot(
                 format_args!("shape {}", self.name),
@@ -118,12 +122,12 @@ impl End {
         fs::write(format!("/sys/class/net/{}/threaded", self.name), "1")
             .doing(format_args!("turn on threaded NAPI for {}", self.name))?;
         let threads = napi_threads(self.link()?.index).unwrap_or_default();
-        Ok(cpu.filter(|&cpu| {
-            !threads.is_empty()
-                && threads
-                    .iter()
-                    .all(|&thread| cpu::pin_thread(thread, cpu).is_ok())
-        }))
+        let Some(cpu) = cpu else {
+            return Ok(None);
+        };
+        let pin = |&thread: &_| cpu::pin_thread(thread, cpu).is_ok();
+        let is_pinned = !threads.is_empty() && threads.iter().all(pin);
+        Ok(is_pinned.then_some(cpu))
     }
 
     /// The kernel starts a link's queues a moment after both ends are up, and drops packets until
@@ -142,7 +146,8 @@ impl End {
     }
 }
 
-/// Does every step that a host may forbid, and returns whether it took a user namespace.
+/// Moves the agent into new namespaces, and creates the veth pair there. These are all the steps
+/// that a host may forbid. Returns whether it needed a user namespace.
 pub fn isolate_server() -> Result<bool> {
     let in_user_namespace = namespace::create_network().is_err();
     if in_user_namespace {

@@ -20,16 +20,15 @@ use shortwire_model::units::{
 use shortwire_protocols::ProtocolSpec;
 
 use super::content::ContentArgs;
-use super::refuse;
 use super::server::ServerArgs;
-use super::{BatchArgs, CommonArgs, EXIT_STATUS, FarArgs, OutputArgs, parse_quantity};
+use super::{BatchArgs, CommonArgs, EXIT_STATUS, FarArgs, OutputArgs, parse_quantity, refuse};
 
 const PING_EXAMPLES: &str = "Examples:
   shortwire ping server1                                  10 s of back-to-back round trips
   shortwire ping server1 --spin --cpus 2 --timestamps
   shortwire ping server1 --count 1000 --fail-if 'rtt.p99>200us'
-  shortwire ping --ssh server1 --sizes 32-8192            start the server there, and sweep the \
-                             size
+  shortwire ping --ssh server1 --sizes 32-8192            \
+      start the server there, and sweep the size
   shortwire ping time1 --protocol ntp --interval 100ms
   shortwire ping --lab --tcp --server-args '--work 50us'  no second host needed";
 
@@ -52,7 +51,12 @@ pub struct PingArgs {
     timestamps: bool,
     /// Run once for each size, for 1s by default: a list such as 32,100, a range that doubles
     /// (64-8192), or one with a step (100-1500:200)
-    #[arg(long, value_name = "LIST", value_parser = parse_sizes, conflicts_with_all = ["size", "hdr_log", "raw_log"])]
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_parser = parse_sizes,
+        conflicts_with_all = ["size", "hdr_log", "raw_log"]
+    )]
     pub sizes: Option<std::vec::Vec<usize>>,
     /// With --sizes, write NetPIPE's three columns: bytes, Mbit/s and half the round trip in
     /// seconds
@@ -97,7 +101,14 @@ pub struct LoadArgs {
     #[arg(long, conflicts_with_all = ["window", "hdr_log", "raw_log", "percentiles"])]
     one_way: bool,
     /// Send from these hosts over SSH, as in gen1,gen2. They share --rate, --window and --count
-    #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set, conflicts_with_all = ["lab", "hdr_log", "raw_log", "background"], help_heading = "Another host")]
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        action = clap::ArgAction::Set,
+        conflicts_with_all = ["lab", "hdr_log", "raw_log", "background"],
+        help_heading = "Another host"
+    )]
     pub generators: Vec<String>,
     #[command(flatten)]
     pub client: ClientArgs,
@@ -122,10 +133,21 @@ pub struct ClientArgs {
     pub uses_own_server: bool,
     /// Where the lab's server end receives: inline (on the client's CPU) or threaded (on the
     /// server's) [default: threaded for a window against xdp, otherwise inline]
-    #[arg(long, value_name = "HOW", conflicts_with_all = ["target", "ssh", "exec"], help_heading = "Surroundings")]
+    #[arg(
+        long,
+        value_name = "HOW",
+        conflicts_with_all = ["target", "ssh", "exec"],
+        help_heading = "Surroundings"
+    )]
     pub lab_napi: Option<Napi>,
     /// Slow the lab's link from the client to this many bits a second, as in 100M
-    #[arg(long, value_name = "SPEED", value_parser = parse_lab_rate, conflicts_with_all = ["target", "ssh", "exec"], help_heading = "Surroundings")]
+    #[arg(
+        long,
+        value_name = "SPEED",
+        value_parser = parse_lab_rate,
+        conflicts_with_all = ["target", "ssh", "exec"],
+        help_heading = "Surroundings"
+    )]
     pub lab_rate: Option<f64>,
     /// Attempt exactly this many requests after the warm-up
     #[arg(long, value_name = "N", value_parser = parse_count)]
@@ -149,7 +171,12 @@ pub struct ClientArgs {
     #[arg(long, help_heading = "Surroundings")]
     background: bool,
     /// Limit the bulk traffic to this many bits a second, as in 500M
-    #[arg(long, value_name = "SPEED", value_parser = parse_link_speed, help_heading = "Surroundings")]
+    #[arg(
+        long,
+        value_name = "SPEED",
+        value_parser = parse_link_speed,
+        help_heading = "Surroundings"
+    )]
     background_rate: Option<f64>,
     /// The `shortwire serve` that takes the bulk traffic [default: one that --lab or --ssh starts,
     /// or else the TARGET]
@@ -184,7 +211,13 @@ pub struct ClientArgs {
     #[command(flatten)]
     pub output: OutputArgs,
     /// Report these percentiles too, as in 75,99.99
-    #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set, help_heading = "Output")]
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        action = clap::ArgAction::Set,
+        help_heading = "Output"
+    )]
     pub percentiles: Vec<Percentile>,
     /// Write a CSV row each second, then one for the run (- for stdout)
     #[arg(long, value_name = "FILE", help_heading = "Output")]
@@ -370,23 +403,18 @@ impl ClientArgs {
     /// The settings of the server that `--lab` or `--ssh` starts for a run. `None` where that is
     /// the user's own.
     fn server_config(&self, run: &Config) -> Result<Option<serve::Config>> {
-        let Some(protocol) = self
-            .common
-            .protocol
-            .facts()
-            .served_as
-            .filter(|_| !self.uses_own_server)
-        else {
+        if self.uses_own_server {
+            return Ok(None);
+        }
+        let Some(protocol) = self.common.protocol.facts().served_as else {
             return Ok(None);
         };
         let mut inherited = vec![format!("--protocol={protocol}")];
         if self.common.tcp {
             inherited.push("--tcp".into());
         }
-        if let Some(sizes) = run
-            .protocol
-            .sizes()
-            .filter(|sizes| sizes.reply > sizes.request)
+        if let Some(sizes) = run.protocol.sizes()
+            && sizes.reply > sizes.request
         {
             inherited.push(format!("--max-reply={}", sizes.reply));
         }

@@ -18,13 +18,13 @@ const COMPARE_EXAMPLES: &str = "Examples:
   shortwire compare mine.toml --ssh server1 --ssh-sudo --out result.json
   shortwire compare before/ after/ --metric rtt.p99        saved runs, a folder for each variant
 
-Exit status: 0 done, whatever the verdicts; 1 could not do it; 2 bad arguments or a mistake in the \
-                                file.";
+Exit status: 0 done, whatever the verdicts; 1 could not do it; \
+      2 bad arguments or a mistake in the file.";
 
 const PROVE_EXAMPLES: &str = "Examples:
   shortwire tune prove plan.json --workload 'ping server1' --out proven.json
-  shortwire tune prove plan.json --ssh ns1 --ssh-sudo --workload 'load --protocol dns --queries \
-                              queries.txt'
+  shortwire tune prove plan.json --ssh ns1 --ssh-sudo \
+      --workload 'load --protocol dns --queries queries.txt'
   shortwire tune prove plan.json --workload 'explain --port 53 --duration 10s'
   shortwire tune prove plan.json --workload ./score.sh --better higher";
 
@@ -73,7 +73,13 @@ pub struct JudgeArgs {
     #[arg(long, value_name = "PERCENT", value_parser = parse_margin)]
     pub margin: Option<f64>,
     /// Allow these, which weaken security: no-source-validation, conntrack-bypass, module-unload
-    #[arg(long, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set, help_heading = None)]
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        action = clap::ArgAction::Set,
+        help_heading = None
+    )]
     pub allow: Vec<Weakening>,
 }
 
@@ -96,7 +102,10 @@ pub struct CompareArgs {
     #[arg(value_name = "EXPERIMENT", required_unless_present_any = ["list", "print"])]
     pub inputs: Vec<PathBuf>,
     /// Run both ends in a private network on this machine
-    #[arg(long, conflicts_with_all = ["ssh", "exec", "target", "interface", "client_interface", "state_dir"])]
+    #[arg(
+        long,
+        conflicts_with_all = ["ssh", "exec", "target", "interface", "client_interface", "state_dir"]
+    )]
     pub lab: bool,
     /// A server that is running already. With --ssh, the address to measure
     #[arg(long)]

@@ -65,7 +65,7 @@ impl FarArgs {
             .clone()
             .or_else(|| std::env::var("SHORTWIRE_SSH").ok())
             .unwrap_or_default();
-        registry::reads_words("--ssh-command", &command)?;
+        registry::protect_files_named_in("--ssh-command", &command)?;
         let words = shlex::split(&command)
             .ok_or_else(|| Error::invalid("--ssh-command has an unfinished quote."))?;
         Ok(self.through(Ssh::new(words, destination)?))
@@ -75,7 +75,7 @@ impl FarArgs {
     pub fn host(&self) -> Result<Option<FarHost>> {
         self.refuse_if_unused()?;
         if let Some(line) = &self.exec {
-            registry::reads_words("--exec", line)?;
+            registry::protect_files_named_in("--exec", line)?;
             return Ok(Some(self.through(Exec::new(line)?)));
         }
         self.ssh

@@ -29,22 +29,18 @@ fn in_order(command: Command) -> Command {
         .mut_subcommands(in_order)
 }
 
+/// `explain` shares the flags of `ping`, but refuses these two.
+fn hide_sweeps_of_explain(command: Command) -> Command {
+    if command.get_name() != "explain" {
+        return command;
+    }
+    command
+        .mut_arg("sizes", |arg| arg.hide(true))
+        .mut_arg("netpipe", |arg| arg.hide(true))
+}
+
 pub fn definition() -> Command {
-    let without_sweeps = |explain: Command| {
-        ["sizes", "netpipe"]
-            .into_iter()
-            .fold(explain, |explain, id| {
-                explain.mut_arg(id, |arg| arg.hide(true))
-            })
-    };
-    let by_name = |command: Command| {
-        if command.get_name() == "explain" {
-            without_sweeps(command)
-        } else {
-            command
-        }
-    };
-    in_order(Cli::command().mut_subcommands(by_name))
+    in_order(Cli::command().mut_subcommands(hide_sweeps_of_explain))
 }
 
 #[cfg(test)]

@@ -26,8 +26,8 @@ const DOCTOR_EXAMPLES: &str = "Examples:
   shortwire doctor --from before.json after.json
   shortwire doctor --fail-if 'counts.problems>0' --prometheus /var/lib/node_exporter/shortwire.prom
 
-Exit status: 0 done, whatever was found; 1 could not do it; 2 bad arguments; 3 a --fail-if \
-                               condition holds.";
+Exit status: 0 done, whatever was found; 1 could not do it; 2 bad arguments; \
+      3 a --fail-if condition holds.";
 
 const TOP_EXAMPLES: &str = "Examples:
   shortwire top                                 q or Ctrl-C leaves
@@ -97,7 +97,13 @@ pub struct DoctorArgs {
     pub scope: ScopeArgs,
     /// Read a sosreport, a saved folder or a snapshot instead. Rates and losses need a later one
     /// too
-    #[arg(long, value_names = ["DIR|FILE", "LATER"], num_args = 1..=2, action = clap::ArgAction::Set, conflicts_with_all = ["pid", "netns", "duration", "profile", "ssh", "exec"])]
+    #[arg(
+        long,
+        value_names = ["DIR|FILE", "LATER"],
+        num_args = 1..=2,
+        action = clap::ArgAction::Set,
+        conflicts_with_all = ["pid", "netns", "duration", "profile", "ssh", "exec"]
+    )]
     pub from: Vec<PathBuf>,
     /// Also sample kernel stacks, and use their shares as evidence
     #[arg(long)]

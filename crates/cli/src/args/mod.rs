@@ -6,8 +6,8 @@ mod content;
 mod far;
 mod help;
 mod host;
-mod lines;
 mod server;
+mod syntax;
 mod trace;
 pub mod tune;
 
@@ -28,8 +28,8 @@ pub use compare::{CompareArgs, ProveArgs, ReportArgs};
 pub use far::FarArgs;
 pub use help::definition;
 pub use host::{DoctorArgs, SnapshotArgs, TopArgs};
-pub use lines::CommandLines;
 pub use server::{ServeArgs, ServerArgs};
+pub use syntax::CommandLines;
 pub use trace::{BudgetArgs, ExplainArgs, ProfileArgs};
 
 pub const STATE_DIR: &str = "/var/lib/shortwire";
@@ -39,7 +39,13 @@ const EXIT_STATUS: &str = "Exit status: 0 done, 1 could not do it or got no repl
 
 /// Measures, explains, tunes and proves the performance of small UDP and TCP messages.
 #[derive(Debug, Parser)]
-#[command(name = "shortwire", version, args_override_self = true, max_term_width = 110, after_help = format!("Start with `shortwire demo`.\n{EXIT_STATUS}"))]
+#[command(
+    name = "shortwire",
+    version,
+    args_override_self = true,
+    max_term_width = 110,
+    after_help = format!("Start with `shortwire demo`.\n{EXIT_STATUS}")
+)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -166,7 +172,11 @@ pub struct CommonArgs {
     busy_poll: Option<Duration>,
     /// The priority in this host's own queues (SO_PRIORITY). It doesn't travel, so give it to each
     /// end
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=i64::from(i32::MAX)))]
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = clap::value_parser!(u32).range(..=i64::from(i32::MAX))
+    )]
     priority: Option<u32>,
     /// TCP's congestion control: a name such as cubic, or `system` [default: reno with --spin,
     /// otherwise system]

@@ -18,14 +18,14 @@ const EXPLAIN_EXAMPLES: &str = "Examples:
   shortwire explain --ssh server1 --ssh-sudo           both hosts, each on its own clock
   shortwire explain --lab --detail                     both ends, on this machine
   shortwire explain --lab --tcp --server-args '--work 200us'
-  shortwire explain --port 53 --duration 30s           inside a running server, under its real \
-                                traffic
+  shortwire explain --port 53 --duration 30s           \
+      inside a running server, under its real traffic
   shortwire explain --port 6379 --tcp --pid 4242       the same, in the container of that process";
 
 const PROFILE_EXAMPLES: &str = "Examples:
   shortwire profile                                    the whole host, for 10 s
-  shortwire profile --pid 4242 --svg server.svg        one server and its workers, with a flame \
-                                graph";
+  shortwire profile --pid 4242 --svg server.svg        \
+      one server and its workers, with a flame graph";
 
 const BUDGET_EXAMPLES: &str = "Examples:
   shortwire budget --link 10G --frame 64
@@ -112,7 +112,13 @@ impl PlaceArgs {
 pub struct ExplainArgs {
     /// Watch the server that runs on this port, and send nothing. It takes --tcp, --duration and
     /// --timeout
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..), conflicts_with_all = PING_ONLY, conflicts_with_all = ["csv", "jsonl", "hdr_log"])]
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = clap::value_parser!(u16).range(1..),
+        conflicts_with_all = PING_ONLY,
+        conflicts_with_all = ["csv", "jsonl", "hdr_log"]
+    )]
     pub port: Option<u16>,
     #[command(flatten)]
     pub place: PlaceArgs,
@@ -128,13 +134,13 @@ impl ExplainArgs {
     pub fn watching(&self, usual_duration: Duration) -> Result<Option<Watching>> {
         let client = &self.ping.client;
         let Some(port) = self.port else {
-            return match self.place.pid.is_some() || self.place.netns.is_some() {
-                true => Err(Error::invalid(
+            if self.place.pid.is_some() || self.place.netns.is_some() {
+                return Err(Error::invalid(
                     "--pid and --netns need --port. To send from a namespace, use `ip netns exec` \
                      or `nsenter`.",
-                )),
-                false => Ok(None),
-            };
+                ));
+            }
+            return Ok(None);
         };
         let duration = super::not_zero(client.duration.unwrap_or(usual_duration), "--duration")?;
         let timeout = super::not_zero(client.timeout, "--timeout")?;

@@ -15,7 +15,7 @@ pub fn run(args: &BudgetArgs) -> Result<Status> {
     let mut budget = calculate(args.link, args.size())?;
     let output = Output::prepare(&args.output)?;
     if args.measure {
-        let mut lab = Topology::lab(if args.ipv6 { Family::V6 } else { Family::Any })?;
+        let mut lab = Topology::enter_lab(if args.ipv6 { Family::V6 } else { Family::Any })?;
         let stop = crate::stop_on_signals()?;
         measure(&mut budget, &mut lab, &stop, |line| output.progress(line))?;
     }

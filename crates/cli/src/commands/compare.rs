@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 
 use shortwire_base::{Context, Error, Result};
 use shortwire_experiment::compare::experiment::Experiment;
-use shortwire_experiment::compare::file::{self};
-use shortwire_experiment::compare::{Comparing, Options, Rules, TrialRunner, builtin, saved};
+use shortwire_experiment::compare::file;
+use shortwire_experiment::compare::{
+    Comparing, Criteria, TrialOptions, TrialRunner, builtin, saved,
+};
 use shortwire_experiment::topology::Topology;
 use shortwire_measure::Family;
 use shortwire_model::compare::Comparison;
@@ -33,11 +35,13 @@ fn find_builtin(name: &str) -> Result<Listed> {
     })
 }
 
-fn open(path: &Path) -> Result<Experiment> {
+/// `path` is a file, `-` for stdin, or the name of a built-in experiment.
+fn read_experiment(path: &Path) -> Result<Experiment> {
     let name = text::from_os(path);
-    if name != "-" && (!path.exists() || (path.is_dir() && builtin::find(&name).is_some())) {
+    let is_builtin = !path.exists() || (path.is_dir() && builtin::find(&name).is_some());
+    if name != "-" && is_builtin {
         let listed = find_builtin(&name)?;
-        return file::parse(&listed.toml, &listed.name, &listed.name);
+        return builtin::parse(&listed.name, &listed.toml);
     }
     let one_saved_run = || {
         Error::invalid(format!(
@@ -52,61 +56,45 @@ fn open(path: &Path) -> Result<Experiment> {
     if toml.trim_start().starts_with('{') {
         return Err(one_saved_run());
     }
-    let experiment = file::parse(
-        &toml,
-        &format!("{path:?}"),
-        &text::from_os(path.file_stem().unwrap_or_default()),
-    )?;
-    let recipes = experiment
-        .variants
-        .iter()
-        .map(|variant| &variant.recipe)
-        .chain([&experiment.base]);
-    for recipe in recipes {
-        for command in recipe
-            .command
-            .iter()
-            .chain(&recipe.setup)
-            .chain(&recipe.ready)
-            .chain(&recipe.teardown)
-        {
-            registry::reads_words("a command of the experiment", &command.value)?;
+    let default_name = text::from_os(path.file_stem().unwrap_or_default());
+    let experiment = file::parse(&toml, &format!("{path:?}"), &default_name)?;
+    let recipes = experiment.variants.iter().map(|variant| &variant.recipe);
+    for recipe in recipes.chain([&experiment.base]) {
+        for command in recipe.shell_commands() {
+            registry::protect_files_named_in("a command of the experiment", &command.value)?;
         }
     }
     Ok(experiment)
 }
 
 fn run_experiment(args: &CompareArgs, output: &Output) -> Result<Comparison> {
-    let experiment = open(&args.inputs[0])?;
-    let rules = Rules::of(
-        &experiment,
-        &args.judge.overrides(),
-        args.stages,
-        &CommandLines,
-    )?;
-    let options = Options {
+    let experiment = read_experiment(&args.inputs[0])?;
+    let overrides = args.judge.overrides();
+    let criteria = Criteria::for_experiment(&experiment, &overrides, args.stages, &CommandLines)?;
+    let options = TrialOptions {
         state_dir: args.state_dir.clone().unwrap_or(STATE_DIR.into()),
         server_interface: args.interface.clone(),
         client_interface: args.client_interface.clone(),
         allow: args.judge.allow.clone(),
         wants_stages: args.stages,
     };
-    registry::reads_journals(&options.state_dir)?;
+    registry::protect_journals(&options.state_dir)?;
 
     let host = args.far.host()?;
-    let mut topology = match args.lab {
-        true => Topology::lab(Family::Any)?,
-        false => Topology::open(args.target.as_ref(), host.as_ref(), &[])?,
+    let mut topology = if args.lab {
+        Topology::enter_lab(Family::Any)?
+    } else {
+        Topology::open(args.target.as_ref(), host.as_ref(), &[])?
     };
     topology.lab_rate = experiment.lab_rate;
-    let hosts = &mut TrialRunner::new(topology, options, crate::stop_on_signals()?);
-    Comparing {
+    let mut runner = TrialRunner::new(topology, options, crate::stop_on_signals()?);
+    let comparing = Comparing {
         experiment: &experiment,
-        rules: &rules,
+        criteria: &criteria,
         syntax: &CommandLines,
-        hosts,
-    }
-    .run(|line| output.progress(line))
+        testbench: &mut runner,
+    };
+    comparing.run(|line| output.progress(line))
 }
 
 /// The file itself, or the results in a folder.
@@ -167,35 +155,39 @@ fn compare_saved(args: &CompareArgs) -> Result<Comparison> {
     saved::compare(&variants, &args.judge.overrides())
 }
 
+/// `--list` and `--print`.
+fn show_builtin(args: &CompareArgs, output: Output) -> Result<Status> {
+    let experiments = match &args.print {
+        Some(name) => vec![find_builtin(name)?],
+        None => builtin::list(),
+    };
+    let listing = Experiments {
+        version: DOCUMENT_VERSION,
+        experiments,
+    };
+    output.deliver(&Document::Experiments(Box::new(listing)), &[])?;
+    Ok(Status::Done)
+}
+
 pub fn run(args: &CompareArgs) -> Result<Status> {
     let output = Output::prepare(&args.output)?;
     if args.inputs.is_empty() {
-        let experiments = args.print.as_deref().map_or_else(
-            || Ok(builtin::list()),
-            |name| find_builtin(name).map(|listed| vec![listed]),
-        )?;
-        return output
-            .deliver(
-                &Document::Experiments(Box::new(Experiments {
-                    version: DOCUMENT_VERSION,
-                    experiments,
-                })),
-                &[],
-            )
-            .map(|()| Status::Done);
+        return show_builtin(args, output);
     }
-    let table = Saved::prepare_if_given("--csv", &args.csv)?;
+    let csv_file = Saved::prepare_if_given("--csv", &args.csv)?;
     let comparison = if args.inputs.len() > 1 {
-        compare_saved(args)
+        compare_saved(args)?
     } else {
-        run_experiment(args, &output)
-    }?;
-    let written = table.map_or(Ok(()), |file| {
-        file.write_result(&csv::variants(&comparison), comparison.rounds == 0)
-    });
-    let (notes, error) = (comparison.notes.clone(), comparison.error.clone());
-    output
-        .deliver(&Document::Compare(Box::new(comparison)), &notes)
-        .and(written)?;
-    error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))
+        run_experiment(args, &output)?
+    };
+    // The result is delivered even if the CSV file can't be written.
+    let csv_written = match csv_file {
+        Some(file) => file.write_result(&csv::variants(&comparison), comparison.rounds == 0),
+        None => Ok(()),
+    };
+    let notes = comparison.notes.clone();
+    let error = comparison.error.clone();
+    output.deliver(&Document::Compare(Box::new(comparison)), &notes)?;
+    csv_written?;
+    Status::done_unless(error)
 }

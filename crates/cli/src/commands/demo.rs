@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Parser;
 use shortwire_base::{Error, Result};
 use shortwire_experiment::compare::{
-    Comparing, Options, Overrides, Rules, TrialRunner, builtin, file,
+    Comparing, Criteria, Overrides, TrialOptions, TrialRunner, builtin,
 };
 use shortwire_experiment::topology::{RunSpec, Topology};
 use shortwire_host::doctor::diagnose;
@@ -14,9 +14,9 @@ use shortwire_measure::Family;
 use shortwire_model::names::Goal;
 use shortwire_model::run::LabKind;
 use shortwire_model::{Chapter, DOCUMENT_VERSION, Demo, Document};
-use shortwire_remote::jobs::{Sampling, Scope};
+use shortwire_remote::jobs::{Sampled, Sampling, Scope};
 use shortwire_report::html;
-use shortwire_sys::cpu;
+use shortwire_sys::{cpu, stop::Stop};
 
 use crate::Status;
 use crate::args::{Cli, Command, CommandLines, OutputArgs};
@@ -70,13 +70,8 @@ impl Story<'_> {
 
     /// A built-in experiment, with those of its steps that `keeps` picks.
     fn compare(&mut self, title: &str, name: &str, keeps: impl Fn(&str) -> bool) -> Result<()> {
-        let mut experiment = file::parse(
-            &builtin::find(name)
-                .map(|listed| listed.toml)
-                .unwrap_or_default(),
-            name,
-            name,
-        )?;
+        let toml = builtin::find(name).map(|listed| listed.toml);
+        let mut experiment = builtin::parse(name, &toml.unwrap_or_default())?;
         let all = experiment.variants.len();
         experiment
             .variants
@@ -90,73 +85,65 @@ impl Story<'_> {
             rounds: Some(ROUNDS),
             ..Overrides::default()
         };
-        let rules = Rules::of(&experiment, &overrides, false, &CommandLines)?;
-        self.tell(
-            title,
-            &format!("shortwire compare {name} --lab --rounds {ROUNDS}{part}"),
-            |runner| {
-                runner.topology.lab_rate = experiment.lab_rate;
-                let comparing = Comparing {
-                    experiment: &experiment,
-                    rules: &rules,
-                    syntax: &CommandLines,
-                    hosts: runner,
-                };
-                let mut comparison = comparing.run(|_| {})?;
-                comparison
-                    .error
-                    .take()
-                    .map_or(Ok(Document::Compare(Box::new(comparison))), |error| {
-                        Err(Error::failed(error))
-                    })
-            },
-        )
+        let criteria = Criteria::for_experiment(&experiment, &overrides, false, &CommandLines)?;
+        let command = format!("shortwire compare {name} --lab --rounds {ROUNDS}{part}");
+        self.tell(title, &command, |runner| {
+            runner.topology.lab_rate = experiment.lab_rate;
+            let comparing = Comparing {
+                experiment: &experiment,
+                criteria: &criteria,
+                syntax: &CommandLines,
+                testbench: runner,
+            };
+            let mut comparison = comparing.run(|_| {})?;
+            match comparison.error.take() {
+                Some(error) => Err(Error::failed(error)),
+                None => Ok(Document::Compare(Box::new(comparison))),
+            }
+        })
     }
 
     fn find_and_fix_a_fault(&mut self) -> Result<()> {
-        let (faulty, mut sampled) = (format!("{LINK} --background"), None);
+        let faulty = format!("{LINK} --background");
         self.ping("Measure a 100 Mbit/s link", LINK)?;
+
+        // The host is sampled while the fault lasts, and diagnosed two chapters later.
+        let mut sampled = None;
+        let title = "Plant a fault: bulk traffic on that link";
         let command = format!("shortwire ping {faulty}");
-        self.tell(
-            "Plant a fault: bulk traffic on that link",
-            &command,
-            |runner| {
-                let (sampling, stop) = (
-                    Sampling {
-                        scope: Scope::default(),
-                        duration: SETTLING,
-                        profiles: false,
-                    },
-                    runner.stop.clone(),
-                );
-                std::thread::scope(|scope| {
-                    scope.spawn(|| {
-                        std::thread::sleep(SETTLING);
-                        sampled = Some(sampling.run(&stop, || {}));
-                    });
-                    ping(runner, &command)
-                })
-            },
-        )?;
+        self.tell(title, &command, |runner| {
+            let stop = runner.stop.clone();
+            std::thread::scope(|scope| {
+                scope.spawn(|| sampled = Some(sample_once_settled(&stop)));
+                ping(runner, &command)
+            })
+        })?;
         self.explain("Find the stage", &faulty)?;
-        self.tell(
-            "Diagnose the host, as it was during the fault",
-            "shortwire doctor",
-            |_| {
-                let sampled = sampled.transpose()?.unwrap_or_default();
-                let mut snapshots = sampled.snapshots.into_iter();
-                let (before, now) = (snapshots.next(), snapshots.next().unwrap_or_default());
-                Ok(Document::Doctor(Box::new(diagnose(
-                    before.as_ref(),
-                    &now,
-                    Goal::Throughput,
-                    sampled.extras,
-                )?)))
-            },
-        )?;
+        let title = "Diagnose the host, as it was during the fault";
+        self.tell(title, "shortwire doctor", |_| {
+            doctor(sampled.transpose()?.unwrap_or_default())
+        })?;
         self.ping("Fix it with a priority", &format!("{faulty} --priority 6"))?;
         self.compare("Prove the fix", "head-of-queue", |_| true)
     }
+}
+
+fn sample_once_settled(stop: &Stop) -> Result<Sampled> {
+    std::thread::sleep(SETTLING);
+    let sampling = Sampling {
+        scope: Scope::default(),
+        duration: SETTLING,
+        profiles: false,
+    };
+    sampling.run(stop, || {})
+}
+
+fn doctor(sampled: Sampled) -> Result<Document> {
+    let mut snapshots = sampled.snapshots.into_iter();
+    let before = snapshots.next();
+    let now = snapshots.next().unwrap_or_default();
+    let doctor = diagnose(before.as_ref(), &now, Goal::Throughput, sampled.extras)?;
+    Ok(Document::Doctor(Box::new(doctor)))
 }
 
 /// One of the demo's own command lines.
@@ -169,31 +156,32 @@ fn parse(command: &str) -> Result<RunSpec> {
 
 fn ping(runner: &mut TrialRunner, command: &str) -> Result<Document> {
     let mut run = runner.topology.run(&parse(command)?, &runner.stop)?.run;
-    run.error
-        .take()
-        .map_or(Ok(Document::Run(Box::new(run))), |error| {
-            Err(Error::failed(error))
-        })
+    match run.error.take() {
+        Some(error) => Err(Error::failed(error)),
+        None => Ok(Document::Run(Box::new(run))),
+    }
 }
 
 /// Returns the page's name: the first that no file of the user's has.
 fn save_page(page: &str) -> Result<String> {
-    let (mut name, mut number) = ("shortwire-demo.html".to_owned(), 1);
+    let mut name = "shortwire-demo.html".to_owned();
+    let mut number = 1;
     while !Saved::is_free_for_a_page(Path::new(&name)) {
         number += 1;
         name = format!("shortwire-demo-{number}.html");
     }
-    Saved::prepare("the page", Path::new(&name))?
-        .write(page.as_bytes())
-        .map(|()| name)
+    Saved::prepare("the page", Path::new(&name))?.write(page.as_bytes())?;
+    Ok(name)
 }
 
 pub fn run(args: &OutputArgs) -> Result<Status> {
-    let (output, is_root) = (Output::prepare(args)?, shortwire_sys::capability::is_root());
+    let output = Output::prepare(args)?;
+    // Asked before the lab is entered, since its user namespace makes anyone root.
+    let is_root = shortwire_sys::capability::is_root();
     let mut story = Story {
         runner: TrialRunner::new(
-            Topology::lab(Family::Any)?,
-            Options::default(),
+            Topology::enter_lab(Family::Any)?,
+            TrialOptions::default(),
             crate::stop_on_signals()?,
         ),
         chapters: Vec::new(),
@@ -205,7 +193,7 @@ pub fn run(args: &OutputArgs) -> Result<Status> {
     } else {
         LabKind::Loopback
     };
-    match story.runner.topology.can_shape() {
+    match story.runner.topology.check_shaping() {
         Ok(()) => story.find_and_fix_a_fault()?,
         Err(error) => {
             notes.push(format!("No fault was planted: {error}"));
@@ -227,11 +215,13 @@ pub fn run(args: &OutputArgs) -> Result<Status> {
                 .into(),
         );
     }
-    notes.extend((!is_root).then(|| {
-        "With root, the demo adds the datapaths that bypass the kernel, and every stage of the \
-         round trip."
-            .into()
-    }));
+    if !is_root {
+        notes.push(
+            "With root, the demo adds the datapaths that bypass the kernel, and every stage of \
+             the round trip."
+                .into(),
+        );
+    }
     let mut demo = Demo {
         version: DOCUMENT_VERSION,
         lab,
@@ -245,7 +235,6 @@ pub fn run(args: &OutputArgs) -> Result<Status> {
         Err(error) => demo.notes.push(format!("There is no report: {error}")),
     }
     let notes = demo.notes.clone();
-    output
-        .deliver(&Document::Demo(Box::new(demo)), &notes)
-        .map(|()| Status::Done)
+    output.deliver(&Document::Demo(Box::new(demo)), &notes)?;
+    Ok(Status::Done)
 }

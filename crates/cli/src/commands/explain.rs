@@ -22,7 +22,8 @@ fn round_trips(args: &ExplainArgs) -> Result<Status> {
             "explain takes one --size. `shortwire ping --sizes` sweeps them.",
         ));
     }
-    let (config, client) = (args.ping.config()?, &args.ping.client);
+    let config = args.ping.config()?;
+    let client = &args.ping.client;
     trips::check(&config)?;
     client.check_place()?;
     let spec = client.spec(config)?;
@@ -32,7 +33,8 @@ fn round_trips(args: &ExplainArgs) -> Result<Status> {
     let measured = session.measure(ready, Some(&mut probing.explainer));
     let mut outcome = probing.end(&mut session.topology, measured)?;
     session.conclude(&mut outcome);
-    let (error, conditions) = (outcome.run.error.clone(), outcome.run.conditions.clone());
+    let error = outcome.run.error.clone();
+    let conditions = outcome.run.conditions.clone();
     let document = probing.into_document(outcome.run);
     let notes = document.notes.clone();
     Ok(session.deliver(
@@ -54,14 +56,15 @@ fn server(client: &ClientArgs, watching: Watching) -> Result<Status> {
     let document = host.watch(watching, &crate::stop_on_signals()?, &|| {
         output.progress(&line)
     })?;
-    let (notes, error) = (document.notes.clone(), document.error.clone());
+    let notes = document.notes.clone();
+    let error = document.error.clone();
     output.deliver(&Document::Explain(Box::new(document)), &notes)?;
-    error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))
+    Status::done_unless(error)
 }
 
 pub fn run(args: &ExplainArgs) -> Result<Status> {
-    args.watching(WATCH_DURATION)?.map_or_else(
-        || round_trips(args),
-        |watching| server(&args.ping.client, watching),
-    )
+    match args.watching(WATCH_DURATION)? {
+        Some(watching) => server(&args.ping.client, watching),
+        None => round_trips(args),
+    }
 }

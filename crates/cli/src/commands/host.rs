@@ -10,7 +10,7 @@ use shortwire_report::prometheus;
 use crate::Status;
 use crate::args::{DoctorArgs, SnapshotArgs};
 use crate::files::{Saved, documents};
-use crate::output::{Output, judge, say};
+use crate::output::{Output, apply_fail_if, say};
 
 pub fn snapshot(args: &SnapshotArgs) -> Result<Status> {
     let output = Output::prepare(&args.output)?;
@@ -19,9 +19,8 @@ pub fn snapshot(args: &SnapshotArgs) -> Result<Status> {
         Some(path) => documents::host(path, args.scope.interface.as_deref()),
         None => host.snapshot(args.scope.scope()),
     };
-    output
-        .deliver(&Document::Snapshot(Box::new(snapshot?)), &[])
-        .map(|()| Status::Done)
+    output.deliver(&Document::Snapshot(Box::new(snapshot?)), &[])?;
+    Ok(Status::Done)
 }
 
 fn sample(args: &DoctorArgs, output: &Output) -> Result<Sampled> {
@@ -66,19 +65,21 @@ pub fn doctor(args: &DoctorArgs) -> Result<Status> {
         .map(|condition| condition.check_as_failure(condition.metric.read(&figures)))
         .collect();
 
-    let written = metrics.map_or(Ok(()), |file| {
-        file.write(prometheus::metrics(&doctor, &now).as_bytes())
-    });
-    let (notes, conditions) = (doctor.notes.clone(), doctor.conditions.clone());
+    let written = match metrics {
+        Some(file) => file.write(prometheus::metrics(&doctor, &now).as_bytes()),
+        None => Ok(()),
+    };
+    let notes = doctor.notes.clone();
+    let conditions = doctor.conditions.clone();
     let delivered = output
         .deliver(&Document::Doctor(Box::new(doctor)), &notes)
         .and(written);
-    let status = delivered.map_or_else(
-        |error| {
+    let status = match delivered {
+        Ok(()) => Status::Done,
+        Err(error) => {
             say(&format!("error: {error}"));
             Status::Failed
-        },
-        |()| Status::Done,
-    );
-    Ok(judge(&conditions, status))
+        }
+    };
+    Ok(apply_fail_if(&conditions, status))
 }

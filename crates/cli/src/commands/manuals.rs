@@ -18,20 +18,20 @@ const COMPLETIONS: [(Shell, &str, &str); 3] = [
 ];
 
 fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
-    let (man, mut page) = (
-        Man::new(command.clone()).source(concat!("shortwire ", env!("CARGO_PKG_VERSION"))),
-        Vec::new(),
-    );
+    let man = Man::new(command.clone()).source(concat!("shortwire ", env!("CARGO_PKG_VERSION")));
+    let mut page = Vec::new();
     man.render(&mut page)?;
     // That section is the text after the help, whose columns must not be refilled.
     let page = String::from_utf8_lossy(&page)
         .replace(".SH EXTRA\nExamples:\n", ".SH EXAMPLES\n.nf\n")
         .replace(".SH EXTRA", ".SH NOTES");
     fs::write(folder.join(man.get_filename()), page)?;
-    command
-        .get_subcommands()
-        .filter(|command| !command.is_hide_set())
-        .try_for_each(|command| write_pages(command, folder))
+    for subcommand in command.get_subcommands() {
+        if !subcommand.is_hide_set() {
+            write_pages(subcommand, folder)?;
+        }
+    }
+    Ok(())
 }
 
 /// Writes the man pages and completions where they belong under `share`.
@@ -41,15 +41,13 @@ pub fn run(share: &Path) -> Result<Status> {
         let mut command = definition().disable_help_subcommand(true);
         command.build();
         write_pages(&command, &folder("man/man1")?)?;
-        COMPLETIONS
-            .into_iter()
-            .try_for_each(|(shell, place, name)| {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut definition(), "shortwire", &mut script);
-                fs::write(folder(place)?.join(name), script)
-            })
+        for (shell, place, name) in COMPLETIONS {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut definition(), "shortwire", &mut script);
+            fs::write(folder(place)?.join(name), script)?;
+        }
+        Ok(())
     };
-    write()
-        .doing(format_args!("write into {share:?}"))
-        .map(|()| Status::Done)
+    write().doing(format_args!("write into {share:?}"))?;
+    Ok(Status::Done)
 }

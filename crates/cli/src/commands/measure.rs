@@ -14,7 +14,7 @@ use shortwire_sys::stop::Stop;
 
 use crate::Status;
 use crate::args::ClientArgs;
-use crate::output::{Output, judge, say};
+use crate::output::{Output, apply_fail_if, say};
 use crate::streams::Streams;
 
 /// A command's topology and outputs, from the checks of its arguments to its document.
@@ -35,7 +35,7 @@ fn open_topology(args: &ClientArgs, generators: &[String]) -> Result<Topology> {
         None
     };
     if args.lab {
-        return Topology::lab(args.family());
+        return Topology::enter_lab(args.family());
     }
     let generators: Vec<_> = generators
         .iter()
@@ -55,12 +55,13 @@ impl<'a> Session<'a> {
         for condition in &args.fail_if {
             client.check_metric(&condition.metric)?;
         }
+        // This fails if the window or the count is too small to share among the generators.
         spec.client.part(0, generators.len().max(1))?;
         let output = Output::prepare(&args.output)?;
         let streams = Streams::prepare(args)?;
         let mut topology = open_topology(args, generators)?;
         let far_before = topology
-            .host()
+            .remote_agent()
             .map(|agent| agent.snapshot(Scope::default()))
             .transpose()?;
         Ok(Self {
@@ -96,13 +97,12 @@ impl<'a> Session<'a> {
         let mut header = Some(text::interval_header(has_response));
         topology.measure(ready, stop, hooks, |interval, samples| {
             if is_timed {
-                header
-                    .take()
-                    .iter()
-                    .for_each(|header| output.progress(header));
+                if let Some(header) = header.take() {
+                    output.progress(&header);
+                }
                 output.progress(&text::interval_line(interval, has_response));
             }
-            if !streams.interval(interval, samples) {
+            if !streams.write_interval(interval, samples) {
                 stop.raise();
             }
         })
@@ -111,16 +111,20 @@ impl<'a> Session<'a> {
     /// What the host of `--ssh` has counted since the start. A failure becomes `error`, unless
     /// there is one.
     pub fn far_changes(&mut self, error: &mut Option<String>) -> Option<Remote> {
-        let (agent, before) = self.topology.host().zip(self.far_before.as_ref())?;
-        server::changes_since(agent, before)
-            .inspect_err(|failure| _ = error.get_or_insert(failure.to_string()))
-            .ok()
+        let agent = self.topology.remote_agent()?;
+        match server::changes_since(agent, self.far_before.as_ref()?) {
+            Ok(changes) => Some(changes),
+            Err(failure) => {
+                error.get_or_insert(failure.to_string());
+                None
+            }
+        }
     }
 
     pub fn conclude(&mut self, outcome: &mut Outcome) {
         outcome.run.remote = self.far_changes(&mut outcome.run.error);
         outcome.check(&self.args.fail_if);
-        self.streams.run(&outcome.run);
+        self.streams.write_run(&outcome.run);
     }
 
     /// Shows `document`, and then what went wrong.
@@ -132,30 +136,25 @@ impl<'a> Session<'a> {
         conditions: &[Checked],
     ) -> Status {
         let results = [self.streams.finish(), self.output.deliver(document, notes)];
-        let errors: Vec<String> = error
-            .into_iter()
-            .chain(
-                results
-                    .into_iter()
-                    .filter_map(|result| Some(result.err()?.to_string())),
-            )
-            .collect();
-        errors
-            .iter()
-            .for_each(|error| say(&format!("error: {error}")));
-        judge(
-            conditions,
-            if errors.is_empty() {
-                Status::Done
-            } else {
-                Status::Failed
-            },
-        )
+        let mut errors = Vec::from_iter(error);
+        for failure in results.into_iter().filter_map(Result::err) {
+            errors.push(failure.to_string());
+        }
+        for error in &errors {
+            say(&format!("error: {error}"));
+        }
+        let status = if errors.is_empty() {
+            Status::Done
+        } else {
+            Status::Failed
+        };
+        apply_fail_if(conditions, status)
     }
 
     pub fn deliver_run(self, Outcome { run, .. }: Outcome) -> Status {
-        let (notes, error, conditions) =
-            (run.notes.clone(), run.error.clone(), run.conditions.clone());
+        let notes = run.notes.clone();
+        let error = run.error.clone();
+        let conditions = run.conditions.clone();
         self.deliver(&Document::Run(Box::new(run)), &notes, error, &conditions)
     }
 }

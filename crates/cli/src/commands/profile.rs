@@ -24,25 +24,28 @@ pub fn run(args: &ProfileArgs) -> Result<Status> {
     };
     let (profile, stacks) = profile::run(&config, &stop, begun)?;
 
-    let title = config
-        .pid
-        .map_or("Kernel stacks of the host".into(), |pid| {
-            format!("Kernel stacks of process {pid}")
-        });
+    let title = match config.pid {
+        Some(pid) => format!("Kernel stacks of process {pid}"),
+        None => "Kernel stacks of the host".into(),
+    };
     let draw = |file: Saved| match stacks.samples() {
         0 => Err(Error::failed(
             "there is no flame graph, because no sample found a CPU busy. Profile under load.",
         )),
         _ => file.write(&stacks.flame_graph(&title).doing("draw the flame graph")?),
     };
-    let files = folded
-        .map_or(Ok(()), |file| {
-            file.write_result(stacks.folded().as_bytes(), stacks.samples() == 0)
-        })
-        .and(svg.map_or(Ok(()), draw));
+    // Every output is tried before any failure is returned.
+    let folded_written = match folded {
+        Some(file) => file.write_result(stacks.folded().as_bytes(), stacks.samples() == 0),
+        None => Ok(()),
+    };
+    let svg_written = match svg {
+        Some(file) => draw(file),
+        None => Ok(()),
+    };
     let notes = profile.notes.clone();
-    output
-        .deliver(&Document::Profile(Box::new(profile)), &notes)
-        .and(files)
-        .map(|()| Status::Done)
+    output.deliver(&Document::Profile(Box::new(profile)), &notes)?;
+    folded_written?;
+    svg_written?;
+    Ok(Status::Done)
 }

@@ -2,7 +2,7 @@
 
 use shortwire_base::Result;
 use shortwire_experiment::compare::experiment::Written;
-use shortwire_experiment::compare::{Options, TrialRunner};
+use shortwire_experiment::compare::{TrialOptions, TrialRunner};
 use shortwire_experiment::prove::Proving;
 use shortwire_experiment::topology::Topology;
 use shortwire_model::Document;
@@ -16,10 +16,10 @@ use crate::output::Output;
 pub fn run(tune: &TuneArgs, args: &ProveArgs) -> Result<Status> {
     let mut plan = documents::plan(&args.plan)?;
     let output = Output::prepare(&args.output)?;
-    registry::reads_words("--workload", &args.workload)?;
-    registry::reads_journals(&tune.state_dir)?;
+    registry::protect_files_named_in("--workload", &args.workload)?;
+    registry::protect_journals(&tune.state_dir)?;
     plan.allow.extend(&args.judge.allow);
-    let options = Options {
+    let options = TrialOptions {
         state_dir: tune.state_dir.clone(),
         server_interface: plan.interface.clone(),
         client_interface: plan.interface.clone(),
@@ -36,7 +36,6 @@ pub fn run(tune: &TuneArgs, args: &ProveArgs) -> Result<Status> {
     let runner = TrialRunner::new(topology, options, crate::stop_on_signals()?);
     let proven = proving.run(runner, &|line| output.progress(line))?;
     let notes = proven.notes.clone();
-    output
-        .deliver(&Document::Plan(Box::new(proven)), &notes)
-        .map(|()| Status::Done)
+    output.deliver(&Document::Plan(Box::new(proven)), &notes)?;
+    Ok(Status::Done)
 }

@@ -55,7 +55,6 @@ pub fn run(args: &ReportArgs) -> Result<Status> {
             .map(|document| verdict::of(document).text)
             .collect(),
     };
-    output
-        .deliver(&Document::Report(Box::new(report)), &[])
-        .map(|()| Status::Done)
+    output.deliver(&Document::Report(Box::new(report)), &[])?;
+    Ok(Status::Done)
 }

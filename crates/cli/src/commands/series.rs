@@ -56,12 +56,12 @@ pub fn sweep(args: &PingArgs, sizes: &[usize]) -> Result<Status> {
         stop,
         ..
     } = &mut session;
-    // The largest size must not fail only once the others have run.
+    // Check the largest size first, so that it is not refused only after the others have run.
     topology.prepare(largest)?;
     streams.start(&args.client)?;
     let mut sweep = sweep::run(topology, &runs, &args.client.fail_if, stop, |run| {
         output.progress(&text::sweep_progress(run));
-        streams.run(run)
+        streams.write_run(run)
     })?;
     sweep.remote = session.far_changes(&mut sweep.error);
 
@@ -88,10 +88,9 @@ pub fn find_max(args: &LoadArgs, search: &Search) -> Result<Status> {
     args.client.check_place()?;
     let spec = args.client.spec(config)?;
     let client = spec.check_for_generators()?;
-    search
-        .objectives
-        .iter()
-        .try_for_each(|objective| client.check_metric(&objective.metric))?;
+    for objective in &search.objectives {
+        client.check_metric(&objective.metric)?;
+    }
     let mut session = Session::open(&args.client, &spec, &args.generators)?;
     let Session {
         topology,
@@ -104,7 +103,7 @@ pub fn find_max(args: &LoadArgs, search: &Search) -> Result<Status> {
     output.progress("finding a rate to start from ...");
     let mut outcome = topology.search(&spec, search, stop, |trial, outcome| {
         output.progress(&text::trial_progress(trial));
-        if !streams.run(&outcome.run) {
+        if !streams.write_run(&outcome.run) {
             stop.raise();
         }
     })?;

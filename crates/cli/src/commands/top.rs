@@ -52,7 +52,8 @@ impl Screen {
             .ok()
             .filter(|&(width, height)| width > 0 && height > 0)
             .unwrap_or((80, 24));
-        let (mut frame, lines) = (Vec::new(), text::screen(top, width.into(), height.into()));
+        let lines = text::screen(top, width.into(), height.into());
+        let mut frame = Vec::new();
         for row in 0..height {
             let (line, is_heading) = lines.get(usize::from(row)).cloned().unwrap_or_default();
             let (style, padding) = if is_heading {
@@ -77,10 +78,10 @@ impl Screen {
     /// The keys are read here, because crossterm's own reader spins for ever on a terminal that has
     /// closed.
     fn wait(&self, deadline_ns: u64, shown: Option<&Top>, stop: &Stop) -> io::Result<()> {
-        let (size, keyboard) = (terminal::size().ok(), io::stdin());
-        while let Some(ns @ 1..) = deadline_ns
-            .checked_sub(clock::now_ns())
-            .filter(|_| !stop.is_raised())
+        let size = terminal::size().ok();
+        let keyboard = io::stdin();
+        while let Some(ns @ 1..) = deadline_ns.checked_sub(clock::now_ns())
+            && !stop.is_raised()
         {
             let sources = [self.has_keys.then(|| keyboard.as_fd()), Some(stop.as_fd())];
             if let [true, _] = poll::wait_readable(sources, Some(ns.min(GLANCE_NS)))? {
@@ -90,11 +91,12 @@ impl Screen {
                     stop.raise();
                 }
             }
-            if let Some(top) = shown.filter(|_| terminal::size().ok() != size && !stop.is_raised())
+            if let Some(top) = shown
+                && terminal::size().ok() != size
+                && !stop.is_raised()
             {
-                return self
-                    .draw(top)
-                    .and_then(|()| self.wait(deadline_ns, shown, stop));
+                self.draw(top)?;
+                return self.wait(deadline_ns, shown, stop);
             }
         }
         Ok(())
@@ -115,24 +117,26 @@ impl Drop for Screen {
 }
 
 pub fn run(args: &TopArgs) -> Result<Status> {
-    let (mut output, place, stop) = (
-        Output::prepare(&args.output)?,
-        args.scope.scope().place()?,
-        crate::stop_on_signals()?,
-    );
+    let mut output = Output::prepare(&args.output)?;
+    let place = args.scope.scope().place()?;
+    let stop = crate::stop_on_signals()?;
     stop.raise_on_quit().doing("handle signals")?;
     let is_json = output.prints_json();
-    let frames = args.count.unwrap_or(if is_json && args.duration.is_none() {
-        1
-    } else {
-        u64::MAX
-    });
+    let frames = match args.count {
+        Some(count) => count,
+        None if is_json && args.duration.is_none() => 1,
+        None => u64::MAX,
+    };
     let mut drops = DropReasons::start(&place);
     let mut before = place.snapshot()?;
     let is_interactive = !is_json
         && io::stdout().is_terminal()
         && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
-    let screen = is_interactive.then(Screen::enter).and_then(io::Result::ok);
+    let screen = if is_interactive {
+        Screen::enter().ok()
+    } else {
+        None
+    };
     let end_ns = args.duration.map_or(u64::MAX, |duration| {
         clock::now_ns().saturating_add(nanos(duration))
     });
@@ -177,9 +181,9 @@ pub fn run(args: &TopArgs) -> Result<Status> {
     drop(screen);
     let document = Document::Top(Box::new(last.unwrap_or_default()));
     if is_json {
-        output.deliver(&document, &[])
+        output.deliver(&document, &[])?;
     } else {
-        output.save(&document)
+        output.save(&document)?;
     }
-    .map(|()| Status::Done)
+    Ok(Status::Done)
 }

@@ -41,6 +41,10 @@ impl Place {
         };
         Ok(Self { host, far })
     }
+
+    fn tune(&mut self, folder: &Path, action: TuneAction) -> Result<Tuning> {
+        Ok(self.host.tune(folder, action)?.tuning)
+    }
 }
 
 fn snapshot(place: &mut Place, from: Option<&Path>, interface: Option<&str>) -> Result<Snapshot> {
@@ -79,7 +83,7 @@ fn export(place: &mut Place, args: &ExportArgs, folder: &Path) -> Result<Status>
 }
 
 pub fn steer(args: &SteerArgs) -> Result<Status> {
-    registry::reads_journals(&args.state_dir)?;
+    registry::protect_journals(&args.state_dir)?;
     let output = Output::prepare(&args.output)?;
     let host = read::Place {
         network: args.place.scope().network()?,
@@ -105,9 +109,8 @@ pub fn steer(args: &SteerArgs) -> Result<Status> {
         steering.steer(&host)
     }?;
     let notes = steered.notes.clone();
-    output
-        .deliver(&Document::Steer(Box::new(steered)), &notes)
-        .map(|()| Status::Done)
+    output.deliver(&Document::Steer(Box::new(steered)), &notes)?;
+    Ok(Status::Done)
 }
 
 fn plan(place: &mut Place, args: &PlanArgs) -> Result<Status> {
@@ -123,19 +126,17 @@ fn plan(place: &mut Place, args: &PlanArgs) -> Result<Status> {
     };
     let plan = tune::plan(&snapshot, &request)?;
     let notes = plan.notes.clone();
-    output
-        .deliver(&Document::Plan(Box::new(plan)), &notes)
-        .map(|()| Status::Done)
+    output.deliver(&Document::Plan(Box::new(plan)), &notes)?;
+    Ok(Status::Done)
 }
 
 fn ask(preview: &Plan) -> Result<()> {
     text::document(&Document::Plan(Box::new(preview.clone())))
         .lines()
         .for_each(say);
-    preview
-        .notes
-        .iter()
-        .for_each(|note| say(&format!("note: {note}")));
+    for note in &preview.notes {
+        say(&format!("note: {note}"));
+    }
     confirm("Apply this?")
 }
 
@@ -185,10 +186,7 @@ fn apply(place: &mut Place, args: &ApplyArgs, folder: &Path) -> Result<Tuning> {
                 after,
                 confirms_itself: false,
             });
-            Ok(place
-                .host
-                .tune(folder, TuneAction::Apply { plan, watchdog })?
-                .tuning)
+            place.tune(folder, TuneAction::Apply { plan, watchdog })
         }
         (None, Some(far)) => lockout::apply_there(far, &mut *place.host, folder, plan),
         (None, None) => lockout::apply_here(folder, plan),
@@ -196,7 +194,7 @@ fn apply(place: &mut Place, args: &ApplyArgs, folder: &Path) -> Result<Tuning> {
 }
 
 fn selftest(args: &SelftestArgs, folder: &Path) -> Result<Status> {
-    registry::reads_journals(folder)?;
+    registry::protect_journals(folder)?;
     let output = Output::prepare(&args.output)?;
     let port = Protocol::Native.facts().port;
     let find =
@@ -219,9 +217,10 @@ fn selftest(args: &SelftestArgs, folder: &Path) -> Result<Status> {
         state_dir: folder,
     };
     let test = request.run(ask, |name| say(&format!("trying {name}")))?;
-    let (notes, error) = (test.notes.clone(), test.error.clone());
+    let notes = test.notes.clone();
+    let error = test.error.clone();
     output.deliver(&Document::Selftest(Box::new(test)), &notes)?;
-    error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))
+    Status::done_unless(error)
 }
 
 fn report(
@@ -229,9 +228,11 @@ fn report(
     far_host: Option<&str>,
     act: impl FnOnce() -> Result<Tuning>,
 ) -> Result<Status> {
-    let (output, mut tuning) = (Output::prepare(args)?, act()?);
-    if let Some(host) =
-        far_host.filter(|_| tuning.command != "revert" && !tuning.settings.is_empty())
+    let output = Output::prepare(args)?;
+    let mut tuning = act()?;
+    if let Some(host) = far_host
+        && tuning.command != "revert"
+        && !tuning.settings.is_empty()
     {
         let commands = if tuning.reverts_in_ns.is_some() {
             "`tune confirm` and `tune revert` need"
@@ -242,9 +243,10 @@ fn report(
             "This is on {host}, so {commands} the same --ssh or --exec flags."
         ));
     }
-    let (notes, error) = (tuning.notes.clone(), tuning.error.clone());
+    let notes = tuning.notes.clone();
+    let error = tuning.error.clone();
     output.deliver(&Document::Tuning(Box::new(tuning)), &notes)?;
-    error.map_or(Ok(Status::Done), |error| Err(Error::failed(error)))
+    Status::done_unless(error)
 }
 
 pub fn run(args: &TuneArgs) -> Result<Status> {
@@ -260,7 +262,7 @@ pub fn run(args: &TuneArgs) -> Result<Status> {
     }
     let folder = &args.state_dir;
     let place = &mut Place::connect(args.far.host()?)?;
-    registry::reads_journals(folder)?;
+    registry::protect_journals(folder)?;
     let far_name = place.far.as_ref().map(|far| far.name().to_owned());
     let far_host = far_name.as_deref();
     match &args.action {
@@ -268,27 +270,23 @@ pub fn run(args: &TuneArgs) -> Result<Status> {
         Action::Prove(_) | Action::Selftest(_) => unreachable!("they have returned above"),
         Action::Export(args) => export(place, args, folder),
         Action::Apply(own) => report(&own.output, far_host, || apply(place, own, folder)),
-        Action::Confirm(output) => report(output, far_host, || {
-            Ok(place.host.tune(folder, TuneAction::Confirm)?.tuning)
-        }),
-        Action::Status(output) => report(output, far_host, || {
-            Ok(place.host.tune(folder, TuneAction::Status)?.tuning)
-        }),
-        Action::Revert(args) => report(&args.output, far_host, || {
-            Ok(place
-                .host
-                .tune(
-                    folder,
-                    TuneAction::Revert {
-                        overrides: args.force,
-                        forgets: args.forget,
-                    },
-                )?
-                .tuning)
-        }),
+        Action::Confirm(output) => {
+            report(output, far_host, || place.tune(folder, TuneAction::Confirm))
+        }
+        Action::Status(output) => {
+            report(output, far_host, || place.tune(folder, TuneAction::Status))
+        }
+        Action::Revert(args) => {
+            let action = TuneAction::Revert {
+                overrides: args.force,
+                forgets: args.forget,
+            };
+            report(&args.output, far_host, || place.tune(folder, action))
+        }
         Action::Watch { transaction } => {
             shortwire_sys::stop::leave_session().doing("leave the terminal's session")?;
             let stop = hold_signals()?;
+            // The process that started this watchdog waits for one byte.
             let _ = io::Write::write_all(&mut io::stdout(), b"\n");
             tune::watch(folder, *transaction, &stop).map(|()| Status::Done)
         }

@@ -4,9 +4,9 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use shortwire_host::read::SAVED_PARTS;
+use tar::{Archive, EntryType};
 
 use super::input::Reader;
-use tar::{Archive, EntryType};
 
 /// The first header of a tar file says `ustar` here.
 const MAGIC_AT: usize = 257;
@@ -42,7 +42,8 @@ fn root_of(entry: &Path) -> Option<PathBuf> {
 /// Returns the folder that has proc/ and sys/ in it.
 pub fn unpack(reader: Reader, into: &Path) -> io::Result<PathBuf> {
     let mut archive = Archive::new(reader);
-    let (mut bytes, mut unpacked_bytes) = (0u64, 0u64);
+    let mut bytes = 0u64;
+    let mut unpacked_bytes = 0u64;
     let mut root = None;
     for (number, entry) in archive.entries()?.enumerate() {
         let mut entry = entry?;
@@ -67,8 +68,8 @@ pub fn unpack(reader: Reader, into: &Path) -> io::Result<PathBuf> {
                 "its proc, sys and sos_commands hold more than 1 GiB",
             ));
         }
-        // This refuses an entry that a link would take out of the folder.
         let is_hard_link = entry.header().entry_type() == EntryType::Link;
+        // `unpack_in` refuses an entry that a link would take out of the folder.
         match entry.unpack_in(into) {
             // Its other name may be among the files that were passed over.
             Err(_) if is_hard_link => continue,

@@ -20,7 +20,8 @@ const MAX_BYTES: u64 = 1 << 30;
 /// A longer line is read with the rest of its file.
 const LONGEST_LINE: u64 = 16 << 20;
 
-/// Every value takes memory, however short its text. No real document comes near these shares.
+/// Whether parsing it would take far more memory than its size suggests, since even the shortest
+/// value takes some. No real document comes near these limits.
 fn is_too_dense(json: &[u8]) -> bool {
     let count = |wanted: u8| json.iter().filter(|&&byte| byte == wanted).count();
     count(b',') > 1_000_000 + json.len() / 4 || count(b'{') > 100_000 + json.len() / 24
@@ -46,14 +47,17 @@ impl Found {
     }
 }
 
-/// One document, or several as in JSON lines. `refusal` makes the error from what is wrong with the
-/// text.
-fn parse(reader: Reader, path: &Path, refusal: impl Fn(&str) -> Error) -> Result<Vec<Document>> {
-    let mut reader = input::decoded(reader);
-    let mut found = Found::default();
-    let (mut text, mut lines, mut kept_bytes) = (Vec::new(), 0, 0);
-    // The JSON lines of a long run are larger than memory, so lines are taken one by one for as
-    // long as that works.
+/// Parses one line at a time, since the JSON lines of a long run are larger than memory. It stops
+/// at the first line that is no whole document, and returns that with the number of lines before
+/// it.
+fn parse_lines(
+    reader: &mut impl BufRead,
+    path: &Path,
+    found: &mut Found,
+) -> Result<(Vec<u8>, u64)> {
+    let mut text = Vec::new();
+    let mut lines = 0;
+    let mut kept_bytes = 0;
     loop {
         text.clear();
         let read = reader
@@ -68,11 +72,9 @@ fn parse(reader: Reader, path: &Path, refusal: impl Fn(&str) -> Error) -> Result
             let Ok(document) = serde_json::from_slice(&text) else {
                 break;
             };
-            kept_bytes += if matches!(document, Document::Interval(_)) {
-                0
-            } else {
-                len
-            };
+            if !matches!(document, Document::Interval(_)) {
+                kept_bytes += len;
+            }
             found.add(document);
         }
         if kept_bytes > MAX_BYTES {
@@ -80,12 +82,22 @@ fn parse(reader: Reader, path: &Path, refusal: impl Fn(&str) -> Error) -> Result
         }
         lines += 1;
     }
+    Ok((text, lines))
+}
+
+/// One document, or several as in JSON lines. `refusal` makes the error from what is wrong with the
+/// text.
+fn parse(reader: Reader, path: &Path, refusal: impl Fn(&str) -> Error) -> Result<Vec<Document>> {
+    let mut reader = input::decoded(reader);
+    let mut found = Found::default();
+    let (text, lines) = parse_lines(&mut reader, path, &mut found)?;
 
     if !found.is_any && fs::metadata(path).is_ok_and(|file| file.len() > MAX_BYTES) {
         return Err(input::too_large(path, MAX_BYTES));
     }
     let is_last_line_cut = found.is_any && !text.is_empty() && !text.ends_with(b"\n");
-    // With these, an error still names the file's own line.
+    // The rest is parsed as a whole. Blank lines stand in for those already taken, so that an error
+    // still has the right line number.
     let earlier_lines = std::io::repeat(b'\n').take(lines);
     let rest = input::read_up_to(
         earlier_lines.chain(&text[..]).chain(reader),
@@ -110,10 +122,11 @@ fn parse(reader: Reader, path: &Path, refusal: impl Fn(&str) -> Error) -> Result
             Err(error) => return Err(refusal(&error.to_string())),
         }
     }
-    let unfinished = found.intervals.finish();
-    found
-        .documents
-        .extend(unfinished.map(|intervals| Document::Intervals(Box::new(intervals))));
+    if let Some(unfinished) = found.intervals.finish() {
+        found
+            .documents
+            .push(Document::Intervals(Box::new(unfinished)));
+    }
     if found.documents.is_empty() {
         Err(refusal("it holds nothing"))
     } else {
@@ -154,12 +167,9 @@ fn only<T>(
 }
 
 pub fn plan(path: &Path) -> Result<Plan> {
-    let pick = |document| {
-        if let Document::Plan(plan) = document {
-            Some(*plan)
-        } else {
-            None
-        }
+    let pick = |document| match document {
+        Document::Plan(plan) => Some(*plan),
+        _ => None,
     };
     only(
         open("the plan", path)?,
@@ -172,9 +182,9 @@ pub fn plan(path: &Path) -> Result<Plan> {
 /// A saved snapshot, a folder with a copy of /proc and /sys, or an archive of such a folder.
 pub fn host(path: &Path, interface: Option<&str>) -> Result<Snapshot> {
     if path.is_dir() {
-        SAVED_PARTS
-            .iter()
-            .try_for_each(|part| registry::reads_tree("--from", &path.join(part)))?;
+        for part in SAVED_PARTS {
+            registry::protect_tree("--from", &path.join(part))?;
+        }
         return read::from_folder(path, path, interface);
     }
     let peeked = input::peek(open("--from", path)?, archive::HEADER_BYTES);
@@ -188,12 +198,9 @@ pub fn host(path: &Path, interface: Option<&str>) -> Result<Snapshot> {
         })?;
         return read::from_folder(&root, path, interface);
     }
-    let pick = |document| {
-        if let Document::Snapshot(snapshot) = document {
-            Some(*snapshot)
-        } else {
-            None
-        }
+    let pick = |document| match document {
+        Document::Snapshot(snapshot) => Some(*snapshot),
+        _ => None,
     };
     let snapshot = only(
         reader,

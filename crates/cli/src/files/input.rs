@@ -18,7 +18,7 @@ const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
 pub type Reader = Box<dyn Read>;
 
 pub fn open(role: &str, path: &Path) -> Result<Reader> {
-    registry::reads(role, path)?;
+    registry::protect_input(role, path)?;
     if is_stdin(path) {
         return Ok(Box::new(io::stdin()));
     }

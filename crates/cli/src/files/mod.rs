@@ -53,11 +53,8 @@ fn unwritable(path: &Path, cause: &io::Error) -> Error {
 
 /// A reader that has gone away, such as `head`, has all that it wanted.
 pub fn unless_pipe_closed(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| {
-        if error.kind() == io::ErrorKind::BrokenPipe {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other,
+    }
 }

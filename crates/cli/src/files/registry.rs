@@ -1,7 +1,7 @@
-//! What this command uses each file for. An output may be no input, and no other output.
+//! Keeps an output from replacing an input or another output. Nothing here reads or writes a file's
+//! contents.
 //!
-//! A command names all its files before it writes any, so the order in which it names them doesn't
-//! matter.
+//! A command registers all its files before it writes any, so their order doesn't matter.
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
@@ -109,7 +109,7 @@ fn add(role: &str, is_output: bool, path: &Path, target: Target) -> Result<()> {
     Ok(())
 }
 
-pub fn reads(role: &str, path: &Path) -> Result<()> {
+pub fn protect_input(role: &str, path: &Path) -> Result<()> {
     let target = if is_stdin(path) {
         add(role, false, path, Target::Stdin)?;
         redirection(io::stdin().as_fd())
@@ -119,43 +119,47 @@ pub fn reads(role: &str, path: &Path) -> Result<()> {
             .filter(Metadata::is_file)
             .map(|found| Target::Existing(inode(&found)))
     };
-    target.map_or(Ok(()), |target| add(role, false, path, target))
+    match target {
+        Some(target) => add(role, false, path, target),
+        None => Ok(()),
+    }
 }
 
-pub fn reads_tree(role: &str, path: &Path) -> Result<()> {
-    path.canonicalize()
-        .map_or(Ok(()), |root| add(role, false, path, Target::Tree(root)))
+pub fn protect_tree(role: &str, path: &Path) -> Result<()> {
+    match path.canonicalize() {
+        Ok(root) => add(role, false, path, Target::Tree(root)),
+        Err(_) => Ok(()),
+    }
 }
 
 /// Takes each word of a shell command that names a file as an input.
-pub fn reads_words(role: &str, command: &str) -> Result<()> {
+pub fn protect_files_named_in(role: &str, command: &str) -> Result<()> {
     let words = shlex::split(command).unwrap_or_default();
     let pieces = command.split(|c: char| c.is_whitespace() || "=<>;&|()`'\"".contains(c));
-    let names = words
-        .iter()
-        .map(String::as_str)
-        .chain(pieces)
-        .map(Path::new);
-    names
-        .filter(|name| !is_stdin(name) && !is_stdout(name))
-        .try_for_each(|name| reads(role, name))
+    for word in words.iter().map(String::as_str).chain(pieces) {
+        let path = Path::new(word);
+        if !is_stdin(path) && !is_stdout(path) {
+            protect_input(role, path)?;
+        }
+    }
+    Ok(())
 }
 
 /// The journals in a state folder are all that can undo a tuning.
-pub fn reads_journals(folder: &Path) -> Result<()> {
+pub fn protect_journals(folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         if entry
             .file_name()
             .as_encoded_bytes()
             .starts_with(b"journal-")
         {
-            reads("the journal", &entry.path())?;
+            protect_input("the journal", &entry.path())?;
         }
     }
     Ok(())
 }
 
-pub(super) fn writes(role: &str, path: &Path) -> Result<()> {
+pub(super) fn claim_output(role: &str, path: &Path) -> Result<()> {
     let target = if is_stdout(path) {
         add(role, true, path, Target::Stdout)?;
         redirection(io::stdout().as_fd())
@@ -172,7 +176,10 @@ pub(super) fn writes(role: &str, path: &Path) -> Result<()> {
             }
         }
     };
-    target.map_or(Ok(()), |target| add(role, true, path, target))
+    match target {
+        Some(target) => add(role, true, path, target),
+        None => Ok(()),
+    }
 }
 
 pub fn is_stdout_taken() -> bool {

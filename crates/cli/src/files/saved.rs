@@ -47,7 +47,7 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 
 fn write_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem, ResourceBusy};
-    // A link to a file that is still to come must stay a link.
+    // A dangling symlink is written through, since a rename would replace the link.
     if path.is_symlink() {
         return fs::write(path, bytes);
     }
@@ -79,7 +79,7 @@ impl Destination {
             Ok(found) if is_descriptor(path) || !found.is_file() => {
                 File::options().append(true).open(path).map(Self::Appended)
             }
-            // Root could write it all the same.
+            // Checked by hand, because root could open a read-only file for writing.
             Ok(found) if found.permissions().readonly() => Err(io::Error::other("it is read-only")),
             Ok(_) => {
                 File::options().write(true).open(path)?;
@@ -94,7 +94,7 @@ impl Destination {
 
     /// Checks that an output may be written, and changes nothing.
     pub(super) fn prepare(role: &str, path: &Path) -> Result<Self> {
-        registry::writes(role, path)?;
+        registry::claim_output(role, path)?;
         Self::open(path).map_err(|cause| unwritable(path, &cause))
     }
 

@@ -17,13 +17,13 @@ pub enum Grade {
     Overloaded,
 }
 
-/// Rates that people can read and type.
+/// Rounds to three significant digits, so that people can read and type the rates.
 fn round(rate: f64) -> f64 {
     format!("{rate:.2e}").parse().unwrap_or(rate)
 }
 
 /// A search, and what its trials have shown so far.
-pub struct Search<F> {
+pub struct RateFinder<F> {
     lowest: f64,
     try_rate: F,
     trials: Vec<(f64, Grade)>,
@@ -31,7 +31,7 @@ pub struct Search<F> {
     confirmed: Option<f64>,
 }
 
-impl<F: FnMut(f64) -> Result<Grade>> Search<F> {
+impl<F: FnMut(f64) -> Result<Grade>> RateFinder<F> {
     pub fn new(lowest: f64, try_rate: F) -> Self {
         Self {
             lowest: round(lowest),
@@ -50,28 +50,31 @@ impl<F: FnMut(f64) -> Result<Grade>> Search<F> {
     /// Closes in on the limit, and returns the highest rate that passed. `None` if even the lowest
     /// fails.
     fn bracket(&mut self, start: f64) -> Result<Option<f64>> {
-        let (mut low, mut high) = (None, None);
+        let mut highest_passed = None;
+        let mut lowest_failed = None;
         let mut rate = round(start.max(self.lowest));
         loop {
             let grade = match self.attempt(rate)? {
+                // It gets a second chance, in case a stall was to blame.
                 Grade::Failed => self.attempt(rate)?,
                 other => other,
             };
             if grade == Grade::Passed {
-                low = Some(rate);
+                highest_passed = Some(rate);
             } else {
-                high = Some(rate);
+                lowest_failed = Some(rate);
             }
-            rate = round(match (low, high) {
+            let next = match (highest_passed, lowest_failed) {
                 (Some(low), Some(high)) if high <= low * (1.0 + RESOLUTION) => {
                     return Ok(Some(low));
                 }
                 (Some(low), Some(high)) => f64::sqrt(low * high),
-                (Some(_), None) if rate >= HIGHEST_RATE => return Ok(low),
+                (Some(low), None) if rate >= HIGHEST_RATE => return Ok(Some(low)),
                 (Some(_), None) => 2.0 * rate,
                 (None, _) if rate <= self.lowest => return Ok(None),
                 (None, _) => self.lowest.max(rate / 3.0),
-            });
+            };
+            rate = round(next);
         }
     }
 
@@ -139,6 +142,7 @@ impl<F: FnMut(f64) -> Result<Grade>> Search<F> {
         while let Some(confirmed) = self.confirmed
             && let Some(failed) = self.find_contradiction(confirmed)?
         {
+            // Cleared first, so that an error below leaves no overturned result.
             self.confirmed = None;
             self.confirmed = self.confirm(round(failed * (1.0 - RESOLUTION)))?;
         }
@@ -152,13 +156,8 @@ impl<F: FnMut(f64) -> Result<Grade>> Search<F> {
             .trials
             .iter()
             .filter(|(rate, grade)| *rate > low && *grade != Grade::Passed);
-        Some([
-            low,
-            failed
-                .map(|(rate, _)| *rate)
-                .reduce(f64::min)
-                .unwrap_or(low),
-        ])
+        let high = failed.map(|(rate, _)| *rate).reduce(f64::min);
+        Some([low, high.unwrap_or(low)])
     }
 }
 
@@ -175,7 +174,7 @@ mod tests {
         mut fails: impl FnMut(f64, usize) -> bool,
     ) -> (Option<[f64; 2]>, Trials) {
         let mut number = 0;
-        let mut search = Search::new(5.0, |rate| {
+        let mut search = RateFinder::new(5.0, |rate| {
             number += 1;
             Ok(match rate / capacity {
                 1.1.. => Grade::Overloaded,

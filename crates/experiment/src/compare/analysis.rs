@@ -1,308 +1,209 @@
-//! Turns each variant's rounds into its entry of the document.
+//! Turns each variant's samples into its entry of the document.
 
-use shortwire_measure::client::Outcome;
-use shortwire_model::Host;
 use shortwire_model::compare::{Contrast, Flag, Recipe, StageChange, Step, Variant};
-use shortwire_model::condition::Metric;
-use shortwire_model::explain::{Explain, Stage};
-use shortwire_model::latency::{Percentile, Quantile};
-use shortwire_model::names::{Better, Io, Side, Verdict};
-use shortwire_model::run::Run;
+use shortwire_model::latency::Quantile;
+use shortwire_model::names::{Better, Side, Verdict};
 
 use super::contrast::{Judge, centre};
+use super::{Sample, Tail};
 use crate::statistics::{Estimate, mean};
 
-/// A stage has changed if it surely has, and by this share of the whole.
+/// A stage counts as changed if its interval excludes zero, and the change is more than this share
+/// of the round trip.
 const NOTABLE_SHARE: f64 = 0.01;
-/// A tail is flagged if it surely is worse, and by more than this.
+/// A tail is flagged if its verdict is `worse`, and it grew by more than this.
 const TAIL_MARGIN: f64 = 0.1;
-
-/// Loss that comes in bursts passes no test, so it is also flagged at twice the other's and this
-/// much more.
+/// Loss that comes in bursts is too noisy for a verdict. So it is also flagged if it is above twice
+/// the other variant's, plus this.
 const NOTABLE_FAILURE: f64 = 0.001;
-/// Failures may take this share of the room above a stored percentile, which moves p99 to p99.1 at
-/// most.
-const TOLERATED: f64 = 0.1;
 
-/// One trial of one variant.
-#[derive(Clone, Debug, Default)]
-pub struct Sample {
-    pub value: Option<f64>,
-    pub failure: Option<f64>,
-    /// `Some(None)` if p99 fell on a request with no useful answer.
-    pub tail_ns: Option<Option<f64>>,
-    pub curve: Vec<Quantile>,
-    pub stages: Vec<(Side, String, f64)>,
-    pub io: Option<Io>,
-    pub server_io: Option<Io>,
-    pub server_host: Option<Host>,
-    /// Why nothing answered, if so.
-    pub error: Option<String>,
-    pub notes: Vec<String>,
-}
+type StageName<'a> = (Side, &'a str);
 
-/// A stored percentile covers the answered requests, so it stands only while the others are too few
-/// to reach it.
-fn stored(document: &impl serde::Serialize, metric: &Metric, failure: Option<f64>) -> Option<f64> {
-    let path = metric.path();
-    let percentile = path
-        .last()
-        .and_then(|field| field.parse::<Percentile>().ok());
-    let room = match (percentile, &path[..]) {
-        (Some(percentile), _) => {
-            TOLERATED * (1.0 - percentile.rank(1 << 40) as f64 / (1u64 << 40) as f64)
-        }
-        (None, [.., "mean" | "stddev" | "max"]) => 0.0,
-        _ => 1.0,
-    };
-    metric
-        .read(&serde_json::to_value(document).ok()?)
-        .value()
-        .filter(|_| failure.unwrap_or(0.0) <= room)
-}
-
-impl Sample {
-    fn about(run: &Run) -> Self {
-        Self {
-            failure: run.weighted_failure(),
-            curve: run.rtt_curve.clone(),
-            io: Some(run.io),
-            server_io: run.server.as_ref().map(|server| server.io),
-            server_host: run.server.as_ref().map(|server| server.host.clone()),
-            error: run.error.clone(),
-            notes: run.notes.clone(),
-            ..Self::default()
-        }
-    }
-
-    fn tail_metric(run: &Run) -> Option<Metric> {
-        (!run.setup.one_way).then(|| {
-            Metric::named(if run.setup.rate_per_s.is_some() {
-                "response_ns.p99"
-            } else {
-                "rtt_ns.p99"
-            })
-        })
-    }
-
-    pub fn of_outcome(outcome: &Outcome, metric: &Metric) -> Self {
-        let tail_ns = Self::tail_metric(&outcome.run).map(|tail| outcome.reading(&tail).value());
-        let mut sample = Self {
-            value: outcome.reading(metric).value(),
-            tail_ns,
-            ..Self::about(&outcome.run)
-        };
-        if outcome.ends_in_outage {
-            // However quick it was until then, a server that stops answering has lost the round.
-            sample.value = sample.value.filter(|_| metric.is_share());
-            sample.error = None;
-            sample.notes.push(
-                "Some rounds ended in an outage: the server answered at first, and not at the end."
-                    .into(),
-            );
-        }
-        sample
-    }
-
-    pub fn of_saved(run: &Run, metric: &Metric) -> Self {
-        let read = |metric: &Metric| match metric.path()[0] {
-            "failure" => run.weighted_failure(),
-            "loss" => run.weighted_loss(),
-            _ if run.error.is_some() && run.outage > Some(0.0) && !metric.is_share() => None,
-            "response_ns" => stored(run, metric, run.weighted_failure_of_due()),
-            _ => stored(run, metric, run.weighted_failure()),
-        };
-        Self {
-            value: read(metric),
-            tail_ns: Self::tail_metric(run).as_ref().map(read),
-            ..Self::about(run)
-        }
-    }
-
-    /// Of `explain --port`.
-    pub fn of_watch(explain: &Explain, metric: &Metric) -> Self {
-        // The unanswered are only those that the server read.
-        let dropped: u64 = explain.kernel_drops.iter().map(|drop| drop.count).sum();
-        let failure = explain.port.as_ref().map(|port| {
-            ((port.unanswered.unwrap_or(0) + dropped) as f64 / port.arrived.max(1) as f64).min(1.0)
-        });
-        Self {
-            value: if metric.path() == ["failure"] {
-                failure
-            } else {
-                stored(explain, metric, failure)
-            },
-            failure,
-            tail_ns: Some(stored(explain, &Metric::named("port.time_ns.p99"), failure)),
-            server_host: Some(explain.host.clone()),
-            error: explain.error.clone(),
-            notes: explain.notes.clone(),
-            ..Self::default()
-        }
-    }
-
-    pub fn with_stages(self, stages: &[Stage]) -> Self {
-        Self {
-            stages: stages
-                .iter()
-                .map(|stage| (stage.side, stage.name.clone(), stage.typical_ns as f64))
-                .collect(),
-            ..self
-        }
-    }
-}
-
-/// One variant's rounds.
+/// One variant's samples. The results are a table, with a row for each round and a column for each
+/// variant.
 #[derive(Clone, Debug, Default)]
 pub struct Column {
     pub name: String,
     pub recipe: Recipe,
-    /// The column that it is a step from.
+    /// The index of a column that this one is judged against, besides the baseline.
     pub versus: Option<usize>,
     pub samples: Vec<Sample>,
 }
 
 impl Column {
-    fn all<T>(&self, pick: impl Fn(&Sample) -> Option<T>) -> Vec<T> {
+    /// The figures of the rounds that have one.
+    fn present(&self, pick: impl Fn(&Sample) -> Option<f64>) -> Vec<f64> {
         self.samples.iter().filter_map(pick).collect()
     }
 
     fn values(&self) -> Vec<Option<f64>> {
-        self.all(|sample| Some(sample.value))
+        self.samples.iter().map(|sample| sample.value).collect()
     }
 
-    fn failure(&self) -> Option<f64> {
-        mean(&self.all(|sample| sample.failure))
+    fn failures(&self) -> Vec<Option<f64>> {
+        let failures = self.present(|sample| sample.failure);
+        failures.into_iter().map(Some).collect()
     }
 
+    fn mean_failure(&self) -> Option<f64> {
+        mean(&self.present(|sample| sample.failure))
+    }
+
+    /// The p99 of each round that measured one. As in [`Self::values`], `None` is a lost round.
+    fn tails(&self) -> Vec<Option<f64>> {
+        let mut tails = Vec::new();
+        for sample in &self.samples {
+            match sample.tail {
+                Tail::NotMeasured => {}
+                Tail::Unanswered => tails.push(None),
+                Tail::Nanos(ns) => tails.push(Some(ns)),
+            }
+        }
+        tails
+    }
+
+    fn mean_tail_ns(&self) -> Option<f64> {
+        let tails: Option<Vec<f64>> = self.tails().into_iter().collect();
+        centre(&tails?)
+    }
+
+    fn loses_more_than(&self, base: &Self, judge: &Judge) -> bool {
+        let judge = Judge {
+            is_share: true,
+            ..*judge
+        };
+        let contrast = judge.contrast(&base.failures(), &self.failures());
+        if contrast.verdict == Some(Verdict::Worse) {
+            return true;
+        }
+        match (self.mean_failure(), base.mean_failure()) {
+            (Some(ours), Some(theirs)) => ours > 2.0 * theirs + NOTABLE_FAILURE,
+            _ => false,
+        }
+    }
+
+    fn has_worse_tail_than(&self, base: &Self, judge: &Judge) -> bool {
+        let contrast = judge.contrast(&base.tails(), &self.tails());
+        contrast.verdict == Some(Verdict::Worse)
+            && contrast.ratio.is_none_or(|ratio| ratio > 1.0 + TAIL_MARGIN)
+    }
+
+    /// The verdict on the metric, with flags for any harm that the metric hides.
     pub fn against(&self, base: &Self, judge: &Judge) -> Contrast {
         let mut contrast = judge.contrast(&base.values(), &self.values());
-        if contrast.verdict != Some(Verdict::Worse) {
-            let strict = Judge {
-                better: Better::Lower,
-                margin: TAIL_MARGIN,
-                is_share: false,
-                is_linear: false,
-                ..*judge
-            };
-            let failures = |column: &Self| column.all(|sample| sample.failure.map(Some));
-            let loses = Judge {
-                is_share: true,
-                ..strict
-            }
-            .contrast(&failures(base), &failures(self))
-            .verdict
-                == Some(Verdict::Worse)
-                || self
-                    .failure()
-                    .zip(base.failure())
-                    .is_some_and(|(ours, theirs)| ours > 2.0 * theirs + NOTABLE_FAILURE);
-            let tail = strict.contrast(
-                &base.all(|sample| sample.tail_ns),
-                &self.all(|sample| sample.tail_ns),
-            );
-            let worsens = tail.verdict == Some(Verdict::Worse)
-                && tail.ratio.is_none_or(|ratio| ratio > 1.0 + TAIL_MARGIN);
-            contrast.flags.extend(
-                [
-                    loses.then_some(Flag::LosesPackets),
-                    worsens.then_some(Flag::WorsensTail),
-                ]
-                .into_iter()
-                .flatten(),
-            );
+        if contrast.verdict == Some(Verdict::Worse) {
+            return contrast;
+        }
+        let judge_of_harm = Judge {
+            better: Better::Lower,
+            margin: TAIL_MARGIN,
+            is_share: false,
+            is_linear: false,
+            ..*judge
+        };
+        if self.loses_more_than(base, &judge_of_harm) {
+            contrast.flags.push(Flag::LosesPackets);
+        }
+        if self.has_worse_tail_than(base, &judge_of_harm) {
+            contrast.flags.push(Flag::WorsensTail);
         }
         contrast
     }
 
-    /// The percentiles that every round reached.
+    /// The mean of one point of the rounds' curves, if every round reached it.
+    fn curve_point(&self, index: usize) -> Option<Quantile> {
+        let mut times = Vec::new();
+        for sample in &self.samples {
+            times.push(sample.curve.get(index)?.ns as f64);
+        }
+        let ns = centre(&times)? as u64;
+        Some(Quantile {
+            ns,
+            ..self.samples[0].curve[index]
+        })
+    }
+
     fn curve(&self) -> Vec<Quantile> {
-        let point = |at: usize| {
-            let points: Vec<Quantile> = self
-                .samples
-                .iter()
-                .map(|sample| sample.curve.get(at).copied())
-                .collect::<Option<_>>()?;
-            Some(Quantile {
-                ns: centre(
-                    &points
-                        .iter()
-                        .map(|point| point.ns as f64)
-                        .collect::<Vec<_>>(),
-                )? as u64,
-                ..points[0]
-            })
-        };
-        (0..).map_while(point).collect()
+        (0..).map_while(|index| self.curve_point(index)).collect()
     }
 
-    /// A trial that has other stages spent no time in this one.
-    fn stage(&self, (side, name): (Side, &str)) -> Vec<Option<f64>> {
+    /// Each round's time in a stage. It is `None` for a trial that has no stages at all, and 0 for
+    /// one that has only others.
+    fn times_in(&self, (side, name): StageName<'_>) -> Vec<Option<f64>> {
         let time = |sample: &Sample| {
-            sample
-                .stages
-                .iter()
-                .filter(|stage| stage.0 == side && stage.1 == name)
-                .fold(0.0, |sum, stage| sum + stage.2)
+            if sample.stages.is_empty() {
+                return None;
+            }
+            let mut ns = 0.0;
+            for stage in &sample.stages {
+                if stage.side == side && stage.name == name {
+                    ns += stage.ns;
+                }
+            }
+            Some(ns)
         };
-        self.all(|sample| Some((!sample.stages.is_empty()).then(|| time(sample))))
+        self.samples.iter().map(time).collect()
     }
 
-    fn stages(
+    fn stage_changes(
         &self,
         base: Option<&Self>,
-        names: &[(Side, &str)],
+        names: &[StageName<'_>],
         judge: &Judge,
     ) -> Vec<StageChange> {
-        let whole = mean(&self.all(|sample| Some(sample.stages.iter().map(|stage| stage.2).sum())))
-            .unwrap_or(0.0);
-        let change = |&name: &(Side, &str)| {
-            let ours = self.stage(name);
-            let pairs = base
-                .map(|base| base.stage(name))
-                .into_iter()
-                .flatten()
-                .zip(&ours);
-            let estimate = Estimate::of(
-                &pairs
-                    .filter_map(|(theirs, ours)| Some((*ours)? - theirs?))
-                    .collect::<Vec<_>>(),
-            );
-            let interval =
-                estimate.and_then(|estimate| estimate.interval(judge.risk() / names.len() as f64));
-            Some(StageChange {
-                name: name.1.into(),
-                side: name.0,
-                typical_ns: mean(&ours.into_iter().flatten().collect::<Vec<_>>())?,
+        let total = |sample: &Sample| sample.stages.iter().map(|stage| stage.ns).sum();
+        let totals: Vec<f64> = self.samples.iter().map(total).collect();
+        let notable_ns = NOTABLE_SHARE * mean(&totals).unwrap_or(0.0);
+        let risk = judge.risk() / names.len() as f64;
+
+        let mut changes = Vec::new();
+        for &(side, name) in names {
+            let ours = self.times_in((side, name));
+            let measured: Vec<f64> = ours.iter().flatten().copied().collect();
+            let Some(typical_ns) = mean(&measured) else {
+                continue;
+            };
+            let theirs = base.map(|base| base.times_in((side, name)));
+            let mut differences = Vec::new();
+            for pair in ours.into_iter().zip(theirs.unwrap_or_default()) {
+                if let (Some(ours), Some(theirs)) = pair {
+                    differences.push(ours - theirs);
+                }
+            }
+            let estimate = Estimate::of(&differences);
+            let interval = estimate.and_then(|estimate| estimate.interval(risk));
+            let changed = interval.is_some_and(|[low, high]| {
+                let excludes_zero = low * high > 0.0;
+                excludes_zero && low.midpoint(high).abs() > notable_ns
+            });
+            changes.push(StageChange {
+                name: name.into(),
+                side,
+                typical_ns,
                 difference_ns: estimate.map(|estimate| estimate.mean),
                 difference_interval_ns: interval,
-                changed: interval.is_some_and(|[low, high]| {
-                    low * high > 0.0 && low.midpoint(high).abs() > NOTABLE_SHARE * whole
-                }),
-            })
-        };
-        names.iter().filter_map(change).collect()
+                changed,
+            });
+        }
+        changes
     }
 }
 
 /// Every stage that any trial had, in path order.
-fn stage_names(columns: &[Column]) -> Vec<(Side, &str)> {
+fn stage_names(columns: &[Column]) -> Vec<StageName<'_>> {
     let mut names = Vec::new();
     for sample in columns.iter().flat_map(|column| &column.samples) {
+        // A new stage goes after all those that come before it in this trial.
         let mut next = 0;
-        for name in sample
-            .stages
-            .iter()
-            .map(|stage| (stage.0, stage.1.as_str()))
-        {
-            let at = names
-                .iter()
-                .position(|known| *known == name)
-                .unwrap_or_else(|| {
+        for stage in &sample.stages {
+            let name = (stage.side, stage.name.as_str());
+            match names.iter().position(|known| *known == name) {
+                Some(at) => next = next.max(at + 1),
+                None => {
                     names.insert(next, name);
-                    next
-                });
-            next = next.max(at + 1);
+                    next += 1;
+                }
+            }
         }
     }
     names
@@ -310,52 +211,44 @@ fn stage_names(columns: &[Column]) -> Vec<(Side, &str)> {
 
 /// The first column is the baseline.
 pub fn analyse(columns: &[Column], judge: Judge) -> Vec<Variant> {
-    let is_linear = judge.is_share
-        || columns
-            .iter()
-            .flat_map(|column| &column.samples)
-            .any(|sample| sample.value.is_some_and(|value| value <= 0.0));
-    let (judge, names) = (
-        Judge {
-            family: columns.len().saturating_sub(1),
-            is_linear,
-            ..judge
-        },
-        stage_names(columns),
-    );
-    let variant = |(index, column): (usize, &Column)| {
-        let base = (index > 0).then(|| &columns[0]);
-        Variant {
+    let lacks_logarithm = |sample: &Sample| sample.value.is_some_and(|value| value <= 0.0);
+    let mut samples = columns.iter().flat_map(|column| &column.samples);
+    let judge = Judge {
+        family: columns.len().saturating_sub(1),
+        is_linear: judge.is_share || samples.any(lacks_logarithm),
+        ..judge
+    };
+    let average = if judge.is_linear { mean } else { centre };
+    let names = stage_names(columns);
+
+    let mut variants = Vec::new();
+    for (index, column) in columns.iter().enumerate() {
+        let baseline = (index > 0).then(|| &columns[0]);
+        let versus = column.versus.map(|at| &columns[at]);
+        let contrast = baseline.map(|baseline| column.against(baseline, &judge));
+        let step = versus.map(|versus| Step {
+            versus: versus.name.clone(),
+            contrast: column.against(versus, &judge),
+        });
+        let stages = if judge.is_paired {
+            column.stage_changes(versus.or(baseline), &names, &judge)
+        } else {
+            Vec::new()
+        };
+        variants.push(Variant {
             name: column.name.clone(),
-            value: (if is_linear { mean } else { centre })(&column.all(|sample| sample.value)),
-            contrast: base
-                .map(|base| column.against(base, &judge))
-                .unwrap_or_default(),
-            step: column.versus.map(|at| Step {
-                versus: columns[at].name.clone(),
-                contrast: column.against(&columns[at], &judge),
-            }),
+            value: average(&column.present(|sample| sample.value)),
+            contrast: contrast.unwrap_or_default(),
+            step,
             values: column.values(),
-            failure: column.failure(),
-            tail_ns: column
-                .all(|sample| sample.tail_ns)
-                .into_iter()
-                .collect::<Option<Vec<_>>>()
-                .and_then(|tails| centre(&tails)),
+            failure: column.mean_failure(),
+            tail_ns: column.mean_tail_ns(),
             rtt_curve: column.curve(),
-            stages: if judge.is_paired {
-                column.stages(
-                    column.versus.map(|at| &columns[at]).or(base),
-                    &names,
-                    &judge,
-                )
-            } else {
-                Vec::new()
-            },
+            stages,
             io: column.samples.first().and_then(|sample| sample.io),
             server_io: column.samples.first().and_then(|sample| sample.server_io),
             recipe: column.recipe.clone(),
-        }
-    };
-    columns.iter().enumerate().map(variant).collect()
+        });
+    }
+    variants
 }

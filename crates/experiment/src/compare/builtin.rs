@@ -1,9 +1,16 @@
 //! The experiments that come with the program.
 
+use shortwire_base::Result;
 use shortwire_model::Listed;
 
+use super::experiment::Experiment;
+use super::file;
+
+/// Pairs each name with the text of its file.
 macro_rules! experiments {
-    ($($name:literal),+) => { [$(($name, include_str!(concat!("../../builtin/", $name, ".toml")))),+] };
+    ($($name:literal),+) => {
+        [$(($name, include_str!(concat!("../../builtin/", $name, ".toml")))),+]
+    };
 }
 
 const ALL: [(&str, &str); 8] = experiments!(
@@ -17,16 +24,22 @@ const ALL: [(&str, &str); 8] = experiments!(
     "send-cost"
 );
 
+/// Errors call a built-in experiment by its name, since it has no path.
+pub fn parse(name: &str, toml: &str) -> Result<Experiment> {
+    file::parse(toml, name, name)
+}
+
 pub fn list() -> Vec<Listed> {
-    let listed = |(name, toml): (&str, &str)| Listed {
-        name: name.into(),
-        description: super::file::parse(toml, name, name)
-            .ok()
-            .and_then(|experiment| experiment.description)
-            .unwrap_or_default(),
-        toml: toml.into(),
-    };
-    ALL.map(listed).into()
+    let mut list = Vec::new();
+    for (name, toml) in ALL {
+        let experiment = parse(name, toml).unwrap_or_default();
+        list.push(Listed {
+            name: name.into(),
+            description: experiment.description.unwrap_or_default(),
+            toml: toml.into(),
+        });
+    }
+    list
 }
 
 pub fn find(name: &str) -> Option<Listed> {

@@ -18,12 +18,14 @@ pub struct Written<T> {
 pub type Text = Written<String>;
 
 impl<T> Written<T> {
+    /// An error that points at where this value was written.
     pub fn blame(&self, problem: impl std::fmt::Display) -> Error {
         Error::invalid(problem.to_string()).at(&self.place)
     }
 }
 
-/// What to run. The lists add up, from the top of the file through each step of a ladder.
+/// What to run, as it was written. The lists add up, from the top of the file through each step of
+/// a ladder. The model's `compare::Recipe` is the same as plain text, for the document.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recipe {
     pub client: Vec<Text>,
@@ -39,16 +41,29 @@ pub struct Recipe {
 impl Recipe {
     /// Whether it has settings and nothing else.
     pub fn is_only_settings(&self) -> bool {
-        let (settings, client_settings) = (self.settings.clone(), self.client_settings.clone());
-        *self != Self::default()
-            && *self
-                == Self {
-                    settings,
-                    client_settings,
-                    ..Self::default()
-                }
+        let rest = Self {
+            settings: Vec::new(),
+            client_settings: Vec::new(),
+            ..self.clone()
+        };
+        self.changes().next().is_some() && rest == Self::default()
     }
 
+    /// The settings of both hosts.
+    pub fn changes(&self) -> impl Iterator<Item = &Change> {
+        let both = self.settings.iter().chain(&self.client_settings);
+        both.map(|setting| &setting.value)
+    }
+
+    pub fn shell_commands(&self) -> impl Iterator<Item = &Text> {
+        self.command
+            .iter()
+            .chain(&self.setup)
+            .chain(&self.ready)
+            .chain(&self.teardown)
+    }
+
+    /// This recipe with `more` added to it.
     pub fn then(&self, more: &Self) -> Self {
         fn join<T: Clone>(first: &[T], second: &[T]) -> Vec<T> {
             [first, second].concat()
@@ -66,6 +81,7 @@ impl Recipe {
     }
 }
 
+/// One `[[variant]]` table.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Variant {
     pub name: Text,

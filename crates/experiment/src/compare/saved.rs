@@ -13,7 +13,7 @@ use shortwire_model::run::Run;
 
 use super::experiment::Experiment;
 use super::variant::RunKind;
-use super::{Column, Overrides, Rules, Sample};
+use super::{Column, Criteria, Overrides, Sample, document};
 
 const NOT_INTERLEAVED: &str = "These results were not interleaved, so any drift of the machines \
                                between them counts as a difference. An experiment file runs them \
@@ -71,11 +71,12 @@ const CIRCUMSTANCES: [(&str, &[&str]); 3] = [
 ];
 
 pub fn column(name: &str, runs: &[Run], metric: &Metric) -> Column {
-    let words = runs
-        .first()
-        .map(|run| run.host.command_line.iter().skip(1).map(String::as_str));
+    let command_line = |run: &Run| {
+        let arguments = run.host.command_line.iter().skip(1);
+        shlex::try_join(arguments.map(String::as_str)).ok()
+    };
     let recipe = Recipe {
-        client: words.and_then(|words| shlex::try_join(words).ok()),
+        client: runs.first().and_then(command_line),
         ..Recipe::default()
     };
     Column {
@@ -89,15 +90,36 @@ pub fn column(name: &str, runs: &[Run], metric: &Metric) -> Column {
     }
 }
 
-pub fn warnings(groups: &[(String, Vec<Run>)]) -> Vec<String> {
-    let documents: Vec<Vec<Value>> = groups
-        .iter()
-        .map(|(_, runs)| {
-            runs.iter()
-                .filter_map(|run| serde_json::to_value(run).ok())
-                .collect()
-        })
+fn show_field(run: &Value, pointer: &str) -> String {
+    match run.pointer(pointer) {
+        None | Some(Value::Null) => "none".into(),
+        Some(value) => value.to_string().replace('"', ""),
+    }
+}
+
+/// Such as `setup.spin (true against false)`, unless the field is the same in every run.
+fn difference_at(pointer: &str, variants: &[Vec<Value>]) -> Option<String> {
+    let mut values: Vec<BTreeSet<String>> = Vec::new();
+    for runs in variants {
+        values.push(runs.iter().map(|run| show_field(run, pointer)).collect());
+    }
+    if values.iter().all(|set| set.len() <= 1 && *set == values[0]) {
+        return None;
+    }
+    let shown: Vec<String> = values
+        .into_iter()
+        .map(|set| Vec::from_iter(set).join(" or "))
         .collect();
+    let field = pointer[1..].replace('/', ".");
+    Some(format!("{field} ({})", shown.join(" against ")))
+}
+
+pub fn warnings(groups: &[(String, Vec<Run>)]) -> Vec<String> {
+    let to_json = |run: &Run| serde_json::to_value(run).ok();
+    let mut documents: Vec<Vec<Value>> = Vec::new();
+    for (_, runs) in groups {
+        documents.push(runs.iter().filter_map(to_json).collect());
+    }
     let mut notes = vec![NOT_INTERLEAVED.to_owned()];
     if groups.iter().any(|(_, runs)| runs.len() < 2) {
         notes.push(
@@ -107,38 +129,26 @@ pub fn warnings(groups: &[(String, Vec<Run>)]) -> Vec<String> {
         );
     }
     for (what, pointers) in CIRCUMSTANCES {
-        let difference = |pointer: &&str| {
-            let show = |run: &Value| {
-                run.pointer(pointer)
-                    .filter(|value| !value.is_null())
-                    .map_or("none".into(), |value| value.to_string().replace('"', ""))
-            };
-            let values: Vec<BTreeSet<String>> = documents
-                .iter()
-                .map(|runs| runs.iter().map(show).collect())
-                .collect();
-            let shown: Vec<String> = values
-                .iter()
-                .map(|set| set.iter().cloned().collect::<Vec<_>>().join(" or "))
-                .collect();
-            values
-                .iter()
-                .any(|set| set.len() > 1 || *set != values[0])
-                .then(|| {
-                    format!(
-                        "{} ({})",
-                        pointer[1..].replace('/', "."),
-                        shown.join(" against ")
-                    )
-                })
-        };
-        let differences: Vec<String> = pointers.iter().filter_map(difference).collect();
-        notes.extend(
-            (!differences.is_empty())
-                .then(|| format!("They differ in their {what}: {}.", differences.join(", "))),
-        );
+        let differences: Vec<String> = pointers
+            .iter()
+            .filter_map(|pointer| difference_at(pointer, &documents))
+            .collect();
+        if !differences.is_empty() {
+            let differences = differences.join(", ");
+            notes.push(format!("They differ in their {what}: {differences}."));
+        }
     }
     notes
+}
+
+fn has_same_load(a: &Run, b: &Run) -> bool {
+    let has_same_rate = match (&a.search, &b.search) {
+        (None, None) => a.setup.rate_per_s == b.setup.rate_per_s,
+        // The rate of a search is its result.
+        (Some(_), Some(_)) => true,
+        _ => false,
+    };
+    has_same_rate && a.setup.size_bytes == b.setup.size_bytes
 }
 
 /// The runs of one variant: those of its files, less a search's own trials.
@@ -150,27 +160,22 @@ pub fn repeats(name: &str, files: Vec<Vec<Run>>) -> Result<Vec<Run>> {
         }
         runs.append(&mut found);
     }
-    let load = |run: &Run| {
-        (
-            run.setup.size_bytes,
-            run.search.is_none().then_some(run.setup.rate_per_s),
-        )
+    let Some(first) = runs.first() else {
+        return Err(Error::invalid(format!("{name:?} holds no .json file.")));
     };
-    match runs.first() {
-        None => Err(Error::invalid(format!("{name:?} holds no .json file."))),
-        Some(first) if runs.iter().any(|run| load(run) != load(first)) => {
-            Err(Error::invalid(format!(
-                "the runs in {name:?} differ in size or rate, so they are no repeats. Give each \
-                 kind a file or folder of its own."
-            )))
-        }
-        Some(_) => Ok(runs),
+    if !runs.iter().all(|run| has_same_load(run, first)) {
+        return Err(Error::invalid(format!(
+            "the runs in {name:?} differ in size or rate, so they are no repeats. Give each kind \
+             a file or folder of its own."
+        )));
     }
+    Ok(runs)
 }
 
 /// Each of `variants` has a name, and at least one run.
 pub fn compare(variants: &[(String, Vec<Run>)], overrides: &Overrides) -> Result<Comparison> {
-    let first = &variants[0].1[0];
+    let (_, baseline) = &variants[0];
+    let first = &baseline[0];
     let kind = RunKind {
         is_search: first.search.is_some(),
         is_ping: first.command == "ping",
@@ -184,18 +189,18 @@ pub fn compare(variants: &[(String, Vec<Run>)], overrides: &Overrides) -> Result
         .unwrap_or(usual)
         .parse::<Metric>();
     let metric = parsed.map_err(|error| Error::invalid(error.0).at(METRIC.to_string()))?;
-    let mut rules = Rules::new(metric, overrides, &Experiment::default())?;
-    rules.judge.is_paired = false;
+    let mut criteria = Criteria::new(metric, overrides, &Experiment::default())?;
+    criteria.judge.is_paired = false;
 
     let has_metric = |run: &Run| {
-        serde_json::to_value(run).is_ok_and(|run| rules.metric.read(&run) != Reading::Missing)
+        serde_json::to_value(run).is_ok_and(|run| criteria.metric.read(&run) != Reading::Missing)
     };
     for (name, runs) in variants {
         if !runs
             .iter()
             .any(|run| has_metric(run) || run.error.is_some())
         {
-            let metric = rules.metric.name();
+            let metric = criteria.metric.name();
             return Err(Error::invalid(format!(
                 "{name:?} doesn't have {metric}. Choose another {METRIC}."
             )));
@@ -203,9 +208,9 @@ pub fn compare(variants: &[(String, Vec<Run>)], overrides: &Overrides) -> Result
     }
     let columns: Vec<Column> = variants
         .iter()
-        .map(|(name, runs)| column(name, runs, &rules.metric))
+        .map(|(name, runs)| column(name, runs, &criteria.metric))
         .collect();
-    let mut document = rules.document("saved runs", &columns, SystemTime::now());
+    let mut document = document::build("saved runs", &columns, &criteria, SystemTime::now());
     document.notes.splice(0..0, warnings(variants));
     Ok(Comparison {
         rounds_planned: document.rounds,

@@ -226,7 +226,7 @@ fn a_win_that_costs_packets_or_the_tail_is_flagged() {
             Sample {
                 value: Some(value),
                 failure: Some(failure),
-                tail_ns: Some(Some(tail)),
+                tail: Tail::Nanos(tail),
                 ..Sample::default()
             };
             5
@@ -262,23 +262,23 @@ fn a_win_that_costs_packets_or_the_tail_is_flagged() {
     );
 }
 
-const FILE: &str = "rounds = 4\nclient = \"ping\"\n\n[[variant]]\nname = \
-                    \"a\"\n\n[[variant]]\nname = \"b\"\nsettings = { gro = \"off\", \
-                    sysctl.net.core.busy_read = 50 }\n";
+const FILE: &str = r#"rounds = 4
+client = "ping"
+
+[[variant]]
+name = "a"
+
+[[variant]]
+name = "b"
+settings = { gro = "off", sysctl.net.core.busy_read = 50 }
+"#;
 
 #[test]
 fn files_as_people_write_them_read_alike() {
     let settings = |text: &str| {
         let experiment = file::parse(text, "f", "f").unwrap();
-        (
-            experiment.rounds,
-            experiment.variants[1]
-                .recipe
-                .settings
-                .iter()
-                .map(|setting| format!("{}={}", setting.value.key, setting.value.value))
-                .collect::<Vec<_>>(),
-        )
+        let settings: Vec<String> = experiment.variants[1].recipe.changes().map(label).collect();
+        (experiment.rounds, settings)
     };
     assert_eq!(
         settings(FILE),
@@ -344,10 +344,18 @@ fn a_mistake_is_named_by_line_and_key() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 500, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 500,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn a_damaged_file_reads_or_names_a_line(at in 0..FILE.len(), cut in 0usize..8, junk in "[\\[\\]{}=\"'.,\n#a-z0-9é-]{0,4}") {
+    fn a_damaged_file_reads_or_names_a_line(
+        at in 0..FILE.len(),
+        cut in 0usize..8,
+        junk in "[\\[\\]{}=\"'.,\n#a-z0-9é-]{0,4}",
+    ) {
         let text = [&FILE[..at], &junk, &FILE[(at + cut).min(FILE.len())..]].concat();
         if let Err(error) = file::parse(&text, "f", "f") {
             prop_assert!(error.to_string().starts_with("f, line "), "{error}");

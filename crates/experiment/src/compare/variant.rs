@@ -9,19 +9,18 @@ use shortwire_model::latency::Latency;
 use shortwire_model::tune::Change;
 use shortwire_remote::jobs::Watching;
 
-use super::experiment::Recipe;
-use super::experiment::Text;
-use super::experiment::Written;
+use super::experiment::{Recipe, Text, Written};
 use crate::topology::{RunSpec, Search};
 
 const COMMANDS: [&str; 3] = ["ping", "load", "explain"];
 
-/// Reads the command lines in an experiment's file. A ladder's lines depend on the steps that could
-/// run, so they can't all be read beforehand.
+/// Parses the command lines in an experiment's file. Only the `cli` crate knows the flags, so it
+/// provides this, in `args/syntax.rs`.
 pub trait Syntax {
-    /// `server` has further arguments for the server that the client brings along, or is `None` for
-    /// no server.
+    /// `line` is a `ping`, a `load` or an `explain`. Its spec includes a server to start, with
+    /// `server` as further arguments, which may be empty. With `None`, no server is started.
     fn client(&self, line: &str, server: Option<&str>) -> Result<Measurement>;
+    /// Parses the arguments of `serve`.
     fn server(&self, arguments: &str) -> Result<serve::Config>;
 }
 
@@ -45,10 +44,11 @@ pub enum Method {
 #[derive(Clone)]
 pub struct VariantSpec {
     pub measurement: Measurement,
-    /// For a workload that is not our traffic, and so doesn't bring a server along.
+    /// The server for a `Watch` or a `Command`. That of `Traffic` is in its own spec.
     pub server: Option<serve::Config>,
     pub recipe: Recipe,
-    pub described: compare::Recipe,
+    /// The recipe as the document shows it.
+    pub reported: compare::Recipe,
 }
 
 fn strip_word<'a>(text: &'a str, word: &str) -> Option<&'a str> {
@@ -61,6 +61,7 @@ fn without_program(text: &str) -> &str {
     strip_word(text.trim(), "shortwire").unwrap_or(text.trim())
 }
 
+/// Whether a line is one of our own client commands, and not a program of the user's.
 pub fn is_ours(line: &str) -> bool {
     COMMANDS
         .iter()
@@ -92,7 +93,8 @@ fn server_line(pieces: &[Text]) -> Option<String> {
     line
 }
 
-/// Blames an error on the first of `pieces` that brings it about.
+/// Calls `read` on all the `pieces`. If that fails, it is called on ever longer runs of them from
+/// the start, and the error is blamed on the piece that first brings it about.
 pub(super) fn blaming<P, T>(
     pieces: &[Written<P>],
     mut read: impl FnMut(&[Written<P>]) -> Result<T>,
@@ -120,23 +122,24 @@ pub(super) struct RunKind {
 impl RunKind {
     /// What a run of this kind is for.
     pub fn usual_metric(&self) -> &'static str {
-        match self {
-            Self {
-                is_search: true, ..
-            } => "max_rate",
-            Self { is_ping: true, .. } => "rtt.p50",
-            Self {
-                is_paced: true,
-                is_one_way: true,
-                ..
-            } => "loss",
-            Self { is_paced: true, .. } => "response.p99",
-            _ => "transactions",
+        if self.is_search {
+            "max_rate"
+        } else if self.is_ping {
+            "rtt.p50"
+        } else if self.is_paced && self.is_one_way {
+            "loss"
+        } else if self.is_paced {
+            "response.p99"
+        } else {
+            "transactions"
         }
     }
 }
 
 fn read_client(recipe: &Recipe, syntax: &dyn Syntax) -> Result<Measurement> {
+    // The line is parsed twice, so that a mistake is blamed on the right key: first without the
+    // server's arguments, and then with them.
+    let no_arguments = server_line(&recipe.server).map(|_| "");
     blaming(&recipe.client, |pieces| {
         let line = client_line(pieces);
         if !is_ours(&line) {
@@ -145,7 +148,7 @@ fn read_client(recipe: &Recipe, syntax: &dyn Syntax) -> Result<Measurement> {
                  `command`",
             ));
         }
-        syntax.client(&line, server_line(&recipe.server).map(|_| ""))
+        syntax.client(&line, no_arguments)
     })?;
     let line = client_line(&recipe.client);
     let measurement = blaming(&recipe.server, |pieces| {
@@ -190,9 +193,10 @@ fn metric_of_a_watch(name: &str) -> std::result::Result<Metric, shortwire_model:
     if name == "failure" || name == "loss" {
         return Ok(Metric::named("failure"));
     }
-    let name = name
-        .strip_prefix("rtt.")
-        .map_or(name.clone(), |field| format!("port.time.{field}"));
+    let name = match name.strip_prefix("rtt.") {
+        Some(field) => format!("port.time.{field}"),
+        None => name,
+    };
     let port = Port {
         time_ns: Some(Latency::default()),
         ..Port::default()
@@ -236,7 +240,7 @@ impl VariantSpec {
         Ok(Self {
             measurement,
             server,
-            described: describe(&recipe, has_server),
+            reported: describe(&recipe, has_server),
             recipe,
         })
     }
@@ -252,10 +256,10 @@ impl VariantSpec {
             client_settings,
             ..self.recipe.clone()
         };
-        let described = describe(&recipe, self.described.server.is_some());
+        let reported = describe(&recipe, self.reported.server.is_some());
         Self {
             recipe,
-            described,
+            reported,
             ..self.clone()
         }
     }

@@ -12,12 +12,11 @@ use shortwire_model::names::{Better, Goal, Verdict};
 use shortwire_model::tune::{Change, Evidence, Plan, Skipped};
 use shortwire_model::units::show_share;
 
-use crate::compare::experiment::Experiment;
-use crate::compare::experiment::Recipe;
-use crate::compare::experiment::Text;
-use crate::compare::experiment::Written;
+use crate::compare::experiment::{Experiment, Recipe, Text, Written};
 use crate::compare::variant::{Syntax, VariantSpec, is_ours};
-use crate::compare::{Admitted, Column, Overrides, Rules, Testbench, TrialRunner, rounds};
+use crate::compare::{
+    Admitted, Column, Criteria, Overrides, Testbench, TrialRunner, document, label, rounds,
+};
 use crate::statistics::mean;
 use select::Set;
 
@@ -28,7 +27,7 @@ const MARGIN: f64 = 0.02;
 pub struct Proving {
     plan: Plan,
     workload: VariantSpec,
-    rules: Rules,
+    criteria: Criteria,
 }
 
 struct Prover<'a> {
@@ -37,10 +36,6 @@ struct Prover<'a> {
     /// Those that the host doesn't have already.
     changes: Vec<Change>,
     progress: &'a dyn Fn(&str),
-}
-
-fn label(change: &Change) -> String {
-    format!("{}={}", change.key, change.value)
 }
 
 impl Prover<'_> {
@@ -99,10 +94,11 @@ impl Prover<'_> {
 
     /// Runs the experiments, and adds each change to the `changes` or the `skipped` of `proven`.
     fn sort_into(mut self, proven: &mut Plan) -> Result<()> {
-        let (started, rules) = (SystemTime::now(), &self.proving.rules);
-        let proof = select::prove(self.changes.len(), rules.judge, &mut self);
+        let started = SystemTime::now();
+        let criteria = &self.proving.criteria;
+        let proof = select::prove(self.changes.len(), criteria.judge, &mut self);
         let proof = self.runner.with_restore_failures(proof)?;
-        let comparison = rules.document("tune prove", &proof.columns, started);
+        let comparison = document::build("tune prove", &proof.columns, criteria, started);
         proven.notes.clone_from(&comparison.notes);
         proven.proof = Some(Box::new(Comparison {
             place: self.runner.place(),
@@ -127,16 +123,15 @@ impl Prover<'_> {
     }
 }
 
-/// Where every combination lacks a value in most rounds, "no benefit" would be a claim about
-/// nothing.
+/// Fails if every combination lacks a value in most rounds. "No benefit" would then mislead, since
+/// nothing was measured.
 fn require_values(columns: &[Column], metric: &Metric) -> Result<()> {
     let has_values = |column: &Column| {
-        2 * column
+        let with_value = column
             .samples
             .iter()
-            .filter(|sample| sample.value.is_some())
-            .count()
-            >= column.samples.len()
+            .filter(|sample| sample.value.is_some());
+        2 * with_value.count() >= column.samples.len()
     };
     if columns.iter().any(has_values) {
         return Ok(());
@@ -178,7 +173,7 @@ impl select::Trials for Prover<'_> {
         let names: Vec<String> = sets.iter().map(|set| self.name(set, largest)).collect();
         let column = |(name, variant): (&String, &Admitted)| Column {
             name: name.clone(),
-            recipe: variant.spec.described.clone(),
+            recipe: variant.spec.reported.clone(),
             ..Column::default()
         };
         let mut columns: Vec<Column> = names.iter().zip(&variants).map(column).collect();
@@ -188,12 +183,13 @@ impl select::Trials for Prover<'_> {
             sets.len()
         ));
 
-        let (stop, rules) = (self.runner.stop.clone(), &self.proving.rules);
+        let stop = self.runner.stop.clone();
+        let criteria = &self.proving.criteria;
         let trial = |at: usize, round| {
             self.runner
-                .trial(&variants[at], &names[at], round, &rules.metric)
+                .trial(&variants[at], &names[at], round, &criteria.metric)
         };
-        rounds::play(&mut columns, rules.rounds, &stop, trial, self.progress)?;
+        rounds::play(&mut columns, criteria.rounds, &stop, trial, self.progress)?;
         if !self.runner.restore_failures().is_empty() {
             Err(Error::interrupted(
                 "it was interrupted, so there is no plan.",
@@ -203,7 +199,7 @@ impl select::Trials for Prover<'_> {
                 "it was interrupted, so there is no plan. The host is as it was.",
             ))
         } else {
-            require_values(&columns, &rules.metric).map(|()| columns)
+            require_values(&columns, &criteria.metric).map(|()| columns)
         }
     }
 }
@@ -211,19 +207,19 @@ impl select::Trials for Prover<'_> {
 fn why_dropped(Evidence { alone, together }: &Evidence) -> String {
     let all = || [alone, together].into_iter().flatten();
     let has = |verdict| all().any(|contrast| contrast.verdict == Some(verdict));
-    match all()
+    let harm = all()
         .filter(|contrast| contrast.verdict == Some(Verdict::Better))
-        .find_map(|contrast| contrast.flags.first())
-    {
-        Some(flag) => format!("it helps, but {flag}"),
-        None if has(Verdict::Better) => {
-            "it helped in one trial, but not beside the other changes or not again".into()
-        }
-        None if has(Verdict::Worse) => "it makes things worse".into(),
-        None if has(Verdict::Unclear) => {
-            format!("no benefit showed; more {ROUNDS} may find a small one")
-        }
-        None => "it makes no difference".into(),
+        .find_map(|contrast| contrast.flags.first());
+    if let Some(flag) = harm {
+        format!("it helps, but {flag}")
+    } else if has(Verdict::Better) {
+        "it helped in one trial, but not beside the other changes or not again".into()
+    } else if has(Verdict::Worse) {
+        "it makes things worse".into()
+    } else if has(Verdict::Unclear) {
+        format!("no benefit showed; more {ROUNDS} may find a small one")
+    } else {
+        "it makes no difference".into()
     }
 }
 
@@ -249,7 +245,7 @@ impl Proving {
         }
         let workload = VariantSpec::new(workload, &line, syntax)?;
         let metric = workload.metric(overrides.metric.as_deref())?;
-        let rules = Rules::new(metric, overrides, &defaults)?;
+        let criteria = Criteria::new(metric, overrides, &defaults)?;
         if plan.interface.is_none()
             && let Some(Change { key, .. }) = plan
                 .changes
@@ -263,7 +259,7 @@ impl Proving {
         Ok(Self {
             plan,
             workload,
-            rules,
+            criteria,
         })
     }
 

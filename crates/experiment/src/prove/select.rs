@@ -6,7 +6,7 @@
 
 use shortwire_base::Result;
 use shortwire_model::compare::Contrast;
-use shortwire_model::names::{Better, Verdict};
+use shortwire_model::names::Verdict;
 use shortwire_model::tune::Evidence;
 
 use crate::compare::{Column, Judge};
@@ -29,6 +29,7 @@ pub struct Proof {
     pub columns: Vec<Column>,
 }
 
+/// One experiment, with a column for each set that could be applied. The first set is empty.
 struct Played {
     sets: Vec<Set>,
     columns: Vec<Column>,
@@ -70,36 +71,60 @@ pub fn helps(contrast: &Contrast) -> bool {
     contrast.verdict == Some(Verdict::Better) && contrast.flags.is_empty()
 }
 
+/// The whole set, and then the set without each of its changes in turn.
+fn whole_and_all_but_one(set: &Set) -> Vec<Set> {
+    let mut sets = vec![set.clone()];
+    sets.extend(set.iter().map(|&change| without(set, change)));
+    sets
+}
+
+/// A change that the others can't be applied without has no `together`, and stays a candidate.
+fn is_candidate(Evidence { alone, together }: &Evidence) -> bool {
+    together.as_ref().is_none_or(helps) || alone.as_ref().is_some_and(helps)
+}
+
+/// Of the changes that were not shown to help the others, the one with the least gain.
+fn weakest(kept: &Set, evidence: &[Evidence], judge: &Judge) -> Option<usize> {
+    let mut doubtful = Vec::new();
+    for &change in kept {
+        if let Some(contrast) = &evidence[change].together
+            && !helps(contrast)
+        {
+            let gain = contrast
+                .difference
+                .map_or(f64::MIN, |difference| judge.merit(difference));
+            doubtful.push((change, gain));
+        }
+    }
+    let (change, _) = doubtful
+        .into_iter()
+        .min_by(|(_, a), (_, b)| a.total_cmp(b))?;
+    Some(change)
+}
+
 pub fn prove(changes: usize, judge: Judge, trials: &mut impl Trials) -> Result<Proof> {
-    let (all, nothing): (Set, _) = ((0..changes).collect(), Set::new());
-    let wanted = all
-        .iter()
-        .map(|&change| vec![change])
-        .chain([all.clone()])
-        .chain(all.iter().map(|&change| without(&all, change)));
-    let mut played = Played::new(trials, wanted)?;
-    // Uncorrected, since a false candidate still has to pass the next experiment.
+    let all: Set = (0..changes).collect();
+    let nothing = Set::new();
+    let each_alone = all.iter().map(|&change| vec![change]);
+    let mut played = Played::new(trials, each_alone.chain(whole_and_all_but_one(&all)))?;
+    // No correction for multiple tests, since a false candidate still has to pass the next
+    // experiment.
     let lenient = Judge { family: 1, ..judge };
-    let weigh = |&change: &usize| Evidence {
-        alone: played.contrast(&vec![change], &nothing, &lenient),
-        together: played.contrast(&all, &without(&all, change), &lenient),
-    };
-    let mut evidence: Vec<Evidence> = all.iter().map(weigh).collect();
-    let is_candidate = |Evidence { alone, together }: &Evidence| {
-        together.as_ref().is_none_or(helps) || alone.as_ref().is_some_and(helps)
-    };
-    let mut kept: Set = all
-        .iter()
-        .copied()
-        .filter(|&change| is_candidate(&evidence[change]))
-        .collect();
+    let mut evidence = Vec::new();
+    let mut kept = Set::new();
+    for &change in &all {
+        let found = Evidence {
+            alone: played.contrast(&vec![change], &nothing, &lenient),
+            together: played.contrast(&all, &without(&all, change), &lenient),
+        };
+        if is_candidate(&found) {
+            kept.push(change);
+        }
+        evidence.push(found);
+    }
+
     while !kept.is_empty() {
-        played = Played::new(
-            trials,
-            [kept.clone()]
-                .into_iter()
-                .chain(kept.iter().map(|&change| without(&kept, change))),
-        )?;
+        played = Played::new(trials, whole_and_all_but_one(&kept))?;
         let strict = Judge {
             family: kept.len(),
             ..judge
@@ -107,37 +132,16 @@ pub fn prove(changes: usize, judge: Judge, trials: &mut impl Trials) -> Result<P
         for &change in &kept {
             evidence[change].together = played.contrast(&kept, &without(&kept, change), &strict);
         }
-        let gain = |contrast: &Contrast| {
-            contrast.difference.map_or(f64::MIN, |difference| {
-                if judge.better == Better::Lower {
-                    -difference
-                } else {
-                    difference
-                }
-            })
-        };
-        let doubtful = kept.iter().filter_map(|&change| {
-            Some((
-                change,
-                gain(
-                    evidence[change]
-                        .together
-                        .as_ref()
-                        .filter(|found| !helps(found))?,
-                ),
-            ))
-        });
-        match doubtful.min_by(|a, b| a.1.total_cmp(&b.1)) {
-            Some((weakest, _)) => kept = without(&kept, weakest),
-            None if played
-                .contrast(&kept, &nothing, &lenient)
-                .as_ref()
-                .is_some_and(helps) =>
-            {
-                break;
-            }
-            None => kept.clear(),
+        if let Some(change) = weakest(&kept, &evidence, &judge) {
+            kept = without(&kept, change);
+            continue;
         }
+        // Each helps the others. Together they must also beat the host as it was.
+        let overall = played.contrast(&kept, &nothing, &lenient);
+        if !overall.as_ref().is_some_and(helps) {
+            kept.clear();
+        }
+        break;
     }
     Ok(Proof {
         kept,
@@ -148,6 +152,8 @@ pub fn prove(changes: usize, judge: Judge, trials: &mut impl Trials) -> Result<P
 
 #[cfg(test)]
 mod tests {
+    use shortwire_model::names::Better;
+
     use super::*;
     use crate::compare::Sample;
 

@@ -14,21 +14,22 @@ use shortwire_model::endpoint::Endpoint;
 use shortwire_model::run::{Interval, Run};
 use shortwire_model::units::Cpus;
 use shortwire_protocols::Protocol;
+use shortwire_remote::lab::{self, Lab};
+use shortwire_remote::launch::FarHost;
+use shortwire_remote::{Agent, Host, generators, server as far_server};
 use shortwire_sys::stop::Stop;
 
 pub use probing::Probing;
 pub use search::{Search, TRIAL_DURATION};
-use shortwire_remote::lab::{self, Lab};
-use shortwire_remote::launch::FarHost;
-use shortwire_remote::{Agent, Host};
-use shortwire_remote::{generators, server as far_server};
 pub use spec::RunSpec;
 
-/// The server's side.
+/// Where the server is, and what control we have there.
 pub enum Far {
-    /// It is the user's, and we have no hand there.
-    Nothing,
+    /// The user's own server, on a host where we have no agent. We can only send to it.
+    Unmanaged,
+    /// The lab's second network namespace, where an agent runs our server.
     Lab(Lab),
+    /// The host of `--ssh` or `--exec`.
     Host(Agent),
 }
 
@@ -88,7 +89,7 @@ impl Topology {
         generators: &[FarHost],
     ) -> Result<Self> {
         let mut target = target.cloned().unwrap_or_default();
-        let mut far = Far::Nothing;
+        let mut far = Far::Unmanaged;
         if let Some(host) = host {
             if target.host.is_empty() {
                 target.host = host.launcher.default_target()?.unwrap_or_default();
@@ -107,8 +108,10 @@ impl Topology {
         })
     }
 
-    /// Moves this process into the lab.
-    pub fn lab(family: Family) -> Result<Self> {
+    /// Builds the lab, and moves this process into the client's network namespace for good. Call it
+    /// before any thread is started, since the kernel lets only a single thread join a user
+    /// namespace.
+    pub fn enter_lab(family: Family) -> Result<Self> {
         let lab = Lab::enter(family == Family::V6)?;
         let target = Endpoint {
             host: lab.server_ip().to_string(),
@@ -129,24 +132,20 @@ impl Topology {
     /// For a document.
     pub fn place(&self) -> Option<String> {
         match &self.far {
-            Far::Lab(lab) => Some(
-                if lab.fallback_note().is_some() {
-                    "lab on loopback"
-                } else {
-                    "lab"
-                }
-                .into(),
-            ),
+            Far::Lab(lab) if lab.fallback_note().is_some() => Some("lab on loopback".into()),
+            Far::Lab(_) => Some("lab".into()),
             Far::Host(agent) => agent.host().map(Into::into),
-            Far::Nothing => Some(self.target.host.clone()).filter(|host| !host.is_empty()),
+            Far::Unmanaged => Some(self.target.host.clone()).filter(|host| !host.is_empty()),
         }
     }
 
-    pub fn can_shape(&mut self) -> Result<()> {
+    /// Fails if the link can't be slowed.
+    pub fn check_shaping(&mut self) -> Result<()> {
         let Far::Lab(lab) = &mut self.far else {
             return Err(Error::invalid("only the lab's link can be slowed."));
         };
-        lab.shape(Some(1e9)).and_then(|()| lab.shape(None))
+        lab.shape(Some(1e9))?;
+        lab.shape(None)
     }
 
     /// A run's own host and port go before the topology's.
@@ -179,7 +178,8 @@ impl Topology {
         }
     }
 
-    pub fn host(&mut self) -> Option<&mut Agent> {
+    /// The agent of `--ssh` or `--exec`. The lab's agent is [`Lab::agent`].
+    pub fn remote_agent(&mut self) -> Option<&mut Agent> {
         if let Far::Host(agent) = &mut self.far {
             Some(agent)
         } else {
@@ -200,7 +200,7 @@ impl Topology {
         }
         let port = port.unwrap_or(spec.client.protocol.protocol().facts().port);
         let target = resolve(&host, port, spec.family)?;
-        if let Some(agent) = self.host() {
+        if let Some(agent) = self.remote_agent() {
             start_on_host(agent, spec, target)?;
         }
         Ok(target)
@@ -221,16 +221,13 @@ impl Topology {
                     Some(server) => server.listen.host.clone(),
                     None => far_server::listening_host(agent, target.ip())?,
                 };
-                target.set_port(far_server::start_sink(
-                    agent,
-                    host,
-                    far_server::SINK_PORT,
-                    common.transport,
-                )?);
+                let port =
+                    far_server::start_sink(agent, host, far_server::SINK_PORT, common.transport)?;
+                target.set_port(port);
                 Ok(Some(target))
             }
-            Far::Nothing if protocol == Protocol::Native => Ok(None),
-            Far::Nothing => Err(Error::invalid(format!(
+            Far::Unmanaged if protocol == Protocol::Native => Ok(None),
+            Far::Unmanaged => Err(Error::invalid(format!(
                 "bulk traffic would swamp a {protocol} server. Name a `shortwire serve` with \
                  {BACKGROUND_TO}, or use {SSH}."
             ))),
@@ -244,7 +241,7 @@ impl Topology {
             .server
             .as_ref()
             .is_some_and(|server| !server.common.io.is_bypass());
-        let has_socket_server = is_on_sockets && !matches!(self.far, Far::Nothing);
+        let has_socket_server = is_on_sockets && !matches!(self.far, Far::Unmanaged);
         let target = self.start_server(&mut spec)?;
         if let Some(mut background) = spec.client.background {
             background.to = self.start_sink(&spec, target)?;
@@ -272,31 +269,32 @@ impl Topology {
         hooks: Hooks<'_>,
         observe: impl FnMut(&Interval, &Samples<'_>),
     ) -> Result<Outcome> {
-        if let Some(agent) = self.host() {
+        if let Some(agent) = self.remote_agent() {
             agent.raise_on_loss(Some(stop));
         }
-        match self.generators.is_empty() {
-            true => ready.client.run_with(ready.target, stop, hooks, observe),
-            false => generators::run(
-                &mut self.generators,
-                &ready.config,
-                &ready.client,
-                ready.target,
-                stop,
-            ),
+        let Ready {
+            client,
+            config,
+            target,
+            ..
+        } = ready;
+        if self.generators.is_empty() {
+            client.run_with(target, stop, hooks, observe)
+        } else {
+            generators::run(&mut self.generators, &config, &client, target, stop)
         }
     }
 
     /// Stops the server that we started, and adds its report to `run`.
     pub fn finish(&mut self, run: &mut Run) {
         match &mut self.far {
-            Far::Nothing => {}
+            Far::Unmanaged => {}
             Far::Lab(lab) => lab.finish(run),
             Far::Host(agent) => far_server::stop_serving(agent, run),
         }
     }
 
-    /// One run among several, with no output of its own.
+    /// Starts the server, measures, and stops the server. It prints nothing.
     pub fn run(&mut self, spec: &RunSpec, stop: &Stop) -> Result<Outcome> {
         let ready = self.prepare(spec)?;
         let mut outcome = self.measure(ready, stop, Hooks::default(), |_, _| {})?;

@@ -13,7 +13,8 @@ use super::{Far, Ready, RunSpec, Topology};
 /// The probes of both ends, around one run.
 pub struct Probing {
     pub explainer: Explainer,
-    /// Set with a far host: the far host's stages once it has ended, or why there are none.
+    /// The far host's stages, which are empty until the run has ended, or why there are none.
+    /// `None` without a far host.
     far: Option<Result<Explain>>,
 }
 
@@ -33,7 +34,7 @@ impl Probing {
         };
         let config = ready.client.config();
         let explainer = Explainer::new(config, ready.target, server, is_detailed)?;
-        let far = topology.host().map(|agent| {
+        let far = topology.remote_agent().map(|agent| {
             far_server::start_watching(agent, ready.target.port(), config.common.transport)
                 .map(|()| Explain::default())
         });
@@ -43,8 +44,10 @@ impl Probing {
     /// Also stops the server.
     pub fn end(&mut self, topology: &mut Topology, measured: Result<Outcome>) -> Result<Outcome> {
         let stopped = self.explainer.stop();
-        if let Some((far @ Ok(_), agent)) = self.far.as_mut().zip(topology.host()) {
-            *far = far_server::stop_watching(agent);
+        if matches!(self.far, Some(Ok(_)))
+            && let Some(agent) = topology.remote_agent()
+        {
+            self.far = Some(far_server::stop_watching(agent));
         }
         let mut outcome = stopped.and(measured)?;
         topology.finish(&mut outcome.run);

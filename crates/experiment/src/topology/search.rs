@@ -50,10 +50,13 @@ struct SearchTrials<'a, F> {
 
 impl<F: FnMut(&Trial, &Outcome)> Trials for SearchTrials<'_, F> {
     fn run(&mut self, rate_per_s: Option<f64>) -> Result<Outcome> {
-        let mode = rate_per_s.map_or(Mode::Window(None), |per_s| Mode::Rate {
-            per_s,
-            pacing: self.pacing,
-        });
+        let mode = match rate_per_s {
+            Some(per_s) => Mode::Rate {
+                per_s,
+                pacing: self.pacing,
+            },
+            None => Mode::Window(None),
+        };
         let client = Config {
             mode,
             first_query: self.next_query,
@@ -70,7 +73,8 @@ impl<F: FnMut(&Trial, &Outcome)> Trials for SearchTrials<'_, F> {
         Ok(outcome)
     }
 
-    /// A request that is answered has been through the whole queue.
+    /// Sends single requests until one is answered, which shows that the server's queue has
+    /// drained.
     fn settle(&mut self) -> Result<()> {
         let count = Some(self.topology.generators.len().max(1) as u64);
         let probe = Config {

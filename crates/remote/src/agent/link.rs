@@ -22,7 +22,8 @@ use super::{GO, Greeting, Hello, INTERRUPT, PROTOCOL_VERSION, Request, Response}
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 /// A login script may print lines of its own before the greeting.
 const MAX_NOISE_LINES: usize = 1000;
-const GLANCE: Duration = Duration::from_millis(20);
+/// How soon a raised stop is noticed, while a response is awaited.
+const STOP_POLL: Duration = Duration::from_millis(20);
 
 /// What messages say of an agent that a launcher has started.
 pub(crate) struct FarEnd {
@@ -39,6 +40,7 @@ pub struct Agent {
     requests: Option<Sender<String>>,
     responses: Receiver<io::Result<String>>,
     on_loss: Arc<Mutex<Option<Stop>>>,
+    /// Why the connection ended, once it has.
     lost: Option<String>,
 }
 
@@ -56,6 +58,18 @@ fn decode<T: DeserializeOwned>(line: &str) -> Result<T> {
         Response::Done(value) => serde_json::from_str(value.get()).map_err(garbled),
         Response::Error(error) => Err(error),
     }
+}
+
+fn read_greeting(from: &mut BufReader<Input>) -> Option<Greeting> {
+    for _ in 0..MAX_NOISE_LINES {
+        let line = wire::read_line(from).ok()?;
+        if let Some(start) = line.find("{\"agent_protocol\"")
+            && let Ok(greeting) = serde_json::from_str(&line[start..])
+        {
+            return Some(greeting);
+        }
+    }
+    None
 }
 
 impl Greeted {
@@ -88,26 +102,17 @@ impl Greeted {
         preamble: &[u8],
         explain: impl FnOnce(Option<i32>) -> Error,
     ) -> Result<Self> {
-        let pipes = child
-            .stdin
-            .take()
-            .map(OwnedFd::from)
-            .zip(child.stdout.take().map(OwnedFd::from));
-        let (to, from) = pipes.expect("both are piped");
-        let (mut to, mut from) = (
-            File::from(to),
-            BufReader::new(Input {
-                file: from.into(),
-                patience: None,
-                quit: None,
-            }),
-        );
+        let stdin = child.stdin.take().expect("it is piped");
+        let stdout = child.stdout.take().expect("it is piped");
+        let mut to = File::from(OwnedFd::from(stdin));
+        let mut from = BufReader::new(Input {
+            file: OwnedFd::from(stdout).into(),
+            patience: None,
+            quit: None,
+        });
         // If this fails, so does the reading, and the exit status says why.
         let _ = to.write_all(preamble);
-        let mut lines =
-            std::iter::from_fn(|| wire::read_line(&mut from).ok()).take(MAX_NOISE_LINES);
-        let greeting = lines
-            .find_map(|line| serde_json::from_str(&line[line.find("{\"agent_protocol\"")?..]).ok());
+        let greeting = read_greeting(&mut from);
         if let Some(Greeting {
             agent_protocol: PROTOCOL_VERSION,
             ..
@@ -142,18 +147,16 @@ impl Greeted {
         self.child.id()
     }
 
-    /// Says whether isolating the agent took a user namespace.
+    /// Sends our first line. With `isolates`, the agent moves into the lab's namespaces, and the
+    /// result says whether that needed a user namespace.
     pub fn hello(&mut self, isolates: bool) -> Result<bool> {
         let patience = self.host.as_ref().map(|_| PATIENCE);
         self.from.get_mut().patience = patience;
-        let sent = self
-            .to
-            .write_all((encode(&Hello { isolates, patience }) + "\n").as_bytes());
-        decode(
-            &sent
-                .and_then(|()| wire::read_line(&mut self.from))
-                .doing("greet the agent")?,
-        )
+        let line = encode(&Hello { isolates, patience }) + "\n";
+        self.to
+            .write_all(line.as_bytes())
+            .doing("greet the agent")?;
+        decode(&wire::read_line(&mut self.from).doing("greet the agent")?)
     }
 
     /// Call [`Self::hello`] first.
@@ -165,17 +168,19 @@ impl Greeted {
             mut from,
         } = self;
         let requests = wire::start_writer(to, from.get_ref().patience).doing("start a thread")?;
-        let ((sender, responses), on_loss) = (channel(), Arc::new(Mutex::new(None::<Stop>)));
+        let (sender, responses) = channel();
+        let on_loss = Arc::new(Mutex::new(None::<Stop>));
         let alarm = Arc::clone(&on_loss);
-        let read = move || loop {
-            let line = wire::read_line(&mut from);
-            let has_ended = line.is_err();
-            if sender.send(line).is_err() || has_ended {
-                return alarm
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .iter()
-                    .for_each(Stop::raise);
+        let read = move || {
+            loop {
+                let line = wire::read_line(&mut from);
+                let has_ended = line.is_err();
+                if sender.send(line).is_err() || has_ended {
+                    break;
+                }
+            }
+            if let Some(stop) = &*alarm.lock().unwrap_or_else(PoisonError::into_inner) {
+                stop.raise();
             }
         };
         thread::Builder::new()
@@ -240,7 +245,9 @@ impl Agent {
 
     fn send_line(&self, line: String) {
         // An agent that has gone shows in the next response.
-        let _ = self.requests.as_ref().map(|requests| requests.send(line));
+        if let Some(requests) = &self.requests {
+            let _ = requests.send(line);
+        }
     }
 
     pub(crate) fn send(&self, request: &Request) {
@@ -259,43 +266,42 @@ impl Agent {
     /// The next response. Raising `stop` interrupts the work on it.
     pub(crate) fn receive<T: DeserializeOwned>(&mut self, mut stop: Option<&Stop>) -> Result<T> {
         let cause = loop {
-            if stop.take_if(|stop| stop.is_raised()).is_some() {
+            if stop.is_some_and(Stop::is_raised) {
                 self.interrupt();
+                stop = None;
             }
-            match self.responses.recv_timeout(if stop.is_some() {
-                GLANCE
+            let timeout = if stop.is_some() {
+                STOP_POLL
             } else {
                 Duration::MAX
-            }) {
+            };
+            match self.responses.recv_timeout(timeout) {
                 Ok(Ok(line)) => return decode(&line).map_err(|error| self.locate(error)),
                 Ok(Err(error)) => break error.kind(),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break io::ErrorKind::UnexpectedEof,
             }
         };
-        let message = match (&self.host, cause) {
-            (None, _) => "the server's process ended before it had reported.".into(),
-            (
-                Some(FarEnd {
-                    name, connection, ..
-                }),
-                io::ErrorKind::TimedOut,
-            ) => format!(
-                "the {connection} to {name} was silent for {} s, and is given up.",
-                PATIENCE.as_secs()
-            ),
-            (
-                Some(FarEnd {
-                    name, connection, ..
-                }),
-                _,
-            ) => {
-                format!("the {connection} to {name} ended before it had reported.")
-            }
-        };
+        let message = self.describe_loss(cause);
         Err(Error::failed(self.lost.get_or_insert(message).clone()))
     }
 
+    fn describe_loss(&self, cause: io::ErrorKind) -> String {
+        let Some(FarEnd {
+            name, connection, ..
+        }) = &self.host
+        else {
+            return "the server's process ended before it had reported.".into();
+        };
+        if cause == io::ErrorKind::TimedOut {
+            let seconds = PATIENCE.as_secs();
+            format!("the {connection} to {name} was silent for {seconds} s, and is given up.")
+        } else {
+            format!("the {connection} to {name} ended before it had reported.")
+        }
+    }
+
+    /// Adds the host's name to an error that the agent sent.
     fn locate(&self, error: Error) -> Error {
         let Some(host) = &self.host else { return error };
         let sudo_may_help = error.kind == ErrorKind::Forbidden && !host.uses_sudo;

@@ -18,9 +18,9 @@ use shortwire_base::Error;
 use shortwire_measure::{client, serve};
 
 use crate::claims::Claim;
-use crate::conditions::Conditions;
 use crate::jobs::{Sampling, Scope, Tune, Watching};
 use crate::shell::Script;
+use crate::trial_setup::TrialSetup;
 use crate::veth::Preparation;
 
 pub use link::Agent;
@@ -63,6 +63,7 @@ pub(crate) enum Request {
         cpu: Option<usize>,
     },
     UnthreadNapi,
+    /// Start a server in the agent's own process.
     Serve(Box<serve::Config>),
     /// A second server, for bulk traffic.
     Sink(Box<serve::Config>),
@@ -75,9 +76,9 @@ pub(crate) enum Request {
     ListeningHost(std::net::IpAddr),
     /// It lasts until the agent ends.
     Claim(Claim),
-    /// Bring about a variant's conditions. Even if that fails halfway, they last until `Leave` or
-    /// the agent's end.
-    Enter(Box<Conditions>),
+    /// Apply a trial's settings and run its setup. Even if that fails halfway, what was done lasts
+    /// until `Leave` or the agent's end.
+    Enter(Box<TrialSetup>),
     Leave,
     /// Run the user's command, and answer with what it printed.
     Shell(Script),

@@ -5,8 +5,8 @@ use shortwire_sys::stop::Stop;
 
 use super::{Agent, Request};
 use crate::claims::Claim;
-use crate::conditions::{Conditions, Left};
 use crate::shell::Script;
+use crate::trial_setup::{Left, TrialSetup};
 
 impl Agent {
     pub fn claim(&mut self, claim: Claim) -> Result<()> {
@@ -14,8 +14,8 @@ impl Agent {
     }
 
     /// Follow it with [`Self::leave`], even if it fails.
-    pub fn enter(&mut self, conditions: Conditions, stop: &Stop) -> Result<()> {
-        self.send(&Request::Enter(Box::new(conditions)));
+    pub fn enter(&mut self, setup: TrialSetup, stop: &Stop) -> Result<()> {
+        self.send(&Request::Enter(Box::new(setup)));
         self.receive(Some(stop))
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Write};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
@@ -10,14 +11,14 @@ use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use shortwire_base::parameter::SSH_COPY;
 use shortwire_base::{Context, Error, Result};
-use shortwire_measure::client::{Client, Hooks};
+use shortwire_measure::client::{self, Client, Hooks, Outcome};
 use shortwire_measure::serve::{self, Serving};
 use shortwire_sys::stop::Stop;
 
 use super::wire::{self, Input, encode};
 use super::{GO, Greeting, Hello, INTERRUPT, PROTOCOL_VERSION, Request, Response};
 use crate::claims::Claims;
-use crate::conditions::Entered;
+use crate::trial_setup::Entered;
 use crate::veth::{self, SERVER};
 
 type Answer = Result<Box<RawValue>>;
@@ -67,7 +68,7 @@ struct Service {
     sink: Option<Serving>,
     /// Dropping it restores the host. It comes after the servers, so that those stop first.
     entered: Option<Entered>,
-    /// They outlast the restoring.
+    /// Declared after `entered`, so that they are released only once the host is restored.
     claims: Claims,
     /// Each line, with the stop that interrupts the work on it.
     lines: Receiver<(String, Stop)>,
@@ -77,6 +78,29 @@ struct Service {
 impl Service {
     fn say_ready(&self) {
         let _ = self.responses.send(response(answer(Ok(()))));
+    }
+
+    /// Opens the flows, says so, and waits for [`GO`] before it sends.
+    fn load(&self, config: &client::Config, target: SocketAddr, stop: &Stop) -> Result<Outcome> {
+        let mut is_ready = false;
+        let mut await_go = || {
+            self.say_ready();
+            is_ready = true;
+            match self.lines.recv() {
+                Ok((line, _)) if line == GO => Ok(()),
+                _ => Err(Error::failed("the run was called off.")),
+            }
+        };
+        let hooks = Hooks {
+            start: Some(&mut await_go),
+            ..Hooks::default()
+        };
+        let mut outcome = Client::new(config)?.run_with(target, stop, hooks, |_, _| {})?;
+        // Our client still waits for the first of the two answers, which can't be a result.
+        if !is_ready && let Some(error) = outcome.run.error.take() {
+            return Err(Error::failed(error));
+        }
+        Ok(outcome)
     }
 
     fn handle(&mut self, request: Request, stop: &Stop) -> Answer {
@@ -104,41 +128,21 @@ impl Service {
             Request::Snapshot(scope) => answer(scope.snapshot()),
             Request::Sample(sampling) => answer(sampling.run(stop, || self.say_ready())),
             Request::FindInterface(ip) => answer(crate::jobs::find_interface(ip)),
-            Request::Enter(conditions) => {
+            Request::Enter(setup) => {
                 self.entered = None;
-                answer(conditions.enter(self.entered.insert(Entered::default()), stop))
+                answer(setup.enter(self.entered.insert(Entered::default()), stop))
             }
             Request::ListeningHost(target) => answer(crate::jobs::listening_host(target)),
             Request::Claim(claim) => answer(self.claims.take(&claim)),
             Request::Leave => {
-                (self.serving, self.sink) = (None, None);
+                self.serving = None;
+                self.sink = None;
                 answer(Ok(self.entered.take().unwrap_or_default().leave()))
             }
             Request::Shell(script) => answer(script.output(stop)),
             Request::Tune(tune) => answer(tune.run()),
             Request::Watch(watching) => answer(watching.run(stop, || self.say_ready())),
-            Request::Load { config, target } => {
-                let mut is_ready = false;
-                let mut await_go = || {
-                    self.say_ready();
-                    is_ready = true;
-                    let go = self.lines.recv().ok().filter(|(line, _)| line == GO);
-                    go.map(drop)
-                        .ok_or_else(|| Error::failed("the run was called off."))
-                };
-                let hooks = Hooks {
-                    start: Some(&mut await_go),
-                    ..Hooks::default()
-                };
-                let mut outcome = Client::new(&config)?.run_with(target, stop, hooks, |_, _| {})?;
-                answer(
-                    outcome
-                        .run
-                        .error
-                        .take_if(|_| !is_ready)
-                        .map_or(Ok(outcome), |error| Err(Error::failed(error))),
-                )
-            }
+            Request::Load { config, target } => answer(self.load(&config, target, stop)),
         }
     }
 }

@@ -81,8 +81,8 @@ pub struct FarHost {
     pub uses_sudo: bool,
 }
 
-/// The far side writes to stderr too, so that never goes to the terminal as it is. The end of it
-/// comes once it closes.
+/// Keeps the launcher's stderr from the terminal, since the far side can write anything there. The
+/// receiver gets its last bytes once it closes.
 fn gather_complaint(mut stderr: ChildStderr) -> Result<Receiver<Vec<u8>>> {
     let (sender, complaints) = channel();
     let gather = move || {
@@ -168,7 +168,8 @@ impl FarHost {
         } else {
             RUN_INSTALLED
         };
-        let (mut command, preamble) = (self.launcher.command(script, is_a_test)?, self.preamble()?);
+        let mut command = self.launcher.command(script, is_a_test)?;
+        let preamble = self.preamble()?;
         child::tie_to_us(
             command
                 .stdin(Stdio::piped())
@@ -207,7 +208,7 @@ impl FarHost {
         Greeted::meet(child, Some(far), &preamble, explain)?.into_agent()
     }
 
-    /// Call it on the main thread, with which the connection ends.
+    /// Call it on the main thread: the connection ends when the thread that made it does.
     pub fn connect(&self) -> Result<Agent> {
         self.start(false)
     }

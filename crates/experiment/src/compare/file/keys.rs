@@ -39,10 +39,8 @@ fn flatten<'a>(nested: DeTable<'a>, prefix: &str, flat: &mut DeTable<'a>) {
         match value.into_inner() {
             DeValue::Table(inner) => flatten(inner, &format!("{name}."), flat),
             leaf => {
-                _ = flat.insert(
-                    Spanned::new(key.span(), name.into()),
-                    Spanned::new(span, leaf),
-                )
+                let key = Spanned::new(key.span(), name.into());
+                flat.insert(key, Spanned::new(span, leaf));
             }
         }
     }

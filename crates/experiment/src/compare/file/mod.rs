@@ -78,7 +78,9 @@ fn check_version(text: &str) -> std::result::Result<(), &'static str> {
     }
 }
 
-struct Reader<'a>(Source<'a>);
+struct Reader<'a> {
+    source: Source<'a>,
+}
 
 impl Reader<'_> {
     fn scalar(&self, key: &str, value: &Spanned<Value>) -> Result<Text> {
@@ -86,17 +88,17 @@ impl Reader<'_> {
             Value::String(text) => text.trim().into(),
             Value::Integer(number) => number.to_string(),
             // As it was written, since 1.10 may be a name.
-            Value::Float(_) => self.0.text[value.span()].replace('_', ""),
+            Value::Float(_) => self.source.text[value.span()].replace('_', ""),
             Value::Boolean(truth) => truth.to_string(),
             _ => {
                 return Err(self
-                    .0
+                    .source
                     .blame(value.span(), key, "write one value, in quotes"));
             }
         };
         Ok(Written {
             value: text,
-            place: self.0.place(value.span(), key),
+            place: self.source.place(value.span(), key),
         })
     }
 
@@ -159,7 +161,7 @@ impl Reader<'_> {
     fn variant(&self, table: &Spanned<Table>, earlier: &[Variant]) -> Result<Variant> {
         let unnamed = || Written {
             value: String::new(),
-            place: self.0.place(table.span(), "name"),
+            place: self.source.place(table.span(), "name"),
         };
         let name = self
             .text("name", &table.get_ref().name)?
@@ -219,7 +221,7 @@ impl Reader<'_> {
         if experiment.variants.len() < 2 {
             let problem = "an experiment needs at least two [[variant]] tables. `shortwire \
                            compare --list` has examples";
-            return Err(Error::invalid(problem).at(self.0.last_line("variant")));
+            return Err(Error::invalid(problem).at(self.source.last_line("variant")));
         }
         Ok(experiment)
     }
@@ -233,8 +235,10 @@ pub fn parse(text: &str, origin: &str, name: &str) -> Result<Experiment> {
         version: Field,
     }
 
-    let reader = Reader(Source::new(text, origin));
-    let source = &reader.0;
+    let reader = Reader {
+        source: Source::new(text, origin),
+    };
+    let source = &reader.source;
     let syntax_error = |error| source.syntax_error(&error);
     let mut toml = DeTable::parse(&source.text).map_err(syntax_error)?;
     // First, since a newer version may have keys that this one doesn't know.

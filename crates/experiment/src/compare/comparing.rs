@@ -4,62 +4,13 @@ use std::time::SystemTime;
 
 use shortwire_base::{Error, Result};
 use shortwire_model::compare::{Comparison, Skipped};
-use shortwire_model::condition::Metric;
 use shortwire_model::run::Ending;
-use shortwire_model::tune::Plan;
-use shortwire_sys::stop::Stop;
+use shortwire_model::tune::Change;
 
-use super::experiment::Experiment;
-use super::experiment::Recipe;
-use super::experiment::Variant;
-use super::rules::Rules;
+use super::experiment::{Experiment, Recipe, Variant};
+use super::testbench::{REHEARSAL, label};
 use super::variant::{Syntax, VariantSpec};
-use super::{Column, Sample, rounds};
-
-/// A variant that has been checked against the hosts.
-pub struct Admitted {
-    pub spec: VariantSpec,
-    pub server_plan: Plan,
-    pub client_plan: Plan,
-    /// Its settings that the hosts had already, as `key=value`.
-    pub in_force: Vec<String>,
-}
-
-/// The hosts that trials run on.
-pub trait Testbench {
-    fn stop(&self) -> &Stop;
-    /// For the document.
-    fn place(&self) -> Option<String>;
-    fn can_start_servers(&self) -> bool;
-    /// Fails for what no other host would do better, and if another experiment is in the way.
-    fn reserve(&mut self, spec: &VariantSpec) -> Result<()>;
-    fn admit(&mut self, spec: VariantSpec) -> Result<Admitted>;
-    /// Brings about the variant's conditions, measures once, and undoes them. Round 0 is a
-    /// rehearsal.
-    fn trial(
-        &mut self,
-        variant: &Admitted,
-        name: &str,
-        round: usize,
-        metric: &Metric,
-    ) -> Result<Sample>;
-    /// What could not be undone. After that, no trial would mean anything.
-    fn restore_failures(&self) -> &[String];
-
-    /// The same result, or else an error that has all that could not be restored.
-    fn with_restore_failures<T>(&self, result: Result<T>) -> Result<T> {
-        if self.restore_failures().is_empty() {
-            return result;
-        }
-        let mut message = result
-            .err()
-            .map_or("it was interrupted.".into(), |error| error.to_string());
-        for failure in self.restore_failures() {
-            message += &format!(" Not restored: {failure}");
-        }
-        Err(Error::failed(message))
-    }
-}
+use super::{Admitted, Column, Criteria, Testbench, document, rounds};
 
 /// The variants that can run, and what there is to say of the others.
 #[derive(Default)]
@@ -74,27 +25,14 @@ struct Lineup {
     failure: Option<Error>,
 }
 
-/// Whether a step has only settings that the hosts had anyway, and that no step below it has
-/// changed.
+/// Whether a step of a ladder changes nothing: it has only settings that the hosts had anyway, and
+/// that no step below it has changed.
 fn is_idle(step: &Recipe, below: &Recipe, admitted: &Admitted) -> bool {
-    let earlier: Vec<_> = below
-        .settings
-        .iter()
-        .chain(&below.client_settings)
-        .map(|each| &each.value.key)
-        .collect();
-    let mut own = step
-        .settings
-        .iter()
-        .chain(&step.client_settings)
-        .map(|each| &each.value);
-    step.is_only_settings()
-        && own.all(|change| {
-            admitted
-                .in_force
-                .contains(&format!("{}={}", change.key, change.value))
-                && !earlier.contains(&&change.key)
-        })
+    let changes_nothing = |change: &Change| {
+        let is_set_below = below.changes().any(|earlier| earlier.key == change.key);
+        admitted.in_force.contains(&label(change)) && !is_set_below
+    };
+    step.is_only_settings() && step.changes().all(changes_nothing)
 }
 
 impl Lineup {
@@ -125,9 +63,10 @@ impl Lineup {
         }
         let versus = match &variant.versus {
             Some(versus) => self.position(&versus.value),
-            None => below.and(self.columns.len().checked_sub(1)),
+            None if below.is_some() => self.columns.len().checked_sub(1),
+            None => None,
         };
-        let recipe = admitted.spec.described.clone();
+        let recipe = admitted.spec.reported.clone();
         self.columns.push(Column {
             name: name.clone(),
             recipe,
@@ -138,37 +77,41 @@ impl Lineup {
     }
 }
 
+/// An experiment with all that it needs to run.
 pub struct Comparing<'a, H> {
     pub experiment: &'a Experiment,
-    pub rules: &'a Rules,
+    pub criteria: &'a Criteria,
     pub syntax: &'a dyn Syntax,
-    pub hosts: &'a mut H,
+    pub testbench: &'a mut H,
 }
 
 impl<H: Testbench> Comparing<'_, H> {
     /// Whether no further trial can run.
     fn is_over(&self) -> bool {
-        self.hosts.stop().is_raised() || !self.hosts.restore_failures().is_empty()
+        self.testbench.stop().is_raised() || !self.testbench.restore_failures().is_empty()
     }
 
     /// Where variants are optional, only running one shows that the hosts can do it.
     fn try_out(&mut self, spec: VariantSpec, name: &str) -> Result<Admitted> {
-        let admitted = self.hosts.admit(spec)?;
-        if self.experiment.is_optional
-            && let Some(error) = self
-                .hosts
-                .trial(&admitted, name, 0, &self.rules.metric)?
-                .error
-        {
-            return Err(Error::failed(error));
+        let admitted = self.testbench.admit(spec)?;
+        if self.experiment.is_optional {
+            let metric = &self.criteria.metric;
+            let sample = self.testbench.trial(&admitted, name, REHEARSAL, metric)?;
+            if let Some(error) = sample.error {
+                return Err(Error::failed(error));
+            }
         }
         Ok(admitted)
     }
 
+    /// Parses each variant, and checks it against the hosts.
     fn line_up(&mut self) -> Result<Lineup> {
         let experiment = self.experiment;
-        let (mut lineup, mut below) = (Lineup::default(), experiment.base.clone());
-        if experiment.is_optional && !self.hosts.can_start_servers() && !below.server.is_empty() {
+        let mut lineup = Lineup::default();
+        // What the next variant adds to: the top of the file, and in a ladder the steps so far.
+        let mut below = experiment.base.clone();
+        if experiment.is_optional && !self.testbench.can_start_servers() && !below.server.is_empty()
+        {
             below.server.clear();
             lineup.notes.push(
                 "The server was running already, so the experiment's own `server` line was not \
@@ -179,23 +122,21 @@ impl<H: Testbench> Comparing<'_, H> {
         for variant in &experiment.variants {
             let recipe = below.then(&variant.recipe);
             let spec = VariantSpec::new(recipe.clone(), &variant.name, self.syntax)?;
-            self.hosts.reserve(&spec)?;
-            if let Some(versus) = variant
-                .versus
-                .as_ref()
-                .filter(|versus| lineup.position(&versus.value).is_none())
+            self.testbench.reserve(&spec)?;
+            if let Some(versus) = &variant.versus
+                && lineup.position(&versus.value).is_none()
             {
-                lineup.skip(
-                    variant,
-                    format!("it is judged against {:?}, which can't run.", versus.value),
-                );
+                let reason = format!("it is judged against {:?}, which can't run.", versus.value);
+                lineup.skip(variant, reason);
                 continue;
             }
             let tried = self.try_out(spec, &variant.name.value);
             if self.is_over() {
-                let is_users_wish =
-                    self.hosts.stop().is_interrupted() && self.hosts.restore_failures().is_empty();
-                lineup.failure = tried.err().filter(|_| !is_users_wish);
+                let is_users_wish = self.testbench.stop().is_interrupted()
+                    && self.testbench.restore_failures().is_empty();
+                if !is_users_wish {
+                    lineup.failure = tried.err();
+                }
                 break;
             }
             let is_foot_of_ladder = experiment.is_ladder && lineup.columns.is_empty();
@@ -216,26 +157,33 @@ impl<H: Testbench> Comparing<'_, H> {
 
     fn play(&mut self, lineup: &mut Lineup, progress: impl Fn(&str)) -> Result<()> {
         if self.is_over() {
-            return lineup.failure.take().map_or(Ok(()), Err);
+            return match lineup.failure.take() {
+                Some(error) => Err(error),
+                None => Ok(()),
+            };
         }
         if lineup.columns.len() < 2 {
             return Err(Error::failed(
                 "fewer than two variants can run here, so there is nothing to compare.",
             ));
         }
-        let stop = self.hosts.stop().clone();
+        let stop = self.testbench.stop().clone();
         let names: Vec<String> = lineup
             .columns
             .iter()
             .map(|column| column.name.clone())
             .collect();
         let trial = |at: usize, round| {
-            self.hosts
-                .trial(&lineup.variants[at], &names[at], round, &self.rules.metric)
+            self.testbench.trial(
+                &lineup.variants[at],
+                &names[at],
+                round,
+                &self.criteria.metric,
+            )
         };
         rounds::play(
             &mut lineup.columns,
-            self.rules.rounds,
+            self.criteria.rounds,
             &stop,
             trial,
             progress,
@@ -251,28 +199,23 @@ impl<H: Testbench> Comparing<'_, H> {
         let mut lineup = self.line_up()?;
         let played = self.play(&mut lineup, progress);
 
-        let mut document = self
-            .rules
-            .document(&self.experiment.name, &lineup.columns, started);
-        // No number of rounds would show what isn't there.
+        let name = &self.experiment.name;
+        let mut document = document::build(name, &lineup.columns, self.criteria, started);
+        // More rounds can't settle a step that changes nothing, so none are suggested.
         for at in lineup.idle {
-            if let Some(step) = document
-                .variants
-                .get_mut(at)
-                .and_then(|variant| variant.step.as_mut())
-            {
+            if let Some(step) = &mut document.variants[at].step {
                 step.contrast.more_rounds = None;
             }
         }
-        let was_interrupted = self.hosts.stop().is_interrupted();
-        if was_interrupted && played.is_ok() && document.rounds < self.rules.rounds {
+        let was_interrupted = self.testbench.stop().is_interrupted();
+        if was_interrupted && played.is_ok() && document.rounds < self.criteria.rounds {
             document.ended = Ending::Interrupted;
             lineup.notes.push(format!(
                 "It was interrupted, and keeps the {} of {} rounds that were finished.",
-                document.rounds, self.rules.rounds
+                document.rounds, self.criteria.rounds
             ));
         }
-        document.error = match self.hosts.with_restore_failures(played) {
+        document.error = match self.testbench.with_restore_failures(played) {
             Err(error) => Some(error.to_string()),
             Ok(()) if document.rounds == 0 => {
                 Some("it was interrupted before a round was finished.".into())
@@ -289,9 +232,9 @@ impl<H: Testbench> Comparing<'_, H> {
         document.notes.splice(0..0, lineup.notes);
         Ok(Comparison {
             description: self.experiment.description.clone(),
-            place: self.hosts.place(),
+            place: self.testbench.place(),
             skipped: lineup.skipped,
-            restore_failures: self.hosts.restore_failures().into(),
+            restore_failures: self.testbench.restore_failures().into(),
             ..document
         })
     }
@@ -300,11 +243,13 @@ impl<H: Testbench> Comparing<'_, H> {
 #[cfg(test)]
 mod tests {
     use shortwire_measure::serve;
+    use shortwire_model::condition::Metric;
     use shortwire_model::names::Verdict;
+    use shortwire_model::tune::Plan;
+    use shortwire_sys::stop::Stop;
 
-    use super::super::file;
-    use super::super::rules::Overrides;
     use super::super::variant::Measurement;
+    use super::super::{Overrides, Sample, file};
     use super::*;
 
     struct NoLines;
@@ -361,7 +306,7 @@ mod tests {
             round: usize,
             _: &Metric,
         ) -> Result<Sample> {
-            match variant.spec.described.command.as_deref().unwrap() {
+            match variant.spec.reported.command.as_deref().unwrap() {
                 "lost" => {
                     self.stop.raise();
                     return Err(Error::failed("the connection ended."));
@@ -372,7 +317,7 @@ mod tests {
             }
             let number = variant
                 .spec
-                .described
+                .reported
                 .command
                 .as_ref()
                 .and_then(|text| text.parse().ok())
@@ -394,16 +339,17 @@ mod tests {
             text += &format!("[[variant]]\nname = 'v{number}'\n{variant}\n");
         }
         let experiment = file::parse(&text, "f", "f").unwrap();
-        let rules = Rules::of(&experiment, &Overrides::default(), false, &NoLines).unwrap();
-        let mut hosts = MadeUp {
+        let criteria =
+            Criteria::for_experiment(&experiment, &Overrides::default(), false, &NoLines).unwrap();
+        let mut testbench = MadeUp {
             stop: Stop::new().unwrap(),
             restore_failures: Vec::new(),
         };
         Comparing {
             experiment: &experiment,
-            rules: &rules,
+            criteria: &criteria,
             syntax: &NoLines,
-            hosts: &mut hosts,
+            testbench: &mut testbench,
         }
         .run(|_| {})
         .unwrap()

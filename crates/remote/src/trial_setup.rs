@@ -22,7 +22,7 @@ const READY_LIMIT: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Conditions {
+pub struct TrialSetup {
     pub plan: Plan,
     /// `None` in the lab, whose devices end with it.
     pub state_dir: Option<PathBuf>,
@@ -31,11 +31,14 @@ pub struct Conditions {
     pub teardown: Vec<Script>,
 }
 
-/// Conditions that are in force, until this is left or dropped.
+/// A [`TrialSetup`] that is in force, until this is left or dropped.
 #[derive(Default)]
 pub(crate) struct Entered {
+    /// The journal's folder, and the id of our transaction in it.
     transaction: Option<(PathBuf, u64)>,
-    _scratch: Option<TempDir>,
+    /// Holds the journal in the lab.
+    scratch: Option<TempDir>,
+    /// The setup commands. Dropping them ends what they left running.
     started: Vec<Ended>,
     teardown: Vec<Script>,
     /// The interface, if the settings reset its link.
@@ -74,14 +77,14 @@ fn await_ready(script: &Script, stop: &Stop) -> Result<()> {
                 "`{}` did not say ready within {} s. {}",
                 script.text,
                 began.elapsed().as_secs(),
-                ended.complaint()
+                ended.describe_output()
             )));
         }
         sleep(PAUSE);
     }
 }
 
-impl Conditions {
+impl TrialSetup {
     pub fn is_empty(&self) -> bool {
         self.plan.changes.is_empty()
             && self.setup.is_empty()
@@ -89,53 +92,31 @@ impl Conditions {
             && self.teardown.is_empty()
     }
 
+    /// Records each step in `entered`, so that it can be undone even if a later one fails.
     pub(crate) fn enter(self, entered: &mut Entered, stop: &Stop) -> Result<()> {
         if !self.plan.changes.is_empty() {
-            let folder = match self.state_dir {
-                Some(folder) => folder,
-                None => entered
-                    ._scratch
-                    .insert(tempfile::tempdir().doing("make a folder for the journal")?)
-                    .path()
-                    .into(),
-            };
-            let mut journal = Journal::lock_when_settled(&folder)?;
-            let prepared = Prepared::new(&self.plan)?;
-            entered.reset = self.plan.interface.filter(|_| {
-                prepared
-                    .preview
-                    .changes
-                    .iter()
-                    .any(|change| change.resets_link)
-            });
-            let earlier = journal.transactions.len();
-            let applied = prepared.apply(&mut journal, None, |_| Ok(()));
-            // An apply that failed is still in the journal if undoing it failed too.
-            entered.transaction = journal
-                .transactions
-                .get(earlier)
-                .map(|ours| (folder, ours.id));
-            entered.notes = applied?.notes;
-            entered.reset.as_deref().into_iter().for_each(await_link);
+            entered.apply(self.plan, self.state_dir)?;
         }
-        // From here on it is due, since a setup that fails may have done half of its work.
+        // The teardown is due from here on, since a setup that fails may have done half of its
+        // work.
         entered.teardown = self.teardown;
         for script in &self.setup {
-            entered
-                .started
-                .push(script.must(COMMAND_LIMIT, Some(stop))?);
+            let ended = script.run_checked(COMMAND_LIMIT, Some(stop))?;
+            entered.started.push(ended);
         }
-        let readiness = self
-            .ready
-            .iter()
-            .try_for_each(|script| await_ready(script, stop));
-        match (readiness, entered.started.last()) {
-            (Err(error), Some(setup)) => Err(Error::failed(format!(
-                "{error} The setup had succeeded. {}",
-                setup.complaint()
-            ))),
-            (readiness, _) => readiness,
+        for script in &self.ready {
+            let Err(error) = await_ready(script, stop) else {
+                continue;
+            };
+            let Some(setup) = entered.started.last() else {
+                return Err(error);
+            };
+            let output = setup.describe_output();
+            return Err(Error::failed(format!(
+                "{error} The setup had succeeded. {output}"
+            )));
         }
+        Ok(())
     }
 }
 
@@ -148,6 +129,33 @@ pub struct Left {
 }
 
 impl Entered {
+    fn apply(&mut self, plan: Plan, state_dir: Option<PathBuf>) -> Result<()> {
+        let folder = match state_dir {
+            Some(folder) => folder,
+            None => {
+                let scratch = tempfile::tempdir().doing("make a folder for the journal")?;
+                self.scratch.insert(scratch).path().into()
+            }
+        };
+        let mut journal = Journal::lock_when_settled(&folder)?;
+        let prepared = Prepared::new(&plan)?;
+        let changes = &prepared.preview.changes;
+        if changes.iter().any(|change| change.resets_link) {
+            self.reset = plan.interface;
+        }
+        let earlier = journal.transactions.len();
+        let applied = prepared.apply(&mut journal, None, |_| Ok(()));
+        // An apply that failed is still in the journal if undoing it failed too.
+        if let Some(ours) = journal.transactions.get(earlier) {
+            self.transaction = Some((folder, ours.id));
+        }
+        self.notes = applied?.notes;
+        if let Some(interface) = &self.reset {
+            await_link(interface);
+        }
+        Ok(())
+    }
+
     /// Every step is tried, whatever fails.
     pub fn leave(&mut self) -> Left {
         let mut left = Left {
@@ -155,27 +163,22 @@ impl Entered {
             failures: Vec::new(),
         };
         for script in self.teardown.drain(..).rev() {
-            match script.must(COMMAND_LIMIT, None) {
+            match script.run_checked(COMMAND_LIMIT, None) {
                 // A teardown may start the usual server again, which must stay.
                 Ok(ended) => ended.release(),
                 Err(error) => left.failures.push(error.to_string()),
             }
         }
         self.started.clear();
-        match self
-            .transaction
-            .take()
-            .map(|(folder, id)| tune::revert_one(&folder, id))
-        {
-            Some(Ok(undone)) => left.notes.extend(undone.notes),
-            Some(Err(error)) => left.failures.push(error.to_string()),
-            None => {}
+        if let Some((folder, id)) = self.transaction.take() {
+            match tune::revert_one(&folder, id) {
+                Ok(undone) => left.notes.extend(undone.notes),
+                Err(error) => left.failures.push(error.to_string()),
+            }
         }
-        self.reset
-            .take()
-            .as_deref()
-            .into_iter()
-            .for_each(await_link);
+        if let Some(interface) = self.reset.take() {
+            await_link(&interface);
+        }
         left
     }
 }
