@@ -55,17 +55,16 @@ impl FromStr for Io {
             Self::AfPacket,
             Self::AfXdp,
         ];
-        let names = all.map(|io| io.datapath().name());
-        let found = names
-            .iter()
-            .position(|name| name.eq_ignore_ascii_case(&text.trim().replace('_', "-")));
-        let unknown = || {
-            Error(shortwire_base::Error::invalid(format!(
-                "{text:?} is no datapath: choose one of {}.",
-                names.join(", ")
-            )))
-        };
-        found.map(|position| all[position]).ok_or_else(unknown)
+        let name = |io: Self| io.datapath().name();
+        let wanted = text.trim().replace('_', "-");
+        for io in all {
+            if name(io).eq_ignore_ascii_case(&wanted) {
+                return Ok(io);
+            }
+        }
+        let names = all.map(name).join(", ");
+        let problem = format!("{text:?} is no datapath: choose one of {names}.");
+        Err(Error(shortwire_base::Error::invalid(problem)))
     }
 }
 

@@ -89,6 +89,7 @@ impl Server {
                 spin, max_reply, ..
             } = *settings;
             let work = move || {
+                // Declared first, so that it is dropped last however the thread ends.
                 let guard = guard;
                 if let Some(cpu) = cpu {
                     cpu::pin(cpu).doing(format_args!("pin worker {index} to CPU {cpu}"))?;

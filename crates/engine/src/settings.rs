@@ -95,10 +95,10 @@ impl Settings {
     /// The CPU of each worker.
     pub fn cpus(&self) -> Result<Vec<Option<usize>>> {
         let mut cpus = self.pinning.assign(self.workers)?;
-        if let (None, Some(most)) = (
-            self.workers,
-            open::max_workers(self.address, &self.options)?,
-        ) {
+        let most = open::max_workers(self.address, &self.options)?;
+        if self.workers.is_none()
+            && let Some(most) = most
+        {
             cpus.truncate(most);
         }
         Ok(cpus)

@@ -196,13 +196,15 @@ pub(crate) fn io_name(io: datapath::Io) -> Io {
 
 /// `None` on a datapath that has no rings.
 pub(crate) fn rings(report: &Report) -> Option<Breakdown> {
-    (!report.rings.is_empty()).then(|| {
-        report
-            .rings
-            .iter()
+    if report.rings.is_empty() {
+        return None;
+    }
+    let rings = report.rings.iter();
+    Some(
+        rings
             .map(|(name, count)| (name.to_string(), *count))
-            .collect()
-    })
+            .collect(),
+    )
 }
 
 /// The reports of all workers as one.

@@ -8,12 +8,16 @@ use shortwire_model::latency::{Bin, Latency, Percentile, Quantile};
 const SIGNIFICANT_DIGITS: u8 = 3;
 /// The bounds of a small histogram's bars within each decade, in tenths.
 const STEPS: [u64; 6] = [10, 15, 20, 30, 50, 70];
+/// The points of a curve below p90, as the percentage of the samples that are slower.
+const CURVE_BODY: [u64; 9] = [100, 90, 75, 60, 50, 40, 30, 20, 15];
+/// The same within each further decade: of a thousand samples, of ten thousand, and so on.
+const CURVE_TAIL: [u64; 6] = [100, 70, 50, 30, 20, 15];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(from = "Packed", into = "Packed")]
 pub struct Distribution {
     histogram: Histogram<u64>,
-    /// The range that the histogram is to have, for as long as it is only a tiny stand-in.
+    /// The histogram's upper bound, until [`Self::allocate`] has given it its memory.
     unallocated_ns: Option<u64>,
     min: u64,
     max: u64,
@@ -47,18 +51,13 @@ impl From<Distribution> for Packed {
 }
 
 impl From<Packed> for Distribution {
-    fn from(
-        Packed {
-            highest_ns,
-            buckets,
-            extremes: [min, max],
-            sums: [sum, sum_of_squares],
-        }: Packed,
-    ) -> Self {
-        let mut histogram = histogram_up_to(highest_ns);
-        buckets
-            .into_iter()
-            .for_each(|(ns, count)| histogram.saturating_record_n(ns, count));
+    fn from(packed: Packed) -> Self {
+        let [min, max] = packed.extremes;
+        let [sum, sum_of_squares] = packed.sums;
+        let mut histogram = histogram_up_to(packed.highest_ns);
+        for (ns, count) in packed.buckets {
+            histogram.saturating_record_n(ns, count);
+        }
         Self {
             histogram,
             unallocated_ns: None,
@@ -130,7 +129,10 @@ impl Distribution {
     pub fn clear(&mut self) {
         if !self.histogram.is_empty() {
             self.histogram.reset();
-            (self.min, self.max, self.sum, self.sum_of_squares) = (u64::MAX, 0, 0, 0);
+            self.min = u64::MAX;
+            self.max = 0;
+            self.sum = 0;
+            self.sum_of_squares = 0;
         }
     }
 
@@ -157,10 +159,13 @@ impl Distribution {
     /// The `rank`th smallest sample, from 1.
     pub fn at_rank(&self, rank: u64) -> Option<u64> {
         let mut seen = 0;
-        self.buckets().find_map(|(value, count)| {
+        for (value, count) in self.buckets() {
             seen += count;
-            (seen >= rank).then_some(value)
-        })
+            if seen >= rank {
+                return Some(value);
+            }
+        }
+        None
     }
 
     pub fn summary(&self, extra: &[Percentile]) -> Option<Latency> {
@@ -169,7 +174,8 @@ impl Distribution {
             self.at_rank(percentile.rank(self.count()))
                 .unwrap_or(self.max)
         };
-        let (floor, remainder) = (self.sum.checked_div(count)?, self.sum % count);
+        let floor = self.sum.checked_div(count)?;
+        let remainder = self.sum % count;
         // Centred in integers first: in floating point, two huge and nearly equal sums would
         // cancel.
         let centred = self
@@ -199,29 +205,32 @@ impl Distribution {
     /// there are any.
     pub fn curve(&self) -> Vec<Quantile> {
         let count = self.count();
-        let tail = (1..10).flat_map(|decade| {
-            [100, 70, 50, 30, 20, 15].map(|slower| (slower, 100 * 10u64.pow(decade)))
-        });
-        let shares = [100, 90, 75, 60, 50, 40, 30, 20, 15]
-            .map(|slower| (slower, 100))
-            .into_iter()
-            .chain(tail);
-        let point = |(slower, of): (u64, u64)| {
+        // Each point has `slower` samples above it, out of every `of`.
+        let mut shares: Vec<(u64, u64)> = CURVE_BODY.map(|slower| (slower, 100)).into();
+        for decade in 1..10 {
+            shares.extend(CURVE_TAIL.map(|slower| (slower, 100 * 10u64.pow(decade))));
+        }
+        let mut curve = Vec::new();
+        for (slower, of) in shares {
             let above = (u128::from(count) * u128::from(slower) / u128::from(of)) as u64;
-            let ns = self.at_rank((count - above).max(1)).filter(|_| above > 0)?;
-            Some(Quantile {
-                percentile: (100 * (of - slower)) as f64 / of as f64,
-                ns,
-            })
-        };
-        shares.map_while(point).collect()
+            if above == 0 {
+                break;
+            }
+            let Some(ns) = self.at_rank((count - above).max(1)) else {
+                break;
+            };
+            let percentile = (100 * (of - slower)) as f64 / of as f64;
+            curve.push(Quantile { percentile, ns });
+        }
+        curve
     }
 
     /// Six bars to a decade, from the one that holds the minimum to the one that holds the maximum.
     pub fn bins(&self) -> Vec<Bin> {
-        let bounds: Vec<u64> = std::iter::once(0)
-            .chain((0..17).flat_map(|decade| STEPS.map(|step| step * 10u64.pow(decade))))
-            .collect();
+        let mut bounds = vec![0];
+        for decade in 0..17 {
+            bounds.extend(STEPS.map(|step| step * 10u64.pow(decade)));
+        }
         let all = bounds.windows(2).map(|pair| Bin {
             from_ns: pair[0],
             to_ns: pair[1],
@@ -282,16 +291,20 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn percentiles_are_within_a_thousandth_of_the_sorted_samples(mut samples in prop::collection::vec(0u64..50_000_000, 1..300)) {
+        fn percentiles_are_within_a_thousandth_of_the_sorted_samples(
+            mut samples in prop::collection::vec(0u64..50_000_000, 1..300),
+        ) {
             let mut times = Distribution::new(50_000_000);
             samples.iter().for_each(|&ns| times.record(ns, 1));
             samples.sort_unstable();
             let summary = times.summary(&["12.5".parse().unwrap()]).unwrap();
             for (percentile, value) in summary.percentiles() {
                 let exact = samples[percentile.rank(samples.len() as u64) as usize - 1];
-                prop_assert!((exact..=exact + exact / 1000).contains(&value) && value <= summary.max);
+                prop_assert!((exact..=exact + exact / 1000).contains(&value));
+                prop_assert!(value <= summary.max);
             }
-            prop_assert_eq!(times.bins().iter().map(|bin| bin.count).sum::<u64>(), samples.len() as u64);
+            let binned: u64 = times.bins().iter().map(|bin| bin.count).sum();
+            prop_assert_eq!(binned, samples.len() as u64);
         }
     }
 }

@@ -49,14 +49,12 @@ impl Egress {
     /// `None` where the kernel won't say. The run then goes without these checks.
     pub fn find(target: SocketAddr, interface: Option<&str>) -> Option<Self> {
         let netlink = Netlink::open().ok()?;
-        let through = interface
-            .map(|name| netlink.link_named(name))
-            .transpose()
-            .ok()?
-            .map(|link| link.index);
-        let link = netlink
-            .link(netlink.route_to(target, through).ok()?.link_index)
-            .ok()?;
+        let through = match interface {
+            Some(name) => Some(netlink.link_named(name).ok()?.index),
+            None => None,
+        };
+        let route = netlink.route_to(target, through).ok()?;
+        let link = netlink.link(route.link_index).ok()?;
         let mut egress = Self {
             netlink,
             link,

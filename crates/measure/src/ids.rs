@@ -52,7 +52,7 @@ impl Resting {
         }
     }
 
-    /// The number of a port's ids that are free.
+    /// Frees the ids of a port that have rested long enough, and returns how many are now free.
     #[inline]
     fn release(&mut self, port: usize, seq: u64) -> usize {
         let holders = &mut self.ports[port].holders;
@@ -202,7 +202,10 @@ impl Ids {
 
     #[inline]
     pub fn is_spent(&self, flow: usize) -> bool {
-        matches!(self, Self::Resting(resting) if resting.ports[flow].holders.len() == resting.per_port)
+        match self {
+            Self::Resting(resting) => resting.ports[flow].holders.len() == resting.per_port,
+            _ => false,
+        }
     }
 
     /// The first of `count` neighbouring ports to move to. It prefers early ones, so that few are
@@ -212,11 +215,15 @@ impl Ids {
         let Self::Resting(resting) = self else {
             return None;
         };
-        [resting.per_port / 2, 1].into_iter().find_map(|least| {
-            (0..resting.ports.len()).step_by(count).find(|&first| {
-                (first..first + count).all(|port| resting.release(port, seq) >= least)
-            })
-        })
+        // Ports with half of their ids free are best. Failing that, one free id will do.
+        for least_free in [resting.per_port / 2, 1] {
+            for first in (0..resting.ports.len()).step_by(count) {
+                if (first..first + count).all(|port| resting.release(port, seq) >= least_free) {
+                    return Some(first);
+                }
+            }
+        }
+        None
     }
 
     /// The sequence number behind `id`. An id that was never given out yields one that the ledger

@@ -14,10 +14,8 @@ const NS_PER_MS: f64 = 1e6;
 
 /// Appends one interval. The first one is preceded by the log's header.
 pub fn append(mut out: impl Write, interval: &Interval, samples: &Samples<'_>) -> io::Result<()> {
-    let (start, duration) = (
-        Duration::from_nanos(interval.start_ns),
-        Duration::from_nanos(interval.figures.duration_ns),
-    );
+    let start = Duration::from_nanos(interval.start_ns);
+    let duration = Duration::from_nanos(interval.figures.duration_ns);
     let mut builder = IntervalLogWriterBuilder::new();
     builder.with_max_value_divisor(NS_PER_MS);
     let mut serializer = V2DeflateSerializer::new();

@@ -9,8 +9,8 @@ use shortwire_protocols::MAX_ANSWER_KINDS;
 
 use crate::distribution::Distribution;
 
-/// Nearly 5 hours. The limit on lag doesn't bound it: one request is later, the one that shows that
-/// we are behind.
+/// Nearly 5 hours. The limit on lag is no bound on response times: the request that reveals how far
+/// behind the sender is has already left later than that.
 const HIGHEST_RESPONSE_NS: u64 = 1 << 44;
 
 /// What a run measures, which decides what its tallies hold.
@@ -47,12 +47,12 @@ impl Times {
 
     #[inline]
     pub fn record(&mut self, ns: u64, refused: bool) {
-        if refused {
+        let times = if refused {
             &mut self.refused
         } else {
             &mut self.useful
-        }
-        .record(ns, 1);
+        };
+        times.record(ns, 1);
     }
 
     pub fn add_to(&self, total: &mut Distribution) {

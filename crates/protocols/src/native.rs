@@ -49,13 +49,11 @@ impl Header {
             .first_chunk::<HEADER>()
             .filter(|header| header.starts_with(&[MAGIC[0], MAGIC[1], VERSION]));
         let parsed = header.and_then(|header| {
-            let (len, session_or_epoch, size_or_time) =
-                (be_u32(header, 4)?, be_u32(header, 8)?, be_u32(header, 12)?);
             Some(Self {
                 flags: header[3],
-                len,
-                session_or_epoch,
-                size_or_time,
+                len: be_u32(header, 4)?,
+                session_or_epoch: be_u32(header, 8)?,
+                size_or_time: be_u32(header, 12)?,
                 id: be_u64(header, 16)?,
             })
         });
@@ -81,11 +79,9 @@ impl Header {
         // Whole words, so that a checksum can read them back without waiting for smaller stores to
         // land.
         let middle = u64::from(self.session_or_epoch) << 32 | u64::from(self.size_or_time);
-        for (to, word) in out[..HEADER].as_chunks_mut().0.iter_mut().zip([
-            prefix(self.flags, self.len),
-            middle,
-            self.id,
-        ]) {
+        let words = [prefix(self.flags, self.len), middle, self.id];
+        let (chunks, _) = out[..HEADER].as_chunks_mut();
+        for (to, word) in chunks.iter_mut().zip(words) {
             *to = word.to_be_bytes();
         }
     }

@@ -98,15 +98,18 @@ fn push_attribute(out: &mut Vec<u8>, kind: u8, value: &[u8]) {
 /// Where the value of the Message-Authenticator starts, if there is one. An error if the attributes
 /// are broken.
 fn find_signature(packet: &[u8]) -> std::result::Result<Option<usize>, ()> {
-    let (mut at, mut found) = (HEADER, None);
+    let mut at = HEADER;
+    let mut found = None;
     while at < packet.len() {
-        let len = packet
-            .get(at + 1)
-            .map(|&len| usize::from(len))
-            .filter(|&len| len >= 2 && at + len <= packet.len())
-            .ok_or(())?;
+        let len = usize::from(*packet.get(at + 1).ok_or(())?);
+        if len < 2 || at + len > packet.len() {
+            return Err(());
+        }
         if packet[at] == MESSAGE_AUTHENTICATOR {
-            found = Some((len == 2 + BLOCK).then_some(at + 2).ok_or(())?);
+            if len != 2 + BLOCK {
+                return Err(());
+            }
+            found = Some(at + 2);
         }
         at += len;
     }
@@ -179,18 +182,16 @@ impl Codec for Client {
         out.copy_from_slice(&self.request);
         out[1] = request.id as u8;
         out[4..HEADER].copy_from_slice(&chained);
-        for block in out[self.request.len() - self.password_len..]
-            .as_chunks_mut::<BLOCK>()
-            .0
-        {
+        let password = &mut out[self.request.len() - self.password_len..];
+        let (blocks, _) = password.as_chunks_mut::<BLOCK>();
+        for block in blocks {
             let mask = Md5::new()
                 .chain_update(&self.secret.0)
                 .chain_update(chained)
                 .finalize();
-            block
-                .iter_mut()
-                .zip(mask)
-                .for_each(|(byte, mask)| *byte ^= mask);
+            for (byte, mask) in block.iter_mut().zip(mask) {
+                *byte ^= mask;
+            }
             chained = *block;
         }
         let signature = self
@@ -222,7 +223,8 @@ impl Codec for Client {
         else {
             return Some("malformed");
         };
-        let (start, asked) = (&packet[..4], self.authenticator(seq));
+        let start = &packet[..4];
+        let asked = self.authenticator(seq);
         let digest = Md5::new()
             .chain_update(start)
             .chain_update(asked)
@@ -241,8 +243,9 @@ impl Codec for Client {
                 .verify_slice(&packet[at..][..BLOCK])
                 .is_ok()
         };
-        (digest.finalize()[..] != packet[4..HEADER] || !signature_at.is_none_or(is_signed))
-            .then_some("bad_authenticator")
+        let is_authentic =
+            digest.finalize()[..] == packet[4..HEADER] && signature_at.is_none_or(is_signed);
+        (!is_authentic).then_some("bad_authenticator")
     }
 
     fn lateness_hint(&self) -> Option<String> {
@@ -254,18 +257,15 @@ impl Codec for Client {
     }
 
     fn silence_hint(&self) -> Option<String> {
-        Some(match self.request[0] {
-            STATUS_SERVER => {
-                format!(
-                    "A wrong shared secret is a likely cause: a RADIUS server ignores those \
-                     requests, and clients that it doesn't know. Some also ignore Status-Server, \
-                     for which {USER} sends Access-Request."
-                )
-            }
-            _ => "A wrong shared secret is a likely cause: a RADIUS server ignores those \
-                  requests, and clients that it doesn't know."
-                .into(),
-        })
+        let mut hint = String::from(
+            "A wrong shared secret is a likely cause: a RADIUS server ignores those requests, and \
+             clients that it doesn't know.",
+        );
+        if self.request[0] == STATUS_SERVER {
+            hint +=
+                &format!(" Some also ignore Status-Server, for which {USER} sends Access-Request.");
+        }
+        Some(hint)
     }
 
     fn explain(&self, message: &[u8]) -> Option<String> {

@@ -3,8 +3,7 @@
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use shortwire_base::parameter::PROTOCOL;
-use shortwire_base::parameter::{OID, SECRET_FILE};
+use shortwire_base::parameter::{OID, PROTOCOL, SECRET_FILE};
 use shortwire_base::require;
 use shortwire_datapath::stream::Framing;
 use shortwire_model::ParseError;
@@ -41,11 +40,22 @@ const ANSWER_KINDS: [&str; 9] = [
     "NO_SUCH_INSTANCE",
     "END_OF_MIB_VIEW",
 ];
+/// The error statuses of the first five kinds.
+const STATUSES: [u64; 5] = [0, 1, 2, 5, 16];
+const OTHER_ERROR: usize = 5;
 const FIRST_EXCEPTION: usize = 6;
 
 /// An object identifier, as BER has it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Oid(Vec<u8>);
+
+/// Appends a number in base 128. Every digit but the last has its top bit set.
+fn push_arc(out: &mut Vec<u8>, arc: u64) {
+    for place in (0..=arc.max(1).ilog2() / 7).rev() {
+        let digit = (arc >> (7 * place)) as u8 & 0x7f;
+        out.push(if place > 0 { digit | 0x80 } else { digit });
+    }
+}
 
 impl FromStr for Oid {
     type Err = ParseError;
@@ -69,17 +79,12 @@ impl FromStr for Oid {
                 ));
             }
         };
-        let digits = |arc: u64| {
-            (0..=arc.max(1).ilog2() / 7)
-                .rev()
-                .map(move |place| (arc >> (7 * place)) as u8 & 0x7f | u8::from(place > 0) << 7)
-        };
-        Ok(Self(
-            std::iter::once(first)
-                .chain(rest.iter().map(|&arc| arc.into()))
-                .flat_map(digits)
-                .collect(),
-        ))
+        let mut bytes = Vec::new();
+        push_arc(&mut bytes, first);
+        for &arc in rest {
+            push_arc(&mut bytes, arc.into());
+        }
+        Ok(Self(bytes))
     }
 }
 
@@ -105,8 +110,8 @@ impl<'a> Values<'a> {
                 .map(|(digits, rest)| (number(digits), rest))?,
             _ => return None,
         };
-        let value;
-        (value, self.0) = rest.split_at_checked(len as usize)?;
+        let (value, rest) = rest.split_at_checked(len as usize)?;
+        self.0 = rest;
         Some((tag, value))
     }
 
@@ -138,11 +143,9 @@ fn parse(message: &[u8]) -> Option<Pdu<'_>> {
     whole.take(OCTET_STRING)?;
     let (tag, fields) = whole.next()?;
     let mut fields = Values(fields);
-    let (id, status, _index) = (
-        fields.take(INTEGER)?,
-        fields.take(INTEGER)?,
-        fields.take(INTEGER)?,
-    );
+    let id = fields.take(INTEGER)?;
+    let status = fields.take(INTEGER)?;
+    let _error_index = fields.take(INTEGER)?;
     Some(Pdu {
         tag,
         id: number(id),
@@ -229,22 +232,14 @@ impl Client {
         }
     }
 
-    fn kind(
-        &self,
-        Pdu {
-            status,
-            mut bindings,
-            ..
-        }: Pdu<'_>,
-    ) -> Option<usize> {
-        if status != 0 {
-            return Some(
-                [0, 1, 2, 5, 16]
-                    .iter()
-                    .position(|&known| known == status)
-                    .unwrap_or(FIRST_EXCEPTION - 1),
-            );
+    /// The index in [`ANSWER_KINDS`], or `None` if the reply is not about the OIDs that were asked
+    /// for.
+    fn kind(&self, pdu: Pdu<'_>) -> Option<usize> {
+        if pdu.status != 0 {
+            let known = STATUSES.iter().position(|&status| status == pdu.status);
+            return Some(known.unwrap_or(OTHER_ERROR));
         }
+        let mut bindings = pdu.bindings;
         let mut kind = 0;
         for oid in &self.oids {
             let mut binding = Values(bindings.take(SEQUENCE)?);

@@ -75,7 +75,9 @@ fn only_a_synchronised_ntp_server_gives_the_time() {
 fn an_snmp_get_is_encoded_by_the_book_and_its_reply_must_name_our_oid() {
     let client = snmp::Client::new(None, &[".1.3.6.1.4.1.2021.128".parse().unwrap()]);
     let mut message = request(&client, 7);
-    let expected = b"\x30\x2a\x02\x01\x01\x04\x06public\xa0\x1d\x02\x04\x40\0\0\x07\x02\x01\0\x02\x01\0\x30\x0f\x30\x0d\x06\x09\x2b\x06\x01\x04\x01\x8f\x65\x81\x00\x05\0";
+    let expected = b"\x30\x2a\x02\x01\x01\x04\x06public\xa0\x1d\x02\x04\x40\0\0\x07\
+                     \x02\x01\0\x02\x01\0\x30\x0f\x30\x0d\
+                     \x06\x09\x2b\x06\x01\x04\x01\x8f\x65\x81\x00\x05\0";
     assert_eq!(message, expected);
     assert_eq!(kind(&client, &message).0, "not_a_reply");
     message[13] = 0xa2;
@@ -158,12 +160,17 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded() })]
 
     #[test]
-    fn damaged_messages_never_panic(changes in prop::collection::vec((0usize..100, any::<u8>()), 0..5), len in 0usize..120) {
+    fn damaged_messages_never_panic(
+        changes in prop::collection::vec((0usize..100, any::<u8>()), 0..5),
+        len in 0usize..120,
+    ) {
         for client in clients() {
             let mut message = request(&*client, 1);
             message.resize(len, 0);
             for (at, byte) in &changes {
-                message.get_mut(*at).into_iter().for_each(|old| *old = *byte);
+                if let Some(old) = message.get_mut(*at) {
+                    *old = *byte;
+                }
             }
             if let Reply::Answer(answer) = client.read(&message) {
                 prop_assert!(answer.kind < client.answer_kinds().len().max(1));

@@ -97,17 +97,15 @@ impl Collector {
         let link = |worker| {
             let (spare_sender, spares) = sync_channel(1);
             let _ = spare_sender.send(Box::new(Tally::new(shape)));
-            (
-                spare_sender,
-                Reporter {
-                    worker,
-                    slices: sender.clone(),
-                    spares,
-                    start: 0,
-                    next_cut: u64::MAX,
-                    deadline: 0,
-                },
-            )
+            let reporter = Reporter {
+                worker,
+                slices: sender.clone(),
+                spares,
+                start: 0,
+                next_cut: u64::MAX,
+                deadline: 0,
+            };
+            (spare_sender, reporter)
         };
         let (spares, reporters) = (0..workers).map(link).unzip();
         (Self { slices, spares }, reporters)

@@ -35,7 +35,7 @@ pub struct Outcome {
     pub(super) tally: Tally,
     pub(super) backlog: i64,
     pub(super) was_held_back: bool,
-    /// In the warm-up or too late, if not otherwise.
+    /// Whether any reply came, even in the warm-up or too late.
     pub(super) was_answered: bool,
 }
 
@@ -275,14 +275,15 @@ impl Outcome {
         (self.backlog as f64 - on_the_path - QUEUE_NOISE) / figures.counts.received.max(1) as f64
     }
 
-    /// The requests with no useful answer that make up `share` of all: as many as would have been
-    /// sent, had an outage not held the client up.
+    /// How many requests to count as unanswered. An outage holds the client up, so it sends few
+    /// then. This counts as many as make up `share` of all, as if it had gone on sending.
     fn unanswered(&self, share: Option<f64>, at_least: u64) -> u64 {
         let counts = self.run.figures.counts;
         let useful = (counts.received - counts.refused) as f64;
-        let by_time = match share.filter(|_| self.run.outage > Some(0.0)) {
-            Some(share) => (useful * share / (1.0 - share).max(1e-6)).round() as u64,
-            None => 0,
+        let had_outage = self.run.outage.is_some_and(|outage| outage > 0.0);
+        let by_time = match share {
+            Some(share) if had_outage => (useful * share / (1.0 - share).max(1e-6)).round() as u64,
+            _ => 0,
         };
         by_time.max(at_least)
     }

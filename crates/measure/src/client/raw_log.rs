@@ -20,6 +20,37 @@ struct Batch {
     records: Vec<Record>,
 }
 
+impl Batch {
+    fn write_rows(&self, plan: &Plan, out: &mut impl Write) -> io::Result<()> {
+        let workers = plan.cpus.len() as u64;
+        let flows = plan.share(plan.flows as u64, self.worker);
+        let first_flow = plan.flows_before(self.worker);
+        for record in &self.records {
+            // Requests and flows are numbered over the whole run, and not within the worker.
+            let request = record.ordinal * workers + self.worker as u64;
+            let flow = first_flow + u64::from(record.flow) % flows;
+            let due_ns = record.due_ns.saturating_sub(self.origin_ns);
+            let sent_ns = record.sent_ns.saturating_sub(self.origin_ns);
+            write!(out, "{request},{flow},{due_ns},")?;
+            match record.disposition {
+                Disposition::Received {
+                    rtt_ns,
+                    kind,
+                    is_refused,
+                } => {
+                    let outcome = if is_refused { "refused" } else { "received" };
+                    let kinds = plan.shape.answer_kinds;
+                    let answer = kinds.get(usize::from(kind)).unwrap_or(&"");
+                    writeln!(out, "{sent_ns},{rtt_ns},{outcome},{answer}")?;
+                }
+                Disposition::Lost => writeln!(out, "{sent_ns},,lost,")?,
+                Disposition::Unsent => writeln!(out, ",,unsent,")?,
+            }
+        }
+        Ok(())
+    }
+}
+
 /// A worker's end.
 pub struct Feed {
     worker: usize,
@@ -40,12 +71,13 @@ impl Feed {
     #[cold]
     pub fn send(&mut self, records: &mut Vec<Record>) {
         let records = std::mem::replace(records, self.buffer());
-        // A writer that has failed has ended the run, and reports why.
-        if let Err(TrySendError::Full(batch)) = self.batches.try_send(Batch {
+        let batch = Batch {
             worker: self.worker,
             origin_ns: self.origin_ns,
             records,
-        }) {
+        };
+        // A writer that has failed has ended the run, and reports why.
+        if let Err(TrySendError::Full(batch)) = self.batches.try_send(batch) {
             let began = clock::now_ns();
             let _ = self.batches.send(batch);
             self.longest_wait_ns = self.longest_wait_ns.max(clock::now_ns() - began);
@@ -63,16 +95,14 @@ impl Writer {
         let (sender, batches) = sync_channel(MAX_WAITING);
         let link = |worker| {
             let (spare_sender, spares) = sync_channel(4);
-            (
-                spare_sender,
-                Feed {
-                    worker,
-                    origin_ns: 0,
-                    longest_wait_ns: 0,
-                    batches: sender.clone(),
-                    spares,
-                },
-            )
+            let feed = Feed {
+                worker,
+                origin_ns: 0,
+                longest_wait_ns: 0,
+                batches: sender.clone(),
+                spares,
+            };
+            (spare_sender, feed)
         };
         let (spares, feeds) = (0..workers).map(link).unzip();
         (Self { batches, spares }, feeds)
@@ -80,57 +110,13 @@ impl Writer {
 
     /// Returns once every feed has gone.
     pub fn run(self, plan: &Plan, out: impl Write) -> io::Result<()> {
-        let (mut out, workers) = (
-            BufWriter::with_capacity(1 << 16, out),
-            plan.cpus.len() as u64,
-        );
+        let mut out = BufWriter::with_capacity(1 << 16, out);
         writeln!(out, "{HEADER}")?;
-        for Batch {
-            worker,
-            origin_ns,
-            mut records,
-        } in self.batches
-        {
-            let flows = plan.share(plan.flows as u64, worker);
-            let first_flow = plan.flows_before(worker);
-            for Record {
-                ordinal,
-                flow,
-                due_ns,
-                sent_ns,
-                disposition,
-            } in records.drain(..)
-            {
-                let [due_ns, sent_ns] = [due_ns, sent_ns].map(|ns| ns.saturating_sub(origin_ns));
-                write!(
-                    out,
-                    "{},{},{due_ns},",
-                    ordinal * workers + worker as u64,
-                    first_flow + u64::from(flow) % flows
-                )?;
-                match disposition {
-                    Disposition::Received {
-                        rtt_ns,
-                        kind,
-                        is_refused,
-                    } => {
-                        let answer = plan
-                            .shape
-                            .answer_kinds
-                            .get(usize::from(kind))
-                            .unwrap_or(&"");
-                        writeln!(
-                            out,
-                            "{sent_ns},{rtt_ns},{},{answer}",
-                            if is_refused { "refused" } else { "received" }
-                        )
-                    }
-                    Disposition::Lost => writeln!(out, "{sent_ns},,lost,"),
-                    Disposition::Unsent => writeln!(out, ",,unsent,"),
-                }?;
-            }
+        for mut batch in self.batches {
+            batch.write_rows(plan, &mut out)?;
             out.flush()?;
-            let _ = self.spares[worker].try_send(records);
+            batch.records.clear();
+            let _ = self.spares[batch.worker].try_send(batch.records);
         }
         out.flush()
     }

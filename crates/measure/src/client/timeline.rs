@@ -42,10 +42,8 @@ impl Timeline {
     }
 
     fn close(&mut self, end_ns: u64) {
-        let (duration_ns, counts) = (
-            std::mem::take(&mut self.duration_ns),
-            std::mem::take(&mut self.counts),
-        );
+        let duration_ns = std::mem::take(&mut self.duration_ns);
+        let counts = std::mem::take(&mut self.counts);
         let rtt = self.rtt.summary(&[]);
         self.moments.push(Moment {
             start_ns: end_ns - duration_ns,

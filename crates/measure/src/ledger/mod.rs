@@ -83,7 +83,12 @@ pub struct Record {
 }
 
 #[inline]
-fn note(log: &mut Option<Vec<Record>>, entry: Entry, first_counted: u64, disposition: Disposition) {
+fn log_fate(
+    log: &mut Option<Vec<Record>>,
+    entry: Entry,
+    first_counted: u64,
+    disposition: Disposition,
+) {
     if let Some(log) = log
         && let Some(ordinal) = entry.seq.checked_sub(first_counted)
     {
@@ -103,11 +108,13 @@ pub struct Ledger {
     /// Requests that were still in flight when the ring came round to them, oldest first.
     stragglers: VecDeque<Entry>,
     overdue: Overdue,
-    /// The ring's first entry that may be in flight, its first without a send time, and its next
-    /// free one.
+    /// The ring's first entry that may be in flight.
     oldest: u64,
+    /// The first request that has no send time yet.
     undeparted: u64,
+    /// The number that the next request gets.
     next: u64,
+    /// The first request after the warm-up.
     first_counted: u64,
     in_flight: usize,
     /// For each flow, the latest request that has had a reply.
@@ -171,10 +178,8 @@ impl Ledger {
     }
 
     pub fn counted_in_flight(&self) -> u64 {
-        let all = self
-            .stragglers
-            .iter()
-            .chain(self.ring.iter().filter(|entry| entry.seq >= self.oldest));
+        let in_ring = self.ring.iter().filter(|entry| entry.seq >= self.oldest);
+        let all = self.stragglers.iter().chain(in_ring);
         all.filter(|entry| entry.state == State::InFlight && entry.seq >= self.first_counted)
             .count() as u64
     }
@@ -249,13 +254,12 @@ impl Ledger {
 
     /// Records that a request never left.
     pub fn fail(&mut self, seq: u64, counts: &mut Counts) {
-        if let Some(entry) = self
-            .entry(seq)
-            .filter(|entry| entry.state == State::InFlight)
+        if let Some(entry) = self.entry(seq)
+            && entry.state == State::InFlight
         {
             entry.state = State::Unsent;
             let entry = *entry;
-            note(
+            log_fate(
                 &mut self.log,
                 entry,
                 self.first_counted,
@@ -317,7 +321,7 @@ impl Ledger {
 
     fn count_loss(&mut self, entry: Entry, counts: &mut Counts) {
         self.in_flight -= 1;
-        note(&mut self.log, entry, self.first_counted, Disposition::Lost);
+        log_fate(&mut self.log, entry, self.first_counted, Disposition::Lost);
         if self.is_counted(entry.seq) {
             counts.sent += 1;
             counts.lost += 1;
@@ -391,13 +395,12 @@ impl Ledger {
     /// No request times out before this moment.
     #[inline]
     pub fn next_expiry(&self) -> Option<u64> {
-        let in_ring = (self.oldest..self.next).map(|seq| &self.ring[seq as usize % RING]);
-        let mut all = self
-            .stragglers
-            .front()
-            .into_iter()
-            .chain(in_ring.filter(|entry| entry.state == State::InFlight));
-        all.next().map(|entry| entry.sent_ns + self.timeout_ns + 1)
+        let mut in_ring = (self.oldest..self.next).map(|seq| &self.ring[seq as usize % RING]);
+        let first = match self.stragglers.front() {
+            Some(entry) => entry,
+            None => in_ring.find(|entry| entry.state == State::InFlight)?,
+        };
+        Some(first.sent_ns + self.timeout_ns + 1)
     }
 
     /// Matches a reply that came in on `flow` at `now`.
@@ -407,9 +410,7 @@ impl Ledger {
             return Fate::Unmatched("unknown_id");
         }
         let counted = seq >= self.first_counted;
-        let entry @ Entry {
-            sent_ns, due_ns, ..
-        } = match self.entry(seq) {
+        let entry = match self.entry(seq) {
             Some(entry) if entry.flow as usize != flow || entry.state == State::Unsent => {
                 return Fate::Unmatched("unknown_id");
             }
@@ -430,33 +431,30 @@ impl Ledger {
         counts.sent += 1;
         counts.received += 1;
         counts.reordered += u64::from(reordered && !entry.is_resent);
-        note(
-            &mut self.log,
-            entry,
-            self.first_counted,
-            Disposition::Received {
-                rtt_ns: now - sent_ns,
-                kind: 0,
-                is_refused: false,
-            },
-        );
+        let rtt_ns = now - entry.sent_ns;
+        let disposition = Disposition::Received {
+            rtt_ns,
+            kind: 0,
+            is_refused: false,
+        };
+        log_fate(&mut self.log, entry, self.first_counted, disposition);
         Fate::Received {
-            rtt_ns: now - sent_ns,
-            response_ns: now - due_ns,
+            rtt_ns,
+            response_ns: now - entry.due_ns,
         }
     }
 
     /// Adds to the log what kind of answer the request got that was last received.
     #[inline]
     pub fn annotate(&mut self, answer_kind: usize, refused: bool) {
-        if let Some(Record {
-            disposition: Disposition::Received {
+        if let Some(log) = &mut self.log
+            && let Some(record) = log.last_mut()
+            && let Disposition::Received {
                 kind, is_refused, ..
-            },
-            ..
-        }) = self.log.as_mut().and_then(|log| log.last_mut())
+            } = &mut record.disposition
         {
-            (*kind, *is_refused) = (answer_kind as u8, refused);
+            *kind = answer_kind as u8;
+            *is_refused = refused;
         }
     }
 

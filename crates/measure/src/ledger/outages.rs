@@ -53,8 +53,9 @@ impl Streak {
 
 pub struct Outages {
     current: Option<Streak>,
-    /// The streaks that have ended: how many, and their sums by length.
+    /// How many streaks have ended.
     streaks: u64,
+    /// Their sums, indexed by the number of requests in a streak.
     by_length: Box<[Outage; LONG_STREAK + 1]>,
 }
 

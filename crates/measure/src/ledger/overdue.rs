@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 /// The lost requests among 64 consecutive ones.
 struct Block {
     index: u64,
+    /// A bit for each request.
     lost: u64,
     forget_at: u64,
 }
@@ -20,10 +21,12 @@ pub struct Overdue {
 impl Overdue {
     /// Sequence numbers must come in rising order.
     pub fn insert(&mut self, seq: u64, forget_at: u64) {
-        let (index, lost) = (seq / 64, 1 << (seq % 64));
+        let index = seq / 64;
+        let lost = 1 << (seq % 64);
         match self.blocks.back_mut() {
             Some(block) if block.index == index => {
-                (block.lost, block.forget_at) = (block.lost | lost, forget_at)
+                block.lost |= lost;
+                block.forget_at = forget_at;
             }
             _ => self.blocks.push_back(Block {
                 index,
@@ -48,9 +51,11 @@ impl Overdue {
 
     /// Returns whether `seq` was there.
     pub fn remove(&mut self, seq: u64) -> bool {
-        self.position(seq)
-            .inspect(|&position| self.blocks[position].lost &= !(1 << (seq % 64)))
-            .is_some()
+        let Some(position) = self.position(seq) else {
+            return false;
+        };
+        self.blocks[position].lost &= !(1 << (seq % 64));
+        true
     }
 
     /// When the last request that is still missing will be forgotten.

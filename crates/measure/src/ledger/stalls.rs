@@ -121,10 +121,8 @@ impl Stalls {
 
     #[inline]
     pub fn note_departure(&mut self, now: u64) {
-        if let Some(idle_since_ns) = self
-            .silence
-            .as_mut()
-            .and_then(|silence| silence.idle_since_ns.take())
+        if let Some(silence) = &mut self.silence
+            && let Some(idle_since_ns) = silence.idle_since_ns.take()
             && now - idle_since_ns >= SHORTEST_NS
         {
             self.close(idle_since_ns, 0);
@@ -143,8 +141,11 @@ impl Stalls {
             && look.to_ns.saturating_sub(silence.start_ns) >= SHORTEST_NS
         {
             silence.absent_ns += look.absent_ns();
-            silence.watched_ns +=
-                silence.latest_look_ns * u64::from(look.to_ns - look.from_ns >= ABSENCE_NS);
+            // An answer that was there at once may have come during the look before, which then
+            // doesn't count.
+            if look.to_ns - look.from_ns >= ABSENCE_NS {
+                silence.watched_ns += silence.latest_look_ns;
+            }
             self.close(look.to_ns, server_time_ns);
         }
         self.silence = others_wait.then(|| Silence {
@@ -156,19 +157,19 @@ impl Stalls {
     /// The look brought none. `any_wait` says whether requests are still in flight after it.
     #[inline]
     pub fn note_no_answer(&mut self, look: Look, any_wait: bool) {
-        let Some(silence) = self
-            .silence
-            .as_mut()
-            .filter(|silence| silence.idle_since_ns.is_none())
-        else {
+        let Some(silence) = &mut self.silence else {
             return;
         };
+        if silence.idle_since_ns.is_some() {
+            return;
+        }
         let looked_ns = look
             .to_ns
             .saturating_sub(look.from_ns.max(silence.start_ns));
         let absent_ns = look.absent_ns().min(looked_ns);
         silence.absent_ns += absent_ns;
-        silence.watched_ns += std::mem::replace(&mut silence.latest_look_ns, looked_ns - absent_ns);
+        silence.watched_ns += silence.latest_look_ns;
+        silence.latest_look_ns = looked_ns - absent_ns;
         if !any_wait {
             silence.idle_since_ns = Some(look.to_ns);
         }
@@ -225,14 +226,12 @@ impl Stalls {
         if let Some(silence) = self.silence {
             let waited_until_ns = silence.idle_since_ns.unwrap_or(now);
             let began_in_time = silence.start_ns + SHORTEST_NS <= run_end_ns;
-            self.close(
-                if began_in_time {
-                    waited_until_ns.min(run_end_ns)
-                } else {
-                    waited_until_ns
-                },
-                0,
-            );
+            let end_ns = if began_in_time {
+                waited_until_ns.min(run_end_ns)
+            } else {
+                waited_until_ns
+            };
+            self.close(end_ns, 0);
         }
         std::mem::take(&mut self.longest)
     }

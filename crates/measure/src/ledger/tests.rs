@@ -143,7 +143,9 @@ proptest! {
     #[test]
     fn counts_agree_with_a_plain_model(seed in any::<u64>(), per_tick in 1u64..20) {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let requests: Vec<(u64, usize)> = (0..12_000).map(|seq| (seq / per_tick, rng.usize(..3))).collect();
+        let requests: Vec<(u64, usize)> = (0..12_000)
+            .map(|seq| (seq / per_tick, rng.usize(..3)))
+            .collect();
         let mut events = Vec::new();
         for (seq, &(sent, _)) in requests.iter().enumerate() {
             events.push((sent, false, seq));

@@ -19,9 +19,9 @@ fn served(workers: &[Details], report: &Report, config: &Config) -> Served {
     let sum = |count: fn(&Details) -> u64| workers.iter().map(count).sum::<u64>();
     let mut drops = report.receive_drops.clone();
     drops.merge(&report.send_failures);
-    workers
-        .iter()
-        .for_each(|worker| drops.merge(&worker.declined));
+    for worker in workers {
+        drops.merge(&worker.declined);
+    }
     let is_tcp = config.common.transport == Transport::Tcp;
     let has_messages = !(is_tcp && config.protocol == Protocol::Echo);
     Served {
@@ -99,18 +99,16 @@ fn notes(config: &Config, report: &Report, total: &Served) -> Vec<String> {
 pub fn describe(config: &Config, options: &Options, report: &Report, workers: &[Details]) -> Serve {
     let common = &config.common;
     let total = served(workers, report, config);
+    let describe_worker = |worker: &Details| Worker {
+        cpu: worker.cpu,
+        served: served(std::slice::from_ref(worker), &worker.report, config),
+    };
     Serve {
         version: DOCUMENT_VERSION,
         transport: common.transport,
         protocol: config.protocol.to_string(),
         io: common::io_name(report.io),
-        workers: workers
-            .chunks(1)
-            .map(|one| Worker {
-                cpu: one[0].cpu,
-                served: served(one, &one[0].report, config),
-            })
-            .collect(),
+        workers: workers.iter().map(describe_worker).collect(),
         setup: Setup {
             steer: config.steer,
             work_ns: nanos(config.work),

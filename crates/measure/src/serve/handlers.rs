@@ -67,9 +67,11 @@ impl Handler for Native {
             return Verdict::Reply(HEADER);
         }
 
-        let (mut len, mut flags) = (asked.size_or_time as usize, REPLY);
+        let mut len = asked.size_or_time as usize;
+        let mut flags = REPLY;
         if len > message.len() && len > self.max_reply.min(reply.len()) {
-            (len, flags) = (message.len(), REPLY | SHORTENED);
+            len = message.len();
+            flags |= SHORTENED;
         }
         let shared = len.min(message.len());
         reply[HEADER..shared].copy_from_slice(&message[HEADER..shared]);
@@ -90,7 +92,8 @@ impl Handler for Native {
         if asked.flags & TIMED != 0
             && let Ok(spent) = u32::try_from(request.age().as_nanos())
         {
-            (time_ns, flags) = (spent, flags | TIMED);
+            time_ns = spent;
+            flags |= TIMED;
         }
         Header {
             flags,
@@ -270,22 +273,34 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_reply_is_recognised_when_whole_and_never_answered(size in 24usize..300, reply_size in 24usize..300, tiny in 1usize..12) {
+        fn a_reply_is_recognised_when_whole_and_never_answered(
+            size in 24usize..300,
+            reply_size in 24usize..300,
+            tiny in 1usize..12,
+        ) {
             let mut server = native_server(300);
             let reply = check_exchange(&native::Client::new(size, reply_size, 1), &mut server);
             prop_assert_eq!(ask(&mut server, &reply), Err(Verdict::Drop("is_reply")));
             let reply = check_exchange(&sockperf::Client::new(size), &mut Sockperf { work_ns: 0 });
-            prop_assert_eq!(ask(&mut Sockperf { work_ns: 0 }, &reply), Err(Verdict::Drop("is_reply")));
-            check_exchange(&echo::Client::new(tiny), &mut Echo { guards_against_loops: true, work_ns: 0 });
+            let answer = ask(&mut Sockperf { work_ns: 0 }, &reply);
+            prop_assert_eq!(answer, Err(Verdict::Drop("is_reply")));
+            let mut server = Echo { guards_against_loops: true, work_ns: 0 };
+            check_exchange(&echo::Client::new(tiny), &mut server);
         }
 
         #[test]
-        fn no_damaged_request_gets_more_than_it_sent(damage in prop::collection::vec((0usize..32, any::<u8>()), 0..4), len in 0usize..40) {
+        fn no_damaged_request_gets_more_than_it_sent(
+            damage in prop::collection::vec((0usize..32, any::<u8>()), 0..4),
+            len in 0usize..40,
+        ) {
             let client = native::Client::new(32, 32, 1);
             for mut message in [request(&client), request(&sockperf::Client::new(32))] {
                 damage.iter().for_each(|&(at, byte)| message[at] = byte);
                 message.resize(if len % 2 == 0 { 32 } else { len }, 0);
-                let replies = [ask(&mut native_server(0), &message), ask(&mut Sockperf { work_ns: 0 }, &message)];
+                let replies = [
+                    ask(&mut native_server(0), &message),
+                    ask(&mut Sockperf { work_ns: 0 }, &message),
+                ];
                 prop_assert!(replies.iter().flatten().all(|reply| reply.len() <= message.len()));
                 let took_as_answer = matches!(client.read(&message), Reply::Answer(_));
                 prop_assert!(!took_as_answer || (message.len() == 32 && message[3] & REPLY != 0));

@@ -103,6 +103,18 @@ fn start_in_kernel(config: &Config, options: &Options) -> Result<Reflector> {
     )
 }
 
+/// A server inside the kernel has no workers, so each CPU is reported as one.
+fn as_worker(counts: CpuCounts) -> Details {
+    Details {
+        cpu: Some(counts.cpu),
+        requests: counts.requests,
+        request_bytes: counts.request_bytes,
+        answered: counts.replies,
+        declined: counts.drops,
+        ..Details::default()
+    }
+}
+
 /// Starts a server. It runs until it is finished or dropped, and raises `stop` if a worker fails.
 pub fn start(config: &Config, stop: &Stop) -> Result<Serving> {
     limits::raise_descriptor_limit();
@@ -151,27 +163,12 @@ impl Serving {
             Answering::Workers(server) => {
                 let stats = server.stop().map_err(internal::cause)?;
                 let workers: Vec<Details> = stats.into_iter().map(internal::details).collect();
-                (
-                    common::merged(workers.iter().map(|worker| &worker.report)).unwrap_or_default(),
-                    workers,
-                )
+                let report = common::merged(workers.iter().map(|worker| &worker.report));
+                (report.unwrap_or_default(), workers)
             }
             Answering::Kernel(reflector) => {
                 let (report, cpus) = reflector.finish()?;
-                let as_worker = |CpuCounts {
-                                     cpu,
-                                     requests,
-                                     request_bytes,
-                                     replies,
-                                     drops,
-                                 }| Details {
-                    cpu: Some(cpu),
-                    requests,
-                    request_bytes,
-                    answered: replies,
-                    declined: drops,
-                    ..Details::default()
-                };
+
                 (report, cpus.into_iter().map(as_worker).collect())
             }
         };

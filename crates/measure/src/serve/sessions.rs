@@ -22,8 +22,36 @@ struct Counter {
 #[repr(align(128))]
 struct Row([Counter; SLOTS]);
 
+/// A word of the directory: a session in the high half, and its epoch in the low one.
+#[derive(Clone, Copy)]
+struct Entry(u64);
+
+impl Entry {
+    fn new(session: u32, epoch: u32) -> Self {
+        Self(u64::from(session) << 32 | u64::from(epoch))
+    }
+
+    #[inline(always)]
+    fn session(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline(always)]
+    fn epoch(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline(always)]
+    fn is_free(self) -> bool {
+        self.epoch() == 0
+    }
+}
+
+/// The slots that a session may take, each with the entry that was read there.
+type Bucket = [(usize, Entry); WAYS];
+
 pub struct Sessions {
-    /// The session in the high half and its epoch in the low one. Epoch 0 marks a free slot.
+    /// An [`Entry`] for each slot.
     directory: [AtomicU64; SLOTS],
     /// Starts at random, so that a restarted server doesn't repeat an epoch.
     next_epoch: AtomicU32,
@@ -43,13 +71,13 @@ impl Sessions {
 
     /// The session's slot and epoch, or else the entries of its bucket as they were read.
     #[inline(always)]
-    fn find(&self, session: u32) -> Result<(usize, u32), [(usize, u64); WAYS]> {
+    fn find(&self, session: u32) -> Result<(usize, u32), Bucket> {
         let first = session as usize % (SLOTS / WAYS) * WAYS;
-        let mut bucket = [(0, 0); WAYS];
+        let mut bucket = [(0, Entry(0)); WAYS];
         for (seen, slot) in bucket.iter_mut().zip(first..) {
-            let entry = self.directory[slot].load(Relaxed);
-            if (entry >> 32) as u32 == session && entry as u32 != 0 {
-                return Ok((slot, entry as u32));
+            let entry = Entry(self.directory[slot].load(Relaxed));
+            if entry.session() == session && !entry.is_free() {
+                return Ok((slot, entry.epoch()));
             }
             *seen = (slot, entry);
         }
@@ -59,27 +87,23 @@ impl Sessions {
     /// Replaces the bucket's oldest session. Workers that race pick the same victim, so only one
     /// succeeds.
     #[cold]
-    fn try_insert(&self, session: u32, bucket: [(usize, u64); WAYS]) {
+    fn try_insert(&self, session: u32, bucket: Bucket) {
         let epoch = self.next_epoch.fetch_add(1, Relaxed);
-        let age = |entry: u64| {
-            if entry as u32 == 0 {
+        let age = |entry: Entry| {
+            if entry.is_free() {
                 u32::MAX
             } else {
-                epoch.wrapping_sub(entry as u32)
+                epoch.wrapping_sub(entry.epoch())
             }
         };
         // Among free slots this takes the first, which is found soonest.
-        if let Some((slot, old)) = bucket
+        let oldest = bucket
             .into_iter()
             .rev()
-            .max_by_key(|(_, entry)| age(*entry))
-        {
-            let _ = self.directory[slot].compare_exchange(
-                old,
-                u64::from(session) << 32 | u64::from(epoch),
-                Relaxed,
-                Relaxed,
-            );
+            .max_by_key(|&(_, entry)| age(entry));
+        if let Some((slot, old)) = oldest {
+            let new = Entry::new(session, epoch);
+            let _ = self.directory[slot].compare_exchange(old.0, new.0, Relaxed, Relaxed);
         }
     }
 
@@ -114,10 +138,8 @@ impl Sessions {
             .iter()
             .map(|row| &row.0[slot])
             .filter(|counter| counter.epoch.load(Relaxed) == epoch);
-        (
-            epoch,
-            counters.map(|counter| counter.count.load(Relaxed)).sum(),
-        )
+        let count = counters.map(|counter| counter.count.load(Relaxed)).sum();
+        (epoch, count)
     }
 }
 

@@ -123,6 +123,7 @@ pub struct Client {
 }
 
 impl Client {
+    /// Whether a reply repeats the question that was asked, in any letter case.
     #[inline]
     fn fits(&self, message: &[u8], ordinal: u64) -> bool {
         let Some((header, body)) = self.split(message) else {
@@ -196,10 +197,9 @@ impl Codec for Client {
     }
 
     fn framing(&self) -> Framing {
-        Framing::Header(|bytes| {
-            bytes.first_chunk().map_or(Frame::Unknown, |len| {
-                Frame::Length(2 + usize::from(u16::from_be_bytes(*len)))
-            })
+        Framing::Header(|bytes| match bytes.first_chunk() {
+            Some(len) => Frame::Length(2 + usize::from(u16::from_be_bytes(*len))),
+            None => Frame::Unknown,
         })
     }
 
@@ -285,11 +285,9 @@ impl Codec for Client {
     }
 
     fn explain(&self, message: &[u8]) -> Option<String> {
-        matches!(
-            self.split(message)?.0[2..6],
-            [0 | RECURSION_DESIRED, 0, 0, 1]
-        )
-        .then(use_echo)
+        let (header, _) = self.split(message)?;
+        let is_our_query = matches!(header[2..6], [0 | RECURSION_DESIRED, 0, 0, 1]);
+        is_our_query.then(use_echo)
     }
 }
 

@@ -68,7 +68,8 @@ impl Queries {
             bytes: Vec::new(),
             bounds: vec![0],
         };
-        let (mut line, mut size) = (Vec::new(), 0);
+        let mut line = Vec::new();
+        let mut size = 0;
         // A first line of one word without a dot may be a heading, or else a top-level domain in a
         // list of them.
         let mut possible_heading = None;
@@ -112,24 +113,22 @@ impl Queries {
     }
 
     fn add(&mut self, line: &[u8]) -> Result<Line, String> {
-        let line = match line.is_ascii() {
-            true => line,
+        let line = if line.is_ascii() {
+            line
+        } else {
             // Joined files have byte order marks in the middle, and pasted text has no-break
             // spaces.
-            false => &String::from_utf8_lossy(line)
+            &String::from_utf8_lossy(line)
                 .replace(['\u{feff}', '\u{a0}'], " ")
-                .into_bytes(),
+                .into_bytes()
         };
         let line = line.trim_ascii_start();
         let is_comment = |byte: &u8| matches!(byte, b';' | b'#');
         if line.first().is_none_or(is_comment) {
             return Ok(Line::Nothing);
         }
-        let (name, rest) = line.split_at(
-            line.iter()
-                .position(u8::is_ascii_whitespace)
-                .unwrap_or(line.len()),
-        );
+        let name_end = line.iter().position(u8::is_ascii_whitespace);
+        let (name, rest) = line.split_at(name_end.unwrap_or(line.len()));
         let rest = &rest[..rest.iter().position(is_comment).unwrap_or(rest.len())];
         let mut fields = rest
             .split(u8::is_ascii_whitespace)
@@ -227,13 +226,8 @@ fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> std::io::Result<u
 
 /// Shows text from the file, shortened and with its control characters escaped.
 fn quote(text: &[u8]) -> String {
-    format!(
-        "{:?}",
-        String::from_utf8_lossy(text)
-            .chars()
-            .take(70)
-            .collect::<String>()
-    )
+    let start: String = String::from_utf8_lossy(text).chars().take(70).collect();
+    format!("{start:?}")
 }
 
 /// Appends a name in wire format. It takes the `\.` and `\DDD` escapes of RFC 1035, section 5.1.
@@ -246,7 +240,8 @@ fn encode_name(text: &[u8], out: &mut Vec<u8>) -> Result<(), &'static str> {
         let (byte, used) = match *rest {
             [b'.', ..] if out[label_at] == 0 => return Err("has an empty label"),
             [b'.', ..] => {
-                (label_at, rest) = (out.len(), &rest[1..]);
+                label_at = out.len();
+                rest = &rest[1..];
                 out.push(0);
                 continue;
             }
@@ -366,7 +361,10 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn whatever_parses_is_a_well_formed_question(name in "[a-c.\\\\0-9;# \r\n]{0,20}", junk in any::<Vec<u8>>()) {
+        fn whatever_parses_is_a_well_formed_question(
+            name in "[a-c.\\\\0-9;# \r\n]{0,20}",
+            junk in any::<Vec<u8>>(),
+        ) {
             for queries in [parse(format!("{name} A")), parse(junk)].into_iter().flatten() {
                 let mut rest = queries.query(0).0;
                 while rest[0] != 0 {
