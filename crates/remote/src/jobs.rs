@@ -330,13 +330,26 @@ fn with_steering(mut tuning: Tuning) -> Tuning {
     tuning
 }
 
+/// It needs no lock, and so no root. But queues come and go under it while another apply or a
+/// revert is under way, so a failure is believed only once that is over.
+fn preview(plan: &Plan, folder: &Path) -> Result<Plan> {
+    let prepared = Prepared::new(plan).or_else(|error| {
+        let lock = folder.is_dir().then(|| Journal::lock(folder));
+        match lock {
+            Some(Ok(_journal)) => Prepared::new(plan),
+            _ => Err(error),
+        }
+    });
+    Ok(prepared?.preview)
+}
+
 impl Tune {
     pub fn run(&self) -> Result<Tuned> {
         let folder = &self.state_dir;
         let tuning = match &self.action {
             TuneAction::Preview(plan) => {
                 return Ok(Tuned {
-                    preview: Prepared::new(plan)?.preview,
+                    preview: preview(plan, folder)?,
                     ..Tuned::default()
                 });
             }

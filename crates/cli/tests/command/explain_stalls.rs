@@ -198,7 +198,9 @@ while True:
 
 #[test]
 fn a_pause_for_garbage_collection_is_the_servers_own_threads() {
-    let Some([_, cpu]) = two_cpus() else { return };
+    let Some([client_cpu, cpu]) = two_cpus() else {
+        return;
+    };
     // The collector takes the reader's CPU, or else a lock that the reader needs.
     let on_its_cpu = format!(
         "os.sched_setaffinity(0, [{cpu}])
@@ -226,7 +228,9 @@ for n in range(1 << 30):
     with lock: s.sendto(*got)"
             );
             let server = python_server(&bed, &program);
-            let explained = watch_during(&bed, "load --rate 500", || ());
+            // On the collector's CPU, the client would stall too, and no request would wait.
+            let pace = format!("load --rate 500 --cpus {client_cpu}");
+            let explained = watch_during(&bed, &pace, || ());
             assert_worst_stall(&explained, cause, 160, "its own threads");
             assert_eq!(explained["stalls"][0]["holder"]["pid"], server.pid());
             assert_timing_mentions(
