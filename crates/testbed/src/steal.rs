@@ -10,6 +10,8 @@ use crate::Process;
 
 /// How long a check is repeated at most. Another guest can keep the host busy for over a minute.
 const RETRY_LIMIT: Duration = Duration::from_secs(120);
+/// One pause of 10 ms is far under 1% of a check's time, and can still spoil it.
+const FEW_ATTEMPTS: u32 = 3;
 
 /// Like `assert!`, for a condition that a delay of the whole machine could make false: a latency, a
 /// rate, a stall, or whatever follows from one. Only such a failure lets [`despite_steal`] repeat.
@@ -62,8 +64,8 @@ pub fn fail_timing(message: &str) -> ! {
 /// Runs a check of a planted delay or rate.
 ///
 /// Stolen time is a real delay on top of the planted one. So if an [`assert_timing!`] fails while
-/// the CPUs lost over 1% of their time on average, the check runs again, for up to two minutes. Any
-/// other panic passes through at once.
+/// the CPUs lost over 1% of their time on average, the check runs again, for up to two minutes. If
+/// they lost less, it has [`FEW_ATTEMPTS`]. Any other panic passes through at once.
 pub fn despite_steal<T>(check: impl FnMut() -> T) -> T {
     let _idle_loops = keep_cpus_awake();
     let read_stat = || std::fs::read_to_string("/proc/stat").unwrap();
@@ -76,7 +78,9 @@ fn repeat_while_stolen<T>(
     mut check: impl FnMut() -> T,
 ) -> T {
     let first_began = Instant::now();
+    let mut attempts = 0;
     loop {
+        attempts += 1;
         let began = Instant::now();
         let stolen_before = stolen_per_cpu(&read_stat());
         let failure = match catch_unwind(AssertUnwindSafe(&mut check)) {
@@ -86,7 +90,8 @@ fn repeat_while_stolen<T>(
         };
         let stolen = stolen_per_cpu(&read_stat()).saturating_sub(stolen_before);
         let elapsed = began.elapsed();
-        if stolen <= elapsed / 100 || first_began.elapsed() > limit {
+        let was_spoiled = stolen > elapsed / 100 || (!stolen.is_zero() && attempts < FEW_ATTEMPTS);
+        if !was_spoiled || first_began.elapsed() > limit {
             resume_unwind(failure);
         }
         // Written past the test harness, which hides what a passing test prints.
@@ -198,10 +203,10 @@ mod tests {
         // The sum of 10 ms is half of the attempt's time, but each CPU lost only 0.8%.
         let (outcome, attempts) = guard(64, 1, RETRY_LIMIT, |attempt| {
             sleep(Duration::from_millis(20));
-            assert_timing!(attempt > 1);
+            assert_timing!(attempt > FEW_ATTEMPTS);
         });
         assert!(outcome.is_err());
-        assert_eq!(attempts, 1);
+        assert_eq!(attempts, FEW_ATTEMPTS);
     }
 
     /// It runs itself again as a test that fails, and reads the harness's report.

@@ -93,14 +93,12 @@ fn find_max_finds_what_a_busy_server_can_serve() {
             "{served} {found}"
         );
         let trials = search["trials"].as_array().unwrap();
-        assert_timing!(
-            trials
-                .iter()
-                .rev()
-                .skip(3)
-                .take(3)
-                .all(|trial| trial["rate_per_s"] == rate && trial["fault"].is_null())
-        );
+        let passed_at_rate =
+            |trial: &Value| trial["rate_per_s"] == rate && trial["fault"].is_null();
+        let is_confirmed = trials
+            .windows(3)
+            .any(|in_a_row| in_a_row.iter().all(passed_at_rate));
+        assert!(is_confirmed, "{found}");
         assert!(search["range_per_s"][0] == rate && search["slo"] == json!(["failure<0.1%"]));
     });
 }

@@ -87,10 +87,11 @@ fn a_host_that_is_cut_off_comes_back_by_itself() {
         wait_for("the watchdog", || {
             (filter(&hosts.bed.server) == "0").then_some(())
         });
-        hosts
-            .bed
-            .client
-            .must(&format!("{} far true", hosts.sshd.command()));
+        // ARP was cut off too, and a connection fails if it meets the end of those attempts.
+        wait_for("a new login", || {
+            let login = format!("{} far true", hosts.sshd.command());
+            (hosts.bed.client.run(&login).status == Some(0)).then_some(())
+        });
         assert_mentions(&applying.finish().expect_status(1).stderr, &["the changes"]);
     }
 }
