@@ -4,9 +4,9 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use etherparse::PacketBuilder;
 use etherparse::checksum::Sum16BitWords;
-use shortwire_datapath::frame::{Address, Datagram, Frame, Visitor};
 use shortwire_datapath::stream::Framing;
 use shortwire_engine::{Handler, Request, Verdict};
+use shortwire_frame::{Address, Datagram, Frame, Visitor};
 use shortwire_measure::serve;
 use shortwire_protocols::dns::Queries;
 use shortwire_protocols::payload::Payload;

@@ -61,6 +61,7 @@ fn run(command: Command) -> Result<Status> {
         Command::Snapshot(args) => commands::host::snapshot(&args),
         Command::Tune(args) => commands::tune::run(&args),
         Command::Steer(args) => commands::tune::steer(&args),
+        Command::Accelerate(args) => commands::accelerate::run(&args),
         Command::Compare(args) => commands::compare::run(&args),
         Command::Report(args) => commands::report::run(&args),
         Command::Demo(args) => commands::demo::run(&args),

@@ -7,7 +7,6 @@
 mod bulk;
 mod bypass;
 mod echo_loop;
-pub mod frame;
 pub mod open;
 mod options;
 mod outbox;
@@ -21,7 +20,7 @@ mod udp;
 mod waiter;
 
 pub use bulk::Bulk;
-pub use bypass::{CpuCounts, FrameServer, Reflector, wire};
+pub use bypass::{Attached, CpuCounts, FrameServer, Nic, Reflector, bind_queue, wire};
 pub use options::{
     DSCP_BITS, Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Steer, XdpMode, max_udp_payload,
 };

@@ -1,9 +1,9 @@
 //! The traits between the workers and the datapaths. Nothing here allocates per message.
 
-use std::net::SocketAddr;
-
 use shortwire_base::parameter::IO;
 use shortwire_base::{Error, Result};
+
+pub use shortwire_frame::Message;
 
 use crate::{Report, Stamps};
 
@@ -34,21 +34,6 @@ impl Wait {
             (Self::Forever, Some(limit_ns)) => Self::For(limit_ns),
         }
     }
-}
-
-/// A UDP datagram, or one framed message of a TCP stream.
-#[derive(Clone, Copy, Debug)]
-pub struct Message<'a> {
-    pub payload: &'a [u8],
-    /// An IPv4 peer of a dual-stack server appears as IPv4, not as a mapped address.
-    pub peer: SocketAddr,
-    pub local: SocketAddr,
-    /// The client's flow that it came in on. Always 0 on a server.
-    pub flow: usize,
-    /// Known if `Options::tos` is set.
-    pub tos: Option<u8>,
-    /// The kernel's receive stamp on `CLOCK_REALTIME`, if `Options::timestamps` is set.
-    pub stamp_ns: Option<u64>,
 }
 
 pub trait Datapath {

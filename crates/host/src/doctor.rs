@@ -12,7 +12,7 @@ use shortwire_model::snapshot::Snapshot;
 
 pub use crate::delta::Extras;
 
-use crate::delta::HostDelta;
+use crate::delta::{HostDelta, socket_name};
 use crate::rules::{self, Report};
 
 /// Whether both are known, and are not the same.
@@ -164,6 +164,24 @@ fn counts(doctor: &Doctor) -> Counts {
     }
 }
 
+fn note_on_accelerated(now: &Snapshot) -> Option<String> {
+    let accelerated = now
+        .sockets
+        .iter()
+        .flatten()
+        .filter(|socket| socket.is_accelerated);
+    let mut names: Vec<String> = accelerated.map(socket_name).collect();
+    names.sort();
+    names.dedup();
+    (!names.is_empty()).then(|| {
+        format!(
+            "`accelerate` takes the packets of {} past the kernel, so their counts and drops \
+             can't be seen here. It reports them when the program ends.",
+            names.join(", ")
+        )
+    })
+}
+
 /// Names the interfaces and CPUs that only the first sample has, if there are any.
 fn note_on_vanished(before: &Snapshot, now: &Snapshot) -> Option<String> {
     const SHOWN: usize = 8;
@@ -245,6 +263,7 @@ pub fn diagnose(
     {
         doctor.notes.push(note);
     }
+    doctor.notes.extend(note_on_accelerated(now));
     let kernel_drops = delta
         .probes()
         .map(|traced| kernel_drops(traced, now.outer.is_some()));

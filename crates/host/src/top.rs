@@ -82,10 +82,14 @@ fn sockets(delta: &HostDelta<'_>) -> Vec<Socket> {
                 .socket_drops(socket)
                 .and_then(|count| delta.per_s(count)),
             busy_cpus: service.map(|service| service.busy()),
+            is_accelerated: socket.is_accelerated,
         }
     };
     let is_shown = |socket: &&shortwire_model::snapshot::Socket| {
-        !socket.is_connected || socket.queued > 0 || delta.has_dropped(socket)
+        !socket.is_connected
+            || socket.is_accelerated
+            || socket.queued > 0
+            || delta.has_dropped(socket)
     };
     let mut rows: Vec<Socket> = delta.sockets().filter(is_shown).map(row).collect();
     rows.sort_by_key(|row| {

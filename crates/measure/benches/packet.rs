@@ -7,12 +7,12 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use shortwire_datapath::frame::{Frame, Template};
 use shortwire_datapath::seam::Wait;
 use shortwire_datapath::wire::{Failures, Outlet, Wire};
 use shortwire_datapath::{FrameServer, Options, Report};
 use shortwire_engine::internal::{Details, Worker};
 use shortwire_engine::{Handler, Request, Verdict};
+use shortwire_frame::{Frame, Template};
 use shortwire_measure::serve::native_handlers;
 use shortwire_sys::xsk::TX_OFFSET;
 

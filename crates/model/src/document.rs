@@ -6,8 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{
-    budget, compare, doctor, explain, intervals, profile, run, selftest, serve, snapshot, sweep,
-    top, tune,
+    accelerate, budget, compare, doctor, explain, intervals, profile, run, selftest, serve,
+    snapshot, sweep, top, tune,
 };
 
 /// The version of every kind of document. Adding a field doesn't change it.
@@ -91,6 +91,7 @@ documents! {
     Intervals(intervals::Intervals) = "intervals",
     Sweep(sweep::Sweep) = "sweep",
     Serve(serve::Serve) = "serve",
+    Accelerate(accelerate::Acceleration) = "accelerate",
     Explain(explain::Explain) = "explain",
     Profile(profile::Profile) = "profile",
     Budget(budget::Budget) = "budget",

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod accelerate;
 pub mod budget;
 pub mod checked;
 pub mod compare;

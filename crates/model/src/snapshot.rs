@@ -232,6 +232,8 @@ data! {
         /// Whether its owner may get the same packets from an AF_PACKET socket, and only holds the
         /// port with this.
         pub is_tapped: bool,
+        /// Whether `accelerate` takes its packets past the kernel, which then counts none of them.
+        pub is_accelerated: bool,
         pub drops: Option<u64>,
         /// The number of sockets that listen on its address: more than 1 with SO_REUSEPORT.
         pub group_size: usize,

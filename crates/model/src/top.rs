@@ -63,4 +63,7 @@ pub struct Socket {
     pub drops_per_s: Option<f64>,
     /// The CPUs that its processes keep busy.
     pub busy_cpus: Option<f64>,
+    /// Its queue and its drops are then only those of what still goes through the kernel.
+    #[serde(default)]
+    pub is_accelerated: bool,
 }

@@ -76,6 +76,8 @@ impl Script {
         let child = Command::new("sh")
             .args(["-c", &self.text])
             .envs(self.environment.clone())
+            // A copy that came by SSH has no other name.
+            .env("SHORTWIRE", format!("/proc/{}/exe", std::process::id()))
             .process_group(0)
             .stdin(Stdio::null())
             .stdout(stdout.try_clone()?)

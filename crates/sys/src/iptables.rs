@@ -9,9 +9,9 @@ use socket2::{Domain, Socket, Type};
 
 const GET_INFO: libc::c_int = 64;
 const GET_ENTRIES: libc::c_int = 65;
-const ACCEPT: i32 = -2;
+pub(crate) const ACCEPT: i32 = -2;
 /// A target starts with its size, its name and its revision.
-const TARGET_HEADER: usize = 32;
+pub(crate) const TARGET_HEADER: usize = 32;
 
 /// The queues that an NFQUEUE rule sends to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,9 +50,10 @@ const NAME_BYTES: usize = 32;
 /// The size of `struct ipt_getinfo`, and that of `struct ipt_get_entries` before its entries.
 const INFO_BYTES: usize = 84;
 const ENTRIES_HEADER: usize = 40;
-// The words of `struct ipt_getinfo` after the name. Those from `POLICIES` on give the offset of
-// each hook's policy.
+// The words of `struct ipt_getinfo` after the name. Five give the offset of each hook's first
+// rule, and five that of its policy.
 const VALID_HOOKS: usize = 0;
+const FIRST_RULES: usize = 1;
 const POLICIES: usize = 6;
 const ENTRY_COUNT: usize = 11;
 const ENTRIES_SIZE: usize = 12;
@@ -65,11 +66,12 @@ pub struct Table {
 }
 
 /// A rule, or the policy of a chain.
-struct Entry<'a> {
-    target: &'a [u8],
+pub(crate) struct Entry<'a> {
+    pub before_target: &'a [u8],
+    pub target: &'a [u8],
     packets: u64,
     /// Where the next entry starts.
-    next: usize,
+    pub next: usize,
 }
 
 impl Table {
@@ -113,20 +115,37 @@ impl Table {
         if self.is_ipv6 { (140, 152) } else { (88, 96) }
     }
 
-    fn entry(&self, at: usize) -> Option<Entry<'_>> {
+    pub(crate) fn entry(&self, at: usize) -> Option<Entry<'_>> {
         let entry = self.entries.get(at..)?;
         let (offsets, counters) = self.layout();
         let target = usize::from(u16_at(entry, offsets)?);
         let next = usize::from(u16_at(entry, offsets + 2)?);
         let packets = u64::from_ne_bytes(*entry.get(counters..)?.first_chunk()?);
+        let before_target = entry.get(..target)?;
         let target = entry
             .get(target..next)
             .filter(|target| target.len() >= TARGET_HEADER)?;
         Some(Entry {
+            before_target,
             target,
             packets,
             next: at + next,
         })
+    }
+
+    fn hooks(&self) -> impl Iterator<Item = usize> {
+        (0..5).filter(|hook| self.info[VALID_HOOKS] >> hook & 1 == 1)
+    }
+
+    /// Each hook that it has a chain on, and where that starts.
+    pub(crate) fn hook_offsets(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.hooks()
+            .map(|hook| (hook, self.info[FIRST_RULES + hook] as usize))
+    }
+
+    pub(crate) fn is_policy(&self, at: usize) -> bool {
+        self.hooks()
+            .any(|hook| self.info[POLICIES + hook] as usize == at)
     }
 
     /// Whether it has only its built-in chains, and those accept everything.
@@ -137,9 +156,7 @@ impl Table {
                 entry.target[TARGET_HEADER..].starts_with(&ACCEPT.to_ne_bytes())
             })
         };
-        let hooks = self.info[VALID_HOOKS];
-        self.info[ENTRY_COUNT] == hooks.count_ones() + 1
-            && (0..5).filter(|hook| hooks >> hook & 1 == 1).all(accepts)
+        self.info[ENTRY_COUNT] as usize == self.hooks().count() + 1 && self.hooks().all(accepts)
     }
 
     /// Its NFQUEUE rules, each with the packets that it has sent.

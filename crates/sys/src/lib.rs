@@ -1,4 +1,5 @@
-//! Internal to shortwire: every unsafe line of the project, behind safe types.
+//! Internal to shortwire: Linux interfaces behind safe types. No other crate of the program has
+//! unsafe code.
 //!
 //! The packet path calls libc and not the kernel directly, so that a preloaded network stack can
 //! intercept it.
@@ -11,8 +12,11 @@ pub mod claim;
 pub mod clock;
 pub mod connection;
 pub mod cpu;
+pub mod divert;
 pub mod ethtool;
 pub mod filter;
+pub mod firewall;
+pub mod handover;
 pub mod iptables;
 pub mod limits;
 mod mapping;

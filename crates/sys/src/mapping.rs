@@ -11,7 +11,7 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 /// Page-aligned, and zero at first.
 pub(crate) struct Mapping {
     start: NonNull<u8>,
-    len: usize,
+    pub len: usize,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread, and gives out only raw pointers.

@@ -92,6 +92,12 @@ pub struct Epoll {
     ready: usize,
 }
 
+impl AsFd for Epoll {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
 impl Epoll {
     pub fn new(events_per_wait: usize) -> io::Result<Self> {
         // SAFETY: the call takes no pointers, and the descriptor that it returns is ours alone.

@@ -43,6 +43,28 @@ pub const UDP_GRO: IntOption = IntOption(libc::SOL_UDP, libc::UDP_GRO);
 pub const UDP_SEGMENT: IntOption = IntOption(libc::SOL_UDP, libc::UDP_SEGMENT);
 
 impl IntOption {
+    pub const fn new(level: c_int, name: c_int) -> Self {
+        Self(level, name)
+    }
+
+    /// For an option that holds bytes: whether it has any.
+    pub fn has_bytes(self, fd: BorrowedFd<'_>) -> bool {
+        let mut bytes = [0u8; 64];
+        // Only when it is given no room does SO_GET_FILTER say how long the filter is.
+        let is_filter = (self.0, self.1) == (libc::SOL_SOCKET, libc::SO_GET_FILTER);
+        let mut len = if is_filter {
+            0
+        } else {
+            bytes.len() as libc::socklen_t
+        };
+        let pointer = bytes.as_mut_ptr().cast();
+        // SAFETY: the kernel writes at most `len` bytes.
+        let read =
+            check(unsafe { libc::getsockopt(fd.as_raw_fd(), self.0, self.1, pointer, &mut len) });
+        // An eBPF filter can't be read back.
+        read.map_or(is_filter, |_| len > 0)
+    }
+
     pub fn set(self, fd: BorrowedFd<'_>, value: c_int) -> io::Result<()> {
         set(fd, self.0, self.1, &value)
     }
@@ -83,6 +105,18 @@ pub(crate) unsafe fn get<T>(
         )
     })?;
     Ok(value)
+}
+
+/// `IP_MULTICAST_IF`, by the link's index.
+pub fn set_v4_multicast_link(fd: BorrowedFd<'_>, link_index: u32) -> io::Result<()> {
+    // struct ip_mreqn: two addresses, and the index.
+    set(fd, libc::SOL_IP, libc::IP_MULTICAST_IF, &[0, 0, link_index])
+}
+
+/// The id of the socket's network namespace.
+pub fn namespace_cookie(fd: BorrowedFd<'_>) -> io::Result<u64> {
+    // SAFETY: any bytes are a valid integer.
+    unsafe { get(fd, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, 0) }
 }
 
 /// Packets that the kernel dropped at this socket, nearly always for a full buffer. It wraps at 32

@@ -1,4 +1,4 @@
-//! Our two XDP programs. Their sources and objects are in `bpf/`.
+//! The XDP programs of our datapaths. Their sources and objects are in `bpf/`.
 
 use std::collections::HashMap;
 use std::io;
@@ -86,8 +86,8 @@ fn settings(selection: &Selection, answers: Answers) -> Vec<u8> {
 }
 
 pub struct Program {
-    fd: OwnedFd,
-    maps: HashMap<String, Map>,
+    pub(crate) fd: OwnedFd,
+    pub(crate) maps: HashMap<String, Map>,
 }
 
 /// Keeps a program attached. The kernel detaches it when this is closed, also if the process is

@@ -164,20 +164,25 @@ pub struct Binding {
     pub zero_copy: bool,
 }
 
-/// Gives the socket its frames (the UMEM), and sets the sizes of its four rings.
-fn register_frames(fd: BorrowedFd<'_>, frame_size: usize, rx_frames: u32) -> io::Result<Mapping> {
-    let len = (TX_FRAMES + rx_frames) as usize * frame_size;
-    let frames = Mapping::anonymous(len)?;
+/// Gives the socket its frames (the UMEM).
+pub(crate) fn register_frames(
+    fd: BorrowedFd<'_>,
+    frames: &Mapping,
+    frame_size: usize,
+) -> io::Result<()> {
     let area = libc::xdp_umem_reg {
-        addr: frames.at::<u8>(0, len) as u64,
-        len: len as u64,
+        addr: frames.at::<u8>(0, frames.len) as u64,
+        len: frames.len as u64,
         chunk_size: frame_size as u32,
         headroom: 0,
         flags: 0,
         tx_metadata_len: 0,
     };
     // The kernel pins the pages, so it never writes to memory that we have unmapped and reused.
-    sockopt::set(fd, SOL_XDP, libc::XDP_UMEM_REG, &area)?;
+    sockopt::set(fd, SOL_XDP, libc::XDP_UMEM_REG, &area)
+}
+
+fn size_rings(fd: BorrowedFd<'_>, rx_frames: u32) -> io::Result<()> {
     for (ring, size) in [
         (libc::XDP_UMEM_FILL_RING, rx_frames),
         (libc::XDP_RX_RING, rx_frames),
@@ -186,11 +191,22 @@ fn register_frames(fd: BorrowedFd<'_>, frame_size: usize, rx_frames: u32) -> io:
     ] {
         sockopt::set(fd, SOL_XDP, ring, &size)?;
     }
-    Ok(frames)
+    Ok(())
+}
+
+pub(crate) fn bind_address(fd: BorrowedFd<'_>, address: &libc::sockaddr_xdp) -> io::Result<()> {
+    let pointer = ptr::from_ref(address).cast();
+    // SAFETY: the kernel reads the given size from `address`, which outlives the call.
+    check(unsafe { libc::bind(fd.as_raw_fd(), pointer, size_of_val(address) as _) }).map(drop)
+}
+
+pub(crate) fn statistics(fd: BorrowedFd<'_>) -> io::Result<libc::xdp_statistics> {
+    // SAFETY: the structure is plain integers.
+    unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_STATISTICS, std::mem::zeroed()) }
 }
 
 /// Binds the socket to its queue, and says whether it got zero-copy.
-fn bind_to_queue(fd: BorrowedFd<'_>, binding: Binding) -> io::Result<bool> {
+pub(crate) fn bind_to_queue(fd: BorrowedFd<'_>, binding: Binding) -> io::Result<bool> {
     let mode = if binding.zero_copy {
         libc::XDP_ZEROCOPY
     } else {
@@ -203,9 +219,7 @@ fn bind_to_queue(fd: BorrowedFd<'_>, binding: Binding) -> io::Result<bool> {
         sxdp_queue_id: binding.queue,
         sxdp_shared_umem_fd: 0,
     };
-    let pointer = (&raw const address).cast();
-    // SAFETY: the kernel reads the given size from `address`, which outlives the call.
-    check(unsafe { libc::bind(fd.as_raw_fd(), pointer, size_of_val(&address) as _) })?;
+    bind_address(fd, &address)?;
     // SAFETY: any bytes are a valid integer.
     let options = unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_OPTIONS, 0u32) }?;
     Ok(options & libc::XDP_OPTIONS_ZEROCOPY != 0)
@@ -223,7 +237,9 @@ pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
     } = binding;
     let socket = Socket::new(Domain::from(libc::AF_XDP), Type::from(libc::SOCK_RAW), None)?;
     let fd = socket.as_fd();
-    let frames = register_frames(fd, frame_size, rx_frames)?;
+    let frames = Mapping::anonymous((TX_FRAMES + rx_frames) as usize * frame_size)?;
+    register_frames(fd, &frames, frame_size)?;
+    size_rings(fd, rx_frames)?;
 
     // SAFETY: the structure is plain integers.
     let offsets: libc::xdp_mmap_offsets =
@@ -331,15 +347,7 @@ impl XskReceiver {
     }
 
     pub fn statistics(&self) -> io::Result<libc::xdp_statistics> {
-        // SAFETY: the structure is plain integers.
-        unsafe {
-            sockopt::get(
-                self.as_fd(),
-                SOL_XDP,
-                libc::XDP_STATISTICS,
-                std::mem::zeroed(),
-            )
-        }
+        statistics(self.as_fd())
     }
 }
 

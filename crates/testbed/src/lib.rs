@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod bed;
+mod dns_server;
 mod guest;
 mod large_host;
 mod nsd;
@@ -20,6 +21,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use bed::{Bed, CLIENT_IP, CLIENT_IPV6, Host, SERVER_IP, SERVER_IPV6};
+pub use dns_server::{DnsProgram, DnsServer};
 pub use guest::{E1000E_IP, Guest, IGB_IP, VIRTIO_IP};
 pub use large_host::write_large_host;
 pub use nsd::Nsd;

@@ -7,13 +7,11 @@ use std::time::Duration;
 
 use shortwire_sys::cpu;
 use shortwire_sys::netlink::{Netlink, napi_threads};
-use shortwire_testbed::{Bed, Finished, Nsd, Process, SERVER_IP, Signal};
+use shortwire_testbed::{Bed, DnsProgram, DnsServer, Finished, Process, SERVER_IP, Signal};
 
 pub const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
 const PORT: u16 = 11111;
 const MAX_LOSS: f64 = 0.001;
-const NSD: &str = "nsd";
-const DNS_NAMES: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Metric {
@@ -36,6 +34,8 @@ pub struct Contestant {
     /// Whether the server's end of the veth pair receives on a NAPI thread, pinned to the server's
     /// CPU.
     pub threaded_napi: bool,
+    /// With one, `server` is only what goes before its command.
+    pub dns_program: Option<DnsProgram>,
     /// Command lines. `FOLDER` stands for the folder of DNS files, and `SECONDS` for the duration.
     pub server: String,
     pub client: String,
@@ -99,7 +99,7 @@ pub fn thread_napi(bed: &Bed) {
 fn dns_files() -> tempfile::TempDir {
     let folder = tempfile::tempdir().expect("a temporary folder");
     for (file, before, after) in [("hosts", "192.0.2.1 ", ""), ("queries", "", " A")] {
-        let lines: String = (0..DNS_NAMES)
+        let lines: String = (0..DnsServer::NAMES)
             .map(|name| format!("{before}host{name}.example.test{after}\n"))
             .collect();
         fs::write(folder.path().join(file), lines).expect("room for a small file");
@@ -113,10 +113,11 @@ impl Contestant {
             name: format!("shortwire, {name}"),
             is_reference: false,
             threaded_napi: false,
+            dns_program: None,
             server: format!("{SHORTWIRE} serve --listen {SERVER_IP}:{PORT} --cpus 1 {server}"),
             client: format!(
-                "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration SECONDSs \
-                 --warmup 400ms --json --quiet"
+                "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration SECONDSs --warmup \
+                 400ms --json --quiet"
             ),
             read: read_shortwire,
         }
@@ -130,6 +131,7 @@ impl Contestant {
             name: format!("sockperf `{}`", words.join(" ")),
             is_reference: true,
             threaded_napi: false,
+            dns_program: None,
             server: format!("sockperf sr -i {SERVER_IP} -p {PORT} {flags}"),
             client: format!(
                 "sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t SECONDS -m {size} {flags} \
@@ -144,6 +146,7 @@ impl Contestant {
             name: format!("netperf `{}`", format!("{test} {options}").trim_end()),
             is_reference: false,
             threaded_napi: false,
+            dns_program: None,
             server: format!("netserver -D -f -4 -L {SERVER_IP} -p {PORT}"),
             client: format!(
                 "netperf -H {SERVER_IP} -p {PORT} -l SECONDS -t {test} -- -r {size},{size} \
@@ -160,11 +163,12 @@ impl Contestant {
         Self::shortwire("", client, "")
     }
 
-    pub fn nsd() -> Self {
+    pub fn dns(name: &str, program: DnsProgram) -> Self {
         Self {
-            name: "NSD, one worker".into(),
+            name: name.into(),
             is_reference: true,
-            server: NSD.into(),
+            dns_program: Some(program),
+            server: String::new(),
             ..Self::dns_load()
         }
     }
@@ -181,7 +185,7 @@ impl Contestant {
 
     /// How long its client idles before it sends.
     pub fn delay(&self) -> Duration {
-        if self.client.starts_with("sockperf") {
+        if self.client.contains("sockperf pp") {
             Duration::from_secs(2)
         } else {
             Duration::ZERO
@@ -191,7 +195,7 @@ impl Contestant {
     fn start_server(&self, bed: &Bed, folder: &Path) -> Process {
         let line = self.server.replace("FOLDER", &folder.display().to_string());
         let mut server = bed.server.spawn(&format!("taskset -c 1 {line}"));
-        if line.starts_with("sockperf") || line.starts_with("netserver") {
+        if line.contains("sockperf sr") || line.starts_with("netserver") {
             bed.server.wait_for_port(PORT);
         } else {
             server.wait_for_output("listening on");
@@ -208,13 +212,15 @@ impl Contestant {
             bed.client.must("ethtool -K eth0 gro on");
             bed.server.must("ethtool -K eth0 gro on");
         }
-        let mut nsd = None;
+        let mut dns_server = None;
         let mut server = None;
-        if self.server == NSD {
-            let records: String = (0..DNS_NAMES)
-                .map(|name| format!("host{name} A 192.0.2.1\n"))
-                .collect();
-            nsd = Some(Nsd::start_on(&bed.server, "taskset -c 1", PORT, &records));
+        if let Some(program) = self.dns_program {
+            let launcher = format!("taskset -c 1 {}", self.server);
+            let started = DnsServer::start(&bed.server, program, &launcher, PORT);
+            // Knot pins its worker to CPU 0, which is the client's.
+            let pid = started.process.pid();
+            bed.server.must(&format!("taskset -a -p -c 1 {pid}"));
+            dns_server = Some(started);
         } else {
             server = Some(self.start_server(&bed, folder.path()));
         }
@@ -225,7 +231,7 @@ impl Contestant {
             contestant: self,
             client: None,
             server,
-            _nsd: nsd,
+            _dns_server: dns_server,
             folder,
             bed,
         }
@@ -237,7 +243,7 @@ pub struct Trial<'a> {
     pub contestant: &'a Contestant,
     client: Option<Process>,
     server: Option<Process>,
-    _nsd: Option<Nsd>,
+    _dns_server: Option<DnsServer>,
     folder: tempfile::TempDir,
     bed: Bed,
 }

@@ -4,6 +4,7 @@
 //! Arguments: `--rounds N`, `--only TEXT` to keep the references and the contestants with TEXT in
 //! their name, and words that a section's title must contain.
 
+mod accelerate;
 mod contestant;
 mod dns_cpu;
 mod large_host;
@@ -24,7 +25,8 @@ const DEFAULT_ROUNDS: usize = 7;
 
 /// A section with no peer, which prints its own table for a number of rounds.
 type Solo = (&'static str, fn(usize));
-const SOLOS: [Solo; 5] = [
+const SOLOS: [Solo; 6] = [
+    ("Unchanged programs under accelerate", accelerate::run),
     ("Verdicts of compare", verdicts::compare),
     ("The capacity search", verdicts::find_max),
     ("CPU for each DNS query", dns_cpu::run),

@@ -1,6 +1,6 @@
 //! Who is compared with whom.
 
-use shortwire_testbed::is_installed;
+use shortwire_testbed::{DnsProgram, is_installed};
 
 use crate::contestant::{Contestant, Metric};
 
@@ -124,7 +124,7 @@ fn transactions() -> Section {
 
 fn dns() -> Section {
     let contestants = vec![
-        Contestant::nsd(),
+        Contestant::dns("NSD, one worker", DnsProgram::Nsd),
         Contestant::dns_example("mmsg"),
         Contestant::dns_example("af-xdp"),
     ];

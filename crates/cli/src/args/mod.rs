@@ -1,5 +1,6 @@
 //! The command line.
 
+mod accelerate;
 mod client;
 mod compare;
 mod content;
@@ -23,6 +24,7 @@ use shortwire_model::names::{Io, Switch, Transport, XdpMode};
 use shortwire_model::units::{Cpus, parse_count, parse_duration};
 use shortwire_protocols::Protocol;
 
+pub use accelerate::AccelerateArgs;
 pub use client::{ClientArgs, LoadArgs, PingArgs};
 pub use compare::{CompareArgs, ProveArgs, ReportArgs};
 pub use far::FarArgs;
@@ -75,6 +77,8 @@ pub enum Command {
     Tune(tune::TuneArgs),
     /// Give a running SO_REUSEPORT server a socket for each CPU
     Steer(tune::SteerArgs),
+    /// Run an unchanged program with its UDP sockets on AF_XDP, past the kernel
+    Accelerate(AccelerateArgs),
     /// Run the variants of an experiment in turn, and say which really differ
     Compare(CompareArgs),
     /// Make one HTML page of charts from saved results

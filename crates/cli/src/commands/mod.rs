@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod accelerate;
 pub mod budget;
 pub mod compare;
 pub mod demo;

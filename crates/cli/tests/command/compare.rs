@@ -70,21 +70,11 @@ fn a_planted_delay_is_found_in_its_stage_and_a_lossy_winner_is_flagged() {
             return;
         }
         let file = File::new(
-            "rounds = 6\n\
-             client = 'ping --count 200 --warmup 0 --timeout 20ms'\n\
-             server = 'serve --work 300us'\n\
-             [[variant]]\n\
-             name = 'base'\n\
-             [[variant]]\n\
-             name = 'slow'\n\
-             server = '--work 900us'\n\
-             [[variant]]\n\
-             name = 'lossy'\n\
-             server = '--work 0'\n\
-             teardown = 'nft flush ruleset'\n\
-             setup = \"nft 'add table ip t; \
-             add chain ip t c { type filter hook input priority 0; }; \
-             add rule ip t c numgen inc mod 50 == 49 drop'\"",
+            "rounds = 6\nclient = 'ping --count 200 --warmup 0 --timeout 20ms'\nserver = 'serve \
+             --work 300us'\n[[variant]]\nname = 'base'\n[[variant]]\nname = 'slow'\nserver = \
+             '--work 900us'\n[[variant]]\nname = 'lossy'\nserver = '--work 0'\nteardown = 'nft \
+             flush ruleset'\nsetup = \"nft 'add table ip t; add chain ip t c { type filter hook \
+             input priority 0; }; add rule ip t c numgen inc mod 50 == 49 drop'\"",
         );
         let found = run(&file.compare("--lab --stages"));
         let (slow, lossy) = (variant(&found, "slow"), variant(&found, "lossy"));
@@ -130,6 +120,10 @@ fn the_ladder_finds_spinning_and_bypass_and_never_touches_the_host() {
             );
         }
         assert_eq!(variant(&ladder, "bypass: XDP server")["server_io"], "xdp");
+        assert_timing!(
+            variant(&ladder, "bypass: unchanged server")["verdict"] == "better",
+            "{ladder}"
+        );
         assert_skipped(&ladder, "RFS", "never touches");
         assert_skipped(&ladder, "no coalescing", "driver");
         assert_skipped(
@@ -189,10 +183,10 @@ fn the_experiments_for_real_nics_run_in_the_guest_and_restore_it() {
         return;
     };
     let sshd = Sshd::start_in_guest(&mut guest, &[("virtio", VIRTIO_IP), ("e1000e", E1000E_IP)]);
-    let state = "ethtool -k eth0; ethtool -n eth0 rx-flow-hash udp4; ethtool -c eth1; \
-                 ls /var/lib/shortwire/journal* 2>/dev/null || true\n\
-                 grep . /proc/irq/*/smp_affinity /sys/class/net/eth0/queues/*/xps_cpus \
-                 /proc/sys/net/ipv4/tcp_low_latency /proc/sys/net/ipv4/conf/eth0/rp_filter";
+    let state = "ethtool -k eth0; ethtool -n eth0 rx-flow-hash udp4; ethtool -c eth1; ls \
+                 /var/lib/shortwire/journal* 2>/dev/null || true\ngrep . /proc/irq/*/smp_affinity \
+                 /sys/class/net/eth0/queues/*/xps_cpus /proc/sys/net/ipv4/tcp_low_latency \
+                 /proc/sys/net/ipv4/conf/eth0/rp_filter";
     guest.must("echo 1 > /proc/sys/net/ipv4/conf/eth0/rp_filter");
     let before = guest.must(state);
     for (name, host, steps) in [
@@ -256,17 +250,10 @@ fn an_nsd_beside_a_cpu_hog_is_judged_by_load_and_on_live_traffic() {
         };
         let experiment = |client: &str| {
             File::new(&format!(
-                "rounds = 5\n\
-                 metric = 'rtt.p90'\n\
-                 client = '{client}'\n\
-                 ready = 'dig +time=1 +tries=1 @{SERVER_IP} ns.example.test'\n\
-                 teardown = 'kill $(cat FOLDER/pid); echo $SHORTWIRE_VARIANT >> FOLDER/log'\n\
-                 [[variant]]\n\
-                 name = 'batch'\n\
-                 {}\n\
-                 [[variant]]\n\
-                 name = 'real-time'\n\
-                 {}",
+                "rounds = 5\nmetric = 'rtt.p90'\nclient = '{client}'\nready = 'dig +time=1 \
+                 +tries=1 @{SERVER_IP} ns.example.test'\nteardown = 'kill $(cat FOLDER/pid); echo \
+                 $SHORTWIRE_VARIANT >> FOLDER/log'\n[[variant]]\nname = \
+                 'batch'\n{}\n[[variant]]\nname = 'real-time'\n{}",
                 start("chrt -b 0"),
                 start("chrt -f 10"),
             ))
@@ -307,16 +294,9 @@ fn any_exit_restores_the_experiments_settings_and_no_others() {
     let (client, server) = (&hosts.bed.client, &hosts.bed.server);
     let file = File::new(
         "command = '[ $SHORTWIRE_ROUND$SHORTWIRE_VARIANT != 3b ] || { echo x > FOLDER/waiting; \
-         sleep 50; }; echo score: $SHORTWIRE_ROUND'\n\
-         better = 'lower'\n\
-         [[variant]]\n\
-         name = 'a'\n\
-         [[variant]]\n\
-         name = 'b'\n\
-         settings = { gro = 'on' }\n\
-         client_settings = { gro = true }\n\
-         setup = 'sleep 50 & echo $! > FOLDER/left'\n\
-         teardown = 'echo >> FOLDER/log'",
+         sleep 50; }; echo score: $SHORTWIRE_ROUND'\nbetter = 'lower'\n[[variant]]\nname = \
+         'a'\n[[variant]]\nname = 'b'\nsettings = { gro = 'on' }\nclient_settings = { gro = true \
+         }\nsetup = 'sleep 50 & echo $! > FOLDER/left'\nteardown = 'echo >> FOLDER/log'",
     );
     let tune = format!("tune --state-dir {}", file.path("state"));
     run_in(
@@ -436,18 +416,9 @@ fn the_runs_of_a_sweep_are_not_taken_for_repeats() {
 #[test]
 fn only_a_step_that_has_nothing_new_is_said_to_change_nothing() {
     let file = File::new(
-        "ladder = true\n\
-         rounds = 2\n\
-         client = 'ping --count 5 --warmup 0'\n\
-         [[variant]]\n\
-         name = 'a'\n\
-         [[variant]]\n\
-         name = 'idle'\n\
-         settings = { defer-irqs = '0' }\n\
-         [[variant]]\n\
-         name = 'larger'\n\
-         settings = { gro = 'off' }\n\
-         client = '--size 100'",
+        "ladder = true\nrounds = 2\nclient = 'ping --count 5 --warmup 0'\n[[variant]]\nname = \
+         'a'\n[[variant]]\nname = 'idle'\nsettings = { defer-irqs = '0' }\n[[variant]]\nname = \
+         'larger'\nsettings = { gro = 'off' }\nclient = '--size 100'",
     );
     let notes = run(&file.compare("--lab"))["notes"].to_string();
     assert!(

@@ -1,5 +1,8 @@
 //! Runs the real binary against real peers, planted faults and a real kernel.
 
+mod accelerate;
+mod accelerate_firewall;
+mod accelerate_programs;
 mod accounting;
 mod arguments;
 mod budget;

@@ -12,12 +12,12 @@ use shortwire_sys::stop::Stop;
 use super::nic::Nic;
 use super::port::Ports;
 use super::wire::{Failures, Outlet, Wire};
-use crate::frame::{Frame, MAX_LINK_HEADER};
 use crate::report::DropSampler;
 use crate::seam::Wait;
 use crate::udp::send_failure;
 use crate::waiter::Sleeper;
 use crate::{Io, Options, Report, sockets};
+use shortwire_frame::{Frame, MAX_LINK_HEADER};
 
 pub struct PacketWire {
     receiver: PacketReceiver,

@@ -15,10 +15,10 @@ use super::nic::Nic;
 use super::port::Ports;
 use super::program::Attached;
 use super::wire::{Failures, Outlet, Wire};
-use crate::frame::{Frame, MAX_LINK_HEADER};
 use crate::seam::Wait;
 use crate::udp::send_failure;
 use crate::{Io, Options, Report, XdpMode, release, sockets};
+use shortwire_frame::{Frame, MAX_LINK_HEADER};
 
 /// The receive frames of a worker, over all its queues, and the fewest that one queue gets.
 const RX_FRAMES: u32 = 2048;
@@ -100,8 +100,9 @@ pub struct XdpWire {
     shared: Arc<Shared>,
 }
 
-fn bind(binding: Binding, nic: &Nic) -> Result<(XskReceiver, XskSender)> {
-    release::wait_for(libc::EBUSY, QUEUE_PATIENCE, || xsk::bind(binding)).map_err(|cause| {
+/// Waits for a queue that an earlier run still holds, and explains a failure.
+pub fn bind_queue<T>(queue: u32, nic: &Nic, bind: impl FnMut() -> io::Result<T>) -> Result<T> {
+    release::wait_for(libc::EBUSY, QUEUE_PATIENCE, bind).map_err(|cause| {
         let fix = match cause.raw_os_error() {
             Some(libc::EBUSY) => "Another program has an AF_XDP socket on it: `ss --xdp` names it.",
             Some(libc::ENOBUFS | libc::ENOMEM) => {
@@ -113,7 +114,7 @@ fn bind(binding: Binding, nic: &Nic) -> Result<(XskReceiver, XskSender)> {
             _ => "",
         };
         Error::cannot(
-            format_args!("open an AF_XDP socket on queue {} of {nic}", binding.queue),
+            format_args!("open an AF_XDP socket on queue {queue} of {nic}"),
             &cause,
             fix,
         )
@@ -158,11 +159,11 @@ fn open_queue(
             zero_copy: true,
             ..copying
         };
-        if let Ok(socket) = release::wait_for(libc::EBUSY, QUEUE_PATIENCE, || xsk::bind(direct)) {
+        if let Ok(socket) = bind_queue(queue, nic, || xsk::bind(direct)) {
             return Ok(socket);
         }
     }
-    bind(copying, nic)
+    bind_queue(queue, nic, || xsk::bind(copying))
 }
 
 fn prefer_busy_polling(receiver: &XskReceiver, duration: Duration, batch: usize) -> io::Result<()> {

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use shortwire_base::{Context, Result};
 
 use super::wire::{Failures, Outlet, Wire};
-use crate::frame::{Address, Datagram, Template, Visitor};
 use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::{Options, Reasons, Report};
+use shortwire_frame::{Address, Datagram, Template, Visitor};
 
 pub struct FrameClient<W> {
     wire: W,

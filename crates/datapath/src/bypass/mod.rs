@@ -17,7 +17,10 @@ pub mod wire;
 
 pub(crate) use af_packet::PacketWire;
 pub(crate) use af_xdp::XdpWire;
+pub use af_xdp::bind_queue;
 pub(crate) use client::FrameClient;
+pub use nic::Nic;
 pub(crate) use open::{connect, listen, receive_queues};
+pub use program::Attached;
 pub use reflector::{CpuCounts, Reflector};
 pub use server::FrameServer;

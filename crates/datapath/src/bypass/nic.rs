@@ -29,6 +29,11 @@ impl fmt::Display for Nic {
     }
 }
 
+fn lacking(needed: &[Capability]) -> Vec<&'static str> {
+    let missing = needed.iter().filter(|capability| !capability.is_held());
+    missing.map(|capability| capability.name()).collect()
+}
+
 /// Names exactly the privileges that `io` needs and this process lacks.
 fn check_privileges(io: Io) -> Result<()> {
     use Capability::{Bpf, NetAdmin, NetRaw};
@@ -37,11 +42,7 @@ fn check_privileges(io: Io) -> Result<()> {
         Io::Xdp => &[NetAdmin, Bpf],
         _ => &[NetRaw],
     };
-    let missing: Vec<&str> = needed
-        .iter()
-        .filter(|capability| !capability.is_held())
-        .map(|capability| capability.name())
-        .collect();
+    let missing = lacking(needed);
     if missing.is_empty() {
         return Ok(());
     }
@@ -87,6 +88,23 @@ impl Nic {
                 "cannot use {name}: its link is down."
             ))),
             Some(mac) => Ok(Self { link, mac }),
+        }
+    }
+
+    pub fn for_accelerate(name: &str) -> Result<Self> {
+        let missing = lacking(&[Capability::NetRaw, Capability::NetAdmin, Capability::Bpf]);
+        if !missing.is_empty() {
+            return Err(Error::forbidden(format!(
+                "accelerate needs {}: run it as root.",
+                missing.join(" and ")
+            )));
+        }
+        let link = named(&netlink()?, name)?;
+        match link.mac {
+            Some(mac) => Ok(Self { link, mac }),
+            None => Err(Error::failed(format!(
+                "accelerate needs an Ethernet interface, and {name} is not one."
+            ))),
         }
     }
 

@@ -14,9 +14,9 @@ use super::port::Ports;
 use super::program::Attached;
 use super::wire::Wire;
 use super::{FrameClient, FrameServer, PacketWire, XdpWire};
-use crate::frame::Template;
 use crate::open::{AnyRequester, AnyResponder, Opener};
 use crate::{Flows, Io, Listen, Options, Steer};
+use shortwire_frame::Template;
 
 /// Attaches the redirecting program. Until a queue has its socket, our packets on it go to the
 /// kernel.
@@ -167,8 +167,12 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
     let ports = Ports::reserve(path.source, nic.link.index, flows.first_port, flows.count)?;
     let first = ports.first;
     let name = nic.to_string();
-    let template =
-        Template::new(nic.mac, path.next_hop, path.source, target).with_tos(options.request_tos);
+    let template = Template::new(nic.mac, path.next_hop, path.source, target).with_marks(
+        shortwire_frame::Marks {
+            tos: options.request_tos,
+            ..Default::default()
+        },
+    );
     let check_size = |mtu: usize| match template.max_payload(mtu) {
         most if most < flows.largest_message => Err(Error::invalid(format!(
             "the {} datapath can't fragment, and a frame on {name} holds {most} bytes of payload. \

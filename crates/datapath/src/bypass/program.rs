@@ -1,15 +1,19 @@
 //! Attaching one of our XDP programs in the right mode.
 
 use std::io;
+use std::time::Duration;
 
-use shortwire_base::parameter::{IO, XDP_MODE};
+use shortwire_base::parameter::XDP_MODE;
 use shortwire_base::{Error, Result};
 use shortwire_sys::capability::Capability;
 use shortwire_sys::xdp::Program;
 
 use super::attach_guard::AttachGuard;
 use super::nic::Nic;
-use crate::XdpMode;
+use crate::{XdpMode, release};
+
+/// The helper of an `accelerate` detaches its program a moment after that has ended.
+const DETACH_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Attached {
     /// First, so that it is detached before anything else is closed.
@@ -29,7 +33,7 @@ fn load_error(cause: &io::Error) -> Error {
             "Where the kernel guards against Spectre, xdp needs CAP_PERFMON too. It also needs \
              Linux 5.18."
         }
-        _ => "af-xdp needs Linux 5.11, and xdp 5.18.",
+        _ => "af-xdp needs Linux 5.11, xdp 5.18, and accelerate 6.4.",
     };
     Error::cannot("load the XDP program", cause, fix)
 }
@@ -42,7 +46,7 @@ fn attach_error(nic: &Nic, mode: XdpMode, cause: &io::Error) -> Error {
     if is_taken(cause) {
         return Error::failed(format!(
             "cannot attach XDP to {nic}: it has a program already, which shortwire never \
-             replaces. `ip link show {nic}` names it. Use {IO} af-packet instead."
+             replaces. `ip link show {nic}` names it."
         ));
     }
     let fix = match (mode, cause.raw_os_error()) {
@@ -82,7 +86,11 @@ impl Attached {
             chosen => chosen,
         };
         let attach = |is_native| {
-            AttachGuard::attach(&nic.link, || program.attach(nic.link.index, is_native))
+            AttachGuard::attach(&nic.link, || {
+                release::wait_for(libc::EBUSY, DETACH_PATIENCE, || {
+                    program.attach(nic.link.index, is_native)
+                })
+            })
         };
         let mut attached = attach(mode == XdpMode::Native);
         if wanted == XdpMode::Auto

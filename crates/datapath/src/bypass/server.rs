@@ -6,9 +6,9 @@ use std::sync::Arc;
 use shortwire_base::{Context, Result};
 
 use super::wire::{Failures, Outlet, Wire};
-use crate::frame::{Address, Datagram, Marks, Visitor};
 use crate::seam::{Datapath, Message, Responder, Wait};
 use crate::{DSCP_BITS, Options, Reasons, Report, echo_loop};
+use shortwire_frame::{Address, Datagram, Marks, Visitor};
 
 /// The addresses that we answer on. A wire may also bring packets that are only passing through
 /// this host.

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use crate::frame::Frame;
 use crate::seam::Wait;
 use crate::{Reasons, Report};
+use shortwire_frame::Frame;
 
 /// The frames that never left.
 #[derive(Default)]

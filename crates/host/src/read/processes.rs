@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use shortwire_model::accelerate::claimed_inode;
 use shortwire_model::snapshot::{Cgroup, Process, Snapshot, Socket, Thread};
 
 use super::tables::{self, TICK_NS};
@@ -168,9 +169,20 @@ fn threads(tree: &Tree, pid: u32) -> Vec<Thread> {
         .collect()
 }
 
+fn mark_accelerated(tree: &Tree, sockets: &mut [Socket]) {
+    let Ok(lines) = tree.lines(&format!("{}/unix", tree.net)) else {
+        return;
+    };
+    let claimed: HashSet<u64> = lines.filter_map(|line| claimed_inode(&line)).collect();
+    for socket in sockets {
+        socket.is_accelerated = claimed.contains(&socket.inode);
+    }
+}
+
 /// Finds the owners of the snapshot's sockets. `also` is read whether it owns one or not.
 pub fn read(tree: &Tree, snapshot: &mut Snapshot, also: Option<u32>) {
     let sockets = snapshot.sockets.as_deref_mut().unwrap_or_default();
+    mark_accelerated(tree, sockets);
     let mut search = OwnerSearch::new(tree, sockets);
     let mut quotas = BTreeMap::new();
     let mut sees_cgroups = true;

@@ -166,6 +166,7 @@ fn notes(document: &Document) -> &[String] {
         Document::Doctor(found) => &found.notes,
         Document::Profile(found) => &found.notes,
         Document::Serve(found) => &found.notes,
+        Document::Accelerate(found) => &found.notes,
         Document::Budget(found) => &found.notes,
         Document::Tuning(found) => &found.notes,
         Document::Selftest(found) => &found.notes,
@@ -182,6 +183,7 @@ fn started(document: &Document) -> Option<(&str, &Host)> {
         Document::Compare(found) => Some((&found.started_at, &found.host)),
         Document::Profile(found) => Some((&found.started_at, &found.host)),
         Document::Serve(found) => Some((&found.started_at, &found.host)),
+        Document::Accelerate(found) => Some((&found.started_at, &found.host)),
         Document::Selftest(found) => Some((&found.started_at, &found.host)),
         Document::Sweep(found) => {
             let run = found.runs.first()?;

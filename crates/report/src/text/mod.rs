@@ -1,5 +1,6 @@
 //! Documents as text for a terminal.
 
+pub(crate) mod accelerate;
 mod budget;
 mod compare;
 mod demo;
@@ -45,6 +46,7 @@ pub fn document(document: &Document) -> String {
         Document::Sweep(sweep) => series::sweep(sweep),
         Document::Interval(interval) => vec![interval_line(interval, false)],
         Document::Intervals(intervals) => run::unfinished(intervals),
+        Document::Accelerate(acceleration) => accelerate::lines(acceleration),
         Document::Serve(serve) => serve::lines(serve),
         Document::Compare(comparison) => {
             compare::lines(comparison, &crate::verdict::of(document).text)

@@ -98,10 +98,15 @@ fn cpus(top: &Top) -> Vec<String> {
 
 fn sockets(top: &Top) -> Vec<String> {
     let rows = top.sockets.iter().map(|socket| {
+        let [queued, drops] = if socket.is_accelerated {
+            ["accelerated".into(), "unseen".into()]
+        } else {
+            [show_count(socket.queued), rate(socket.drops_per_s)]
+        };
         [
             socket.name.clone(),
-            show_count(socket.queued),
-            rate(socket.drops_per_s),
+            queued,
+            drops,
             share(socket.busy_cpus),
             number(socket.process.as_ref()),
         ]

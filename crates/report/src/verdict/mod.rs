@@ -266,6 +266,7 @@ pub fn of(document: &Document) -> Summary {
         Document::Doctor(found) => doctor(found),
         Document::Plan(found) => plan(found),
         Document::Profile(found) => Summary::plain(profile(found)),
+        Document::Accelerate(found) => Summary::plain(crate::text::accelerate::summary(found)),
         Document::Selftest(found) => Summary::plain(crate::text::selftest::summary(found)),
         Document::Tuning(found) => Summary::plain(format!(
             "`tune {}` covered {}.",

@@ -12,6 +12,7 @@ use crate::check;
 
 /// The kernel's largest `NR_CPUS`.
 const MAX_CPUS: usize = 8192;
+const LOAD_RETRIES: usize = 20;
 
 /// # Safety
 /// `attributes` must have the layout of `command`, without padding, and its pointers must be valid
@@ -100,6 +101,11 @@ impl Map {
         let element = self.element(key, value.as_ptr() as u64);
         // SAFETY: the key and the value have the map's sizes.
         unsafe { bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &element) }.map(drop)
+    }
+
+    pub fn remove(&self, key: &[u8]) -> io::Result<()> {
+        // SAFETY: the key has the map's size, and there is no value.
+        unsafe { bpf(bpf_cmd::BPF_MAP_DELETE_ELEM, &self.element(key, 0)) }.map(drop)
     }
 
     pub fn get(&self, key: &[u8]) -> io::Result<Vec<u8>> {
@@ -237,7 +243,17 @@ pub fn load(kind: Kind, instructions: &[bpf_insn], license: &CStr) -> io::Result
         // SAFETY: each pointer is valid for the length beside it, and the license ends with a NUL.
         unsafe { create(bpf_cmd::BPF_PROG_LOAD, &attributes) }
     };
-    load(&mut []).or_else(|error| match error.raw_os_error() {
+    // The verifier gives up when a signal is pending, also one that only stops the process.
+    let mut loaded = load(&mut []);
+    for _ in 0..LOAD_RETRIES {
+        if loaded
+            .as_ref()
+            .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        {
+            loaded = load(&mut []);
+        }
+    }
+    loaded.or_else(|error| match error.raw_os_error() {
         Some(libc::EACCES | libc::EINVAL | libc::E2BIG) => {
             let mut log = vec![0; 1 << 20];
             load(&mut log).map_err(|_| verifier_error(&log))
@@ -277,6 +293,19 @@ pub fn link_xdp(program: &OwnedFd, link_index: u32, flags: u32) -> io::Result<Ow
     let attributes = [program.as_raw_fd() as u32, link_index, attach_type, flags];
     // SAFETY: these are the first four fields for this command, and none is a pointer.
     unsafe { create(bpf_cmd::BPF_LINK_CREATE, &attributes) }
+}
+
+/// How many programs of a type are attached to `target`: a descriptor, or for tcx a link's index.
+pub fn count_attached(target: u32, attach_type: bpf_attach_type, flags: u32) -> io::Result<u32> {
+    const COUNT: usize = 6;
+    // The kernel also writes a revision, which is the last of this command's 64 bytes.
+    let attributes: [Cell<u32>; 16] = Default::default();
+    for (field, value) in attributes.iter().zip([target, attach_type as u32, flags]) {
+        field.set(value);
+    }
+    // SAFETY: these are all the fields for this command, and its pointers are null.
+    unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, &attributes) }?;
+    Ok(attributes[COUNT].get())
 }
 
 pub fn link_tracepoint(program: &OwnedFd) -> io::Result<OwnedFd> {

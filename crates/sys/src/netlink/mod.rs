@@ -8,9 +8,11 @@ mod netdev;
 mod nftables;
 mod notrack;
 mod query;
+mod routing;
+mod ruleset;
 mod sockets;
 
-use std::io;
+use std::{fs, io};
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage,
@@ -24,6 +26,9 @@ pub use netdev::{DeviceQueue, device_drops, device_queues, napi_threads};
 pub use nftables::{Chain, Rule, nftables};
 pub use notrack::{notrack_table, notrack_text, set_notrack};
 pub use query::{Link, Qdisc, Route};
+pub use routing::{Monitor, Neighbour, RouteKind, TableRoute};
+pub(crate) use ruleset::has_ipsec_policy;
+pub use ruleset::nftables_chains;
 pub use sockets::{Buffers, udp_buffers};
 
 fn encode_attributes(attributes: &[(u16, &[u8])]) -> Vec<u8> {
@@ -52,6 +57,19 @@ fn raw_request(kind: u16, flags: u16, header: &[u8], attributes: &[(u16, &[u8])]
     let len = bytes.len() as u32;
     bytes[..4].copy_from_slice(&len.to_ne_bytes());
     bytes
+}
+
+/// Whether the kernel has this family now. Opening one that it lacks runs modprobe, which is too
+/// slow to repeat.
+fn has_family(protocol: isize) -> bool {
+    let sockets = fs::read_to_string("/proc/thread-self/net/netlink");
+    let is_of_it = |line: &str| {
+        line.split_whitespace()
+            .nth(1)
+            .and_then(|number| number.parse().ok())
+            == Some(protocol)
+    };
+    sockets.map_or(true, |sockets| sockets.lines().any(is_of_it))
 }
 
 /// A connection to the network namespace that the calling thread was in when it was opened.

@@ -11,15 +11,15 @@ use super::{Netlink, raw_request};
 use crate::iptables::QueueTarget;
 
 pub(super) const NFGENMSG: usize = 4;
-const GET_CHAIN: u16 = 10 << 8 | 4;
-const GET_RULE: u16 = 10 << 8 | 7;
+pub(super) const GET_CHAIN: u16 = 10 << 8 | 4;
+pub(super) const GET_RULE: u16 = 10 << 8 | 7;
 const TABLE: u16 = 1;
 const CHAIN_NAME: u16 = 3;
-const CHAIN_HOOK: u16 = 4;
+pub(super) const CHAIN_HOOK: u16 = 4;
 const CHAIN_POLICY: u16 = 5;
-const RULE_CHAIN: u16 = 2;
-const RULE_HANDLE: u16 = 3;
-const RULE_EXPRESSIONS: u16 = 4;
+pub(super) const RULE_CHAIN: u16 = 2;
+pub(super) const RULE_HANDLE: u16 = 3;
+pub(super) const RULE_EXPRESSIONS: u16 = 4;
 
 #[derive(Clone, Debug)]
 pub struct Chain {
@@ -51,7 +51,7 @@ pub(super) fn big_endian(bytes: Vec<u8>) -> u64 {
         .fold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
-fn path(body: &[u8], chain: u16) -> Option<[String; 3]> {
+pub(super) fn path(body: &[u8], chain: u16) -> Option<[String; 3]> {
     let family = match body.first()? {
         1 => "inet",
         2 => "ip",
@@ -68,7 +68,7 @@ fn path(body: &[u8], chain: u16) -> Option<[String; 3]> {
     ])
 }
 
-fn chain(body: &[u8]) -> Option<Chain> {
+pub(super) fn chain(body: &[u8]) -> Option<Chain> {
     let path = path(body, CHAIN_NAME)?;
     let hooks: &[&str] = match path[0].as_str() {
         "netdev" => &["ingress", "egress"],

@@ -24,11 +24,11 @@ use crate::namespace::Network;
 // The sizes of the structures in include/uapi/linux/rtnetlink.h that precede an answer's
 // attributes.
 const IFINFOMSG: usize = 16;
-const RTMSG: usize = 12;
-const TCMSG: usize = 20;
+pub(super) const RTMSG: usize = 12;
+pub(super) const TCMSG: usize = 20;
 const IFADDRMSG: usize = 8;
-const NDMSG: usize = 12;
-const RTA_VIA: u16 = 18;
+pub(super) const NDMSG: usize = 12;
+pub(super) const RTA_VIA: u16 = 18;
 
 #[derive(Clone, Debug)]
 pub struct Link {
@@ -106,6 +106,7 @@ pub struct Route {
 #[derive(Clone, Debug)]
 pub struct Qdisc {
     pub link_index: u32,
+    pub handle: u32,
     pub kind: String,
     pub is_root: bool,
     /// Includes the drops of its children, and wraps at 32 bits.
@@ -337,6 +338,7 @@ impl Netlink {
             Some(Qdisc {
                 link_index: u32_at(body, 4)?,
                 kind: text(attribute(body, TCMSG, libc::TCA_KIND)?),
+                handle: u32_at(body, 8)?,
                 is_root: u32_at(body, 12)? == u32::MAX,
                 // struct tc_stats: 64 bits of bytes, 32 of packets, then the drops.
                 drops: u32_at(&statistics, 12)?,

@@ -77,8 +77,20 @@ pub struct Watch {
     missed_ns: u64,
 }
 
+/// The probes would see none of its requests, and the port would seem idle.
+fn refuse_accelerated(network: &Network, transport: Transport, port: u16) -> Result<()> {
+    if server::has_accelerated(network, &server::sockets(network, transport, port)) {
+        return Err(Error::failed(format!(
+            "cannot see into port {port}: `accelerate` takes its packets past the kernel. Run its \
+             server without that to explain it."
+        )));
+    }
+    Ok(())
+}
+
 impl Watch {
     pub fn attach(config: Config) -> Result<Self> {
+        refuse_accelerated(&config.network, config.transport, config.port)?;
         let is_tcp = config.transport == Transport::Tcp;
         let namespaces = [config.network.inode; 2];
         let filter = Filter {
@@ -324,6 +336,7 @@ impl Watch {
         self.await_last_replies(end_ns, stop)?;
         let detached_ns = clock::now_ns();
         self.probes.detach();
+        refuse_accelerated(&self.network, self.transport, self.port)?;
         self.finish_stalls(detached_ns)?;
         self.follower.start_over();
 

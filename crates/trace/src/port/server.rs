@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::fs;
 
+use shortwire_model::accelerate::CLAIM_PREFIX;
 use shortwire_model::names::Transport;
+use shortwire_sys::claim;
 use shortwire_sys::namespace::Network;
 use shortwire_sys::trace::Activity;
 
@@ -36,6 +38,17 @@ pub fn sockets(network: &Network, transport: Transport, port: u16) -> Vec<Socket
     };
     let tables = network.visit(|| read("") + &read("6")).unwrap_or_default();
     tables.lines().filter_map(|row| parse(row, port)).collect()
+}
+
+/// Whether `accelerate` takes the packets of any of them past the kernel.
+pub fn has_accelerated(network: &Network, sockets: &[Socket]) -> bool {
+    let claimed = network
+        .visit(|| claim::held(CLAIM_PREFIX))
+        .flatten()
+        .unwrap_or_default();
+    sockets
+        .iter()
+        .any(|socket| claimed.contains(&socket.inode.to_string()))
 }
 
 /// Whether one of a process's descriptors links to any of `targets`.

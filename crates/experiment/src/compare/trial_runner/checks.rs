@@ -19,7 +19,7 @@ use crate::compare::{Testbench, label};
 use crate::topology::{Far, RunSpec};
 
 impl TrialRunner {
-    fn interface(&mut self, side: HostSide, spec: &VariantSpec) -> Result<String> {
+    pub(super) fn interface(&mut self, side: HostSide, spec: &VariantSpec) -> Result<String> {
         if let Some(name) = &self.state_of(side).interface {
             return Ok(name.clone());
         }
@@ -30,7 +30,7 @@ impl TrialRunner {
                 CLIENT_INTERFACE
             };
             return Err(Error::invalid(format!(
-                "name the interface that the settings are about with {parameter}."
+                "name the interface that the settings or commands are about with {parameter}."
             )));
         };
         let name = self.agent(side)?.find_interface(ip)?;

@@ -73,6 +73,8 @@ pub struct TrialRunner {
     unit: Option<String>,
 }
 
+const INTERFACE_VARIABLE: &str = "SHORTWIRE_INTERFACE";
+
 /// The variables that a trial's commands get.
 struct Environment(Vec<(String, String)>);
 
@@ -375,7 +377,16 @@ impl Testbench for TrialRunner {
         metric: &Metric,
     ) -> Result<Sample> {
         let spec = &variant.spec;
-        let environment = Environment::new(name, round, self.target_ip(spec)?);
+        let mut environment = Environment::new(name, round, self.target_ip(spec)?);
+        // It may not be known, which matters only to a command that asks for it.
+        if spec
+            .recipe
+            .shell_commands()
+            .any(|command| command.value.contains(INTERFACE_VARIABLE))
+        {
+            let interface = self.interface(HostSide::Server, spec)?;
+            environment.0.push((INTERFACE_VARIABLE.into(), interface));
+        }
         let on_server = TrialSetup {
             setup: environment.scripts("setup", &spec.recipe.setup),
             ready: environment.scripts("ready command", &spec.recipe.ready),

@@ -1,16 +1,17 @@
-//! Ethernet, IP and UDP headers, for the datapaths that go past the kernel's.
+//! Internal to shortwire: Ethernet, IP and UDP headers, for whatever goes past the kernel's.
+
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
 
 mod checksum;
 mod ip;
 #[cfg(test)]
 mod tests;
 
-use std::net::{IpAddr, SocketAddr};
+use core::net::{IpAddr, SocketAddr};
 
 use checksum::{field, fold, sum, sum_payload};
 pub use ip::{Address, Marks};
-
-use crate::seam::Message;
 
 const MACS: usize = 12;
 const TYPE: usize = 2;
@@ -21,6 +22,21 @@ const UDP_HEADER: usize = 8;
 /// The most that stands before the IP header.
 pub const MAX_LINK_HEADER: usize = MACS + 4 * MAX_TAGS + TYPE;
 const BAD_FRAME: &str = "bad_frame";
+
+/// A UDP datagram, or one framed message of a TCP stream.
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    pub payload: &'a [u8],
+    /// An IPv4 peer of a dual-stack server appears as IPv4, not as a mapped address.
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+    /// The client's flow that it came in on. Always 0 on a server.
+    pub flow: usize,
+    /// Known if `Options::tos` is set.
+    pub tos: Option<u8>,
+    /// The kernel's receive stamp on `CLOCK_REALTIME`, if `Options::timestamps` is set.
+    pub stamp_ns: Option<u64>,
+}
 
 /// A frame as it came from the device.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +82,7 @@ fn be16(bytes: &[u8], at: usize) -> u16 {
 }
 
 impl<'a> Frame<'a> {
+    #[inline]
     pub fn new(bytes: &'a [u8]) -> Self {
         Self {
             bytes,
@@ -281,11 +298,12 @@ pub struct Template {
     macs: [[u8; 6]; 2],
     ends: Ends,
     port: u16,
-    tos: u8,
+    marks: Marks,
 }
 
 impl Template {
     /// `source` must be of the same IP version as `target`.
+    #[inline]
     pub fn new(own_mac: [u8; 6], next_hop: [u8; 6], source: IpAddr, target: SocketAddr) -> Self {
         let ends = match (source, target.ip()) {
             (IpAddr::V4(source), IpAddr::V4(target)) => {
@@ -294,18 +312,19 @@ impl Template {
             (IpAddr::V6(source), IpAddr::V6(target)) => {
                 Ends::V6([source.octets(), target.octets()])
             }
-            _ => panic!("{source} can't send to {target}"),
+            _ => panic!("the source and the target differ in their IP version"),
         };
         Self {
             macs: [next_hop, own_mac],
             ends,
             port: target.port(),
-            tos: 0,
+            marks: Marks::default(),
         }
     }
 
-    pub fn with_tos(self, tos: u8) -> Self {
-        Self { tos, ..self }
+    #[inline]
+    pub fn with_marks(self, marks: Marks) -> Self {
+        Self { marks, ..self }
     }
 
     /// The largest payload in an IP packet of `mtu` bytes.
@@ -332,17 +351,14 @@ impl Template {
         fn headers<A: Address>(
             [source, destination]: &[A; 2],
             ports: [u8; 4],
-            tos: u8,
+            marks: Marks,
         ) -> Headers<'_, A> {
             Headers {
                 source,
                 destination,
                 addresses_sum: sum(source.as_ref()) + sum(destination.as_ref()),
                 ports,
-                marks: Marks {
-                    tos,
-                    ..Marks::default()
-                },
+                marks,
             }
         }
         let (macs, rest) = out.split_at_mut(MACS);
@@ -353,8 +369,8 @@ impl Template {
             Some(len)
         };
         let written = match &self.ends {
-            Ends::V4(ends) => headers(ends, ports, self.tos).write(rest, 0, len, fill),
-            Ends::V6(ends) => headers(ends, ports, self.tos).write(rest, 0, len, fill),
+            Ends::V4(ends) => headers(ends, ports, self.marks).write(rest, 0, len, fill),
+            Ends::V6(ends) => headers(ends, ports, self.marks).write(rest, 0, len, fill),
         };
         MACS + written.unwrap_or(0)
     }

@@ -3,6 +3,7 @@
 
 /// As [`sum`], for a received payload. Bytes that were just written are better left to [`sum`]: a
 /// wide load would have to wait until the stores under it have landed.
+#[cfg(feature = "vector")]
 #[inline(always)]
 pub fn sum_payload(bytes: &[u8]) -> u64 {
     #[inline(never)]
@@ -11,6 +12,9 @@ pub fn sum_payload(bytes: &[u8]) -> u64 {
     }
     shortwire_sys::vector::sum_words(bytes).unwrap_or_else(|| portable(bytes))
 }
+
+#[cfg(not(feature = "vector"))]
+pub use sum as sum_payload;
 
 /// A sum that has not been folded yet. It is far below 2^64, so many can be added together.
 #[inline(always)]

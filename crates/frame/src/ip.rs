@@ -1,7 +1,7 @@
 //! What differs between IPv4 and IPv6. Everything else is compiled once for each, so a packet's
 //! version is tested only once.
 
-use std::net::IpAddr;
+use core::net::IpAddr;
 
 use super::be16;
 use super::checksum::{field, fold, sum};
@@ -16,11 +16,17 @@ const FRAGMENT_BITS: u16 = 0x3fff;
 pub struct Marks {
     pub tos: u8,
     pub ttl: u8,
+    /// With an id, routers may fragment an IPv4 packet. It is not read from a packet.
+    pub fragment_id: Option<u16>,
 }
 
 impl Default for Marks {
     fn default() -> Self {
-        Self { tos: 0, ttl: TTL }
+        Self {
+            tos: 0,
+            ttl: TTL,
+            fragment_id: None,
+        }
     }
 }
 
@@ -75,6 +81,7 @@ impl Address for [u8; 4] {
             marks: Marks {
                 tos: header[1],
                 ttl: header[8],
+                fragment_id: None,
             },
             payload: rest.get(..usize::from(be16(header, 2)).wrapping_sub(Self::HEADER))?,
             header_is_intact: fold(header.chunks(4).map(sum).sum()) == 0xffff,
@@ -92,14 +99,22 @@ impl Address for [u8; 4] {
         source: &Self,
         destination: &Self,
         addresses_sum: u64,
-        Marks { tos, ttl }: Marks,
+        Marks {
+            tos,
+            ttl,
+            fragment_id,
+        }: Marks,
         udp_len: u16,
     ) {
         let words = [
             0x4500 | u16::from(tos),
             udp_len + Self::HEADER as u16,
-            0,
-            DONT_FRAGMENT,
+            fragment_id.unwrap_or(0),
+            if fragment_id.is_some() {
+                0
+            } else {
+                DONT_FRAGMENT
+            },
             u16::from_be_bytes([ttl, UDP]),
         ];
         let checksum = !fold(words.into_iter().map(field).sum::<u64>() + addresses_sum);
@@ -127,6 +142,7 @@ impl Address for [u8; 16] {
             marks: Marks {
                 tos: (be16(header, 0) >> 4) as u8,
                 ttl: header[7],
+                fragment_id: None,
             },
             payload: rest.get(..be16(header, 4).into())?,
             header_is_intact: true,
@@ -150,7 +166,7 @@ impl Address for [u8; 16] {
         source: &Self,
         destination: &Self,
         _: u64,
-        Marks { tos, ttl }: Marks,
+        Marks { tos, ttl, .. }: Marks,
         udp_len: u16,
     ) {
         let words = [
