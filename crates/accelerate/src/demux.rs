@@ -180,15 +180,19 @@ pub fn plan(candidates: &[Candidate], addresses: &[IpAddr]) -> Plan {
 }
 
 /// The slot and the queue of each lane of a group. Every socket gets a lane, and so does every
-/// queue.
-pub fn spread(slots: &[usize], queues: usize) -> Vec<(usize, usize)> {
-    let count = if slots.is_empty() {
-        0
-    } else {
-        slots.len().max(queues)
+/// queue. Those past the `usual` queues may get no packets, so they only have the same sockets
+/// again.
+pub fn spread(slots: &[usize], usual: usize, all: usize) -> Vec<(usize, usize)> {
+    let count = match slots.len() {
+        0 => 0,
+        few if few <= usual => all,
+        many => many / usual * all + many % usual,
     };
-    (0..count)
-        .map(|lane| (slots[lane % slots.len()], lane % queues))
+    (0..count.min(MAX_TARGET_LANES))
+        .map(|lane| {
+            let (round, queue) = (lane / all, lane % all);
+            (slots[(round * usual + queue % usual) % slots.len()], queue)
+        })
         .collect()
 }
 
@@ -312,8 +316,12 @@ mod tests {
 
     #[test]
     fn every_queue_and_every_socket_has_a_lane() {
-        assert_eq!(spread(&[7], 2), [(7, 0), (7, 1)]);
-        assert_eq!(spread(&[7, 8], 2), [(7, 0), (8, 1)]);
-        assert_eq!(spread(&[7, 8, 9], 2), [(7, 0), (8, 1), (9, 0)]);
+        assert_eq!(spread(&[7], 2, 2), [(7, 0), (7, 1)]);
+        assert_eq!(spread(&[7, 8], 2, 2), [(7, 0), (8, 1)]);
+        assert_eq!(spread(&[7, 8, 9], 2, 2), [(7, 0), (8, 1), (9, 0)]);
+        assert_eq!(
+            spread(&[7, 8, 9], 2, 4),
+            [(7, 0), (8, 1), (7, 2), (8, 3), (9, 0)]
+        );
     }
 }

@@ -34,6 +34,8 @@ pub struct Device {
     pub attached: Attached,
     pub nic: Nic,
     pub queues: Vec<DeviceQueue>,
+    /// How many of them it has without a program.
+    pub usual_queues: usize,
 }
 
 /// On the others, an AF_XDP socket would miss packets, or get some that the kernel hands elsewhere.
@@ -87,14 +89,23 @@ impl Device {
     pub fn open(options: &Options, shared: &'static Shared) -> Result<Self> {
         let nic = Nic::for_accelerate(&options.interface)?;
         check_kind(&nic)?;
-        let count = nic.queues().min(MAX_QUEUES as u32);
+        let count_queues = || nic.queues().min(MAX_QUEUES as u32);
+        let usual_count = count_queues();
         let transmit_queues =
             ethtool::Device::open(&nic.link.name).and_then(|device| device.queues());
-        let transmit_queues = transmit_queues.map_or(count, |[_, transmit]| transmit);
+        let transmit_queues = transmit_queues.map_or(usual_count, |[_, transmit]| transmit);
 
-        // virtio adds queues for a program, but its RSS table goes on using the others.
-        let program = Program::divert(nic.mac, count, LONGEST_PACKET, MAX_LANES as u32);
-        let attached = Attached::new(program, &nic, mode(&nic, options.xdp_mode)?, false)?;
+        let attach = |count: u32| {
+            let program = Program::divert(nic.mac, count, LONGEST_PACKET, MAX_LANES as u32);
+            Attached::new(program, &nic, mode(&nic, options.xdp_mode)?, false)
+        };
+        let mut attached = attach(usual_count)?;
+        // virtio adds queues for a program, and without an RSS table the hypervisor uses them too.
+        let count = count_queues();
+        if count != usual_count {
+            drop(attached);
+            attached = attach(count)?;
+        }
         if options.zero_copy && attached.mode != XdpMode::Native {
             return Err(Error::failed(format!(
                 "{ZERO_COPY} needs {XDP_MODE} native, which {nic} doesn't run in."
@@ -150,6 +161,7 @@ impl Device {
             attached,
             nic,
             queues,
+            usual_queues: usual_count.min(count) as usize,
         })
     }
 }

@@ -118,6 +118,10 @@ impl Helper {
         }
     }
 
+    fn spread(&self, slots: &[usize]) -> Vec<(usize, usize)> {
+        demux::spread(slots, self.device.usual_queues, self.device.queues.len())
+    }
+
     fn targets_for(&self, plan: &Plan) -> BTreeMap<Key, Target> {
         let with_peers: BTreeSet<Key> = plan
             .keys()
@@ -125,7 +129,7 @@ impl Helper {
             .map(|&key| Key { peer: None, ..key })
             .collect();
         let target = |key: &Key, slots: &[usize]| {
-            let lanes = demux::spread(slots, self.device.queues.len());
+            let lanes = self.spread(slots);
             Target {
                 lanes: lanes
                     .iter()
@@ -160,11 +164,8 @@ impl Helper {
 
     /// Says which socket to blame if it fails.
     fn follow(&mut self, plan: &Plan) -> Result<(), (Option<usize>, io::Error)> {
-        let queues = self.device.queues.len();
-        let wanted: BTreeSet<(usize, usize)> = plan
-            .values()
-            .flat_map(|slots| demux::spread(slots, queues))
-            .collect();
+        let wanted: BTreeSet<(usize, usize)> =
+            plan.values().flat_map(|slots| self.spread(slots)).collect();
         for &(slot, queue) in &wanted {
             self.give_lane(slot, queue)
                 .map_err(|cause| (Some(slot), cause))?;
