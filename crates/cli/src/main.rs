@@ -58,6 +58,8 @@ fn run(command: Command) -> Result<Status> {
         Command::Budget(args) => commands::budget::run(&args),
         Command::Doctor(args) => commands::host::doctor(&args),
         Command::Top(args) => commands::top::run(&args),
+        Command::Watch(args) => commands::watch::watch(&args),
+        Command::History(args) => commands::watch::history(&args),
         Command::Snapshot(args) => commands::host::snapshot(&args),
         Command::Tune(args) => commands::tune::run(&args),
         Command::Steer(args) => commands::tune::steer(&args),

@@ -6,8 +6,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{
-    accelerate, budget, compare, doctor, explain, intervals, profile, run, selftest, serve,
-    snapshot, sweep, top, tune,
+    accelerate, budget, compare, doctor, explain, history, intervals, profile, run, selftest,
+    serve, snapshot, sweep, top, tune,
 };
 
 /// The version of every kind of document. Adding a field doesn't change it.
@@ -98,6 +98,7 @@ documents! {
     Snapshot(snapshot::Snapshot) = "snapshot",
     Doctor(doctor::Doctor) = "doctor",
     Top(top::Top) = "top",
+    History(history::History) = "history",
     Plan(tune::Plan) = "plan",
     Tuning(tune::Tuning) = "tuning",
     Selftest(selftest::Selftest) = "selftest",

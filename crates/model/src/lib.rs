@@ -15,8 +15,10 @@ pub mod drops;
 pub mod endpoint;
 pub mod explain;
 mod flow;
+pub mod history;
 pub mod intervals;
 pub mod latency;
+pub mod moment;
 pub mod names;
 pub mod profile;
 pub mod run;
@@ -26,10 +28,12 @@ pub mod serve;
 pub mod setting;
 pub mod snapshot;
 pub mod sweep;
+pub mod tally;
 pub mod text;
 pub mod top;
 pub mod tune;
 pub mod units;
+pub mod watch;
 
 use std::collections::BTreeMap;
 

@@ -54,6 +54,35 @@ named! {
 }
 
 named! {
+    IncidentKind {
+        #[default]
+        Stall = "stall",
+        Loss = "loss",
+        Slow = "slow",
+    }
+}
+
+named! {
+    /// Why nothing was recorded.
+    GapCause {
+        #[default]
+        NotRunning = "not_running",
+        /// It ended without closing the store.
+        Killed = "killed",
+        Reboot = "reboot",
+        /// As on a full disk.
+        Unwritable = "unwritable",
+        ClockStep = "clock_step",
+        /// It got no CPU, or was stopped, or the host was suspended.
+        Paused = "paused",
+        /// It was older than the store keeps.
+        Removed = "removed",
+        /// It has neither written since nor closed the store.
+        Unknown = "unknown",
+    }
+}
+
+named! {
     Transport {
         #[default]
         Udp = "udp",

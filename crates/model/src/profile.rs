@@ -37,7 +37,8 @@ pub struct Cost {
     pub name: String,
     pub samples: u64,
     pub share: f64,
-    /// Where the CPU was, most often first: kernel functions, or processes for `application`.
+    /// Where the CPU was, most often first: kernel functions, or for `application` processes, and
+    /// with `pid` their functions.
     pub hottest: Vec<Hot>,
     pub fix: Option<String>,
 }
@@ -50,7 +51,8 @@ pub struct Hot {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Stack {
-    /// A process, then its kernel functions from the outermost in, with `;` between them.
+    /// A process, with `pid` its own functions, and then the kernel's, from the outermost in, with
+    /// `;` between them.
     pub frames: String,
     pub group: String,
     pub samples: u64,

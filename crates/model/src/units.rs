@@ -112,6 +112,23 @@ pub fn parse_bytes(text: &str) -> Result<usize, ParseError> {
     error("write a number of bytes, such as 100 or 64KiB")
 }
 
+/// Reads a size on disk, such as `200MB` or `1.5GiB`.
+pub fn parse_disk_size(text: &str) -> Result<u64, ParseError> {
+    let text = tidy(text);
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let scale = match &text[digits.len()..] {
+        "m" | "mb" => Some(1e6),
+        "g" | "gb" => Some(1e9),
+        "mib" => Some(f64::from(1 << 20)),
+        "gib" => Some(f64::from(1 << 30)),
+        _ => None,
+    };
+    match (digits.parse::<f64>(), scale) {
+        (Ok(number @ 0.0..), Some(scale)) => Ok((number * scale) as u64),
+        _ => error("write a size such as 200MB or 2GB"),
+    }
+}
+
 /// The most sizes in a sweep.
 const MAX_SIZES: usize = 10_000;
 

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use shortwire_base::Result;
 use shortwire_model::explain::Explain;
+use shortwire_model::history::History;
 use shortwire_model::snapshot::Snapshot;
+use shortwire_monitor::store::{self, Query};
 use shortwire_sys::stop::Stop;
 
 use crate::agent::{Agent, Request};
@@ -19,6 +21,8 @@ pub trait Host {
 
     /// `begun` is called once the probes are in place.
     fn watch(&mut self, watching: Watching, stop: &Stop, begun: &dyn Fn()) -> Result<Explain>;
+
+    fn history(&mut self, query: Query) -> Result<History>;
 
     /// The interface that has `ip`, or else the one that leads to it.
     fn find_interface(&mut self, ip: IpAddr) -> Result<String>;
@@ -43,6 +47,10 @@ impl Host for Here {
 
     fn watch(&mut self, watching: Watching, stop: &Stop, begun: &dyn Fn()) -> Result<Explain> {
         watching.run(stop, begun)
+    }
+
+    fn history(&mut self, query: Query) -> Result<History> {
+        store::history(&query)
     }
 
     fn find_interface(&mut self, ip: IpAddr) -> Result<String> {
@@ -77,6 +85,10 @@ impl Host for Agent {
         self.ask::<()>(&Request::Watch(watching))?;
         begun();
         self.receive(Some(stop))
+    }
+
+    fn history(&mut self, query: Query) -> Result<History> {
+        self.ask(&Request::History(query))
     }
 
     fn find_interface(&mut self, ip: IpAddr) -> Result<String> {

@@ -18,6 +18,7 @@ use shortwire_model::explain::Explain;
 use shortwire_model::names::Transport;
 use shortwire_model::snapshot::Snapshot;
 use shortwire_model::tune::{Plan, Tuning};
+use shortwire_monitor::DropReasons;
 use shortwire_sys::namespace::Network;
 use shortwire_sys::netlink::Netlink;
 use shortwire_sys::{clock, poll, stop::Stop};
@@ -145,46 +146,6 @@ impl Scope {
     }
 }
 
-/// The kernel's reasons for its drops, with conntrack's part in them.
-pub struct DropReasons<'a> {
-    place: &'a Place,
-    watch: std::result::Result<DropWatch, String>,
-    conntrack_drops: Option<u32>,
-}
-
-impl<'a> DropReasons<'a> {
-    pub fn start(place: &'a Place) -> Self {
-        let mut reasons = Self {
-            place,
-            watch: DropWatch::start(&place.network),
-            conntrack_drops: None,
-        };
-        // Discard the drops from while the probes were loading, since no snapshot covers that time.
-        reasons.take();
-        reasons
-    }
-
-    fn watch(&mut self) -> std::result::Result<&mut DropWatch, String> {
-        self.watch.as_mut().map_err(|reason| reason.clone())
-    }
-
-    /// Those since the last call. Conntrack is read on both sides of them, so that none of its
-    /// drops is left over.
-    pub fn take(&mut self) -> Extras {
-        let earlier = std::mem::replace(&mut self.conntrack_drops, self.place.conntrack_drops());
-        let traced = Some(self.watch().and_then(DropWatch::take));
-        let conntrack_drops = self
-            .place
-            .conntrack_drops()
-            .map(|now| now.wrapping_sub(earlier.unwrap_or(0)).into());
-        Extras {
-            traced,
-            conntrack_drops,
-            ..Extras::default()
-        }
-    }
-}
-
 /// What `doctor` needs of a live host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sampling {
@@ -206,7 +167,7 @@ impl Sampling {
         let mut drops = DropReasons::start(&place);
         let sampling_flows = drops.watch().and_then(DropWatch::sample_flows);
         // Discard the drops from while those probes were loading too.
-        drops.take();
+        drops.take(&place);
         let before = place.snapshot()?;
         let deadline_ns = clock::now_ns().saturating_add(nanos(self.duration));
         begun();
@@ -225,7 +186,7 @@ impl Sampling {
             }
         }
         sleep_until(deadline_ns, stop)?;
-        let mut extras = drops.take();
+        let mut extras = drops.take(&place);
         let after = place.snapshot()?;
         extras.profile = profile;
         extras.flows = Some(sampling_flows.and_then(|()| drops.watch()?.flows(&place.network)));

@@ -20,6 +20,21 @@ pub fn duration(ns: u64) -> String {
     show_duration(ns as f64)
 }
 
+/// A time that may be long: `412 ms`, `3 min 20 s`, `2 d 5 h`.
+pub fn length(ns: u64) -> String {
+    let seconds = ns.saturating_add(500_000_000) / 1_000_000_000;
+    let (large, small, units) = match seconds {
+        ..60 => return duration(ns),
+        60..3600 => (seconds / 60, seconds % 60, ["min", "s"]),
+        3600..86_400 => (seconds / 3600, seconds / 60 % 60, ["h", "min"]),
+        _ => (seconds / 86_400, seconds / 3600 % 24, ["d", "h"]),
+    };
+    match small {
+        0 => format!("{large} {}", units[0]),
+        _ => format!("{large} {} {small} {}", units[0], units[1]),
+    }
+}
+
 pub fn stage_name(side: Side, name: &str) -> String {
     if side == Side::Network {
         "network".into()

@@ -1,13 +1,29 @@
-/* The rings that carry events to src/trace/rings.rs. */
+/* The rings that carry events to src/trace/rings.rs. Include it after defining `settings`, `control` and RING_SLOTS. */
 
 #pragma once
 
-#include "trace.h"
+#include "tracing.h"
+
+enum point {
+	LOCAL_OUT, QUEUE, TRANSMIT, TRANSMITTED, INTERRUPT, ARRIVE, LOCAL_IN, ENQUEUE, RUN, READ, RETURN, DROP,
+	/* These are few, and go on while the others are paused. */
+	HELD, SPAN, STALL,
+};
+enum flag { AT_SERVER = 1, PEEKED = 2, SLEPT = 4, KNOWN_ID = 8, BALANCED = 16, IN_HAND = 32 };
+
+/* src/trace/event.rs says what each field means at each point. */
+struct event {
+	u64 ns, buffer, socket, since_ns;
+	u32 thread, process, flow, id, digest, number, sleeps;
+	u16 cpu;
+	u8 point, flags;
+	char name[16];
+};
 
 /* CPUs share a ring only where there are more than this many, so that its lines seldom move between them.
  * Each CPU that is between the test for room and its claim may overshoot by one, hence the spare slots.
  * Messages leave room for what threads and CPUs do, and that leaves room for stalls. */
-enum { RINGS = 8, SLOTS = 1 << 16, SPARE_SLOTS = 2048, STALL_SLOTS = 1024, ACTIVITY_SLOTS = 12288 };
+enum { RINGS = 8, SLOTS = RING_SLOTS, SPARE_SLOTS = SLOTS / 32, STALL_SLOTS = SLOTS / 64, ACTIVITY_SLOTS = 3 * SLOTS / 16 };
 
 struct ring {
 	u64 written, read;

@@ -1,9 +1,11 @@
 /* The probes of `explain`. Each reports one point on the path of a watched message, and user space joins them up.
  * A program's section names its tracepoint. */
 
-#include "emit.h"
-#include "stalls.h"
 #include "trace.h"
+
+enum { REPEATS_STALL_AT_READ = 0 };
+
+#include "stalls.h"
 
 struct sighting {
 	u64 buffer;
@@ -11,8 +13,6 @@ struct sighting {
 };
 
 struct cpu {
-	/* When the current thread got this CPU, and its id. src/trace/stalls.rs reads these two. */
-	u64 switch_ns, running;
 	struct sighting arrived, queued;
 	u64 transmitting;
 	/* The packet that was queued last, and whether it is ours. Most go to the driver at once. */
@@ -30,11 +30,21 @@ struct key {
 	u32 cpu_or_reason, is_request;
 };
 
+/* The first sockets that a CPU meets are counted without a hash or a locked instruction. */
+enum { FIRST_SOCKETS = 4 };
+
+struct first_counts {
+	struct {
+		u64 socket, counters[COUNTERS];
+	} of[FIRST_SOCKETS];
+};
+
+struct map first_counts SECTION("maps") = { MAP_PERCPU_ARRAY, 4, sizeof(struct first_counts), 1, 0 };
 struct map cpus SECTION("maps") = { MAP_PERCPU_ARRAY, 4, sizeof(struct cpu), 1, 0 };
 struct map counts SECTION("maps") = { MAP_HASH, sizeof(struct key), 8 * COUNTERS, 1 << 16, 0 };
 struct map drops SECTION("maps") = { MAP_HASH, sizeof(struct key), 8 * COUNTERS, 1 << 10, 0 };
 
-enum { MSG_PEEK = 2, MSG_ERRQUEUE = 0x2000 };
+#define IS_TCP (settings.protocol == PROTOCOL_TCP)
 
 INLINE struct cpu *this_cpu(void)
 {
@@ -58,20 +68,33 @@ INLINE void count(struct map *map, struct key key, enum counter counter, u64 amo
 
 INLINE void count_here(u64 socket, enum counter counter, u64 amount)
 {
+	u32 zero = 0;
+	struct first_counts *first = map_lookup_elem(&first_counts, &zero);
+	/* Arrivals have no socket, and get the first place. */
+	u32 place = socket ? 1 + socket % (FIRST_SOCKETS - 1) : 0;
+
+	__asm__ volatile("" : "+r"(place));
+	if (first && place < FIRST_SOCKETS) {
+		first->of[place].socket = first->of[place].socket ?: socket;
+		if (first->of[place].socket == socket) {
+			first->of[place].counters[counter] += amount;
+			return;
+		}
+	}
 	count(&counts, (struct key){ socket, get_smp_processor_id(), 0 }, counter, amount);
 }
 
-/* The number that `ss -e` shows. TCP has a socket for each connection, so those are counted as one. */
+/* TCP has a socket for each connection, so those are counted as one. */
 INLINE u64 inode_of(void *sk)
 {
-	if (!sk || settings.watches_client || settings.protocol == PROTOCOL_TCP)
+	if (!sk || settings.watches_client || IS_TCP)
 		return 0;
-	return FIELD(u64, FIELD(void *, FIELD(void *, FIELD(void *, sk, sk_socket), socket_file), file_inode), inode_number);
+	return inode_of_socket(sk);
 }
 
 INLINE u16 datagrams_in(void *skb)
 {
-	return settings.protocol == PROTOCOL_TCP ? 1 : segments_in(skb);
+	return IS_TCP ? 1 : segments_in(skb);
 }
 
 INLINE int match_packet(enum point point, void *skb, struct packet *packet, struct event *event)
@@ -125,25 +148,13 @@ INLINE u64 queue_end(void *sk, int is_last)
 	char *fresh = (char *)sk + settings.at.sk_queue, *older = (char *)sk + settings.at.udp_reader_queue;
 	char *near = is_last ? fresh : older, *far = is_last ? older : fresh, *end;
 
-	if (settings.watches_client || settings.protocol == PROTOCOL_TCP)
+	if (settings.watches_client || IS_TCP)
 		return 0;
 	if (!probe_read_kernel(&end, 8, near + 8 * is_last) && end != near)
 		return (u64)end;
 	if (!probe_read_kernel(&end, 8, far + 8 * is_last) && end != far)
 		return (u64)end;
 	return 0;
-}
-
-/* Each queue has its length after its two ends. */
-INLINE int has_data(void *sk)
-{
-	u32 older = 0;
-
-	if (*(u32 *)((char *)sk + settings.at.sk_queue + 16))
-		return 1;
-	if (settings.protocol != PROTOCOL_TCP)
-		probe_read_kernel(&older, 4, (char *)sk + settings.at.udp_reader_queue + 16);
-	return older != 0;
 }
 
 /* Says which bytes a read took, and whether the connection has had one segment more than it has sent. */
@@ -197,9 +208,19 @@ SECTION("tp_btf/net_dev_queue") int net_dev_queue(void **arguments)
 
 		if (is_passed_down || is_repeat(&cpu->queued, &packet, &event))
 			return 0;
-		event.socket = inode_of(FIELD(void *, skb, skb_sk));
+
+		void *sk = FIELD(void *, skb, skb_sk);
+
+		event.socket = inode_of(sk);
 		count_here(event.socket, COUNT_SENT, datagrams);
-		note_send(event.socket ?: connection(packet.destination[3], packet.transport.destination), datagrams);
+		if (control.is_paused && !IS_TCP && skips_send(sk, datagrams))
+			return 0;
+
+		u64 key = event.socket ?: connection(packet.destination[3], packet.transport.destination);
+		struct queue *queue = map_lookup_elem(&queues, &key);
+
+		if (queue)
+			note_send(queue, sk, IS_TCP, datagrams, ktime_get_ns());
 		event.process = datagrams << 16;
 	}
 	if (control.is_paused)
@@ -292,20 +313,21 @@ SECTION("tp_btf/sk_data_ready") int sk_data_ready(void **arguments)
 
 	if ((control.is_paused && settings.watches_client) || !match_socket(sk, &event))
 		return 0;
-	event.socket = inode_of(sk);
-	if (!settings.watches_client) {
-		struct queue *queue = watch_queue(event.socket ?: event.flow);
 
-		/* A spinning reader may have taken the data already. The time is taken first, so that its read is later. */
-		if (queue && queue->ready_ns <= queue->read_ns && !queue->has_more) {
-			event.ns = ktime_get_ns();
-			if (has_data(sk))
-				queue->ready_ns = event.ns;
-		}
-		if (control.is_paused)
-			return 0;
-	}
-	event.ns = event.ns ?: ktime_get_ns();
+	int may_be_first = !settings.watches_client && may_start_wait(sk, IS_TCP);
+
+	if (control.is_paused && !may_be_first)
+		return 0;
+	event.socket = inode_of(sk);
+	if (!control.is_paused)
+		event.ns = ktime_get_ns();
+
+	struct queue *queue = may_be_first ? watch_queue(event.socket ?: event.flow, 0) : 0;
+
+	if (queue)
+		note_arrival(queue, sk, IS_TCP);
+	if (control.is_paused)
+		return 0;
 	event.thread = current_thread();
 	event.buffer = queue_end(sk, 1);
 	emit(ENQUEUE, &event);
@@ -325,12 +347,8 @@ SECTION("tp_btf/sched_waking") int sched_waking(void **arguments)
 	if (!thread)
 		return 0;
 	thread->waking_ns = ktime_get_ns();
-	if (!settings.watches_client && (thread->activity == SLEEPING || thread->activity == STOPPED)) {
-		/* A task that sleeps is frozen where it lies. */
-		if (FIELD(u32, task, task_state) & TASK_HALTED)
-			thread->activity = STOPPED;
-		change_activity(id, thread, is_throttled(task) ? THROTTLED : PREEMPTED, thread->waking_ns);
-	}
+	if (!settings.watches_client)
+		note_waking(id, thread, task);
 	return 0;
 }
 
@@ -350,38 +368,25 @@ SECTION("tp_btf/sched_wakeup") int sched_wakeup(void **arguments)
 SECTION("tp_btf/sched_switch") int sched_switch(void **arguments)
 {
 	void *previous = arguments[1], *next = arguments[2];
-	struct cpu *cpu = this_cpu();
 
-	if (!cpu || !previous || !next)
+	if (!previous || !next)
 		return 0;
 
 	u32 previous_id = FIELD(u32, previous, task_thread), next_id = FIELD(u32, next, task_thread);
-	u64 now = ktime_get_ns(), held_since = cpu->switch_ns;
+	u64 now = ktime_get_ns();
+	u64 held_since = note_holder(previous, next_id, control.is_paused ? SHORTEST_SPAN_NS : SHORTEST_HOLD_NS, now);
 	struct thread *thread = previous_id ? map_lookup_elem(&threads, &previous_id) : 0;
 
-	cpu->switch_ns = now, cpu->running = next_id;
-	if (previous_id && held_since && now - held_since >= (control.is_paused ? SHORTEST_SPAN_NS : SHORTEST_HOLD_NS)) {
-		struct event held = { .ns = now, .since_ns = held_since, .thread = previous_id };
-
-		describe_task(previous, &held);
-		emit(HELD, &held);
-	}
 	if (thread) {
 		thread->off_cpu_ns = now;
-		if (!settings.watches_client) {
-			thread->activity = RUNNING, thread->left_cpu = get_smp_processor_id();
-			change_activity(previous_id, thread, activity_off_cpu(previous, arguments[0] != 0), now);
-		}
+		if (!settings.watches_client)
+			note_off_cpu(previous_id, thread, previous, arguments[0] != 0, now);
 	}
 	thread = next_id ? map_lookup_elem(&threads, &next_id) : 0;
 	if (!thread)
 		return 0;
-	if (!settings.watches_client) {
-		/* It was woken on its way out, before it was marked as asleep. */
-		if (thread->activity == SLEEPING || thread->activity == RUNNING)
-			thread->activity = PREEMPTED;
-		change_activity(next_id, thread, RUNNING, now);
-	}
+	if (!settings.watches_client)
+		note_on_cpu(next_id, thread, now);
 	if (control.is_paused)
 		return 0;
 
@@ -407,9 +412,9 @@ SECTION("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments)
 {
 	int length = arguments[1], flags = arguments[2];
 
-	if (length < (settings.protocol == PROTOCOL_TCP) || flags & MSG_ERRQUEUE)
+	if (length < IS_TCP || flags & MSG_ERRQUEUE)
 		return 0;
-	if (flags & MSG_PEEK && settings.protocol != PROTOCOL_TCP)
+	if (flags & MSG_PEEK && !IS_TCP)
 		return 0;
 
 	struct event event = {};
@@ -418,15 +423,17 @@ SECTION("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments)
 	if (!match_socket(sk, &event))
 		return 0;
 	event.socket = inode_of(sk);
+	if (!settings.watches_client && !(flags & MSG_PEEK))
+		count_here(event.socket, COUNT_READ, 1);
+	if (control.is_paused && !settings.watches_client && skips_read(sk))
+		return 0;
 	/* The time is taken first, so that whatever was queued before it shows in the queue. */
 	event.ns = ktime_get_ns();
 	if (!settings.watches_client) {
-		struct queue *queue = watch_queue(event.socket ?: event.flow);
+		struct queue *queue = watch_queue(event.socket ?: event.flow, 0);
 
 		if (queue)
-			note_read(queue, has_data(sk), event.ns);
-		if (!(flags & MSG_PEEK))
-			count_here(event.socket, COUNT_READ, 1);
+			note_read(queue, sk, IS_TCP, look_after_read(sk, IS_TCP), MOST_SKIPPED, event.ns);
 	}
 	if (control.is_paused)
 		return 0;
@@ -439,7 +446,7 @@ SECTION("tp_btf/sock_recv_length") int sock_recv_length(u64 *arguments)
 	} else {
 		void *task = get_current_task_btf();
 
-		if (settings.protocol == PROTOCOL_TCP)
+		if (IS_TCP)
 			describe_stream(sk, length, flags & MSG_PEEK, &event);
 		event.buffer = queue_end(sk, 0);
 		event.sleeps = FIELD(u64, task, task_sleeps);

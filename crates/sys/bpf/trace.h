@@ -2,21 +2,7 @@
 
 #pragma once
 
-#include "kernel.h"
-
-/* Where this kernel keeps each field, from its BTF. In the order of FIELDS in src/trace/settings.rs. */
-struct offsets {
-	u32 skb_head, skb_data, skb_tail, skb_end, skb_len, skb_network_header, skb_protocol, skb_dev, skb_sk, skb_iif;
-	u32 shared_segments, dev_ifindex, dev_lower_level, dev_net, net_inode;
-	u32 sk_port, sk_peer_port, sk_peer_address, sk_family, sk_net, sk_protocol, sk_queue, sk_socket;
-	u32 udp_reader_queue, socket_file, file_inode, inode_number;
-	u32 task_thread, task_process, task_name, task_sleeps, task_state, task_job_control;
-	u32 tcp_copied, tcp_segments_in, tcp_segments_out;
-	/* These are 0 where the kernel lacks them. */
-	u32 sk_peer_address6, task_is_throttled, task_run_queue, run_queue_throttles;
-};
-
-enum id_place { ID_AT_START, ID_RADIUS, ID_NTP };
+#include "offsets.h"
 
 /* The verifier treats these as constants, so it checks each field's access as it would with a fixed offset. */
 const volatile struct {
@@ -38,38 +24,10 @@ volatile struct {
 	u32 is_paused;
 } control SECTION(".bss");
 
-#include "tracing.h"
+enum { FAMILY_IPV6 = 10, RING_SLOTS = 1 << 16 };
 
-enum point {
-	LOCAL_OUT, QUEUE, TRANSMIT, TRANSMITTED, INTERRUPT, ARRIVE, LOCAL_IN, ENQUEUE, RUN, READ, RETURN, DROP,
-	/* These are few, and go on while the others are paused. */
-	HELD, SPAN, STALL,
-};
-enum flag { AT_SERVER = 1, PEEKED = 2, SLEPT = 4, KNOWN_ID = 8, BALANCED = 16, IN_HAND = 32 };
-
-/* src/trace/event.rs says what each field means at each point. */
-struct event {
-	u64 ns, buffer, socket, since_ns;
-	u32 thread, process, flow, id, digest, number, sleeps;
-	u16 cpu;
-	u8 point, flags;
-	char name[16];
-};
-
-enum { FAMILY_IPV6 = 10, NATIVE_MAGIC = 0x57f5 };
-
-struct packet {
-	u32 source[4], destination[4];
-	struct transport transport;
-	const char *payload;
-	u32 is_request;
-};
-
-INLINE u64 mix(u64 hash, u64 word)
-{
-	hash = (hash ^ word) * 0x9e3779b97f4a7c15;
-	return hash ^ hash >> 29;
-}
+#include "emit.h"
+#include "packet.h"
 
 INLINE int is_server_address(const u32 *address)
 {
@@ -94,44 +52,7 @@ INLINE int goes_between(u16 client_port, const u32 *server, u16 server_port)
 /* Reads the IP header at `start`. `likely_request` settles a packet with our port at both ends. */
 INLINE int parse(void *skb, const char *start, int likely_request, int follows_nat, struct packet *packet)
 {
-	union {
-		struct {
-			struct ipv4 v4;
-			struct transport after_v4;
-		};
-		struct {
-			struct ipv6 v6;
-			u8 after_fragment, unused;
-			u16 fragment;
-		};
-	} ip __attribute__((aligned(8)));
-	u32 header, protocol;
-
-	/* gve and mlx4 leave even the headers in pages (napi_gro_frags). What lies here then is some earlier packet's. */
-	long linear = FIELD(const char *, skb, skb_head) + FIELD(u32, skb, skb_tail) - start;
-
-	if (probe_read_kernel(&ip, sizeof(ip), start))
-		return 0;
-	if (ip.v4.version_and_length >> 4 == 4 && !(ip.v4.fragment & BE16(0x1fff))) {
-		header = (ip.v4.version_and_length & 15) * 4;
-		protocol = ip.v4.protocol;
-		*packet = (struct packet){ .source = { 0, 0, BE32(0xffff), ip.v4.source },
-					   .destination = { 0, 0, BE32(0xffff), ip.v4.destination } };
-	} else if (ip.v4.version_and_length >> 4 == 6) {
-		int is_first_fragment = ip.v6.next_header == IPV6_FRAGMENT && !(ip.fragment & BE16(0xfff8));
-
-		header = is_first_fragment ? 48 : 40;
-		protocol = is_first_fragment ? ip.after_fragment : ip.v6.next_header;
-		__builtin_memcpy(packet->source, ip.v6.source, 16);
-		__builtin_memcpy(packet->destination, ip.v6.destination, 16);
-	} else {
-		return 0;
-	}
-	if (protocol != settings.protocol || linear < (long)(header + sizeof(struct udp)))
-		return 0;
-	if (header == sizeof(struct ipv4))
-		packet->transport = ip.after_v4;
-	else if (probe_read_kernel(&packet->transport, sizeof(struct transport), start + header))
+	if (read_headers(skb, start, settings.protocol, packet) != settings.protocol)
 		return 0;
 
 	struct transport *ports = &packet->transport;
@@ -144,37 +65,17 @@ INLINE int parse(void *skb, const char *start, int likely_request, int follows_n
 		is_reply |= BE16(ports->destination) == control.client_port;
 	}
 	packet->is_request = is_request && (likely_request || !is_reply);
-	packet->payload = start + header + (protocol == PROTOCOL_TCP ? (ports->header_words >> 4) * 4 : sizeof(struct udp));
 	if (!is_request && !is_reply)
 		return 0;
-	/* A bare ACK is no message. */
-	return protocol != PROTOCOL_TCP || FIELD(const char *, skb, skb_data) + FIELD(u32, skb, skb_len) > packet->payload;
-}
-
-/* Only the end of the address, so that a connected socket gives the same as its packets. */
-INLINE u32 connection(u32 address_end, u16 port)
-{
-	return mix(settings.salt, (u64)address_end << 16 | port);
-}
-
-/* A DNS header has the id, a bit that marks a reply, and then the numbers of questions and of answers. */
-INLINE int looks_like_dns(u64 header, u64 size, int is_request)
-{
-	u32 is_reply = header >> 23 & 1, counts = header >> 32;
-
-	if (is_request)
-		return size > 16 && !is_reply && counts == BE16(1);
-	return size >= 12 && is_reply && BE16((u16)counts) <= 1;
+	return settings.protocol != PROTOCOL_TCP || has_payload(skb, packet);
 }
 
 /* Fills in what pairs a reply with its request. Of the payload, only two bytes and salted hashes leave the kernel. */
 INLINE void identify(void *skb, const struct packet *packet, struct event *event)
 {
-	const u32 *client = packet->is_request ? packet->source : packet->destination;
-	u16 port = packet->is_request ? packet->transport.source : packet->transport.destination;
-
 	if (settings.protocol == PROTOCOL_TCP) {
-		event->flow = connection(client[3], port);
+		event->flow = packet->is_request ? connection(packet->source[3], packet->transport.source)
+						 : connection(packet->destination[3], packet->transport.destination);
 		event->id = BE32(packet->transport.sequence);
 		long length = FIELD(const char *, skb, skb_data) + FIELD(u32, skb, skb_len) - packet->payload;
 
@@ -185,28 +86,14 @@ INLINE void identify(void *skb, const struct packet *packet, struct event *event
 	}
 	if (settings.watches_client)
 		return;
-	event->flow = mix(mix(connection(client[3], port), client[2]), (u64)client[0] << 32 | client[1]);
+	event->flow = client_of(packet);
 
 	u64 words[8] = {}, id, digest = settings.salt;
-	long linear = FIELD(const char *, skb, skb_head) + FIELD(u32, skb, skb_tail) - packet->payload;
-	/* The UDP length, since a short frame may have been padded. */
-	u64 size = (u16)(BE16((u16)packet->transport.sequence) - sizeof(struct udp));
+	u64 size = read_payload(skb, packet, words);
 
-	if (size > sizeof(words))
-		size = sizeof(words);
-	/* A payload that lies in pages, as after GSO, can't be read from here. */
-	if (linear < (long)size)
+	if (size == UNREADABLE)
 		return;
-	__asm__ volatile("" : "+r"(size));
-	if (size > sizeof(words) || probe_read_kernel(words, size, packet->payload))
-		return;
-	if ((u16)words[0] == NATIVE_MAGIC)
-		id = words[2];
-	else if (settings.id_place == ID_NTP)
-		id = packet->is_request ? words[5] : words[3];
-	else
-		id = words[0] & (settings.id_place == ID_RADIUS ? 0xff00 : 0xffff);
-	if ((u16)words[0] == NATIVE_MAGIC || settings.id_place != ID_AT_START || looks_like_dns(words[0], size, packet->is_request))
+	if (find_id(words, size, settings.id_place, packet->is_request, &id))
 		event->flags |= KNOWN_ID;
 	event->process |= (u16)words[0];
 	/* Two sides that each count their packets there would otherwise seem to echo each other. */

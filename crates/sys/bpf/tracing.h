@@ -14,6 +14,7 @@ static long (*const probe_read_kernel)(void *to, u32 size, const void *from) = (
 static void *(*const get_current_task_btf)(void) = (void *)158;
 
 enum { ONLY_IF_NEW = 1, MAPPABLE = 1 << 10 };
+enum { MSG_PEEK = 2, MSG_ERRQUEUE = 0x2000 };
 enum { PROTOCOL_TCP = 6, IPV6_FRAGMENT = 44, TCP_SYN = 2 };
 
 #define FIELD(type, object, name) (*(type *)((char *)(object) + settings.at.name))

@@ -71,3 +71,6 @@ pub fn kernel_release() -> String {
         .to_string_lossy()
         .into_owned()
 }
+
+/// A flag for opening a file: its last name must not be a symbolic link.
+pub const NO_FOLLOW: i32 = libc::O_NOFOLLOW;

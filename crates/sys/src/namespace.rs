@@ -124,6 +124,13 @@ impl Network {
         Self::open(Path::new("/run/netns").join(name))
     }
 
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self {
+            file: self.file.try_clone()?,
+            inode: self.inode,
+        })
+    }
+
     /// Runs `work` on a new thread in this namespace.
     pub fn visit<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
         let inside = || {

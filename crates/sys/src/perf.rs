@@ -86,6 +86,8 @@ pub struct Sample<'a> {
     pub process: u32,
     /// Kernel addresses, innermost first. It is empty in user space.
     pub stack: &'a [u64],
+    /// The process's own addresses, innermost first, if they were asked for.
+    pub user_stack: &'a [u64],
 }
 
 /// Samples one CPU on a timer, which needs no hardware counter.
@@ -98,7 +100,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn open(cpu: usize, period_ns: u64) -> io::Result<Self> {
+    pub fn open(cpu: usize, period_ns: u64, takes_user_stacks: bool) -> io::Result<Self> {
         let mut attributes = perf_event_attr {
             type_: perf::PERF_TYPE_SOFTWARE,
             config: perf::PERF_COUNT_SW_CPU_CLOCK.into(),
@@ -106,7 +108,7 @@ impl Sampler {
         };
         attributes.__bindgen_anon_1.sample_period = period_ns;
         attributes.sample_type = (perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_CALLCHAIN).into();
-        attributes.set_exclude_callchain_user(1);
+        attributes.set_exclude_callchain_user((!takes_user_stacks).into());
         let event = open(attributes, Scope::Cpu(cpu))?;
         let page = rustix::param::page_size();
         Ok(Self {
@@ -142,10 +144,19 @@ impl Sampler {
             if kind == perf::PERF_RECORD_SAMPLE {
                 let frames = (at + 24..at + size).step_by(8).map(word);
                 stack.clear();
-                stack.extend(frames.filter(|&address| address < perf::PERF_CONTEXT_MAX));
+                stack.extend(frames.filter(|&address| address != perf::PERF_CONTEXT_KERNEL));
+                // Other marks than that of the user's part begin a guest's, which has no names
+                // here.
+                let mut parts = stack.split(|&address| address == perf::PERF_CONTEXT_USER);
+                let mut next_part = || {
+                    let part = parts.next().unwrap_or_default();
+                    let mut pieces = part.split(|&address| address >= perf::PERF_CONTEXT_MAX);
+                    pieces.next().unwrap_or_default()
+                };
                 visit(&Sample {
                     process: word(at + 8) as u32,
-                    stack: &stack,
+                    stack: next_part(),
+                    user_stack: next_part(),
                 });
             } else if kind == perf::PERF_RECORD_LOST {
                 self.lost += word(at + 16);

@@ -58,15 +58,28 @@ impl Spent {
             .unwrap_or_default()
     }
 
+    /// A thread of which nothing was heard has ended or not yet begun, and so nobody was reading.
+    pub fn cause_of_stall(&self) -> Activity {
+        if self.total_ns() == 0 {
+            Activity::Sleeping
+        } else {
+            self.most()
+        }
+    }
+
     /// The task behind [`Self::most`], if the tasks that were seen account for most of that time.
     pub fn culprit(&self) -> Option<Task> {
-        let tasks = match self.most() {
+        self.culprit_of(self.most())
+    }
+
+    pub fn culprit_of(&self, activity: Activity) -> Option<Task> {
+        let tasks = match activity {
             Activity::Preempted => &self.holders,
             Activity::Sleeping => &self.helpers,
             _ => return None,
         };
         let seen_ns: u64 = tasks.values().sum();
-        if 2 * seen_ns > self.of(self.most()) {
+        if 2 * seen_ns > self.of(activity) {
             longest(tasks)
         } else {
             None
@@ -113,6 +126,8 @@ impl History {
             }
             _ => return,
         };
+        // What was noted while it lasted is replaced once more is known.
+        events.pop_back_if(|last| last.since_ns == event.since_ns);
         if events.len() == MOST_EVENTS {
             events.pop_front();
         }
@@ -124,10 +139,21 @@ impl History {
             events.drain(..events.partition_point(|event| event.ns < ns));
         }
         self.spans.retain(|_, spans| !spans.is_empty());
+        if self.readers.len() >= MOST_THREADS {
+            self.readers.clear();
+        }
     }
 
     pub fn holds(&self, cpu: u16, from_ns: u64, to_ns: u64) -> impl Iterator<Item = &Event> {
         within(self.holds.get(&cpu), from_ns, to_ns).map(|(hold, ..)| hold)
+    }
+
+    /// What the thread that was waited for did during a `Stall`.
+    pub fn spent_in(&self, stall: &Event) -> Spent {
+        let running_ns = stall.running_since_ns.clamp(stall.since_ns, stall.ns);
+        let mut spent = self.spent(stall.thread, stall.task.process, stall.since_ns, running_ns);
+        spent.ns[Activity::Running as usize] += stall.ns - running_ns;
+        spent
     }
 
     /// What `thread` of `process` is known to have done between two moments.
@@ -187,6 +213,14 @@ pub fn name(process: &Process) -> String {
 pub const SEPARATE: &str = "Give each a CPU of its own with taskset or a cpuset. Or give the \
                             server real-time priority with `chrt -a -f -p 1 PID`, which can \
                             starve other tasks.";
+
+/// As [`describe`], for a thread of which nothing was heard.
+pub fn describe_unseen() -> (String, &'static str) {
+    (
+        "slept or was gone: it was never seen to run".into(),
+        "Check whether the server or its worker was restarted, or what it waits for.",
+    )
+}
 
 /// What the thread of process `pid` did, to follow its name, and what to do about it.
 pub fn describe(activity: Activity, culprit: Option<&Process>, pid: u32) -> (String, &'static str) {

@@ -43,7 +43,7 @@ fn gains<K: Copy + Eq + Hash>(
     gains
 }
 
-fn traffic(code: u8) -> Traffic {
+pub(crate) fn traffic(code: u8) -> Traffic {
     use Traffic::*;
     let kinds = [
         Control,
@@ -119,7 +119,17 @@ impl DropWatch {
 
     /// The drops since the last call.
     pub fn take(&mut self) -> Result<Traced, String> {
-        let totals = self.tracer.drops().map_err(|error| refusal(&error))?;
+        // The caller's snapshot follows at once and must cover the same drops, so they are read
+        // again after a slow look-up. The kernel has only so many places.
+        let totals = loop {
+            let totals = self.tracer.drops().map_err(|error| refusal(&error))?;
+            if !self
+                .names
+                .learn(totals.keys().map(|key| (key.reason, key.place)))
+            {
+                break totals;
+            }
+        };
         let mut ports = Vec::new();
         for (key, count) in gains(&mut self.earlier_ports, self.tracer.ports()) {
             let transport = if key.is_tcp {

@@ -27,15 +27,29 @@ pub fn since(before: &[DropCount], after: &[DropCount]) -> Vec<DropCount> {
 
 pub struct Names {
     reasons: HashMap<u32, String>,
-    symbols: Symbols,
+    /// The kernel's functions, by the addresses at which they have dropped something.
+    places: HashMap<u64, Option<String>>,
 }
 
 impl Names {
     pub fn new(reasons: HashMap<u32, String>) -> Self {
         Self {
             reasons,
-            symbols: Symbols::of_kernel(),
+            places: HashMap::new(),
         }
+    }
+
+    /// Looks up the places that are new, in one pass over the kernel's symbols. Returns whether
+    /// there were any, since that takes tens of milliseconds.
+    pub fn learn(&mut self, causes: impl Iterator<Item = (u32, u64)>) -> bool {
+        let mut new: Vec<u64> = causes.map(|(_, place)| place).collect();
+        new.retain(|place| !self.places.contains_key(place));
+        if !new.is_empty() {
+            let symbols = Symbols::around(&new);
+            let named = |&place: &u64| (place, symbols.name(place).map(Into::into));
+            self.places.extend(new.iter().map(named));
+        }
+        !new.is_empty()
     }
 
     /// A reason's name, and that of the function at `place`.
@@ -45,7 +59,7 @@ impl Names {
             .get(&code)
             .cloned()
             .unwrap_or_else(|| format!("REASON_{code}"));
-        (reason, self.symbols.name(place).map(Into::into))
+        (reason, self.places.get(&place).cloned().flatten())
     }
 }
 
@@ -54,7 +68,8 @@ pub fn describe(tracer: &Tracer, drops: &[DropCount]) -> Vec<KernelDrop> {
     if drops.is_empty() {
         return Vec::new();
     }
-    let names = Names::new(tracer.drop_reasons());
+    let mut names = Names::new(tracer.drop_reasons());
+    names.learn(drops.iter().map(|drop| drop.cause));
     let mut counts: BTreeMap<_, u64> = BTreeMap::new();
     for drop in drops.iter().filter(|drop| drop.count > 0) {
         *counts

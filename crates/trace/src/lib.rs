@@ -1,4 +1,4 @@
-//! Internal to shortwire: `explain`, `profile` and `budget`.
+//! Internal to shortwire: `explain`, `profile`, `budget`, and the probes of `watch`.
 
 #![forbid(unsafe_code)]
 
@@ -7,15 +7,19 @@ pub mod budget;
 mod drop_watch;
 mod drops;
 mod layout;
+mod ongoing;
 pub mod port;
+pub mod ports;
 mod probes;
 mod processes;
 pub mod profile;
+mod server;
 mod step;
 mod symbols;
 mod tail;
 mod timeline;
 pub mod trips;
+mod user_symbols;
 mod waterfall;
 
 pub use drop_watch::DropWatch;

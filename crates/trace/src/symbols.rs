@@ -1,6 +1,10 @@
 //! The names of kernel functions, from /proc/kallsyms.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
+
+/// Code far past the last symbol before it has no name of its own, as a BPF program may not.
+const LONGEST_FUNCTION: u64 = 1 << 17;
 
 #[derive(Default)]
 pub struct Symbols(Vec<(u64, Box<str>)>);
@@ -26,6 +30,25 @@ impl Symbols {
         ))
     }
 
+    /// Only those that hold `addresses`, without the megabytes that all of them take.
+    pub fn around(addresses: &[u64]) -> Self {
+        let Ok(file) = fs::File::open("/proc/kallsyms") else {
+            return Self::default();
+        };
+        let mut nearest: Vec<(u64, Box<str>)> = vec![Default::default(); addresses.len()];
+        let lines = BufReader::new(file).lines().map_while(Result::ok);
+        for function in lines.filter_map(|line| parse_function(&line)) {
+            for (&address, nearest) in addresses.iter().zip(&mut nearest) {
+                if (nearest.0..=address).contains(&function.0) {
+                    nearest.clone_from(&function);
+                }
+            }
+        }
+        nearest.retain(|(start, _)| *start != 0);
+        nearest.sort();
+        Self(nearest)
+    }
+
     fn parse(text: &str) -> Self {
         let mut symbols: Vec<_> = text.lines().filter_map(parse_function).collect();
         symbols.sort_by_key(|(address, _)| *address);
@@ -37,8 +60,6 @@ impl Symbols {
     }
 
     pub fn name(&self, address: u64) -> Option<&str> {
-        // Code far past the last symbol before it has no name of its own, as a BPF program may not.
-        const LONGEST_FUNCTION: u64 = 1 << 17;
         let after = self.0.partition_point(|(start, _)| *start <= address);
         let (start, name) = self.0[..after].last()?;
         (address - start < LONGEST_FUNCTION).then_some(name)

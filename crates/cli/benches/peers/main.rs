@@ -13,6 +13,7 @@ mod rounds;
 mod sections;
 mod summary;
 mod verdicts;
+mod watch;
 
 use shortwire_experiment::statistics::median;
 use shortwire_model::units::show_duration;
@@ -25,8 +26,9 @@ const DEFAULT_ROUNDS: usize = 7;
 
 /// A section with no peer, which prints its own table for a number of rounds.
 type Solo = (&'static str, fn(usize));
-const SOLOS: [Solo; 6] = [
+const SOLOS: [Solo; 7] = [
     ("Unchanged programs under accelerate", accelerate::run),
+    ("The cost of watch", watch::run),
     ("Verdicts of compare", verdicts::compare),
     ("The capacity search", verdicts::find_max),
     ("CPU for each DNS query", dns_cpu::run),

@@ -11,6 +11,7 @@ mod server;
 mod syntax;
 mod trace;
 pub mod tune;
+mod watch;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -33,6 +34,7 @@ pub use host::{DoctorArgs, SnapshotArgs, TopArgs};
 pub use server::{ServeArgs, ServerArgs};
 pub use syntax::CommandLines;
 pub use trace::{BudgetArgs, ExplainArgs, ProfileArgs};
+pub use watch::{HistoryArgs, WatchArgs};
 
 pub const STATE_DIR: &str = "/var/lib/shortwire";
 
@@ -71,6 +73,10 @@ pub enum Command {
     Doctor(DoctorArgs),
     /// Show queues, IRQs, CPUs and sockets live
     Top(TopArgs),
+    /// Record a server's requests, times, drops and incidents, until it is stopped
+    Watch(WatchArgs),
+    /// Show what `watch` has recorded: the incidents, with their causes, and a timeline
+    History(HistoryArgs),
     /// Read a host's CPUs, NICs, sockets and counters
     Snapshot(SnapshotArgs),
     /// Plan, apply and revert a host's settings

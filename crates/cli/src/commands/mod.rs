@@ -15,3 +15,4 @@ pub mod series;
 pub mod serve;
 pub mod top;
 pub mod tune;
+pub mod watch;

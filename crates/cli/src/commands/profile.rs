@@ -25,7 +25,7 @@ pub fn run(args: &ProfileArgs) -> Result<Status> {
     let (profile, stacks) = profile::run(&config, &stop, begun)?;
 
     let title = match config.pid {
-        Some(pid) => format!("Kernel stacks of process {pid}"),
+        Some(pid) => format!("Stacks of process {pid}"),
         None => "Kernel stacks of the host".into(),
     };
     let draw = |file: Saved| match stacks.samples() {

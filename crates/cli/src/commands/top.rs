@@ -9,7 +9,8 @@ use shortwire_base::{Context, Result};
 use shortwire_measure::nanos;
 use shortwire_model::Document;
 use shortwire_model::top::Top;
-use shortwire_remote::jobs::{DropReasons, sleep_until};
+use shortwire_monitor::DropReasons;
+use shortwire_remote::jobs::sleep_until;
 use shortwire_report::text;
 use shortwire_sys::{clock, poll, stop::Stop};
 
@@ -154,7 +155,7 @@ pub fn run(args: &TopArgs) -> Result<Status> {
         if stop.is_raised() && last.is_some() {
             break;
         }
-        let extras = drops.take();
+        let extras = drops.take(&place);
         let now = place.snapshot()?;
         let top = last.insert(shortwire_host::top::frame(
             &before, &now, args.goal, extras,

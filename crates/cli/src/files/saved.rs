@@ -139,15 +139,24 @@ impl Saved {
         fs::symlink_metadata(path).is_err() || (path.is_file() && holds_our_page())
     }
 
+    pub fn is_plain_file(&self) -> bool {
+        matches!(self.destination, Destination::File(_))
+    }
+
     pub fn write(self, bytes: &[u8]) -> Result<()> {
-        let written = match self.destination {
+        self.rewrite(bytes)
+    }
+
+    /// For a plain file that is replaced again and again.
+    pub fn rewrite(&self, bytes: &[u8]) -> Result<()> {
+        let written = match &self.destination {
             Destination::Stdout => unless_pipe_closed(
                 io::stdout()
                     .write_all(bytes)
                     .and_then(|()| io::stdout().flush()),
             ),
-            Destination::Appended(mut file) => file.write_all(bytes),
-            Destination::File(path) => write_file(&path, bytes),
+            Destination::Appended(file) => (&*file).write_all(bytes),
+            Destination::File(path) => write_file(path, bytes),
         };
         written.doing(format_args!("write {:?}", self.path))
     }

@@ -178,6 +178,17 @@ impl Quota {
         made
     }
 
+    /// In microseconds of each 100 ms. `None` lifts it.
+    pub fn set(&self, quota: Option<u64>) {
+        let (file, lifted) = if self.0.join("cpu.max").exists() {
+            ("cpu.max", "max")
+        } else {
+            ("cpu.cfs_quota_us", "-1")
+        };
+        let text = quota.map_or(lifted.into(), |quota| quota.to_string());
+        fs::write(self.0.join(file), text).unwrap();
+    }
+
     fn throttled_periods(&self) -> u64 {
         let stat = fs::read_to_string(self.0.join("cpu.stat")).unwrap();
         stat.lines()

@@ -54,3 +54,7 @@ mod tune;
 mod tune_guest;
 mod tune_tools;
 mod unit;
+mod watch;
+mod watch_metrics;
+mod watch_planted;
+mod watch_store;

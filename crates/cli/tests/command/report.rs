@@ -8,7 +8,7 @@ use crate::compare::File;
 use crate::support::*;
 
 /// The page as Chromium has built it, and what it said on its console. The host has no way out.
-fn open(host: &Host, file: &File, name: &str) -> (String, Vec<String>) {
+pub fn open(host: &Host, file: &File, name: &str) -> (String, Vec<String>) {
     let flags = "--headless --no-sandbox --disable-gpu --no-first-run \
                  --disable-background-networking --enable-logging=stderr --dump-dom";
     let finished = host
@@ -36,12 +36,8 @@ fn every_chart_opens_with_no_error_and_no_request_and_names_stay_text() {
         return;
     };
     let file = File::new(&format!(
-        "rounds = 2\n\
-         client = 'ping --count 100 --warmup 0'\n\
-         [[variant]]\n\
-         name = 'a'\n\
-         [[variant]]\n\
-         name = '{VARIANT}'"
+        "rounds = 2\nclient = 'ping --count 100 --warmup 0'\n[[variant]]\nname = \
+         'a'\n[[variant]]\nname = '{VARIANT}'"
     ));
     let program = file.path("=<b>srv");
     fs::copy(SHORTWIRE, &program).unwrap();

@@ -38,7 +38,7 @@ for path in sys.argv[2:]:
 }
 
 /// Later releases may add fields.
-fn is_within(stored: &Value, opened: &Value) -> bool {
+pub fn is_within(stored: &Value, opened: &Value) -> bool {
     match (stored, opened) {
         (Value::Object(old), Value::Object(new)) => old
             .iter()

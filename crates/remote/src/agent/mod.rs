@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use shortwire_base::Error;
 use shortwire_measure::{client, serve};
+use shortwire_monitor::store::Query;
 
 use crate::claims::Claim;
 use crate::jobs::{Sampling, Scope, Tune, Watching};
@@ -69,6 +70,7 @@ pub(crate) enum Request {
     Sink(Box<serve::Config>),
     StopServing,
     Snapshot(Scope),
+    History(Query),
     Tune(Box<Tune>),
     /// The interface that has this address, or else the one that leads to it.
     FindInterface(std::net::IpAddr),

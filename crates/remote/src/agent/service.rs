@@ -126,6 +126,7 @@ impl Service {
                 answer(self.serving.take().map(Serving::finish).transpose())
             }
             Request::Snapshot(scope) => answer(scope.snapshot()),
+            Request::History(query) => answer(shortwire_monitor::store::history(&query)),
             Request::Sample(sampling) => answer(sampling.run(stop, || self.say_ready())),
             Request::FindInterface(ip) => answer(crate::jobs::find_interface(ip)),
             Request::Enter(setup) => {

@@ -2,6 +2,7 @@
 //! without a script.
 
 use maud::{Markup, html};
+use shortwire_model::moment::Moment;
 use shortwire_model::units::show_duration;
 
 /// As many as there are colours.
@@ -150,6 +151,38 @@ impl Axis {
                 format!("p{}", (tick * 1e7).round() / 1e7)
             }
         })
+    }
+
+    /// Times of day at round moments. A value is in seconds since the start.
+    pub fn clock(since: Moment, length_ns: u64) -> Self {
+        const DAY_S: u64 = 86_400;
+        const ROUND_S: [u64; 16] = [
+            1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 10_800, 21_600, 43_200,
+        ];
+        let length_s = length_ns as f64 / 1e9;
+        let least_s = (length_s / (MOST_TICKS - 1) as f64).ceil().max(1.0) as u64;
+        let listed = ROUND_S.into_iter().find(|&step_s| step_s >= least_s);
+        let step_s = listed.unwrap_or(least_s.next_multiple_of(DAY_S));
+        let format = match step_s {
+            ..60 => "%H:%M:%S",
+            60..21_600 => "%H:%M",
+            21_600..DAY_S => "%a %H:%M",
+            _ => "%b %-d",
+        };
+        let local_s = since.ns as f64 / 1e9 + f64::from(since.offset_s);
+        let first_s = (-local_s).rem_euclid(step_s.min(DAY_S) as f64);
+        let ticks = (0..MOST_TICKS).map(|count| first_s + (count as u64 * step_s) as f64);
+        // A little past the tick, so that rounding can't show the second before it.
+        let show = |tick: f64| since.plus((tick * 1e9) as u64 + 1_000_000).show(format);
+        Self {
+            label: since.show("Time (UTC%:z)"),
+            range: [0.0, length_s.max(1e-9)],
+            scale: |value| value,
+            ticks: ticks
+                .filter(|&tick| tick <= length_s)
+                .map(|tick| (tick, show(tick)))
+                .collect(),
+        }
     }
 
     /// From 0 to 1.

@@ -2,6 +2,7 @@
 
 mod chart;
 mod compare;
+mod history;
 mod host;
 mod profile;
 mod run;
@@ -42,6 +43,10 @@ fn title(document: &Document) -> String {
         Document::Doctor(doctor) => of_host("Diagnosis", &doctor.hostname),
         Document::Snapshot(snapshot) => of_host("Snapshot", &snapshot.hostname),
         Document::Profile(profile) => of_host("CPU profile", &profile.host.hostname),
+        Document::History(history) => {
+            let name = history.host.as_ref().and_then(|host| host.hostname.clone());
+            of_host("History", &name)
+        }
         Document::Plan(_) => "Plan".into(),
         other => format!("Result of {}", other.kind()),
     }
@@ -146,6 +151,7 @@ fn body(document: &Document) -> Markup {
         Document::Compare(found) => compare::comparison(found),
         Document::Plan(found) => compare::plan(found),
         Document::Doctor(found) => host::doctor(found),
+        Document::History(found) => history::history(found),
         Document::Profile(found) => profile::profile(found),
         Document::Snapshot(found) => html! {
             (host::queue_maps(found))
@@ -165,6 +171,7 @@ fn notes(document: &Document) -> &[String] {
         Document::Plan(found) => &found.notes,
         Document::Doctor(found) => &found.notes,
         Document::Profile(found) => &found.notes,
+        Document::History(found) => &found.notes,
         Document::Serve(found) => &found.notes,
         Document::Accelerate(found) => &found.notes,
         Document::Budget(found) => &found.notes,

@@ -6,6 +6,7 @@ mod compare;
 mod demo;
 mod doctor;
 mod explain;
+pub(crate) mod history;
 mod profile;
 mod run;
 pub(crate) mod selftest;
@@ -24,6 +25,7 @@ use crate::words::duration;
 pub use crate::words::quantity;
 pub(crate) use compare::{method, signed_time};
 pub(crate) use explain::facts as explain_facts;
+pub use history::incident_line;
 pub(crate) use run::{facts as run_facts, unfinished as unfinished_facts};
 pub use run::{interval_header, interval_line};
 pub(crate) use series::sweep_facts;
@@ -59,6 +61,7 @@ pub fn document(document: &Document) -> String {
         Document::Budget(budget) => budget::lines(budget),
         Document::Snapshot(snapshot) => snapshot::lines(snapshot),
         Document::Doctor(doctor) => doctor::lines(doctor),
+        Document::History(history) => history::lines(history),
         Document::Plan(plan) if plan.proof.is_some() => [
             tune::plan(plan),
             tune::proof(plan),

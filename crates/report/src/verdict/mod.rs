@@ -1,6 +1,7 @@
 //! What a document comes down to, in a sentence or two.
 
 mod comparison;
+pub(crate) mod history;
 
 use shortwire_model::Document;
 use shortwire_model::condition::Metric;
@@ -264,6 +265,7 @@ pub fn of(document: &Document) -> Summary {
         Document::Explain(found) => Summary::plain(explain(found)),
         Document::Compare(found) => comparison::summary(found),
         Document::Doctor(found) => doctor(found),
+        Document::History(found) => history::summary(found),
         Document::Plan(found) => plan(found),
         Document::Profile(found) => Summary::plain(profile(found)),
         Document::Accelerate(found) => Summary::plain(crate::text::accelerate::summary(found)),

@@ -2,6 +2,7 @@
 //! (include/uapi/linux/bpf.h).
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -117,23 +118,28 @@ impl Map {
         Ok(value)
     }
 
-    /// Every key and value of a hash map from which nothing is deleted.
-    pub fn entries(&self) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-        let mut entries: Vec<(Vec<u8>, Vec<u8>)> = Vec::new();
-        loop {
+    /// Every key and value of a hash map. The kernel begins again when the last key has just been
+    /// deleted, so the walk is bounded, and may miss some of a map that changes.
+    pub fn entries(&self) -> io::Result<BTreeMap<Vec<u8>, Vec<u8>>> {
+        let mut entries = BTreeMap::new();
+        let mut last: Option<Vec<u8>> = None;
+        for _ in 0..2 * self.max_entries {
             let mut key = vec![0; self.key_size];
-            let after = entries.last().map_or(0, |(key, _)| key.as_ptr() as u64);
+            let after = last.as_ref().map_or(0, |key| key.as_ptr() as u64);
             let attributes = [self.fd.as_raw_fd() as u64, after, key.as_mut_ptr() as u64];
             // SAFETY: these are the map, the last key or null, and room for the next. Both have the
             // map's size.
             match unsafe { bpf(bpf_cmd::BPF_MAP_GET_NEXT_KEY, &attributes) } {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(entries),
-                result => {
-                    let value = result.and_then(|_| self.get(&key))?;
-                    entries.push((key, value));
-                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => break,
+                result => result?,
+            };
+            match self.get(&key) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                value => drop(entries.insert(key.clone(), value?)),
             }
+            last = Some(key);
         }
+        Ok(entries)
     }
 
     /// A per-CPU array's first value, for each CPU number that Linux allows. Absent CPUs read as

@@ -29,7 +29,7 @@ pub use query::{Link, Qdisc, Route};
 pub use routing::{Monitor, Neighbour, RouteKind, TableRoute};
 pub(crate) use ruleset::has_ipsec_policy;
 pub use ruleset::nftables_chains;
-pub use sockets::{Buffers, udp_buffers};
+pub use sockets::{Buffers, Listener, SocketList, udp_buffers};
 
 fn encode_attributes(attributes: &[(u16, &[u8])]) -> Vec<u8> {
     let mut bytes = Vec::new();

@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering;
 
 use super::rings::word;
 use super::{drop_reasons, kernel_types, settings, u32_at, u64_at};
-use crate::bpf::btf::Btf;
 use crate::bpf::syscall::{self, Kind};
 use crate::bpf::{Aligned, Object};
 use crate::mapping::Mapping;
@@ -76,7 +75,9 @@ pub struct FlowCount {
 /// Counts from the moment that it is made.
 pub struct DropTracer {
     object: Object,
-    btf: Btf,
+    reasons: HashMap<u32, String>,
+    /// The ids of those that it may attach to. All of the kernel's types would take megabytes.
+    tracepoints: HashMap<&'static str, Option<u32>>,
     ports: Mapping,
     links: Vec<OwnedFd>,
 }
@@ -109,9 +110,11 @@ impl DropTracer {
             object.maps["addresses"].set(&crate::as_v6(address), &flags.to_ne_bytes())?;
         }
         let ports = Mapping::of(object.maps["ports"].fd.as_fd(), 0, 8 * PORT_COUNTERS)?;
+        let tracepoints = ["kfree_skb", "netif_receive_skb", "net_dev_queue"];
         let mut tracer = Self {
             object,
-            btf,
+            reasons,
+            tracepoints: tracepoints.map(|name| (name, btf.tracepoint(name))).into(),
             ports,
             links: Vec::new(),
         };
@@ -120,10 +123,7 @@ impl DropTracer {
     }
 
     fn attach(&mut self, tracepoint: &str) -> io::Result<()> {
-        let id = self
-            .btf
-            .tracepoint(tracepoint)
-            .ok_or(io::ErrorKind::NotFound)?;
+        let id = self.tracepoints[tracepoint].ok_or(io::ErrorKind::NotFound)?;
         let program = self.object.load(tracepoint, Kind::Tracepoint(id))?;
         self.links.push(syscall::link_tracepoint(&program)?);
         Ok(())
@@ -140,7 +140,7 @@ impl DropTracer {
     }
 
     pub fn reasons(&self) -> HashMap<u32, String> {
-        drop_reasons(&self.btf)
+        self.reasons.clone()
     }
 
     pub fn drops(&self) -> io::Result<HashMap<DropKey, u64>> {

@@ -81,7 +81,8 @@ pub struct Event {
     pub socket: u64,
     /// Hashes of the client's address, of the bytes where an id may be, and of the payload's bytes
     /// 3 to 64. The last two are 0 where the payload can't be read. Over TCP, `id` is the
-    /// sequence number of the first byte.
+    /// sequence number of the first byte. At a `Stall` of `watch`, `flow` is the port's place in
+    /// its list.
     pub flow: u32,
     pub id: u32,
     pub digest: u32,

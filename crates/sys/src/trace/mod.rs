@@ -8,6 +8,7 @@ pub mod inspect;
 mod rings;
 mod settings;
 mod stalls;
+pub mod watch;
 
 use std::collections::HashMap;
 use std::io;
@@ -15,7 +16,7 @@ use std::os::fd::OwnedFd;
 
 pub use event::{Activity, Event, Point, Task, Wake};
 pub use settings::Filter;
-pub use stalls::{ThreadState, Unread};
+pub use stalls::{StallMaps, ThreadState, Unread};
 
 use crate::bpf::btf::Btf;
 use crate::bpf::syscall::{self, Kind};
@@ -39,6 +40,16 @@ fn u64_at(bytes: &[u8], at: usize) -> u64 {
 fn kernel_types() -> io::Result<Btf> {
     Btf::of_kernel()
         .map_err(|cause| io::Error::other(format!("this kernel has no BTF ({})", cause.kind())))
+}
+
+fn require_atomics(btf: &Btf) -> io::Result<()> {
+    // This helper came with the atomic instructions that the rings need. We test for it because
+    // the kernel's own refusal names no cause.
+    let helpers = btf.enumeration("bpf_func_id");
+    if !helpers.values().any(|name| name == "BPF_FUNC_check_mtu") {
+        return Err(io::Error::other("its probes need Linux 5.12"));
+    }
+    Ok(())
 }
 
 /// The kernel's names for its reasons to drop a packet, such as `NO_SOCKET`.
@@ -121,12 +132,7 @@ pub struct DropCount {
 impl Tracer {
     pub fn new(filter: &Filter) -> io::Result<Self> {
         let btf = kernel_types()?;
-        // This helper came with the atomic instructions that the rings need. We test for it because
-        // the kernel's own refusal names no cause.
-        let helpers = btf.enumeration("bpf_func_id");
-        if !helpers.values().any(|name| name == "BPF_FUNC_check_mtu") {
-            return Err(io::Error::other("its probes need Linux 5.12"));
-        }
+        require_atomics(&btf)?;
         let sizes: &[_] = if filter.target.is_some() {
             &[("counts", 1), ("drops", 1), ("queues", 1)]
         } else {
@@ -189,6 +195,20 @@ impl Tracer {
     /// paused.
     pub fn counts(&self) -> io::Result<Vec<Count>> {
         let mut counts = Vec::new();
+        let first = self.object.maps["first_counts"].first_for_each_cpu::<16>()?;
+        for (cpu, words) in (0..).zip(first) {
+            for &[socket, arrived, read, sent] in words.as_chunks().0 {
+                if arrived + read + sent > 0 {
+                    counts.push(Count {
+                        socket,
+                        cpu,
+                        arrived,
+                        read,
+                        sent,
+                    });
+                }
+            }
+        }
         for (key, value) in self.object.maps["counts"].entries()? {
             counts.push(Count {
                 socket: u64_at(&key, 0),
@@ -218,6 +238,10 @@ impl Tracer {
             });
         }
         Ok(drops)
+    }
+
+    pub fn stall_maps(&self) -> StallMaps<'_> {
+        StallMaps(&self.object)
     }
 
     pub fn drop_reasons(&self) -> HashMap<u32, String> {

@@ -5,18 +5,21 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use crate::bpf::btf::Btf;
 
-/// In the order of `struct offsets`.
-const FIELDS: [&str; 36] = [
+/// In the order of `struct offsets` in bpf/offsets.h.
+const FIELDS: [&str; 40] = [
     "sk_buff.head",
     "sk_buff.data",
     "sk_buff.tail",
     "sk_buff.end",
     "sk_buff.len",
+    "sk_buff.data_len",
     "sk_buff.network_header",
     "sk_buff.protocol",
     "sk_buff.dev",
     "sk_buff.sk",
     "sk_buff.skb_iif",
+    "sk_buff._skb_refdst",
+    "dst_entry.dev",
     "skb_shared_info.gso_segs",
     "net_device.ifindex",
     "net_device.lower_level",
@@ -26,6 +29,7 @@ const FIELDS: [&str; 36] = [
     "sock.__sk_common.skc_dport",
     "sock.__sk_common.skc_daddr",
     "sock.__sk_common.skc_family",
+    "sock.__sk_common.skc_state",
     "sock.__sk_common.skc_net.net",
     "sock.sk_protocol",
     "sock.sk_receive_queue",
@@ -52,6 +56,9 @@ const OPTIONAL_FIELDS: [&str; 4] = [
     "task_struct.se.cfs_rq",
     "cfs_rq.throttle_count",
 ];
+
+/// On x86 other CPUs see stores in the order in which they were made.
+pub(super) const KEEPS_STORE_ORDER: bool = cfg!(target_arch = "x86_64");
 
 const SENDING_CALLS: [libc::c_long; 8] = [
     libc::SYS_write,
@@ -93,11 +100,36 @@ pub(super) fn offsets(fields: &[&str], btf: &Btf) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
+/// `struct offsets` of bpf/offsets.h.
+pub(super) fn shared_offsets(btf: &Btf) -> io::Result<Vec<u8>> {
     let mut bytes = offsets(&FIELDS, btf)?;
     for field in OPTIONAL_FIELDS {
         bytes.extend(btf.offset(field).unwrap_or(0).to_ne_bytes());
     }
+    Ok(bytes)
+}
+
+/// `enum id_place` of bpf/packet.h.
+pub(super) fn id_place(port: u16) -> u8 {
+    match port {
+        // RADIUS.
+        1645 | 1646 | 1812 | 1813 | 3799 => 1,
+        // NTP.
+        123 => 2,
+        _ => 0,
+    }
+}
+
+pub(super) fn protocol(is_tcp: bool) -> u8 {
+    if is_tcp {
+        libc::IPPROTO_TCP as u8
+    } else {
+        libc::IPPROTO_UDP as u8
+    }
+}
+
+pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
+    let mut bytes = shared_offsets(btf)?;
     let target = filter.target.unwrap_or(Ipv6Addr::UNSPECIFIED.into());
     bytes.extend(crate::as_v6(target));
     for namespace in filter.namespaces {
@@ -105,26 +137,13 @@ pub(super) fn encode(filter: &Filter, btf: &Btf) -> io::Result<Vec<u8>> {
     }
     bytes.extend(filter.salt.to_ne_bytes());
     bytes.extend(filter.port.to_ne_bytes());
-    let id_place = match filter.port {
-        // RADIUS.
-        1645 | 1646 | 1812 | 1813 | 3799 => 1,
-        // NTP.
-        123 => 2,
-        _ => 0,
-    };
-    let protocol = if filter.is_tcp {
-        libc::IPPROTO_TCP
-    } else {
-        libc::IPPROTO_UDP
-    } as u8;
     bytes.extend([
-        protocol,
-        id_place,
+        protocol(filter.is_tcp),
+        id_place(filter.port),
         filter.target.is_some().into(),
         filter.watches_server.into(),
     ]);
-    // On x86 other CPUs see stores in the order in which they were made.
-    bytes.extend([cfg!(target_arch = "x86_64").into(), 0]);
+    bytes.extend([KEEPS_STORE_ORDER.into(), 0]);
     bytes.extend((0..512).map(|call| u8::from(SENDING_CALLS.contains(&call))));
     Ok(bytes)
 }

@@ -2,14 +2,13 @@
 
 use std::io;
 
-use super::{Activity, Tracer, u32_at, u64_at};
+use super::{Activity, u32_at, u64_at};
+use crate::bpf::Object;
 
 /// The size of `struct thread`, and where its `activity` is. `left_cpu`, `since_ns` and
 /// `progress_ns` follow.
 const THREAD_BYTES: usize = 160;
 const ACTIVITY: usize = 72;
-/// The size of `struct cpu` in bpf/trace.c, which starts with what runs there.
-const CPU_WORDS: usize = 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ThreadState {
@@ -25,20 +24,24 @@ pub struct ThreadState {
 pub struct Unread {
     pub since_ns: u64,
     pub last_reader: Option<u32>,
+    /// Its place among the ports of `watch`.
+    pub port: usize,
 }
 
-impl Tracer {
+pub struct StallMaps<'a>(pub(super) &'a Object);
+
+impl StallMaps<'_> {
     /// Watches a thread before it has used the port, since its first read may be the end of a
     /// stall.
     pub fn watch_thread(&self, id: u32, activity: Activity, since_ns: u64) -> io::Result<()> {
         let mut thread = [0; THREAD_BYTES];
         thread[ACTIVITY..][..4].copy_from_slice(&(activity as u32).to_ne_bytes());
         thread[ACTIVITY + 8..][..8].copy_from_slice(&since_ns.to_ne_bytes());
-        self.object.maps["threads"].set(&id.to_ne_bytes(), &thread)
+        self.0.maps["threads"].set(&id.to_ne_bytes(), &thread)
     }
 
     pub fn thread(&self, id: u32) -> Option<ThreadState> {
-        let thread = self.object.maps["threads"].get(&id.to_ne_bytes()).ok()?;
+        let thread = self.0.maps["threads"].get(&id.to_ne_bytes()).ok()?;
         Some(ThreadState {
             activity: Activity::from_code(u32_at(&thread, ACTIVITY)),
             left_cpu: u32_at(&thread, ACTIVITY + 4) as u16,
@@ -47,11 +50,10 @@ impl Tracer {
         })
     }
 
-    /// Each by its inode, or over TCP by a hash of its connection. Call it once the probes are
-    /// detached.
+    /// Each by its inode, or over TCP by a number for its connection.
     pub fn unread(&self) -> io::Result<Vec<(u64, Unread)>> {
         let mut sockets = Vec::new();
-        for (key, queue) in self.object.maps["queues"].entries()? {
+        for (key, queue) in self.0.maps["queues"].entries()? {
             let ready_ns = u64_at(&queue, 0);
             let read_ns = u64_at(&queue, 8);
             let reader = u32_at(&queue, 24);
@@ -66,6 +68,7 @@ impl Tracer {
             let unread = Unread {
                 since_ns,
                 last_reader: (reader != 0).then_some(reader),
+                port: u64_at(&queue, 40) as usize,
             };
             sockets.push((u64_at(&key, 0), unread));
         }
@@ -74,9 +77,9 @@ impl Tracer {
 
     /// Each CPU that is not idle, with the thread that has it and since when.
     pub fn running(&self) -> io::Result<Vec<(u16, u32, u64)>> {
-        let cpus = self.object.maps["cpus"].first_for_each_cpu::<CPU_WORDS>()?;
+        let cpus = self.0.maps["holders"].first_for_each_cpu()?;
         let mut busy = Vec::new();
-        for (cpu, [since_ns, thread, ..]) in (0..).zip(cpus) {
+        for (cpu, [since_ns, thread]) in (0..).zip(cpus) {
             if thread != 0 {
                 busy.push((cpu, thread as u32, since_ns));
             }

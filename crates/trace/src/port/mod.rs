@@ -9,7 +9,6 @@ mod evidence;
 mod follower;
 mod pairing;
 mod request;
-mod server;
 mod sockets;
 mod stalls;
 mod summary;
@@ -28,20 +27,24 @@ use shortwire_model::explain::{Explain, Port};
 use shortwire_model::names::Transport;
 use shortwire_sys::namespace::Network;
 use shortwire_sys::stop::Stop;
-use shortwire_sys::trace::{Activity, Event, Filter, Point, Unread};
+use shortwire_sys::trace::{Event, Filter, Point, Unread};
 use shortwire_sys::{clock, poll};
 
-use crate::drops;
 use crate::probes::{self, Probes};
-use crate::processes::{self, Processes};
+use crate::processes::Processes;
+use crate::{drops, ongoing, server};
 use follower::Follower;
-use stalls::{SHORTEST_STALL_NS, Stalls};
+use stalls::Stalls;
 use summary::{Counters, Totals};
 
 const MS: u64 = 1_000_000;
 /// The time between readings of the ring. It varies, so that the windows don't keep step with the
 /// server's own timers.
 const PERIOD_NS: std::ops::Range<u64> = 750 * MS..1250 * MS;
+/// A server that fills the ring this soon is busy enough to miss the CPU that a window takes. Its
+/// windows begin this far apart.
+const BRIEF_WINDOW_NS: u64 = 250 * MS;
+const REST_NS: u64 = 2500 * MS;
 /// Events from different CPUs reach the ring slightly out of order, so the newest wait for the next
 /// reading.
 const HELD_BACK_NS: u64 = 2 * MS;
@@ -75,6 +78,8 @@ pub struct Watch {
     /// When events last began to flow, and the time so far in which they didn't.
     resumed_ns: u64,
     missed_ns: u64,
+    /// From where the last window was cut, until the next may begin.
+    rest: Option<std::ops::Range<u64>>,
 }
 
 /// The probes would see none of its requests, and the port would seem idle.
@@ -117,6 +122,7 @@ impl Watch {
         for thread in server::threads(&sockets) {
             probes
                 .tracer
+                .stall_maps()
                 .watch_thread(thread, server::activity(thread), clock::now_ns())
                 .doing("name the server's threads")?;
         }
@@ -134,6 +140,7 @@ impl Watch {
             timeout_ns: nanos(config.timeout),
             resumed_ns: 0,
             missed_ns: 0,
+            rest: None,
         })
     }
 
@@ -167,34 +174,9 @@ impl Watch {
     /// The stall of a socket that still has data, unless its reader has been serving others.
     fn ongoing_stall(&mut self, unread: Unread, owners: &[u32], now: u64) -> Option<Event> {
         let thread = unread.last_reader.or(owners.first().copied())?;
-        let state = self.probes.tracer.thread(thread)?;
-        let since_ns = unread.since_ns.max(state.progress_ns);
-        if now < since_ns + SHORTEST_STALL_NS {
-            return None;
-        }
-        let task = processes::task(thread).unwrap_or_default();
-        let stall = Event {
-            point: Point::Stall,
-            ns: now,
-            since_ns,
-            thread,
-            task,
-            running_since_ns: now,
-            ..Event::default()
-        };
-        // A thread that was stopped in its sleep has not been seen since.
-        let activity = match server::activity(thread) {
-            Activity::Stopped => Activity::Stopped,
-            _ => state.activity,
-        };
-        self.follower.history.note(&Event {
-            point: Point::Span,
-            since_ns: state.since_ns,
-            activity,
-            cpu: state.left_cpu,
-            left_cpu: state.left_cpu,
-            ..stall
-        });
+        let maps = self.probes.tracer.stall_maps();
+        let [span, stall] = ongoing::stall(&maps, thread, unread.since_ns, now)?;
+        self.follower.history.note(&span);
         self.processes.meet(&stall);
         Some(stall)
     }
@@ -204,24 +186,8 @@ impl Watch {
     fn finish_stalls(&mut self, now: u64) -> Result<()> {
         let mut fresh = Vec::new();
         self.probes.tracer.drain(&mut fresh);
-        let running = self
-            .probes
-            .tracer
-            .running()
-            .doing("read the probes' state")?;
-        for (cpu, thread, since_ns) in running {
-            if let Some(task) = processes::task(thread) {
-                fresh.push(Event {
-                    point: Point::Held,
-                    ns: now,
-                    since_ns,
-                    cpu,
-                    thread,
-                    task,
-                    ..Event::default()
-                });
-            }
-        }
+        let maps = self.probes.tracer.stall_maps();
+        fresh.extend(ongoing::holds(&maps, now).doing("read the probes' state")?);
         self.take_in(fresh, now);
         self.stalls.explain_before(u64::MAX, &self.follower.history);
 
@@ -231,6 +197,7 @@ impl Watch {
         let mut unread = self
             .probes
             .tracer
+            .stall_maps()
             .unread()
             .doing("read the probes' state")?;
         unread.retain(|(key, _)| {
@@ -252,12 +219,28 @@ impl Watch {
         Ok(())
     }
 
+    /// Lets events flow again, once the rest or the watch is over.
+    fn end_rest(&mut self, end_ns: u64) -> Result<()> {
+        let now = clock::now_ns();
+        let Some(rest) = self.rest.take_if(|rest| now >= rest.end.min(end_ns)) else {
+            return Ok(());
+        };
+        self.resumed_ns = now;
+        self.missed_ns += now.min(end_ns).saturating_sub(rest.start);
+        self.probes.tracer.resume().doing("restart the probes")
+    }
+
     /// Follows the events so far. Requests that arrived after `end_ns` give no sample.
     fn read_events(&mut self, end_ns: u64) -> Result<()> {
         let now = clock::now_ns();
         let tracer = &mut self.probes.tracer;
         let mut fresh = Vec::new();
         tracer.drain(&mut fresh);
+        if self.rest.is_some() {
+            self.take_in(fresh, now);
+            self.events.clear();
+            return self.end_rest(end_ns);
+        }
         // Asked after the ring has room again, so that no gap goes unnoticed.
         let is_cut_short = tracer.is_paused().doing("read the probes' state")?;
         if is_cut_short {
@@ -283,9 +266,14 @@ impl Watch {
         }
         if is_cut_short {
             self.follower.start_over();
-            self.resumed_ns = clock::now_ns();
-            self.missed_ns += self.resumed_ns.min(end_ns).saturating_sub(cut_ns);
-            self.probes.tracer.resume().doing("restart the probes")?;
+            let window_ns = last_ns - first_ns;
+            let rest_ns = if window_ns < BRIEF_WINDOW_NS {
+                REST_NS
+            } else {
+                0
+            };
+            self.rest = Some(cut_ns..first_ns + rest_ns);
+            self.end_rest(end_ns)?;
         } else {
             self.follower
                 .tidy(now, HORIZON_TIMEOUTS.saturating_mul(self.timeout_ns));

@@ -11,8 +11,6 @@ use shortwire_sys::trace::{Activity, Event, Task};
 use crate::activity::{self, History};
 use crate::processes::Processes;
 
-/// As in bpf/stalls.h.
-pub const SHORTEST_STALL_NS: u64 = 20_000_000;
 /// Beyond this many, the shorter half is forgotten.
 const MOST_KEPT: usize = 4096;
 
@@ -75,20 +73,11 @@ impl Stalls {
 
     pub fn explain(&mut self, stall: &Event, is_ongoing: bool, history: &History) {
         let (start_ns, end_ns) = (stall.since_ns, stall.ns);
-        let running_ns = stall.running_since_ns.clamp(start_ns, end_ns);
-        let mut spent = history.spent(stall.thread, stall.task.process, start_ns, running_ns);
-        spent.ns[Activity::Running as usize] += end_ns - running_ns;
-        // A thread of which nothing was heard has ended or not yet begun, and so nobody was
-        // reading.
-        let activity = if spent.total_ns() == 0 {
-            Activity::Sleeping
-        } else {
-            spent.most()
-        };
+        let spent = history.spent_in(stall);
         self.explained.push(Explained {
             start_ns,
             end_ns,
-            activity,
+            activity: spent.cause_of_stall(),
             reader: stall.task,
             holder: spent.culprit(),
             was_in_hand: stall.was_in_hand,
@@ -170,10 +159,7 @@ fn describe(stall: &Explained, began_ns: u64, processes: &Processes) -> Stall {
     let (did, fix) = if stall.was_seen {
         activity::describe(stall.activity, holder.as_ref(), stall.reader.process)
     } else {
-        (
-            "slept or was gone: it was never seen to run".into(),
-            "Check whether the server or its worker was restarted, or what it waits for.",
-        )
+        activity::describe_unseen()
     };
     let who = reader.as_ref().map_or("the server".into(), activity::name);
     let duration = show_duration(stall.duration_ns() as f64);

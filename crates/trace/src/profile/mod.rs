@@ -1,4 +1,4 @@
-//! `profile`: samples kernel stacks on a timer, and sorts the time into groups.
+//! `profile`: samples stacks on a timer, and sorts the time into groups.
 
 mod counters;
 mod groups;
@@ -22,6 +22,7 @@ pub use stacks::Stacks;
 
 use crate::processes;
 use crate::symbols::Symbols;
+use crate::user_symbols::UserSymbols;
 use counters::Total;
 
 pub const MAX_FREQUENCY: f64 = 20_000.0;
@@ -31,7 +32,7 @@ const FEWEST_TRANSACTIONS_PER_S: f64 = 100.0;
 const MOST_STACKS: usize = 1 << 18;
 
 pub struct Config {
-    /// Only this process and its descendants.
+    /// Only this process and its descendants, with their own functions too.
     pub pid: Option<u32>,
     pub cpus: Option<Vec<usize>>,
     pub duration: Duration,
@@ -67,9 +68,9 @@ fn process_name(pid: u32) -> String {
     }
 }
 
-fn open_samplers(cpus: &[usize], period_ns: u64) -> Result<Vec<Sampler>> {
+fn open_samplers(cpus: &[usize], period_ns: u64, takes_user_stacks: bool) -> Result<Vec<Sampler>> {
     let open = |&cpu: &usize| {
-        Sampler::open(cpu, period_ns).map_err(|cause| {
+        Sampler::open(cpu, period_ns, takes_user_stacks).map_err(|cause| {
             let fix = match cause.kind() {
                 io::ErrorKind::PermissionDenied => {
                     "Sampling the kernel needs root, CAP_PERFMON, or kernel.perf_event_paranoid at \
@@ -98,14 +99,23 @@ fn counter_scopes(pid: Option<u32>, cpus: &[usize]) -> Vec<Scope> {
 
 /// Raw stacks by process. Processes are looked up as they appear, since they may be gone by the
 /// end.
-#[derive(Default)]
 struct Collected {
     /// `None` for a process that is not wanted.
     names: HashMap<u32, Option<String>>,
-    counts: HashMap<(u32, Vec<u64>), u64>,
+    /// By process, its own functions and the kernel's addresses.
+    counts: HashMap<(u32, Vec<String>, Vec<u64>), u64>,
+    user_symbols: UserSymbols,
 }
 
 impl Collected {
+    fn new() -> Self {
+        Self {
+            names: HashMap::new(),
+            counts: HashMap::new(),
+            user_symbols: UserSymbols::new(),
+        }
+    }
+
     fn drain(&mut self, sampler: &mut Sampler, wanted: Option<u32>) {
         sampler.drain(|sample| {
             let pid = sample.process;
@@ -122,13 +132,18 @@ impl Collected {
                 4
             };
             let stack = sample.stack.iter().take(depth).copied().collect();
-            *self.counts.entry((pid, stack)).or_default() += 1;
+            let user_stack = &sample.user_stack[..depth.min(sample.user_stack.len())];
+            let own = match user_stack {
+                [] => Vec::new(),
+                addresses => self.user_symbols.names(pid, addresses),
+            };
+            *self.counts.entry((pid, own, stack)).or_default() += 1;
         });
     }
 
     fn into_stacks(self, symbols: &Symbols) -> Stacks {
         let mut stacks = Stacks::default();
-        for ((pid, addresses), count) in self.counts {
+        for ((pid, own, addresses), count) in self.counts {
             let mut functions = Vec::new();
             for (depth, &address) in addresses.iter().enumerate() {
                 // A return address may lie just past the end of its function.
@@ -140,7 +155,7 @@ impl Collected {
                 functions.push(symbols.name(inside).unwrap_or("[unknown]"));
             }
             let process = self.names[&pid].as_deref().unwrap_or_default();
-            stacks.add(process, &functions, count);
+            stacks.add(process, &own, &functions, count);
         }
         stacks
     }
@@ -165,7 +180,7 @@ fn collect(
     deadline_ns: u64,
     stop: &Stop,
 ) -> Result<Collected> {
-    let mut collected = Collected::default();
+    let mut collected = Collected::new();
     while !stop.is_raised() && clock::now_ns() < deadline_ns {
         let left_ns = deadline_ns.saturating_sub(clock::now_ns());
         let pause_ns = (100 * period_ns).min(100_000_000).min(left_ns);
@@ -229,7 +244,7 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
     };
     let period_ns = (1e9 / config.frequency) as u64;
     // Without the privilege to sample, the symbols are hidden too. This names the real cause first.
-    drop(open_samplers(&cpus[..1], period_ns)?);
+    drop(open_samplers(&cpus[..1], period_ns, false)?);
     let symbols = kernel_symbols()?;
     // Transactions are counted on all CPUs, so the time of only some can't be divided by them.
     let is_partial = config.cpus.is_some() && online_cpus()?.iter().any(|cpu| !cpus.contains(cpu));
@@ -244,7 +259,7 @@ pub fn run(config: &Config, stop: &Stop, begun: impl FnOnce()) -> Result<(Profil
         Countable::CacheMisses,
     ]
     .map(|what| Total::open(what, &scopes));
-    let mut samplers = open_samplers(&cpus, period_ns)?;
+    let mut samplers = open_samplers(&cpus, period_ns, config.pid.is_some())?;
     let started = SystemTime::now();
     let began_ns = clock::now_ns();
     let transactions_before = counters::transactions(config.pid);

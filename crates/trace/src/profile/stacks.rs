@@ -12,11 +12,18 @@ use super::groups::{self, Group};
 const HOTTEST: usize = 3;
 const MOST_STACKS: usize = 1000;
 
+struct Counted {
+    group: &'static str,
+    samples: u64,
+    /// How many of the frames come before the kernel's.
+    outside_kernel: usize,
+}
+
 #[derive(Default)]
 pub struct Stacks {
-    /// A process's name, then its kernel functions from the outermost in. Each has its group and
-    /// its count.
-    counts: BTreeMap<Vec<String>, (&'static str, u64)>,
+    /// By their frames: a process's name, its own functions and then the kernel's, from the
+    /// outermost in.
+    counts: BTreeMap<Vec<String>, Counted>,
     groups: HashMap<&'static str, &'static Group>,
 }
 
@@ -32,29 +39,35 @@ fn frame(name: &str) -> String {
 }
 
 impl Stacks {
-    /// `functions` has the innermost first. An idle CPU is left out.
-    pub fn add(&mut self, process: &str, functions: &[&str], count: u64) {
+    /// `own` and the kernel's `functions` have the innermost first. An idle CPU is left out.
+    pub fn add(&mut self, process: &str, own: &[String], functions: &[&str], count: u64) {
         let group = groups::classify(functions);
         if group.name == groups::IDLE.name {
             return;
         }
         let mut frames = vec![frame(process)];
+        frames.extend(own.iter().rev().map(|name| frame(name)));
+        let outside_kernel = frames.len();
         frames.extend(functions.iter().rev().copied().map(frame));
-        let (_, samples) = self.counts.entry(frames).or_insert((group.name, 0));
-        *samples += count;
+        let counted = self.counts.entry(frames).or_insert(Counted {
+            group: group.name,
+            samples: 0,
+            outside_kernel,
+        });
+        counted.samples += count;
         self.groups.insert(group.name, group);
     }
 
     pub fn samples(&self) -> u64 {
-        self.counts.values().map(|(_, count)| count).sum()
+        self.counts.values().map(|counted| counted.samples).sum()
     }
 
     fn cost(&self, group: &Group) -> Cost {
         let share = |samples: u64| samples as f64 / self.samples() as f64;
         let mut by_innermost: BTreeMap<&String, u64> = BTreeMap::new();
-        for (frames, (name, count)) in &self.counts {
-            if *name == group.name {
-                *by_innermost.entry(&frames[frames.len() - 1]).or_default() += count;
+        for (frames, counted) in &self.counts {
+            if counted.group == group.name {
+                *by_innermost.entry(&frames[frames.len() - 1]).or_default() += counted.samples;
             }
         }
         let samples = by_innermost.values().sum();
@@ -83,10 +96,10 @@ impl Stacks {
     }
 
     pub fn commonest(&self) -> Vec<Stack> {
-        let stack = |(frames, (group, samples)): (&Vec<String>, &(&str, u64))| Stack {
+        let stack = |(frames, counted): (&Vec<String>, &Counted)| Stack {
             frames: frames.join(";"),
-            group: (*group).into(),
-            samples: *samples,
+            group: counted.group.into(),
+            samples: counted.samples,
         };
         let mut stacks: Vec<Stack> = self.counts.iter().map(stack).collect();
         stacks.sort_by_key(|stack| std::cmp::Reverse(stack.samples));
@@ -98,7 +111,7 @@ impl Stacks {
     pub fn folded(&self) -> String {
         self.counts
             .iter()
-            .map(|(frames, (_, count))| format!("{} {count}\n", frames.join(";")))
+            .map(|(frames, counted)| format!("{} {}\n", frames.join(";"), counted.samples))
             .collect()
     }
 
@@ -114,12 +127,13 @@ impl Stacks {
                 b: 215,
             },
         );
-        for frames in self.counts.keys() {
-            let inner_first: Vec<&str> = frames[1..].iter().rev().map(String::as_str).collect();
+        for (frames, counted) in &self.counts {
+            let in_kernel = frames[counted.outside_kernel..].iter();
+            let inner_first: Vec<&str> = in_kernel.rev().map(String::as_str).collect();
             for depth in 0..frames.len() {
                 if palette.get(&frames[depth]).is_none() {
-                    let [r, g, b] =
-                        groups::classify(&inner_first[inner_first.len() - depth..]).colour;
+                    let deeper = (frames.len() - 1 - depth).min(inner_first.len());
+                    let [r, g, b] = groups::classify(&inner_first[deeper..]).colour;
                     palette.insert(&frames[depth], Color { r, g, b });
                 }
             }
@@ -146,8 +160,8 @@ mod tests {
     #[test]
     fn a_hostile_process_name_stays_text() {
         let mut stacks = Stacks::default();
-        stacks.add("<a>;x 9\n", &["nft_do_chain", "ip_rcv"], 3);
-        stacks.add("idle", &["do_idle"], 5);
+        stacks.add("<a>;x 9\n", &[], &["nft_do_chain", "ip_rcv"], 3);
+        stacks.add("idle", &[], &["do_idle"], 5);
         assert_eq!(stacks.folded(), "<a>_x_9_;ip_rcv;nft_do_chain 3\n");
         let svg = String::from_utf8(stacks.flame_graph("title").unwrap()).unwrap();
         assert!(svg.contains("&lt;a&gt;_x_9_") && !svg.contains("<a>"));

@@ -64,13 +64,19 @@ fn holds_any(pid: u32, targets: &HashSet<String>) -> bool {
 
 /// The threads of the processes that hold any of `sockets`.
 pub fn threads(sockets: &[Socket]) -> Vec<u32> {
+    let inodes: Vec<u64> = sockets.iter().map(|socket| socket.inode).collect();
+    threads_holding(&inodes)
+}
+
+/// The same, for sockets that are given by their inodes.
+pub fn threads_holding(sockets: &[u64]) -> Vec<u32> {
     // In a PID namespace of our own, the numbers in /proc are not those that the probes see.
     if sockets.is_empty() || !shortwire_sys::namespace::has_host_pids() {
         return Vec::new();
     }
     let names: HashSet<String> = sockets
         .iter()
-        .map(|socket| format!("socket:[{}]", socket.inode))
+        .map(|inode| format!("socket:[{inode}]"))
         .collect();
     let mut threads = Vec::new();
     for pid in numbers_in("/proc") {

@@ -1,61 +1,17 @@
-//! A host's counters and findings in Prometheus's text format, for node_exporter's textfile
-//! collector.
-
-use std::collections::BTreeMap;
+//! A host's counters, and the findings of `doctor`.
 
 use shortwire_model::doctor::{Doctor, Finding};
 use shortwire_model::snapshot::Snapshot;
-use shortwire_model::text::printable_lines;
 
-type Labels<'a> = Vec<(&'a str, String)>;
-
-#[derive(Default)]
-struct Exposition(String);
-
-fn escape(value: &str) -> String {
-    printable_lines(value)
-        .replace('\\', "\\\\")
-        .replace('"', "\\\"")
-        .replace('\n', "\\n")
-}
-
-/// `{name="value",...}`, or nothing where there are no labels.
-fn label_set(labels: &[(&str, String)]) -> String {
-    if labels.is_empty() {
-        return String::new();
-    }
-    let pairs: Vec<String> = labels
-        .iter()
-        .map(|(name, value)| format!("{name}=\"{}\"", escape(value)))
-        .collect();
-    format!("{{{}}}", pairs.join(","))
-}
+use super::Exposition;
 
 impl Exposition {
-    /// Samples with the same labels are added up, since a repeated series would make the collector
-    /// drop the file.
-    fn family<'a>(
-        &mut self,
-        name: &str,
-        help: &str,
-        samples: impl IntoIterator<Item = (Labels<'a>, f64)>,
-    ) {
-        let mut series: BTreeMap<String, f64> = BTreeMap::new();
-        for (labels, value) in samples {
-            *series.entry(label_set(&labels)).or_default() += value;
-        }
-        if series.is_empty() {
-            return;
-        }
-        let kind = if name.ends_with("_total") {
-            "counter"
-        } else {
-            "gauge"
-        };
-        self.0 += &format!("# HELP shortwire_{name} {help}\n# TYPE shortwire_{name} {kind}\n");
-        for (labels, value) in series {
-            self.0 += &format!("shortwire_{name}{labels} {value}\n");
-        }
+    pub(super) fn check(&mut self, doctor: &Doctor, host: &Snapshot) {
+        self.findings(doctor);
+        self.cpus(host);
+        self.interfaces(host);
+        self.protocols(host);
+        self.cgroups(host);
     }
 
     fn findings(&mut self, doctor: &Doctor) {
@@ -229,14 +185,4 @@ impl Exposition {
             throttled,
         );
     }
-}
-
-pub fn metrics(doctor: &Doctor, host: &Snapshot) -> String {
-    let mut exposition = Exposition::default();
-    exposition.findings(doctor);
-    exposition.cpus(host);
-    exposition.interfaces(host);
-    exposition.protocols(host);
-    exposition.cgroups(host);
-    exposition.0
 }
