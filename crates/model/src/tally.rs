@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::Breakdown;
 use crate::history::Percentiles;
 
-/// As in sys/bpf/watch.c. The last bucket takes whatever is over nine minutes.
+/// As in sys/bpf/watch.h. The last bucket takes whatever is over nine minutes.
 const BUCKETS: usize = 128;
 
 /// Where a bucket begins. There are four to each power of two, from 256 ns.

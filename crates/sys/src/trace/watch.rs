@@ -117,7 +117,7 @@ fn possible_cpus() -> io::Result<usize> {
     Ok(highest.parse::<usize>().map_err(io::Error::other)? + 1)
 }
 
-/// `settings` of bpf/watch.c.
+/// `settings` of bpf/watch.h.
 fn encode_settings(ports: &[WatchedPort], salt: u32, btf: &Btf) -> io::Result<Vec<u8>> {
     let mut numbers = [0; MOST_PORTS];
     let mut id_places = [0; MOST_PORTS];
@@ -149,7 +149,7 @@ fn probe_names(ports: &[WatchedPort], sees_sockets: bool) -> Vec<&'static str> {
     names
 }
 
-/// `control` of bpf/watch.c, with `is_paused` clear.
+/// `control` of bpf/watch.h, with `is_paused` clear.
 fn set_control(object: &Object, namespace: u32, looked_ns: u64) -> io::Result<()> {
     let control = [u64::from(namespace), looked_ns].map(u64::to_le_bytes);
     object.maps[".bss"].set(&[0; 4], control.as_flattened())
