@@ -252,7 +252,8 @@ SECTION("tp_btf/hrtimer_expire_entry") int hrtimer_expire_entry(void *context)
 	if (!thread)
 		return 0;
 
-	u64 since_ns = thread->progress_ns > thread->since_ns ? thread->progress_ns : thread->since_ns;
+	/* Not since it got the CPU, which it may have to share. */
+	u64 since_ns = thread->progress_ns > thread->waking_ns ? thread->progress_ns : thread->waking_ns;
 
 	if (ktime_get_ns() > since_ns + SHORTEST_STALL_NS / 2)
 		take_stack(context, STUCK, id, RUNNING);

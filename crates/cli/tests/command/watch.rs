@@ -173,13 +173,20 @@ fn a_server_that_never_goes_on_is_an_incident_with_the_function_that_it_is_in() 
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/stuck.c");
     let program = file.path("stuck");
     bed.server.must(&format!("gcc -O0 -o {program} {source}"));
-    let server = bed.server.spawn(&program);
+    // It has to share its CPU, and so never runs for long at a time.
+    let cpu = shortwire_sys::cpu::allowed().unwrap()[0];
+    let server = bed.server.spawn(&format!("taskset -c {cpu} {program}"));
+    let _neighbour = Process::spawn(&format!(
+        "taskset -c {cpu} nice -n 5 bash -c 'until ((SECONDS > 60)); do :; done'"
+    ));
     bed.server.wait_for_port(7000);
     let watch = Watch::start(&bed.server, "--port 7000");
     let _load = echo_load(&bed, "--rate 200 --duration 30s --timeout 20s");
     let history = format!("history --store {}", watch.file.path("store"));
     let incident = wait_for("the incident", || {
-        run(&history)["incidents"].get(0).cloned()
+        let all = run(&history)["incidents"].as_array()?.clone();
+        all.into_iter()
+            .find(|incident| number(&incident["duration_ns"]) > 500_000_000)
     });
     assert_eq!(
         [&incident["cause"], &incident["is_ongoing"]],
