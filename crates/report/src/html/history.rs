@@ -54,6 +54,19 @@ impl Timeline<'_> {
         }
     }
 
+    /// `place` is its left edge and its width.
+    fn mark(&self, incident: &Incident, place: (f64, f64), number: Option<usize>) -> Markup {
+        let [x, width] = [place.0, place.1.max(NARROWEST)].map(percent);
+        html! {
+            g.mark {
+                title { (when(self.history, incident.started_at)) " " (incident.summary) }
+                rect x=(x) width=(width) y="0" height="100%" opacity="0.14" {}
+                rect x=(x) width=(width) y="0" height="5" {}
+                @if let Some(number) = number { text x=(x) y="-2" { (number) } }
+            }
+        }
+    }
+
     fn incidents(&self, service: Service) -> Markup {
         let mut marks = Vec::new();
         let mut labelled_at = f64::MIN;
@@ -62,19 +75,11 @@ impl Timeline<'_> {
                 continue;
             }
             let (left, width) = self.place(incident.started_at, incident.duration_ns);
-            let width = width.max(NARROWEST);
             let has_room = left >= labelled_at + LABEL_ROOM;
             if has_room {
                 labelled_at = left;
             }
-            marks.push(html! {
-                g.mark {
-                    title { (when(self.history, incident.started_at)) " " (incident.summary) }
-                    rect x=(percent(left)) width=(percent(width)) y="0" height="100%" opacity="0.14" {}
-                    rect x=(percent(left)) width=(percent(width)) y="0" height="5" {}
-                    @if has_room { text x=(percent(left)) y="-2" { (number) } }
-                }
-            });
+            marks.push(self.mark(incident, (left, width), has_room.then_some(number)));
         }
         html! { @for mark in marks { (mark) } }
     }
