@@ -1,6 +1,6 @@
 //! What the probes of `explain` cost.
 
-use shortwire_testbed::{Bed, Process, SERVER_IP};
+use shortwire_testbed::Process;
 
 use crate::contestant::SHORTWIRE;
 use crate::summary::Summary;
@@ -35,29 +35,6 @@ fn probed_round_trip(flags: &str) -> Probed {
     }
 }
 
-fn rate_at_full_load(bed: &Bed) -> f64 {
-    let line =
-        format!("{SHORTWIRE} load {SERVER_IP} --flows 256 --cpus 0 --duration 2s --json --quiet");
-    let run = bed.client.spawn(&line).finish_undisturbed().json();
-    run["transactions_per_s"].as_f64().expect("a rate")
-}
-
-/// Compares a server's rate while it is watched with the mean of its rates just before and after.
-fn probed_rate(bed: &Bed) -> Probed {
-    let before = rate_at_full_load(bed);
-    let mut explain = bed
-        .server
-        .spawn(&format!("{SHORTWIRE} explain --port 4321 --json"));
-    explain.wait_for_output("watching");
-    let during = rate_at_full_load(bed);
-    let explained = explain.interrupt().json();
-    let after = rate_at_full_load(bed);
-    Probed {
-        ratio: during / before.midpoint(after),
-        matched: explained["matched"].as_f64().expect("a share"),
-    }
-}
-
 pub fn run(rounds: usize) {
     println!("| Probed, against unprobed | Ratio | Range | Least matched |\n|---|--:|--:|--:|");
     for flags in ["", "--tcp", "--detail", "--spin --server-args --spin"] {
@@ -68,9 +45,4 @@ pub fn run(rounds: usize) {
             &results,
         );
     }
-    let bed = Bed::new().expect("the benchmark needs root");
-    let mut server = bed.server.spawn(&format!("{SHORTWIRE} serve --cpus 1"));
-    server.wait_for_output("listening on");
-    let results: Vec<Probed> = (0..rounds).map(|_| probed_rate(&bed)).collect();
-    print_row("transactions/s at full load, `explain --port`", &results);
 }

@@ -20,6 +20,11 @@ use crate::summary::Summary;
 /// Probes are the whole host's, so watched and unwatched can't run side by side. They take short
 /// turns instead, and a round is the median of this many.
 const TURNS: usize = 5;
+const ALONE: &str = "--duration 1s --warmup 100ms";
+/// The warm-up outlasts what `watch` does only once, at its start.
+const WATCHED: &str = "--duration 1s --warmup 2500ms";
+/// One window, and the rest after it.
+const EXPLAINED: &str = "--duration 3s --warmup 100ms";
 const IDLE_TIME: Duration = Duration::from_secs(60);
 const DAY_S: u64 = 86_400;
 const DAYS: u64 = 14;
@@ -31,32 +36,31 @@ fn start(bed: &Bed, command: &str) -> Process {
 }
 
 /// On sockets the client would be the slower end, and would pass the probes too.
-fn rate(bed: &Bed, nsd: &DnsServer, duration: &str) -> f64 {
+fn rate(bed: &Bed, nsd: &DnsServer, timing: &str) -> f64 {
     let line = format!(
         "{SHORTWIRE} load {SERVER_IP} --protocol dns --queries {} --io af-xdp --xdp-mode generic \
-         --spin --flows 256 --cpus 0 --duration {duration} --warmup 100ms --json --quiet",
+         --spin --flows 256 --cpus 0 {timing} --json --quiet",
         nsd.queries().display()
     );
     let run = bed.client.spawn(&line).finish_undisturbed().json();
     run["transactions_per_s"].as_f64().expect("a rate")
 }
 
-/// Each rate under `command`, over the mean of the rates just before and after. `duration` is one
-/// cycle of its work.
+/// Each rate under `command`, over the mean of the rates just before and after.
 fn print_throughput(
     name: &str,
     command: &str,
-    duration: &str,
+    timing: &str,
     bed: &Bed,
     nsd: &DnsServer,
     rounds: usize,
 ) {
-    let mut before = rate(bed, nsd, "1s");
+    let mut before = rate(bed, nsd, ALONE);
     let mut turn = || {
         let probes = start(bed, command);
-        let during = rate(bed, nsd, duration);
+        let during = rate(bed, nsd, timing);
         probes.interrupt();
-        let after = rate(bed, nsd, "1s");
+        let after = rate(bed, nsd, ALONE);
         during / std::mem::replace(&mut before, after).midpoint(after)
     };
     let mut round = || {
@@ -93,7 +97,7 @@ fn print_cpu_and_memory(command: &str, bed: &Bed, nsd: &DnsServer) {
     let share = (cpu_time(&watch) - before).div_duration_f64(IDLE_TIME);
     println!("| CPU of `watch` on an idle host | {} |", show_share(share));
     let sizes = [(); 3].map(|()| {
-        rate(bed, nsd, "20s");
+        rate(bed, nsd, "--duration 20s");
         format!("{:.1}", megabytes("VmRSS"))
     });
     println!(
@@ -197,11 +201,11 @@ pub fn run(rounds: usize) {
         "watch --port 53 --tcp-port 6379 --store {}",
         folder.path().display()
     );
-    print_throughput("watch", &watch, "1s", &bed, &nsd, rounds);
+    print_throughput("watch", &watch, WATCHED, &bed, &nsd, rounds);
     print_throughput(
         "explain --port",
         "explain --port 53",
-        "3s",
+        EXPLAINED,
         &bed,
         &nsd,
         rounds,
