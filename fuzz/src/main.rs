@@ -3,6 +3,7 @@
 #![no_main]
 
 mod packets;
+mod streams;
 mod texts;
 
 use std::sync::LazyLock;
@@ -11,6 +12,8 @@ static TARGET: LazyLock<fn(&[u8])> =
     LazyLock::new(|| match std::env::var("FUZZ_TARGET").as_deref() {
         Ok("frames") => packets::frames,
         Ok("protocols") => packets::protocols,
+        Ok("http2") => streams::http2,
+        Ok("captures") => streams::captures,
         Ok("arguments") => texts::arguments,
         Ok("queries") => texts::queries,
         Ok("experiments") => texts::experiments,

@@ -8,10 +8,12 @@ use shortwire_datapath::stream::Framing;
 use shortwire_engine::{Handler, Request, Verdict};
 use shortwire_frame::{Address, Datagram, Frame, Visitor};
 use shortwire_measure::serve;
+use shortwire_model::names::Transport;
 use shortwire_protocols::dns::Queries;
 use shortwire_protocols::payload::Payload;
 use shortwire_protocols::{
-    self as protocol, Codec, Reply, Secret, dns, echo, native, ntp, payload, radius, snmp, sockperf,
+    self as protocol, Codec, Context, Inputs, Reply, Secret, Spec, dns, echo, memcached, native,
+    ntp, payload, radius, redis, snmp, sockperf,
 };
 
 struct Echo<'a>(&'a mut Vec<u8>);
@@ -30,7 +32,7 @@ impl Visitor for Echo<'_> {
 
 /// Flips the bits of `valid` that `changes` names, and appends the rest. Random bytes would pass no
 /// first check.
-fn damaged(mut valid: Vec<u8>, changes: &[u8]) -> Vec<u8> {
+pub fn damaged(mut valid: Vec<u8>, changes: &[u8]) -> Vec<u8> {
     valid.resize(valid.len().max(changes.len()), 0);
     valid
         .iter_mut()
@@ -83,14 +85,36 @@ pub fn frames(bytes: &[u8]) {
     }
 }
 
+fn cache<S: Spec>() -> S::Codec {
+    let context = Context {
+        transport: Transport::Tcp,
+        is_http: false,
+        timed_every: 1,
+    };
+    S::new(Inputs::default())
+        .expect("the defaults are valid")
+        .codec(context)
+}
+
 fn clients() -> Vec<Box<dyn Codec + Send + Sync>> {
     let queries = Arc::new(Queries::parse(&b"a.test A"[..]).expect("it is a query"));
     vec![
         Box::new(native::Client::new(32, 40, 1)),
         Box::new(echo::Client::new(3)),
         Box::new(sockperf::Client::new(20)),
-        Box::new(dns::Client::new(Arc::clone(&queries), false, None)),
-        Box::new(dns::Client::new(queries, true, None)),
+        Box::new(dns::Client::new(
+            Arc::clone(&queries),
+            dns::Carrier::Datagram,
+            None,
+        )),
+        Box::new(dns::Client::new(
+            Arc::clone(&queries),
+            dns::Carrier::Http,
+            None,
+        )),
+        Box::new(cache::<redis::Spec>()),
+        Box::new(cache::<memcached::Spec>()),
+        Box::new(dns::Client::new(queries, dns::Carrier::Stream, None)),
         Box::new(ntp::Client::default()),
         Box::new(radius::Client::new(&Secret(b"secret".into()), None)),
         Box::new(snmp::Client::new(None, &[])),
@@ -110,7 +134,7 @@ static CLIENTS: LazyLock<Vec<Box<dyn Codec + Send + Sync>>> = LazyLock::new(clie
 
 static REQUESTS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
     let write = |client: Box<dyn Codec + Send + Sync>| {
-        let mut bytes = vec![0; client.request_len(0)];
+        let mut bytes = vec![0; client.request_len(protocol::Request::numbered(0))];
         client.write(
             protocol::Request {
                 id: 0,
@@ -143,9 +167,10 @@ fn message(bytes: &[u8]) {
     for client in CLIENTS.iter() {
         if let Reply::Answer(answer) = client.read(bytes) {
             assert!(answer.kind < client.answer_kinds().len().max(1));
-            client.mismatch(bytes, 0, 0);
+            client.mismatch(bytes, protocol::Request::numbered(0));
         }
         client.explain(bytes);
+        client.explain_refusal(bytes);
         if let Framing::Header(frame) = client.framing() {
             frame(bytes);
         }

@@ -8,7 +8,9 @@ use shortwire_host::{read, tune};
 use shortwire_model::condition::Condition;
 use shortwire_model::cpu_set::CpuSet;
 use shortwire_model::endpoint::Endpoint;
+use shortwire_model::gate::Gate;
 use shortwire_model::names::Goal;
+use shortwire_model::prefix::Prefix;
 use shortwire_model::setting::Key;
 use shortwire_model::snapshot::Snapshot;
 use shortwire_model::{Document, units};
@@ -39,6 +41,19 @@ pub fn arguments(bytes: &[u8]) {
     );
     if text.contains(['<', '>']) {
         let _ = text.parse::<Condition>();
+    }
+    let _ = (
+        units::parse_byte_range(&text),
+        units::parse_factor(&text),
+        text.parse::<Gate>(),
+    );
+    if let Ok(prefix) = text.parse::<Prefix>() {
+        assert!(
+            prefix
+                .spread(bytes.len())
+                .into_iter()
+                .all(|ip| prefix.contains(ip))
+        );
     }
     if let Some((Ok(key), value)) = text
         .split_once('=')

@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Forbidden,
     /// The peer could not be reached.
     Unreachable,
+    /// The peer did not answer a source address that the user chose.
+    NoWayBack,
     /// It was told to stop, and nothing went wrong.
     Interrupted,
 }

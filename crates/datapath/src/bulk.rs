@@ -2,7 +2,7 @@
 //! transfer would.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -36,8 +36,9 @@ impl Bulk {
             socket,
             is_udp: kind == Type::DGRAM,
         };
-        bulk.reach(target)
-            .map_err(|cause| sockets::connect_error(target, &cause, options))?;
+        bulk.reach(target).map_err(|cause| {
+            sockets::connect_error(Ipv4Addr::UNSPECIFIED.into(), target, &cause, options)
+        })?;
         Ok(bulk)
     }
 

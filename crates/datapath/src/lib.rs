@@ -14,6 +14,7 @@ mod release;
 mod report;
 pub mod seam;
 mod sockets;
+pub mod sources;
 mod stamps;
 pub mod stream;
 mod udp;
@@ -22,7 +23,8 @@ mod waiter;
 pub use bulk::Bulk;
 pub use bypass::{Attached, CpuCounts, FrameServer, Nic, Reflector, bind_queue, wire};
 pub use options::{
-    DSCP_BITS, Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Steer, XdpMode, max_udp_payload,
+    DSCP_BITS, Flows, Io, Listen, MAX_BATCH, MAX_DATAGRAM, Options, Reuse, Steer, XdpMode,
+    max_udp_payload,
 };
 pub use report::{Reasons, Report};
 pub use stamps::Stamps;

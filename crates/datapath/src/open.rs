@@ -10,7 +10,7 @@ use crate::bypass::{self, FrameClient, FrameServer, PacketWire, XdpWire};
 use crate::seam::{Datapath, Message, Requester, Responder, Room, Wait};
 use crate::stream::{DialClient, StreamClient, StreamServer};
 use crate::udp::{Listener, Sharing, UdpClient, UdpServer, Uring};
-use crate::{Flows, Io, Listen, MAX_BATCH, Options, Report, Stamps, Steer, sockets};
+use crate::{Flows, Io, Listen, MAX_BATCH, Options, Report, Reuse, Stamps, Steer, sockets};
 
 /// Finishes opening a worker's datapath. Call it on that worker's thread, so that the buffers are
 /// local to it.
@@ -143,7 +143,7 @@ pub fn listen(
 pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyRequester> {
     let options = resolve_for_workers(options)?;
     match options.framing {
-        Some(framing) if flows.connection_lifetime.is_some() => {
+        Some(framing) if flows.reuse == Reuse::Never => {
             DialClient::open(flows, framing, &options, stop).map(AnyRequester::Dial)
         }
         Some(framing) => {
@@ -251,6 +251,19 @@ impl Requester for AnyRequester {
     #[inline]
     fn take_closed(&mut self) -> Option<usize> {
         each_requester!(self, datapath => datapath.take_closed())
+    }
+
+    #[inline]
+    fn emptiest_flow(&mut self) -> Option<(usize, usize)> {
+        each_requester!(self, datapath => datapath.emptiest_flow())
+    }
+
+    fn take_handshake(&mut self) -> Option<(u64, bool)> {
+        each_requester!(self, datapath => datapath.take_handshake())
+    }
+
+    fn set_demand(&mut self, has_more_requests: bool) {
+        each_requester!(self, datapath => datapath.set_demand(has_more_requests));
     }
 
     fn source_port(&self, flow: usize) -> Option<u16> {

@@ -1,9 +1,11 @@
 //! What a caller can ask of a datapath.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::stream::Framing;
+use crate::stream::session::Sessions;
 
 /// The largest UDP payload, which only IPv6 reaches.
 pub const MAX_DATAGRAM: usize = 65_527;
@@ -192,21 +194,60 @@ pub struct Flows {
     pub count: usize,
     /// The source port of the first flow, which the others follow. `None` takes any that are free.
     pub first_port: Option<u16>,
+    /// The source addresses, which the flows take in turn. With none, the kernel picks one.
+    pub sources: Vec<IpAddr>,
     /// The longest request or reply to expect.
     pub largest_message: usize,
     pub connect_timeout: Duration,
+    /// After this long, a request has been counted as lost.
+    pub request_timeout: Duration,
     /// A hint that a good share of the flows will have a request in flight at all times.
     pub are_busy: bool,
     /// `None` if requests are sent whatever the number still unanswered.
     pub most_in_flight: Option<usize>,
-    /// Set if each request has a TCP connection of its own, to the time after which that is given
-    /// up.
-    pub connection_lifetime: Option<Duration>,
+    /// Each flow's share of that.
+    pub depth: Option<usize>,
+    pub reuse: Reuse,
+    /// Set if TCP connections need TLS or a login.
+    pub sessions: Option<Arc<dyn Sessions>>,
+}
+
+/// How many requests a TCP connection carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reuse {
+    Unlimited,
+    /// This many. The next connection is made before it is needed.
+    UpTo(u64),
+    /// One, for which it is made. So the request waits for the handshake.
+    Never,
 }
 
 impl Flows {
-    /// Each flow's source port, or 0 for any.
-    pub(crate) fn source_ports(&self) -> impl Iterator<Item = u16> {
-        (0..self.count).map(|flow| self.first_port.map_or(0, |first| first + flow as u16))
+    /// One flow to `target`, with nothing special about it.
+    pub fn to(target: SocketAddr, largest_message: usize, timeout: Duration) -> Self {
+        Self {
+            target,
+            count: 1,
+            first_port: None,
+            sources: Vec::new(),
+            largest_message,
+            connect_timeout: timeout,
+            request_timeout: timeout,
+            are_busy: false,
+            most_in_flight: None,
+            depth: None,
+            reuse: Reuse::Unlimited,
+            sessions: None,
+        }
+    }
+
+    /// What a flow binds to. The address or the port is zero where any will do.
+    pub(crate) fn source(&self, flow: usize) -> SocketAddr {
+        let ip = match (self.sources.len(), self.target) {
+            (0, SocketAddr::V4(_)) => Ipv4Addr::UNSPECIFIED.into(),
+            (0, SocketAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
+            (count, _) => self.sources[flow % count],
+        };
+        SocketAddr::new(ip, self.first_port.map_or(0, |first| first + flow as u16))
     }
 }

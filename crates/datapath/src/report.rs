@@ -61,6 +61,13 @@ pub struct Report {
     pub closed: Reasons,
     /// Those of a client's connections that took the place of one that had ended.
     pub reconnects: u64,
+    /// Connections that ended while part of a reply had come.
+    pub cut_replies: u64,
+    /// The first TLS handshake, and the connections whose session never got ready.
+    pub handshake: Option<crate::stream::session::Handshake>,
+    pub failed_sessions: Reasons,
+    /// What was wrong with the first session that broke.
+    pub fault: Option<String>,
     /// Whether these were still on at the end.
     pub gso: bool,
     pub gro: bool,
@@ -93,6 +100,11 @@ impl Report {
         self.send_retries += other.send_retries;
         self.connections += other.connections;
         self.reconnects += other.reconnects;
+        self.cut_replies += other.cut_replies;
+        self.failed_sessions.merge(&other.failed_sessions);
+        if self.fault.is_none() {
+            self.fault.clone_from(&other.fault);
+        }
         self.gso &= other.gso;
         self.ip_id_shortcut &= other.ip_id_shortcut;
         self.can_busy_poll |= other.can_busy_poll;

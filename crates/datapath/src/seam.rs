@@ -97,6 +97,19 @@ pub trait Requester: Datapath {
         None
     }
 
+    /// A connection that has less than its share of the window in flight, and how much less.
+    fn emptiest_flow(&mut self) -> Option<(usize, usize)> {
+        None
+    }
+
+    /// How long a TLS handshake took, and whether it resumed a session. Each is given once.
+    fn take_handshake(&mut self) -> Option<(u64, bool)> {
+        None
+    }
+
+    /// Says whether a connection that has carried its share of requests needs a successor.
+    fn set_demand(&mut self, _has_more_requests: bool) {}
+
     /// A flow's source port, on kernel sockets.
     fn source_port(&self, _flow: usize) -> Option<u16> {
         None

@@ -276,18 +276,44 @@ pub fn bind_beside(listener: &Socket, address: SocketAddr, options: &Options) ->
     bound.ok().map(|()| socket)
 }
 
+/// Lets a socket bind to `source`. IPv6 doesn't count a local route's addresses as the host's own
+/// there (`ipv6_chk_addr`), although it delivers to them.
+pub fn allow_source(socket: &Socket, source: IpAddr) -> io::Result<()> {
+    if source.is_ipv6() && !source.is_unspecified() {
+        socket.set_freebind_v6(true)?;
+    }
+    Ok(())
+}
+
+/// Binds a client's socket, unless the kernel is to pick both its address and its port.
+pub fn bind_source(socket: &Socket, source: SocketAddr) -> io::Result<()> {
+    if source.ip().is_unspecified() && source.port() == 0 {
+        return Ok(());
+    }
+    allow_source(socket, source.ip())?;
+    socket.bind(&source.into())
+}
+
+pub fn source_error(source: SocketAddr, cause: &io::Error) -> Error {
+    if source.ip().is_unspecified() {
+        bind_error(format_args!("use source port {}", source.port()), cause)
+    } else {
+        bind_error(format_args!("send from {source}"), cause)
+    }
+}
+
 /// Opens one flow's socket and connects it to the target.
-pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Socket> {
+pub fn connect(flows: &Flows, flow: usize, options: &Options) -> Result<Socket> {
     let target = flows.target;
+    let source = flows.source(flow);
     let socket = open(target, options)?;
-    if source_port != 0 || target.ip().is_multicast() {
-        let any: IpAddr = if target.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        };
-        bind_when_free(&socket, SocketAddr::new(any, source_port))
-            .map_err(|cause| bind_error(format_args!("use source port {source_port}"), &cause))?;
+    let bound = if source.port() != 0 || target.ip().is_multicast() {
+        allow_source(&socket, source.ip()).and_then(|()| bind_when_free(&socket, source))
+    } else {
+        bind_source(&socket, source)
+    };
+    bound.map_err(|cause| source_error(source, &cause))?;
+    if source.port() != 0 {
         // A normal close would keep the port in TIME_WAIT, and the next run from using it.
         socket
             .set_linger(Some(Duration::ZERO))
@@ -308,7 +334,7 @@ pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Soc
         Some(_) => socket.connect_timeout(&target.into(), flows.connect_timeout),
         None => socket.connect(&target.into()),
     };
-    connected.map_err(|cause| connect_error(target, &cause, options))?;
+    connected.map_err(|cause| connect_error(source.ip(), target, &cause, options))?;
     // With nothing on a local port, the kernel may pick that very port as the source, and we would
     // time ourselves.
     if local_address(&socket)? == target {
@@ -319,7 +345,19 @@ pub fn connect(flows: &Flows, source_port: u16, options: &Options) -> Result<Soc
     Ok(socket)
 }
 
-pub fn connect_error(target: SocketAddr, cause: &io::Error, options: &Options) -> Error {
+/// `source` is unspecified if the kernel picked it.
+pub fn connect_error(
+    source: IpAddr,
+    target: SocketAddr,
+    cause: &io::Error,
+    options: &Options,
+) -> Error {
+    if !source.is_unspecified() && cause.kind() == io::ErrorKind::TimedOut {
+        return Error::new(
+            ErrorKind::NoWayBack,
+            format!("{target} did not answer a connection from {source}."),
+        );
+    }
     let (kind, fix) = match cause.kind() {
         io::ErrorKind::ConnectionRefused => (
             ErrorKind::Unreachable,

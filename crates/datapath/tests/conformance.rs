@@ -74,14 +74,9 @@ fn with_server(bed: &Bed, io: Io, test: impl FnOnce() + Send) -> (Log, Report) {
 
 fn connect(io: Io, ip: &str, stop: &Stop) -> AnyRequester {
     let flows = Flows {
-        connection_lifetime: None,
-        target: address(ip, 4321),
         count: FLOWS,
         first_port: Some(FIRST_PORT),
-        largest_message: 1400,
-        connect_timeout: PATIENCE,
-        are_busy: false,
-        most_in_flight: None,
+        ..Flows::to(address(ip, 4321), 1400, PATIENCE)
     };
     open::connect(&flows, &options(io), stop).unwrap()
 }
@@ -198,10 +193,9 @@ fn every_client_gets_every_payload_back_from_every_server_in_order_and_on_its_fl
 fn a_server_learns_the_tos_and_its_reply_keeps_it() {
     let Some(bed) = Bed::new() else { return };
     bed.client.must(
-        "nft 'add table inet t; \
-         add chain inet t mark_it { type filter hook output priority 0; }; \
-         add rule inet t mark_it udp dport 4321 ip dscp set ef; \
-         add rule inet t mark_it udp dport 4321 ip6 dscp set ef'",
+        "nft 'add table inet t; add chain inet t mark_it { type filter hook output priority 0; }; \
+         add rule inet t mark_it udp dport 4321 ip dscp set ef; add rule inet t mark_it udp dport \
+         4321 ip6 dscp set ef'",
     );
     for io in ALL {
         let (log, _) = with_server(&bed, io, || {

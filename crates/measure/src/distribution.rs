@@ -126,6 +126,12 @@ impl Distribution {
         }
     }
 
+    /// Moves everything out of `other`.
+    pub fn absorb(&mut self, other: &mut Self) {
+        self.add(other);
+        other.clear();
+    }
+
     pub fn clear(&mut self) {
         if !self.histogram.is_empty() {
             self.histogram.reset();

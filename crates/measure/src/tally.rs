@@ -1,11 +1,15 @@
 //! Everything that is counted or timed over some stretch of a run.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
+use shortwire_model::Breakdown;
 use shortwire_model::condition::Reading;
 use shortwire_model::counts::Counts;
 use shortwire_model::latency::Percentile;
 use shortwire_model::run::Figures;
-use shortwire_protocols::MAX_ANSWER_KINDS;
+use shortwire_model::workload::{AnswerTimes, HandshakeTimes, Handshakes};
 
 use crate::distribution::Distribution;
 
@@ -22,6 +26,7 @@ pub struct Shape {
     pub has_server_time: bool,
     pub has_receive_delay: bool,
     pub answer_kinds: &'static [&'static str],
+    pub usual_answers: &'static [usize],
     pub percentiles: Vec<Percentile>,
 }
 
@@ -29,53 +34,71 @@ pub fn per_s(count: u64, ns: u64) -> Option<f64> {
     (ns > 0).then(|| count as f64 * 1e9 / ns as f64)
 }
 
-/// The times of received requests. Refused ones are kept apart, because a condition counts them as
-/// unanswered.
+/// The times of received requests, in a distribution for each class of them. A condition counts
+/// the refused classes as unanswered.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Times {
-    useful: Distribution,
-    refused: Distribution,
+    classes: Vec<Distribution>,
+    /// A bit for each class.
+    refused: u32,
 }
 
+const _: () = assert!(shortwire_protocols::MAX_ANSWER_KINDS <= u32::BITS as usize);
+
 impl Times {
-    fn new(highest_ns: u64) -> Self {
+    fn new(classes: usize, highest_ns: u64) -> Self {
         Self {
-            useful: Distribution::new(highest_ns),
-            refused: Distribution::new(highest_ns),
+            classes: vec![Distribution::new(highest_ns); classes],
+            refused: 0,
         }
     }
 
     #[inline]
-    pub fn record(&mut self, ns: u64, refused: bool) {
-        let times = if refused {
-            &mut self.refused
-        } else {
-            &mut self.useful
-        };
-        times.record(ns, 1);
+    pub fn record(&mut self, class: usize, ns: u64, refused: bool) {
+        self.classes[class].record(ns, 1);
+        self.refused |= u32::from(refused) << class;
+    }
+
+    fn absorb(&mut self, other: &mut Self) {
+        self.refused |= other.refused;
+        for (total, part) in self.classes.iter_mut().zip(&mut other.classes) {
+            total.absorb(part);
+        }
+    }
+
+    pub fn class(&self, class: usize) -> &Distribution {
+        &self.classes[class]
     }
 
     pub fn add_to(&self, total: &mut Distribution) {
-        total.add(&self.useful);
-        total.add(&self.refused);
+        self.classes.iter().for_each(|class| total.add(class));
+    }
+
+    /// The times of all classes but those in `left_out`, which has a bit for each.
+    fn joined(&self, left_out: u32) -> Cow<'_, Distribution> {
+        let mut joined = None;
+        for (index, class) in self.classes.iter().enumerate() {
+            match &mut joined {
+                _ if class.count() == 0 || left_out >> index & 1 == 1 => {}
+                None => joined = Some(Cow::Borrowed(class)),
+                Some(joined) => joined.to_mut().add(class),
+            }
+        }
+        joined.unwrap_or_else(|| Cow::Owned(Distribution::new(0)))
     }
 
     /// Calls `look` with all the times together.
     pub fn with_all<T>(&self, look: impl FnOnce(&Distribution) -> T) -> T {
-        if self.refused.count() == 0 {
-            return look(&self.useful);
-        }
-        let mut all = self.useful.clone();
-        all.add(&self.refused);
-        look(&all)
+        look(&self.joined(0))
     }
 
     /// A field of the summary as a condition sees it: with `unanswered` more samples, each slower
     /// than any limit.
     pub fn reading(&self, field: &str, unanswered: u64) -> Reading {
+        let useful = self.joined(self.refused);
         let no_answer =
-            Reading::Unanswered(unanswered as f64 / (self.useful.count() + unanswered) as f64);
-        let Some(summary) = self.useful.summary(&[]) else {
+            Reading::Unanswered(unanswered as f64 / (useful.count() + unanswered) as f64);
+        let Some(summary) = useful.summary(&[]) else {
             return if unanswered > 0 {
                 no_answer
             } else {
@@ -83,9 +106,7 @@ impl Times {
             };
         };
         let value = match (field, field.parse::<Percentile>()) {
-            (_, Ok(percentile)) => self
-                .useful
-                .at_rank(percentile.rank(self.useful.count() + unanswered)),
+            (_, Ok(percentile)) => useful.at_rank(percentile.rank(useful.count() + unanswered)),
             ("min", _) => Some(summary.min),
             _ if unanswered > 0 => None,
             ("mean", _) => Some(summary.mean),
@@ -99,11 +120,14 @@ impl Times {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tally {
     pub counts: Counts,
+    /// These two have two classes, the useful answers and the refused. But where the protocol has
+    /// kinds of answer, `rtt` has a class for each.
     pub rtt: Times,
     pub response: Times,
     pub server_time: Distribution,
     pub receive_delay: Distribution,
-    pub answers: [u64; MAX_ANSWER_KINDS],
+    pub full_handshakes: Distribution,
+    pub resumed_handshakes: Distribution,
 }
 
 impl Tally {
@@ -111,22 +135,21 @@ impl Tally {
     pub fn new(shape: &Shape) -> Self {
         let mut tally = Self {
             counts: Counts::default(),
-            rtt: Times::new(shape.highest_ns),
-            response: Times::new(HIGHEST_RESPONSE_NS),
+            rtt: Times::new(shape.answer_kinds.len().max(2), shape.highest_ns),
+            response: Times::new(2, HIGHEST_RESPONSE_NS),
             server_time: Distribution::new(shape.highest_ns),
             receive_delay: Distribution::new(shape.highest_ns),
-            answers: [0; _],
+            full_handshakes: Distribution::new(shape.highest_ns),
+            resumed_handshakes: Distribution::new(shape.highest_ns),
         };
-        let may_refuse = !shape.answer_kinds.is_empty();
-        let expected = [
-            true,
-            may_refuse,
-            shape.has_response,
-            shape.has_response && may_refuse,
-            shape.has_server_time,
-            shape.has_receive_delay,
-        ];
-        for (distribution, is_expected) in tally.distributions().into_iter().zip(expected) {
+        for &kind in shape.usual_answers {
+            tally.rtt.classes[kind].allocate();
+        }
+        for (distribution, is_expected) in [
+            (&mut tally.response.classes[0], shape.has_response),
+            (&mut tally.server_time, shape.has_server_time),
+            (&mut tally.receive_delay, shape.has_receive_delay),
+        ] {
             if is_expected {
                 distribution.allocate();
             }
@@ -134,44 +157,55 @@ impl Tally {
         tally
     }
 
-    fn distributions(&mut self) -> [&mut Distribution; 6] {
-        let Self {
-            rtt,
-            response,
-            server_time,
-            receive_delay,
-            ..
-        } = self;
-        [
-            &mut rtt.useful,
-            &mut rtt.refused,
-            &mut response.useful,
-            &mut response.refused,
-            server_time,
-            receive_delay,
-        ]
-    }
-
     /// Moves everything out of `other`, which is left empty.
     pub fn absorb(&mut self, other: &mut Self) {
         self.counts += std::mem::take(&mut other.counts);
-        for (total, part) in self.answers.iter_mut().zip(&mut other.answers) {
-            *total += std::mem::take(part);
-        }
-        for (total, part) in self.distributions().into_iter().zip(other.distributions()) {
-            total.add(part);
-            part.clear();
+        self.rtt.absorb(&mut other.rtt);
+        self.response.absorb(&mut other.response);
+        self.server_time.absorb(&mut other.server_time);
+        self.receive_delay.absorb(&mut other.receive_delay);
+        self.full_handshakes.absorb(&mut other.full_handshakes);
+        self.resumed_handshakes
+            .absorb(&mut other.resumed_handshakes);
+    }
+
+    /// The kinds of answer that came, with their round trips.
+    pub fn answers(&self, shape: &Shape) -> impl Iterator<Item = (&'static str, &Distribution)> {
+        let kinds = shape.answer_kinds.iter().copied().zip(&self.rtt.classes);
+        kinds.filter(|(_, times)| times.count() > 0)
+    }
+
+    pub fn by_answer(&self, shape: &Shape) -> Option<BTreeMap<String, AnswerTimes>> {
+        let describe = |(kind, times): (&str, &Distribution)| {
+            let answers = AnswerTimes {
+                count: times.count(),
+                share: times.count() as f64 / self.counts.received as f64,
+                rtt_ns: times.summary(&shape.percentiles)?,
+            };
+            Some((kind.to_owned(), answers))
+        };
+        (!shape.answer_kinds.is_empty()).then(|| self.answers(shape).filter_map(describe).collect())
+    }
+
+    pub fn handshakes(&self, shape: &Shape, failed_by_reason: Breakdown) -> Handshakes {
+        let describe = |times: &Distribution| HandshakeTimes {
+            count: times.count(),
+            time_ns: times.summary(&shape.percentiles),
+        };
+        Handshakes {
+            full: describe(&self.full_handshakes),
+            resumed: describe(&self.resumed_handshakes),
+            failed: failed_by_reason.values().sum(),
+            failed_by_reason,
         }
     }
 
     /// `sending_ns` is the part of `duration_ns` in which requests were sent.
     pub fn figures(&self, shape: &Shape, duration_ns: u64, sending_ns: u64) -> Figures {
         let summary = |times: &Distribution| times.summary(&shape.percentiles);
-        let answers = shape
-            .answer_kinds
-            .iter()
-            .zip(self.answers)
-            .filter(|(_, count)| *count > 0);
+        let answers = self
+            .answers(shape)
+            .map(|(kind, times)| (kind.to_owned(), times.count()));
         Figures {
             duration_ns,
             counts: self.counts,
@@ -184,11 +218,7 @@ impl Tally {
             response_ns: self.response.with_all(summary),
             server_time_ns: summary(&self.server_time),
             receive_delay_ns: summary(&self.receive_delay),
-            answers: (!shape.answer_kinds.is_empty()).then(|| {
-                answers
-                    .map(|(kind, count)| (kind.to_string(), count))
-                    .collect()
-            }),
+            answers: (!shape.answer_kinds.is_empty()).then(|| answers.collect()),
         }
     }
 }
@@ -199,9 +229,9 @@ mod tests {
 
     #[test]
     fn a_condition_counts_unanswered_requests_as_the_slowest() {
-        let mut times = Times::new(1000);
-        (1..=98).for_each(|ns| times.record(ns, false));
-        times.record(1, true);
+        let mut times = Times::new(2, 1000);
+        (1..=98).for_each(|ns| times.record(0, ns, false));
+        times.record(1, 1, true);
         assert_eq!(times.reading("p98", 2), Reading::Value(98.0));
         assert_eq!(times.reading("p99", 2), Reading::Unanswered(0.02));
         assert_eq!(times.reading("mean", 2), Reading::Unanswered(0.02));

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Host;
+use crate::checked::Checked;
 use crate::latency::Quantile;
 use crate::names::{Better, Io, Side, Verdict};
 use crate::run::Ending;
@@ -39,6 +40,9 @@ pub struct Comparison {
     /// too.
     #[serde(default)]
     pub restore_failures: Vec<String>,
+    /// For each `--fail-if`, an outcome for each variant that it is about.
+    #[serde(default)]
+    pub conditions: Vec<Checked>,
     pub error: Option<String>,
     pub notes: Vec<String>,
 }

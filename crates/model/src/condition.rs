@@ -10,7 +10,7 @@ use crate::ParseError;
 use crate::checked::Checked;
 use crate::latency::Percentile;
 use crate::names::Better;
-use crate::run::Run;
+use crate::run::{ANY_ANSWER, Run};
 use crate::units::{
     parse_duration, parse_number, show_count, show_duration, show_rate, show_share,
 };
@@ -18,7 +18,7 @@ use crate::units::{
 /// The endings of field names that a metric may leave out.
 const UNIT_SUFFIXES: [&str; 5] = ["", "_ns", "_per_s", "_bytes", "_ns_per_transaction"];
 const RUN_EXAMPLES: &str = "rtt.p99, response.p99, loss, failure, transactions, counts.lost";
-const SHARES: [&str; 4] = ["loss", "failure", "outage", "busy"];
+const SHARES: [&str; 5] = ["loss", "failure", "outage", "busy", "share"];
 
 /// The full path of a numeric field of a document.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,12 +75,27 @@ impl Metric {
             .0
             .iter()
             .try_fold(document, |value, name| value.get(name));
-        match field.and_then(Value::as_f64) {
-            Some(value) => Reading::Value(value),
-            None if self.0[0] == "answers" && document["answers"].is_object() => {
-                Reading::Value(0.0)
+        match (
+            field.and_then(Value::as_f64),
+            &self.path()[..],
+            document["answers"].as_object(),
+        ) {
+            (Some(value), ..) => Reading::Value(value),
+            (_, ["answers", _] | ["by_answer", _, "count"], Some(_)) => Reading::Value(0.0),
+            // Files that have no `by_answer` have the counts, too.
+            (_, ["by_answer", kind, "share"], Some(answers)) if !answers.is_empty() => {
+                let total: f64 = answers.values().filter_map(Value::as_f64).sum();
+                Reading::Value(answers.get(*kind).and_then(Value::as_f64).unwrap_or(0.0) / total)
             }
-            None => Reading::Missing,
+            _ => Reading::Missing,
+        }
+    }
+
+    /// The kind of answer that it is about, if any.
+    pub fn answer_kind(&self) -> Option<&str> {
+        match self.path()[..] {
+            ["answers" | "by_answer", kind, ..] => Some(kind),
+            _ => None,
         }
     }
 
@@ -96,6 +111,8 @@ impl Metric {
     /// Which way is good, where the name says so.
     pub fn better(&self) -> Option<Better> {
         match self.0.last()?.as_str() {
+            // More hits are good, and more errors are not.
+            "share" => None,
             _ if self.is_duration() || self.is_share() => Some(Better::Lower),
             "received" => Some(Better::Higher),
             name if name.ends_with("_per_s") => Some(Better::Higher),
@@ -129,7 +146,7 @@ impl Metric {
 
     /// Reads a limit in this metric's unit. A duration must have a unit, unless the user wrote the
     /// metric with `_ns`, which `names_unit` says.
-    fn parse_limit(&self, text: &str, names_unit: bool) -> Result<f64, ParseError> {
+    pub(crate) fn parse_limit(&self, text: &str, names_unit: bool) -> Result<f64, ParseError> {
         let text = text.trim();
         match text.strip_suffix('%') {
             // Dividing by 100 would make 0.7% differ from 7 in 1,000.
@@ -218,8 +235,34 @@ impl Metric {
         let specimen =
             serde_json::to_value(specimen).map_err(|error| ParseError(error.to_string()))?;
         let text = text.trim().to_lowercase();
-        let mut node = &specimen;
-        let mut rest = text.as_str();
+        let of_a_kind = text
+            .strip_prefix("by_answer.")
+            .map(|rest| rest.split_once('.').unwrap_or((rest, "")));
+        let Some((kind, field)) = of_a_kind else {
+            return Self::find_in::<T>(&specimen, &text, examples);
+        };
+        let mut metric = Self::find_in::<T>(
+            &specimen,
+            &format!("by_answer.{ANY_ANSWER}.{field}"),
+            examples,
+        )
+        .map_err(|_| {
+            ParseError(format!(
+                "{text:?} is not a number in the result. Try by_answer.NOERROR.rtt.p99, or its \
+                 count or share"
+            ))
+        })?;
+        metric.0[1] = kind.to_uppercase();
+        Ok(metric)
+    }
+
+    fn find_in<T: DeserializeOwned>(
+        specimen: &Value,
+        text: &str,
+        examples: &str,
+    ) -> Result<Self, ParseError> {
+        let mut node = specimen;
+        let mut rest = text;
         let mut path = Vec::new();
         while let Some(fields) = node.as_object() {
             if let Some(field) = open_ended_field(&path, fields, rest)? {
@@ -235,10 +278,10 @@ impl Metric {
             node = value;
             rest = later;
         }
-        if rest.is_empty() && takes_number::<T>(&specimen, &path) {
+        if rest.is_empty() && takes_number::<T>(specimen, &path) {
             return Ok(Self(path));
         }
-        let siblings = metrics_under::<T>(&specimen, node, &path);
+        let siblings = metrics_under::<T>(specimen, node, &path);
         let hint = if siblings.is_empty() {
             examples.into()
         } else {
@@ -297,7 +340,12 @@ impl Condition {
             ));
         };
         let names_unit = metric.to_lowercase().contains("_ns");
-        let metric = Metric::find(metric, specimen, examples)?;
+        let mut metric = Metric::find(metric, specimen, examples)?;
+        if let ["answers", kind] = metric.path()[..]
+            && limit.trim_end().ends_with('%')
+        {
+            metric = Metric::named(&format!("by_answer.{kind}.share"));
+        }
         let limit = metric.parse_limit(limit, names_unit)?;
         if metric.is_share() && limit >= 1.0 && compare(&1.0, &limit) == compare(&0.0, &limit) {
             return Err(ParseError(
@@ -406,6 +454,8 @@ mod tests {
             ("transactions", "transactions_per_s"),
             ("counts.lost", "counts.lost"),
             ("answers.nxdomain", "answers.NXDOMAIN"),
+            ("by_answer.hit.rtt.p99.9", "by_answer.HIT.rtt_ns.p99_9"),
+            ("handshakes.full.time.p50", "handshakes.full.time_ns.p50"),
             ("cpu", "cpu_ns_per_transaction"),
             ("server.dropped", "server.dropped"),
         ] {
@@ -453,6 +503,25 @@ mod tests {
         ] {
             assert!(bad.parse::<Condition>().is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_percentage_of_a_kind_is_its_share_of_the_answers() {
+        let holds_for = |text: &str, answers: Value| {
+            let condition: Condition = text.parse().unwrap();
+            holds(
+                text,
+                condition
+                    .metric
+                    .read(&serde_json::json!({ "answers": answers })),
+            )
+        };
+        let answers = || serde_json::json!({ "NOERROR": 998, "SERVFAIL": 2 });
+        assert!(holds_for("answers.servfail>0.1%", answers()));
+        assert!(!holds_for("answers.SERVFAIL>0.2%", answers()));
+        assert!(!holds_for("answers.REFUSED>0%", answers()));
+        assert!(holds_for("answers.SERVFAIL>1", answers()));
+        assert!(holds_for("answers.SERVFAIL>1%", serde_json::json!({})));
     }
 
     #[test]

@@ -15,11 +15,13 @@ pub mod drops;
 pub mod endpoint;
 pub mod explain;
 mod flow;
+pub mod gate;
 pub mod history;
 pub mod intervals;
 pub mod latency;
 pub mod moment;
 pub mod names;
+pub mod prefix;
 pub mod profile;
 pub mod run;
 pub mod search;
@@ -34,6 +36,7 @@ pub mod top;
 pub mod tune;
 pub mod units;
 pub mod watch;
+pub mod workload;
 
 use std::collections::BTreeMap;
 

@@ -138,6 +138,7 @@ named! {
         #[default]
         Even = "even",
         Poisson = "poisson",
+        Captured = "captured",
     }
 }
 

@@ -1,5 +1,7 @@
 //! The documents of `ping` and `load`. docs/formats.md defines each field.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,7 @@ use crate::names::{Io, Limiter, Pacing, Transport};
 use crate::search::Search;
 use crate::serve::Serve;
 use crate::snapshot::Snapshot;
+use crate::workload::{AnswerTimes, Cache, Capture, HandshakeTimes, Handshakes, Sources, Tls};
 use crate::{Breakdown, DatapathSetup, Host};
 
 /// What a whole run and each of its intervals have in common.
@@ -85,6 +88,10 @@ pub struct Setup {
     pub warmup_ns: u64,
     pub dscp: Option<u8>,
     pub connection_per_request: bool,
+    pub requests_per_connection: Option<u64>,
+    pub sources: Option<Sources>,
+    pub tls: Option<Tls>,
+    pub cache: Option<Cache>,
     /// If so, `received` is what the server counted, and nothing is timed.
     pub one_way: bool,
     pub cpus: Option<Vec<usize>>,
@@ -169,6 +176,9 @@ pub struct Moment {
     pub max_ns: Option<u64>,
 }
 
+/// Stands for every kind of answer in [`Run::specimen`].
+pub(crate) const ANY_ANSWER: &str = "kind";
+
 /// A document lists this many stalls at most.
 pub const MOST_STALLS: usize = 16;
 
@@ -209,6 +219,10 @@ pub struct Run {
     pub ended: Ending,
     #[serde(flatten)]
     pub figures: Figures,
+    /// For each kind in `answers`.
+    pub by_answer: Option<BTreeMap<String, AnswerTimes>>,
+    pub handshakes: Option<Handshakes>,
+    pub capture: Option<Capture>,
     /// The share of the time in which requests went unanswered one after another, and the number
     /// of those.
     pub outage: Option<f64>,
@@ -310,8 +324,19 @@ impl Run {
             answers: Some(Breakdown::new()),
             ..Figures::default()
         };
+        let handshakes = || HandshakeTimes {
+            count: 0,
+            time_ns: latency(),
+        };
         Self {
             figures,
+            by_answer: Some([(ANY_ANSWER.into(), AnswerTimes::default())].into()),
+            handshakes: Some(Handshakes {
+                full: handshakes(),
+                resumed: handshakes(),
+                ..Handshakes::default()
+            }),
+            capture: Some(Capture::default()),
             background: Some(Background::default()),
             remote: Some(Remote::default()),
             lab: Some(Lab::default()),

@@ -193,15 +193,39 @@ pub fn parse_dscp(text: &str) -> Result<u8, ParseError> {
 }
 
 /// Reads `5%` or `0.05`.
-pub fn parse_margin(text: &str) -> Result<f64, ParseError> {
+pub fn parse_share(text: &str) -> Result<f64, ParseError> {
     let text = tidy(text);
     let share = match text.strip_suffix('%') {
         Some(percent) => format!("{percent}e-2").parse(),
         None => text.parse(),
     };
     match share {
-        Ok(share @ 0.0..1.0) => Ok(share),
+        Ok(share @ 0.0..=1.0) => Ok(share),
+        _ => error("write a percentage from 0 to 100%, such as 5%"),
+    }
+}
+
+pub fn parse_margin(text: &str) -> Result<f64, ParseError> {
+    match parse_share(text) {
+        Ok(share @ ..1.0) => Ok(share),
         _ => error("write a percentage below 100, such as 5%"),
+    }
+}
+
+/// Reads one size, or a range such as `100-4KiB`.
+pub fn parse_byte_range(text: &str) -> Result<RangeInclusive<usize>, ParseError> {
+    let (least, most) = text.split_once('-').unwrap_or((text, text));
+    match (parse_bytes(least), parse_bytes(most)) {
+        (Ok(least), Ok(most)) if least <= most => Ok(least..=most),
+        _ => error("write a number of bytes, or a rising range such as 100-4KiB"),
+    }
+}
+
+/// Reads a factor such as `2`, `2x` or `0.5`.
+pub fn parse_factor(text: &str) -> Result<f64, ParseError> {
+    match tidy(text).trim_end_matches('x').parse() {
+        Ok(factor @ 1e-6..=1e9) => Ok(factor),
+        _ => error("write a factor above 0, such as 2 or 0.5"),
     }
 }
 

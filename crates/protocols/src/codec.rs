@@ -3,6 +3,8 @@
 use shortwire_base::parameter::PROTOCOL;
 use shortwire_datapath::stream::Framing;
 
+use crate::session::Greeting;
+
 /// No protocol has more kinds of answer.
 pub const MAX_ANSWER_KINDS: usize = 24;
 
@@ -21,6 +23,19 @@ pub struct Request {
     pub counted: bool,
     /// False in a flood, which only the native protocol can send.
     pub wants_reply: bool,
+}
+
+impl Request {
+    /// A counted request whose id and numbers are all `number`.
+    pub fn numbered(number: u64) -> Self {
+        Self {
+            id: number,
+            seq: number,
+            ordinal: number,
+            counted: true,
+            wants_reply: true,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -78,7 +93,7 @@ pub trait Codec {
     /// How to find the replies in a TCP stream.
     fn framing(&self) -> Framing;
 
-    fn request_len(&self, ordinal: u64) -> usize;
+    fn request_len(&self, request: Request) -> usize;
 
     /// Fills `out`, which has the length that [`Self::request_len`] gave.
     fn write(&self, request: Request, out: &mut [u8]);
@@ -87,7 +102,7 @@ pub trait Codec {
 
     /// Says why a message that [`Self::read`] accepted doesn't fit the very request that its id
     /// points at, if so.
-    fn mismatch(&self, _message: &[u8], _seq: u64, _ordinal: u64) -> Option<&'static str> {
+    fn mismatch(&self, _message: &[u8], _request: Request) -> Option<&'static str> {
         None
     }
 
@@ -108,6 +123,21 @@ pub trait Codec {
 
     fn answer_kinds(&self) -> &'static [&'static str] {
         &[]
+    }
+
+    /// The kinds of answer that nearly every run gets.
+    fn usual_answers(&self) -> &'static [usize] {
+        &[0]
+    }
+
+    /// What a refused answer says, where that is more than its kind does.
+    fn explain_refusal(&self, _message: &[u8]) -> Option<String> {
+        None
+    }
+
+    /// The exchange that each connection needs before its first request.
+    fn greeting(&self) -> Option<Greeting> {
+        None
     }
 
     /// The message that asks the server for a [`Reply::Census`].

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use shortwire_base::parameter::{
-    EDNS, OID, PAYLOAD, PROTOCOL, Parameter, QUERIES, REPLY_SIZE, SECRET_FILE, SIZE, USER,
+    EDNS, EXPIRY, KEY_PREFIX, KEYS, OID, PASSWORD_FILE, PAYLOAD, PROTOCOL, Parameter, QUERIES,
+    REPLY_SIZE, SECRET_FILE, SIZE, USER, VALUE_SIZE, WRITES,
 };
 use shortwire_base::{Result, require};
 use shortwire_datapath::stream::MAX_MESSAGE;
 use shortwire_model::names::Transport;
 
+use crate::cache;
 use crate::dns::{Edns, Queries};
 use crate::payload::Payload;
-use crate::radius::Login;
 use crate::snmp::Oid;
 
 pub const DEFAULT_SIZE: usize = 32;
@@ -35,9 +36,11 @@ pub struct Inputs {
     pub reply_size: Option<usize>,
     pub queries: Option<Arc<Queries>>,
     pub edns: Option<Edns>,
-    /// RADIUS's shared secret, or SNMP's community.
+    /// RADIUS's shared secret, SNMP's community, or the password of a cache.
     pub secret: Option<Secret>,
-    pub login: Option<Login>,
+    pub user: Option<String>,
+    pub password: Option<Secret>,
+    pub cache: cache::Wishes,
     pub oids: Vec<Oid>,
     pub payload: Option<Payload>,
 }
@@ -47,7 +50,13 @@ impl Inputs {
         let all = [
             (QUERIES, self.queries.is_some()),
             (EDNS, self.edns.is_some()),
-            (USER, self.login.is_some()),
+            (USER, self.user.is_some()),
+            (PASSWORD_FILE, self.password.is_some()),
+            (WRITES, self.cache.writes.is_some()),
+            (KEYS, self.cache.keys.is_some()),
+            (KEY_PREFIX, self.cache.key_prefix.is_some()),
+            (VALUE_SIZE, self.cache.value_sizes.is_some()),
+            (EXPIRY, self.cache.expiry.is_some()),
             (OID, !self.oids.is_empty()),
             (PAYLOAD, self.payload.is_some()),
             (SECRET_FILE, self.secret.is_some()),

@@ -1,4 +1,4 @@
-//! Internal to shortwire: wire formats. Nothing here touches a socket or a clock.
+//! Internal to shortwire: wire formats. Nothing here touches a socket.
 //!
 //! Each protocol is one module with two types. Its `Spec` is what the user asked for, checked. Its
 //! `Client` is a [`Codec`], which writes requests and recognises replies for one worker.
@@ -18,12 +18,16 @@ pub use codec::{Answer, Codec, IdSpace, MAX_ANSWER_KINDS, Matching, Reply, Reque
 pub use inputs::{DEFAULT_SIZE, Inputs, Secret, Sizes};
 pub use spec::{Context, Facts, Spec, WithCodec};
 
+pub mod cache;
 pub mod dns;
 pub mod echo;
+pub mod memcached;
 pub mod native;
 pub mod ntp;
 pub mod payload;
 pub mod radius;
+pub mod redis;
+pub mod session;
 pub mod snmp;
 pub mod sockperf;
 
@@ -35,6 +39,8 @@ protocols! {
     Ntp in ntp,
     Radius in radius,
     Snmp in snmp,
+    Redis in redis,
+    Memcached in memcached,
     Payload in payload,
 }
 

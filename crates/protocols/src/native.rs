@@ -120,7 +120,8 @@ impl crate::Spec for Spec {
     const FACTS: Facts = Facts {
         port: 4321,
         takes: &[SIZE],
-        runs_over_tcp: true,
+        udp_flows: Some(1),
+        tcp_flows: Some(1),
         served_as: Some(Protocol::Native),
     };
     type Codec = Client;
@@ -180,7 +181,7 @@ impl Codec for Client {
     }
 
     #[inline]
-    fn request_len(&self, _ordinal: u64) -> usize {
+    fn request_len(&self, _: Request) -> usize {
         self.request.len()
     }
 

@@ -7,6 +7,7 @@ use shortwire_datapath::stream::Framing;
 
 use crate::bytes::be_u64;
 use crate::codec::use_echo;
+use crate::spec::MANY_PORTS;
 use crate::{Answer, Codec, Context, Facts, IdSpace, Inputs, Matching, Reply, Request};
 
 const PACKET: usize = 48;
@@ -35,7 +36,8 @@ impl crate::Spec for Spec {
     const FACTS: Facts = Facts {
         port: 123,
         takes: &[],
-        runs_over_tcp: false,
+        udp_flows: Some(MANY_PORTS),
+        tcp_flows: None,
         served_as: None,
     };
     type Codec = Client;
@@ -71,7 +73,7 @@ impl Codec for Client {
         Framing::Fixed(PACKET)
     }
 
-    fn request_len(&self, _ordinal: u64) -> usize {
+    fn request_len(&self, _: Request) -> usize {
         PACKET
     }
 

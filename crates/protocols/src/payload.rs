@@ -10,6 +10,7 @@ use shortwire_model::names::Transport;
 
 use crate::Protocol;
 use crate::inputs::check_fits_a_message;
+use crate::spec::{FEW_CONNECTIONS, MANY_PORTS};
 use crate::{Answer, Codec, Context, Facts, IdSpace, Inputs, Matching, Reply, Request};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,7 +32,8 @@ impl crate::Spec for Spec {
     const FACTS: Facts = Facts {
         port: 4321,
         takes: &[PAYLOAD, SIZE],
-        runs_over_tcp: true,
+        udp_flows: Some(MANY_PORTS),
+        tcp_flows: Some(FEW_CONNECTIONS),
         served_as: Some(Protocol::Echo),
     };
     type Codec = Client;
@@ -118,7 +120,7 @@ impl Codec for Client {
         self.reply_len.map_or(Framing::Any, Framing::Fixed)
     }
 
-    fn request_len(&self, _ordinal: u64) -> usize {
+    fn request_len(&self, _: Request) -> usize {
         self.payload.bytes.len()
     }
 

@@ -4,11 +4,12 @@
 use hmac::{Hmac, KeyInit, Mac};
 use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
-use shortwire_base::parameter::{PROTOCOL, SECRET_FILE, USER};
+use shortwire_base::parameter::{PASSWORD_FILE, PROTOCOL, SECRET_FILE, USER};
 use shortwire_base::{Error, Result, require};
 use shortwire_datapath::stream::Framing;
 
 use crate::codec::use_echo;
+use crate::spec::MANY_PORTS;
 use crate::{Answer, Codec, Context, Facts, IdSpace, Inputs, Matching, Reply, Request, Secret};
 
 const HEADER: usize = 20;
@@ -46,8 +47,9 @@ pub struct Spec {
 impl crate::Spec for Spec {
     const FACTS: Facts = Facts {
         port: 1812,
-        takes: &[SECRET_FILE, USER],
-        runs_over_tcp: false,
+        takes: &[SECRET_FILE, USER, PASSWORD_FILE],
+        udp_flows: Some(MANY_PORTS),
+        tcp_flows: None,
         served_as: None,
     };
     type Codec = Client;
@@ -59,7 +61,16 @@ impl crate::Spec for Spec {
                  SHORTWIRE_SECRET."
             )));
         };
-        if let Some(Login { user, password }) = &inputs.login {
+        let login = match (inputs.user, inputs.password) {
+            (Some(user), Some(password)) => Some(Login { user, password }),
+            (Some(_), None) => {
+                return Err(Error::invalid(format!(
+                    "{USER} needs a password, in {PASSWORD_FILE} FILE or in SHORTWIRE_PASSWORD."
+                )));
+            }
+            (None, _) => None,
+        };
+        if let Some(Login { user, password }) = &login {
             require!(
                 (1..=253).contains(&user.len()),
                 "a RADIUS user's name has 1 to 253 bytes."
@@ -69,10 +80,7 @@ impl crate::Spec for Spec {
                 "a RADIUS password has 128 bytes at most."
             );
         }
-        Ok(Self {
-            secret,
-            login: inputs.login,
-        })
+        Ok(Self { secret, login })
     }
 
     fn codec(&self, _: Context) -> Client {
@@ -173,7 +181,7 @@ impl Codec for Client {
         Framing::Any
     }
 
-    fn request_len(&self, _ordinal: u64) -> usize {
+    fn request_len(&self, _: Request) -> usize {
         self.request.len()
     }
 
@@ -217,7 +225,7 @@ impl Codec for Client {
         }
     }
 
-    fn mismatch(&self, message: &[u8], seq: u64, _ordinal: u64) -> Option<&'static str> {
+    fn mismatch(&self, message: &[u8], Request { seq, .. }: Request) -> Option<&'static str> {
         let Some((packet, Ok(signature_at))) =
             trim(message).map(|packet| (packet, find_signature(packet)))
         else {

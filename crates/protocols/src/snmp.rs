@@ -9,6 +9,7 @@ use shortwire_datapath::stream::Framing;
 use shortwire_model::ParseError;
 
 use crate::codec::use_echo;
+use crate::spec::MANY_PORTS;
 use crate::{Answer, Codec, Context, Facts, IdSpace, Inputs, Matching, Reply, Request, Secret};
 
 const MAX_OIDS: usize = 100;
@@ -164,7 +165,8 @@ impl crate::Spec for Spec {
     const FACTS: Facts = Facts {
         port: 161,
         takes: &[SECRET_FILE, OID],
-        runs_over_tcp: false,
+        udp_flows: Some(MANY_PORTS),
+        tcp_flows: None,
         served_as: None,
     };
     type Codec = Client;
@@ -263,7 +265,7 @@ impl Codec for Client {
         Framing::Any
     }
 
-    fn request_len(&self, _ordinal: u64) -> usize {
+    fn request_len(&self, _: Request) -> usize {
         self.request.len()
     }
 

@@ -2,15 +2,23 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use shortwire_base::parameter::{
-    DNSSEC, EDNS, EDNS_SIZE, PROTOCOL, Parameter, REPLY_SIZE, SIZE, TCP,
+    DNSSEC, EDNS, EDNS_SIZE, PROTOCOL, Parameter, REPLY_SIZE, SIZE, TCP, TLS, VALUE_SIZE,
 };
 use shortwire_base::{Error, Result, require};
 use shortwire_model::ParseError;
 use shortwire_model::names::Transport;
 
+use crate::cache::Mix;
+use crate::dns::Queries;
 use crate::{Codec, Inputs, Protocol, ProtocolSpec, Sizes, native};
+
+/// A server's workers get their share by a hash of the source port, so it takes many to reach all.
+pub(crate) const MANY_PORTS: usize = 256;
+/// Unbound takes 10 connections by default, and leaves the next ones waiting.
+pub(crate) const FEW_CONNECTIONS: usize = 8;
 
 /// What is true of a protocol, whatever its requests say.
 #[derive(Clone, Copy, Debug)]
@@ -18,15 +26,28 @@ pub struct Facts {
     pub port: u16,
     /// The inputs that it uses. Any other is refused before [`Spec::new`] is called.
     pub takes: &'static [Parameter],
-    pub runs_over_tcp: bool,
+    /// How many flows a load has by default. `None` where it doesn't run over that transport.
+    pub udp_flows: Option<usize>,
+    pub tcp_flows: Option<usize>,
     /// The protocol in which our own server can answer its requests.
     pub served_as: Option<Protocol>,
+}
+
+impl Facts {
+    pub fn default_flows(&self, transport: Transport) -> Option<usize> {
+        match transport {
+            Transport::Udp => self.udp_flows,
+            Transport::Tcp => self.tcp_flows,
+        }
+    }
 }
 
 /// What a codec has to know of its run.
 #[derive(Clone, Copy, Debug)]
 pub struct Context {
     pub transport: Transport,
+    /// Whether requests and replies are those of [`crate::session::http2`].
+    pub is_http: bool,
     /// One request in this many asks for the server's own time, where the protocol can.
     pub timed_every: u64,
 }
@@ -67,7 +88,10 @@ fn needs_another_protocol(parameter: Parameter) -> Error {
         .iter()
         .filter(|protocol| protocol.facts().takes.contains(&parameter));
     let names: Vec<&str> = users.map(|protocol| protocol.name()).collect();
-    let names = names.join(" or ");
+    let names = match names.split_last() {
+        Some((last, others @ [_, ..])) => format!("{} or {last}", others.join(", ")),
+        _ => names.concat(),
+    };
     Error::invalid(if parameter == EDNS {
         format!("{EDNS}, {EDNS_SIZE} and {DNSSEC} need {PROTOCOL} {names}.")
     } else {
@@ -83,6 +107,10 @@ impl ProtocolSpec {
             .find(|parameter| !facts.takes.contains(parameter))
         {
             require!(
+                unused != SIZE || !facts.takes.contains(&VALUE_SIZE),
+                "the size of a {protocol} request follows from its value: use {VALUE_SIZE}."
+            );
+            require!(
                 unused != SIZE,
                 "the size of a {protocol} request follows from what it asks: drop {SIZE} and \
                  {REPLY_SIZE}."
@@ -90,10 +118,27 @@ impl ProtocolSpec {
             return Err(needs_another_protocol(unused));
         }
         require!(
-            facts.runs_over_tcp || inputs.transport == Transport::Udp,
-            "NTP, RADIUS and SNMP run over UDP: drop {TCP}."
+            facts.default_flows(inputs.transport).is_some(),
+            "NTP, RADIUS and SNMP run over UDP: drop {TCP} and {TLS}."
         );
         protocol.read_inputs(inputs)
+    }
+
+    /// Set for DNS.
+    pub fn queries(&self) -> Option<&Arc<Queries>> {
+        match self {
+            Self::Dns(dns) => Some(&dns.queries),
+            _ => None,
+        }
+    }
+
+    /// Set for Redis and memcached.
+    pub fn mix(&self) -> Option<&Mix> {
+        match self {
+            Self::Redis(redis) => Some(&redis.mix),
+            Self::Memcached(memcached) => Some(&memcached.mix),
+            _ => None,
+        }
     }
 
     /// For questions outside the packet path.

@@ -5,7 +5,7 @@ use crate::payload::Payload;
 use crate::radius::Login;
 
 fn request(client: &dyn Codec, id: u64) -> Vec<u8> {
-    let mut message = vec![0; client.request_len(0)];
+    let mut message = vec![0; client.request_len(Request::numbered(0))];
     client.write(
         Request {
             id,
@@ -107,25 +107,27 @@ fn a_radius_reply_fits_only_its_own_request_and_secret() {
         let digest = Md5::digest([&start, &request(client, 9)[4..20], attributes, secret].concat());
         [&start, &digest[..], attributes].concat()
     };
-    assert_eq!(client.mismatch(&signed(b"secret", &[18, 3, 1]), 9, 0), None);
     assert_eq!(
-        client.mismatch(&signed(b"secret", &[]), 9 + 256, 0),
+        client.mismatch(&signed(b"secret", &[18, 3, 1]), Request::numbered(9)),
+        None
+    );
+    assert_eq!(
+        client.mismatch(&signed(b"secret", &[]), Request::numbered(9 + 256)),
         Some("bad_authenticator")
     );
     assert_eq!(
-        client.mismatch(&signed(b"other", &[]), 9, 0),
+        client.mismatch(&signed(b"other", &[]), Request::numbered(9)),
         Some("bad_authenticator")
     );
     assert_eq!(
         client.mismatch(
             &signed(b"secret", &[&[80, 18][..], &[0; 16]].concat()),
-            9,
-            0
+            Request::numbered(9)
         ),
         Some("bad_authenticator")
     );
     assert_eq!(
-        client.mismatch(&signed(b"secret", &[18, 0]), 9, 0),
+        client.mismatch(&signed(b"secret", &[18, 0]), Request::numbered(9)),
         Some("malformed")
     );
 }
@@ -134,6 +136,7 @@ fn a_radius_reply_fits_only_its_own_request_and_secret() {
 fn a_boxed_codec_has_its_census_request() {
     let context = Context {
         transport: Default::default(),
+        is_http: false,
         timed_every: 1,
     };
     assert!(
@@ -153,7 +156,10 @@ fn an_input_that_a_protocol_does_not_use_names_those_that_do() {
     let refusal = ProtocolSpec::new(Protocol::Ntp, inputs)
         .unwrap_err()
         .to_string();
-    assert_eq!(refusal, "`secret_file` needs `protocol` radius or snmp.");
+    assert_eq!(
+        refusal,
+        "`secret_file` needs `protocol` radius, snmp, redis or memcached."
+    );
 }
 
 proptest! {
@@ -175,7 +181,7 @@ proptest! {
             if let Reply::Answer(answer) = client.read(&message) {
                 prop_assert!(answer.kind < client.answer_kinds().len().max(1));
             }
-            let _ = (client.mismatch(&message, 1, 0), client.explain(&message));
+            let _ = (client.mismatch(&message, Request::numbered(1)), client.explain(&message));
         }
     }
 }

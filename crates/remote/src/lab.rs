@@ -7,18 +7,19 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use shortwire_base::parameter::LAB_RATE;
-use shortwire_base::{Context, Error, Result};
+use shortwire_base::parameter::{LAB_RATE, SOURCE};
+use shortwire_base::{Context, Error, Result, require};
 use shortwire_measure::client::{self, Client, Mode};
 use shortwire_measure::{Common, serve};
 use shortwire_model::names::{Io, Napi, Transport, XdpMode};
+use shortwire_model::prefix::Prefix;
 use shortwire_model::run::{self, LabKind, Run};
 use shortwire_model::units::Cpus;
 use shortwire_sys::{cpu, namespace};
 
 use crate::agent::{Agent, Greeted, Request};
 use crate::server;
-use crate::veth::{CLIENT, Preparation, SERVER};
+use crate::veth::{self, CLIENT, Preparation, SERVER};
 
 /// The thread that does the receive work of the server's end, once NAPI is threaded.
 #[derive(Clone, Copy)]
@@ -181,6 +182,20 @@ impl Lab {
         Ok(())
     }
 
+    /// Gives the client these addresses, and the server a route to them.
+    pub fn route_sources(&mut self, sources: Prefix) -> Result<()> {
+        self.require_veth(&SOURCE.to_string())?;
+        require!(
+            !sources.contains(self.server_ip)
+                && sources.network().is_ipv6() == self.server_ip.is_ipv6(),
+            "the lab's server is {}. Give {SOURCE} a prefix beside it, such as 198.19.0.0/16, or \
+             2001:2:0:1::/64 in an IPv6 lab.",
+            self.server_ip
+        );
+        veth::own_sources(sources)?;
+        self.agent.ask(&Request::RouteSources(sources))
+    }
+
     pub fn require_veth(&self, what: &str) -> Result<()> {
         match &self.fallback {
             None => Ok(()),
@@ -319,7 +334,7 @@ impl Lab {
         let Some(mut config) = config else {
             self.prepare_veth(&mut Common::default(), client.config(), Napi::Inline)?;
             self.packets_at_start = self.packets();
-            let port = client_config.protocol.protocol().facts().port;
+            let port = client_config.default_port();
             return Ok(SocketAddr::new(self.server_ip, port));
         };
         let group = config

@@ -6,6 +6,7 @@ use std::{fs, io, thread};
 
 use serde::{Deserialize, Serialize};
 use shortwire_base::{Context, Error, Result};
+use shortwire_model::prefix::Prefix;
 use shortwire_sys::ethtool::Device;
 use shortwire_sys::netlink::{Link, Netlink, napi_threads};
 use shortwire_sys::{cpu, namespace};
@@ -166,4 +167,33 @@ pub fn connect_server(client_pid: u32, ipv6: bool) -> Result<()> {
         .move_link(CLIENT.link()?.index, client_pid)
         .doing("hand the client its end of the veth pair")?;
     SERVER.configure(&CLIENT, ipv6)
+}
+
+/// In the client's namespace.
+pub fn own_sources(sources: Prefix) -> Result<()> {
+    let netlink = netlink()?;
+    let add = || {
+        netlink.add_route(
+            netlink.link_named("lo")?.index,
+            sources.network(),
+            sources.length(),
+            None,
+        )
+    };
+    add().doing(format_args!(
+        "give the lab's client the addresses {sources}"
+    ))
+}
+
+/// In the server's namespace.
+pub fn route_sources(sources: Prefix) -> Result<()> {
+    let client = CLIENT.ip(sources.network().is_ipv6());
+    netlink()?
+        .add_route(
+            SERVER.link()?.index,
+            sources.network(),
+            sources.length(),
+            Some(client),
+        )
+        .doing(format_args!("route {sources} to the lab's client"))
 }

@@ -7,9 +7,12 @@
 #![forbid(unsafe_code)]
 
 mod bed;
+mod caches;
+mod certificates;
 mod dns_server;
 mod guest;
 mod large_host;
+mod nginx;
 mod nsd;
 mod process;
 mod services;
@@ -21,9 +24,12 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use bed::{Bed, CLIENT_IP, CLIENT_IPV6, Host, SERVER_IP, SERVER_IPV6};
+pub use caches::{Memcached, Redis};
+pub use certificates::Certificates;
 pub use dns_server::{DnsProgram, DnsServer};
 pub use guest::{E1000E_IP, Guest, IGB_IP, VIRTIO_IP};
 pub use large_host::write_large_host;
+pub use nginx::Nginx;
 pub use nsd::Nsd;
 pub use process::{Finished, Process, command, words};
 pub use rustix::process::Signal;

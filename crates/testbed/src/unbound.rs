@@ -5,7 +5,7 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use crate::{Host, Process, SERVER_IP, named_number};
+use crate::{Certificates, Host, Process, SERVER_IP, named_number};
 
 pub struct Unbound {
     _process: Process,
@@ -21,6 +21,34 @@ impl Unbound {
 
     /// `settings` go into its `server` section.
     pub fn start_with(host: &Host, settings: &str) -> Self {
+        Self::launch(host, "", settings)
+    }
+
+    /// It also has TLS on port 853 and HTTPS on 443, with the certificate of this `name`. It
+    /// answers for `www.example.test` itself, and says that the zone has no other name.
+    pub fn start_encrypted(
+        host: &Host,
+        launcher: &str,
+        certificates: &Certificates,
+        name: &str,
+        settings: &str,
+    ) -> Self {
+        let [pem, key] =
+            ["pem", "key"].map(|ending| certificates.path(&format!("{name}.{ending}")));
+        let settings = format!(
+            "interface: {SERVER_IP}@853
+ interface: {SERVER_IP}@443
+ tls-service-pem: {pem}
+ tls-service-key: {key}
+ extended-statistics: yes
+ local-zone: example.test. static
+ local-data: 'www.example.test. A 192.0.2.1'
+ {settings}"
+        );
+        Self::launch(host, launcher, &settings)
+    }
+
+    fn launch(host: &Host, launcher: &str, settings: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().display();
         let config = format!(
@@ -48,7 +76,7 @@ forward-zone:
             port = Self::PORT
         );
         fs::write(folder.path().join("unbound.conf"), config).unwrap();
-        let mut process = host.spawn(&format!("unbound -d -c {path}/unbound.conf"));
+        let mut process = host.spawn(&format!("{launcher} unbound -d -c {path}/unbound.conf"));
         process.wait_for_output("start of service");
         Self {
             _process: process,

@@ -5,8 +5,8 @@
 //! their name, and words that a section's title must contain.
 
 mod accelerate;
+mod client_cpu;
 mod contestant;
-mod dns_cpu;
 mod large_host;
 mod probes;
 mod rounds;
@@ -26,12 +26,14 @@ const DEFAULT_ROUNDS: usize = 7;
 
 /// A section with no peer, which prints its own table for a number of rounds.
 type Solo = (&'static str, fn(usize));
-const SOLOS: [Solo; 7] = [
+const SOLOS: [Solo; 9] = [
     ("Unchanged programs under accelerate", accelerate::run),
     ("The cost of watch", watch::run),
     ("Verdicts of compare", verdicts::compare),
     ("The capacity search", verdicts::find_max),
-    ("CPU for each DNS query", dns_cpu::run),
+    ("CPU for each DNS query", client_cpu::dns),
+    ("CPU for each encrypted query", client_cpu::encrypted_dns),
+    ("CPU for each Redis request", client_cpu::redis),
     ("Probe overhead", probes::run),
     ("A large host", large_host::run),
 ];

@@ -1,44 +1,39 @@
-//! The flags of `ping` and `load`.
+//! The flags of `ping`, most of which `load` has too.
 
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use shortwire_base::{Error, Result};
-use shortwire_experiment::topology::{RunSpec, Search};
+use shortwire_experiment::topology::RunSpec;
 use shortwire_measure::client::{Background, Config, Exchange, Mode};
 use shortwire_measure::{Common, Family, serve};
 use shortwire_model::ParseError;
 use shortwire_model::condition::Condition;
 use shortwire_model::endpoint::Endpoint;
 use shortwire_model::latency::Percentile;
-use shortwire_model::names::{Napi, Pacing};
+use shortwire_model::names::{Napi, Transport};
+use shortwire_model::prefix::Prefix;
 use shortwire_model::units::{
-    parse_count, parse_dscp, parse_duration, parse_link_speed, parse_ports, parse_rate, parse_sizes,
+    parse_count, parse_dscp, parse_duration, parse_link_speed, parse_ports, parse_sizes,
 };
 use shortwire_protocols::ProtocolSpec;
 
 use super::content::ContentArgs;
 use super::server::ServerArgs;
-use super::{BatchArgs, CommonArgs, EXIT_STATUS, FarArgs, OutputArgs, parse_quantity, refuse};
+use super::tls::TlsArgs;
+use super::{BatchArgs, CommonArgs, EXIT_STATUS, FarArgs, OutputArgs, refuse};
 
 const PING_EXAMPLES: &str = "Examples:
   shortwire ping server1                                  10 s of back-to-back round trips
   shortwire ping server1 --spin --cpus 2 --timestamps
   shortwire ping server1 --count 1000 --fail-if 'rtt.p99>200us'
-  shortwire ping --ssh server1 --sizes 32-8192            \
-      start the server there, and sweep the size
+  shortwire ping --ssh server1 --sizes 32-8192            start the server there, and sweep the \
+                             size
   shortwire ping time1 --protocol ntp --interval 100ms
   shortwire ping --lab --tcp --server-args '--work 50us'  no second host needed";
-
-const LOAD_EXAMPLES: &str = "Examples:
-  shortwire load server1 --flows 256 --size 100           as fast as the server answers
-  shortwire load server1 --rate 100k --pacing poisson --fail-if 'response.p99>1ms'
-  shortwire load ns1 --protocol dns --queries queries.txt --rate 50k
-  shortwire load ns1 --protocol dns --queries queries.txt --find-max --slo 'response.p99<1ms'
-  shortwire load server1 --generators gen1,gen2 --rate 2M --flows 256
-  shortwire load --lab --spin --server-args --spin        no second host needed";
 
 #[derive(Debug, Args)]
 #[command(after_help = format!("{PING_EXAMPLES}\n\n{EXIT_STATUS}"))]
@@ -72,51 +67,6 @@ pub struct PingArgs {
 }
 
 #[derive(Debug, Args)]
-#[command(after_help = format!("{LOAD_EXAMPLES}\n\n{EXIT_STATUS}"))]
-pub struct LoadArgs {
-    /// Keep this many requests in flight, over all flows [default: 128 for each worker]
-    #[arg(long, value_name = "N", value_parser = parse_quantity, conflicts_with = "rate")]
-    window: Option<usize>,
-    /// Send this many requests a second whatever the replies do, as in 10k or 1.5M
-    #[arg(long, value_name = "R", value_parser = parse_rate)]
-    rate: Option<f64>,
-    /// Search for the highest rate that meets every --slo. --duration is then one trial's, 2s by
-    /// default
-    #[arg(long, conflicts_with_all = ["window", "rate", "count", "one_way", "hdr_log", "raw_log"])]
-    pub find_max: bool,
-    /// What a rate must meet, as in 'response.p99<1ms'. May be repeated. 'failure<0.1%' applies
-    /// unless replaced
-    #[arg(long, value_name = "COND", conflicts_with_all = ["window", "rate"])]
-    pub slo: Vec<Condition>,
-    /// The spacing of --rate and --find-max: even or poisson [default: even]
-    #[arg(long, value_name = "HOW", conflicts_with = "window")]
-    pub pacing: Option<Pacing>,
-    /// The number of source ports or connections [default: one for each worker]
-    #[arg(long, value_name = "N", value_parser = parse_quantity)]
-    flows: Option<usize>,
-    /// The number of sending threads [default: 1, or one for each of --cpus]
-    #[arg(long, value_name = "N", value_parser = parse_quantity)]
-    workers: Option<usize>,
-    /// Ask for no replies, and have `shortwire serve` count what arrives
-    #[arg(long, conflicts_with_all = ["window", "hdr_log", "raw_log", "percentiles"])]
-    one_way: bool,
-    /// Send from these hosts over SSH, as in gen1,gen2. They share --rate, --window and --count
-    #[arg(
-        long,
-        value_name = "LIST",
-        value_delimiter = ',',
-        action = clap::ArgAction::Set,
-        conflicts_with_all = ["lab", "hdr_log", "raw_log", "background"],
-        help_heading = "Another host"
-    )]
-    pub generators: Vec<String>,
-    #[command(flatten)]
-    pub client: ClientArgs,
-    #[command(flatten)]
-    batching: BatchArgs,
-}
-
-#[derive(Debug, Args)]
 pub struct ClientArgs {
     /// host, host:port or [v6]:port. The port defaults to 4321, or to the protocol's own
     #[arg(conflicts_with = "lab")]
@@ -127,8 +77,8 @@ pub struct ClientArgs {
     /// Flags for the server of --lab or --ssh, as in '--spin --work 50us'
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     pub server_args: Option<String>,
-    /// With --ssh, start no server: one is running there already. That is so anyway for dns, ntp,
-    /// radius and snmp
+    /// With --ssh, start no server: one is running there already. That is so anyway for TLS, and
+    /// for the services that `serve` doesn't speak
     #[arg(long = "no-server", conflicts_with = "server_args")]
     pub uses_own_server: bool,
     /// Where the lab's server end receives: inline (on the client's CPU) or threaded (on the
@@ -164,9 +114,13 @@ pub struct ClientArgs {
     /// Exit with status 3 if this holds, as in 'rtt.p99>200us' or 'loss>0.1%'. May be repeated
     #[arg(long, value_name = "COND")]
     pub fail_if: Vec<Condition>,
-    /// With --tcp, open a new connection for each request. The round trip includes the handshake
+    /// With --tcp, open a new connection for each request. The round trip includes the handshake,
+    /// unless there is TLS or a login
     #[arg(long, help_heading = "Surroundings")]
     connection_per_request: bool,
+    /// Replace each connection after this many requests. No round trip includes a handshake
+    #[arg(long, value_name = "N", value_parser = parse_count, conflicts_with = "connection_per_request", help_heading = "Surroundings")]
+    requests_per_connection: Option<u64>,
     /// Send bulk traffic beside the requests, as fast as the link takes it
     #[arg(long, help_heading = "Surroundings")]
     background: bool,
@@ -185,6 +139,8 @@ pub struct ClientArgs {
     #[command(flatten)]
     pub content: ContentArgs,
     #[command(flatten)]
+    tls: TlsArgs,
+    #[command(flatten)]
     pub common: CommonArgs,
     /// Mark the requests, as in 46, ef or af41. `shortwire serve` gives its replies the same mark
     #[arg(long, value_name = "DSCP", value_parser = parse_dscp, help_heading = "Network and CPU")]
@@ -192,6 +148,9 @@ pub struct ClientArgs {
     /// The TTL of requests to a multicast TARGET [default: 1]
     #[arg(long, value_name = "N", help_heading = "Network and CPU")]
     multicast_ttl: Option<u8>,
+    /// Spread the flows over these source addresses, as in 198.19.0.0/16. They must be this host's
+    #[arg(long, value_name = "PREFIX", help_heading = "Network and CPU")]
+    source: Option<Prefix>,
     /// Send from this port, or one flow from each port of a range such as 5000-5255
     #[arg(long, value_name = "PORTS", value_parser = parse_ports, help_heading = "Network and CPU")]
     source_port: Option<RangeInclusive<u16>>,
@@ -261,53 +220,6 @@ impl PingArgs {
     }
 }
 
-impl LoadArgs {
-    pub fn search(&self) -> Option<Search> {
-        self.find_max.then(|| Search {
-            objectives: self.slo.clone(),
-            pacing: self.pacing.unwrap_or_default(),
-        })
-    }
-
-    pub fn config(&self) -> Result<Config> {
-        let common = self.client.common.config(self.workers, &self.batching);
-        refuse(&[
-            (
-                self.pacing.is_some() && self.rate.is_none() && !self.find_max,
-                "--pacing needs --rate or --find-max.",
-            ),
-            (
-                !self.slo.is_empty() && !self.find_max,
-                "--slo needs --find-max. To judge one run, use --fail-if.",
-            ),
-        ])?;
-        let mode = match self.rate {
-            Some(per_s) => Mode::Rate {
-                per_s,
-                pacing: self.pacing.unwrap_or_default(),
-            },
-            None => Mode::Window(self.window),
-        };
-        let content = &self.client.content;
-        let mut config = self.client.config(common, mode, content.size)?;
-        config.flows = self.flows;
-        if self.one_way {
-            refuse(&[
-                (
-                    config.has_connection_per_request(),
-                    "--one-way sends datagrams: drop --connection-per-request.",
-                ),
-                (
-                    content.reply_size.is_some(),
-                    "--one-way gets no replies: drop --reply-size.",
-                ),
-            ])?;
-            config.exchange = Exchange::OneWay;
-        }
-        Ok(config)
-    }
-}
-
 impl ClientArgs {
     /// Refuses a run that has no server to go to.
     pub fn check_place(&self) -> Result<()> {
@@ -335,6 +247,11 @@ impl ClientArgs {
                 "--server-args needs --lab or --ssh.",
             ),
         ])?;
+        refuse(&[(
+            self.tls.is_on() && (self.lab || self.server_args.is_some()),
+            "shortwire's own server has no TLS. Give your server's TARGET, and no --lab or \
+             --server-args.",
+        )])?;
         let protocol = self.common.protocol;
         if protocol.facts().served_as.is_none() && (self.lab || self.server_args.is_some()) {
             return Err(Error::invalid(format!(
@@ -358,22 +275,37 @@ impl ClientArgs {
         })
     }
 
-    fn config(&self, common: Common, mode: Mode, size: Option<usize>) -> Result<Config> {
+    pub(super) fn config(
+        &self,
+        mut common: Common,
+        mode: Mode,
+        size: Option<usize>,
+    ) -> Result<Config> {
         let shapes_background = self.background_rate.is_some() || self.background_to.is_some();
         refuse(&[(
             shapes_background && !self.background,
             "--background-rate and --background-to need --background.",
         )])?;
+        if self.tls.is_on() || self.common.protocol.facts().udp_flows.is_none() {
+            common.transport = Transport::Tcp;
+        }
         let mut inputs = self.content.load(self.common.protocol, common.transport)?;
         inputs.size = size;
-        let exchange = if self.connection_per_request {
-            Exchange::ConnectionPerRequest
-        } else {
-            Exchange::RoundTrip
+        let has_session =
+            self.tls.is_on() || (inputs.secret.is_some() && common.transport == Transport::Tcp);
+        let exchange = match self.requests_per_connection {
+            Some(requests) => Exchange::RequestsPerConnection(requests),
+            None if self.connection_per_request && has_session => {
+                Exchange::RequestsPerConnection(1)
+            }
+            None if self.connection_per_request => Exchange::ConnectionPerRequest,
+            None => Exchange::RoundTrip,
         };
         Ok(Config {
             protocol: ProtocolSpec::new(self.common.protocol, inputs)?,
             exchange,
+            tls: self.tls.load()?,
+            sources: self.source,
             common,
             mode,
             source_ports: self.source_port.clone(),
@@ -393,9 +325,9 @@ impl ClientArgs {
     }
 
     pub fn family(&self) -> Family {
-        match (self.ipv4, self.ipv6) {
-            (true, _) => Family::V4,
-            (_, true) => Family::V6,
+        match (self.ipv4, self.ipv6, self.source.map(Prefix::network)) {
+            (true, ..) | (_, false, Some(IpAddr::V4(_))) => Family::V4,
+            (_, true, _) | (.., Some(IpAddr::V6(_))) => Family::V6,
             _ => Family::Any,
         }
     }
@@ -403,7 +335,7 @@ impl ClientArgs {
     /// The settings of the server that `--lab` or `--ssh` starts for a run. `None` where that is
     /// the user's own.
     fn server_config(&self, run: &Config) -> Result<Option<serve::Config>> {
-        if self.uses_own_server {
+        if self.uses_own_server || self.tls.is_on() {
             return Ok(None);
         }
         let Some(protocol) = self.common.protocol.facts().served_as else {

@@ -6,6 +6,7 @@ use clap::Args;
 use shortwire_experiment::compare::Overrides;
 use shortwire_experiment::compare::file::parse_rounds;
 use shortwire_model::endpoint::Endpoint;
+use shortwire_model::gate::Gate;
 use shortwire_model::names::{Better, Weakening};
 use shortwire_model::units::parse_margin;
 
@@ -17,14 +18,15 @@ const COMPARE_EXAMPLES: &str = "Examples:
   shortwire compare --print coalescing > mine.toml         edit it, then:
   shortwire compare mine.toml --ssh server1 --ssh-sudo --out result.json
   shortwire compare before/ after/ --metric rtt.p99        saved runs, a folder for each variant
+  shortwire compare before/ after/ --fail-if 'ratio>1.05'  stop a regression in CI
 
-Exit status: 0 done, whatever the verdicts; 1 could not do it; \
-      2 bad arguments or a mistake in the file.";
+Exit status: 0 done, whatever the verdicts; 1 could not do it; 2 bad arguments or a mistake in the \
+                                file; 3 a --fail-if condition holds.";
 
 const PROVE_EXAMPLES: &str = "Examples:
   shortwire tune prove plan.json --workload 'ping server1' --out proven.json
-  shortwire tune prove plan.json --ssh ns1 --ssh-sudo \
-      --workload 'load --protocol dns --queries queries.txt'
+  shortwire tune prove plan.json --ssh ns1 --ssh-sudo --workload 'load --protocol dns --queries \
+                              queries.txt'
   shortwire tune prove plan.json --workload 'explain --port 53 --duration 10s'
   shortwire tune prove plan.json --workload ./score.sh --better higher";
 
@@ -34,7 +36,8 @@ const REPORT_EXAMPLES: &str = "Examples:
   shortwire report result.json --csv result.csv";
 
 /// The flags that mean nothing when experiments are only shown.
-const RUN_ONLY: [&str; 18] = [
+const RUN_ONLY: [&str; 19] = [
+    "fail_if",
     "lab",
     "target",
     "stages",
@@ -113,6 +116,10 @@ pub struct CompareArgs {
     /// Also show which stage of the round trip changed
     #[arg(long)]
     pub stages: bool,
+    /// Exit with status 3 if this holds for a variant's whole interval, as in 'ratio>1.05',
+    /// 'difference>20us' or 'verdict=worse'. May be repeated
+    #[arg(long, value_name = "COND")]
+    pub fail_if: Vec<Gate>,
     /// List the built-in experiments
     #[arg(long, conflicts_with_all = ["inputs", "print"], conflicts_with_all = RUN_ONLY)]
     pub list: bool,

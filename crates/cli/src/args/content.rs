@@ -1,22 +1,27 @@
 //! The flags that say what a request holds.
 
+use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::Args;
-use shortwire_base::parameter::SECRET_FILE;
+use shortwire_base::parameter::{PASSWORD_FILE, SECRET_FILE};
 use shortwire_base::{Error, Result};
 use shortwire_model::names::Transport;
-use shortwire_model::units::parse_bytes;
-use shortwire_protocols::dns::{Edns, Queries};
+use shortwire_model::units::{
+    parse_byte_range, parse_bytes, parse_count, parse_duration, parse_share,
+};
+use shortwire_protocols::cache::Wishes;
+use shortwire_protocols::dns::{self, Edns, Queries};
 use shortwire_protocols::payload::Payload;
-use shortwire_protocols::radius::Login;
 use shortwire_protocols::snmp::Oid;
 use shortwire_protocols::{Inputs, Protocol, Secret};
 
 use crate::files::input;
 
+const MAGIC_BYTES: u64 = 4;
 const MAX_SECRET: usize = 1024;
 const MAX_SECRET_FILE: u64 = 1 << 16;
 const MAX_PAYLOAD: u64 = 1 << 20;
@@ -30,8 +35,8 @@ pub struct ContentArgs {
     /// The payload of a reply, for native, and for payload over TCP [default: as --size]
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     pub reply_size: Option<usize>,
-    /// dns: a name and a type on each line, as dnsperf reads them. It may be compressed (- for
-    /// stdin)
+    /// dns: a name and a type on each line, as dnsperf reads them, or a pcap or pcapng capture. It
+    /// may be compressed (- for stdin)
     #[arg(long, value_name = "FILE")]
     queries: Option<PathBuf>,
     /// dns: add an EDNS record
@@ -43,11 +48,27 @@ pub struct ContentArgs {
     /// dns: set the DO bit. It implies --edns
     #[arg(long)]
     dnssec: bool,
-    /// radius, snmp: the shared secret or the community [default: $SHORTWIRE_SECRET, or `public`
-    /// for snmp]
+    /// redis, memcached: the share of the requests that write [default: 10%]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_share)]
+    writes: Option<f64>,
+    /// redis, memcached: the number of keys, which are picked at random [default: 10k]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    keys: Option<u64>,
+    /// redis, memcached: what comes before a key's number [default: shortwire:]
+    #[arg(long, value_name = "TEXT")]
+    key_prefix: Option<String>,
+    /// redis, memcached: the size of a written value, or a range such as 100-4KiB [default: 32]
+    #[arg(long, value_name = "BYTES", value_parser = parse_byte_range)]
+    value_size: Option<RangeInclusive<usize>>,
+    /// redis, memcached: how long a written key lives [default: 60s]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    expiry: Option<Duration>,
+    /// radius, snmp, redis, memcached: the shared secret, the community or the password [default:
+    /// $SHORTWIRE_SECRET, or `public` for snmp]
     #[arg(long, value_name = "FILE")]
     secret_file: Option<PathBuf>,
-    /// radius: send Access-Request for this user [default: send Status-Server]
+    /// radius: send Access-Request for this user, and not Status-Server. redis, memcached: log in
+    /// as this user
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// radius: that user's password [default: $SHORTWIRE_PASSWORD]
@@ -95,28 +116,27 @@ fn read_secret(flag: &str, file: Option<&Path>, variable: &str) -> Result<Option
 
 fn read_queries(path: &Path) -> Result<Arc<Queries>> {
     let file = input::open_again("--queries", path, Queries::MAX_FILE_BYTES)?;
-    let queries =
-        Queries::parse(input::decoded(input::uncompressed(file, path)?)).map_err(|cause| {
-            Error::invalid(format!("cannot read the queries in {path:?}: {cause}."))
-        })?;
-    Ok(Arc::new(queries))
+    let queries = match input::peek(input::uncompressed(file, path)?, MAGIC_BYTES) {
+        Ok((start, file)) if dns::is_capture(&start) => Queries::from_capture(file),
+        Ok((_, file)) => Queries::parse(input::decoded(file)),
+        Err(cause) => Err(cause.to_string()),
+    };
+    let in_context =
+        |cause| Error::invalid(format!("cannot read the queries in {path:?}: {cause}."));
+    queries.map(Arc::new).map_err(in_context)
 }
 
 impl ContentArgs {
-    fn login(&self) -> Result<Option<Login>> {
-        let Some(user) = self.user.clone() else {
+    fn password(&self, protocol: Protocol) -> Result<Option<Secret>> {
+        let is_wanted = self.user.is_some() && protocol.facts().takes.contains(&PASSWORD_FILE);
+        if self.password_file.is_none() && !is_wanted {
             return Ok(None);
-        };
-        match read_secret(
+        }
+        read_secret(
             "--password-file",
             self.password_file.as_deref(),
             "SHORTWIRE_PASSWORD",
-        )? {
-            Some(password) => Ok(Some(Login { user, password })),
-            None => Err(Error::invalid(
-                "--user needs a password, in --password-file FILE or in SHORTWIRE_PASSWORD.",
-            )),
-        }
+        )
     }
 
     fn secret(&self, protocol: Protocol) -> Result<Option<Secret>> {
@@ -162,7 +182,15 @@ impl ContentArgs {
             queries: self.queries.as_deref().map(read_queries).transpose()?,
             edns: self.edns(),
             secret: self.secret(protocol)?,
-            login: self.login()?,
+            user: self.user.clone(),
+            password: self.password(protocol)?,
+            cache: Wishes {
+                writes: self.writes,
+                keys: self.keys,
+                key_prefix: self.key_prefix.clone(),
+                value_sizes: self.value_size.clone(),
+                expiry: self.expiry,
+            },
             oids: self.oid.clone(),
             payload: self.payload()?,
         })

@@ -5,8 +5,9 @@ use clap::{Command, CommandFactory, Id};
 use super::Cli;
 
 /// These follow a command's own options, the commonest first.
-const HEADINGS: [&str; 7] = [
+const HEADINGS: [&str; 8] = [
     "Requests",
+    "TLS",
     "Judging",
     "Network and CPU",
     "Another host",

@@ -7,8 +7,10 @@ mod content;
 mod far;
 mod help;
 mod host;
+mod load;
 mod server;
 mod syntax;
+mod tls;
 mod trace;
 pub mod tune;
 mod watch;
@@ -26,11 +28,12 @@ use shortwire_model::units::{Cpus, parse_count, parse_duration};
 use shortwire_protocols::Protocol;
 
 pub use accelerate::AccelerateArgs;
-pub use client::{ClientArgs, LoadArgs, PingArgs};
+pub use client::{ClientArgs, PingArgs};
 pub use compare::{CompareArgs, ProveArgs, ReportArgs};
 pub use far::FarArgs;
 pub use help::definition;
 pub use host::{DoctorArgs, SnapshotArgs, TopArgs};
+pub use load::LoadArgs;
 pub use server::{ServeArgs, ServerArgs};
 pub use syntax::CommandLines;
 pub use trace::{BudgetArgs, ExplainArgs, ProfileArgs};
@@ -162,7 +165,8 @@ pub struct CommonArgs {
     /// Use TCP instead of UDP
     #[arg(long)]
     tcp: bool,
-    /// native, echo or sockperf; for ping and load also dns, ntp, radius, snmp and payload
+    /// native, echo or sockperf; for ping and load also dns, ntp, radius, snmp, redis, memcached
+    /// and payload
     #[arg(long, value_name = "NAME", default_value_t)]
     protocol: Protocol,
     /// The datapath: auto, socket, mmsg, io-uring, af-packet or af-xdp; for serve also xdp

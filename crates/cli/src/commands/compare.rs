@@ -11,7 +11,9 @@ use shortwire_experiment::compare::{
 };
 use shortwire_experiment::topology::Topology;
 use shortwire_measure::Family;
+use shortwire_model::checked::Checked;
 use shortwire_model::compare::Comparison;
+use shortwire_model::condition::Metric;
 use shortwire_model::run::Run;
 use shortwire_model::{DOCUMENT_VERSION, Document, Experiments, Listed};
 use shortwire_report::csv;
@@ -20,7 +22,7 @@ use shortwire_sys::text;
 use crate::Status;
 use crate::args::{CommandLines, CompareArgs, STATE_DIR};
 use crate::files::{Saved, documents, input, registry};
-use crate::output::Output;
+use crate::output::{Output, apply_fail_if};
 
 fn find_builtin(name: &str) -> Result<Listed> {
     builtin::find(name).ok_or_else(|| {
@@ -67,10 +69,29 @@ fn read_experiment(path: &Path) -> Result<Experiment> {
     Ok(experiment)
 }
 
+/// `names` start with the baseline's.
+fn check_gates<'a>(
+    args: &CompareArgs,
+    metric: &Metric,
+    names: impl Iterator<Item = &'a str>,
+) -> Result<()> {
+    let names: Vec<&str> = names.skip(1).collect();
+    for gate in &args.fail_if {
+        gate.check_fits(metric, &names)
+            .map_err(|problem| Error::invalid(format!("--fail-if {problem}.")))?;
+    }
+    Ok(())
+}
+
 fn run_experiment(args: &CompareArgs, output: &Output) -> Result<Comparison> {
     let experiment = read_experiment(&args.inputs[0])?;
     let overrides = args.judge.overrides();
     let criteria = Criteria::for_experiment(&experiment, &overrides, args.stages, &CommandLines)?;
+    let names = experiment
+        .variants
+        .iter()
+        .map(|variant| variant.name.value.as_str());
+    check_gates(args, &criteria.metric, names)?;
     let options = TrialOptions {
         state_dir: args.state_dir.clone().unwrap_or(STATE_DIR.into()),
         server_interface: args.interface.clone(),
@@ -152,7 +173,10 @@ fn compare_saved(args: &CompareArgs) -> Result<Comparison> {
         let runs = saved::repeats(&name, files)?;
         variants.push((name, runs));
     }
-    saved::compare(&variants, &args.judge.overrides())
+    let comparison = saved::compare(&variants, &args.judge.overrides())?;
+    let names = variants.iter().map(|(name, _)| name.as_str());
+    check_gates(args, &Metric::named(&comparison.metric), names)?;
+    Ok(comparison)
 }
 
 /// `--list` and `--print`.
@@ -175,11 +199,17 @@ pub fn run(args: &CompareArgs) -> Result<Status> {
         return show_builtin(args, output);
     }
     let csv_file = Saved::prepare_if_given("--csv", &args.csv)?;
-    let comparison = if args.inputs.len() > 1 {
+    let mut comparison = if args.inputs.len() > 1 {
         compare_saved(args)?
     } else {
         run_experiment(args, &output)?
     };
+    let conditions: Vec<Checked> = args
+        .fail_if
+        .iter()
+        .flat_map(|gate| gate.check(&comparison))
+        .collect();
+    comparison.conditions = conditions.clone();
     // The result is delivered even if the CSV file can't be written.
     let csv_written = match csv_file {
         Some(file) => file.write_result(&csv::variants(&comparison), comparison.rounds == 0),
@@ -189,5 +219,5 @@ pub fn run(args: &CompareArgs) -> Result<Status> {
     let error = comparison.error.clone();
     output.deliver(&Document::Compare(Box::new(comparison)), &notes)?;
     csv_written?;
-    Status::done_unless(error)
+    Ok(apply_fail_if(&conditions, Status::done_unless(error)?))
 }

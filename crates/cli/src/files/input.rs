@@ -9,6 +9,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use lzma_rust2::XzReader;
 use shortwire_base::{Error, Result};
+use shortwire_model::units::show_count;
 
 use super::{is_stdin, registry, unreadable};
 
@@ -27,25 +28,29 @@ pub fn open(role: &str, path: &Path) -> Result<Reader> {
     ))
 }
 
-/// For a file that an experiment reads once for each variant, which stdin can't give. It ends one
-/// byte past `limit`.
+/// For a file that an experiment reads once for each variant, which stdin can't give. So stdin is
+/// kept in memory, up to `limit`.
 pub fn open_again(role: &str, path: &Path, limit: u64) -> Result<Reader> {
     static STDIN: OnceLock<Vec<u8>> = OnceLock::new();
-    let mut reader = open(role, path)?.take(limit + 1);
+    let reader = open(role, path)?;
     if !is_stdin(path) {
-        return Ok(Box::new(reader));
+        return Ok(reader);
     }
     let mut bytes = Vec::new();
     if STDIN.get().is_none() {
-        reader
-            .read_to_end(&mut bytes)
-            .map_err(|cause| unreadable(path, &cause))?;
+        bytes = read_up_to(reader, path, limit)?;
+    }
+    if bytes.len() as u64 > limit {
+        return Err(Error::invalid(format!(
+            "{role} takes {} bytes from stdin at most.",
+            show_count(limit)
+        )));
     }
     Ok(Box::new(&STDIN.get_or_init(|| bytes)[..]))
 }
 
 /// The first bytes, and a reader that still has them.
-pub(super) fn peek(mut reader: Reader, len: u64) -> io::Result<(Vec<u8>, Reader)> {
+pub fn peek(mut reader: Reader, len: u64) -> io::Result<(Vec<u8>, Reader)> {
     let mut start = Vec::new();
     reader.by_ref().take(len).read_to_end(&mut start)?;
     Ok((start.clone(), Box::new(Cursor::new(start).chain(reader))))
@@ -90,7 +95,11 @@ pub(super) fn too_large(path: &Path, limit: u64) -> Error {
 }
 
 pub fn text(role: &str, path: &Path, limit: u64) -> Result<String> {
-    let bytes = read_up_to(decoded(uncompressed(open(role, path)?, path)?), path, limit)?;
+    text_of(open(role, path)?, path, limit)
+}
+
+pub fn text_of(file: Reader, path: &Path, limit: u64) -> Result<String> {
+    let bytes = read_up_to(decoded(uncompressed(file, path)?), path, limit)?;
     if bytes.len() as u64 > limit {
         return Err(too_large(path, limit));
     }

@@ -9,13 +9,16 @@ use crate::seam::{Datapath, Message, Requester, Room, Wait};
 use crate::{Options, Reasons, Report};
 use shortwire_frame::{Address, Datagram, Template, Visitor};
 
+/// Our end of one flow.
+pub struct Sender {
+    pub address: SocketAddr,
+    pub template: Template,
+}
+
 pub struct FrameClient<W> {
     wire: W,
-    template: Template,
+    senders: Vec<Sender>,
     target: SocketAddr,
-    /// The address of flow 0.
-    first: SocketAddr,
-    flows: usize,
     batch: usize,
     wants_tos: bool,
     drops: Reasons,
@@ -23,24 +26,15 @@ pub struct FrameClient<W> {
 }
 
 impl<W: Wire> FrameClient<W> {
-    pub fn new(
-        wire: W,
-        template: Template,
-        target: SocketAddr,
-        first: SocketAddr,
-        flows: usize,
-        options: &Options,
-    ) -> Self {
+    pub fn new(wire: W, senders: Vec<Sender>, target: SocketAddr, options: &Options) -> Self {
         let failures = Failures {
             tokens: Some(Vec::with_capacity(2 * options.batch)),
             ..Failures::default()
         };
         Self {
             wire,
-            template,
+            senders,
             target,
-            first,
-            flows,
             batch: options.batch,
             wants_tos: options.tos,
             drops: Reasons::default(),
@@ -89,18 +83,15 @@ impl<F: FnOnce(Message<'_>) -> std::result::Result<(), &'static str>> Visitor fo
 impl<W: Wire> Requester for FrameClient<W> {
     #[inline]
     fn read(&mut self, mut visit: impl FnMut(&Message<'_>)) {
-        let Self {
-            target,
-            first,
-            flows,
-            ..
-        } = *self;
+        let (target, senders) = (self.target, &self.senders[..]);
+        let first_port = senders[0].address.port();
         let mut take = |message: Message<'_>| {
-            let flow = usize::from(message.local.port().wrapping_sub(first.port()));
+            let flow = usize::from(message.local.port().wrapping_sub(first_port));
             // As a connected socket would, we take replies from the target alone.
-            let is_ours =
-                message.peer == target && message.local.ip() == first.ip() && flow < flows;
-            if !is_ours {
+            let is_to_us = senders
+                .get(flow)
+                .is_some_and(|sender| sender.address.ip() == message.local.ip());
+            if !is_to_us || message.peer != target {
                 return Err("other_sender");
             }
             visit(&Message { flow, ..message });
@@ -133,7 +124,8 @@ impl<W: Wire> Requester for FrameClient<W> {
 
     #[inline]
     fn queue(&mut self, flow: usize, token: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
-        let fits = len <= self.template.max_payload(self.wire.mtu());
+        let Sender { address, template } = &self.senders[flow];
+        let fits = len <= template.max_payload(self.wire.mtu());
         let outlet = self.wire.outlet(flow);
         let space = if fits {
             outlet.space()
@@ -142,8 +134,7 @@ impl<W: Wire> Requester for FrameClient<W> {
         };
         match space {
             Ok(out) => {
-                let source_port = self.first.port() + flow as u16;
-                let frame_len = self.template.request(out, source_port, len, fill);
+                let frame_len = template.request(out, address.port(), len, fill);
                 outlet.commit(frame_len, token);
             }
             Err(reason) => self.failures.add(token, reason),

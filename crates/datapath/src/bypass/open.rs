@@ -9,6 +9,7 @@ use shortwire_sys::stop::Stop;
 use shortwire_sys::xdp::{Program, Selection};
 
 use super::af_xdp::{QueueId, Redirected, Shared};
+use super::client::Sender;
 use super::nic::Nic;
 use super::port::Ports;
 use super::program::Attached;
@@ -16,7 +17,7 @@ use super::wire::Wire;
 use super::{FrameClient, FrameServer, PacketWire, XdpWire};
 use crate::open::{AnyRequester, AnyResponder, Opener};
 use crate::{Flows, Io, Listen, Options, Steer};
-use shortwire_frame::Template;
+use shortwire_frame::{Marks, Template};
 
 /// Attaches the redirecting program. Until a queue has its socket, our packets on it go to the
 /// kernel.
@@ -164,15 +165,26 @@ fn xdp_openers(
 pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyRequester> {
     let (nic, path) = Nic::for_client(flows.target, options)?;
     let target = SocketAddr::new(flows.target.ip().to_canonical(), flows.target.port());
-    let ports = Ports::reserve(path.source, nic.link.index, flows.first_port, flows.count)?;
-    let first = ports.first;
+    let sources = if flows.sources.is_empty() {
+        vec![path.source]
+    } else {
+        flows.sources.clone()
+    };
+    let ports = Ports::reserve(&sources, nic.link.index, flows.first_port, flows.count)?;
     let name = nic.to_string();
-    let template = Template::new(nic.mac, path.next_hop, path.source, target).with_marks(
-        shortwire_frame::Marks {
-            tos: options.request_tos,
-            ..Default::default()
-        },
-    );
+    let marks = Marks {
+        tos: options.request_tos,
+        ..Marks::default()
+    };
+    let sender = |flow: usize| {
+        let ip = sources[flow % sources.len()];
+        Sender {
+            address: SocketAddr::new(ip, ports.first.port() + flow as u16),
+            template: Template::new(nic.mac, path.next_hop, ip, target).with_marks(marks),
+        }
+    };
+    let senders: Vec<Sender> = (0..flows.count).map(sender).collect();
+    let template = senders[0].template.clone();
     let check_size = |mtu: usize| match template.max_payload(mtu) {
         most if most < flows.largest_message => Err(Error::invalid(format!(
             "the {} datapath can't fragment, and a frame on {name} holds {most} bytes of payload. \
@@ -184,14 +196,14 @@ pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyReque
     if options.io == Io::AfPacket {
         let wire = PacketWire::open(&nic, Arc::new(ports), options, stop)?;
         check_size(wire.mtu())?;
-        let client = FrameClient::new(wire, template, target, first, flows.count, options);
+        let client = FrameClient::new(wire, senders, target, options);
         return Ok(AnyRequester::AfPacket(client));
     }
     // A reply may come in on any queue, so one worker serves them all.
-    let shared = redirect(nic, vec![path.source], ports, options, true)?;
+    let shared = redirect(nic, sources, ports, options, true)?;
     let queues = shared.queues();
     let wire = XdpWire::open(&shared, &queues, flows.most_in_flight, options, stop)?;
     check_size(wire.mtu())?;
-    let client = FrameClient::new(wire, template, target, first, flows.count, options);
+    let client = FrameClient::new(wire, senders, target, options);
     Ok(AnyRequester::AfXdp(client))
 }

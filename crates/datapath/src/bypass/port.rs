@@ -16,7 +16,7 @@ use crate::{Listen, Options, Steer, sockets};
 const EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
 const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65_535;
 
-/// Consecutive ports on one address.
+/// Consecutive ports.
 pub struct Ports {
     pub first: SocketAddr,
     holders: Vec<Socket>,
@@ -54,9 +54,10 @@ impl Ports {
         Ok(Self { first, holders })
     }
 
-    /// Takes `count` ports from `first` on, or anywhere that they are free.
+    /// Takes `count` ports from `first` on, or anywhere that they are free. They are held on each
+    /// of `sources` in turn.
     pub fn reserve(
-        source: IpAddr,
+        sources: &[IpAddr],
         link_index: u32,
         first: Option<u16>,
         count: usize,
@@ -65,17 +66,18 @@ impl Ports {
         let mut holders = Vec::new();
         let mut last = 0u16;
         for port in candidates(first, count) {
-            let mut address = SocketAddr::new(source, port);
-            if let SocketAddr::V6(address) = &mut address {
-                address.set_scope_id(link_index);
-            }
             // A gap or a wrap ends the run, and frees its ports.
             if last.checked_add(1) != Some(port) {
                 holders.clear();
             }
+            let mut address = SocketAddr::new(sources[holders.len() % sources.len()], port);
+            if let SocketAddr::V6(address) = &mut address {
+                address.set_scope_id(link_index);
+            }
             let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)
                 .doing("open a socket to hold a source port")?;
             mute(&socket)?;
+            sockets::allow_source(&socket, address.ip()).doing("set a socket's options")?;
             let bound = match first {
                 Some(_) => sockets::bind_when_free(&socket, address),
                 None => socket.bind(&address.into()),
@@ -94,12 +96,13 @@ impl Ports {
             }
             holders.push(socket);
             if holders.len() == count {
-                let first = SocketAddr::new(source, port - (count - 1) as u16);
+                let first = SocketAddr::new(sources[0], port - (count - 1) as u16);
                 return Ok(Self { first, holders });
             }
         }
         Err(Error::failed(format!(
-            "{source} has no {count} consecutive ports free. Use fewer flows."
+            "{} has no {count} consecutive ports free. Use fewer flows.",
+            sources[0]
         )))
     }
 

@@ -7,6 +7,9 @@ use super::connection::ByteStream;
 use crate::outbox::{Entry, Outbox};
 use crate::waiter::is_transient;
 
+/// The token of bytes that belong to no one request.
+const NO_TOKEN: u64 = u64::MAX;
+
 /// What the stream has not taken yet.
 #[derive(Default)]
 pub struct Backlog {
@@ -89,6 +92,20 @@ impl Backlog {
         result.map(drop)
     }
 
+    /// As [`Self::send`], for bytes in which the requests can't be told apart.
+    pub fn send_bytes(&mut self, stream: &mut impl ByteStream, bytes: &[u8]) -> io::Result<()> {
+        let written = if self.is_empty() {
+            write(stream, bytes)?
+        } else {
+            0
+        };
+        if written < bytes.len() {
+            self.bytes.extend(&bytes[written..]);
+            self.messages.push_back((bytes.len() - written, NO_TOKEN));
+        }
+        Ok(())
+    }
+
     /// Writes more of what waits, and says whether the stream took any.
     pub fn resume(&mut self, stream: &mut impl ByteStream) -> io::Result<bool> {
         let written = write(stream, self.bytes.make_contiguous())?;
@@ -108,10 +125,11 @@ impl Backlog {
     }
 
     /// Gives up on the messages that wait, and returns their tokens.
-    pub fn abandon(&mut self) -> impl ExactSizeIterator<Item = u64> + use<> {
+    pub fn abandon(&mut self) -> impl Iterator<Item = u64> + use<> {
         std::mem::take(self)
             .messages
             .into_iter()
             .map(|(_, token)| token)
+            .filter(|&token| token != NO_TOKEN)
     }
 }

@@ -138,6 +138,13 @@ impl<S: ByteStream> Connection<S> {
         self.writer.send(outbox, run)
     }
 
+    /// As [`Self::send`], for what a session has made of the requests.
+    pub fn send_bytes(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.writer
+            .backlog
+            .send_bytes(&mut self.writer.stream, bytes)
+    }
+
     /// Writes more of the unsent messages, and says whether the stream took any bytes.
     pub fn resume_sending(&mut self) -> io::Result<bool> {
         self.writer.backlog.resume(&mut self.writer.stream)
@@ -154,7 +161,7 @@ impl<S: ByteStream> Connection<S> {
     }
 
     /// Gives up on the unsent messages, and returns their tokens.
-    pub fn abandon_unsent(&mut self) -> impl ExactSizeIterator<Item = u64> + use<S> {
+    pub fn abandon_unsent(&mut self) -> impl Iterator<Item = u64> + use<S> {
         self.writer.backlog.abandon()
     }
 

@@ -3,7 +3,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
 use shortwire_base::{Context, Result};
@@ -39,8 +38,7 @@ pub struct DialClient {
     queued: Vec<usize>,
     /// The deadline and slot of each connection, oldest first. Those that have ended are skipped.
     deadlines: VecDeque<(u64, usize)>,
-    lifetime_ns: u64,
-    target: SocketAddr,
+    wanted: Flows,
     framing: Framing,
     options: Options,
     watch: Watch,
@@ -56,14 +54,15 @@ impl DialClient {
             io: options.io,
             ..Report::default()
         };
-        // One connection now gives a clear error for a target that takes none.
-        sockets::describe(&sockets::connect(flows, 0, options)?, &mut report);
+        // One connection from each source now gives a clear error for a target that takes none.
+        for flow in 0..flows.sources.len().max(1) {
+            sockets::describe(&sockets::connect(flows, flow, options)?, &mut report);
+        }
         Ok(Self {
             slots: (0..flows.count).map(|_| Slot::default()).collect(),
             queued: Vec::with_capacity(1),
             deadlines: VecDeque::new(),
-            lifetime_ns: flows.connection_lifetime.unwrap_or_default().as_nanos() as u64,
-            target: flows.target,
+            wanted: flows.clone(),
             framing,
             options: options.clone(),
             watch: Watch::new(options, stop).doing("watch the connections")?,
@@ -79,11 +78,13 @@ impl DialClient {
 
     /// An error is the reason under which the request is counted.
     fn dial(&mut self, flow: usize) -> std::result::Result<(), &'static str> {
-        let mut connection = Connection::open(self.target, &self.options)?;
+        let mut connection = Connection::open(self.wanted.target, &self.options)?;
         // Connections in TIME_WAIT would use up the source ports within a second.
         connection.reset_on_close().map_err(connect_failure)?;
+        sockets::bind_source(connection.socket(), self.wanted.source(flow))
+            .map_err(connect_failure)?;
         connection
-            .start_connect(self.target)
+            .start_connect(self.wanted.target)
             .map_err(connect_failure)?;
         self.watch
             .epoll
@@ -94,7 +95,7 @@ impl DialClient {
         connection.swap_unsent(&mut slot.request);
         slot.connection = Some(connection);
         slot.is_established = false;
-        slot.deadline_ns = clock::now_ns() + self.lifetime_ns;
+        slot.deadline_ns = clock::now_ns() + self.wanted.request_timeout.as_nanos() as u64;
         self.deadlines.push_back((slot.deadline_ns, flow));
         Ok(())
     }
@@ -215,8 +216,8 @@ impl Requester for DialClient {
         };
         let about = Message {
             payload: &[],
-            peer: self.target,
-            local: self.target,
+            peer: self.wanted.target,
+            local: self.wanted.target,
             flow,
             tos: None,
             stamp_ns: self.reader.stamp.software_ns,
@@ -283,14 +284,9 @@ mod tests {
 
     fn client_of(listener: &TcpListener) -> DialClient {
         let flows = Flows {
-            connection_lifetime: Some(Duration::from_secs(60)),
+            reuse: crate::Reuse::Never,
             count: 8,
-            target: listener.local_addr().unwrap(),
-            first_port: None,
-            largest_message: 1,
-            connect_timeout: Duration::from_secs(60),
-            are_busy: false,
-            most_in_flight: None,
+            ..Flows::to(listener.local_addr().unwrap(), 1, Duration::from_secs(60))
         };
         let options = Options {
             framing: Some(Framing::Any),

@@ -8,6 +8,7 @@ mod framing;
 mod reader;
 mod reconnect;
 mod server;
+pub mod session;
 
 pub(crate) use client::StreamClient;
 pub(crate) use dial::DialClient;

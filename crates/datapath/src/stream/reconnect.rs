@@ -13,6 +13,10 @@ const ACCEPTED_NS: u64 = 1000 * MS;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Open,
+    /// It takes no more requests, and is replaced once it has had their replies or at this time.
+    Retiring {
+        until_ns: u64,
+    },
     /// A write failed, for this reason. Replies that came before that are still to be read.
     Draining(&'static str),
     Waiting {
@@ -21,6 +25,12 @@ pub enum State {
     Connecting {
         until_ns: u64,
     },
+    /// TCP is connected, and the session is not ready yet.
+    Starting {
+        until_ns: u64,
+    },
+    /// It is dialled when it is needed.
+    Parked,
     Closed,
 }
 
@@ -48,9 +58,10 @@ impl Reconnect {
     pub fn room(&self) -> Room {
         match (self.state, self.failing) {
             (State::Closed, _) => Room::Closed,
-            (State::Waiting { .. } | State::Connecting { .. }, Some((_, reason))) => {
-                Room::Unreachable(reason)
-            }
+            (
+                State::Waiting { .. } | State::Connecting { .. } | State::Starting { .. },
+                Some((_, reason)),
+            ) => Room::Unreachable(reason),
             _ => Room::Reconnecting,
         }
     }
@@ -58,15 +69,36 @@ impl Reconnect {
     /// When to dial, or to give up on the try that is under way.
     pub fn due_ns(&self) -> Option<u64> {
         match self.state {
-            State::Waiting { until_ns } | State::Connecting { until_ns } => Some(until_ns),
+            State::Waiting { until_ns }
+            | State::Connecting { until_ns }
+            | State::Starting { until_ns }
+            | State::Retiring { until_ns } => Some(until_ns),
             _ => None,
         }
+    }
+
+    pub fn is_dialling(&self) -> bool {
+        matches!(
+            self.state,
+            State::Connecting { .. } | State::Starting { .. }
+        )
+    }
+
+    /// Why the last try failed, if it did.
+    pub fn failure(&self) -> Option<&'static str> {
+        self.failing.map(|(_, reason)| reason)
     }
 
     pub fn note_opened(&mut self, now: u64) {
         self.state = State::Open;
         self.has_delivered = false;
         self.opened_ns = now;
+    }
+
+    /// The connection has done its work, and we have ended it ourselves.
+    pub fn park(&mut self) {
+        self.failing = None;
+        self.state = State::Parked;
     }
 
     pub fn note_ended(&mut self, now: u64) {

@@ -50,9 +50,8 @@ fn connect_all(flows: &Flows, options: &Options) -> Result<(Vec<Socket>, Report)
         io: options.io,
         ..Report::default()
     };
-    let sockets: Vec<Socket> = flows
-        .source_ports()
-        .map(|port| sockets::connect(flows, port, options))
+    let sockets: Vec<Socket> = (0..flows.count)
+        .map(|flow| sockets::connect(flows, flow, options))
         .collect::<Result<_>>()?;
     for socket in &sockets {
         enable_offloads(socket, options, false, &mut report);

@@ -58,6 +58,9 @@ fn start_in_lab(lab: &mut Lab, spec: &mut RunSpec, port: Option<u16>) -> Result<
     }
     let client = spec.check()?;
     lab.shape(spec.lab_rate)?;
+    if let Some(sources) = spec.client.sources {
+        lab.route_sources(sources)?;
+    }
     let napi = spec.lab_napi.unwrap_or_default();
     let mut target = lab.serve(spec.server.clone(), &client, napi, &mut spec.client)?;
     if let Some(port @ 1..) = port {
@@ -198,7 +201,7 @@ impl Topology {
             spec.lab_rate = spec.lab_rate.or(self.lab_rate);
             return start_in_lab(lab, spec, port);
         }
-        let port = port.unwrap_or(spec.client.protocol.protocol().facts().port);
+        let port = port.unwrap_or(spec.client.default_port());
         let target = resolve(&host, port, spec.family)?;
         if let Some(agent) = self.remote_agent() {
             start_on_host(agent, spec, target)?;
@@ -242,6 +245,13 @@ impl Topology {
             .as_ref()
             .is_some_and(|server| !server.common.io.is_bypass());
         let has_socket_server = is_on_sockets && !matches!(self.far, Far::Unmanaged);
+        // An IPv6 address may have a scope, so it is taken from the resolved target.
+        let host = self.endpoint(Some(&spec)).host;
+        if let Some(tls) = &mut spec.client.tls
+            && !host.contains(':')
+        {
+            tls.server_name.get_or_insert(host);
+        }
         let target = self.start_server(&mut spec)?;
         if let Some(mut background) = spec.client.background {
             background.to = self.start_sink(&spec, target)?;

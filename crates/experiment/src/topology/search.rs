@@ -9,7 +9,6 @@ use shortwire_model::condition::Condition;
 use shortwire_model::names::Pacing;
 use shortwire_model::search::Trial;
 use shortwire_model::units::show_count;
-use shortwire_protocols::ProtocolSpec;
 use shortwire_remote::jobs::sleep_until;
 use shortwire_sys::{clock, stop::Stop};
 
@@ -28,10 +27,7 @@ pub struct Search {
 }
 
 fn queries_in_file(spec: &RunSpec) -> Option<u64> {
-    match &spec.client.protocol {
-        ProtocolSpec::Dns(dns) => Some(dns.queries.count()),
-        _ => None,
-    }
+    Some(spec.client.protocol.queries()?.count())
 }
 
 struct SearchTrials<'a, F> {

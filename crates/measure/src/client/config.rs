@@ -2,14 +2,21 @@
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shortwire_model::latency::Percentile;
 use shortwire_model::names::Pacing;
+use shortwire_model::prefix::Prefix;
 use shortwire_protocols::ProtocolSpec;
+use shortwire_protocols::dns::Timing;
+use shortwire_protocols::session::Tls;
 
 use crate::Common;
+
+const HTTPS_PORT: u16 = 443;
+const DNS_OVER_TLS_PORT: u16 = 853;
 
 /// When requests are sent.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +42,9 @@ pub enum Exchange {
     RoundTrip,
     /// A round trip on a TCP connection of its own, handshake included.
     ConnectionPerRequest,
+    /// A round trip on a TCP connection that is replaced after this many. None waits for a
+    /// handshake.
+    RequestsPerConnection(u64),
     /// A request that wants no reply. The server counts those that arrive.
     OneWay,
 }
@@ -54,7 +64,9 @@ pub struct Config {
     pub mode: Mode,
     pub protocol: ProtocolSpec,
     pub exchange: Exchange,
+    pub tls: Option<Tls>,
     pub flows: Option<usize>,
+    pub sources: Option<Prefix>,
     pub source_ports: Option<RangeInclusive<u16>>,
     /// The run ends at whichever of these two comes first. With neither it lasts 10 s.
     pub count: Option<u64>,
@@ -81,6 +93,27 @@ impl Config {
 
     pub fn has_connection_per_request(&self) -> bool {
         self.exchange == Exchange::ConnectionPerRequest
+    }
+
+    pub fn requests_per_connection(&self) -> Option<u64> {
+        match self.exchange {
+            Exchange::RequestsPerConnection(requests) => Some(requests),
+            _ => None,
+        }
+    }
+
+    /// Set if the queries are from a capture.
+    pub fn timing(&self) -> Option<&Arc<Timing>> {
+        self.protocol.queries()?.timing.as_ref()
+    }
+
+    /// The target's, if it names none.
+    pub fn default_port(&self) -> u16 {
+        match (&self.tls, &self.protocol) {
+            (Some(Tls { https: Some(_), .. }), _) => HTTPS_PORT,
+            (Some(_), ProtocolSpec::Dns(_)) => DNS_OVER_TLS_PORT,
+            (_, protocol) => protocol.protocol().facts().port,
+        }
     }
 
     pub fn is_ping(&self) -> bool {

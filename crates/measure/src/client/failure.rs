@@ -1,6 +1,7 @@
 //! Says in words why a run failed.
 
-use shortwire_base::parameter::{COUNT, PROTOCOL, SIZE, TCP, TIMEOUT};
+use shortwire_base::parameter::{COUNT, PROTOCOL, SIZE, TCP, TIMEOUT, TLS};
+use shortwire_datapath::Report;
 use shortwire_model::Breakdown;
 use shortwire_model::run::{Ending, Run};
 use shortwire_model::units::{show_count, show_duration};
@@ -10,6 +11,8 @@ use super::plan::Plan;
 
 /// How much of a reply in an unknown protocol is shown.
 const SHOWN_BYTES: usize = 24;
+/// How a record with a TLS alert starts.
+const TLS_ALERT: [u8; 2] = [21, 3];
 
 fn commonest(counts: &Breakdown) -> Option<&str> {
     let (name, _) = counts.iter().max_by_key(|(_, count)| **count)?;
@@ -79,6 +82,9 @@ fn why_it_broke_off(run: &Run, accounts: &[Account]) -> Option<String> {
 
 fn another_protocol(run: &Run, plan: &Plan, message: &[u8]) -> String {
     let explanation = plan.codec().explain(message).unwrap_or_else(|| {
+        if message.starts_with(&TLS_ALERT) {
+            return format!("It is TLS: add {TLS}.");
+        }
         let start = &message[..message.len().min(SHOWN_BYTES)];
         format!(
             "It starts with \"{}\". Check {PROTOCOL} and the port.",
@@ -89,6 +95,14 @@ fn another_protocol(run: &Run, plan: &Plan, message: &[u8]) -> String {
         "what came back is another protocol than {}. {explanation}",
         run.protocol
     )
+}
+
+/// A server that expects TLS closes on anything else.
+fn or_tls(plan: &Plan) -> String {
+    match plan.config.tls {
+        None => format!(", and whether it needs {TLS}"),
+        Some(_) => String::new(),
+    }
 }
 
 fn icmp_error(kind: &str) -> String {
@@ -104,13 +118,16 @@ fn icmp_error(kind: &str) -> String {
 }
 
 /// The strongest sign of why no counted request had a reply.
-fn why_no_reply(run: &Run, plan: &Plan, accounts: &[Account]) -> String {
+fn why_no_reply(run: &Run, plan: &Plan, accounts: &[Account], report: &Report) -> String {
     let counts = run.figures.counts;
     let protocol = &run.protocol;
     let timeout = show_duration(plan.timeout_ns as f64);
     let connects_each_time = plan.config.has_connection_per_request();
     let was_answered = accounts.iter().any(|account| account.seen.answered);
 
+    if let Some(fault) = &report.fault {
+        return fault.clone();
+    }
     if counts.late > 0 {
         let hint = further(plan.codec().lateness_hint());
         return format!(
@@ -137,9 +154,15 @@ fn why_no_reply(run: &Run, plan: &Plan, accounts: &[Account]) -> String {
     }
     if !run.connections_closed.is_empty() && !was_answered {
         let how = how_connections_ended(run);
+        let when = if report.cut_replies > 0 {
+            " in the middle of a reply"
+        } else {
+            ""
+        };
         return format!(
-            "the connection ended ({how}). The server may speak another protocol than {protocol}: \
-             check {PROTOCOL}."
+            "the connection ended ({how}){when}. The server may speak another protocol than \
+             {protocol}: check {PROTOCOL}{}.",
+            or_tls(plan)
         );
     }
     if run.ended == Ending::Interrupted {
@@ -157,7 +180,7 @@ fn why_no_reply(run: &Run, plan: &Plan, accounts: &[Account]) -> String {
 }
 
 /// Why the run counts as failed, if it does.
-pub fn describe(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> {
+pub fn describe(run: &Run, plan: &Plan, accounts: &[Account], report: &Report) -> Option<String> {
     if let Some(error) = accounts.iter().find_map(|account| account.census_error) {
         return Some(error.into());
     }
@@ -167,6 +190,6 @@ pub fn describe(run: &Run, plan: &Plan, accounts: &[Account]) -> Option<String> 
     Some(format!(
         "no reply from {}: {}",
         run.target,
-        why_no_reply(run, plan, accounts)
+        why_no_reply(run, plan, accounts, report)
     ))
 }

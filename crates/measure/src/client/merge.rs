@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
-use shortwire_base::parameter::{COUNT, Parameter, WINDOW};
-use shortwire_base::{Result, require};
+use shortwire_base::parameter::{COUNT, Parameter, SOURCE, WINDOW};
+use shortwire_base::{Error, Result, require};
 use shortwire_model::Breakdown;
+use shortwire_model::prefix::Prefix;
 use shortwire_model::run::{Contribution, Ending, Run};
 
 use super::plan::even_share;
@@ -34,7 +35,16 @@ impl Config {
             }
             other => other,
         };
+        let part_of = |prefix: Prefix| {
+            prefix.part(index, generators).ok_or_else(|| {
+                Error::invalid(format!(
+                    "{SOURCE} is cut into a part for each of the {generators} generators, and \
+                     {prefix} is too small for that."
+                ))
+            })
+        };
         Ok(Self {
+            sources: self.sources.map(part_of).transpose()?,
             first_query: self.first_query + index as u64,
             queries_between: generators as u64 - 1,
             mode,
@@ -90,6 +100,13 @@ fn add(total: &mut Run, part: Run) {
     add_breakdown(&mut generator.drops, part.generator.drops);
     if let (Some(total), Some(part)) = (&mut generator.rings, part.generator.rings) {
         add_breakdown(total, part);
+    }
+    if let (Some(total), Some(part)) = (&mut total.handshakes, part.handshakes) {
+        add_breakdown(&mut total.failed_by_reason, part.failed_by_reason);
+    }
+    if let (Some(total), Some(part)) = (&mut setup.sources, part.setup.sources) {
+        total.addresses += part.addresses;
+        total.probes += part.probes;
     }
     setup.flows += part.setup.flows;
     setup.source_ports += part.setup.source_ports;
@@ -215,6 +232,14 @@ impl Client {
         run.figures = tally.figures(shape, gathered.duration_ns, gathered.sending_ns);
         run.rtt_histogram = tally.rtt.with_all(Distribution::bins);
         run.rtt_curve = tally.rtt.with_all(Distribution::curve);
+        run.by_answer = tally.by_answer(shape);
+        run.handshakes = run
+            .handshakes
+            .take()
+            .map(|first| tally.handshakes(shape, first.failed_by_reason));
+        if let (Some(sources), Some(whole)) = (&mut run.setup.sources, self.plan.config.sources) {
+            sources.prefix = whole.to_string();
+        }
         run.error = gathered.error();
         run.partial = gathered.is_partial;
         run.notes = gathered.notes;

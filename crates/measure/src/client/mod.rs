@@ -1,6 +1,7 @@
 //! `ping` and `load`.
 
 mod background;
+mod checks;
 mod collector;
 mod config;
 mod failure;
@@ -11,6 +12,7 @@ mod observer;
 mod outcome;
 mod plan;
 mod raw_log;
+mod sources;
 mod stalls;
 mod threads;
 mod timeline;
@@ -25,6 +27,7 @@ use shortwire_model::condition::Metric;
 use shortwire_model::run::{Ending, Interval};
 use shortwire_sys::{limits, stop::Stop};
 
+pub use checks::check_pacing;
 pub use collector::Samples;
 pub use config::{Background, Config, Exchange, Mode};
 pub use observer::{Observer, Trip};
@@ -60,8 +63,8 @@ impl Client {
     /// Refuses a kind of answer that this protocol never gives: it could only ever be 0.
     pub fn check_metric(&self, metric: &Metric) -> Result<()> {
         let kinds = self.plan.shape.answer_kinds;
-        match metric.path()[..] {
-            ["answers", kind] if !kinds.is_empty() && !kinds.contains(&kind) => {
+        match metric.answer_kind() {
+            Some(kind) if !kinds.is_empty() && !kinds.contains(&kind) => {
                 Err(Error::invalid(format!(
                     "{kind:?} is no kind of answer. Choose from {}.",
                     kinds.join(", ")
@@ -106,8 +109,14 @@ impl Client {
                 !egress.keeps_trains_whole() && !egress.splits_trains_in_qdisc();
         }
         let plan = &self.plan;
+        sources::check_are_local(plan)?;
         let started = SystemTime::now();
-        match threads::run(plan, target, stop, hooks, observe) {
+        let mut probes = 0;
+        let finished = sources::probe(plan, target, stop).and_then(|sent| {
+            probes = sent;
+            threads::run(plan, target, stop, hooks, observe)
+        });
+        match finished.map_err(|error| sources::explain(error, plan, target, stop)) {
             Ok(Finished {
                 accounts,
                 tally,
@@ -119,6 +128,9 @@ impl Client {
                     Outcome::new(plan, target, started, &accounts, tally, egress.as_ref());
                 let run = &mut outcome.run;
                 run.timeline = timeline;
+                if let Some(sources) = &mut run.setup.sources {
+                    sources.probes = probes;
+                }
                 run.background = background;
                 if let Some(error) = side_error {
                     run.error.get_or_insert(error.to_string());

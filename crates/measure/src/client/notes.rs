@@ -5,6 +5,7 @@ use shortwire_datapath::Report;
 use shortwire_model::names::Io;
 use shortwire_model::run::{Ending, Run, Staller};
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
+use shortwire_model::workload::Capture;
 use shortwire_protocols::{ProtocolSpec, native};
 
 use super::machine::{Account, Obstacle};
@@ -118,9 +119,19 @@ fn on_delays(run: &Run, accounts: &[Account], notes: &mut Vec<String>) {
                 .any(|account| account.seen.obstacle == Some(obstacle))
         };
         if met(Obstacle::Backpressure) {
+            let is_http = run
+                .setup
+                .tls
+                .as_ref()
+                .is_some_and(|tls| tls.http_path.is_some());
+            let or_streams = if is_http {
+                format!(", or by its limit on HTTP/2 streams, which more {FLOWS} would lift")
+            } else {
+                String::new()
+            };
             notes.push(format!(
-                "The server or the network held the client back by filling its buffers: \
-                 {shortfall}"
+                "The server or the network held the client back by filling its \
+                 buffers{or_streams}: {shortfall}"
             ));
         }
         if met(Obstacle::Reconnecting) {
@@ -160,8 +171,44 @@ fn on_delays(run: &Run, accounts: &[Account], notes: &mut Vec<String>) {
     }
 }
 
-fn on_answers(run: &Run, plan: &Plan, notes: &mut Vec<String>) {
+fn on_capture(capture: &Capture, notes: &mut Vec<String>) {
+    if capture.is_cut_off {
+        notes.push(format!(
+            "The capture is cut off or damaged after {} packets. The queries up to there were \
+             used.",
+            show_count(capture.packets)
+        ));
+    }
+    if let Some(&count) = capture.skipped.get("truncated") {
+        notes.push(format!(
+            "The capture has only the start of {} packets. `tcpdump -s 0` keeps them whole.",
+            show_count(count)
+        ));
+    }
+}
+
+fn on_sessions(run: &Run, report: &Report, notes: &mut Vec<String>) {
+    if run.figures.counts.received == 0 {
+        return;
+    }
+    if let Some(fault) = &report.fault {
+        notes.push(format!("A connection to the server broke: {fault}"));
+    }
+    if report.cut_replies > 0 {
+        notes.push(format!(
+            "{} of the connections ended in the middle of a reply.",
+            show_count(report.cut_replies)
+        ));
+    }
+}
+
+fn on_answers(run: &Run, plan: &Plan, accounts: &[Account], notes: &mut Vec<String>) {
     let counts = run.figures.counts;
+    notes.extend(
+        accounts
+            .iter()
+            .find_map(|account| account.seen.first_refusal.clone()),
+    );
     if let ProtocolSpec::Native(native::Spec(sizes)) = &plan.config.protocol
         && counts.refused > 0
     {
@@ -241,7 +288,11 @@ pub fn on_run(
         .common
         .notes(report, run.figures.counts.received > 0);
     on_delays(run, accounts, &mut notes);
-    on_answers(run, plan, &mut notes);
+    on_answers(run, plan, accounts, &mut notes);
+    on_sessions(run, report, &mut notes);
+    if let Some(capture) = &run.capture {
+        on_capture(capture, &mut notes);
+    }
     on_connections(run, plan, &mut notes);
     if run.generator.drops.contains_key("reached_kernel") {
         notes.push(

@@ -10,6 +10,9 @@ use shortwire_model::DOCUMENT_VERSION;
 use shortwire_model::condition::{Condition, Metric, Reading};
 use shortwire_model::counts::Counts;
 use shortwire_model::run::{Figures, Generator, Run, Setup};
+use shortwire_model::workload::{Sources, Tls};
+use shortwire_protocols::cache::Mix;
+use shortwire_protocols::session;
 
 use super::machine::{Account, LostByDirection, Obstacle};
 use super::plan::Plan;
@@ -33,13 +36,26 @@ pub struct Outcome {
     /// Where another run has to start in the query file, to repeat none of this one's queries.
     pub next_query: u64,
     pub(super) tally: Tally,
+    answer_kinds: Vec<String>,
     pub(super) backlog: i64,
     pub(super) was_held_back: bool,
     /// Whether any reply came, even in the warm-up or too late.
     pub(super) was_answered: bool,
 }
 
-fn setup(plan: &Plan, report: &Report) -> Setup {
+fn tls_setup(tls: &session::Tls, target: SocketAddr, report: &Report) -> Tls {
+    let https = tls.https.as_ref();
+    Tls {
+        server_name: tls.name_for(target.ip()),
+        is_verified: !matches!(tls.trust, session::Trust::Any),
+        version: report.handshake.map(|first| first.version.into()),
+        cipher: report.handshake.map(|first| first.cipher.into()),
+        http_method: https.map(|https| if https.uses_get { "GET" } else { "POST" }.into()),
+        http_path: https.map(|https| https.path.clone()),
+    }
+}
+
+fn setup(plan: &Plan, target: SocketAddr, report: &Report) -> Setup {
     let config = &plan.config;
     let (rate_per_s, pacing, interval_ns) = match config.mode {
         Mode::Rate { per_s, pacing } => (Some(per_s), Some(pacing), None),
@@ -59,6 +75,17 @@ fn setup(plan: &Plan, report: &Report) -> Setup {
         source_ports: plan.flows * plan.ports_per_flow,
         dscp: config.dscp,
         connection_per_request: config.has_connection_per_request(),
+        requests_per_connection: config.requests_per_connection(),
+        sources: config.sources.map(|prefix| Sources {
+            prefix: prefix.to_string(),
+            addresses: plan.sources.len(),
+            probes: 0,
+        }),
+        tls: config
+            .tls
+            .as_ref()
+            .map(|tls| tls_setup(tls, target, report)),
+        cache: config.protocol.mix().map(Mix::describe),
         one_way: config.is_one_way(),
         workers: plan.cpus.len(),
         window: plan.window.filter(|_| !config.is_one_way()),
@@ -193,7 +220,15 @@ impl Workers<'_> {
             generator: self.generator(plan, counts, report),
             rtt_histogram: tally.rtt.with_all(Distribution::bins),
             rtt_curve: tally.rtt.with_all(Distribution::curve),
-            setup: setup(plan, report),
+            by_answer: tally.by_answer(&plan.shape),
+            handshakes: config
+                .tls
+                .is_some()
+                .then(|| tally.handshakes(&plan.shape, breakdown(&report.failed_sessions))),
+            capture: config
+                .protocol
+                .queries()
+                .and_then(|queries| queries.capture.clone()),
             ..Run::default()
         }
     }
@@ -221,9 +256,10 @@ impl Outcome {
             target: target.to_string(),
             started_at: crate::timestamp(started),
             host: crate::this_host(),
+            setup: setup(plan, target, &report),
             ..workers.describe(plan, &tally, &report)
         };
-        run.error = failure::describe(&run, plan, accounts);
+        run.error = failure::describe(&run, plan, accounts, &report);
         let limit = notes::generator_limit(&run, accounts);
         run.generator.is_bottleneck = limit.is_some();
         run.notes.extend(limit);
@@ -236,6 +272,12 @@ impl Outcome {
             ends_in_outage: has_replies && workers.any(|account| account.outages.last.is_some()),
             next_query: workers.max(|account| account.next_query),
             tally,
+            answer_kinds: plan
+                .shape
+                .answer_kinds
+                .iter()
+                .map(|&kind| kind.into())
+                .collect(),
             was_held_back: workers
                 .any(|account| account.seen.obstacle.is_some_and(Obstacle::is_remote)),
             was_answered: workers.any(|account| account.seen.answered),
@@ -319,6 +361,18 @@ impl Outcome {
             (["server_time_ns", _], Some(percentile), _) => at(&self.tally.server_time, percentile),
             (["receive_delay_ns", _], Some(percentile), _) => {
                 at(&self.tally.receive_delay, percentile)
+            }
+            (["by_answer", kind, "rtt_ns", _], Some(percentile), _) => {
+                match self.answer_kinds.iter().position(|known| known == kind) {
+                    Some(class) => at(self.tally.rtt.class(class), percentile),
+                    None => Reading::Missing,
+                }
+            }
+            (["handshakes", "full", "time_ns", _], Some(percentile), _) => {
+                at(&self.tally.full_handshakes, percentile)
+            }
+            (["handshakes", "resumed", "time_ns", _], Some(percentile), _) => {
+                at(&self.tally.resumed_handshakes, percentile)
             }
             _ => serde_json::to_value(run)
                 .map_or(Reading::Missing, |document| metric.read(&document)),

@@ -1,25 +1,27 @@
 //! Checks a configuration, fills in its defaults and divides it among the workers.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use shortwire_base::parameter::{
-    BACKGROUND, CONNECTION_PER_REQUEST, DURATION, FLOWS, IO, MULTICAST_TTL, ONE_WAY, SOURCE_PORT,
-    TCP, TIMEOUT, WINDOW,
+    BACKGROUND, DURATION, FLOWS, IO, MULTICAST_TTL, ONE_WAY, SOURCE, SOURCE_PORT, TCP, TIMEOUT,
+    WINDOW,
 };
 use shortwire_base::{Context as _, Result, require};
-use shortwire_datapath::{Flows, Options, max_udp_payload, open};
+use shortwire_datapath::{Flows, Options, Reuse, max_udp_payload, open};
 use shortwire_engine::internal::Pinning;
-use shortwire_model::names::{Io, Switch, Transport};
+use shortwire_model::names::{Io, Pacing, Switch, Transport};
 use shortwire_model::units::Cpus;
-use shortwire_protocols::{Codec, Context, IdSpace, Matching, Protocol};
+use shortwire_protocols::{Codec, Context, IdSpace, Matching, Protocol, Request, session};
 use shortwire_sys::{cpu, limits};
 
+use super::checks;
 use super::config::{Config, Exchange, Mode};
 use super::workload::{Ordinals, Pace, Workload};
 use crate::ids::Ids;
 use crate::ledger::{HORIZON_TIMEOUTS, MAX_IN_FLIGHT};
 use crate::nanos;
+use crate::pacer::Spacing;
 use crate::tally::Shape;
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
@@ -28,6 +30,7 @@ const DEFAULT_WINDOW: usize = 128;
 /// With this many in flight for each worker, replies queue up anyway, so noticing one sooner gains
 /// nothing.
 const BUSY_WINDOW: usize = 32;
+const DEFAULT_SOURCES: usize = 256;
 const MAX_FLOWS: usize = 65_535;
 /// The rates that a worker in a closed loop gets ids for: with a window, and for a ping or RADIUS.
 const CEILING_PER_S: f64 = 2e6;
@@ -57,6 +60,8 @@ pub struct Plan {
     pub cpus: Vec<Option<usize>>,
     pub flows: usize,
     pub ports_per_flow: usize,
+    /// The flows take these in turn. It is empty if the kernel picks the address.
+    pub sources: Vec<IpAddr>,
     /// Set in a closed loop.
     pub window: Option<usize>,
     pub duration_ns: Option<u64>,
@@ -84,32 +89,14 @@ fn cpus(config: &Config) -> Result<Vec<Option<usize>>> {
     pinning.assign(Some(common.workers.unwrap_or(default_workers)))
 }
 
-/// Refuses an exchange that the rest of the configuration can't carry.
-fn check_exchange(config: &Config) -> Result<()> {
-    let is_tcp = config.common.transport == Transport::Tcp;
-    match config.exchange {
-        Exchange::RoundTrip => {}
-        Exchange::ConnectionPerRequest => {
-            require!(is_tcp, "{CONNECTION_PER_REQUEST} needs {TCP}.");
-            require!(
-                config.source_ports.is_none(),
-                "{CONNECTION_PER_REQUEST} takes a new source port each time: drop {SOURCE_PORT}."
-            );
-            if let (Mode::Window(Some(window)), Some(flows)) = (config.mode, config.flows) {
-                require!(
-                    window == flows,
-                    "with {CONNECTION_PER_REQUEST} a flow has one request in flight: give \
-                     {WINDOW} or {FLOWS}."
-                );
-            }
-        }
-        Exchange::OneWay => require!(
-            !is_tcp && config.protocol.protocol() == Protocol::Native,
-            "{ONE_WAY} needs the native protocol over UDP, since `shortwire serve` does the \
-             counting."
-        ),
-    }
-    Ok(())
+fn usual_flows(config: &Config) -> usize {
+    let facts = config.protocol.protocol().facts();
+    let for_protocol = facts.default_flows(config.common.transport).unwrap_or(1);
+    let for_sources = config
+        .sources
+        .map_or(1, |prefix| prefix.usable().min(DEFAULT_SOURCES));
+    let descriptors = limits::raise_descriptor_limit() as usize / 2;
+    for_protocol.max(for_sources).min(descriptors).max(1)
 }
 
 fn count_flows(config: &Config, workers: usize) -> Result<usize> {
@@ -117,7 +104,7 @@ fn count_flows(config: &Config, workers: usize) -> Result<usize> {
     let default_flows = match (config.exchange, config.mode) {
         (Exchange::ConnectionPerRequest, Mode::Window(Some(window))) => window,
         (Exchange::ConnectionPerRequest, Mode::Rate { .. }) => DEFAULT_CONNECTIONS * workers,
-        _ => workers,
+        _ => usual_flows(config).next_multiple_of(workers),
     };
     let flows = if config.is_ping() {
         1
@@ -155,7 +142,7 @@ pub fn even_share(total: u64, part: usize, parts: usize) -> u64 {
 
 impl Plan {
     pub fn new(config: &Config) -> Result<Self> {
-        check_exchange(config)?;
+        checks::check(config)?;
         let cpus = cpus(config)?;
         let workers = cpus.len();
         require!(
@@ -180,6 +167,10 @@ impl Plan {
         };
         let mut plan = Self {
             config: config.clone(),
+            sources: config
+                .sources
+                .map(|prefix| prefix.spread(flows))
+                .unwrap_or_default(),
             options: Options::default(),
             shape: Shape {
                 highest_ns: timeout_ns.max(1 << 32),
@@ -187,6 +178,7 @@ impl Plan {
                 has_server_time: config.protocol.protocol() == Protocol::Native,
                 has_receive_delay: config.timestamps,
                 answer_kinds: &[],
+                usual_answers: &[],
                 percentiles: config.percentiles.clone(),
             },
             cpus,
@@ -199,6 +191,7 @@ impl Plan {
         };
         let codec = plan.codec();
         plan.shape.answer_kinds = codec.answer_kinds();
+        plan.shape.usual_answers = codec.usual_answers();
         if let Matching::ById(IdSpace::Scarce(bits)) = codec.matching() {
             plan.ports_per_flow = plan.ports_for_ids(bits);
         }
@@ -272,6 +265,16 @@ impl Plan {
             ip != Ipv4Addr::BROADCAST && !ip.is_unspecified(),
             "{ip} is not the address of one host."
         );
+        if let Some(prefix) = config.sources {
+            require!(
+                !ip.is_multicast(),
+                "{SOURCE} needs one host as the TARGET, not a multicast group."
+            );
+            require!(
+                prefix.network().is_ipv4() == ip.is_ipv4(),
+                "{SOURCE} {prefix} and the target {ip} must both be IPv4, or both IPv6."
+            );
+        }
         let most = max_udp_payload(target);
         require!(
             self.is_tcp() || self.largest_message() <= most,
@@ -284,7 +287,7 @@ impl Plan {
     fn largest_message(&self) -> usize {
         match self.config.protocol.sizes() {
             Some(sizes) => sizes.request.max(sizes.reply),
-            None => self.codec().request_len(0),
+            None => self.codec().request_len(Request::numbered(0)),
         }
     }
 
@@ -302,6 +305,11 @@ impl Plan {
         let timed_every = if is_light { 1 } else { TIMED_EVERY };
         Context {
             transport: self.config.common.transport,
+            is_http: self
+                .config
+                .tls
+                .as_ref()
+                .is_some_and(|tls| tls.https.is_some()),
             timed_every,
         }
     }
@@ -380,6 +388,36 @@ impl Plan {
         self.window.unwrap_or(0).min(count) / self.flows
     }
 
+    fn ordinals(&self, worker: usize) -> Ordinals {
+        let stride = self.config.queries_between + 1;
+        Ordinals {
+            first: self.config.first_query + stride * worker as u64,
+            step: stride * self.cpus.len() as u64,
+        }
+    }
+
+    /// A worker's gaps, and how many of the run's mean gaps it starts after the first worker.
+    fn spacing(&self, pacing: Pacing, worker: usize) -> (Spacing, f64) {
+        match (pacing, self.config.timing()) {
+            (Pacing::Captured, Some(timing)) => {
+                let Ordinals { first, step } = self.ordinals(worker);
+                let origin = self.config.first_query;
+                let gaps = timing.gaps_between(origin, first - origin)
+                    / (self.config.queries_between + 1) as f64;
+                (
+                    Spacing::Captured {
+                        timing: timing.clone(),
+                        next: first,
+                        step,
+                    },
+                    gaps,
+                )
+            }
+            (Pacing::Poisson, _) => (Spacing::Poisson, worker as f64),
+            _ => (Spacing::Even, worker as f64),
+        }
+    }
+
     fn pace(&self, worker: usize) -> Pace {
         let workers = self.cpus.len();
         match self.config.mode {
@@ -395,12 +433,13 @@ impl Plan {
                 }
             }
             Mode::Rate { per_s, pacing } => {
-                let gaps_ns = |requests: usize| (requests as f64 * 1e9 / per_s) as u64;
+                let gaps_ns = |gaps: f64| (gaps * 1e9 / per_s) as u64;
+                let (spacing, gaps_before) = self.spacing(pacing, worker);
                 Pace::Open {
                     per_s: per_s / workers as f64,
-                    pacing,
-                    offset_ns: gaps_ns(worker),
-                    excess_ns: gaps_ns(workers - 1),
+                    spacing,
+                    offset_ns: gaps_ns(gaps_before),
+                    excess_ns: gaps_ns((workers - 1) as f64),
                 }
             }
         }
@@ -408,7 +447,6 @@ impl Plan {
 
     pub fn workload(&self, worker: usize) -> Workload {
         let config = &self.config;
-        let stride = config.queries_between + 1;
         Workload {
             pace: self.pace(worker),
             is_one_way: config.is_one_way(),
@@ -422,13 +460,11 @@ impl Plan {
             ports_per_flow: self.ports_per_flow,
             requests_per_turn: self.requests_per_turn(),
             refill_at: self.refill_at(worker),
-            ordinals: Ordinals {
-                first: config.first_query + stride * worker as u64,
-                step: stride * self.cpus.len() as u64,
-            },
+            ordinals: self.ordinals(worker),
             is_probe: config.is_probe,
             reconnects: !config.has_connection_per_request(),
             is_datagram: !self.is_tcp(),
+            has_handshakes: config.tls.is_some(),
             spins: config.common.spin,
             shape: self.shape.clone(),
         }
@@ -440,25 +476,41 @@ impl Plan {
             .sum()
     }
 
-    pub fn flows_of(&self, worker: usize, target: SocketAddr) -> Flows {
+    pub fn flows_of(&self, worker: usize, target: SocketAddr) -> Result<Flows> {
         let config = &self.config;
         let earlier_ports = (self.flows_before(worker) as usize * self.ports_per_flow) as u16;
         let keeps_flows_busy =
             |window: usize| window >= BUSY_WINDOW * self.cpus.len() && 4 * window >= self.flows;
-        Flows {
+        let own_flows = self.share(self.flows as u64, worker) as usize;
+        let own_sources = self
+            .sources
+            .iter()
+            .cycle()
+            .skip(self.flows_before(worker) as usize)
+            .take(own_flows);
+        Ok(Flows {
             target,
-            count: self.share(self.flows as u64, worker) as usize * self.ports_per_flow,
+            count: own_flows * self.ports_per_flow,
+            sources: own_sources.copied().collect(),
             first_port: config
                 .source_ports
                 .as_ref()
                 .map(|ports| ports.start() + earlier_ports),
-            connection_lifetime: config
-                .has_connection_per_request()
-                .then_some(config.timeout),
+            reuse: match config.exchange {
+                Exchange::ConnectionPerRequest => Reuse::Never,
+                Exchange::RequestsPerConnection(requests) => Reuse::UpTo(requests),
+                _ => Reuse::Unlimited,
+            },
+            sessions: session::layers(config.tls.as_ref(), self.codec().greeting(), target)?,
             largest_message: self.largest_message(),
             are_busy: self.ports_per_flow == 1 && self.window.is_some_and(keeps_flows_busy),
             most_in_flight: self.window,
+            depth: self
+                .window
+                .filter(|_| own_flows > 1)
+                .map(|window| window.div_ceil(self.flows)),
             connect_timeout: config.timeout.max(MIN_CONNECT_TIMEOUT),
-        }
+            request_timeout: config.timeout,
+        })
     }
 }

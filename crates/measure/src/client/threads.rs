@@ -123,7 +123,7 @@ fn work(shared: Shared<'_>, assignment: Assignment<'_>) -> Result<Option<Account
         cpu::pin(cpu).doing(format_args!("pin worker {index} to CPU {cpu}"))?;
     }
     clock::sharpen_timers().doing("turn off timer slack")?;
-    let datapath = open::connect(&plan.flows_of(index, target), &plan.options, stop)?;
+    let datapath = open::connect(&plan.flows_of(index, target)?, &plan.options, stop)?;
     let observed = match observer {
         Some(observer) => Some(Observed::new(observer, &datapath)?),
         None => None,

@@ -72,7 +72,7 @@ mod tests {
         let mut timeline = Timeline::new(&shape);
         for second in 0..3001 {
             let mut tally = Tally::new(&shape);
-            tally.rtt.record(second + 1, false);
+            tally.rtt.record(0, second + 1, false);
             let interval = Interval {
                 version: 1,
                 start_ns: second * 10,

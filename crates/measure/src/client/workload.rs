@@ -1,18 +1,17 @@
 //! One worker's share of a run, as plain numbers.
 
-use shortwire_model::names::Pacing;
-
+use crate::pacer::Spacing;
 use crate::tally::Shape;
 
 /// When requests are sent.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Pace {
     /// As replies make room in the window, and at most one in each gap.
     Closed { window: usize, gap_ns: u64 },
     /// On a schedule, whatever the replies do.
     Open {
         per_s: f64,
-        pacing: Pacing,
+        spacing: Spacing,
         /// Workers start one gap apart, so that together they send evenly.
         offset_ns: u64,
         /// How much longer this worker's slots are than those of the whole run.
@@ -54,6 +53,7 @@ pub struct Workload {
     pub reconnects: bool,
     /// Whether requests can be lost on the way out, which the server's count then shows.
     pub is_datagram: bool,
+    pub has_handshakes: bool,
     pub spins: bool,
     pub shape: Shape,
 }

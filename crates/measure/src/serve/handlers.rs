@@ -192,7 +192,7 @@ mod tests {
     }
 
     fn request(client: &impl Codec) -> Vec<u8> {
-        let mut message = vec![0; client.request_len(0)];
+        let mut message = vec![0; client.request_len(shortwire_protocols::Request::numbered(0))];
         client.write(
             protocol::Request {
                 id: 77,

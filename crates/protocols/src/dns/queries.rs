@@ -2,16 +2,18 @@
 //! EDNS, if any.
 
 use std::io::BufRead;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use shortwire_model::workload::Capture;
 
-use super::types;
+use super::{Timing, types};
 
 /// Far more than a name of 255 escaped bytes and a comment need.
 const MAX_LINE: u64 = 16_384;
 const MAX_FILE: u64 = 2 << 30;
-const MAX_LABEL: usize = 63;
-const MAX_NAME: usize = 255;
+pub(super) const MAX_LABEL: usize = 63;
+pub(super) const MAX_NAME: usize = 255;
 const CLASS_IN: u16 = 1;
 
 const TYPE_A: u16 = 1;
@@ -24,14 +26,37 @@ pub(super) enum Extension {
     Dnssec,
 }
 
+/// Ends a query from a capture, where one from a file has its [`Extension`].
+const CAPTURED: u8 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Query<'a> {
+    pub question: &'a [u8],
+    pub rest: Rest<'a>,
+}
+
+/// What a query has besides its question.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rest<'a> {
+    Typed(Extension),
+    /// Its own flags, and its OPT record or nothing.
+    Captured {
+        flags: [u8; 2],
+        edns: &'a [u8],
+    },
+}
+
 /// The questions of a file, in wire format and end to end. Each is followed by one byte for its
-/// [`Extension`].
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// [`Extension`], or else by its OPT record, its flags, the question's length and [`CAPTURED`].
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Queries {
     #[serde(with = "base64_text")]
     bytes: Vec<u8>,
     /// Where each question starts, and where the last one ends.
     bounds: Vec<u32>,
+    /// These two are set for a capture.
+    pub capture: Option<Capture>,
+    pub timing: Option<Arc<Timing>>,
 }
 
 /// As numbers, the bytes would take four times the room on their way to a generator.
@@ -61,13 +86,43 @@ enum Line {
 impl Queries {
     pub const MAX_FILE_BYTES: u64 = MAX_FILE;
 
+    pub(super) fn empty() -> Self {
+        Self {
+            bytes: Vec::new(),
+            bounds: vec![0],
+            capture: None,
+            timing: None,
+        }
+    }
+
+    fn end_query(&mut self, last_byte: u8) -> Result<(), String> {
+        self.bytes.push(last_byte);
+        let end = self
+            .bytes
+            .len()
+            .try_into()
+            .map_err(|_| "the queries take more than 4 GiB")?;
+        self.bounds.push(end);
+        Ok(())
+    }
+
+    pub(super) fn add_captured(
+        &mut self,
+        question: &[u8],
+        flags: [u8; 2],
+        edns: &[u8],
+    ) -> Result<(), String> {
+        self.bytes.extend(question);
+        self.bytes.extend(edns);
+        self.bytes.extend(flags);
+        self.bytes.extend((question.len() as u16).to_be_bytes());
+        self.end_query(CAPTURED)
+    }
+
     /// `reader` gives UTF-8.
     pub fn parse(reader: impl BufRead) -> Result<Self, String> {
         let mut reader = reader.take(MAX_FILE + 1);
-        let mut queries = Self {
-            bytes: Vec::new(),
-            bounds: vec![0],
-        };
+        let mut queries = Self::empty();
         let mut line = Vec::new();
         let mut size = 0;
         // A first line of one word without a dot may be a heading, or else a top-level domain in a
@@ -171,13 +226,7 @@ impl Queries {
             .map_err(|cause| format!("the name {} {cause}", quote(name)))?;
         self.bytes.extend(code.to_be_bytes());
         self.bytes.extend(CLASS_IN.to_be_bytes());
-        self.bytes.push(extension as u8);
-        self.bounds.push(
-            self.bytes
-                .len()
-                .try_into()
-                .map_err(|_| "the queries take more than 4 GiB")?,
-        );
+        self.end_query(extension as u8)?;
         Ok(if kind.is_none() && !name.contains(&b'.') {
             Line::Word
         } else {
@@ -191,18 +240,25 @@ impl Queries {
 
     /// The question for the `ordinal`th request: the file in order, repeated.
     #[inline]
-    pub(super) fn query(&self, ordinal: u64) -> (&[u8], Extension) {
+    pub(super) fn query(&self, ordinal: u64) -> Query<'_> {
         let index = (ordinal % self.count()) as usize;
-        let (start, last) = (
-            self.bounds[index] as usize,
-            self.bounds[index + 1] as usize - 1,
-        );
-        let extension = match self.bytes[last] {
-            0 => Extension::None,
-            1 => Extension::Edns,
-            _ => Extension::Dnssec,
+        let stored = &self.bytes[self.bounds[index] as usize..self.bounds[index + 1] as usize];
+        let (question, rest) = match *stored {
+            [ref parts @ .., first_flags, last_flags, high, low, CAPTURED] => {
+                let (question, edns) = parts.split_at(u16::from_be_bytes([high, low]).into());
+                (
+                    question,
+                    Rest::Captured {
+                        flags: [first_flags, last_flags],
+                        edns,
+                    },
+                )
+            }
+            [ref question @ .., 0] => (question, Rest::Typed(Extension::None)),
+            [ref question @ .., 1] => (question, Rest::Typed(Extension::Edns)),
+            _ => (&stored[..stored.len() - 1], Rest::Typed(Extension::Dnssec)),
         };
-        (&self.bytes[start..last], extension)
+        Query { question, rest }
     }
 }
 
@@ -296,7 +352,7 @@ mod tests {
     #[test]
     fn files_as_people_save_them_read_like_a_clean_one() {
         let clean = parse("a.test A\nb.test MX\n").unwrap();
-        assert_eq!(clean.query(3).0, b"\x01b\x04test\0\0\x0f\0\x01");
+        assert_eq!(clean.query(3).question, b"\x01b\x04test\0\0\x0f\0\x01");
         for text in [
             "\u{feff}a.test A\r\nb.test MX\r\n".as_bytes(),
             b"; caf\xe9\n\n  a.test.\ta  # first\n# b\nb.test mx; second one",
@@ -316,10 +372,10 @@ mod tests {
     #[test]
     fn escapes_are_decimal_and_the_root_is_a_dot() {
         assert_eq!(
-            parse("a\\.b\\065.c A").unwrap().query(0).0,
+            parse("a\\.b\\065.c A").unwrap().query(0).question,
             b"\x04a.bA\x01c\0\0\x01\0\x01"
         );
-        assert_eq!(parse(". NS").unwrap().query(0).0, b"\0\0\x02\0\x01");
+        assert_eq!(parse(". NS").unwrap().query(0).question, b"\0\0\x02\0\x01");
     }
 
     #[test]
@@ -366,7 +422,7 @@ mod tests {
             junk in any::<Vec<u8>>(),
         ) {
             for queries in [parse(format!("{name} A")), parse(junk)].into_iter().flatten() {
-                let mut rest = queries.query(0).0;
+                let mut rest = queries.query(0).question;
                 while rest[0] != 0 {
                     rest = &rest[1 + usize::from(rest[0])..];
                 }

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use shortwire_base::Error;
 use shortwire_measure::{client, serve};
+use shortwire_model::prefix::Prefix;
 use shortwire_monitor::store::Query;
 
 use crate::claims::Claim;
@@ -59,6 +60,7 @@ pub(crate) enum Request {
     },
     AwaitLink,
     Prepare(Preparation),
+    RouteSources(Prefix),
     /// Move the receive work to threads, once the server has attached its program.
     ThreadNapi {
         cpu: Option<usize>,

@@ -108,6 +108,7 @@ impl Service {
             Request::Connect { .. }
             | Request::AwaitLink
             | Request::Prepare(_)
+            | Request::RouteSources(_)
             | Request::ThreadNapi { .. }
             | Request::UnthreadNapi
                 if !self.is_isolated =>
@@ -117,6 +118,7 @@ impl Service {
             Request::Connect { client_pid, ipv6 } => answer(veth::connect_server(client_pid, ipv6)),
             Request::AwaitLink => answer(SERVER.await_link()),
             Request::Prepare(preparation) => answer(SERVER.prepare(preparation)),
+            Request::RouteSources(sources) => answer(veth::route_sources(sources)),
             Request::ThreadNapi { cpu } => answer(SERVER.thread_napi(cpu)),
             Request::UnthreadNapi => answer(SERVER.unthread_napi()),
             Request::Serve(config) => start(&config, &mut self.serving),

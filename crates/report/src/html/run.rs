@@ -207,6 +207,18 @@ fn stalls(stalls: &[Stall]) -> Markup {
     )
 }
 
+fn times_table(heading: &str, rows: Vec<(&str, u64, &Latency)>) -> Markup {
+    let cells = |&(name, count, times): &(&str, u64, &Latency)| {
+        let times = [times.min, times.p50, times.p99, times.max].map(words::duration);
+        [&[name.into(), show_count(count)], &times[..]].concat()
+    };
+    html! {
+        @if !rows.is_empty() {
+            (table(&[heading, "Count", "min", "p50", "p99", "max"], rows.iter().map(cells)))
+        }
+    }
+}
+
 fn far_host(remote: &Option<Remote>) -> Markup {
     html! {
         @if let Some(remote) = remote {
@@ -257,6 +269,8 @@ pub fn run(run: &Run) -> Markup {
             (histogram(&run.rtt_histogram))
             (timeline(&run.timeline, run.command != "ping"))
         }
+        (times_table("Answer", text::workload::times_by_answer(run)))
+        (times_table("TLS", text::workload::times_of_handshakes(run)))
         @if run.stalls.len() > 1 {
             (stalls(&run.stalls))
         }

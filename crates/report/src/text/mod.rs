@@ -15,6 +15,7 @@ mod serve;
 mod snapshot;
 mod top;
 mod tune;
+pub(crate) mod workload;
 
 use shortwire_model::names::Io;
 use shortwire_model::text::printable;

@@ -8,7 +8,7 @@ use shortwire_model::units::{show_bits, show_count, show_duration, show_rate, sh
 
 use super::{
     bar, breakdown, datapath, duration, fact, headings, quantity, table, table_with_remarks,
-    workers,
+    workers, workload,
 };
 use crate::words;
 
@@ -77,7 +77,11 @@ fn target(run: &Run) -> String {
         Some(LabKind::Loopback) => " (lab, over loopback)",
         None => "",
     };
-    let transport = run.transport.to_string().to_uppercase();
+    let transport = match &run.setup.tls {
+        Some(tls) if tls.http_path.is_some() => "HTTPS".into(),
+        Some(_) => "TLS".into(),
+        None => run.transport.to_string().to_uppercase(),
+    };
     format!(
         "{}{place}, {} over {transport}{size}",
         run.target, run.protocol
@@ -103,6 +107,12 @@ fn traffic(setup: &Setup) -> String {
     }
     if setup.connection_per_request {
         parts.push("a connection for each request".into());
+    }
+    if let Some(requests) = setup.requests_per_connection {
+        parts.push(format!(
+            "{} on each connection",
+            quantity(requests as usize, "request")
+        ));
     }
     if setup.one_way {
         parts.push("one way".into());
@@ -131,8 +141,9 @@ pub fn setup(run: &Run) -> Vec<String> {
     let mut lines = vec![
         fact("Target", target(run)),
         fact("Traffic", traffic(&run.setup)),
-        fact("Client", client(run)),
     ];
+    lines.extend(workload::setup(run));
+    lines.push(fact("Client", client(run)));
     if let Some(server) = &run.server {
         lines.push(fact("Server", super::serve::engine(server)));
     }
@@ -279,6 +290,7 @@ pub fn outcomes(run: &Run) -> Vec<String> {
         lines.push(fact("Missed", text));
     }
     lines.extend(breakdowns(run));
+    lines.extend(run.handshakes.iter().map(workload::handshakes));
     if run.reconnects > 0 {
         let mut text = format!("{}, warm-up included", show_count(run.reconnects));
         if run.resent > 0 {
@@ -339,14 +351,25 @@ fn times(run: &Run, rtt: &Latency) -> Vec<String> {
     for (field, _) in rtt.fields() {
         header.push(field.replace('_', "."));
     }
+    let row = |label: String, latency: &Latency| -> Vec<String> {
+        let times = latency.fields().into_iter().map(|(_, ns)| duration(ns));
+        [label].into_iter().chain(times).collect()
+    };
     let mut rows = vec![header];
     let labels = ["Round trip", "From due", "In server", "Rx to app"];
     for (label, (_, latency)) in labels.into_iter().zip(run.figures.latencies()) {
         if let Some(latency) = latency {
-            let mut row = vec![label.to_owned()];
-            row.extend(latency.fields().into_iter().map(|(_, ns)| duration(ns)));
-            rows.push(row);
+            rows.push(row(label.into(), latency));
         }
+    }
+    // These are parts of the first row.
+    let kinds = workload::times_by_answer(run).into_iter();
+    rows.splice(
+        2..2,
+        kinds.map(|(kind, _, latency)| row(format!("  {kind}"), latency)),
+    );
+    for (label, _, latency) in workload::times_of_handshakes(run) {
+        rows.push(row(label.into(), latency));
     }
     let counts = run.figures.counts;
     let others = match counts.lost + counts.send_errors {

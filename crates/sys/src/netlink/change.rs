@@ -4,12 +4,17 @@ use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
-use netlink_packet_route::RouteNetlinkMessage::{NewAddress, NewLink, NewNeighbour, SetLink};
+use netlink_packet_route::RouteNetlinkMessage::{
+    NewAddress, NewLink, NewNeighbour, NewRoute, SetLink,
+};
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{
     InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
 };
 use netlink_packet_route::neighbour::{NeighbourAttribute, NeighbourFlags, NeighbourState};
+use netlink_packet_route::route::{
+    RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
 
 use super::query::{family, neighbour_message};
 use super::{Netlink, encode_attributes, raw_request};
@@ -64,6 +69,37 @@ impl Netlink {
         address.header.flags = AddressHeaderFlags::Nodad;
         address.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
         self.request(NewAddress(address), NLM_F_CREATE | NLM_F_EXCL)
+            .map(drop)
+    }
+
+    /// Routes a prefix by `gateway`. Without one, its addresses become this host's own.
+    pub fn add_route(
+        &self,
+        index: u32,
+        network: IpAddr,
+        prefix_len: u8,
+        gateway: Option<IpAddr>,
+    ) -> io::Result<()> {
+        let mut route = RouteMessage::default();
+        route.header.address_family = family(network);
+        route.header.destination_prefix_length = prefix_len;
+        route.header.protocol = RouteProtocol::Static;
+        route.attributes = vec![
+            RouteAttribute::Destination(network.into()),
+            RouteAttribute::Oif(index),
+        ];
+        if let Some(gateway) = gateway {
+            route.header.table = RouteHeader::RT_TABLE_MAIN;
+            route.header.kind = RouteType::Unicast;
+            route
+                .attributes
+                .push(RouteAttribute::Gateway(gateway.into()));
+        } else {
+            route.header.table = libc::RT_TABLE_LOCAL;
+            route.header.kind = RouteType::Local;
+            route.header.scope = RouteScope::Host;
+        }
+        self.request(NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)
             .map(drop)
     }
 

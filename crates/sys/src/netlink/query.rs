@@ -24,6 +24,7 @@ use crate::namespace::Network;
 // The sizes of the structures in include/uapi/linux/rtnetlink.h that precede an answer's
 // attributes.
 const IFINFOMSG: usize = 16;
+const RTM_TYPE_AT: usize = 7;
 pub(super) const RTMSG: usize = 12;
 pub(super) const TCMSG: usize = 20;
 const IFADDRMSG: usize = 8;
@@ -101,6 +102,8 @@ pub struct Route {
     pub link_index: u32,
     pub gateway: Option<IpAddr>,
     pub source: Option<IpAddr>,
+    /// Whether this host delivers to itself.
+    pub is_local: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -281,6 +284,7 @@ impl Netlink {
                     .and_then(ip)
                     .or(via),
                 source: attribute(body, RTMSG, libc::RTA_PREFSRC).and_then(ip),
+                is_local: body.get(RTM_TYPE_AT) == Some(&libc::RTN_LOCAL),
             })
         })
     }

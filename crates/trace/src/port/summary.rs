@@ -265,6 +265,13 @@ fn add_stages(
 
 fn notes(port: &Port, follower: &Follower, totals: &Totals) -> Vec<String> {
     let mut notes = Vec::new();
+    if port.is_paired && follower.is_tcp {
+        notes.push(
+            "Pipelined requests that the server reads in one go can't be told apart. They count \
+             as one, which is timed to the first reply."
+                .into(),
+        );
+    }
     if !port.is_paired && port.arrived > 0 && port.sent > 0 {
         let as_with = if follower.is_tcp {
             "pipelined requests or pushed data"

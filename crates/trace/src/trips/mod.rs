@@ -10,7 +10,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use shortwire_base::parameter::{CONNECTION_PER_REQUEST, DETAIL, IO};
+use shortwire_base::parameter::{CONNECTION_PER_REQUEST, DETAIL, IO, REQUESTS_PER_CONNECTION};
 use shortwire_base::{Context, Error, Result};
 use shortwire_measure::client::{Config, Observer, Trip};
 use shortwire_model::DOCUMENT_VERSION;
@@ -60,9 +60,10 @@ pub struct Explainer {
 
 /// Refuses what has no stages, before anything is started.
 pub fn check(config: &Config) -> Result<()> {
-    if config.has_connection_per_request() {
+    if config.has_connection_per_request() || config.requests_per_connection().is_some() {
         return Err(Error::invalid(format!(
-            "explain follows one connection: drop {CONNECTION_PER_REQUEST}."
+            "explain follows one connection: drop {CONNECTION_PER_REQUEST} and \
+             {REQUESTS_PER_CONNECTION}."
         )));
     }
     if config.common.io.is_bypass() {

@@ -32,6 +32,8 @@ pub struct Observations {
     pub send_errors: Reasons,
     /// The start of the first invalid message.
     pub first_invalid: Option<Vec<u8>>,
+    /// What the first refused answer said, beyond its kind.
+    pub first_refusal: Option<String>,
     /// The server's counter for our requests, as the first counted reply named it.
     pub epoch: Option<u32>,
     /// The server's answer to our latest question about its count.
@@ -52,6 +54,7 @@ pub struct Accounting<C> {
     pub is_counting: bool,
     is_one_way: bool,
     is_probe: bool,
+    has_answer_kinds: bool,
     times_responses: bool,
     ordinals: Ordinals,
 }
@@ -68,6 +71,7 @@ impl<C: Codec> Accounting<C> {
             is_counting: false,
             is_one_way: workload.is_one_way,
             is_probe: workload.is_probe,
+            has_answer_kinds: !workload.shape.answer_kinds.is_empty(),
             times_responses: workload.shape.has_response,
             ordinals: workload.ordinals,
         }
@@ -93,14 +97,18 @@ impl<C: Codec> Accounting<C> {
         let id = self
             .ids
             .assign(flow, seq, now, |holder| self.ledger.awaits(holder))?;
-        let counted = self.ledger.is_counted(seq) && !self.is_probe;
-        Some(Request {
+        Some(self.describe(seq, id))
+    }
+
+    #[inline]
+    fn describe(&self, seq: u64, id: u64) -> Request {
+        Request {
             id,
             seq,
             ordinal: self.ordinal(seq),
-            counted,
+            counted: self.ledger.is_counted(seq) && !self.is_probe,
             wants_reply: true,
-        })
+        }
     }
 
     /// `wall_ns` is `now` on the clock of the kernel's stamps.
@@ -139,7 +147,9 @@ impl<C: Codec> Accounting<C> {
             .ids
             .find(message.flow, answer.id, self.ledger.next_seq());
         if seq < self.ledger.next_seq()
-            && let Some(reason) = self.codec.mismatch(message.payload, seq, self.ordinal(seq))
+            && let Some(reason) = self
+                .codec
+                .mismatch(message.payload, self.describe(seq, answer.id))
         {
             return Err(reason);
         }
@@ -152,6 +162,9 @@ impl<C: Codec> Accounting<C> {
                 response_ns,
             } => {
                 self.record(answer, rtt_ns, response_ns);
+                if answer.refused && self.seen.first_refusal.is_none() {
+                    self.seen.first_refusal = self.codec.explain_refusal(message.payload);
+                }
                 self.ledger.annotate(answer.kind, answer.refused);
                 self.seen.last_received_ns = Some(now);
                 // A stamp from the future, or from before the request, means that the wall clock
@@ -173,10 +186,16 @@ impl<C: Codec> Accounting<C> {
     fn record(&mut self, answer: &Answer, rtt_ns: u64, response_ns: u64) {
         let tally = &mut *self.tally;
         tally.counts.refused += u64::from(answer.refused);
-        tally.answers[answer.kind] += 1;
-        tally.rtt.record(rtt_ns, answer.refused);
+        let class = if self.has_answer_kinds {
+            answer.kind
+        } else {
+            answer.refused.into()
+        };
+        tally.rtt.record(class, rtt_ns, answer.refused);
         if self.times_responses {
-            tally.response.record(response_ns, answer.refused);
+            tally
+                .response
+                .record(answer.refused.into(), response_ns, answer.refused);
             self.seen.longest_lag_ns = self.seen.longest_lag_ns.max(response_ns - rtt_ns);
         }
         self.seen.last_server_time_ns = answer.server_time_ns;
@@ -195,6 +214,15 @@ impl<C: Codec> Accounting<C> {
             self.tally.counts.invalid += 1;
             self.seen.invalid.add(reason, 1);
         }
+    }
+
+    pub fn record_handshake(&mut self, ns: u64, is_resumed: bool) {
+        let times = if is_resumed {
+            &mut self.tally.resumed_handshakes
+        } else {
+            &mut self.tally.full_handshakes
+        };
+        times.record(ns, 1);
     }
 
     /// Records that request `seq` never left.

@@ -85,7 +85,7 @@ impl<C: Codec> Machine<'_, C> {
             counted: true,
             wants_reply: true,
         };
-        let mut message = vec![0; codec.request_len(request.ordinal)];
+        let mut message = vec![0; codec.request_len(request)];
         codec.write(request, &mut message);
         let tries = Inquiry::tries_around_a_flood(self.workload.timeout_ns);
         self.inquiry = Inquiry::new(message, self.now, tries);

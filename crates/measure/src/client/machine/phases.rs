@@ -49,6 +49,7 @@ impl<C: Codec> Machine<'_, C> {
             return Ok(false);
         };
         self.phase = next;
+        link.set_demand(next.is_sending() || matches!(next, Phase::Ready | Phase::AwaitingRoom));
         Ok(true)
     }
 

@@ -42,11 +42,16 @@ impl Schedule {
             },
             Pace::Open {
                 per_s,
-                pacing,
+                ref spacing,
                 offset_ns,
                 excess_ns,
             } => {
-                let pacer = Pacer::new(per_s, pacing, start + offset_ns, workload.max_lag_ns);
+                let pacer = Pacer::new(
+                    per_s,
+                    spacing.clone(),
+                    start + offset_ns,
+                    workload.max_lag_ns,
+                );
                 Self::Open { pacer, excess_ns }
             }
         }

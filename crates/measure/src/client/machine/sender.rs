@@ -51,6 +51,7 @@ pub struct Sender {
     /// Whether a flush ends with the turn of its flow.
     flushes_each_turn: bool,
     is_one_way: bool,
+    has_handshakes: bool,
     /// Whether requests outlive their connection, and those that wait for a new one.
     asks_again: bool,
     to_resend: VecDeque<u64>,
@@ -64,7 +65,7 @@ fn queue_request(
     token: u64,
     request: Request,
 ) {
-    let len = codec.request_len(request.ordinal);
+    let len = codec.request_len(request);
     link.queue(flow, token, len, |out| codec.write(request, out));
 }
 
@@ -86,6 +87,7 @@ impl Sender {
             requests_per_flush: requests_per_flush as u64,
             flushes_each_turn,
             is_one_way: workload.is_one_way,
+            has_handshakes: workload.has_handshakes,
             asks_again: codec.asks_again() && workload.reconnects,
             to_resend: VecDeque::new(),
         }
@@ -204,9 +206,19 @@ impl Sender {
         stretch: &mut Stretch,
         now: u64,
     ) -> Result<bool, Obstacle> {
-        let mut queued = 0;
-        while queued < self.requests_per_flush && stretch.is_due(now, accounting.ledger.in_flight())
+        let mut most = self.requests_per_flush;
+        let mut requests_per_turn = self.requests_per_turn;
+        // Each connection keeps its own share of the window, however its replies come.
+        if self.flushes_each_turn
+            && let Some((flow, room)) = link.emptiest_flow()
         {
+            self.turn = flow;
+            self.sent_in_turn = 0;
+            requests_per_turn = room.min(link.batch());
+            most = requests_per_turn as u64;
+        }
+        let mut queued = 0;
+        while queued < most && stretch.is_due(now, accounting.ledger.in_flight()) {
             let outcome = if self.is_one_way {
                 self.queue_one_way(link, accounting, stretch, now)
             } else {
@@ -221,7 +233,7 @@ impl Sender {
             queued += 1;
             stretch.attempts += 1;
             self.sent_in_turn += 1;
-            if self.sent_in_turn == self.requests_per_turn {
+            if self.sent_in_turn >= requests_per_turn {
                 self.pass_turn();
                 if self.flushes_each_turn {
                     break;
@@ -260,6 +272,11 @@ impl Sender {
                 accounting.seen.send_errors.add(reason, 1);
             }
         });
+        while self.has_handshakes
+            && let Some((ns, is_resumed)) = link.take_handshake()
+        {
+            accounting.record_handshake(ns, is_resumed);
+        }
         while let Some(flow) = link.take_closed() {
             accounting.ids.forget_flow(flow);
             if self.asks_again {
@@ -287,6 +304,7 @@ impl Sender {
         accounting: &mut Accounting<impl Codec>,
         now: u64,
     ) -> bool {
+        link.set_demand(true);
         let mut has_queued = false;
         while let Some(&seq) = self.to_resend.front() {
             if !accounting.ledger.is_in_flight(seq) {

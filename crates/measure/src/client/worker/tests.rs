@@ -10,7 +10,6 @@ use shortwire_datapath::seam::{Datapath, Message, Room};
 use shortwire_datapath::stream::Framing;
 use shortwire_engine::{self as engine, Handler, Verdict};
 use shortwire_model::counts::Counts;
-use shortwire_model::names::Pacing;
 use shortwire_model::run::Staller;
 use shortwire_protocols::{Answer, Matching, Reply, Request, native};
 
@@ -18,6 +17,7 @@ use super::*;
 use crate::client::collector::Collector;
 use crate::client::machine::LostByDirection;
 use crate::client::workload::{Ordinals, Pace};
+use crate::pacer::Spacing;
 use crate::serve::native_handlers;
 use crate::tally::Shape;
 
@@ -278,6 +278,7 @@ fn window(window: usize, count: u64) -> Workload {
         is_probe: false,
         reconnects: true,
         is_datagram: true,
+        has_handshakes: false,
         spins: false,
         shape: Shape {
             highest_ns: 10 * SECOND,
@@ -297,7 +298,7 @@ fn ping_for(duration_ns: u64) -> Workload {
 fn paced(per_s: f64, duration_ns: u64) -> Workload {
     let pace = Pace::Open {
         per_s,
-        pacing: Pacing::Even,
+        spacing: Spacing::Even,
         offset_ns: 0,
         excess_ns: 0,
     };
@@ -518,7 +519,7 @@ impl Codec for InOrder {
         Framing::Fixed(8)
     }
 
-    fn request_len(&self, _: u64) -> usize {
+    fn request_len(&self, _: Request) -> usize {
         8
     }
 
@@ -531,7 +532,7 @@ impl Codec for InOrder {
     }
 
     /// Only the test can see whose reply it really is.
-    fn mismatch(&self, message: &[u8], seq: u64, _: u64) -> Option<&'static str> {
+    fn mismatch(&self, message: &[u8], Request { seq, .. }: Request) -> Option<&'static str> {
         (message != seq.to_be_bytes()).then_some("another_requests")
     }
 
