@@ -12,7 +12,7 @@ use shortwire_preload::shared::{MAX_LANES, MAX_QUEUES, QueueState, Shared, TX_FR
 use shortwire_sys::divert::QueueFrames;
 use shortwire_sys::ethtool;
 use shortwire_sys::xdp::Program;
-use shortwire_sys::xsk::{Binding, FRAME_SIZES};
+use shortwire_sys::xsk::{Binding, FRAME_SIZES, TX_FRAMES};
 
 use crate::Options;
 
@@ -120,6 +120,7 @@ impl Device {
         let mut queues = Vec::new();
         for (queue, state) in (0..count).zip(&shared.queues) {
             let mut binding = Binding {
+                tx_frames: TX_FRAMES,
                 link_index: nic.link.index,
                 queue,
                 frame_size: small_frame,

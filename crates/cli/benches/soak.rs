@@ -9,7 +9,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use shortwire_testbed::{Bed, Process, SERVER_IP, Signal};
+use shortwire_testbed::{Bed, CLIENT_IP, Certificates, Process, Redis, SERVER_IP, Signal, Unbound};
+
+use Server::{Accelerated, Foreign, Ours, Restarted};
 
 const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
 const MAX_CLIENT_KIB: u64 = 20_000_000 / 1024;
@@ -23,57 +25,59 @@ const DESCRIPTOR_SLACK: u64 = 8;
 /// The start of a message of the native protocol.
 const MAGIC: [u8; 3] = [0xf5, 0x57, 1];
 
+/// What answers a load.
+#[derive(Clone, Copy, PartialEq)]
+enum Server {
+    /// `serve`, with these flags.
+    Ours(&'static str),
+    /// The same, restarted now and then.
+    Restarted(&'static str),
+    Accelerated,
+    /// Unbound or Redis, which only the faults of the link reach.
+    Foreign,
+}
+
 /// A server and the load on it.
 struct Scenario {
     port: u16,
-    server_flags: &'static str,
+    server: Server,
     load_flags: &'static str,
-    restarts_server: bool,
 }
 
-const SCENARIOS: [Scenario; 6] = [
+const fn scenario(port: u16, server: Server, load_flags: &'static str) -> Scenario {
     Scenario {
-        port: 5000,
-        server_flags: "",
-        load_flags: "--flows 16",
-        restarts_server: false,
-    },
-    Scenario {
-        port: 5001,
-        server_flags: "",
-        load_flags: "--flows 16",
-        restarts_server: true,
-    },
-    Scenario {
-        port: 5002,
-        server_flags: "--io io-uring",
-        load_flags: "--io io-uring --flows 4",
-        restarts_server: false,
-    },
-    Scenario {
-        port: 5003,
-        server_flags: "--io af-packet --interface eth0",
-        load_flags: "--io af-xdp --flows 4",
-        restarts_server: false,
-    },
-    Scenario {
-        port: 5004,
-        server_flags: "--tcp",
-        load_flags: "--tcp --flows 4",
-        restarts_server: false,
-    },
-    Scenario {
-        port: 5005,
-        server_flags: "--tcp",
-        load_flags: "--tcp --connection-per-request",
-        restarts_server: true,
-    },
+        port,
+        server,
+        load_flags,
+    }
+}
+
+const SOURCES: &str = "198.19.0.0/16";
+const SCENARIOS: [Scenario; 10] = [
+    scenario(5000, Ours(""), "--flows 16"),
+    scenario(5001, Restarted(""), "--source 198.19.0.0/16"),
+    scenario(5002, Ours("--io io-uring"), "--io io-uring --flows 4"),
+    scenario(
+        5003,
+        Ours("--io af-packet --interface eth0"),
+        "--io af-xdp --flows 4 --workers 2",
+    ),
+    scenario(5004, Restarted("--tcp"), "--tcp --flows 4"),
+    scenario(5005, Restarted("--tcp"), "--tcp --connection-per-request"),
+    scenario(5006, Accelerated, "--flows 4"),
+    scenario(
+        853,
+        Foreign,
+        "--protocol dns --tls --requests-per-connection 100",
+    ),
+    scenario(443, Foreign, "--protocol dns --https"),
+    scenario(Redis::TLS_PORT, Foreign, "--protocol redis --tls --flows 4"),
 ];
 
 impl Scenario {
-    /// A connection costs each end about ten times what a datagram does.
+    /// A connection, or TLS, costs each end about ten times what a datagram does.
     fn rate(&self) -> u64 {
-        if self.load_flags.contains("--connection-per-request") {
+        if self.load_flags.contains("--connection-per-request") || self.server == Foreign {
             500
         } else {
             5000
@@ -88,20 +92,37 @@ impl Scenario {
         folder.join(self.port.to_string())
     }
 
-    fn serve(&self, bed: &Bed) -> Process {
+    fn serve(&self, bed: &Bed) -> Option<Process> {
+        let (launcher, flags) = match self.server {
+            Ours(flags) | Restarted(flags) => (String::new(), flags),
+            Accelerated => (
+                format!(
+                    "{SHORTWIRE} accelerate --interface eth0 --port {} --",
+                    self.port
+                ),
+                "--workers 1",
+            ),
+            Foreign => return None,
+        };
         let mut server = bed.server.spawn(&format!(
-            "{SHORTWIRE} serve --json --listen {} {}",
-            self.address(),
-            self.server_flags
+            "{launcher} {SHORTWIRE} serve --json --listen {} {flags}",
+            self.address()
         ));
         server.wait_for_output("listening on");
-        server
+        Some(server)
     }
 
     fn load(&self, bed: &Bed, minutes: u64, folder: &Path) -> Process {
+        let mut files = String::new();
+        if self.server == Foreign {
+            files += "--insecure";
+        }
+        if self.load_flags.contains("dns") {
+            files += &format!(" --queries {}", folder.join("queries").display());
+        }
         bed.client.spawn(&format!(
-            "{SHORTWIRE} load {} --rate {} --duration {minutes}m --cpus none --json --quiet \
-             --jsonl {} {}",
+            "{SHORTWIRE} load {} {files} --rate {} --duration {minutes}m --cpus none --json \
+             --quiet --jsonl {} {}",
             self.address(),
             self.rate(),
             self.log(folder).display(),
@@ -182,7 +203,7 @@ impl Trend {
 /// A scenario that is running.
 struct Pair {
     scenario: &'static Scenario,
-    server: Watched,
+    server: Option<Watched>,
     client: Watched,
     /// The replies of the servers that have been stopped.
     earlier_replies: u64,
@@ -196,8 +217,11 @@ fn stop_server(server: Process) -> u64 {
 
 impl Pair {
     fn restart_server(mut self, bed: &Bed) -> Self {
-        self.earlier_replies += stop_server(self.server.process);
-        self.server.process = self.scenario.serve(bed);
+        if let Some(mut server) = self.server.take() {
+            self.earlier_replies += stop_server(server.process);
+            server.process = self.scenario.serve(bed).expect("it is ours");
+            self.server = Some(server);
+        }
         self
     }
 
@@ -209,24 +233,30 @@ impl Pair {
             client,
             earlier_replies,
         } = self;
-        let trends = format!("{} | {}", client.cells(), server.cells());
-        let is_flat = client.is_flat() && server.is_flat();
+        let trends = format!(
+            "{} | {}",
+            client.cells(),
+            server.as_ref().map_or(" | ".into(), Watched::cells)
+        );
+        let is_flat = client.is_flat() && server.as_ref().is_none_or(Watched::is_flat);
         let is_small = client.memory_kib.iter().all(|&kib| kib <= MAX_CLIENT_KIB);
 
         let run = client.process.finish_undisturbed().expect_status(0).json();
-        let replies = earlier_replies + stop_server(server.process);
+        let replies = server.map_or(u64::MAX, |server| {
+            earlier_replies + stop_server(server.process)
+        });
         let due = scenario.rate() * 60 * minutes;
         let is_balanced =
             intervals_add_up(&run, &scenario.log(folder)) && balances(&run, replies, due);
         let answered = 100.0 * count(&run, "received") as f64 / due as f64;
 
         let flags = scenario.load_flags;
-        let restarted = if scenario.restarts_server {
-            ", server restarted"
-        } else {
-            ""
+        let remark = match scenario.server {
+            Restarted(_) => ", server restarted",
+            Accelerated => ", server accelerated",
+            _ => "",
         };
-        println!("| `{flags}`{restarted} | {due} | {answered:.1}% | {trends} |");
+        println!("| `{flags}`{remark} | {due} | {answered:.1}% | {trends} |");
         if !is_small {
             eprintln!("That client held more than 20 MB.");
         }
@@ -271,16 +301,23 @@ fn balances(run: &Value, replies: u64, due: u64) -> bool {
         && count(run, "duplicated") == 0
 }
 
+/// A link that goes down loses its routes.
+fn route_sources(bed: &Bed) {
+    bed.server
+        .must(&format!("ip route replace {SOURCES} via {CLIENT_IP}"));
+}
+
 fn take_link_down(bed: &Bed, rng: &mut fastrand::Rng) {
     let host = if rng.bool() { &bed.client } else { &bed.server };
     host.must("ip link set eth0 down");
     sleep(OUTAGE);
     host.must("ip link set eth0 up");
+    route_sources(bed);
 }
 
 fn restart_servers(bed: &Bed, pairs: &mut Vec<Pair>) {
     for mut pair in std::mem::take(pairs) {
-        if pair.scenario.restarts_server {
+        if matches!(pair.scenario.server, Restarted(_)) {
             pair = pair.restart_server(bed);
         }
         pairs.push(pair);
@@ -288,13 +325,13 @@ fn restart_servers(bed: &Bed, pairs: &mut Vec<Pair>) {
 }
 
 /// Stops one end of each pair for the length of an outage.
-fn pause(pairs: &[Pair], end: fn(&Pair) -> &Watched) {
-    for pair in pairs {
-        end(pair).process.signal(Signal::STOP);
+fn pause(pairs: &[Pair], end: fn(&Pair) -> Option<&Watched>) {
+    for watched in pairs.iter().filter_map(end) {
+        watched.process.signal(Signal::STOP);
     }
     sleep(OUTAGE);
-    for pair in pairs {
-        end(pair).process.signal(Signal::CONT);
+    for watched in pairs.iter().filter_map(end) {
+        watched.process.signal(Signal::CONT);
     }
 }
 
@@ -308,8 +345,11 @@ fn send_garbage(bed: &Bed, rng: &mut fastrand::Rng) {
             bytes[..prefix].copy_from_slice(&MAGIC[..prefix]);
             let target = scenario.address();
             // A server may well have hung up already.
-            let _ = match scenario.server_flags {
-                "--tcp" => TcpStream::connect(target).and_then(|mut stream| stream.write(&bytes)),
+            let _ = match scenario.server {
+                Foreign => continue,
+                Restarted("--tcp") => {
+                    TcpStream::connect(target).and_then(|mut stream| stream.write(&bytes))
+                }
                 _ => socket.send_to(&bytes, target),
             };
         }
@@ -317,21 +357,22 @@ fn send_garbage(bed: &Bed, rng: &mut fastrand::Rng) {
 }
 
 /// Causes each kind of fault in turn until shortly before the loads end, and returns how many.
-fn inject_faults(bed: &Bed, pairs: &mut Vec<Pair>, minutes: u64) -> usize {
+fn inject_faults(bed: &Bed, pairs: &mut Vec<Pair>, watch: &mut Watched, minutes: u64) -> usize {
     let began = Instant::now();
     let mut rng = fastrand::Rng::with_seed(1);
     let mut faults = 0;
     while began.elapsed() + 5 * CALM < Duration::from_secs(60 * minutes) {
         sleep(CALM);
+        watch.sample();
         for pair in pairs.iter_mut() {
-            pair.server.sample();
+            pair.server.iter_mut().for_each(Watched::sample);
             pair.client.sample();
         }
         match faults % 5 {
             0 => take_link_down(bed, &mut rng),
             1 => restart_servers(bed, pairs),
-            2 => pause(pairs, |pair| &pair.server),
-            3 => pause(pairs, |pair| &pair.client),
+            2 => pause(pairs, |pair| pair.server.as_ref()),
+            3 => pause(pairs, |pair| Some(&pair.client)),
             _ => send_garbage(bed, &mut rng),
         }
         faults += 1;
@@ -344,10 +385,40 @@ fn main() {
         Some(text) => text.parse().expect("a number of minutes"),
         None => 20,
     };
-    let bed = Bed::new().expect("the soak needs root");
+    let bed = Bed::with_queues(2).expect("the soak needs root");
     let folder = tempfile::tempdir().expect("a temporary folder");
     bed.client.must("ethtool -K eth0 tx off");
     bed.server.must("ethtool -K eth0 tx off");
+
+    bed.client
+        .must(&format!("ip route add local {SOURCES} dev lo"));
+    route_sources(&bed);
+    fs::write(
+        folder.path().join("queries"),
+        "www.example.test\nno.example.test\n",
+    )
+    .expect("room for a small file");
+    let certificates = Certificates::make();
+    let _unbound = Unbound::start_encrypted(
+        &bed.server,
+        "",
+        &certificates,
+        "server",
+        "incoming-num-tcp: 200",
+    );
+    let _redis = Redis::start(
+        &bed.server,
+        "",
+        &format!(
+            "{} --tls-auth-clients no",
+            Redis::tls_options(&certificates)
+        ),
+    );
+    let store = folder.path().join("store");
+    let mut watch = Watched::new(bed.server.spawn(&format!(
+        "{SHORTWIRE} watch --port 5000,5001 --tcp-port 5004 --store {}",
+        store.display()
+    )));
 
     // The servers start first, so that the loads begin and end together.
     let servers = SCENARIOS.map(|scenario| scenario.serve(&bed));
@@ -355,20 +426,24 @@ fn main() {
     for (scenario, server) in SCENARIOS.iter().zip(servers) {
         pairs.push(Pair {
             scenario,
-            server: Watched::new(server),
+            server: server.map(Watched::new),
             client: Watched::new(scenario.load(&bed, minutes, folder.path())),
             earlier_replies: 0,
         });
     }
-    let faults = inject_faults(&bed, &mut pairs, minutes);
+    let faults = inject_faults(&bed, &mut pairs, &mut watch, minutes);
 
     println!("{minutes} minutes, {faults} faults.\n");
     println!(
-        "| Load | Requests due | Answered | Its memory | Its descriptors | Server's memory \
-         | Server's descriptors |"
+        "| Load | Requests due | Answered | Its memory | Its descriptors | Server's memory | \
+         Server's descriptors |"
     );
     println!("|---|--:|--:|---|---|---|---|");
-    let mut is_sound = true;
+    println!(
+        "| `watch` of three of the servers | | | {} | | |",
+        watch.cells()
+    );
+    let mut is_sound = watch.is_flat();
     for pair in pairs {
         is_sound &= pair.finish(minutes, folder.path());
     }

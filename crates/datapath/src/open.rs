@@ -1,10 +1,11 @@
 //! Choosing and opening a datapath.
 
+use std::env;
 use std::net::SocketAddr;
 
 use shortwire_base::parameter::{IO, PRIORITY, TCP};
 use shortwire_base::{Context, Error, Result};
-use shortwire_sys::stop::Stop;
+use shortwire_sys::{limits, stop::Stop};
 
 use crate::bypass::{self, FrameClient, FrameServer, PacketWire, XdpWire};
 use crate::seam::{Datapath, Message, Requester, Responder, Room, Wait};
@@ -139,21 +140,69 @@ pub fn listen(
     Ok((address, openers))
 }
 
-/// Opens one client worker's flows.
-pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyRequester> {
+/// Finishes opening a client worker's flows, on that worker's thread.
+pub type ClientOpener = Box<dyn FnOnce() -> Result<AnyRequester> + Send>;
+
+/// The flows of all of a client's workers.
+pub struct Load<'a> {
+    pub workers: &'a [Flows],
+    /// Each worker's flows are that many sets of ports, which it uses in turn.
+    pub ports_per_flow: usize,
+    /// Makes the probe with this number: a request that leaves no trace in the server.
+    pub probe: &'a dyn Fn(u64) -> Vec<u8>,
+}
+
+pub struct Clients {
+    pub openers: Vec<ClientOpener>,
+    /// How many were sent.
+    pub probes: u64,
+}
+
+/// Takes what a client's workers share, and returns an opener for each.
+pub fn connect(load: &Load<'_>, options: &Options, stop: &Stop) -> Result<Clients> {
     let options = resolve_for_workers(options)?;
+    if options.io.is_bypass() {
+        return bypass::connect(load, &options, stop);
+    }
+    let opener = |flows: &Flows| -> ClientOpener {
+        let (flows, options, stop) = (flows.clone(), options.clone(), stop.clone());
+        Box::new(move || connect_sockets(&flows, &options, &stop))
+    };
+    Ok(Clients {
+        openers: load.workers.iter().map(opener).collect(),
+        probes: 0,
+    })
+}
+
+/// A preloaded network stack can't see what goes through a ring, and a seccomp filter may kill a
+/// process for asking.
+fn try_ring(flows: &Flows, options: &Options, stop: &Stop) -> Option<Uring> {
+    let is_safe = || env::var_os("LD_PRELOAD").is_none() && !limits::has_seccomp_filter();
+    if !options.prefers_ring || flows.target.ip().is_multicast() || !is_safe() {
+        return None;
+    }
+    let options = Options {
+        io: Io::IoUring,
+        ..options.clone()
+    };
+    Uring::connect(flows, &options, stop).ok()
+}
+
+fn connect_sockets(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyRequester> {
     match options.framing {
         Some(framing) if flows.reuse == Reuse::Never => {
-            DialClient::open(flows, framing, &options, stop).map(AnyRequester::Dial)
+            DialClient::open(flows, framing, options, stop).map(AnyRequester::Dial)
         }
         Some(framing) => {
-            StreamClient::connect(flows, framing, &options, stop).map(AnyRequester::Tcp)
+            StreamClient::connect(flows, framing, options, stop).map(AnyRequester::Tcp)
         }
-        None if options.io.is_bypass() => bypass::connect(flows, &options, stop),
         None if options.io == Io::IoUring => {
-            Uring::connect(flows, &options, stop).map(AnyRequester::Uring)
+            Uring::connect(flows, options, stop).map(AnyRequester::Uring)
         }
-        None => UdpClient::connect(flows, &options, stop).map(AnyRequester::Udp),
+        None => match try_ring(flows, options, stop) {
+            Some(ring) => Ok(AnyRequester::Uring(ring)),
+            None => UdpClient::connect(flows, options, stop).map(AnyRequester::Udp),
+        },
     }
 }
 

@@ -96,6 +96,8 @@ pub enum Steer {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub io: Io,
+    /// Lets a client on `Mmsg` take io_uring instead, where it has that.
+    pub prefers_ring: bool,
     /// Set for TCP, and `None` for UDP.
     pub framing: Option<Framing>,
     pub interface: Option<String>,
@@ -139,6 +141,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             io: Io::Auto,
+            prefers_ring: false,
             framing: None,
             interface: None,
             batch: 64,
@@ -203,9 +206,9 @@ pub struct Flows {
     pub request_timeout: Duration,
     /// A hint that a good share of the flows will have a request in flight at all times.
     pub are_busy: bool,
-    /// `None` if requests are sent whatever the number still unanswered.
+    /// How many replies may be waiting to be read at once. `None` if that is not known.
     pub most_in_flight: Option<usize>,
-    /// Each flow's share of that.
+    /// Each flow's share of the window, if there is one.
     pub depth: Option<usize>,
     pub reuse: Reuse,
     /// Set if TCP connections need TLS or a login.

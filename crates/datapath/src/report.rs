@@ -54,6 +54,8 @@ pub struct Report {
     pub send_retries: u64,
     /// ICMP errors that came back.
     pub icmp: Reasons,
+    /// Replies that came to another worker's queue, and were passed on.
+    pub handed_over: u64,
     /// Those of the current request, while a client asks for them.
     pub stamps: crate::Stamps,
     /// TCP connections that were opened, and those that ended, by cause.
@@ -100,6 +102,7 @@ impl Report {
         self.send_retries += other.send_retries;
         self.connections += other.connections;
         self.reconnects += other.reconnects;
+        self.handed_over += other.handed_over;
         self.cut_replies += other.cut_replies;
         self.failed_sessions.merge(&other.failed_sessions);
         if self.fault.is_none() {

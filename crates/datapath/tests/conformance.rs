@@ -78,7 +78,13 @@ fn connect(io: Io, ip: &str, stop: &Stop) -> AnyRequester {
         first_port: Some(FIRST_PORT),
         ..Flows::to(address(ip, 4321), 1400, PATIENCE)
     };
-    open::connect(&flows, &options(io), stop).unwrap()
+    let load = open::Load {
+        workers: &[flows],
+        ports_per_flow: 1,
+        probe: &|_| Vec::new(),
+    };
+    let mut clients = open::connect(&load, &options(io), stop).unwrap();
+    clients.openers.remove(0)().unwrap()
 }
 
 /// Sends each payload on its flow, with its position as the token.

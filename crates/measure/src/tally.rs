@@ -131,9 +131,9 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Distributions that `shape` doesn't expect take no memory until they get a sample.
+    /// A distribution takes no memory until it gets a sample.
     pub fn new(shape: &Shape) -> Self {
-        let mut tally = Self {
+        Self {
             counts: Counts::default(),
             rtt: Times::new(shape.answer_kinds.len().max(2), shape.highest_ns),
             response: Times::new(2, HIGHEST_RESPONSE_NS),
@@ -141,7 +141,12 @@ impl Tally {
             receive_delay: Distribution::new(shape.highest_ns),
             full_handshakes: Distribution::new(shape.highest_ns),
             resumed_handshakes: Distribution::new(shape.highest_ns),
-        };
+        }
+    }
+
+    /// One for the packet path, where the distributions that `shape` expects have their memory.
+    pub fn for_worker(shape: &Shape) -> Self {
+        let mut tally = Self::new(shape);
         for &kind in shape.usual_answers {
             tally.rtt.classes[kind].allocate();
         }

@@ -176,9 +176,17 @@ impl Gate {
     }
 
     /// `None` if the variant lacks what the test is about.
-    fn judge(&self, variant: &Variant, metric: &Metric) -> Option<Checked> {
+    fn judge(&self, variant: &Variant, baseline: &Variant, metric: &Metric) -> Option<Checked> {
         let Variant { name, contrast, .. } = variant;
+        let failed_rounds = variant.rounds_without_value();
         Some(match &self.test {
+            // The interval covers only the rounds that went well.
+            Test::Interval { .. } if failed_rounds > baseline.rounds_without_value() => self
+                .checked(
+                    true,
+                    None,
+                    format!("{name} had no value in {failed_rounds} of its rounds"),
+                ),
             Test::Interval {
                 figure,
                 part,
@@ -237,7 +245,10 @@ impl Gate {
                         format!("that figure of {} could not be measured", variant.name),
                     )
                 };
-                outcomes.push(self.judge(variant, &metric).unwrap_or_else(missing));
+                outcomes.push(
+                    self.judge(variant, &comparison.variants[0], &metric)
+                        .unwrap_or_else(missing),
+                );
             }
         }
         for skipped in &comparison.skipped {
@@ -314,6 +325,9 @@ mod tests {
             ..Skipped::default()
         });
         assert!(holds("ratio>2", &comparison) && !holds("v1.2 io=mmsg.ratio>2", &comparison));
+        comparison.variants[1].values = vec![Some(1.0), None];
+        assert!(holds("v1.2 io=mmsg.ratio>2", &comparison));
+        comparison.variants[1].values.clear();
         comparison.variants[1].contrast = Contrast::default();
         assert!(holds("v1.2 io=mmsg.ratio>2", &comparison));
     }

@@ -90,6 +90,10 @@ pub struct Setup {
     pub connection_per_request: bool,
     pub requests_per_connection: Option<u64>,
     pub sources: Option<Sources>,
+    /// Requests that were sent before the run, to see where their replies come. They are in no
+    /// other count.
+    #[serde(default)]
+    pub probes: u64,
     pub tls: Option<Tls>,
     pub cache: Option<Cache>,
     /// If so, `received` is what the server counted, and nothing is timed.
@@ -109,6 +113,9 @@ pub struct Generator {
     pub missed: Option<u64>,
     /// Replies that reached this host and were dropped before the client read them.
     pub drops: Breakdown,
+    /// Replies that came to the queue of another `af-xdp` worker than their own, warm-up included.
+    #[serde(default)]
+    pub handed_over: u64,
     /// The kernel's counters for the rings of `af-packet` and `af-xdp`.
     pub rings: Option<Breakdown>,
 }

@@ -11,9 +11,6 @@ pub struct Sources {
     pub prefix: String,
     /// How many of its addresses had a flow.
     pub addresses: usize,
-    /// The requests that were sent before the run, to see that replies come back. They are in no
-    /// other count.
-    pub probes: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

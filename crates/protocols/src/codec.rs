@@ -58,6 +58,8 @@ pub enum Reply {
         epoch: u32,
         seen: u64,
     },
+    /// The server has not looked at the request with this id, and never will.
+    Unheard(u64),
     /// It answers nothing, for this reason.
     Invalid(&'static str),
 }

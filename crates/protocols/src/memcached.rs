@@ -172,7 +172,11 @@ impl Codec for Client {
     #[inline]
     fn mismatch(&self, message: &[u8], request: Request) -> Option<&'static str> {
         let Some(fields) = message.strip_prefix(VALUE) else {
-            return self.spec.mix.mismatch(self.read(message), request);
+            return self
+                .spec
+                .mix
+                .mismatch(message.starts_with(b"STORED"), request)
+                .filter(|_| !is_error(message));
         };
         let key = fields
             .split(|&byte| byte == b' ')

@@ -74,6 +74,9 @@ fn bulk(text: &[u8]) -> Vec<u8> {
 
 #[inline]
 fn frame(bytes: &[u8]) -> Frame {
+    if bytes.starts_with(OK) {
+        return Frame::Length(OK.len());
+    }
     if !matches!(bytes.first(), None | Some(b'$' | b'+' | b'-')) {
         return Frame::Bad("malformed");
     }
@@ -158,12 +161,12 @@ impl Codec for Client {
 
     #[inline]
     fn read(&self, message: &[u8]) -> Reply {
-        if frame(message) != Frame::Length(message.len()) || !message.ends_with(b"\r\n") {
-            return Reply::Invalid("malformed");
-        }
         match message {
             NIL => cache::answer(MISS),
             OK => cache::answer(STORED),
+            _ if frame(message) != Frame::Length(message.len()) || !message.ends_with(b"\r\n") => {
+                Reply::Invalid("malformed")
+            }
             [b'$', ..] => cache::answer(HIT),
             [b'-', ..] => cache::answer(ERROR),
             _ => Reply::Invalid("malformed"),
@@ -172,7 +175,10 @@ impl Codec for Client {
 
     #[inline]
     fn mismatch(&self, message: &[u8], request: Request) -> Option<&'static str> {
-        self.spec.mix.mismatch(self.read(message), request)
+        match message.first()? {
+            b'-' => None,
+            first => self.spec.mix.mismatch(*first == b'+', request),
+        }
     }
 
     fn answer_kinds(&self) -> &'static [&'static str] {

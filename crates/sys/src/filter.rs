@@ -148,6 +148,47 @@ pub(crate) fn index_of_cpu_or_hash(cpus: &[usize]) -> Vec<sock_filter> {
     program
 }
 
+/// For a fanout group. It runs before the members' filters, at the IP header, and what it says of
+/// other packets than ours doesn't matter.
+pub(crate) fn index_of_port(first_ports: &[u16]) -> Vec<sock_filter> {
+    let load = |size, offset: i32| {
+        instruction(
+            BPF_LD | size | BPF_ABS,
+            0,
+            0,
+            (libc::SKF_NET_OFF + offset) as u32,
+        )
+    };
+    let mut program = vec![
+        load(BPF_B, 0),
+        instruction(BPF_JMP | BPF_JEQ | BPF_K, 0, 2, 0x45),
+        load(BPF_H, 22),
+        instruction(BPF_JMP | BPF_JA, 0, 0, 1),
+        load(BPF_H, 42),
+    ];
+    search_port(first_ports, 0, &mut program);
+    program
+}
+
+/// A binary search for the port in the accumulator, among the members from `first_index` on.
+fn search_port(first_ports: &[u16], first_index: usize, program: &mut Vec<sock_filter>) {
+    if first_ports.len() == 1 {
+        return program.push(instruction(BPF_RET | BPF_K, 0, 0, first_index as u32));
+    }
+    let (lower, upper) = first_ports.split_at(first_ports.len() / 2);
+    program.push(instruction(
+        BPF_JMP | BPF_JGE | BPF_K,
+        0,
+        1,
+        upper[0].into(),
+    ));
+    let jump_at = program.len();
+    program.push(instruction(BPF_JMP | BPF_JA, 0, 0, 0));
+    search_port(lower, first_index, program);
+    program[jump_at].k = (program.len() - jump_at - 1) as u32;
+    search_port(upper, first_index + lower.len(), program);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

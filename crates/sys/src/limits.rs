@@ -20,3 +20,8 @@ pub fn raise_descriptor_limit() -> u64 {
 pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
+
+pub fn has_seccomp_filter() -> bool {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::prctl(libc::PR_GET_SECCOMP) != 0 }
+}

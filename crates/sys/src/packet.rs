@@ -123,6 +123,16 @@ fn request_ring(
     sockopt::set(socket.as_fd(), SOL_PACKET, ring, &request)
 }
 
+/// Which member of a group gets a packet.
+pub enum Fanout {
+    /// By its flow.
+    Hash,
+    /// By the CPU that it arrives on. Each member has one.
+    Cpus(Vec<usize>),
+    /// By its destination port. Each member has those from its own first to the next member's.
+    Ports(Vec<u16>),
+}
+
 /// Opens a socket that takes the unfragmented UDP packets which come to `ports` on a link.
 /// It receives nothing until [`PacketReceiver::bind`].
 pub fn open(
@@ -198,16 +208,15 @@ impl PacketReceiver {
     }
 
     /// Joins the `group` of `members` that shares a link's packets, or starts one, and returns its
-    /// id. With `cpus`, the `i`th member gets the packets that arrive on `cpus[i]`. Otherwise
-    /// they are spread by their flow's hash.
-    pub fn share(
-        &self,
-        group: Option<u16>,
-        members: usize,
-        cpus: Option<&[usize]>,
-    ) -> io::Result<u16> {
+    /// id.
+    pub fn share(&self, group: Option<u16>, members: usize, fanout: &Fanout) -> io::Result<u16> {
         let fd = self.socket().as_fd();
-        let kind = if cpus.is_some() {
+        let program = match fanout {
+            Fanout::Hash => None,
+            Fanout::Cpus(cpus) => Some(filter::index_of_cpu_or_hash(cpus)),
+            Fanout::Ports(first_ports) => Some(filter::index_of_port(first_ports)),
+        };
+        let kind = if program.is_some() {
             libc::PACKET_FANOUT_CBPF
         } else {
             libc::PACKET_FANOUT_HASH
@@ -225,13 +234,8 @@ impl PacketReceiver {
             let arguments = [joining, members as u32];
             sockopt::set(fd, SOL_PACKET, libc::PACKET_FANOUT, &arguments)?;
         }
-        if let Some(cpus) = cpus {
-            filter::attach(
-                fd,
-                SOL_PACKET,
-                libc::PACKET_FANOUT_DATA,
-                &filter::index_of_cpu_or_hash(cpus),
-            )?;
+        if let Some(program) = program {
+            filter::attach(fd, SOL_PACKET, libc::PACKET_FANOUT_DATA, &program)?;
         }
         // SAFETY: any bytes are a valid integer.
         Ok(unsafe { sockopt::get(fd, SOL_PACKET, libc::PACKET_FANOUT, 0u32) }? as u16)

@@ -22,7 +22,8 @@ pub const FRAME_SIZES: [usize; 2] = [2048, 4096];
 /// We start each packet this far into its frame, which puts a UDP payload over IPv4 at the start of
 /// a cache line.
 pub const TX_OFFSET: usize = 22;
-const TX_FRAMES: u32 = 1024;
+/// What a socket usually gets.
+pub const TX_FRAMES: u32 = 1024;
 /// The most that copy mode sends for one kick (`TX_BATCH_SIZE` in net/xdp/xsk.c).
 const SENDS_PER_KICK: u32 = 32;
 
@@ -158,8 +159,9 @@ pub struct Binding {
     pub queue: u32,
     /// One of [`FRAME_SIZES`].
     pub frame_size: usize,
-    /// A power of two.
+    /// Powers of two.
     pub rx_frames: u32,
+    pub tx_frames: u32,
     /// It fails if the driver doesn't have that.
     pub zero_copy: bool,
 }
@@ -182,12 +184,12 @@ pub(crate) fn register_frames(
     sockopt::set(fd, SOL_XDP, libc::XDP_UMEM_REG, &area)
 }
 
-fn size_rings(fd: BorrowedFd<'_>, rx_frames: u32) -> io::Result<()> {
+fn size_rings(fd: BorrowedFd<'_>, rx_frames: u32, tx_frames: u32) -> io::Result<()> {
     for (ring, size) in [
         (libc::XDP_UMEM_FILL_RING, rx_frames),
         (libc::XDP_RX_RING, rx_frames),
-        (libc::XDP_TX_RING, TX_FRAMES),
-        (libc::XDP_UMEM_COMPLETION_RING, TX_FRAMES),
+        (libc::XDP_TX_RING, tx_frames),
+        (libc::XDP_UMEM_COMPLETION_RING, tx_frames),
     ] {
         sockopt::set(fd, SOL_XDP, ring, &size)?;
     }
@@ -231,25 +233,26 @@ pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
         XDP_UMEM_PGOFF_FILL_RING,
     };
     let Binding {
+        tx_frames,
         frame_size,
         rx_frames,
         ..
     } = binding;
     let socket = Socket::new(Domain::from(libc::AF_XDP), Type::from(libc::SOCK_RAW), None)?;
     let fd = socket.as_fd();
-    let frames = Mapping::anonymous((TX_FRAMES + rx_frames) as usize * frame_size)?;
+    let frames = Mapping::anonymous((tx_frames + rx_frames) as usize * frame_size)?;
     register_frames(fd, &frames, frame_size)?;
-    size_rings(fd, rx_frames)?;
+    size_rings(fd, rx_frames, tx_frames)?;
 
     // SAFETY: the structure is plain integers.
     let offsets: libc::xdp_mmap_offsets =
         unsafe { sockopt::get(fd, SOL_XDP, libc::XDP_MMAP_OFFSETS, std::mem::zeroed()) }?;
     let rx = Ring::map(fd, XDP_PGOFF_RX_RING as u64, offsets.rx, rx_frames)?;
-    let tx = Ring::map(fd, XDP_PGOFF_TX_RING as u64, offsets.tx, TX_FRAMES)?;
-    let completion = Ring::map(fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, TX_FRAMES)?;
+    let tx = Ring::map(fd, XDP_PGOFF_TX_RING as u64, offsets.tx, tx_frames)?;
+    let completion = Ring::map(fd, XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, tx_frames)?;
     let mut fill = Ring::map(fd, XDP_UMEM_PGOFF_FILL_RING, offsets.fr, rx_frames)?;
     // The frames for receiving follow those for sending.
-    for frame in TX_FRAMES..TX_FRAMES + rx_frames {
+    for frame in tx_frames..tx_frames + rx_frames {
         fill.push(u64::from(frame) * frame_size as u64);
     }
     fill.publish();
@@ -263,8 +266,8 @@ pub fn bind(binding: Binding) -> io::Result<(XskReceiver, XskSender)> {
     let sender = XskSender {
         tx,
         completion,
-        free: (0..TX_FRAMES).rev().collect(),
-        labels: vec![Label::default(); TX_FRAMES as usize],
+        free: (0..tx_frames).rev().collect(),
+        labels: vec![Label::default(); tx_frames as usize],
         queued: 0,
         unsent: 0,
         is_zero_copy,

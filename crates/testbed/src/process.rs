@@ -81,6 +81,10 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    pub fn has_printed(&self, text: &str) -> bool {
+        read(&self.stdout).contains(text)
+    }
+
     fn wait_to_find(&mut self, what: &str, find: impl Fn(&str) -> Option<&str>) -> String {
         wait_for(&format!("{what} from {}", self.line), || {
             let has_ended = self.child.try_wait().unwrap().is_some();

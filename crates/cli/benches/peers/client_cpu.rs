@@ -203,7 +203,7 @@ pub fn encrypted_dns(rounds: usize) {
     );
     print_heading();
     for (mode, flags) in [
-        ("dot", &["--tls"][..]),
+        ("dot", &["--tls", "--tls --flows 1"][..]),
         ("doh", &["--https", "--https --https-get"]),
     ] {
         let peer = |shape| Client::dnsperf(&path, QUERIES, &format!("-m {mode} {shape}"));
@@ -228,8 +228,15 @@ pub fn redis(rounds: usize) {
         let peer = |connections| {
             Client::redis_benchmark(requests, &format!("-c {connections} -P {depth}"))
         };
-        let flags = format!("--flows 50 --window {}", 50 * depth);
-        let ours = Client::shortwire("--protocol redis --writes 50%", requests, &flags);
-        compare(&bed, rounds, &mut [10, 50, 200].map(peer), &mut [ours]);
+        let ours = |connections: usize| {
+            let flags = format!("--flows {connections} --window {}", connections * depth);
+            Client::shortwire("--protocol redis --writes 50%", requests, &flags)
+        };
+        compare(
+            &bed,
+            rounds,
+            &mut [10, 50, 200].map(peer),
+            &mut [10, 50].map(ours),
+        );
     }
 }

@@ -10,7 +10,7 @@ use shortwire_sys::netlink::{Netlink, napi_threads};
 use shortwire_testbed::{Bed, DnsProgram, DnsServer, Finished, Process, SERVER_IP, Signal};
 
 pub const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
-const PORT: u16 = 11111;
+pub const PORT: u16 = 11111;
 const MAX_LOSS: f64 = 0.001;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,12 +21,13 @@ pub enum Metric {
 
 /// What a client's output says.
 pub struct Reading {
-    p50_ns: f64,
-    per_s: f64,
-    sent: f64,
-    received: f64,
+    pub p50_ns: f64,
+    pub per_s: f64,
+    pub sent: f64,
+    pub received: f64,
 }
 
+#[derive(Clone)]
 pub struct Contestant {
     pub name: String,
     /// Ratios are taken to the reference with the best median.
@@ -36,6 +37,7 @@ pub struct Contestant {
     pub threaded_napi: bool,
     /// With one, `server` is only what goes before its command.
     pub dns_program: Option<DnsProgram>,
+    pub floor: Option<Box<Contestant>>,
     /// Command lines. `FOLDER` stands for the folder of DNS files, and `SECONDS` for the duration.
     pub server: String,
     pub client: String,
@@ -114,6 +116,7 @@ impl Contestant {
             is_reference: false,
             threaded_napi: false,
             dns_program: None,
+            floor: None,
             server: format!("{SHORTWIRE} serve --listen {SERVER_IP}:{PORT} --cpus 1 {server}"),
             client: format!(
                 "{SHORTWIRE} {client} {SERVER_IP}:{PORT} --cpus 0 --duration SECONDSs --warmup \
@@ -132,10 +135,11 @@ impl Contestant {
             is_reference: true,
             threaded_napi: false,
             dns_program: None,
+            floor: None,
             server: format!("sockperf sr -i {SERVER_IP} -p {PORT} {flags}"),
             client: format!(
-                "sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t SECONDS -m {size} {flags} \
-                 {client}"
+                "stdbuf -oL sockperf pp -i {SERVER_IP} -p {PORT} --full-rtt -t SECONDS -m {size} \
+                 {flags} {client}"
             ),
             read: read_sockperf,
         }
@@ -147,6 +151,7 @@ impl Contestant {
             is_reference: false,
             threaded_napi: false,
             dns_program: None,
+            floor: None,
             server: format!("netserver -D -f -4 -L {SERVER_IP} -p {PORT}"),
             client: format!(
                 "netperf -H {SERVER_IP} -p {PORT} -l SECONDS -t {test} -- -r {size},{size} \
@@ -258,8 +263,11 @@ impl Trial<'_> {
         self.client = Some(self.bed.client.spawn(&format!("taskset -c 0 {line}")));
     }
 
-    pub fn is_running(&mut self) -> bool {
-        self.client.as_mut().is_some_and(Process::is_running)
+    /// sockperf then sorts its samples, which in slices would take a minute.
+    pub fn is_measuring(&mut self) -> bool {
+        self.client
+            .as_mut()
+            .is_some_and(|client| client.is_running() && !client.has_printed("Test ended"))
     }
 
     pub fn signal(&mut self, signal: Signal) {

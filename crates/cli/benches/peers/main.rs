@@ -7,6 +7,7 @@
 mod accelerate;
 mod client_cpu;
 mod contestant;
+mod floor;
 mod large_host;
 mod probes;
 mod rounds;
@@ -14,6 +15,7 @@ mod sections;
 mod summary;
 mod verdicts;
 mod watch;
+mod workers;
 
 use shortwire_experiment::statistics::median;
 use shortwire_model::units::show_duration;
@@ -26,7 +28,7 @@ const DEFAULT_ROUNDS: usize = 7;
 
 /// A section with no peer, which prints its own table for a number of rounds.
 type Solo = (&'static str, fn(usize));
-const SOLOS: [Solo; 9] = [
+const SOLOS: [Solo; 10] = [
     ("Unchanged programs under accelerate", accelerate::run),
     ("The cost of watch", watch::run),
     ("Verdicts of compare", verdicts::compare),
@@ -34,6 +36,7 @@ const SOLOS: [Solo; 9] = [
     ("CPU for each DNS query", client_cpu::dns),
     ("CPU for each encrypted query", client_cpu::encrypted_dns),
     ("CPU for each Redis request", client_cpu::redis),
+    ("A second worker", workers::run),
     ("Probe overhead", probes::run),
     ("A large host", large_host::run),
 ];
@@ -86,23 +89,24 @@ fn ratios(figures: &Figures, reference: &Figures) -> Vec<f64> {
     ratios
 }
 
-fn print_table(section: &Section, figures: &[Figures]) {
+/// Only the first `rows` contestants get a row, since the others are their floors.
+fn print_table(section: &Section, rows: usize, figures: &[Figures]) {
     let best = best_reference(section, figures);
     let heading = match section.metric {
         Metric::RoundTrip => "p50",
         Metric::Transactions => "Per second",
     };
     println!("\n### {}\n", section.title);
-    println!("| Contestant | {heading} | Ratio | Range |");
-    println!("|---|--:|--:|--:|");
-    for (index, contestant) in section.contestants.iter().enumerate() {
+    println!("| Contestant | {heading} | Ratio | Range | Floor |");
+    println!("|---|--:|--:|--:|--:|");
+    for (index, contestant) in section.contestants[..rows].iter().enumerate() {
         if contestant.is_reference && index != best {
             continue;
         }
         let own = &figures[index];
         let ratio = Summary::of(&ratios(own, &figures[best]));
         let (Some(value), Some(ratio)) = (median_figure(own), ratio) else {
-            println!("| {} | failed | | |", contestant.name);
+            println!("| {} | failed | | | |", contestant.name);
             continue;
         };
         let value = match section.metric {
@@ -118,7 +122,16 @@ fn print_table(section: &Section, figures: &[Figures]) {
         } else {
             ratio.ratio_cells()
         };
-        println!("| {}{void} | {value} | {comparison} |", contestant.name);
+        let floor = contestant
+            .floor
+            .as_ref()
+            .and_then(|floor| section.place_of(floor));
+        let floor = floor.and_then(|floor| Summary::of(&ratios(&figures[floor], &figures[best])));
+        let floor = floor.map_or(String::new(), |floor| format!("{:.2}", floor.median));
+        println!(
+            "| {}{void} | {value} | {comparison} | {floor} |",
+            contestant.name
+        );
     }
 }
 
@@ -177,7 +190,9 @@ fn main() {
         section
             .contestants
             .retain(|contestant| contestant.is_reference || contestant.name.contains(&only));
-        print_table(section, &play(section, rounds));
+        let rows = section.contestants.len();
+        section.add_floors();
+        print_table(section, rows, &play(section, rounds));
     }
     for (title, run) in solos {
         println!("\n### {title}\n");

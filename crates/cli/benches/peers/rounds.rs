@@ -47,7 +47,7 @@ pub fn play(contestants: &[Contestant], metric: Metric) -> Vec<Result<f64, Strin
     slots.into_iter().map(figure).collect()
 }
 
-/// Gives each trial a slice in turn, until all clients have finished.
+/// Gives each trial a slice in turn, until all clients have measured.
 fn take_turns(slots: &mut [Slot<'_>]) {
     let delays = slots.iter().map(|slot| slot.trial.contestant.delay());
     let longest_delay = delays.max().unwrap_or_default();
@@ -55,7 +55,7 @@ fn take_turns(slots: &mut [Slot<'_>]) {
     let began = Instant::now();
     loop {
         let all_started = slots.iter().all(|slot| slot.has_started);
-        if all_started && !slots.iter_mut().any(|slot| slot.trial.is_running()) {
+        if all_started && !slots.iter_mut().any(|slot| slot.trial.is_measuring()) {
             return;
         }
         for slot in slots.iter_mut() {

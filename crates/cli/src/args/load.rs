@@ -120,14 +120,19 @@ impl LoadArgs {
         let mut config = self.client.config(common, mode, content.size)?;
         config.flows = self.flows;
         if self.speed.is_some() || self.pacing == Some(Pacing::Captured) {
-            refuse(&[(
-                config.timing().is_none() && self.speed.is_some(),
-                "--speed needs a pcap or pcapng file in --queries.",
-            )])?;
+            refuse(&[
+                (
+                    config.timing().is_none() && self.speed.is_some(),
+                    "--speed needs a pcap or pcapng file in --queries.",
+                ),
+                (
+                    self.find_max,
+                    "each trial of --find-max would get another stretch of the capture, with \
+                     another rate. Use --pacing poisson.",
+                ),
+            ])?;
             check_pacing(&config, Pacing::Captured)?;
-            if !self.find_max {
-                self.replay(&mut config);
-            }
+            self.replay(&mut config);
         }
         if self.one_way {
             refuse(&[

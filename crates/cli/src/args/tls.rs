@@ -58,7 +58,7 @@ impl TlsArgs {
 
     fn trust(&self) -> Result<Trust> {
         Ok(match &self.ca_file {
-            Some(path) => Trust::Only(read_pem("--ca-file", path)?),
+            Some(path) => Trust::only(&read_pem("--ca-file", path)?)?,
             None if self.insecure => Trust::Any,
             None => Trust::System,
         })

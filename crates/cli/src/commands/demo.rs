@@ -1,22 +1,28 @@
 //! `shortwire demo`: the whole loop in the lab, with the command line that repeats each part.
 
+use std::ffi::OsStr;
 use std::path::Path;
 use std::time::Duration;
 
 use clap::Parser;
-use shortwire_base::{Error, Result};
+use jiff::tz::TimeZone;
+use shortwire_base::{Context, Error, ErrorKind, Result};
 use shortwire_experiment::compare::{
     Comparing, Criteria, Overrides, TrialOptions, TrialRunner, builtin,
 };
-use shortwire_experiment::topology::{RunSpec, Topology};
+use shortwire_experiment::topology::{Far, RunSpec, Topology};
 use shortwire_host::doctor::diagnose;
 use shortwire_measure::Family;
+use shortwire_measure::client::Hooks;
 use shortwire_model::names::Goal;
 use shortwire_model::run::LabKind;
 use shortwire_model::{Chapter, DOCUMENT_VERSION, Demo, Document};
+use shortwire_monitor::recorder::Recorder;
+use shortwire_monitor::store::{self, Query};
+use shortwire_protocols::Protocol;
 use shortwire_remote::jobs::{Sampled, Sampling, Scope};
 use shortwire_report::html;
-use shortwire_sys::{cpu, stop::Stop};
+use shortwire_sys::{clock, cpu, stop::Stop};
 
 use crate::Status;
 use crate::args::{Cli, Command, CommandLines, OutputArgs};
@@ -24,6 +30,9 @@ use crate::files::Saved;
 use crate::output::Output;
 
 const LINK: &str = "--lab --lab-rate 100M --interval 1ms --duration 2s";
+const STALLING: &str =
+    "shortwire load --lab --window 2 --count 2 --warmup 0 --server-args=--work=200ms";
+const RECORDING: Duration = Duration::from_secs(3);
 const ROUNDS: usize = 7;
 /// Long enough for the bulk traffic to have built its queue.
 const SETTLING: Duration = Duration::from_millis(700);
@@ -103,6 +112,50 @@ impl Story<'_> {
         })
     }
 
+    /// Records the lab's server while it is slow to answer two requests.
+    fn watch_a_stall(&mut self) -> Result<()> {
+        let Far::Lab(lab) = &self.runner.topology.far else {
+            return Ok(());
+        };
+        let folder = tempfile::tempdir().doing("make a folder for the recording")?;
+        let port = Protocol::Native.facts().port;
+        let command = format!("shortwire watch --port {port} --pid {}", lab.server_pid());
+        let words = command.split(' ').map(OsStr::new);
+        let Command::Watch(watch) =
+            Cli::parse_from(words.chain(["--store".as_ref(), folder.path().as_os_str()])).command
+        else {
+            unreachable!("that is its command line");
+        };
+        let shown =
+            format!("shortwire watch --port {port}  # on the server, and later: shortwire history");
+        self.tell(
+            "Record a server, and find its stall afterwards",
+            &shown,
+            |runner| {
+                let TrialRunner { topology, stop, .. } = runner;
+                let ready = topology.prepare(&parse(STALLING)?)?;
+                let recorder = Recorder::start(watch.config()?)?;
+                let since_ns = std::thread::scope(|scope| {
+                    let recording = scope.spawn(|| recorder.run(Some(RECORDING), stop, |_| {}));
+                    std::thread::sleep(RECORDING / 2);
+                    let measured = topology.measure(ready, stop, Hooks::default(), |_, _| {});
+                    let since_ns = recording.join().expect("the recorder doesn't panic");
+                    topology.finish(&mut measured?.run);
+                    since_ns
+                })?;
+                let query = Query {
+                    store: watch.store.clone(),
+                    since_ns,
+                    until_ns: clock::wall_ns(),
+                    port: None,
+                };
+                let mut history = store::history(&query)?;
+                history.move_to(&TimeZone::system());
+                Ok(Document::History(Box::new(history)))
+            },
+        )
+    }
+
     fn find_and_fix_a_fault(&mut self) -> Result<()> {
         let faulty = format!("{LINK} --background");
         self.ping("Measure a 100 Mbit/s link", LINK)?;
@@ -150,7 +203,8 @@ fn doctor(sampled: Sampled) -> Result<Document> {
 fn parse(command: &str) -> Result<RunSpec> {
     match Cli::parse_from(command.split(' ')).command {
         Command::Ping(ping) => ping.client.spec(ping.config()?),
-        _ => unreachable!("the demo's runs are pings"),
+        Command::Load(load) => load.client.spec(load.config()?),
+        _ => unreachable!("the demo's runs are pings and loads"),
     }
 }
 
@@ -207,7 +261,12 @@ pub fn run(args: &OutputArgs) -> Result<Status> {
             matches!(step, "blocking" | "spinning" | "pinned")
                 || (is_root && step.starts_with("bypass"))
         };
-        story.compare("Go faster", "latency-ladder", keeps)?;
+        let title = if is_root {
+            "Go faster, in the last step with `shortwire accelerate`"
+        } else {
+            "Go faster"
+        };
+        story.compare(title, "latency-ladder", keeps)?;
     } else {
         notes.push(
             "Spinning was left out: it needs a CPU for each end, and this process may use only \
@@ -215,10 +274,17 @@ pub fn run(args: &OutputArgs) -> Result<Status> {
                 .into(),
         );
     }
-    if !is_root {
+    if is_root {
+        match story.watch_a_stall() {
+            Err(error) if error.kind != ErrorKind::Interrupted => {
+                notes.push(format!("Nothing was recorded: {error}"))
+            }
+            other => other?,
+        }
+    } else {
         notes.push(
-            "With root, the demo adds the datapaths that bypass the kernel, and every stage of \
-             the round trip."
+            "With root, the demo adds every stage of the round trip, the datapaths that bypass \
+             the kernel, `accelerate` and `watch`."
                 .into(),
         );
     }

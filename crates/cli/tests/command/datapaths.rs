@@ -312,3 +312,41 @@ fn a_veth_with_its_offloads_left_on_still_carries_single_datagrams() {
         );
     }
 }
+
+#[test]
+fn auto_takes_a_ring_for_many_flows_unless_that_is_forbidden() {
+    let server = Server::start("");
+    let load = format!(
+        "{SHORTWIRE} load {} --count 2000 --warmup 0 --timeout 10s --json",
+        server.address
+    );
+    // A filter that kills the process at io_uring_setup, whose number is the same everywhere.
+    let confined = python(
+        "import ctypes, os, struct, sys
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 425), (6, 0, 0, 0x80000000), (6, 0, 0, 0x7fff0000)]
+code = ctypes.create_string_buffer(b''.join(struct.pack('HBBI', *step) for step in steps))
+prctl = ctypes.CDLL(None).prctl
+assert prctl(38, 1, 0, 0, 0) == 0 and prctl(22, 2, struct.pack('HP', 4, ctypes.addressof(code))) \
+         == 0
+os.execv(sys.argv[1], sys.argv[1:])",
+    );
+    let usual = if shortwire_sys::limits::has_seccomp_filter() {
+        "mmsg"
+    } else {
+        "io-uring"
+    };
+    for (launcher, flags, io) in [
+        ("", "--flows 256", usual),
+        ("", "--flows 4", "mmsg"),
+        (&confined, "--flows 256", "mmsg"),
+    ] {
+        let run = shortwire_testbed::Process::spawn(&format!("{launcher} {load} {flags}"))
+            .finish()
+            .expect_status(0)
+            .json();
+        assert_eq!(
+            (&run["io"], &run["counts"]["received"]),
+            (&io.into(), &2000.into())
+        );
+    }
+}

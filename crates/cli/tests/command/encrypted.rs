@@ -1,7 +1,7 @@
 //! DNS over TLS and over HTTPS, against a real Unbound and a real nginx.
 
 use serde_json::{Value, json};
-use shortwire_testbed::{Bed, Certificates, Finished, Nginx, Nsd, SERVER_IP, Unbound, require};
+use shortwire_testbed::{Bed, Certificates, Finished, Nginx, Redis, SERVER_IP, Unbound, require};
 
 use crate::support::*;
 
@@ -13,7 +13,8 @@ struct Setting {
 
 impl Setting {
     fn new() -> Option<Self> {
-        let bed = Bed::new().filter(|_| require(&["unbound", "nsd", "nginx", "openssl"]))?;
+        let bed =
+            Bed::new().filter(|_| require(&["unbound", "redis-server", "nginx", "openssl"]))?;
         let folder = Folder::new();
         folder.write(
             "queries",
@@ -146,23 +147,37 @@ fn handshakes_are_counted_and_timed_apart_from_the_queries() {
 }
 
 #[test]
-fn ten_thousand_connections_each_carry_a_query() {
-    let Some(setting) = Setting::new() else {
+fn ten_thousand_connections_each_carry_a_request() {
+    let Some(Setting {
+        bed, certificates, ..
+    }) = Setting::new()
+    else {
         return;
     };
-    let [pem, key] = ["server.pem", "server.key"].map(|file| setting.certificates.path(file));
-    let settings = format!(
-        "tls-port: 853\n tls-service-pem: {pem}\n tls-service-key: {key}\n tcp-count: 11000"
+    // Unbound closes the first ones as idle meanwhile, and NSD is slow to take so many.
+    let options = format!(
+        "{} --tls-auth-clients no --tls-session-caching no --maxclients 10100",
+        Redis::tls_options(&certificates)
     );
-    let server = &setting.bed.server;
-    let nsd = Nsd::start_with(server, "prlimit --nofile=12000", 853, "", &settings);
-    let run = setting.load("--tls CA --flows 10000 --count 10000");
+    let redis = Redis::start(&bed.server, "prlimit --nofile=12000", &options);
+    let line = format!(
+        "timeout 300 {SHORTWIRE} load {SERVER_IP}:{} --protocol redis --tls --ca-file {} --flows \
+         10000 --count 10000 --writes 0 --warmup 0 --timeout 20s --json",
+        Redis::TLS_PORT,
+        certificates.path("ca.pem")
+    );
+    let run = bed
+        .client
+        .spawn(&line)
+        .finish_undisturbed()
+        .expect_status(0)
+        .json();
     assert_all_answered(&run, 10_000);
     assert_eq!(
         (handshakes(&run), &run["reconnects"]),
         ([10_000, 0], &json!(0))
     );
-    assert_eq!(nsd.counters(server, ["num.queries"]), [10_000]);
+    assert_eq!(redis.counter("keyspace_misses"), 10_000);
 }
 
 #[test]

@@ -62,3 +62,4 @@ mod watch;
 mod watch_metrics;
 mod watch_planted;
 mod watch_store;
+mod workers;

@@ -107,7 +107,7 @@ fn a_rate_limit_drops_one_source_and_passes_250_networks() {
         assert_timing_eq!(many["counts"]["received"], 4000);
         assert_eq!(
             counters()[0] - before[0],
-            4000 + number(&many["setup"]["sources"]["probes"])
+            4000 + number(&many["setup"]["probes"])
         );
         many
     });

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use shortwire_base::{Context, Result};
-use shortwire_sys::packet::{self, PacketReceiver, PacketSender};
+use shortwire_sys::packet::{self, Fanout, PacketReceiver, PacketSender};
 use shortwire_sys::stop::Stop;
 
 use super::nic::Nic;
@@ -57,12 +57,11 @@ impl PacketWire {
         })
     }
 
-    /// Divides the link's packets among `wires`: by the CPU that they arrive on if `cpus` are
-    /// given, else by flow.
-    pub(super) fn share(wires: &mut [Self], cpus: Option<&[usize]>) -> Result<()> {
+    /// Divides the link's packets among `wires`.
+    pub(super) fn share(wires: &mut [Self], fanout: &Fanout) -> Result<()> {
         let mut group = None;
         for wire in wires.iter() {
-            let joined = wire.receiver.share(group, wires.len(), cpus);
+            let joined = wire.receiver.share(group, wires.len(), fanout);
             group = Some(joined.doing("divide the packets among the workers")?);
         }
         // Until it joined, each socket got every packet. Skip those, or each worker would answer

@@ -1,6 +1,6 @@
 //! The `af-xdp` wire: a socket on each of a worker's queues, fed by our redirecting program.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
@@ -8,7 +8,7 @@ use std::{io, thread};
 use shortwire_base::parameter::IO;
 use shortwire_base::{Context, Error, Result};
 use shortwire_sys::poll::PollList;
-use shortwire_sys::xsk::{self, Binding, FRAME_SIZES, HEADROOM, XskReceiver, XskSender};
+use shortwire_sys::xsk::{self, Binding, FRAME_SIZES, HEADROOM, TX_FRAMES, XskReceiver, XskSender};
 use shortwire_sys::{clock, sockopt, stop::Stop};
 
 use super::nic::Nic;
@@ -22,7 +22,7 @@ use shortwire_frame::{Frame, MAX_LINK_HEADER};
 
 /// The receive frames of a worker, over all its queues, and the fewest that one queue gets.
 const RX_FRAMES: u32 = 2048;
-const MIN_RX_FRAMES: u32 = 512;
+const MIN_FRAMES: u32 = 512;
 /// The kernel frees a closed socket's queue in the background, so a run that follows another has to
 /// wait for it.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(5);
@@ -73,6 +73,15 @@ impl Shared {
         ids
     }
 
+    /// How many of them are on a device that may send.
+    pub fn sending_queues(&self) -> usize {
+        let sending = self.devices.iter().filter(|device| device.nic.can_send());
+        sending
+            .map(|device| device.transmit_queues as usize)
+            .sum::<usize>()
+            .max(1)
+    }
+
     /// The queues that only receive, and whose replies leave by `id`.
     fn dependants(&self, id: QueueId) -> impl Iterator<Item = QueueId> {
         let device = &self.devices[id.device];
@@ -89,7 +98,7 @@ pub struct XdpWire {
     sending_queues: usize,
     /// The queue that the current batch came from.
     current: usize,
-    /// The queues, then the request to stop.
+    /// The queues, then the request to stop, and what else ends a sleep.
     list: PollList,
     _stop: Stop,
     busy_poll_ns: Option<u64>,
@@ -125,12 +134,12 @@ fn payload_room(frame_size: usize) -> usize {
     frame_size - HEADROOM - MAX_LINK_HEADER
 }
 
-/// Opens a queue with room for `rx_frames` received frames, and with zero-copy if that is wanted
+/// Opens a queue with zero-copy if that is wanted
 /// and can be had.
 fn open_queue(
     device: &Redirected,
     queue: u32,
-    rx_frames: u32,
+    frames: Frames,
     options: &Options,
 ) -> Result<(XskReceiver, XskSender)> {
     let Redirected { nic, attached, .. } = device;
@@ -145,17 +154,19 @@ fn open_queue(
         link_index: nic.link.index,
         queue,
         frame_size,
-        rx_frames,
+        rx_frames: frames.rx,
+        tx_frames: frames.tx,
         zero_copy: false,
     };
     if options.zero_copy && attached.mode == XdpMode::Native && !nic.is_veth() {
         // The NIC's ring is filled from ours. An 82599 rounds a buffer down to whole KiB, so it
         // would drop frames above 1,024 bytes that fit in the smaller size
         // (`ixgbe_configure_srrctl`).
-        let rx_frames = (rx_frames + nic.ring_size()).next_power_of_two();
+        let rx_frames = (frames.rx + nic.ring_size()).next_power_of_two();
         let direct = Binding {
             frame_size: large_frame,
             rx_frames,
+            tx_frames: TX_FRAMES,
             zero_copy: true,
             ..copying
         };
@@ -177,11 +188,11 @@ fn prefer_busy_polling(receiver: &XskReceiver, duration: Duration, batch: usize)
 fn serve_queue(
     shared: &Shared,
     id: QueueId,
-    rx_frames: u32,
+    frames: Frames,
     options: &Options,
 ) -> Result<(XskReceiver, XskSender)> {
     let device = &shared.devices[id.device];
-    let (receiver, sender) = open_queue(device, id.queue, rx_frames, options)?;
+    let (receiver, sender) = open_queue(device, id.queue, frames, options)?;
     sockets::enlarge_send_buffer(receiver.socket()).doing("set a socket's options")?;
     if let Some(duration) = options.busy_poll {
         prefer_busy_polling(&receiver, duration, options.batch)
@@ -194,36 +205,58 @@ fn serve_queue(
     Ok((receiver, sender))
 }
 
-fn rx_frames_per_queue(queues: usize, most_in_flight: Option<usize>) -> u32 {
-    let share = RX_FRAMES / (queues as u32).next_power_of_two();
-    let needed = match most_in_flight {
-        // Twice the window leaves room for replies that come after their request was given up.
-        Some(most) => (2 * most.min(share as usize) as u32).next_power_of_two(),
-        None => share,
-    };
-    needed.min(share).max(MIN_RX_FRAMES)
+/// How many frames a queue has in each direction.
+#[derive(Clone, Copy)]
+struct Frames {
+    rx: u32,
+    tx: u32,
+}
+
+impl Frames {
+    /// `most_in_flight` is set for a client.
+    fn for_each_of(queues: usize, most_in_flight: Option<usize>, batch: usize) -> Self {
+        let share = (RX_FRAMES / (queues as u32).next_power_of_two()).max(MIN_FRAMES);
+        let room_for = |frames: usize, most: u32| {
+            (frames.min(most as usize) as u32)
+                .next_power_of_two()
+                .max(MIN_FRAMES)
+        };
+        match most_in_flight {
+            // Twice the window leaves room for replies that come after their request was given up.
+            Some(most) => Self {
+                rx: room_for(2 * most, share),
+                tx: room_for(most.max(4 * batch), TX_FRAMES),
+            },
+            None => Self {
+                rx: share,
+                tx: TX_FRAMES,
+            },
+        }
+    }
 }
 
 impl XdpWire {
+    /// A sleep also ends when `bell` is readable. It must stay open as long as the wire.
     pub(super) fn open(
         shared: &Arc<Shared>,
         queue_ids: &[QueueId],
         most_in_flight: Option<usize>,
+        bell: Option<BorrowedFd<'_>>,
         options: &Options,
         stop: &Stop,
     ) -> Result<Self> {
-        let rx_frames = rx_frames_per_queue(queue_ids.len(), most_in_flight);
+        let frames = Frames::for_each_of(queue_ids.len(), most_in_flight, options.batch);
         let mut queues = Vec::new();
         let mut outlets = Vec::new();
         for (outlet, &id) in queue_ids.iter().enumerate() {
-            let (receiver, sender) = serve_queue(shared, id, rx_frames, options)?;
+            let (receiver, sender) = serve_queue(shared, id, frames, options)?;
             queues.push((receiver, outlet));
             outlets.push(XskOutlet {
                 sender,
                 refusal: None,
             });
             for dependant in shared.dependants(id) {
-                let (receiver, _) = serve_queue(shared, dependant, rx_frames, options)?;
+                let (receiver, _) = serve_queue(shared, dependant, frames, options)?;
                 queues.push((receiver, outlet));
             }
         }
@@ -231,7 +264,7 @@ impl XdpWire {
         let fds = queues.iter().map(|(receiver, _)| receiver.as_fd());
         let can_send = |id: &&QueueId| shared.devices[id.device].nic.can_send();
         Ok(Self {
-            list: PollList::new(fds.chain([stop.as_fd()])),
+            list: PollList::new(fds.chain([stop.as_fd()]).chain(bell)),
             _stop: stop.clone(),
             queues,
             outlets,
@@ -246,6 +279,11 @@ impl XdpWire {
             is_first: queue_ids.iter().any(|id| (id.device, id.queue) == (0, 0)),
             shared: Arc::clone(shared),
         })
+    }
+
+    /// The place, among those that it was opened with, of the queue that answers for the batch.
+    pub(super) fn current_outlet(&self) -> usize {
+        self.queues[self.current].1
     }
 
     #[inline]

@@ -1,27 +1,24 @@
-//! Opening `af-packet` and `af-xdp`.
+//! Opening a server on `af-packet` or `af-xdp`.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use shortwire_base::parameter::IO;
 use shortwire_base::{Error, Result};
+use shortwire_sys::packet::Fanout;
 use shortwire_sys::stop::Stop;
 use shortwire_sys::xdp::{Program, Selection};
 
 use super::af_xdp::{QueueId, Redirected, Shared};
-use super::client::Sender;
 use super::nic::Nic;
 use super::port::Ports;
 use super::program::Attached;
-use super::wire::Wire;
-use super::{FrameClient, FrameServer, PacketWire, XdpWire};
-use crate::open::{AnyRequester, AnyResponder, Opener};
-use crate::{Flows, Io, Listen, Options, Steer};
-use shortwire_frame::{Marks, Template};
+use super::{FrameServer, PacketWire, XdpWire};
+use crate::open::{AnyResponder, Opener};
+use crate::{Io, Listen, Options, Steer};
 
 /// Attaches the redirecting program. Until a queue has its socket, our packets on it go to the
 /// kernel.
-fn redirect(
+pub fn redirect(
     nic: Nic,
     addresses: Vec<IpAddr>,
     ports: Ports,
@@ -107,8 +104,11 @@ fn packet_openers(
         wires.push(PacketWire::open(nic, Arc::clone(&ports), options, stop)?);
     }
     if wires.len() > 1 {
-        let cpus = listen.pinned_cpus();
-        PacketWire::share(&mut wires, (listen.steer == Steer::Cpu).then_some(&cpus))?;
+        let fanout = match listen.steer {
+            Steer::Cpu => Fanout::Cpus(listen.pinned_cpus()),
+            _ => Fanout::Hash,
+        };
+        PacketWire::share(&mut wires, &fanout)?;
     }
     let mut openers = Vec::<Opener>::new();
     for wire in wires {
@@ -155,55 +155,9 @@ fn xdp_openers(
         let options = options.clone();
         let stop = stop.clone();
         openers.push(Box::new(move || {
-            let wire = XdpWire::open(&shared, &own, None, &options, &stop)?;
+            let wire = XdpWire::open(&shared, &own, None, None, &options, &stop)?;
             Ok(AnyResponder::AfXdp(FrameServer::new(wire, ours, &options)))
         }));
     }
     Ok(openers)
-}
-
-pub fn connect(flows: &Flows, options: &Options, stop: &Stop) -> Result<AnyRequester> {
-    let (nic, path) = Nic::for_client(flows.target, options)?;
-    let target = SocketAddr::new(flows.target.ip().to_canonical(), flows.target.port());
-    let sources = if flows.sources.is_empty() {
-        vec![path.source]
-    } else {
-        flows.sources.clone()
-    };
-    let ports = Ports::reserve(&sources, nic.link.index, flows.first_port, flows.count)?;
-    let name = nic.to_string();
-    let marks = Marks {
-        tos: options.request_tos,
-        ..Marks::default()
-    };
-    let sender = |flow: usize| {
-        let ip = sources[flow % sources.len()];
-        Sender {
-            address: SocketAddr::new(ip, ports.first.port() + flow as u16),
-            template: Template::new(nic.mac, path.next_hop, ip, target).with_marks(marks),
-        }
-    };
-    let senders: Vec<Sender> = (0..flows.count).map(sender).collect();
-    let template = senders[0].template.clone();
-    let check_size = |mtu: usize| match template.max_payload(mtu) {
-        most if most < flows.largest_message => Err(Error::invalid(format!(
-            "the {} datapath can't fragment, and a frame on {name} holds {most} bytes of payload. \
-             Use a smaller size, or {IO} auto.",
-            options.io.name()
-        ))),
-        _ => Ok(()),
-    };
-    if options.io == Io::AfPacket {
-        let wire = PacketWire::open(&nic, Arc::new(ports), options, stop)?;
-        check_size(wire.mtu())?;
-        let client = FrameClient::new(wire, senders, target, options);
-        return Ok(AnyRequester::AfPacket(client));
-    }
-    // A reply may come in on any queue, so one worker serves them all.
-    let shared = redirect(nic, sources, ports, options, true)?;
-    let queues = shared.queues();
-    let wire = XdpWire::open(&shared, &queues, flows.most_in_flight, options, stop)?;
-    check_size(wire.mtu())?;
-    let client = FrameClient::new(wire, senders, target, options);
-    Ok(AnyRequester::AfXdp(client))
 }

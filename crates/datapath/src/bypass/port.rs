@@ -16,7 +16,7 @@ use crate::{Listen, Options, Steer, sockets};
 const EPHEMERAL: RangeInclusive<u16> = 32_768..=60_999;
 const UNPRIVILEGED: RangeInclusive<u16> = 1024..=65_535;
 
-/// Consecutive ports.
+/// Consecutive ports on one address.
 pub struct Ports {
     pub first: SocketAddr,
     holders: Vec<Socket>,
@@ -54,10 +54,9 @@ impl Ports {
         Ok(Self { first, holders })
     }
 
-    /// Takes `count` ports from `first` on, or anywhere that they are free. They are held on each
-    /// of `sources` in turn.
+    /// Takes `count` ports from `first` on, or anywhere that they are free.
     pub fn reserve(
-        sources: &[IpAddr],
+        source: IpAddr,
         link_index: u32,
         first: Option<u16>,
         count: usize,
@@ -70,7 +69,7 @@ impl Ports {
             if last.checked_add(1) != Some(port) {
                 holders.clear();
             }
-            let mut address = SocketAddr::new(sources[holders.len() % sources.len()], port);
+            let mut address = SocketAddr::new(source, port);
             if let SocketAddr::V6(address) = &mut address {
                 address.set_scope_id(link_index);
             }
@@ -96,13 +95,12 @@ impl Ports {
             }
             holders.push(socket);
             if holders.len() == count {
-                let first = SocketAddr::new(sources[0], port - (count - 1) as u16);
+                let first = SocketAddr::new(source, port - (count - 1) as u16);
                 return Ok(Self { first, holders });
             }
         }
         Err(Error::failed(format!(
-            "{} has no {count} consecutive ports free. Use fewer flows.",
-            sources[0]
+            "{source} has no {count} consecutive ports free. Use fewer flows."
         )))
     }
 

@@ -11,6 +11,10 @@ pub struct Buffers {
     pub replies: Vec<u8>,
     /// The number of requests that are now known never to get a reply on this connection.
     pub given_up: usize,
+    /// How many of `replies` only say that the server will not look at their request.
+    pub unheard: usize,
+    /// What the server holds against us, if it has said so.
+    pub complaint: Option<String>,
     /// Set by the call that completed a TLS handshake.
     pub handshake: Option<Handshake>,
 }

@@ -248,6 +248,7 @@ impl Topology {
         // An IPv6 address may have a scope, so it is taken from the resolved target.
         let host = self.endpoint(Some(&spec)).host;
         if let Some(tls) = &mut spec.client.tls
+            && !host.is_empty()
             && !host.contains(':')
         {
             tls.server_name.get_or_insert(host);

@@ -96,7 +96,7 @@ impl Collector {
         let (sender, slices) = sync_channel(2 * workers);
         let link = |worker| {
             let (spare_sender, spares) = sync_channel(1);
-            let _ = spare_sender.send(Box::new(Tally::new(shape)));
+            let _ = spare_sender.send(Box::new(Tally::for_worker(shape)));
             let reporter = Reporter {
                 worker,
                 slices: sender.clone(),

@@ -106,8 +106,9 @@ fn add(total: &mut Run, part: Run) {
     }
     if let (Some(total), Some(part)) = (&mut setup.sources, part.setup.sources) {
         total.addresses += part.addresses;
-        total.probes += part.probes;
     }
+    generator.handed_over += part.generator.handed_over;
+    setup.probes += part.setup.probes;
     setup.flows += part.setup.flows;
     setup.source_ports += part.setup.source_ports;
     setup.workers += part.setup.workers;

@@ -111,15 +111,16 @@ impl Client {
         let plan = &self.plan;
         sources::check_are_local(plan)?;
         let started = SystemTime::now();
-        let mut probes = 0;
+        let mut source_probes = 0;
         let finished = sources::probe(plan, target, stop).and_then(|sent| {
-            probes = sent;
+            source_probes = sent;
             threads::run(plan, target, stop, hooks, observe)
         });
         match finished.map_err(|error| sources::explain(error, plan, target, stop)) {
             Ok(Finished {
                 accounts,
                 tally,
+                probes,
                 timeline,
                 background,
                 side_error,
@@ -128,9 +129,7 @@ impl Client {
                     Outcome::new(plan, target, started, &accounts, tally, egress.as_ref());
                 let run = &mut outcome.run;
                 run.timeline = timeline;
-                if let Some(sources) = &mut run.setup.sources {
-                    sources.probes = probes;
-                }
+                run.setup.probes = source_probes + probes;
                 run.background = background;
                 if let Some(error) = side_error {
                     run.error.get_or_insert(error.to_string());

@@ -2,7 +2,7 @@
 
 use shortwire_base::parameter::{FLOWS, IO, MAX_REPLY, SOURCE_PORT, TIMEOUT, WORKERS};
 use shortwire_datapath::Report;
-use shortwire_model::names::Io;
+use shortwire_model::names::{Io, Pacing};
 use shortwire_model::run::{Ending, Run, Staller};
 use shortwire_model::units::{show_count, show_duration, show_rate, show_share};
 use shortwire_model::workload::Capture;
@@ -37,6 +37,11 @@ fn shortfall(run: &Run, accounts: &[Account]) -> Option<String> {
     })
 }
 
+/// Whether it was the client alone that ended connections.
+fn renews_connections(run: &Run) -> bool {
+    run.setup.requests_per_connection.is_some() && run.connections_closed.is_empty()
+}
+
 /// What held the generator back, or how to make it faster.
 fn advice_for_generator(run: &Run, obstacle: Option<Obstacle>) -> String {
     let own_stall = run
@@ -54,6 +59,10 @@ fn advice_for_generator(run: &Run, obstacle: Option<Obstacle>) -> String {
         Some(Obstacle::Backpressure) if run.setup.connection_per_request => {
             format!("Every flow had a connection open: add {FLOWS}.")
         }
+        Some(Obstacle::Reconnecting) if renews_connections(run) => format!(
+            "Every flow was waiting for its next connection: add {FLOWS}. If that doesn't help, \
+             the server's handshakes are the limit."
+        ),
         Some(Obstacle::NoFreeId) => format!(
             "It ran out of request ids on {} source ports, since each id rests for 5 timeouts. \
              Lower {TIMEOUT}. If `ulimit -n` or {SOURCE_PORT} allows no more ports, raise that.",
@@ -63,7 +72,9 @@ fn advice_for_generator(run: &Run, obstacle: Option<Obstacle>) -> String {
             "A worker follows {} requests at most: add {WORKERS}, or lower {TIMEOUT}.",
             show_count(MAX_IN_FLIGHT as u64)
         ),
-        _ if run.io == Io::AfXdp => "Run several clients to go further.".into(),
+        _ if run.io == Io::AfXdp => {
+            format!("Add {WORKERS}, up to one for each of the NIC's queues.")
+        }
         _ => format!("Add {WORKERS}, or use a faster {IO}."),
     }
 }
@@ -74,7 +85,11 @@ pub fn generator_limit(run: &Run, accounts: &[Account]) -> Option<String> {
     let obstacle = accounts.iter().find_map(|account| account.seen.obstacle);
     let advice = advice_for_generator(run, obstacle);
 
-    let lacks_sockets = obstacle == Some(Obstacle::Backpressure) && setup.connection_per_request;
+    let lacks_sockets = match obstacle {
+        Some(Obstacle::Backpressure) => setup.connection_per_request,
+        Some(Obstacle::Reconnecting) => renews_connections(run),
+        _ => false,
+    };
     let was_held_back = obstacle.is_some_and(Obstacle::is_remote) && !lacks_sockets;
     if let Some(shortfall) = shortfall(run, accounts).filter(|_| !was_held_back) {
         return Some(format!(
@@ -134,7 +149,7 @@ fn on_delays(run: &Run, accounts: &[Account], notes: &mut Vec<String>) {
                  buffers{or_streams}: {shortfall}"
             ));
         }
-        if met(Obstacle::Reconnecting) {
+        if met(Obstacle::Reconnecting) && !renews_connections(run) {
             notes.push(format!(
                 "The client had to wait for new connections, and {shortfall}"
             ));
@@ -171,7 +186,25 @@ fn on_delays(run: &Run, accounts: &[Account], notes: &mut Vec<String>) {
     }
 }
 
-fn on_capture(capture: &Capture, notes: &mut Vec<String>) {
+fn on_capture(run: &Run, capture: &Capture, notes: &mut Vec<String>) {
+    if let (Some(Pacing::Captured), Some(mean), Some(offered)) = (
+        run.setup.pacing,
+        run.setup.rate_per_s,
+        run.figures.offered_per_s,
+    ) && !run
+        .figures
+        .counts
+        .attempts()
+        .is_multiple_of(capture.queries)
+        && (offered / mean - 1.0).abs() > RATE_TOLERANCE
+    {
+        notes.push(format!(
+            "The whole capture has {} requests a second at this speed, but the part that was \
+             replayed had {}.",
+            show_rate(mean),
+            show_rate(offered)
+        ));
+    }
     if capture.is_cut_off {
         notes.push(format!(
             "The capture is cut off or damaged after {} packets. The queries up to there were \
@@ -291,7 +324,7 @@ pub fn on_run(
     on_answers(run, plan, accounts, &mut notes);
     on_sessions(run, report, &mut notes);
     if let Some(capture) = &run.capture {
-        on_capture(capture, &mut notes);
+        on_capture(run, capture, &mut notes);
     }
     on_connections(run, plan, &mut notes);
     if run.generator.drops.contains_key("reached_kernel") {
@@ -299,6 +332,14 @@ pub fn on_run(
             "Some replies were fragmented, or came by another interface, so af-xdp never saw them."
                 .into(),
         );
+    }
+    if report.handed_over > 0 {
+        notes.push(format!(
+            "{} replies came to the queue of another worker than their own, and were passed on. \
+             That is slower, and is in their round trips. Check that the NIC hashes UDP ports \
+             (`ethtool -n IF rx-flow-hash udp4`) onto all its queues (`ethtool -x IF`).",
+            show_count(report.handed_over)
+        ));
     }
     if run.abandoned > 0 {
         notes.push(format!(

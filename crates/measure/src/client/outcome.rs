@@ -79,13 +79,13 @@ fn setup(plan: &Plan, target: SocketAddr, report: &Report) -> Setup {
         sources: config.sources.map(|prefix| Sources {
             prefix: prefix.to_string(),
             addresses: plan.sources.len(),
-            probes: 0,
         }),
         tls: config
             .tls
             .as_ref()
             .map(|tls| tls_setup(tls, target, report)),
         cache: config.protocol.mix().map(Mix::describe),
+        probes: 0,
         one_way: config.is_one_way(),
         workers: plan.cpus.len(),
         window: plan.window.filter(|_| !config.is_one_way()),
@@ -172,6 +172,7 @@ impl Workers<'_> {
             busy: busiest.filter(|_| counts.attempts() > 0),
             missed: plan.config.is_paced().then_some(missed),
             drops: breakdown(&report.receive_drops),
+            handed_over: report.handed_over,
             rings: common::rings(report),
         }
     }

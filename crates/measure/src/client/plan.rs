@@ -8,7 +8,7 @@ use shortwire_base::parameter::{
     WINDOW,
 };
 use shortwire_base::{Context as _, Result, require};
-use shortwire_datapath::{Flows, Options, Reuse, max_udp_payload, open};
+use shortwire_datapath::{Flows, MAX_BATCH, Options, Reuse, max_udp_payload, open};
 use shortwire_engine::internal::Pinning;
 use shortwire_model::names::{Io, Pacing, Switch, Transport};
 use shortwire_model::units::Cpus;
@@ -30,6 +30,8 @@ const DEFAULT_WINDOW: usize = 128;
 /// With this many in flight for each worker, replies queue up anyway, so noticing one sooner gains
 /// nothing.
 const BUSY_WINDOW: usize = 32;
+/// At a rate, there is room for the replies of this long, and as many again.
+const UNREAD_S: f64 = 0.005;
 const DEFAULT_SOURCES: usize = 256;
 const MAX_FLOWS: usize = 65_535;
 /// The rates that a worker in a closed loop gets ids for: with a window, and for a ping or RADIUS.
@@ -104,6 +106,11 @@ fn count_flows(config: &Config, workers: usize) -> Result<usize> {
     let default_flows = match (config.exchange, config.mode) {
         (Exchange::ConnectionPerRequest, Mode::Window(Some(window))) => window,
         (Exchange::ConnectionPerRequest, Mode::Rate { .. }) => DEFAULT_CONNECTIONS * workers,
+        (Exchange::RequestsPerConnection(requests), Mode::Window(Some(window))) => {
+            usual_flows(config)
+                .max(window.div_ceil(requests as usize))
+                .next_multiple_of(workers)
+        }
         _ => usual_flows(config).next_multiple_of(workers),
     };
     let flows = if config.is_ping() {
@@ -130,7 +137,14 @@ fn window(config: &Config, flows: usize, workers: usize) -> Option<usize> {
     match config.mode {
         Mode::Ping { .. } => Some(1),
         Mode::Window(_) if config.has_connection_per_request() => Some(flows),
-        Mode::Window(window) => Some(window.unwrap_or(DEFAULT_WINDOW * workers)),
+        Mode::Window(window) => {
+            let each = config.requests_per_connection().unwrap_or(u64::MAX) as usize;
+            Some(
+                window
+                    .unwrap_or(DEFAULT_WINDOW * workers)
+                    .min(flows.saturating_mul(each)),
+            )
+        }
         Mode::Rate { .. } => None,
     }
 }
@@ -145,11 +159,6 @@ impl Plan {
         checks::check(config)?;
         let cpus = cpus(config)?;
         let workers = cpus.len();
-        require!(
-            workers == 1 || config.common.io != Io::AfXdp,
-            "an af-xdp client has one worker, since a reply may come in on any queue. Give one \
-             CPU."
-        );
         let flows = count_flows(config, workers)?;
         require!(
             TIMEOUTS.contains(&config.timeout),
@@ -202,10 +211,14 @@ impl Plan {
 
     fn datapath_options(&self, codec: &dyn Codec) -> Result<Options> {
         let config = &self.config;
-        let batch = if config.is_ping() {
-            1
-        } else {
-            Options::default().batch
+        let usual_batch = Options::default().batch;
+        let batch = match (self.window, codec.matching()) {
+            _ if config.is_ping() => 1,
+            // A whole pipeline leaves in one write.
+            (Some(window), Matching::InOrder) => {
+                window.div_ceil(self.flows).clamp(usual_batch, MAX_BATCH)
+            }
+            _ => usual_batch,
         };
         let mut options = open::resolve_for_workers(&Options {
             timestamps: config.timestamps,
@@ -217,7 +230,20 @@ impl Plan {
         // dearer.
         let may_join = self.window.is_none_or(|window| window > self.flows);
         options.gro &= may_join || config.common.gro == Switch::On;
+        // Nor can `sendmmsg` carry more than one, where a ring sends on all flows in one call.
+        options.prefers_ring = config.common.io == Io::Auto
+            && options.batch > 1
+            && !may_join
+            && self.keeps_flows_busy()
+            && options.busy_poll.is_none();
         Ok(options)
+    }
+
+    /// Whether a good share of the flows has a request in flight at all times.
+    fn keeps_flows_busy(&self) -> bool {
+        let is_wide =
+            |window: usize| window >= BUSY_WINDOW * self.cpus.len() && 4 * window >= self.flows;
+        self.ports_per_flow == 1 && self.window.is_some_and(is_wide)
     }
 
     fn check_window(&self, matching: Matching) -> Result<()> {
@@ -319,6 +345,20 @@ impl Plan {
         self.config.protocol.boxed_codec(self.codec_context())
     }
 
+    /// Makes requests of the warm-up's kind, to be sent before the run.
+    pub fn probes(&self) -> impl Fn(u64) -> Vec<u8> + use<> {
+        let codec = self.codec();
+        move |number| {
+            let request = Request {
+                counted: false,
+                ..Request::numbered(number)
+            };
+            let mut message = vec![0; codec.request_len(request)];
+            codec.write(request, &mut message);
+            message
+        }
+    }
+
     /// How long an id rests. The margin is for the moment between taking the id and sending.
     pub fn id_hold_ns(&self) -> u64 {
         HORIZON_TIMEOUTS * self.timeout_ns + 1_000_000
@@ -366,7 +406,8 @@ impl Plan {
     /// A worker sends only while it has no more than this in flight.
     ///
     /// Past the kernel's stack a receive is free, so a worker would make a send call for nearly
-    /// each reply. One that doesn't spin is to spare its CPU, and lets a few gather.
+    /// each reply. One that doesn't spin is to spare its CPU, and lets a few gather. Over TCP that
+    /// would delay our ACKs too, for which a server with Nagle's algorithm waits.
     fn refill_at(&self, worker: usize) -> usize {
         let common = &self.config.common;
         match self.window {
@@ -401,9 +442,7 @@ impl Plan {
         match (pacing, self.config.timing()) {
             (Pacing::Captured, Some(timing)) => {
                 let Ordinals { first, step } = self.ordinals(worker);
-                let origin = self.config.first_query;
-                let gaps = timing.gaps_between(origin, first - origin)
-                    / (self.config.queries_between + 1) as f64;
+                let gaps = timing.gaps_between(0, first) / (self.config.queries_between + 1) as f64;
                 (
                     Spacing::Captured {
                         timing: timing.clone(),
@@ -479,8 +518,6 @@ impl Plan {
     pub fn flows_of(&self, worker: usize, target: SocketAddr) -> Result<Flows> {
         let config = &self.config;
         let earlier_ports = (self.flows_before(worker) as usize * self.ports_per_flow) as u16;
-        let keeps_flows_busy =
-            |window: usize| window >= BUSY_WINDOW * self.cpus.len() && 4 * window >= self.flows;
         let own_flows = self.share(self.flows as u64, worker) as usize;
         let own_sources = self
             .sources
@@ -503,8 +540,11 @@ impl Plan {
             },
             sessions: session::layers(config.tls.as_ref(), self.codec().greeting(), target)?,
             largest_message: self.largest_message(),
-            are_busy: self.ports_per_flow == 1 && self.window.is_some_and(keeps_flows_busy),
-            most_in_flight: self.window,
+            are_busy: self.keeps_flows_busy(),
+            most_in_flight: match config.mode {
+                Mode::Rate { per_s, .. } => Some((per_s * UNREAD_S) as usize / self.cpus.len()),
+                _ => self.window,
+            },
             depth: self
                 .window
                 .filter(|_| own_flows > 1)

@@ -6,7 +6,6 @@ use shortwire_base::{Error, ErrorKind, Result};
 use shortwire_datapath::sources::{Prober, first_foreign};
 use shortwire_datapath::{Flows, Options};
 use shortwire_model::prefix::Prefix;
-use shortwire_protocols::Request;
 use shortwire_sys::netlink::Netlink;
 use shortwire_sys::stop::Stop;
 
@@ -36,16 +35,6 @@ pub fn check_are_local(plan: &Plan) -> Result<()> {
 
 /// Sends a request of the warm-up's kind from each of `sources`, on the kernel's sockets.
 fn probe_from(plan: &Plan, sources: &[IpAddr], target: SocketAddr, stop: &Stop) -> Result<u64> {
-    let codec = plan.codec();
-    let request = |number: u64| {
-        let request = Request {
-            counted: false,
-            ..Request::numbered(number)
-        };
-        let mut message = vec![0; codec.request_len(request)];
-        codec.write(request, &mut message);
-        message
-    };
     let flows = Flows {
         count: sources.len().max(1),
         sources: sources.to_vec(),
@@ -59,7 +48,7 @@ fn probe_from(plan: &Plan, sources: &[IpAddr], target: SocketAddr, stop: &Stop) 
         flows: &flows,
         options: &options,
         stop,
-        request: &request,
+        request: &plan.probes(),
         sent: 0,
     };
     prober.run()?;

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, Scope, ScopedJoinHandle};
 
 use shortwire_base::{Context, Error, Result};
-use shortwire_datapath::open::{self, AnyRequester};
+use shortwire_datapath::open::{self, AnyRequester, ClientOpener, Clients, Load};
 use shortwire_model::run::{Background, Interval, Moment};
 use shortwire_protocols::{Codec, WithCodec};
 use shortwire_sys::{clock, cpu, stop::Stop};
@@ -34,6 +34,7 @@ pub struct Hooks<'a> {
 pub struct Finished {
     pub accounts: Vec<Account>,
     pub tally: Tally,
+    pub probes: u64,
     pub timeline: Vec<Moment>,
     pub background: Option<Background>,
     /// A failure of the bulk traffic or the raw log. It ended the run, whose figures still stand.
@@ -58,7 +59,6 @@ impl Gate {
 #[derive(Clone, Copy)]
 struct Shared<'a> {
     plan: &'a Plan,
-    target: SocketAddr,
     stop: &'a Stop,
     any_answered: &'a AtomicBool,
 }
@@ -66,6 +66,7 @@ struct Shared<'a> {
 /// What one worker gets to itself.
 struct Assignment<'a> {
     index: usize,
+    opener: ClientOpener,
     gate: Gate,
     reporter: Reporter,
     log: Option<raw_log::Feed>,
@@ -108,12 +109,12 @@ impl WithCodec for Connected<'_> {
 fn work(shared: Shared<'_>, assignment: Assignment<'_>) -> Result<Option<Account>> {
     let Shared {
         plan,
-        target,
         stop,
         any_answered,
     } = shared;
     let Assignment {
         index,
+        opener,
         gate,
         reporter,
         log,
@@ -123,7 +124,7 @@ fn work(shared: Shared<'_>, assignment: Assignment<'_>) -> Result<Option<Account
         cpu::pin(cpu).doing(format_args!("pin worker {index} to CPU {cpu}"))?;
     }
     clock::sharpen_timers().doing("turn off timer slack")?;
-    let datapath = open::connect(&plan.flows_of(index, target)?, &plan.options, stop)?;
+    let datapath = opener()?;
     let observed = match observer {
         Some(observer) => Some(Observed::new(observer, &datapath)?),
         None => None,
@@ -184,6 +185,7 @@ struct Workers<'scope> {
 fn spawn_workers<'scope>(
     scope: &'scope Scope<'scope, '_>,
     shared: Shared<'scope>,
+    openers: Vec<ClientOpener>,
     reporters: Vec<Reporter>,
     feeds: Vec<raw_log::Feed>,
     mut observer: Option<&'scope mut dyn Observer>,
@@ -192,7 +194,7 @@ fn spawn_workers<'scope>(
     let mut feeds = feeds.into_iter();
     let mut starters = Vec::new();
     let mut threads = Vec::new();
-    for (index, reporter) in reporters.into_iter().enumerate() {
+    for (index, (opener, reporter)) in openers.into_iter().zip(reporters).enumerate() {
         let (starter, start) = channel();
         let gate = Gate {
             ready: ready.clone(),
@@ -200,6 +202,7 @@ fn spawn_workers<'scope>(
         };
         let assignment = Assignment {
             index,
+            opener,
             gate,
             reporter,
             log: feeds.next(),
@@ -227,6 +230,17 @@ fn log_failure(written: io::Result<()>) -> Option<Error> {
     Some(Error::cannot("write the raw log", &cause, ""))
 }
 
+fn connect(plan: &Plan, target: SocketAddr, stop: &Stop) -> Result<Clients> {
+    let flows_of = |worker| plan.flows_of(worker, target);
+    let workers: Vec<_> = (0..plan.cpus.len()).map(flows_of).collect::<Result<_>>()?;
+    let load = Load {
+        workers: &workers,
+        ports_per_flow: plan.ports_per_flow,
+        probe: &plan.probes(),
+    };
+    open::connect(&load, &plan.options, stop)
+}
+
 pub fn run(
     plan: &Plan,
     target: SocketAddr,
@@ -236,10 +250,10 @@ pub fn run(
 ) -> Result<Finished> {
     let shared = Shared {
         plan,
-        target,
         stop,
         any_answered: &AtomicBool::new(false),
     };
+    let Clients { openers, probes } = connect(plan, target, stop)?;
     let is_done = &AtomicBool::new(false);
     let (collector, reporters) = Collector::new(plan.cpus.len(), &plan.shape);
     let bulk = match plan.config.background {
@@ -260,7 +274,7 @@ pub fn run(
             logger = Some(spawn(scope, "sw-log".into(), write)?);
         }
         let observer = hooks.observer.map(|observer| observer as &mut dyn Observer);
-        let workers = spawn_workers(scope, shared, reporters, feeds, observer)?;
+        let workers = spawn_workers(scope, shared, openers, reporters, feeds, observer)?;
 
         let mut bulk_thread = None;
         if workers.are_ready {
@@ -294,6 +308,7 @@ pub fn run(
         Ok(Finished {
             accounts,
             tally,
+            probes,
             timeline,
             background,
             side_error,

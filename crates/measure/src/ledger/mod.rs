@@ -20,7 +20,8 @@ use stalls::Stalls;
 /// A reply counts as late for this many timeouts after its request was sent.
 pub const HORIZON_TIMEOUTS: u64 = 5;
 /// Larger than any batch, and small enough to stay in the cache.
-const RING: usize = 4096;
+const LEAST_RING: usize = 4096;
+const MOST_RING: usize = 1 << 18;
 /// The most requests that a worker keeps track of at once: 128 MB, if they really are all in
 /// flight.
 pub const MAX_IN_FLIGHT: usize = 4 << 20;
@@ -103,8 +104,8 @@ fn log_fate(
 }
 
 pub struct Ledger {
-    /// The latest requests, by sequence number.
-    ring: Box<[Entry; RING]>,
+    /// The latest requests, by sequence number. Its length is a power of two.
+    ring: Box<[Entry]>,
     /// Requests that were still in flight when the ring came round to them, oldest first.
     stragglers: VecDeque<Entry>,
     overdue: Overdue,
@@ -131,9 +132,13 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(flows: usize, timeout_ns: u64) -> Self {
+    /// `window` is the number in flight to expect, or 0.
+    pub fn new(flows: usize, window: usize, timeout_ns: u64) -> Self {
+        let ring_len = (2 * window)
+            .next_power_of_two()
+            .clamp(LEAST_RING, MOST_RING);
         Self {
-            ring: Box::new([Entry::default(); RING]),
+            ring: vec![Entry::default(); ring_len].into(),
             stragglers: VecDeque::new(),
             overdue: Overdue::default(),
             oldest: 0,
@@ -149,6 +154,11 @@ impl Ledger {
             answered: 0,
             log: None,
         }
+    }
+
+    #[inline]
+    fn slot(&self, seq: u64) -> usize {
+        seq as usize & (self.ring.len() - 1)
     }
 
     /// Ends the warm-up. Requests from before it are still followed, but never counted.
@@ -192,12 +202,13 @@ impl Ledger {
     /// Records the request numbered [`Self::next_seq`]. Follow each batch with [`Self::depart`].
     #[inline]
     pub fn issue(&mut self, flow: usize, due_ns: u64) {
-        let slot = &mut self.ring[self.next as usize % RING];
-        if self.next - self.oldest == RING as u64 {
+        let ring_len = self.ring.len();
+        let slot = &mut self.ring[self.slot(self.next)];
+        if self.next - self.oldest == ring_len as u64 {
             if slot.state == State::InFlight {
                 // One lost request holds the front for a whole timeout, and the answered ones would
                 // pile up behind it.
-                if self.stragglers.len() > RING + 2 * self.in_flight {
+                if self.stragglers.len() > ring_len + 2 * self.in_flight {
                     self.stragglers
                         .retain(|entry| entry.state == State::InFlight);
                 }
@@ -220,7 +231,7 @@ impl Ledger {
     #[inline]
     pub fn depart(&mut self, now: u64) {
         if let Some(previous) = self.undeparted.checked_sub(1) {
-            let previous = &mut self.ring[previous as usize % RING];
+            let previous = &mut self.ring[self.slot(previous)];
             previous.gap_us = (now.saturating_sub(previous.sent_ns) / 1000)
                 .try_into()
                 .unwrap_or(u32::MAX);
@@ -228,15 +239,15 @@ impl Ledger {
         self.outages.note_departure(now);
         self.stalls.note_departure(now);
         for seq in self.undeparted..self.next {
-            self.ring[seq as usize % RING].sent_ns = now;
+            self.ring[self.slot(seq)].sent_ns = now;
         }
         self.undeparted = self.next;
     }
 
     #[inline]
     fn entry(&mut self, seq: u64) -> Option<&mut Entry> {
-        if seq < self.next && self.next - seq <= RING as u64 {
-            return Some(&mut self.ring[seq as usize % RING]);
+        if seq < self.next && self.next - seq <= self.ring.len() as u64 {
+            return Some(&mut self.ring[self.slot(seq)]);
         }
         let position = self
             .stragglers
@@ -271,11 +282,10 @@ impl Ledger {
     }
 
     fn in_flight_on(&mut self, flow: usize) -> impl Iterator<Item = &mut Entry> {
-        let oldest = self.oldest;
-        let in_ring = self
-            .ring
-            .iter_mut()
-            .filter(move |entry| entry.seq >= oldest);
+        // The open entries run from the oldest one's slot, and may wrap around the ring's end.
+        let (first, open) = (self.slot(self.oldest), (self.next - self.oldest) as usize);
+        let (wrapped, straight) = self.ring.split_at_mut(first);
+        let in_ring = straight.iter_mut().chain(wrapped).take(open);
         let all = self.stragglers.iter_mut().chain(in_ring);
         all.filter(move |entry| entry.state == State::InFlight && usize::from(entry.flow) == flow)
     }
@@ -365,7 +375,7 @@ impl Ledger {
             let straggling = !self.stragglers.is_empty();
             let entry = match self.stragglers.front_mut() {
                 Some(entry) => entry,
-                None if self.oldest < self.next => &mut self.ring[self.oldest as usize % RING],
+                None if self.oldest < self.next => &mut self.ring[self.slot(self.oldest)],
                 None => break,
             };
             if entry.state != State::Decided {
@@ -395,7 +405,7 @@ impl Ledger {
     /// No request times out before this moment.
     #[inline]
     pub fn next_expiry(&self) -> Option<u64> {
-        let mut in_ring = (self.oldest..self.next).map(|seq| &self.ring[seq as usize % RING]);
+        let mut in_ring = (self.oldest..self.next).map(|seq| &self.ring[self.slot(seq)]);
         let first = match self.stragglers.front() {
             Some(entry) => entry,
             None => in_ring.find(|entry| entry.state == State::InFlight)?,

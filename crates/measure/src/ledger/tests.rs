@@ -12,7 +12,7 @@ struct Run {
 
 impl Run {
     fn new() -> Self {
-        let mut ledger = Ledger::new(3, TIMEOUT);
+        let mut ledger = Ledger::new(3, 0, TIMEOUT);
         ledger.start_counting();
         Self {
             ledger,
@@ -101,7 +101,7 @@ fn a_reply_must_come_on_its_own_flow_to_a_request_that_left() {
 #[test]
 fn the_warm_up_leaves_no_trace() {
     let mut run = Run {
-        ledger: Ledger::new(1, TIMEOUT),
+        ledger: Ledger::new(1, 0, TIMEOUT),
         counts: Counts::default(),
     };
     (0..3).for_each(|_| _ = run.send(0, 0));
@@ -185,9 +185,9 @@ proptest! {
 #[test]
 fn answered_requests_do_not_pile_up_behind_a_lost_one() {
     let (mut ledger, mut counts, window) = (
-        Ledger::new(1, u64::MAX / 8),
+        Ledger::new(1, 0, u64::MAX / 8),
         Counts::default(),
-        2 * RING as u64,
+        2 * LEAST_RING as u64,
     );
     ledger.start_counting();
     for seq in 0..50 * window {
@@ -201,7 +201,7 @@ fn answered_requests_do_not_pile_up_behind_a_lost_one() {
         }
     }
     assert!(
-        ledger.stragglers.len() < 8 * RING,
+        ledger.stragglers.len() < 8 * LEAST_RING,
         "{}",
         ledger.stragglers.len()
     );
@@ -212,7 +212,7 @@ fn answered_requests_do_not_pile_up_behind_a_lost_one() {
 fn ping(count: u64, is_lost: impl Fn(u64) -> bool) -> (outages::Summary, u64) {
     const LONG_TIMEOUT: u64 = 1_000_000_000;
     let mut run = Run {
-        ledger: Ledger::new(1, LONG_TIMEOUT),
+        ledger: Ledger::new(1, 0, LONG_TIMEOUT),
         counts: Counts::default(),
     };
     run.ledger.start_counting();

@@ -132,15 +132,8 @@ impl Mix {
 
     /// Says if a read got the answer to a write, or the other way round.
     #[inline]
-    pub(crate) fn mismatch(&self, reply: Reply, request: Request) -> Option<&'static str> {
-        let fits = match reply {
-            Reply::Answer(Answer {
-                kind: HIT | MISS, ..
-            }) => !self.is_write(request),
-            Reply::Answer(Answer { kind: STORED, .. }) => self.is_write(request),
-            _ => true,
-        };
-        (!fits).then_some("payload_differs")
+    pub(crate) fn mismatch(&self, answers_a_write: bool, request: Request) -> Option<&'static str> {
+        (answers_a_write != self.is_write(request)).then_some("payload_differs")
     }
 }
 
@@ -185,8 +178,13 @@ impl Sink for &mut [u8] {
     }
 
     #[inline]
-    fn number(&mut self, number: u64) {
-        self.bytes(itoa::Buffer::new().format(number).as_bytes());
+    fn number(&mut self, mut number: u64) {
+        let (filled, rest) = std::mem::take(self).split_at_mut(digits(number));
+        for digit in filled.iter_mut().rev() {
+            *digit = b'0' + (number % 10) as u8;
+            number /= 10;
+        }
+        *self = rest;
     }
 }
 

@@ -267,6 +267,7 @@ impl Client {
         let error = match (header.status, self.read_message(message)) {
             (http2::OK, Reply::Answer(answer)) => return Reply::Answer(Answer { id, ..answer }),
             (http2::OK, invalid) => return invalid,
+            (http2::UNHEARD, _) => return Reply::Unheard(id),
             (429, _) => 0,
             (400..500, _) => 1,
             (500..600, _) => 2,

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use rustls::client::Resumption;
-use rustls::crypto;
+use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
+use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{PrivateKeyDer, ServerName};
 use rustls::{
@@ -81,7 +82,12 @@ fn client_config(trust: &Trust, identity: Option<&Identity>) -> Result<ClientCon
         deprecated,
         reason = "the provider with post-quantum key exchange takes minutes to build"
     )]
-    let provider = Arc::new(crypto::ring::default_provider());
+    let usual = crypto::ring::default_provider();
+    // Real clients start with X25519. P-384 would cost the server several times as much.
+    let provider = Arc::new(CryptoProvider {
+        kx_groups: vec![X25519, SECP256R1, SECP384R1],
+        ..usual
+    });
     let verifier = Verifier::new(trust, provider.signature_verification_algorithms)?;
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()

@@ -15,9 +15,22 @@ pub enum Trust {
     /// Those of the authorities that the client's host knows.
     #[default]
     System,
-    /// Those that are in this PEM text, or signed by one that is.
-    Only(String),
+    /// These, in DER, and those that they have signed.
+    Only(Vec<Vec<u8>>),
     Any,
+}
+
+impl Trust {
+    /// Takes only the certificates from PEM text, which may hold a private key too.
+    pub fn only(pem: &str) -> Result<Self> {
+        let found = certificates(pem.as_bytes(), CA_FILE)?;
+        Ok(Self::Only(
+            found
+                .iter()
+                .map(|certificate| certificate.to_vec())
+                .collect(),
+        ))
+    }
 }
 
 pub fn certificates(
@@ -54,8 +67,12 @@ impl Verifier {
             Trust::System => {
                 roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             }
-            Trust::Only(pem) => {
-                named = certificates(pem.as_bytes(), CA_FILE)?;
+            Trust::Only(certificates) => {
+                named = certificates
+                    .iter()
+                    .cloned()
+                    .map(CertificateDer::from)
+                    .collect();
                 roots.add_parsable_certificates(named.iter().cloned());
                 require!(
                     !roots.is_empty(),

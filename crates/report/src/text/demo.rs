@@ -30,6 +30,11 @@ fn chapter_lines(number: usize, chapter: &Chapter) -> Vec<String> {
                 body.extend(wrap(&finding.fix, ""));
             }
         }
+        Document::History(history) => {
+            for incident in &history.incidents {
+                body.extend(wrap(&incident.summary, ""));
+            }
+        }
         _ => {}
     }
     let mut lines = vec![String::new(), format!("{number}. {}", chapter.title)];

@@ -8,18 +8,11 @@ use shortwire_model::workload::{Cache, Capture, Handshakes, Sources, Tls};
 use super::{breakdown, duration, fact, quantity};
 
 fn sources(sources: &Sources) -> String {
-    let text = format!(
+    format!(
         "{} in {}",
         show_count(sources.addresses as u64),
         sources.prefix
-    );
-    match sources.probes {
-        0 => text,
-        probes => format!(
-            "{text}, tried first with {}",
-            quantity(probes as usize, "probe")
-        ),
-    }
+    )
 }
 
 fn tls(tls: &Tls) -> String {
@@ -87,6 +80,12 @@ pub fn setup(run: &Run) -> Vec<String> {
             .iter()
             .map(|own| fact("Sources", sources(own))),
     );
+    if setup.probes > 0 {
+        lines.push(fact(
+            "Probes",
+            format!("{} before the run, not counted", show_count(setup.probes)),
+        ));
+    }
     lines.extend(setup.tls.iter().map(|own| fact("TLS", tls(own))));
     lines.extend(setup.cache.iter().map(|own| fact("Mix", cache(own))));
     lines.extend(run.capture.iter().flat_map(capture));

@@ -132,6 +132,12 @@ impl RingReceiver {
             .register_napi(&mut Napi::new().set_busy_poll_timeout(micros))
     }
 
+    /// A plain receive is cheaper, where only the payload is wanted.
+    #[inline]
+    fn wants_headers(&self) -> bool {
+        self.layout.msg_namelen > 0 || self.layout.msg_controllen > 0
+    }
+
     fn push(&mut self, entry: &squeue::Entry) -> io::Result<()> {
         // SAFETY: our entries point only at `layout` and at descriptors that `self` keeps, and
         // `drop` cancels them.
@@ -206,12 +212,13 @@ impl RingReceiver {
         self.recycle();
         if self.ring.completion().is_empty() {
             while let Some(index) = self.unarmed.pop() {
-                let receive = opcode::RecvMsgMulti::new(
-                    Fd(self.sockets[index].as_raw_fd()),
-                    &raw const *self.layout,
-                    GROUP,
-                );
-                self.push(&receive.build().user_data(index as u64))?;
+                let fd = Fd(self.sockets[index].as_raw_fd());
+                let receive = if self.wants_headers() {
+                    opcode::RecvMsgMulti::new(fd, &raw const *self.layout, GROUP).build()
+                } else {
+                    opcode::RecvMulti::new(fd, GROUP).build()
+                };
+                self.push(&receive.user_data(index as u64))?;
             }
             self.enter(timeout_ns)?;
         }
@@ -246,6 +253,14 @@ impl RingReceiver {
             // SAFETY: the buffer is in the mapping, and is ours until `recycle`, which needs
             // `&mut self`.
             let buffer = unsafe { slice::from_raw_parts(start, len) };
+            if !self.wants_headers() {
+                let incoming = Incoming {
+                    bytes: buffer,
+                    peer: RawAddress::BLANK.get(),
+                    ancillary: Ancillary::default(),
+                };
+                return Some((socket, incoming));
+            }
             let message = RecvMsgOut::parse(buffer, &self.layout).ok()?;
             let incoming = Incoming {
                 bytes: &buffer[len - message.payload_data().len()..],

@@ -92,16 +92,24 @@ impl StreamClient {
         flow.was_cut = true;
         if !may_reconnect || (!self.has_delivered && flow.session.is_none()) {
             flow.reconnect.state = State::Closed;
-        } else if self.is_opening {
-            flow.reconnect.park();
-            self.parked.push(index);
         } else {
-            flow.reconnect.note_ended(clock::now_ns());
+            self.await_redial(index);
         }
         self.abandon_unsent(index);
         self.report.closed.add(reason, 1);
         self.newly_closed.push(index);
         self.update_watch(index);
+    }
+
+    /// After a connection that the server has ended.
+    fn await_redial(&mut self, index: usize) {
+        let reconnect = &mut self.flows[index].reconnect;
+        if self.is_opening {
+            reconnect.park();
+            self.parked.push(index);
+        } else {
+            reconnect.note_ended(clock::now_ns());
+        }
     }
 
     fn fail_to_start(&mut self, index: usize, reason: &'static str) {
@@ -141,11 +149,13 @@ impl StreamClient {
         // Connections in TIME_WAIT would soon use up the source ports.
         let _ = flow.connection.reset_on_close();
         flow.was_cut = ending.is_some();
-        if let Some(reason) = ending {
-            self.report.closed.add(reason, 1);
-        }
         if flow.was_cut || flow.outstanding > 0 {
             self.newly_closed.push(index);
+        }
+        if let Some(reason) = ending {
+            self.report.closed.add(reason, 1);
+            self.await_redial(index);
+            return self.update_watch(index);
         }
         flow.reconnect.park();
         if self.has_demand {
@@ -267,9 +277,6 @@ impl StreamClient {
             if is_current {
                 self.on_timer(index);
             }
-        }
-        if !self.newly_closed.is_empty() {
-            return Wait::No;
         }
         let next_due_ns = self.timers.peek().map(|&Reverse((due_ns, _))| due_ns);
         wait.at_most(next_due_ns.map(|due_ns| due_ns.saturating_sub(now)))

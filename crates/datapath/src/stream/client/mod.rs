@@ -164,27 +164,36 @@ impl StreamClient {
         }
     }
 
+    #[cold]
+    fn fail_to_write(&mut self, entries: Range<usize>) {
+        let run = &self.outbox.entries()[entries];
+        self.report
+            .send_failures
+            .add(CONNECTION_CLOSED, run.len() as u64);
+        self.failures
+            .extend(run.iter().map(|entry| (entry.token, CONNECTION_CLOSED)));
+    }
+
     /// Writes neighbouring entries of the outbox that are all for one flow.
     #[inline]
     fn write(&mut self, entries: Range<usize>) {
-        let run = &self.outbox.entries()[entries];
+        let run = &self.outbox.entries()[entries.clone()];
         let index = run[0].to;
         let flow = &mut self.flows[index];
         if flow.reconnect.state != State::Open {
             // An earlier write of this same flush has failed.
-            self.report
-                .send_failures
-                .add(CONNECTION_CLOSED, run.len() as u64);
-            self.failures
-                .extend(run.iter().map(|entry| (entry.token, CONNECTION_CLOSED)));
-            return;
+            return self.fail_to_write(entries);
         }
         flow.queued -= run.len();
         if let Some(session) = &mut flow.session {
             self.fault = session
                 .send(self.outbox.bytes(run), &mut self.buffers)
                 .err();
-            return self.after_session(index);
+            self.after_session(index);
+            if matches!(self.flows[index].reconnect.state, State::Draining(_)) {
+                self.fail_to_write(entries);
+            }
+            return;
         }
         match flow.connection.send(&self.outbox, run) {
             Ok(()) if flow.connection.has_unsent() => self.update_watch(index),
@@ -228,6 +237,10 @@ impl Datapath for StreamClient {
         }
         if !self.timers.is_empty() {
             wait = self.run_timers(wait);
+        }
+        // The caller may have requests to ask again.
+        if !self.newly_closed.is_empty() {
+            wait = Wait::No;
         }
         let Some((index, read)) = self.pick(wait).doing("wait for replies")? else {
             return Ok(false);
@@ -298,12 +311,14 @@ impl Requester for StreamClient {
             tos: None,
             stamp_ns: self.reader.stamp.software_ns,
         };
+        let mut delivered = 0;
         let framed = connection.deliver(bytes, self.framing, |payload, _| {
             visit(&Message { payload, ..about });
-            reconnect.has_delivered = true;
-            *outstanding = outstanding.saturating_sub(1);
+            delivered += 1;
             true
         });
+        *outstanding = outstanding.saturating_sub(delivered);
+        reconnect.has_delivered |= delivered > std::mem::take(&mut self.buffers.unheard);
         self.has_delivered |= reconnect.has_delivered;
         if let Err(reason) = framed {
             // The caller counts it as invalid, and may recognise what kind of server this is.

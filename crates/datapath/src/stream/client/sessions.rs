@@ -148,6 +148,9 @@ impl StreamClient {
                 .push((clock::now_ns() - flow.dialled_ns, handshake.is_resumed));
             self.report.handshake.get_or_insert(handshake);
         }
+        if let Some(complaint) = self.buffers.complaint.take() {
+            self.report.fault.get_or_insert(complaint);
+        }
         self.write_session_bytes(index);
         match self.fault.take() {
             None => self.follow_stage(index),

@@ -1,13 +1,15 @@
 //! Turns replies into counts and times.
 
+use std::collections::VecDeque;
+
 use shortwire_datapath::Reasons;
 use shortwire_datapath::seam::Message;
 use shortwire_protocols::{Answer, Codec, Reply, Request};
 
 use super::sender::Obstacle;
-use crate::client::workload::{Ordinals, Workload};
+use crate::client::workload::{Ordinals, Pace, Workload};
 use crate::ids::Ids;
-use crate::ledger::{Fate, Ledger};
+use crate::ledger::{Fate, Ledger, NO_FLOW};
 use crate::tally::Tally;
 
 /// How much of the first invalid message is kept to explain it.
@@ -50,6 +52,8 @@ pub struct Accounting<C> {
     pub ids: Ids,
     pub tally: Box<Tally>,
     pub seen: Observations,
+    /// Requests that wait for another connection.
+    pub to_resend: VecDeque<u64>,
     /// False during the warm-up.
     pub is_counting: bool,
     is_one_way: bool,
@@ -62,12 +66,17 @@ pub struct Accounting<C> {
 impl<C: Codec> Accounting<C> {
     pub fn new(codec: C, workload: &Workload) -> Self {
         let ports = workload.flows * workload.ports_per_flow;
+        let window = match workload.pace {
+            Pace::Closed { window, .. } => window,
+            Pace::Open { .. } => 0,
+        };
         Self {
-            ledger: Ledger::new(ports, workload.timeout_ns),
+            ledger: Ledger::new(ports, window, workload.timeout_ns),
             ids: Ids::new(codec.matching(), ports, workload.id_hold_ns),
             codec,
-            tally: Box::new(Tally::new(&workload.shape)),
+            tally: Box::new(Tally::for_worker(&workload.shape)),
             seen: Observations::default(),
+            to_resend: VecDeque::new(),
             is_counting: false,
             is_one_way: workload.is_one_way,
             is_probe: workload.is_probe,
@@ -120,6 +129,7 @@ impl<C: Codec> Accounting<C> {
                 self.seen.census = Some(Census { epoch, seen });
                 return;
             }
+            Reply::Unheard(id) => return self.take_back(message.flow, id),
             Reply::Invalid(reason) => return self.reject(message, reason),
         };
         // In a flood, only the greeting has an answer, and the ledger doesn't follow that.
@@ -205,6 +215,15 @@ impl<C: Codec> Accounting<C> {
     }
 
     #[cold]
+    fn take_back(&mut self, flow: usize, id: u64) {
+        let seq = self.ids.find(flow, id, self.ledger.next_seq());
+        if self.ledger.is_in_flight(seq) {
+            self.ledger.reissue(seq, NO_FLOW);
+            self.to_resend.push_back(seq);
+        }
+    }
+
+    #[cold]
     fn reject(&mut self, message: &Message<'_>, reason: &'static str) {
         if self.seen.first_invalid.is_none() {
             let kept = message.payload.len().min(FIRST_INVALID_BYTES);
@@ -214,6 +233,11 @@ impl<C: Codec> Accounting<C> {
             self.tally.counts.invalid += 1;
             self.seen.invalid.add(reason, 1);
         }
+    }
+
+    #[inline]
+    pub fn has_resends(&self) -> bool {
+        !self.to_resend.is_empty()
     }
 
     pub fn record_handshake(&mut self, ns: u64, is_resumed: bool) {

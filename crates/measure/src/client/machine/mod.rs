@@ -265,11 +265,11 @@ impl<'a, C: Codec> Machine<'a, C> {
     /// [`Self::flushed`].
     #[inline]
     pub fn queue(&mut self, link: &mut impl Requester) -> Queued {
-        if self.sender.has_resends() {
+        if self.accounting.has_resends() {
             let has_queued = self
                 .sender
                 .queue_resends(link, &mut self.accounting, self.now);
-            self.has_more_to_resend = has_queued && self.sender.has_resends();
+            self.has_more_to_resend = has_queued && self.accounting.has_resends();
             if has_queued {
                 return Queued::Untimed;
             }
@@ -349,7 +349,7 @@ impl<'a, C: Codec> Machine<'a, C> {
     /// wanted.
     #[inline]
     pub fn wake_ns(&self) -> Option<u64> {
-        if self.has_more_to_resend && self.sender.has_resends() {
+        if self.has_more_to_resend && self.accounting.has_resends() {
             return Some(self.now);
         }
         if !self.phase.is_sending() {

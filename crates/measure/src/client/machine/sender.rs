@@ -1,7 +1,5 @@
 //! Turns the schedule into requests on the flows, and settles those that never left.
 
-use std::collections::VecDeque;
-
 use shortwire_datapath::seam::{Requester, Room};
 use shortwire_datapath::stream::CONNECTION_CLOSED;
 use shortwire_protocols::{Codec, Request};
@@ -52,9 +50,8 @@ pub struct Sender {
     flushes_each_turn: bool,
     is_one_way: bool,
     has_handshakes: bool,
-    /// Whether requests outlive their connection, and those that wait for a new one.
+    /// Whether requests outlive their connection.
     asks_again: bool,
-    to_resend: VecDeque<u64>,
 }
 
 #[inline]
@@ -89,7 +86,6 @@ impl Sender {
             is_one_way: workload.is_one_way,
             has_handshakes: workload.has_handshakes,
             asks_again: codec.asks_again() && workload.reconnects,
-            to_resend: VecDeque::new(),
         }
     }
 
@@ -280,7 +276,8 @@ impl Sender {
         while let Some(flow) = link.take_closed() {
             accounting.ids.forget_flow(flow);
             if self.asks_again {
-                self.to_resend.extend(accounting.ledger.detach_flow(flow));
+                let detached = accounting.ledger.detach_flow(flow);
+                accounting.to_resend.extend(detached);
             } else {
                 accounting
                     .ledger
@@ -288,11 +285,6 @@ impl Sender {
             }
         }
         has_failures
-    }
-
-    #[inline]
-    pub fn has_resends(&self) -> bool {
-        !self.to_resend.is_empty()
     }
 
     /// Queues again what was in flight on connections that have ended, as far as there is room.
@@ -306,9 +298,9 @@ impl Sender {
     ) -> bool {
         link.set_demand(true);
         let mut has_queued = false;
-        while let Some(&seq) = self.to_resend.front() {
+        while let Some(&seq) = accounting.to_resend.front() {
             if !accounting.ledger.is_in_flight(seq) {
-                self.to_resend.pop_front();
+                accounting.to_resend.pop_front();
                 continue;
             }
             let flow = match self.pick_flow(link) {
@@ -317,7 +309,7 @@ impl Sender {
                     accounting
                         .ledger
                         .lose_flow(NO_FLOW, &mut accounting.tally.counts);
-                    self.to_resend.clear();
+                    accounting.to_resend.clear();
                     break;
                 }
                 Err(_) => break,
@@ -328,7 +320,7 @@ impl Sender {
             queue_request(link, &accounting.codec, flow, seq, request);
             accounting.ledger.reissue(seq, flow);
             accounting.seen.resent += u64::from(accounting.ledger.is_counted(seq));
-            self.to_resend.pop_front();
+            accounting.to_resend.pop_front();
             has_queued = true;
         }
         has_queued

@@ -34,6 +34,7 @@ const AXFR: [u8; 2] = [0, 252];
 const OPT_HEADER: usize = 11;
 /// The copies of a packet on a bridge, a bond or a VLAN and on its device are this close.
 const RECENT_PACKETS: usize = 64;
+const COPY_GAP_NS: u64 = 100_000;
 
 /// The parts of a query that are replayed.
 struct Parts<'a> {
@@ -96,19 +97,22 @@ fn dissect(message: &[u8]) -> Result<Parts<'_>, Skip> {
 }
 
 /// The packet above its link layer, and the interface that it was seen on.
-fn unwrap_link<'a>(packet: &Packet<'a>) -> Result<(SlicedPacket<'a>, u32), Skip> {
+fn unwrap_link<'a>(packet: &Packet<'a>) -> Result<(SlicedPacket<'a>, Option<u32>), Skip> {
     let bytes = packet.bytes;
     let after_header = |type_at: usize, len: usize| {
         let (header, rest) = bytes.split_at_checked(len).ok_or("truncated")?;
         let ether_type = EtherType(u16::from_be_bytes([header[type_at], header[type_at + 1]]));
         Ok::<_, Skip>(SlicedPacket::from_ether_type(ether_type, rest))
     };
-    let mut interface = packet.interface;
+    let mut interface = Some(packet.interface);
     let sliced = match packet.link {
         Linktype::ETHERNET => SlicedPacket::from_ethernet(bytes),
-        Linktype::LINUX_SLL => after_header(14, 16)?,
+        Linktype::LINUX_SLL => {
+            interface = None;
+            after_header(14, 16)?
+        }
         Linktype::LINUX_SLL2 => {
-            interface = crate::bytes::be_u32(bytes, 4).unwrap_or(0);
+            interface = crate::bytes::be_u32(bytes, 4);
             after_header(0, 20)?
         }
         Linktype::RAW | Linktype::IPV4 | Linktype::IPV6 => SlicedPacket::from_ip(bytes),
@@ -137,18 +141,34 @@ fn segment_messages(mut payload: &[u8]) -> Option<Vec<&[u8]>> {
     Some(messages)
 }
 
+#[derive(Clone, Copy)]
+struct Sighting {
+    /// The older format of `-i any` doesn't say.
+    interface: Option<u32>,
+    time_ns: u64,
+}
+
+impl Sighting {
+    fn is_elsewhere_than(self, earlier: Self) -> bool {
+        match self.interface {
+            Some(_) => self.interface != earlier.interface,
+            None => self.time_ns.abs_diff(earlier.time_ns) < COPY_GAP_NS,
+        }
+    }
+}
+
 /// Knows a packet that the capture has more than once.
 #[derive(Default)]
 struct Recent {
     hasher: RandomState,
-    /// Each one's hash and interface.
-    packets: VecDeque<(u64, u32)>,
+    /// Each one's hash, and where it was seen.
+    packets: VecDeque<(u64, Sighting)>,
 }
 
 impl Recent {
     /// A datagram that comes again on the same interface is a client's retry, and so part of the
     /// load. A TCP segment that does is not.
-    fn is_copy(&mut self, transport: &TransportSlice<'_>, interface: u32) -> bool {
+    fn is_copy(&mut self, transport: &TransportSlice<'_>, sighting: Sighting) -> bool {
         let (hash, is_tcp) = match transport {
             TransportSlice::Udp(udp) => (
                 self.hasher.hash_one((udp.source_port(), udp.payload())),
@@ -161,13 +181,12 @@ impl Recent {
             ),
             _ => return false,
         };
-        let is_copy = self
-            .packets
-            .iter()
-            .any(|&(known, seen_on)| known == hash && (is_tcp || seen_on != interface));
+        let is_copy = self.packets.iter().any(|&(known, earlier)| {
+            known == hash && (is_tcp || sighting.is_elsewhere_than(earlier))
+        });
         if !is_copy {
             self.packets.truncate(RECENT_PACKETS - 1);
-            self.packets.push_front((hash, interface));
+            self.packets.push_front((hash, sighting));
         }
         is_copy
     }
@@ -211,7 +230,13 @@ fn queries_in<'a>(packet: &Packet<'a>, recent: &mut Recent) -> Result<Vec<Parts<
         }
         _ => return Err(NOT_DNS),
     };
-    if recent.is_copy(&transport, interface) {
+    if recent.is_copy(
+        &transport,
+        Sighting {
+            interface,
+            time_ns: packet.time_ns,
+        },
+    ) {
         return Err("duplicate");
     }
     Ok(queries)

@@ -31,6 +31,8 @@ pub const REQUEST_HEADER: usize = 4;
 pub const OK: u16 = 200;
 /// Stands for the status of a stream that the server ended without an answer.
 pub const RESET: u16 = 0;
+/// The same for one that it never looked at, so that it can be asked again.
+pub const UNHEARD: u16 = 1;
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
@@ -40,6 +42,7 @@ const MAX_CONCURRENT_STREAMS: u16 = 3;
 const INITIAL_WINDOW_SIZE: u16 = 4;
 
 const CANCEL: u32 = 8;
+const ENHANCE_YOUR_CALM: u32 = 11;
 const DEFAULT_WINDOW: usize = 65_535;
 const OUR_WINDOW: u32 = 1 << 30;
 
@@ -136,12 +139,6 @@ impl Http2 {
         Ok(())
     }
 
-    fn give_up(&mut self, id: u32, out: &mut Buffers) {
-        self.streams.remove(id);
-        self.bodies.remove(&id);
-        out.given_up += 1;
-    }
-
     #[inline]
     fn on_data(&mut self, frame: Frame<'_>, out: &mut Buffers) -> Result<(), Fault> {
         self.received += frame.payload.len() as u32;
@@ -183,11 +180,11 @@ impl Http2 {
         Ok(())
     }
 
-    fn on_reset(&mut self, frame: Frame<'_>, out: &mut Buffers) -> Result<(), Fault> {
-        if let Some(Some(stream)) = self.streams.slot(frame.stream) {
-            stream.status = Some(RESET);
+    fn end_without_answer(&mut self, id: u32, status: u16, out: &mut Buffers) -> Result<(), Fault> {
+        if let Some(Some(stream)) = self.streams.slot(id) {
+            stream.status = Some(status);
         }
-        self.finish(frame.stream, &[], out)
+        self.finish(id, &[], out)
     }
 
     fn on_settings(&mut self, frame: Frame<'_>, out: &mut Buffers) -> Result<(), Fault> {
@@ -211,8 +208,19 @@ impl Http2 {
     fn on_goaway(&mut self, frame: Frame<'_>, out: &mut Buffers) -> Result<(), Fault> {
         let last = u31(frame.payload)?;
         self.is_going_away = true;
+        if let code @ 1.. = u31(&frame.payload[4..])? {
+            let meaning = if code == ENHANCE_YOUR_CALM {
+                ", which asks for less load"
+            } else {
+                ""
+            };
+            out.complaint = Some(format!(
+                "it sent a GOAWAY with HTTP/2's error code {code}{meaning}."
+            ));
+        }
         for id in self.streams.open_ids().into_iter().filter(|&id| id > last) {
-            self.give_up(id, out);
+            self.end_without_answer(id, UNHEARD, out)?;
+            out.unheard += 1;
         }
         Ok(())
     }
@@ -228,7 +236,7 @@ impl Http2 {
             match frame.kind {
                 DATA => self.on_data(frame, out)?,
                 HEADERS => self.on_headers(frame, out)?,
-                RST_STREAM => self.on_reset(frame, out)?,
+                RST_STREAM => self.end_without_answer(frame.stream, RESET, out)?,
                 SETTINGS if frame.flags & ACK == 0 => self.on_settings(frame, out)?,
                 PING if frame.flags & ACK == 0 => {
                     write_frame(&mut out.wire, PING, ACK, 0, |out| out.extend(frame.payload))
@@ -323,7 +331,9 @@ impl Session for Http2 {
             write_frame(&mut out.wire, RST_STREAM, 0, id, |out| {
                 out.extend(CANCEL.to_be_bytes())
             });
-            self.give_up(id, out);
+            self.streams.remove(id);
+            self.bodies.remove(&id);
+            out.given_up += 1;
         }
         Ok(())
     }

@@ -76,19 +76,24 @@ fn replies_survive_any_cut() {
 }
 
 #[test]
-fn a_goaway_gives_up_only_the_streams_after_its_last() {
+fn a_goaway_returns_only_the_streams_after_its_last() {
     let (mut session, mut out) = (with_three_streams(), Buffers::default());
     session
         .receive(&frame(GOAWAY, 0, 0, &[0, 0, 0, 1, 0, 0, 0, 0]), &mut out)
         .unwrap();
-    assert_eq!(
-        (out.given_up, session.stage()),
-        (2, Stage::Ending("goaway"))
-    );
+    assert_eq!((out.unheard, session.stage()), (2, Stage::Ending("goaway")));
     session
         .receive(&frame(HEADERS, END_STREAM, 1, &[0x8e]), &mut out)
         .unwrap();
-    assert_eq!(out.replies, reply(10, 500, b""));
+    assert_eq!(
+        out.replies,
+        [
+            reply(11, UNHEARD, b""),
+            reply(12, UNHEARD, b""),
+            reply(10, 500, b"")
+        ]
+        .concat()
+    );
 }
 
 #[test]
