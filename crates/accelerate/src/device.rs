@@ -12,7 +12,7 @@ use shortwire_preload::shared::{MAX_LANES, MAX_QUEUES, QueueState, Shared, TX_FR
 use shortwire_sys::divert::QueueFrames;
 use shortwire_sys::ethtool;
 use shortwire_sys::xdp::Program;
-use shortwire_sys::xsk::{Binding, FRAME_SIZES, TX_FRAMES};
+use shortwire_sys::xsk::{Binding, FRAME_SIZES};
 
 use crate::Options;
 

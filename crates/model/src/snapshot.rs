@@ -1,4 +1,4 @@
-//! A host at one moment, as plain data. docs/snapshot.md defines each field.
+//! A host at one moment, as plain data. docs/doctor.md defines each field.
 //!
 //! Counters are totals since boot. What could not be read is `None`, and `absent` says why.
 

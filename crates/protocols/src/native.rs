@@ -1,4 +1,4 @@
-//! shortwire's own protocol. docs/protocol.md is its specification.
+//! shortwire's own protocol. docs/library.md is its specification.
 
 use std::sync::Arc;
 

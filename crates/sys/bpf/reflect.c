@@ -27,7 +27,7 @@ enum { DSCP = 0xfc };
 enum { ECHO_TTL = 192, LOWEST_ECHO_TTL = 129 };
 #define VERSION_AND_DSCP 0xffc00000u
 
-/* docs/protocol.md defines this. */
+/* docs/library.md defines this. */
 struct native {
 	u16 magic;
 	u8 version, flags;

@@ -203,7 +203,7 @@ pub fn udp_to(server: SocketAddr) -> UdpSocket {
     socket
 }
 
-/// A request of the native protocol, built from docs/protocol.md rather than by our own code.
+/// A request of the native protocol, built from docs/library.md rather than by our own code.
 pub fn native_request(len: u32, reply_len: u32) -> Vec<u8> {
     let mut message = [
         &[0xf5, 0x57, 1, 0],
