@@ -70,7 +70,7 @@ fn bind(binding: Binding, state: &'static QueueState) -> io::Result<(QueueFrames
     state.rx_frames.set(binding.rx_frames);
     state.is_zero_copy.set(binding.zero_copy);
     let mut rings = None;
-    let bound = QueueFrames::bind(binding, TX_FRAMES, |socket: BorrowedFd<'_>, file| {
+    let bound = QueueFrames::bind(binding, |socket: BorrowedFd<'_>, file| {
         let mapped = Queue::map(state, socket.as_raw_fd(), file.as_raw_fd())
             .map_err(crate::lanes::os_error)?;
         rings.insert(mapped).deal_frames();

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use shortwire_base::parameter::{IPV4, IPV6};
+use shortwire_base::parameter::{IPV4, IPV6, SOURCE};
 use shortwire_base::{Error, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,6 +37,6 @@ pub fn resolve(host: &str, port: u16, family: Family) -> Result<SocketAddr> {
         (6, IPV6)
     };
     Err(Error::invalid(format!(
-        "{host} has no IPv{version} address. Drop {parameter}."
+        "{host} has no IPv{version} address. Drop {parameter}, or a {SOURCE} of that family."
     )))
 }

@@ -248,8 +248,9 @@ impl Metric {
         )
         .map_err(|_| {
             ParseError(format!(
-                "{text:?} is not a number in the result. Try by_answer.NOERROR.rtt.p99, or its \
-                 count or share"
+                "{text:?} is not a number in the result. Try by_answer.{}.rtt.p99, or its count \
+                 or share",
+                kind.to_uppercase()
             ))
         })?;
         metric.0[1] = kind.to_uppercase();
@@ -349,7 +350,8 @@ impl Condition {
         let limit = metric.parse_limit(limit, names_unit)?;
         if metric.is_share() && limit >= 1.0 && compare(&1.0, &limit) == compare(&0.0, &limit) {
             return Err(ParseError(
-                "a share is between 0 and 1, so that decides nothing. For a percentage, add %"
+                "that decides nothing, since a share is between 0 and 1, or 0% and 100%. If you \
+                 meant a percentage, add %"
                     .into(),
             ));
         }
@@ -402,7 +404,12 @@ impl Condition {
                 "{name} can't be given: {} of the requests got no useful answer",
                 show_share(share)
             ),
-            Reading::Missing => format!("{name} could not be measured in this run"),
+            Reading::Missing => match self.metric.path()[..] {
+                ["by_answer", kind, ..] => {
+                    format!("{name} could not be measured, since no {kind} answer was timed")
+                }
+                _ => format!("{name} could not be measured in this run"),
+            },
         }
     }
 }

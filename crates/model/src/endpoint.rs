@@ -27,6 +27,12 @@ impl FromStr for Endpoint {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let malformed = || ParseError("write host, host:port or [IPv6 address]:port".into());
         let text = text.trim();
+        if text.contains("://") {
+            return Err(ParseError(
+                "write host or host:port, not a URL. Its other parts have options of their own"
+                    .into(),
+            ));
+        }
         let (host, port) = match text.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             Some((host, "")) if is_ipv6(host) => (host, None),
             Some((host, rest)) if is_ipv6(host) => {

@@ -151,7 +151,8 @@ impl Gate {
             && !variants.contains(&name.as_str())
         {
             return Err(in_context(format!(
-                "{name:?} is not compared with the baseline. Choose from {variants:?}"
+                "no variant {name:?} is compared with the baseline. Choose from: {}",
+                variants.join(", ")
             )));
         }
         if let Test::Interval { figure, limit, .. } = &self.test {
@@ -180,13 +181,12 @@ impl Gate {
         let Variant { name, contrast, .. } = variant;
         let failed_rounds = variant.rounds_without_value();
         Some(match &self.test {
-            // The interval covers only the rounds that went well.
-            Test::Interval { .. } if failed_rounds > baseline.rounds_without_value() => self
-                .checked(
-                    true,
-                    None,
-                    format!("{name} had no value in {failed_rounds} of its rounds"),
-                ),
+            // The interval, the verdict and the flags cover only the rounds that went well.
+            _ if failed_rounds > baseline.rounds_without_value() => self.checked(
+                true,
+                None,
+                format!("{name} had no value in {failed_rounds} of its rounds"),
+            ),
             Test::Interval {
                 figure,
                 part,
@@ -326,7 +326,12 @@ mod tests {
         });
         assert!(holds("ratio>2", &comparison) && !holds("v1.2 io=mmsg.ratio>2", &comparison));
         comparison.variants[1].values = vec![Some(1.0), None];
-        assert!(holds("v1.2 io=mmsg.ratio>2", &comparison));
+        for test in ["ratio>2", "flags>0", "verdict=better"] {
+            assert!(
+                holds(&format!("v1.2 io=mmsg.{test}"), &comparison),
+                "{test}"
+            );
+        }
         comparison.variants[1].values.clear();
         comparison.variants[1].contrast = Contrast::default();
         assert!(holds("v1.2 io=mmsg.ratio>2", &comparison));

@@ -109,7 +109,6 @@ pub struct QueueFrames {
     pub socket: OwnedFd,
     pub file: OwnedFd,
     binding: Binding,
-    tx_frames: u32,
 }
 
 impl QueueFrames {
@@ -117,9 +116,9 @@ impl QueueFrames {
     /// takes frames from the fill ring at once.
     pub fn bind(
         binding: Binding,
-        tx_frames: u32,
         prepare: impl FnOnce(BorrowedFd<'_>, BorrowedFd<'_>) -> io::Result<()>,
     ) -> io::Result<Self> {
+        let tx_frames = binding.tx_frames;
         let len = (tx_frames + binding.rx_frames) as usize * binding.frame_size;
         let file = handover::memory(c"shortwire-frames", len)?;
         let socket = open()?;
@@ -135,7 +134,6 @@ impl QueueFrames {
             socket: socket.into(),
             file,
             binding,
-            tx_frames,
         })
     }
 
@@ -144,7 +142,7 @@ impl QueueFrames {
         let socket = open()?;
         let fd = socket.as_fd();
         sockopt::set(fd, SOL_XDP, libc::XDP_RX_RING, &rx_ring)?;
-        sockopt::set(fd, SOL_XDP, libc::XDP_TX_RING, &self.tx_frames)?;
+        sockopt::set(fd, SOL_XDP, libc::XDP_TX_RING, &self.binding.tx_frames)?;
         let address = libc::sockaddr_xdp {
             sxdp_family: libc::AF_XDP as u16,
             sxdp_flags: libc::XDP_SHARED_UMEM,

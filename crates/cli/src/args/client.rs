@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use shortwire_base::parameter::WRITES;
 use shortwire_base::{Error, Result};
 use shortwire_experiment::topology::RunSpec;
 use shortwire_measure::client::{Background, Config, Exchange, Mode};
@@ -291,6 +292,10 @@ impl ClientArgs {
         }
         let mut inputs = self.content.load(self.common.protocol, common.transport)?;
         inputs.size = size;
+        let is_cache = self.common.protocol.facts().takes.contains(&WRITES);
+        if is_cache && matches!(mode, Mode::Ping { .. }) {
+            inputs.cache.only_read_by_default();
+        }
         let has_session =
             self.tls.is_on() || (inputs.secret.is_some() && common.transport == Transport::Tcp);
         let exchange = match self.requests_per_connection {

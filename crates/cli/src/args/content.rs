@@ -48,7 +48,7 @@ pub struct ContentArgs {
     /// dns: set the DO bit. It implies --edns
     #[arg(long)]
     dnssec: bool,
-    /// redis, memcached: the share of the requests that write [default: 10%]
+    /// redis, memcached: the share of the requests that write [default: 10%, and 0 for ping]
     #[arg(long, value_name = "PERCENT", value_parser = parse_share)]
     writes: Option<f64>,
     /// redis, memcached: the number of keys, which are picked at random [default: 10k]

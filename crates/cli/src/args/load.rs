@@ -42,7 +42,8 @@ pub struct LoadArgs {
     /// [default: even]
     #[arg(long, value_name = "HOW", conflicts_with = "window")]
     pub pacing: Option<Pacing>,
-    /// Replay the capture of --queries once with its own timing, this many times as fast
+    /// Replay the capture of --queries with its own timing, this many times as fast. It plays
+    /// once, or loops until --duration or --count
     #[arg(long, value_name = "FACTOR", value_parser = parse_factor, conflicts_with_all = ["window", "rate", "find_max", "pacing"])]
     speed: Option<f64>,
     /// The number of source ports or connections [default: 256 for a service over UDP or with

@@ -6,6 +6,7 @@ use std::net::TcpListener;
 use serde_json::{Value, json};
 use shortwire_testbed::{Bed, Certificates, Finished, Memcached, Redis, SERVER_IP, require};
 
+use crate::ssh::Hosts;
 use crate::support::*;
 
 fn bed() -> Option<Bed> {
@@ -238,6 +239,44 @@ fn memcached_takes_a_login_and_one_that_wants_none_does_not_keep_it() {
     let memcached = Memcached::start(&bed.server, None, "");
     load(&bed, "", &format!("{flags} --user alice")).expect_status(0);
     assert_eq!(memcached.ask(&bed.server, "get shortwire:login"), "END\r\n");
+}
+
+#[test]
+fn a_ping_only_reads() {
+    let Some(bed) = bed() else { return };
+    let redis = Redis::start(&bed.server, "", "");
+    let ping = format!("{SHORTWIRE} ping {SERVER_IP} --protocol redis --count 100");
+    bed.client.run(&ping).expect_status(0);
+    assert_eq!(redis.counter("cmdstat_set"), 0);
+}
+
+#[test]
+fn generators_share_a_load_over_tls() {
+    let Some(hosts) = Hosts::new().filter(|_| require(&["redis-server", "openssl"])) else {
+        return;
+    };
+    let certificates = Certificates::make();
+    let redis = Redis::start(&hosts.bed.server, "", &Redis::tls_options(&certificates));
+    let [ca, pem, key] = ["ca.pem", "client.pem", "client.key"].map(|file| certificates.path(file));
+    redis.ask("config resetstat");
+    let run = hosts.run(&format!(
+        "load {SERVER_IP}:6380 --protocol redis --generators near,far --count 2000 --flows 4 \
+         --warmup 0 --timeout 5s --tls --ca-file {ca} --cert-file {pem} --key-file {key}"
+    ));
+    assert_all_answered(&run, 2000);
+    let theirs = [
+        "keyspace_hits",
+        "keyspace_misses",
+        "cmdstat_set",
+        "total_error_replies",
+    ];
+    assert_eq!(answers(&run), theirs.map(|name| redis.counter(name)));
+    assert_eq!(run["by_answer"]["MISS"]["count"], run["answers"]["MISS"]);
+    let handshakes = &run["handshakes"];
+    assert_eq!(
+        number(&handshakes["full"]["count"]) + number(&handshakes["resumed"]["count"]),
+        number(&run["setup"]["flows"])
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Says in words why a run failed.
 
-use shortwire_base::parameter::{COUNT, PROTOCOL, SIZE, TCP, TIMEOUT, TLS};
+use shortwire_base::parameter::{COUNT, HTTPS, PROTOCOL, SIZE, TCP, TIMEOUT, TLS};
 use shortwire_datapath::Report;
 use shortwire_model::Breakdown;
 use shortwire_model::run::{Ending, Run};
@@ -99,8 +99,10 @@ fn another_protocol(run: &Run, plan: &Plan, message: &[u8]) -> String {
 
 /// A server that expects TLS closes on anything else.
 fn or_tls(plan: &Plan) -> String {
-    match plan.config.tls {
+    let is_dns = plan.config.protocol.queries().is_some();
+    match &plan.config.tls {
         None => format!(", and whether it needs {TLS}"),
+        Some(tls) if is_dns && tls.https.is_none() => format!(", and whether it needs {HTTPS}"),
         Some(_) => String::new(),
     }
 }

@@ -295,7 +295,9 @@ impl Outcome {
     pub fn served_per_s(&self) -> Option<f64> {
         let counts = self.run.figures.counts;
         self.run.figures.offered_per_s.map(|offered| {
-            offered * (counts.received as i64 - self.backlog) as f64 / counts.sent.max(1) as f64
+            // A queue that shrank was the warm-up's, and its replies are not this run's.
+            let served = counts.received as i64 - self.backlog.max(0);
+            offered * served as f64 / counts.sent.max(1) as f64
         })
     }
 

@@ -57,6 +57,15 @@ pub struct Mix {
     pub(crate) expiry_s: u64,
 }
 
+impl Wishes {
+    /// Turns writes off, unless something about them was asked for.
+    pub fn only_read_by_default(&mut self) {
+        if self.value_sizes.is_none() && self.expiry.is_none() {
+            self.writes.get_or_insert(0.0);
+        }
+    }
+}
+
 /// One request's key, and the length of its value if it is a write.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Operation {

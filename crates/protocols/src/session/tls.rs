@@ -149,19 +149,37 @@ impl Connector {
     }
 }
 
+/// rustls gives a certificate's names as `DnsName("ns.test")` and `IpAddress(192.0.2.1)`.
+fn list_names(presented: &[String]) -> String {
+    let names: Vec<&str> = presented
+        .iter()
+        .map(|name| name.split_once('(').map_or(&**name, |(_, rest)| rest))
+        .map(|name| name.trim_matches([')', '"']))
+        .collect();
+    if names.is_empty() {
+        return "no name at all".into();
+    }
+    names.join(" and ")
+}
+
 fn explain(error: rustls::Error) -> Fault {
     use AlertDescription::{
         BadCertificate, CertificateRequired, CertificateUnknown, NoApplicationProtocol, UnknownCA,
     };
-    use CertificateError::{NotValidForName, NotValidForNameContext, Other, UnknownIssuer};
+    use CertificateError::{NotValidForNameContext, Other, UnknownIssuer};
     use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage};
 
     let (reason, message) = match error {
-        InvalidCertificate(cause @ (NotValidForName | NotValidForNameContext { .. })) => (
+        InvalidCertificate(NotValidForNameContext {
+            expected,
+            presented,
+        }) => (
             "bad_certificate",
             format!(
-                "its {cause}. Give one of its alternative names with {SERVER_NAME}, or skip the \
-                 check with {INSECURE}."
+                "its certificate is not for {}, but for {}. Give one of its alternative names \
+                 with {SERVER_NAME}, or skip the check with {INSECURE}.",
+                expected.to_str(),
+                list_names(&presented)
             ),
         ),
         InvalidCertificate(UnknownIssuer | Other(_)) => (

@@ -42,7 +42,7 @@ pub fn certificates(
     require!(
         !found.is_empty(),
         "{role} holds no certificate. It needs PEM text, which starts with -----BEGIN \
-         CERTIFICATE-----."
+         CERTIFICATE-----. Convert DER with `openssl x509 -inform der -in FILE`."
     );
     Ok(found)
 }
