@@ -80,8 +80,8 @@ fn a_server_that_closes_its_connections_is_dialled_again_and_every_query_is_answ
     );
     for client in [
         "ping",
-        "load",
-        "load --rate 2k",
+        "load --flows 1",
+        "load --flows 1 --rate 2k",
         "load --flows 4 --window 16",
         "ping --source-port 4000",
     ] {
@@ -114,12 +114,8 @@ fn query_files_of_other_tools_reach_the_server_as_they_are_written() {
         return;
     };
     let nsd = Nsd::start(&bed.server, "www A 192.0.2.1");
-    let lines = "www.example.test\n\
-                 www.example.test. A E\n\
-                 www.example.test. MX D\n\
-                 www.example.test RKEY\n\
-                 www.example.test TALINK\n\
-                 www.example.test DOA\n";
+    let lines = "www.example.test\nwww.example.test. A E\nwww.example.test. MX \
+                 D\nwww.example.test RKEY\nwww.example.test TALINK\nwww.example.test DOA\n";
     let queries = nsd.file("queries", lines);
     let ping = format!(
         "ping {SERVER_IP} --protocol dns --queries {} --count 6 --warmup 0",

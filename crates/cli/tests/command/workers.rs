@@ -30,12 +30,12 @@ fn each_reply_reaches_its_own_worker_on_veth() {
     bed.client.must("ip address add fe80::1/64 dev eth0 nodad");
     for (server, target, flags) in [
         ("--io mmsg", SERVER_IP, "--io af-xdp --workers 4 --flows 64"),
-        ("--io af-xdp", SERVER_IPV6, "--io af-xdp --workers 3"),
         (
-            "--io xdp",
-            SERVER_IP,
-            "--io af-xdp --xdp-mode generic --workers 2 --rate 20k",
+            "--io af-xdp --xdp-mode native",
+            SERVER_IPV6,
+            "--io af-xdp --workers 3",
         ),
+        ("--io xdp", SERVER_IP, "--io af-xdp --workers 2 --rate 20k"),
         (
             "--io mmsg",
             SERVER_IP,

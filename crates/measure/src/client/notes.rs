@@ -337,7 +337,8 @@ pub fn on_run(
         notes.push(format!(
             "{} replies came to the queue of another worker than their own, and were passed on. \
              That is slower, and is in their round trips. Check that the NIC hashes UDP ports \
-             (`ethtool -n IF rx-flow-hash udp4`) onto all its queues (`ethtool -x IF`).",
+             (`ethtool -n IF rx-flow-hash udp4`) onto all its queues (`ethtool -x IF`). On veth, \
+             both ends need native XDP.",
             show_count(report.handed_over)
         ));
     }
