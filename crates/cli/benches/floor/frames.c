@@ -2,6 +2,7 @@
 
 #include "floor.h"
 
+#include <errno.h>
 #include <linux/bpf.h>
 #include <linux/if_ether.h>
 #include <linux/if_link.h>
@@ -95,7 +96,13 @@ static void serve_packets(void)
 
 static int bpf(int command, union bpf_attr attributes)
 {
-	return must(syscall(SYS_bpf, command, &attributes, sizeof(attributes)), "bpf");
+	int result;
+
+	/* The verifier gives up if a signal comes, and a round stops us many times a second. */
+	do
+		result = syscall(SYS_bpf, command, &attributes, sizeof(attributes));
+	while (result < 0 && errno == EAGAIN);
+	return must(result, "bpf");
 }
 
 static void attach(const struct bpf_insn *program, int len, int mode)

@@ -3,7 +3,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
 
 use shortwire_sys::cpu;
 use shortwire_sys::netlink::{Netlink, napi_threads};
@@ -188,13 +187,8 @@ impl Contestant {
         }
     }
 
-    /// How long its client idles before it sends.
-    pub fn delay(&self) -> Duration {
-        if self.client.contains("sockperf pp") {
-            Duration::from_secs(2)
-        } else {
-            Duration::ZERO
-        }
+    pub fn is_sockperf(&self) -> bool {
+        self.client.contains("sockperf pp")
     }
 
     fn start_server(&self, bed: &Bed, folder: &Path) -> Process {
@@ -254,20 +248,25 @@ pub struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    pub fn start(&mut self, seconds: u32) {
+    pub fn start(&mut self, seconds: u32) -> &mut Process {
         let line = self
             .contestant
             .client
             .replace("FOLDER", &self.folder.path().display().to_string());
         let line = line.replace("SECONDS", &seconds.to_string());
-        self.client = Some(self.bed.client.spawn(&format!("taskset -c 0 {line}")));
+        let client = self.bed.client.spawn(&format!("taskset -c 0 {line}"));
+        self.client.insert(client)
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.client.is_some()
     }
 
     /// sockperf then sorts its samples, which in slices would take a minute.
     pub fn is_measuring(&mut self) -> bool {
         self.client
             .as_mut()
-            .is_some_and(|client| client.is_running() && !client.has_printed("Test ended"))
+            .is_some_and(|client| client.is_running() && !client.has_printed("Test end"))
     }
 
     pub fn signal(&mut self, signal: Signal) {

@@ -8,18 +8,22 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use shortwire_experiment::statistics::median;
 use shortwire_testbed::Signal;
 
 use crate::contestant::{Contestant, Metric, Trial};
 
 const SLICE: Duration = Duration::from_millis(10);
+/// A contestant that ends further from the others than this share of the round met another mix.
+const MOST_APART: f64 = 0.25;
 
 /// A trial, and what it has had of the round.
 struct Slot<'a> {
     trial: Trial<'a>,
-    has_started: bool,
-    /// The sum of its slices since all clients were started.
+    /// The sum of its slices.
     run_time: Duration,
+    /// How far into the round its client stopped measuring.
+    ended: Option<Duration>,
 }
 
 /// The contestants' figures, in their order.
@@ -30,15 +34,23 @@ pub fn play(contestants: &[Contestant], metric: Metric) -> Vec<Result<f64, Strin
         trial.signal(Signal::STOP);
         slots.push(Slot {
             trial,
-            has_started: false,
             run_time: Duration::ZERO,
+            ended: None,
         });
     }
-    take_turns(&mut slots);
+    let seconds = slots.len().div_ceil(2).max(4) as u32;
+    start_sockperfs(&mut slots, seconds);
+    take_turns(&mut slots, seconds);
 
     let total: Duration = slots.iter().map(|slot| slot.run_time).sum();
+    let end_s = |slot: &Slot<'_>| slot.ended.expect("the round is over").as_secs_f64();
+    let usual_end_s = median(&slots.iter().map(end_s).collect::<Vec<_>>()).expect("a contestant");
     let figure = |slot: Slot<'_>| {
+        let apart_s = (end_s(&slot) - usual_end_s).abs();
         let figure = slot.trial.finish(metric)?;
+        if apart_s > MOST_APART * f64::from(seconds) {
+            return Err(format!("it ran {apart_s:.1} s apart from the others"));
+        }
         Ok(match metric {
             Metric::RoundTrip => figure,
             Metric::Transactions => figure * total.div_duration_f64(slot.run_time),
@@ -47,22 +59,30 @@ pub fn play(contestants: &[Contestant], metric: Metric) -> Vec<Result<f64, Strin
     slots.into_iter().map(figure).collect()
 }
 
-/// Gives each trial a slice in turn, until all clients have measured.
-fn take_turns(slots: &mut [Slot<'_>]) {
-    let delays = slots.iter().map(|slot| slot.trial.contestant.delay());
-    let longest_delay = delays.max().unwrap_or_default();
-    let seconds = slots.len().div_ceil(2).max(4) as u32;
-    let began = Instant::now();
-    loop {
-        let all_started = slots.iter().all(|slot| slot.has_started);
-        if all_started && !slots.iter_mut().any(|slot| slot.trial.is_measuring()) {
-            return;
+/// sockperf works for seconds on the memory for its samples, and then pauses. In slices it would
+/// begin to send after the others had finished, so it gets through both before the round.
+fn start_sockperfs(slots: &mut [Slot<'_>], seconds: u32) {
+    const PAUSE: Duration = Duration::from_secs(2);
+    let mut ready_at = Instant::now();
+    for Slot { trial, .. } in slots {
+        if trial.contestant.is_sockperf() {
+            trial.signal(Signal::CONT);
+            trial.start(seconds).wait_for_output("Warmup stage");
+            // It sends a few messages before the pause.
+            sleep(5 * SLICE);
+            trial.signal(Signal::STOP);
+            ready_at = Instant::now() + PAUSE;
         }
+    }
+    sleep(ready_at.saturating_duration_since(Instant::now()));
+}
+
+/// Gives each trial a slice in turn, until all clients have measured.
+fn take_turns(slots: &mut [Slot<'_>], seconds: u32) {
+    let began = Instant::now();
+    while slots.iter().any(|slot| slot.ended.is_none()) {
         for slot in slots.iter_mut() {
-            // A client that idles at first starts earlier, so that all begin to send together.
-            let delay = slot.trial.contestant.delay();
-            if !slot.has_started && began.elapsed() + delay >= longest_delay {
-                slot.has_started = true;
+            if !slot.trial.has_started() {
                 slot.trial.start(seconds);
             }
             // One that has finished keeps its slice, so that the others' shares stay the same.
@@ -70,8 +90,11 @@ fn take_turns(slots: &mut [Slot<'_>]) {
             slot.trial.signal(Signal::CONT);
             sleep(SLICE);
             slot.trial.signal(Signal::STOP);
-            if all_started {
-                slot.run_time += slice.elapsed();
+            slot.run_time += slice.elapsed();
+        }
+        for slot in slots.iter_mut() {
+            if slot.ended.is_none() && !slot.trial.is_measuring() {
+                slot.ended = Some(began.elapsed());
             }
         }
     }
