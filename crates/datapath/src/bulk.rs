@@ -12,9 +12,11 @@ use shortwire_sys::sockopt;
 use socket2::{Domain, Socket, Type};
 
 use crate::udp::{drain_queue, may_be_icmp};
-use crate::waiter::{NAP, is_transient};
+use crate::waiter::is_transient;
 use crate::{Options, Report, sockets};
 
+/// A write that is held up returns this soon, so that the sender sees a request to stop.
+const WRITE_TIMEOUT: Duration = Duration::from_millis(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A little over the kernel's three tries at a neighbour.
 const NEIGHBOUR_TIMEOUT: Duration = Duration::from_millis(3500);
@@ -43,7 +45,7 @@ impl Bulk {
     }
 
     fn reach(&self, target: SocketAddr) -> io::Result<()> {
-        self.socket.set_write_timeout(Some(NAP))?;
+        self.socket.set_write_timeout(Some(WRITE_TIMEOUT))?;
         // With this option, what our own qdisc drops is not counted as sent.
         let receive_errors = if target.is_ipv4() {
             sockopt::V4_RECEIVE_ERRORS

@@ -12,9 +12,12 @@ use crate::seam::Wait;
 
 /// The receive timeout of every socket. Sleeping in the receive call itself saves a system call and
 /// is where `SO_BUSY_POLL` acts, but nothing else can end that sleep, so it is kept short.
-pub const NAP: Duration = Duration::from_millis(10);
-/// A nap is counted in scheduler ticks of up to 10 ms, and may overrun by one or two.
-const LONGEST_NAP_NS: u64 = 3 * NAP.as_nanos() as u64;
+///
+/// The kernel rounds it up to one scheduler tick. With a timer that near, an idle CPU often leaves
+/// its tick running, and so need not start it again before the worker can wake.
+pub const NAP: Duration = Duration::from_millis(1);
+/// A tick takes up to 10 ms, and a nap may overrun by one or two.
+const LONGEST_NAP_NS: u64 = 30_000_000;
 
 const STOP_KEY: u64 = u64::MAX;
 
