@@ -106,8 +106,14 @@ pub enum Ids {
 }
 
 impl Ids {
-    /// `flows` are the datapath's: a source port or a connection each.
-    pub fn new(matching: Matching, flows: usize, hold_ns: u64) -> Self {
+    /// `flows` are the datapath's: a source port or a connection each. `most_per_hold` is how many
+    /// requests can be sent within one hold, if that is known.
+    pub fn new(
+        matching: Matching,
+        flows: usize,
+        hold_ns: u64,
+        most_per_hold: Option<usize>,
+    ) -> Self {
         let Matching::ById(space) = matching else {
             return Self::InOrder(vec![VecDeque::new(); flows]);
         };
@@ -136,11 +142,14 @@ impl Ids {
                 released_below: 0,
             }),
             IdSpace::Bits(bits) => {
-                let total = Self::capacity(matching, flows);
+                let most_sets = Self::capacity(matching, flows) >> bits;
+                // Flows don't divide evenly among the sets, so one may get twice its share.
+                let sets = most_per_hold
+                    .map_or(most_sets, |most| ((most >> (bits - 1)) + 1).min(most_sets));
                 Self::Recycled {
                     bits,
-                    cursors: vec![0; total >> bits],
-                    holders: vec![UNUSED; total],
+                    cursors: vec![0; sets],
+                    holders: vec![UNUSED; sets << bits],
                 }
             }
         }
@@ -254,7 +263,7 @@ mod tests {
 
     #[test]
     fn an_id_that_awaits_its_reply_is_never_reused() {
-        let mut ids = Ids::new(Matching::ById(IdSpace::Bits(8)), 1, 0);
+        let mut ids = Ids::new(Matching::ById(IdSpace::Bits(8)), 1, 0, None);
         let held = ids.assign(0, 0, 0, |_| false).unwrap();
         for seq in 1..2000 {
             let id = ids.assign(0, seq, 0, |holder| holder == 0).unwrap();
@@ -267,15 +276,34 @@ mod tests {
     }
 
     #[test]
+    fn a_slow_run_keeps_few_ids_and_still_reuses_none_within_the_hold() {
+        const FLOWS: usize = 7;
+        for (most_per_hold, sets) in [(100, 1), (300, 3), (700, 6), (1500, FLOWS)] {
+            let matching = Matching::ById(IdSpace::Bits(8));
+            let mut ids = Ids::new(matching, FLOWS, 0, Some(most_per_hold));
+            assert!(matches!(&ids, Ids::Recycled { holders, .. } if holders.len() == sets << 8));
+            let requests = 0..most_per_hold as u64;
+            let flow = |seq: u64| seq as usize % FLOWS;
+            let given: Vec<u64> = requests
+                .clone()
+                .map(|seq| ids.assign(flow(seq), seq, 0, |_| false).unwrap())
+                .collect();
+            for (seq, id) in requests.zip(given) {
+                assert_eq!(ids.find(flow(seq), id, most_per_hold as u64), seq);
+            }
+        }
+    }
+
+    #[test]
     fn counted_ids_wrap_around() {
-        let mut ids = Ids::new(Matching::ById(IdSpace::From(u64::MAX)), 1, 0);
+        let mut ids = Ids::new(Matching::ById(IdSpace::From(u64::MAX)), 1, 0, None);
         assert_eq!(
             (ids.assign(0, 5, 0, |_| true), ids.find(0, 4, 6)),
             (Some(4), 5)
         );
         assert!(ids.find(0, 5, 6) >= 6);
         let (mut ids, seq) = (
-            Ids::new(Matching::ById(IdSpace::Wrapping(30)), 1, 0),
+            Ids::new(Matching::ById(IdSpace::Wrapping(30)), 1, 0, None),
             5 << 30,
         );
         let id = ids.assign(0, seq, 0, |_| true).unwrap();
@@ -286,7 +314,7 @@ mod tests {
     fn a_scarce_id_rests_for_the_whole_hold_and_nearly_all_are_used() {
         const HOLD: u64 = 6400;
         let (mut ids, mut used) = (
-            Ids::new(Matching::ById(IdSpace::Scarce(8)), 5, HOLD),
+            Ids::new(Matching::ById(IdSpace::Scarce(8)), 5, HOLD, None),
             HashMap::new(),
         );
         let (first_seq, mut port) = (u64::from(u32::MAX) - 5000, 0);

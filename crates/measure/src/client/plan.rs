@@ -364,6 +364,18 @@ impl Plan {
         HORIZON_TIMEOUTS * self.timeout_ns + 1_000_000
     }
 
+    /// The most requests that a worker sends within one hold, with those that it was behind by. A
+    /// capture's bursts can be far above its mean rate.
+    fn most_per_hold(&self) -> Option<usize> {
+        match self.config.mode {
+            Mode::Rate { per_s, pacing } if pacing != Pacing::Captured => {
+                let seconds = (self.id_hold_ns() + self.max_lag_ns) as f64 / 1e9;
+                Some((ID_MARGIN * per_s * seconds) as usize / self.cpus.len())
+            }
+            _ => None,
+        }
+    }
+
     /// How many source ports each flow needs, so that ids of `bits` last for as long as they must
     /// rest.
     fn ports_for_ids(&self, bits: u32) -> usize {
@@ -495,6 +507,7 @@ impl Plan {
             timeout_ns: self.timeout_ns,
             max_lag_ns: self.max_lag_ns,
             id_hold_ns: self.id_hold_ns(),
+            most_per_hold: self.most_per_hold(),
             flows: self.share(self.flows as u64, worker) as usize,
             ports_per_flow: self.ports_per_flow,
             requests_per_turn: self.requests_per_turn(),

@@ -40,6 +40,8 @@ pub struct Workload {
     pub max_lag_ns: u64,
     /// How long a scarce id rests before it is used again.
     pub id_hold_ns: u64,
+    /// The most requests that are sent in that time, where a steady rate tells.
+    pub most_per_hold: Option<usize>,
     pub flows: usize,
     pub ports_per_flow: usize,
     /// How many requests in a row a flow may get, if a batch holds that many.

@@ -72,7 +72,12 @@ impl<C: Codec> Accounting<C> {
         };
         Self {
             ledger: Ledger::new(ports, window, workload.timeout_ns),
-            ids: Ids::new(codec.matching(), ports, workload.id_hold_ns),
+            ids: Ids::new(
+                codec.matching(),
+                ports,
+                workload.id_hold_ns,
+                workload.most_per_hold,
+            ),
             codec,
             tally: Box::new(Tally::for_worker(&workload.shape)),
             seen: Observations::default(),

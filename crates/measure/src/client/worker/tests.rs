@@ -270,6 +270,7 @@ fn window(window: usize, count: u64) -> Workload {
         timeout_ns: SECOND,
         max_lag_ns: 5 * SECOND,
         id_hold_ns: 5 * SECOND,
+        most_per_hold: None,
         flows: 1,
         ports_per_flow: 1,
         requests_per_turn: window,
