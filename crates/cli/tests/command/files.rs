@@ -167,7 +167,8 @@ fn a_hangup_ends_a_run_with_its_files_unless_under_nohup() {
         )));
         ping.wait_for_progress();
         ping.signal(Signal::HUP);
-        ping.finish().expect_status(0);
+        let text = ping.finish().expect_status(0).stdout;
+        assert_eq!(text.contains("early, by a signal"), ended == "interrupted");
         assert_eq!(
             serde_json::from_str::<Value>(&folder.read("run.json")).unwrap()["ended"],
             ended

@@ -135,13 +135,22 @@ fn datapath(io: Io, setup: &DatapathSetup) -> String {
     parts.join(", ")
 }
 
+/// A kind of answer, such as `HTTP_4XX`, is shown as a condition takes it. Other names are words.
+fn reason(name: &str) -> String {
+    if name.starts_with(|letter: char| letter.is_ascii_uppercase()) {
+        name.into()
+    } else {
+        name.replace('_', " ")
+    }
+}
+
 /// `3 queue drop, 1 firewall`, largest first.
 fn breakdown(counts: &Breakdown) -> String {
     let mut counts: Vec<_> = counts.iter().collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
     counts
         .iter()
-        .map(|(name, count)| format!("{} {}", show_count(**count), name.replace('_', " ")))
+        .map(|(name, count)| format!("{} {}", show_count(**count), reason(name)))
         .collect::<Vec<_>>()
         .join(", ")
 }
@@ -237,6 +246,15 @@ fn bar(share: f64, width: usize) -> String {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_kind_of_answer_keeps_the_name_that_conditions_take() {
+        let counts = [("HTTP_4XX".to_owned(), 10), ("queue_drop".to_owned(), 3)];
+        assert_eq!(
+            super::breakdown(&counts.into()),
+            "10 HTTP_4XX, 3 queue drop"
+        );
+    }
+
     #[test]
     fn a_huge_cell_is_printed_whole() {
         assert_eq!(super::table(&[vec!["x".repeat(70_000)]])[0].len(), 70_000);

@@ -3,7 +3,7 @@
 use shortwire_model::Breakdown;
 use shortwire_model::intervals::Intervals;
 use shortwire_model::latency::{Bin, Latency};
-use shortwire_model::run::{Interval, LabKind, Remote, Run, Setup};
+use shortwire_model::run::{Ending, Interval, LabKind, Remote, Run, Setup};
 use shortwire_model::units::{show_bits, show_count, show_duration, show_rate, show_share};
 
 use super::{
@@ -335,6 +335,9 @@ fn rates(run: &Run) -> Vec<String> {
             None => format!("{offered}/s offered over {time}"),
         };
         lines.push(fact("Rate", text));
+    }
+    if run.ended == Ending::Interrupted {
+        lines.push(fact("Ended", "early, by a signal"));
     }
     if let Some(cpu_ns) = run.cpu_ns_per_transaction {
         let mut text = format!("{} per {cpu_unit}", show_duration(cpu_ns));
