@@ -29,7 +29,7 @@ use crate::args::{Cli, Command, CommandLines, OutputArgs};
 use crate::files::Saved;
 use crate::output::Output;
 
-const LINK: &str = "--lab --lab-rate 100M --interval 1ms --duration 2s";
+const LINK: &str = "--lab --lab-rate 100M --interval 1ms";
 const STALLING: &str =
     "shortwire load --lab --window 2 --count 2 --warmup 0 --server-args=--work=200ms";
 const RECORDING: Duration = Duration::from_secs(3);
@@ -158,12 +158,15 @@ impl Story<'_> {
 
     fn find_and_fix_a_fault(&mut self) -> Result<()> {
         let faulty = format!("{LINK} --background");
-        self.ping("Measure a 100 Mbit/s link", LINK)?;
+        self.ping(
+            "Measure a 100 Mbit/s link",
+            &format!("{LINK} --duration 1s"),
+        )?;
 
         // The host is sampled while the fault lasts, and diagnosed two chapters later.
         let mut sampled = None;
         let title = "Plant a fault: bulk traffic on that link";
-        let command = format!("shortwire ping {faulty}");
+        let command = format!("shortwire ping {faulty} --duration 2s");
         self.tell(title, &command, |runner| {
             let stop = runner.stop.clone();
             std::thread::scope(|scope| {
@@ -171,12 +174,15 @@ impl Story<'_> {
                 ping(runner, &command)
             })
         })?;
-        self.explain("Find the stage", &faulty)?;
+        self.explain("Find the stage", &format!("{faulty} --duration 1s"))?;
         let title = "Diagnose the host, as it was during the fault";
         self.tell(title, "shortwire doctor", |_| {
             doctor(sampled.transpose()?.unwrap_or_default())
         })?;
-        self.ping("Fix it with a priority", &format!("{faulty} --priority 6"))?;
+        self.ping(
+            "Fix it with a priority",
+            &format!("{faulty} --priority 6 --duration 1s"),
+        )?;
         self.compare("Prove the fix", "head-of-queue", |_| true)
     }
 }
