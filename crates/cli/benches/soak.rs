@@ -15,6 +15,8 @@ use Server::{Accelerated, Foreign, Ours, Restarted};
 
 const SHORTWIRE: &str = env!("CARGO_BIN_EXE_shortwire");
 const MAX_CLIENT_KIB: u64 = 20_000_000 / 1024;
+/// A worker has its own frames, ledger and histograms.
+const SECOND_WORKER_KIB: u64 = 5_000_000 / 1024;
 /// Longer than the timeout, so that requests are lost and come late.
 const OUTAGE: Duration = Duration::from_millis(1500);
 const CALM: Duration = Duration::from_secs(2);
@@ -81,6 +83,14 @@ impl Scenario {
             500
         } else {
             5000
+        }
+    }
+
+    fn max_client_kib(&self) -> u64 {
+        if self.load_flags.contains("--workers 2") {
+            MAX_CLIENT_KIB + SECOND_WORKER_KIB
+        } else {
+            MAX_CLIENT_KIB
         }
     }
 
@@ -239,7 +249,8 @@ impl Pair {
             server.as_ref().map_or(" | ".into(), Watched::cells)
         );
         let is_flat = client.is_flat() && server.as_ref().is_none_or(Watched::is_flat);
-        let is_small = client.memory_kib.iter().all(|&kib| kib <= MAX_CLIENT_KIB);
+        let max_kib = scenario.max_client_kib();
+        let is_small = client.memory_kib.iter().all(|&kib| kib <= max_kib);
 
         let run = client.process.finish_undisturbed().expect_status(0).json();
         let replies = server.map_or(u64::MAX, |server| {
@@ -258,7 +269,7 @@ impl Pair {
         };
         println!("| `{flags}`{remark} | {due} | {answered:.1}% | {trends} |");
         if !is_small {
-            eprintln!("That client held more than 20 MB.");
+            eprintln!("That client held more than {max_kib} KiB.");
         }
         if !is_balanced {
             eprintln!(
