@@ -14,11 +14,12 @@ fn accelerated(flags: &str, line: &str) -> String {
 
 /// Prints one row.
 fn compare(name: &str, metric: Metric, rounds: usize, plain: Contestant, fast: Contestant) {
-    let section = Section {
+    let mut section = Section {
         title: "accelerate",
         metric,
         contestants: vec![plain, fast],
     };
+    section.add_floors();
     let figures = play(&section, rounds);
     let show = |figure| match (figure, metric) {
         (None, _) => "failed".into(),
@@ -28,7 +29,9 @@ fn compare(name: &str, metric: Metric, rounds: usize, plain: Contestant, fast: C
     let [without, with] = [0, 1].map(|index| show(median_figure(&figures[index])));
     let ratio = Summary::of(&ratios(&figures[1], &figures[0]))
         .map_or("|".into(), |ratio| ratio.ratio_cells());
-    println!("| {name} | {without} | {with} | {ratio} |");
+    let floor = Summary::of(&ratios(&figures[2], &figures[0]))
+        .map_or(String::new(), |floor| format!("{:.2}", floor.median));
+    println!("| {name} | {without} | {with} | {ratio} | {floor} |");
 }
 
 fn compare_dns(name: &str, program: DnsProgram, threaded_napi: bool, rounds: usize) {
@@ -38,7 +41,7 @@ fn compare_dns(name: &str, program: DnsProgram, threaded_napi: bool, rounds: usi
     };
     let fast = Contestant {
         server: accelerated("", ""),
-        ..plain()
+        ..plain().below_rate(["af-xdp", "af-xdp-native"], 1)
     };
     let name = format!(
         "{name}, answers a second{}",
@@ -49,10 +52,15 @@ fn compare_dns(name: &str, program: DnsProgram, threaded_napi: bool, rounds: usi
 
 fn compare_sockperf(own_flags: &str, flags: &str, rounds: usize) {
     let plain = || Contestant::sockperf(own_flags, "", 32);
+    let floor = if flags.contains("generic") {
+        "af-xdp"
+    } else {
+        "af-xdp-native"
+    };
     let fast = Contestant {
         server: accelerated(flags, &plain().server),
         client: accelerated(flags, &plain().client),
-        ..plain()
+        ..plain().above_round_trip([floor; 2], "spin")
     };
     let with_flags = if flags.is_empty() {
         String::new()
@@ -69,8 +77,8 @@ fn compare_sockperf(own_flags: &str, flags: &str, rounds: usize) {
 }
 
 pub fn run(rounds: usize) {
-    println!("| Program | Without | With | Ratio | Range |");
-    println!("|---|--:|--:|--:|--:|");
+    println!("| Program | Without | With | Ratio | Range | Floor |");
+    println!("|---|--:|--:|--:|--:|--:|");
     for threaded_napi in [false, true] {
         for (name, program) in [
             ("NSD", DnsProgram::Nsd),

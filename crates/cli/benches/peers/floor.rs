@@ -47,7 +47,7 @@ fn floor(
     Contestant {
         name: format!("floor, {client} to {server}, {waiting}, {flows} flows"),
         is_reference: false,
-        threaded_napi: server == "xdp-native",
+        threaded_napi: false,
         dns_program: None,
         floor: None,
         server: line(server),
@@ -67,8 +67,10 @@ impl Contestant {
 
     /// Flows make a difference only on sockets.
     pub fn below_rate(self, datapaths: [&str; 2], flows: usize) -> Self {
+        let mut floor = floor(datapaths, "spin", 100, flows, 128);
+        floor.threaded_napi = self.threaded_napi;
         Self {
-            floor: Some(floor(datapaths, "spin", 100, flows, 128).into()),
+            floor: Some(floor.into()),
             ..self
         }
     }

@@ -139,8 +139,8 @@ fn transactions() -> Section {
         Contestant {
             threaded_napi: true,
             ..Contestant::shortwire(&name, &client, "--io xdp --xdp-mode native")
-                .below_rate(["af-xdp-native", "xdp-native"], 1)
         }
+        .below_rate(["af-xdp-native", "xdp-native"], 1)
     };
     let mut contestants = vec![
         spinning("socket", 1),
@@ -172,7 +172,7 @@ fn dns() -> Section {
     let contestants = vec![
         Contestant::dns("NSD, one worker", DnsProgram::Nsd),
         Contestant::dns_example("mmsg"),
-        Contestant::dns_example("af-xdp"),
+        Contestant::dns_example("af-xdp").below_rate(["af-xdp"; 2], 1),
     ];
     Section {
         title: "DNS queries, 256 flows",
