@@ -1,5 +1,8 @@
 //! A client worker for each queue.
 
+use std::net::UdpSocket;
+use std::time::Duration;
+
 use serde_json::Value;
 use shortwire_testbed::{Bed, SERVER_IP, SERVER_IPV6};
 
@@ -51,6 +54,45 @@ fn each_reply_reaches_its_own_worker_on_veth() {
         assert_exact(&run, &server.stop(), 6000);
         assert_eq!(run["generator"]["handed_over"], 0, "{flags}");
     }
+}
+
+#[test]
+fn a_worker_that_finishes_early_leaves_the_others_their_replies() {
+    const REQUESTS: u64 = 30;
+    const QUICK_PORT: u16 = 20_001;
+    let Some(bed) = Bed::with_queues(4) else {
+        return;
+    };
+    let socket = bed
+        .server
+        .enter(|| UdpSocket::bind("0.0.0.0:7000"))
+        .unwrap();
+    socket
+        .set_read_timeout(Some(Duration::from_secs(3)))
+        .unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in 0..REQUESTS {
+                let mut bytes = [0; 100];
+                let (len, peer) = socket.recv_from(&mut bytes).unwrap();
+                let socket = &socket;
+                scope.spawn(move || {
+                    if peer.port() != QUICK_PORT {
+                        std::thread::sleep(Duration::from_millis(100));
+                    }
+                    socket.send_to(&bytes[..len], peer).unwrap();
+                });
+            }
+        });
+        let run = run_in(
+            &bed.client,
+            &format!(
+                "load {SERVER_IP}:7000 --protocol echo --io af-packet --workers 3 --window 3 \
+                 --source-port 20000-20002 --cpus none --count {REQUESTS} --warmup 0"
+            ),
+        );
+        assert_all_answered(&run, REQUESTS);
+    });
 }
 
 #[test]

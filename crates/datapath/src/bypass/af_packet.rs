@@ -8,6 +8,7 @@ use std::sync::Arc;
 use shortwire_base::{Context, Result};
 use shortwire_sys::packet::{self, Fanout, PacketReceiver, PacketSender};
 use shortwire_sys::stop::Stop;
+use socket2::Socket;
 
 use super::nic::Nic;
 use super::port::Ports;
@@ -29,6 +30,9 @@ pub struct PacketWire {
     sampler: DropSampler,
     ring_drops: u64,
     _ports: Arc<Ports>,
+    /// The sockets of all that share the link. The kernel renumbers them when one closes, so a
+    /// worker that finished early would send the others' packets astray (`__fanout_unlink`).
+    _group: Arc<[Socket]>,
 }
 
 impl PacketWire {
@@ -54,20 +58,26 @@ impl PacketWire {
             sampler: DropSampler::default(),
             ring_drops: 0,
             _ports: ports,
+            _group: Arc::default(),
         })
     }
 
     /// Divides the link's packets among `wires`.
     pub(super) fn share(wires: &mut [Self], fanout: &Fanout) -> Result<()> {
         let mut group = None;
+        let mut sockets = Vec::new();
         for wire in wires.iter() {
             let joined = wire.receiver.share(group, wires.len(), fanout);
             group = Some(joined.doing("divide the packets among the workers")?);
+            let socket = wire.receiver.socket().try_clone();
+            sockets.push(socket.doing("hold a packet socket")?);
         }
+        let sockets: Arc<[Socket]> = sockets.into();
         // Until it joined, each socket got every packet. Skip those, or each worker would answer
         // them.
         for wire in wires {
             wire.receiver.fetch(usize::MAX);
+            wire._group = Arc::clone(&sockets);
         }
         Ok(())
     }
