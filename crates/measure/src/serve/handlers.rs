@@ -74,7 +74,8 @@ impl Handler for Native {
             flags |= SHORTENED;
         }
         let shared = len.min(message.len());
-        reply[HEADER..shared].copy_from_slice(&message[HEADER..shared]);
+        // The header is replaced below. A copy from the start is aligned, and so is quicker.
+        reply[..shared].copy_from_slice(&message[..shared]);
         if len > shared {
             reply[shared..len].fill(0);
         }
