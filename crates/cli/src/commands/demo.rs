@@ -263,11 +263,14 @@ pub fn run(args: &OutputArgs) -> Result<Status> {
     }
     // Two ends that spin on one CPU only wait for each other's time slices.
     if cpu::allowed().is_ok_and(|cpus| cpus.len() > 1) {
-        let keeps = |step: &str| {
-            matches!(step, "blocking" | "spinning" | "pinned")
-                || (is_root && step.starts_with("bypass"))
+        // The unchanged server is this program, and nothing can be loaded into a static one.
+        let accelerates = is_root && !cfg!(target_feature = "crt-static");
+        let keeps = |step: &str| match step {
+            "blocking" | "spinning" | "pinned" => true,
+            "bypass: unchanged server" => accelerates,
+            _ => is_root && step.starts_with("bypass"),
         };
-        let title = if is_root {
+        let title = if accelerates {
             "Go faster, in the last step with `shortwire accelerate`"
         } else {
             "Go faster"
