@@ -231,7 +231,8 @@ fn memory_is_small_and_the_same_for_a_run_ten_times_as_long() {
     for mode in ["--flows 256", "--rate 50k"] {
         // A server that stalls leaves more requests in flight, and those do take memory.
         despite_steal(|| {
-            let [short, long] = ["500ms", "5s"].map(|duration| {
+            // The totals get their memory when the first second ends, so both runs must pass that.
+            let [short, long] = ["1200ms", "12s"].map(|duration| {
                 let (finished, peak_kib) = spawn(&format!(
                     "load {} {mode} --duration {duration}",
                     server.address

@@ -161,8 +161,9 @@ fn a_hangup_ends_a_run_with_its_files_unless_under_nohup() {
     let (folder, server) = (Folder::new(), Server::start(""));
     for (prefix, duration, ended) in [("", "50s", "interrupted"), ("nohup", "2s", "completed")] {
         let flags = format!("--interval 1ms --duration {duration} --out run.json");
+        // The tests may run under nohup themselves.
         let mut ping = Process::spawn(&folder.line(&format!(
-            "exec {prefix} {SHORTWIRE} ping {} {flags}",
+            "exec env --default-signal=HUP {prefix} {SHORTWIRE} ping {} {flags}",
             server.address
         )));
         ping.wait_for_progress();

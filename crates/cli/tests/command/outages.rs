@@ -5,6 +5,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use serde_json::Value;
+use shortwire_model::units::show_duration;
 use shortwire_testbed::{Finished, Process, Signal};
 
 use crate::compare::File;
@@ -147,19 +148,21 @@ fn a_frozen_server_shows_in_the_text_and_in_the_report() {
             ));
             freeze(&server.process, 300);
             let text = client.finish().expect_status(0).stdout;
-            assert_timing_mentions(
-                &text,
-                &[
-                    "Worst stall nothing was answered for 3",
-                    "the server or the network",
-                ],
-            );
             assert_mentions(&text, &["p99.9"]);
             let run: Value = serde_json::from_slice(&std::fs::read(&saved).unwrap()).unwrap();
             let stall = &run["stalls"][0];
+            // On busy CPUs the signal can take a tick to stop every thread.
             assert_timing!(
-                (295 * MS..340 * MS).contains(&number(&stall["duration_ns"])),
+                (290 * MS..340 * MS).contains(&number(&stall["duration_ns"])),
                 "{stall}"
+            );
+            let length = show_duration(number(&stall["duration_ns"]) as f64);
+            assert_timing_mentions(
+                &text,
+                &[
+                    &format!("Worst stall nothing was answered for {length}"),
+                    "the server or the network",
+                ],
             );
             assert_eq!((number(&stall["lost"]), share(&run["outage"])), (0, 0.0));
             let page = shortwire(&format!("report {saved} --out -"))
