@@ -116,8 +116,10 @@ fn a_rate_limit_drops_one_source_and_passes_250_networks() {
     let before = counters();
     let one = load(&bed, &format!("{flood} --source 198.19.7.7")).json();
     let [received, lost] = ["received", "lost"].map(|name| number(&one["counts"][name]));
+    // NSD passes twice its limit in a second of the clock, less half of what came in the second
+    // before. A flood that begins 400 queries before a new second gets the most.
     assert!(
-        received < 500 && received + lost == 4000,
+        received <= 400 + 200 && received + lost == 4000,
         "{}",
         one["counts"]
     );
