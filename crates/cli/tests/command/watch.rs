@@ -121,13 +121,18 @@ fn counts_are_exact_over_udp_with_trains_and_tcp_and_the_work_shows_in_the_reply
 
 #[test]
 fn a_sample_of_a_full_queue_has_the_times_that_its_client_measures() {
+    // On one CPU, the round trip would also hold the client's wait for its turn.
+    let Some([client_cpu, server_cpu]) = two_cpus() else {
+        return;
+    };
     despite_steal(|| {
         let Some(bed) = Bed::new() else { return };
-        let _server = Server::start_in(&bed.server, "--workers 1 --io socket --work 20us");
+        let flags = format!("--cpus {server_cpu} --io socket --work 20us");
+        let _server = Server::start_in(&bed.server, &flags);
         let watch = Watch::start(&bed.server, "--port 4321");
         let run = run_in(
             &bed.client,
-            &format!("load {SERVER_IP} --flows 100 --window 100 --duration 2s"),
+            &format!("load {SERVER_IP} --flows 100 --window 100 --duration 2s --cpus {client_cpu}"),
         );
         let history = watch.stop();
         let port = &history["ports"][0];
