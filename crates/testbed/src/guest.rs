@@ -19,9 +19,9 @@ pub const E1000E_IP: &str = "198.18.3.2";
 /// In a guest that has one, the igb `eth1` takes the place of the e1000e.
 pub const IGB_IP: &str = E1000E_IP;
 
-/// The guest's first process. It reads commands from the second serial port, one a line and in
-/// hexadecimal. It answers each with a line that has the exit status and the lengths of stdout and
-/// stderr, followed by the bytes of both.
+/// The guest's first process. It reads commands from the second serial port, one a line, in
+/// hexadecimal and followed by the number of digits. It answers each with a line that has the exit
+/// status and the lengths of stdout and stderr, followed by the bytes of both.
 const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
 export PATH=/opt:/bin
@@ -38,9 +38,10 @@ while grep -q down /sys/class/net/eth0/operstate; do sleep 0.1; done
 exec </dev/ttyS1 >/dev/ttyS1
 stty raw -echo
 echo ready
-while read -r line; do
+while read -r digits length; do
+  if [ "${#digits}" != "$length" ]; then echo damaged; continue; fi
   rm -f /run/out /run/err
-  echo "$line" | xxd -r -p >/run/command
+  echo "$digits" | xxd -r -p >/run/command
   sh /run/command </dev/null >/run/out 2>/run/err
   status=$?
   cp /run/out /run/out.copy; cp /run/err /run/err.copy
@@ -220,10 +221,8 @@ impl Guest {
 
     /// Runs a shell script in the guest. What it leaves in the background goes on.
     pub fn run(&mut self, script: &str) -> Finished {
-        let hexadecimal: String = script.bytes().map(|byte| format!("{byte:02x}")).collect();
-        writeln!(self.serial.get_mut(), "{hexadecimal}").unwrap();
         let header: Vec<usize> = self
-            .read_line()
+            .send(script)
             .split_whitespace()
             .map(|number| number.parse().unwrap())
             .collect();
@@ -241,6 +240,20 @@ impl Guest {
             stdout,
             stderr,
         }
+    }
+
+    /// Returns the first line of the answer. The emulated port can lose characters, and the guest
+    /// runs nothing then.
+    fn send(&mut self, script: &str) -> String {
+        let digits: String = script.bytes().map(|byte| format!("{byte:02x}")).collect();
+        for _ in 0..3 {
+            writeln!(self.serial.get_mut(), "{digits} {}", digits.len()).unwrap();
+            let answer = self.read_line();
+            if answer.trim() != "damaged" {
+                return answer;
+            }
+        }
+        panic!("the serial port keeps damaging this script: {script}")
     }
 
     /// Runs a script in which every command must succeed, and returns its output.

@@ -463,6 +463,8 @@ fn in_the_guest_every_flow_is_answered_with_fewer_or_more_workers_than_queues() 
         counter.trim().parse::<u64>().unwrap()
     };
     for workers in [1, 4, 6] {
+        // The last server has said that it was listening too.
+        guest.must(": >/tmp/said");
         guest.must(&format!(
             "shortwire accelerate --interface eth0 --out /tmp/out -- shortwire serve --workers \
              {workers} --cpus none --steer hash --peer-socket off >/dev/null 2>/tmp/said & echo \
