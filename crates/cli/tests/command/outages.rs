@@ -151,9 +151,8 @@ fn a_frozen_server_shows_in_the_text_and_in_the_report() {
             assert_mentions(&text, &["p99.9"]);
             let run: Value = serde_json::from_slice(&std::fs::read(&saved).unwrap()).unwrap();
             let stall = &run["stalls"][0];
-            // On busy CPUs the signal can take a tick to stop every thread.
             assert_timing!(
-                (290 * MS..340 * MS).contains(&number(&stall["duration_ns"])),
+                (295 * MS..340 * MS).contains(&number(&stall["duration_ns"])),
                 "{stall}"
             );
             let length = show_duration(number(&stall["duration_ns"]) as f64);
