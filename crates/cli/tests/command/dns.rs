@@ -65,7 +65,10 @@ fn a_search_asks_no_name_twice_until_it_says_that_the_file_has_wrapped() {
         answered > 100 && misses > answered && !notes.contains("wrapped"),
         "{answered} {misses} {notes}"
     );
-    assert_mentions(&search(50).2, &["The query file wrapped", "its 50 queries"]);
+    assert_mentions(
+        &search(50).2,
+        &["The query file wrapped", "the file has 50."],
+    );
 }
 
 #[test]

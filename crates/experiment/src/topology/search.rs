@@ -137,11 +137,11 @@ impl Topology {
                 format!("in trial {trial}")
             };
             outcome.run.notes.push(format!(
-                "The query file wrapped {when}: its {} queries were used up and repeated, so a \
-                 caching resolver may have answered from its cache, which overstates the rate. \
-                 The search used {} queries.",
-                show_count(queries),
-                show_count(trials.next_query)
+                "The query file wrapped {when}: the search used {} queries, and the file has {}. \
+                 A caching resolver may have answered the repeats from its cache, which overstates \
+                 the rate.",
+                show_count(trials.next_query),
+                show_count(queries)
             ));
         }
         Ok(outcome)

@@ -257,6 +257,9 @@ fn no_queries(capture: &Capture, end: End) -> String {
     let advice = match end {
         End::CutOff => "The file is cut off",
         End::Damaged => "The file is damaged",
+        End::Whole if capture.packets == 0 => {
+            "Capture where and while queries arrive, as with `tcpdump -i any -w FILE dst port 53`"
+        }
         End::Whole => {
             "Capture whole, unencrypted queries, as with `tcpdump -s 0 -w FILE dst port 53`"
         }

@@ -109,6 +109,15 @@ fn a_file_larger_than_the_buffer_is_read_to_its_end() {
 }
 
 #[test]
+fn a_capture_without_packets_was_taken_at_the_wrong_place_or_time() {
+    let error = Queries::from_capture(&pcapng(&[])[..]).err().unwrap();
+    assert!(
+        error.contains("It has no packets. Capture where and while queries arrive"),
+        "{error}"
+    );
+}
+
+#[test]
 fn every_cut_inside_a_packet_is_noticed() {
     let first = pcapng(&[(0, udp(53, QUERY))]).len();
     let file = pcapng(&vec![(0, udp(53, QUERY)); 2]);
