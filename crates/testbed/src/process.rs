@@ -3,8 +3,10 @@
 use std::ffi::OsString;
 use std::fs;
 use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
@@ -79,6 +81,20 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Returns once every thread has stopped, which can be milliseconds after the signal.
+    pub fn suspend(&self) {
+        self.signal(Signal::STOP);
+        let stop_or_end = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(Pid::from_child(&self.child)), stop_or_end).unwrap();
+    }
+
+    /// Keeps it stopped for at least this long.
+    pub fn freeze(&self, length_ms: u64) {
+        self.suspend();
+        sleep(Duration::from_millis(length_ms));
+        self.signal(Signal::CONT);
     }
 
     pub fn has_printed(&self, text: &str) -> bool {

@@ -230,7 +230,7 @@ fn a_full_ring_shows_in_the_servers_report() {
             &bed.client,
             &format!("ping {SERVER_IP} --protocol echo --count 1 --warmup 0"),
         );
-        server.process.signal(Signal::STOP);
+        server.process.suspend();
         let socket = bed
             .client
             .enter(|| udp_to((SERVER_IP.parse::<std::net::IpAddr>().unwrap(), 4321).into()));

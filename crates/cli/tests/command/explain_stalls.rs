@@ -132,13 +132,8 @@ fn a_stopped_server_was_stopped_and_not_busy() {
     despite_steal(|| {
         let Some(bed) = python_bed() else { return };
         let server = python_server(&bed, ECHO);
-        let freeze = || {
-            server.signal(Signal::STOP);
-            sleep(ms(300));
-            server.signal(Signal::CONT);
-        };
         for pace in ["ping", "load --rate 500"] {
-            let explained = watch_during(&bed, pace, freeze);
+            let explained = watch_during(&bed, pace, || server.freeze(300));
             assert_worst_stall(&explained, "stopped", 300, "python3");
             assert_timing_mentions(
                 explained["tail"]["summary"].as_str().unwrap(),
@@ -146,7 +141,7 @@ fn a_stopped_server_was_stopped_and_not_busy() {
             );
         }
         // It was stopped before the watch, and still is at its end.
-        server.signal(Signal::STOP);
+        server.suspend();
         let explained = watch_during(&bed, "load --rate 100 --timeout 50ms", || ());
         server.signal(Signal::CONT);
         assert!(

@@ -21,12 +21,6 @@ fn under_way(args: &str) -> Process {
     client
 }
 
-fn freeze(process: &Process, ms: u64) {
-    process.signal(Signal::STOP);
-    sleep(Duration::from_millis(ms));
-    process.signal(Signal::CONT);
-}
-
 fn share(value: &Value) -> f64 {
     value
         .as_f64()
@@ -146,7 +140,7 @@ fn a_frozen_server_shows_in_the_text_and_in_the_report() {
                 "{client} {} --duration 2s --out {saved}",
                 server.address
             ));
-            freeze(&server.process, 300);
+            server.process.freeze(300);
             let text = client.finish().expect_status(0).stdout;
             assert_mentions(&text, &["p99.9"]);
             let run: Value = serde_json::from_slice(&std::fs::read(&saved).unwrap()).unwrap();
@@ -192,7 +186,7 @@ fn a_client_that_was_stopped_blames_itself() {
             "{client} {} --duration 2500ms --timeout 200ms --json",
             server.address
         ));
-        freeze(&client, 600);
+        client.freeze(600);
         let run = client.finish().expect_status(0).json();
         assert_eq!(
             (share(&run["outage"]), number(&run["lost_inbound"])),

@@ -1,10 +1,5 @@
 //! The open loop keeps its rate, or says that it didn't.
 
-use std::thread::sleep;
-use std::time::Duration;
-
-use shortwire_testbed::Signal;
-
 use crate::support::*;
 
 #[test]
@@ -81,9 +76,7 @@ fn a_stalled_sender_shows_in_the_response_time_and_not_in_the_round_trip() {
             server.address
         ));
         client.wait_for_progress();
-        client.signal(Signal::STOP);
-        sleep(Duration::from_millis(400));
-        client.signal(Signal::CONT);
+        client.freeze(400);
         let run = client.finish().expect_status(0).json();
         assert_all_answered(&run, 3000);
         assert!(number(&run["response_ns"]["p99"]) > 300_000_000, "{run}");

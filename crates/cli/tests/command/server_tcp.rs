@@ -237,7 +237,7 @@ fn a_count_that_a_stopped_server_blocks_ends_the_run() {
         server.address
     ));
     load.wait_for_progress();
-    server.process.signal(shortwire_testbed::Signal::STOP);
+    server.process.suspend();
     assert_mentions(
         &load.finish().expect_status(1).stderr,
         &["stopped taking requests"],

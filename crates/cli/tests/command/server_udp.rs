@@ -69,7 +69,7 @@ fn a_flood_of_new_sessions_takes_no_memory() {
 #[test]
 fn overflow_of_the_socket_is_counted() {
     let server = Server::start("--protocol echo");
-    server.process.signal(Signal::STOP);
+    server.process.suspend();
     let socket = udp_to(server.address);
     (0..1000).for_each(|_| _ = socket.send(&[0; 60_000]).unwrap());
     server.process.signal(Signal::CONT);

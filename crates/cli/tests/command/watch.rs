@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use shortwire_testbed::{
-    Bed, CLIENT_IP, DnsProgram, DnsServer, Host, Process, SERVER_IP, Signal, require, wait_for,
+    Bed, CLIENT_IP, DnsProgram, DnsServer, Host, Process, SERVER_IP, require, wait_for,
 };
 
 use crate::compare::File;
@@ -45,12 +45,6 @@ impl Watch {
     pub fn stop(self) -> Value {
         self.process.interrupt().expect_status(0).json()
     }
-}
-
-pub fn freeze(server: &Process, length_ms: u64) {
-    server.signal(Signal::STOP);
-    sleep(ms(length_ms));
-    server.signal(Signal::CONT);
 }
 
 pub fn echo_load(bed: &Bed, pace: &str) -> Process {
@@ -224,7 +218,7 @@ fn without_root_it_records_the_sockets_drops_and_says_what_it_lacks() {
         folder.path("store").display()
     );
     let watch = Watch::spawn(&bed.server, &line);
-    server.signal(Signal::STOP);
+    server.suspend();
     echo_load(&bed, "--rate 5k --duration 300ms --timeout 100ms").finish();
     let finished = watch.interrupt().expect_status(0);
     let history = finished.json();
@@ -288,7 +282,7 @@ fn history_works_over_ssh_and_in_the_browser_and_has_no_client_address() {
     let Watch { process, file } = Watch::start(&bed.server, "--port 7000");
     let load = echo_load(bed, "--rate 500 --duration 1s");
     sleep(ms(300));
-    freeze(&server, 300);
+    server.freeze(300);
     load.finish();
     process.interrupt().expect_status(0);
 

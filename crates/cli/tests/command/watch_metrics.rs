@@ -8,7 +8,7 @@ use shortwire_testbed::{Host, require, wait_for};
 
 use crate::explain_port::{python_bed, python_server};
 use crate::support::*;
-use crate::watch::{ECHO, Watch, echo_load, freeze};
+use crate::watch::{ECHO, Watch, echo_load};
 
 const RULES: &str = concat!(
     env!("CARGO_MANIFEST_DIR"),
@@ -68,7 +68,7 @@ scrape_configs: [{{job_name: shortwire, static_configs: [{{targets: ['127.0.0.1:
     let alert =
         "ALERTS{alertname='ShortwireStall', alertstate='firing', port='7000', cause='stopped'}";
     assert!(!has_data(&bed.server, alert));
-    freeze(&server, 400);
+    server.freeze(400);
     await_data(alert);
 
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();

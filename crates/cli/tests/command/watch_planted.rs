@@ -15,7 +15,7 @@ use shortwire_testbed::{Bed, DnsProgram, DnsServer, Process, SERVER_IP, require}
 
 use crate::doctor::Quota;
 use crate::support::*;
-use crate::watch::{Watch, freeze, ms};
+use crate::watch::{Watch, ms};
 
 /// Long enough for one incident to close before the next fault.
 const SHORTEST_PAUSE_MS: u64 = 2200;
@@ -120,7 +120,7 @@ impl Scene {
             ..
         } = &*self;
         match fault {
-            Fault::Stop => freeze(&self.unbound.as_ref().unwrap().process, 400),
+            Fault::Stop => self.unbound.as_ref().unwrap().process.freeze(400),
             Fault::Hog => drop(bed.server.must(&python(&format!(
                 "import ctypes, os, time
 ctypes.CDLL(None).prctl(15, b'backup.sh')

@@ -9,7 +9,7 @@ use shortwire_testbed::{Bed, Signal, wait_for};
 
 use crate::explain_port::{python_bed, python_server};
 use crate::support::*;
-use crate::watch::{ECHO, Watch, causes, echo_load, freeze, ms};
+use crate::watch::{ECHO, Watch, causes, echo_load, ms};
 
 const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/store-1");
 
@@ -93,7 +93,7 @@ fn a_full_disk_leaves_a_gap_that_says_so_and_loses_no_incident() {
         &watch.wait_for_output("warning: cannot write the store"),
         &["full"],
     );
-    freeze(&server, 300);
+    server.freeze(300);
     watch.wait_for_output("was stopped");
     assert_eq!(causes(&history()), [""; 0]);
     bed.server.must(&format!("rm {disk}/filler"));
