@@ -9,6 +9,7 @@ mod client_cpu;
 mod contestant;
 mod floor;
 mod large_host;
+mod memory;
 mod probes;
 mod rounds;
 mod sections;
@@ -28,7 +29,7 @@ const DEFAULT_ROUNDS: usize = 7;
 
 /// A section with no peer, which prints its own table for a number of rounds.
 type Solo = (&'static str, fn(usize));
-const SOLOS: [Solo; 10] = [
+const SOLOS: [Solo; 11] = [
     ("Unchanged programs under accelerate", accelerate::run),
     ("The cost of watch", watch::run),
     ("Verdicts of compare", verdicts::compare),
@@ -39,6 +40,7 @@ const SOLOS: [Solo; 10] = [
     ("A second worker", workers::run),
     ("Probe overhead", probes::run),
     ("A large host", large_host::run),
+    ("Memory", memory::run),
 ];
 
 /// One contestant's figure in each round. A round that lost packets is void, and has none.
