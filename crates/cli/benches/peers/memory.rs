@@ -1,6 +1,6 @@
 //! The most memory that a client holds, its mapped code included.
 
-use shortwire_testbed::{Bed, Nsd, SERVER_IP};
+use shortwire_testbed::{Bed, Nsd, Process, SERVER_IP};
 
 use crate::contestant::SHORTWIRE;
 use crate::summary::Summary;
@@ -22,7 +22,19 @@ fn print_row(bed: &Bed, client: &str, hidden_flags: &str, duration: &str, rounds
     println!("| `{client}` | {duration} | {median:.1} MB | {low:.1}-{high:.1} |");
 }
 
+/// The page cache holds a file that was just written in large pieces, and a fault maps a whole
+/// piece. That adds 2 MB to a process, until the binary is next read from the disk.
+fn evict_binary() {
+    for line in [
+        format!("sync {SHORTWIRE}"),
+        format!("dd if={SHORTWIRE} iflag=nocache count=0"),
+    ] {
+        Process::spawn(&line).finish().expect_status(0);
+    }
+}
+
 pub fn run(rounds: usize) {
+    evict_binary();
     let bed = Bed::new().expect("the benchmark needs root");
     bed.server.must("ethtool -K eth0 tx off");
     let mut echo = bed
