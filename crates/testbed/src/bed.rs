@@ -4,10 +4,11 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use crate::{Finished, Process, command, named_number, require, skip, wait_until};
+use crate::{Finished, Process, command, named_number, require, skip, wait_for, wait_until};
 
 pub const CLIENT_IP: &str = "198.18.1.1";
 pub const SERVER_IP: &str = "198.18.1.2";
@@ -108,6 +109,15 @@ impl Host {
             .trim()
             .parse()
             .unwrap()
+    }
+
+    /// The same, once it stands still. A new link's last multicast report can be some ticks late.
+    pub fn settled_link_counter(&self, name: &str) -> u64 {
+        wait_for("a quiet link", || {
+            let count = self.link_counter(name);
+            std::thread::sleep(Duration::from_millis(200));
+            (self.link_counter(name) == count).then_some(count)
+        })
     }
 
     /// One of the kernel's protocol counters by its `nstat` name, such as `UdpNoPorts`.

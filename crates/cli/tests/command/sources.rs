@@ -130,7 +130,7 @@ fn a_rate_limit_drops_one_source_and_passes_250_networks() {
 fn an_address_that_is_not_ours_sends_nothing() {
     let Some(bed) = Bed::new() else { return };
     bed.client.must("ip route add local 198.19.0.0/17 dev lo");
-    let before = bed.client.link_counter("tx_packets");
+    let before = bed.client.settled_link_counter("tx_packets");
     for path in ["--io mmsg", "--io af-packet", "--io af-xdp", "--tcp"] {
         let refused = load(&bed, &format!("{SERVER_IP} --source {PREFIX} {path}")).expect_status(1);
         assert_mentions(
